@@ -1,0 +1,242 @@
+"""Every case: its scenarios, its contenders and its targets.
+
+Unless a case says otherwise: ResNet-50 shapes (102 MB), 4 workers on 4 hosts, 500 Mbit links and BBR.
+Dedicated servers are extra hosts that Gloo and DDP do not use. Colocated ones share the workers' hosts.
+"""
+
+from dataclasses import dataclass, replace
+
+from benchmarks import targets as t
+from benchmarks.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    summary: str
+    points: dict[str, Scenario]  # By label, which is empty if there is only one.
+    contenders: tuple[str, ...]
+    targets: tuple[t.Target, ...] = ()
+    turns: int = 1  # A shaped link repeats to a few percent. Cases that the CPU limits need more turns.
+    letter: str = ""  # A short name for the command line.
+    quick: bool = False
+
+
+EXCHANGE = Scenario("exchange", dedicated=4, buckets_mb=(5, 25))
+TRAINING = Scenario("training", dedicated=4, buckets_mb=(1,))
+HEADLINE = replace(TRAINING, warmup=2, buckets_mb=(1, 5, 25))
+# Where a step takes ten seconds or more, steps differ by far less than contenders do.
+LONG = replace(TRAINING, steps=2)
+ONE_HOST = Scenario(
+    "exchange",
+    hosts=1,
+    workers_per_host=2,
+    colocated=True,
+    rate_mbit=None,
+    warmup=3,
+    steps=9,
+    buckets_mb=(25,),
+)
+REAL = replace(ONE_HOST, workload="training", real_compute=True)
+RUN_AHEAD = Scenario("run_ahead", "5x1000000", hosts=8, dedicated=1, rate_mbit=None, warmup=0, steps=1)
+URGENT = Scenario("urgent", "1x25000000", hosts=2, dedicated=2)
+
+
+def colocated(scenario: Scenario, spare: int = 0) -> Scenario:
+    return replace(scenario, colocated=True, dedicated=spare)
+
+
+US = ("kvstore",)
+WITH_DDP = ("kvstore", "ddp")
+WITH_ALL = ("kvstore", "gloo", "mxnet", "mxnet-p3")
+ABLATIONS = ("kvstore-no-priority", "kvstore-no-lazy-step", "kvstore-neither")
+
+LINKS = {
+    "100 Mbit": replace(LONG, rate_mbit=100),
+    "500 Mbit": TRAINING,
+    "1 Gbit": replace(TRAINING, rate_mbit=1000, warmup=2, steps=5),
+    "100 Mbit, 20 ms": replace(LONG, rate_mbit=100, delay_ms=20),
+}
+SIZES = {"1 KB": 250, "100 KB": 25_000, "1 MB": 250_000, "10 MB": 2_500_000, "100 MB": 25_000_000}
+
+CASES = (
+    Case(
+        "exchange-dedicated",
+        "exchange only, 4 workers and 4 dedicated servers",
+        {"": EXCHANGE},
+        WITH_ALL,
+        (t.speedup("gloo").at_least(1.4), t.share_of_limit().at_least(0.95)),
+        letter="A",
+        quick=True,
+    ),
+    Case(
+        "exchange-colocated",
+        "exchange only, 4 workers with colocated servers",
+        {"": colocated(EXCHANGE)},
+        WITH_ALL,
+        (t.speedup("gloo").at_least(0.95),),
+        letter="B",
+        quick=True,
+    ),
+    Case(
+        "training-dedicated",
+        "1.7 s of emulated compute, dedicated servers; also without priority and the lazy step",
+        {"": replace(HEADLINE, compute_s=1.7)},
+        (*WITH_DDP, *ABLATIONS),
+        (t.speedup("ddp").at_least(1.65), *map(t.speedup, ABLATIONS)),
+        letter="C",
+        quick=True,
+    ),
+    Case(
+        "training-colocated",
+        "2.6 s of emulated compute, colocated servers",
+        {"": replace(colocated(HEADLINE), compute_s=2.6)},
+        WITH_DDP,
+        (t.speedup("ddp").at_least(1.28),),
+        letter="D",
+        quick=True,
+    ),
+    Case(
+        "one-host",
+        "exchange only, 2 workers on one host",
+        {"": replace(ONE_HOST, buckets_mb=(25, 100))},
+        WITH_ALL,
+        (t.speedup("gloo").at_least(1.2),),
+        turns=2,
+        letter="E",
+        quick=True,
+    ),
+    Case(
+        "small-tensors",
+        "2,000 tensors of 256 floats, 2 workers on one host",
+        {"": replace(ONE_HOST, model="2000x256", warmup=2, steps=5)},
+        ("kvstore", "mxnet", "gloo", "gloo-per-tensor"),
+        (t.speedup("mxnet").at_least(5), t.speedup("gloo-per-tensor"), t.speedup("gloo")),
+        turns=2,
+        letter="F",
+        quick=True,
+    ),
+    Case(
+        "gpt2-clipped",
+        "GPT-2 shapes, clipping by global norm, emulated compute equal to wire time",
+        {
+            "colocated": replace(colocated(LONG), model="gpt2", clip=True, buckets_mb=(5,)),
+            "dedicated": replace(LONG, model="gpt2", clip=True, buckets_mb=(5,)),
+        },
+        WITH_DDP,
+        (t.speedup("ddp", "colocated").at_least(0.97), t.speedup("ddp", "dedicated").at_least(1.15)),
+        letter="G",
+    ),
+    Case(
+        "vgg19",
+        "VGG-19 shapes at 1 Gbit, emulated compute equal to wire time, dedicated servers",
+        {"": replace(LONG, model="vgg19", rate_mbit=1000, buckets_mb=(5,))},
+        WITH_DDP,
+        (t.speedup("ddp"), t.times_limit()),
+    ),
+    Case(
+        "link-rate",
+        "step time against the link, emulated compute equal to wire time, dedicated servers",
+        LINKS,
+        WITH_DDP,
+        (*(t.times_limit(link).at_most(1.15) for link in LINKS), *(t.speedup("ddp", link) for link in LINKS)),
+    ),
+    Case(
+        "reno",
+        "emulated compute equal to wire time, dedicated servers, under TCP Reno",
+        {"": replace(TRAINING, congestion="reno")},
+        WITH_DDP,
+        (t.times_limit().at_most(1.15), t.speedup("ddp")),
+    ),
+    Case(
+        "rate-change",
+        "1.7 s of emulated compute, while the links go from 2,000 to 250 to 500 Mbit",
+        {"": replace(TRAINING, compute_s=1.7, rate_mbit=2000, later_rates_mbit=(250, 500), steps=9)},
+        US,
+        (t.times_limit().at_most(1.15),),
+    ),
+    Case(
+        "scaling",
+        "2 to 8 workers with as many dedicated servers, emulated compute equal to wire time",
+        {f"{n} workers": replace(TRAINING, hosts=n, dedicated=n) for n in (2, 4, 8)},
+        WITH_DDP,
+        tuple(t.speedup("ddp", f"{n} workers") for n in (2, 4, 8)),
+    ),
+    Case(
+        "spare-servers",
+        "exchange only, colocated servers and some dedicated ones",
+        {f"{k} spare": colocated(EXCHANGE, spare=k) for k in (0, 1, 2)},
+        US,
+        (t.growth("1 spare", "0 spare").at_most(1), t.growth("2 spare", "1 spare").at_most(1)),
+    ),
+    Case(
+        "two-by-two",
+        "exchange only, 2 hosts of 2 workers, colocated servers",
+        {"": replace(colocated(EXCHANGE), hosts=2, workers_per_host=2, buckets_mb=(25,))},
+        ("kvstore", "gloo"),
+        (t.models_sent().at_most(1.1), t.speedup("gloo")),
+        quick=True,
+    ),
+    Case(
+        "urgent",
+        "1 KB behind 100 MB of low priority; and behind 8 workers that send 12 MB each to one server",
+        {"behind 100 MB": URGENT, "many senders": replace(URGENT, model="1x3000000", hosts=8, dedicated=1)},
+        US,
+        (t.urgent_share("behind 100 MB").at_most(0.1), t.urgent_share("many senders").at_most(0.1)),
+        quick=True,
+    ),
+    Case(
+        "tensor-size",
+        "throughput against the size of one tensor, 2 workers on one host",
+        {size: replace(ONE_HOST, model=f"1x{values}", steps=21) for size, values in SIZES.items()},
+        ("kvstore", "gloo", "mxnet"),
+        tuple(t.speedup("gloo", size) for size in SIZES),
+    ),
+    Case(
+        "real-cpu",
+        "a transformer really computed on the CPU, 2 workers on one host",
+        {"": replace(REAL, model="transformer", steps=15, buckets_mb=(5, 25))},
+        WITH_DDP,
+        (t.slowdown("ddp").at_most(1.05),),
+        turns=2,
+        quick=True,
+    ),
+    Case(
+        "ten-times",
+        "ten times the keys, and ten times the bytes, 2 workers on one host",
+        {
+            "2,000 keys": replace(ONE_HOST, model="2000x256"),
+            "20,000 keys": replace(ONE_HOST, model="20000x256", steps=5),
+            "100 MB": replace(ONE_HOST, model="10x2500000"),
+            "1 GB": replace(ONE_HOST, model="10x25000000", warmup=1, steps=5),
+        },
+        US,
+        (t.growth("20,000 keys", "2,000 keys").at_most(12), t.growth("1 GB", "100 MB").at_most(12)),
+    ),
+    Case(
+        "many-workers",
+        "32 NumPy workers on 32 hosts sum 4 MB on one server, unshaped",
+        {"": Scenario("exchange", "10x100000", light=True, hosts=32, dedicated=1, rate_mbit=None)},
+        US,
+    ),
+    Case(
+        "server-memory",
+        "one summing server and 8 workers, in step, and with one of them 50 rounds ahead",
+        {
+            "in step": Scenario("exchange", light=True, hosts=8, dedicated=1, rate_mbit=None),
+            "50 rounds ahead": RUN_AHEAD,
+        },
+        US,
+        (t.server_memory("in step").at_most(1), t.server_memory("50 rounds ahead").at_most(1)),
+    ),
+    Case(
+        "worker-memory",
+        "a worker's memory with a real MLP of 103 MB, and over 2,000 steps of a small one",
+        {
+            "large": replace(REAL, model="large-mlp", steps=5),
+            "2,000 steps": replace(REAL, model="small-mlp", steps=2000),
+        },
+        WITH_DDP,
+        (t.memory_beyond_ddp("large").at_most(1), t.memory_growth("2,000 steps").at_most(2)),
+    ),
+)

@@ -1,0 +1,59 @@
+"""What is measured, and who takes part. Plain data, shared by the driver and the workers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Scenario:
+    workload: Literal["exchange", "training", "urgent", "run_ahead"]  # A module of `benchmarks.workers`.
+    # Shapes: "resnet50", "vgg19", "gpt2", or "COUNTxVALUES". With real compute: a key of REAL_MODELS.
+    model: str = "resnet50"
+    real_compute: bool = False
+    compute_s: float | None = None  # Emulated, for one step. None: equal to the time on the wire.
+    clip: bool = False  # By global norm, with emulated compute.
+    light: bool = False  # Workers use NumPy arrays, and never import torch.
+
+    hosts: int = 4  # Those that run workers.
+    workers_per_host: int = 1
+    colocated: bool = False  # Each of those hosts also runs a server.
+    dedicated: int = 0  # Further hosts, with one server each.
+
+    rate_mbit: float | None = 500
+    later_rates_mbit: tuple[float, ...] = ()  # The steps are split evenly among `rate_mbit` and these.
+    delay_ms: float = 0
+    congestion: str = "bbr"
+
+    warmup: int = 1
+    steps: int = 3
+    buckets_mb: tuple[float, ...] = (5,)  # Gloo and DDP run with each, and their best counts.
+
+    @property
+    def workers(self) -> int:
+        return self.hosts * self.workers_per_host
+
+    def rate_of_step(self, step: int) -> float | None:
+        """The link rate during a step, counted from 0 at the end of the warm-up."""
+        rates = (self.rate_mbit, *self.later_rates_mbit)
+        return rates[min(max(step, 0) * len(rates) // self.steps, len(rates) - 1)]
+
+
+@dataclass(frozen=True)
+class Contender:
+    library: Literal["kvstore", "gloo", "mxnet"]
+    priority: bool = True
+    lazy_step: bool = True
+    bucketed: bool = False
+
+
+CONTENDERS = {
+    "kvstore": Contender("kvstore"),
+    "kvstore-no-priority": Contender("kvstore", priority=False),
+    "kvstore-no-lazy-step": Contender("kvstore", lazy_step=False),
+    "kvstore-neither": Contender("kvstore", priority=False, lazy_step=False),
+    "ddp": Contender("gloo", bucketed=True),
+    "gloo": Contender("gloo", bucketed=True),
+    "gloo-per-tensor": Contender("gloo"),
+    "mxnet": Contender("mxnet", priority=False),
+    "mxnet-p3": Contender("mxnet"),
+}

@@ -1,0 +1,87 @@
+"""The figures that we hold ourselves to, as functions of records."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from benchmarks.results import Record
+
+MB = 1e6
+
+
+@dataclass(frozen=True)
+class Target:
+    figure: str
+    inputs: tuple[tuple[str, str], ...]  # The (point, contender) of each argument of `compute`.
+    compute: Callable[..., float]
+    relation: Literal["≥", "≤", ""] = ""  # Without one, the figure is only shown.
+    bound: float = 0
+
+    def at_least(self, bound: float) -> "Target":
+        return Target(self.figure, self.inputs, self.compute, "≥", bound)
+
+    def at_most(self, bound: float) -> "Target":
+        return Target(self.figure, self.inputs, self.compute, "≤", bound)
+
+    def is_met(self, value: float) -> bool:
+        return value >= self.bound if self.relation == "≥" else value <= self.bound
+
+
+def _ratio(first: Record, second: Record) -> float:
+    return first.median_s / second.median_s
+
+
+def _own(figure: str, point: str, compute: Callable[[Record], float]) -> Target:
+    return Target(f"{point}: {figure}" if point else figure, ((point, "kvstore"),), compute)
+
+
+def _against(peer: str, figure: str, point: str, compute: Callable[[Record, Record], float]) -> Target:
+    return Target(f"{point}: {figure}" if point else figure, ((point, "kvstore"), (point, peer)), compute)
+
+
+def speedup(peer: str, point: str = "") -> Target:
+    return _against(peer, f"speed, times that of {peer}", point, lambda ours, theirs: _ratio(theirs, ours))
+
+
+def slowdown(peer: str, point: str = "") -> Target:
+    return _against(peer, f"step time, times that of {peer}", point, _ratio)
+
+
+def growth(point: str, base: str) -> Target:
+    return Target(f"time of {point}, times that of {base}", ((point, "kvstore"), (base, "kvstore")), _ratio)
+
+
+def times_limit(point: str = "") -> Target:
+    return _own("step time, times the limit", point, lambda ours: ours.times_limit)
+
+
+def share_of_limit() -> Target:
+    return _own("speed, as a share of the limit", "", lambda ours: 1 / ours.times_limit)
+
+
+def urgent_share(point: str = "") -> Target:
+    figure = "time of an urgent pushpull, as a share of the large one's"
+    return _own(figure, point, lambda ours: statistics.median(ours.urgent_s) / ours.median_s)
+
+
+def models_sent() -> Target:
+    figure = "bytes that a host sends in a step, times the model"
+    return _own(figure, "", lambda ours: ours.host_sent_bytes / ours.model_bytes)
+
+
+def server_memory(point: str) -> Target:
+    figure = "server's peak memory, as a share of 3× its shard + 100 MB"
+    return _own(figure, point, lambda ours: ours.server_peak_bytes / (3 * ours.model_bytes + 100 * MB))
+
+
+def memory_beyond_ddp(point: str) -> Target:
+    def copies(ours: Record, ddp: Record) -> float:
+        return (ours.worker_peak_bytes - ddp.worker_peak_bytes) / ours.model_bytes
+
+    return _against("ddp", "worker's peak memory beyond DDP's, in copies of the gradients", point, copies)
+
+
+def memory_growth(point: str) -> Target:
+    figure = "growth of a worker's memory after the first tenth, in MB"
+    return _own(figure, point, lambda ours: ours.worker_growth_bytes / MB)

@@ -1,0 +1,73 @@
+"""Train one model with one optimizer and one loop, under DDP or under kvstore.
+
+A step runs from the end of one forward pass to the end of the next. A forward pass reads every parameter, so
+all that `optimizer.step()` put off has been done by then, and is counted. No barrier separates the steps.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import kvstore
+from benchmarks.workers.emulated import EmulatedModel
+from benchmarks.workers.gloo import process_group
+from benchmarks.workers.real_models import REAL_MODELS, RealModel
+from benchmarks.workers.task import Task
+from kvstore.cli.shapes import MODELS
+
+
+@contextmanager
+def with_ddp(task: Task, module: nn.Module, optimizer: Optimizer) -> Iterator[tuple[nn.Module, Optimizer]]:
+    with process_group(task):
+        model = nn.parallel.DistributedDataParallel(
+            module, init_sync=False, bucket_cap_mb=task.bucket_mb, gradient_as_bucket_view=True
+        )
+        yield model, optimizer
+
+
+@contextmanager
+def with_kvstore(
+    task: Task, module: nn.Module, optimizer: Optimizer
+) -> Iterator[tuple[nn.Module, Optimizer]]:
+    with kvstore.create() as kv:
+        model = kvstore.DistributedDataParallel(
+            module, kv=kv, init_sync=False, prioritize=task.contender.priority
+        )
+        yield model, kvstore.DistributedOptimizer(optimizer, model) if task.contender.lazy_step else optimizer
+
+
+def build(task: Task) -> EmulatedModel | RealModel:
+    """The same weights on every rank, which saves broadcasting them over a slow link."""
+    if not task.scenario.real_compute:
+        return EmulatedModel(MODELS[task.scenario.model](), task.compute_s, task.rank)
+    torch.manual_seed(0)
+    module = REAL_MODELS[task.scenario.model]()
+    torch.manual_seed(1 + task.rank)
+    return module
+
+
+def run(task: Task) -> None:
+    module = build(task)
+    model_bytes = sum(parameter.nbytes for parameter in module.parameters())
+    wrap = {"kvstore": with_kvstore, "gloo": with_ddp}[task.contender.library]
+    norms: list[float | None] = []
+    with wrap(task, module, module.optimizer()) as (model, optimizer):
+        loss = model(module.batch())
+        mark = time.perf_counter()
+        for _ in task.steps:
+            loss.backward()
+            norm = None
+            if task.scenario.clip and isinstance(module, EmulatedModel):
+                norm = nn.utils.clip_grad_norm_(model.parameters(), module.max_norm).item()
+            norms.append(norm)
+            optimizer.step()
+            optimizer.zero_grad()
+            loss = model(module.batch())
+            previous, mark = mark, time.perf_counter()
+            task.report(mark - previous, loss=loss.item(), model_bytes=model_bytes)
+    if isinstance(module, EmulatedModel):
+        module.check(task.scenario.workers, norms)

@@ -1,0 +1,39 @@
+"""Values that differ by tensor, position, worker and step, and whose sums are exact in float32."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float32]
+
+PERIOD = 8191  # A prime, so that a slice put in the wrong place does not match.
+
+
+class WrongValues(Exception):
+    pass
+
+
+class Values:
+    def __init__(self, sizes: Sequence[int], workers: int) -> None:
+        self._workers = workers
+        self._ramp = np.resize(np.arange(PERIOD, dtype=np.float32), max(sizes) + PERIOD)
+
+    def base(self, key: int, size: int, step: int) -> Array:
+        """Rank 0's values, as a view that costs no memory."""
+        start = (key + 101 * step) % PERIOD
+        return self._ramp[start : start + size]
+
+    def fill(self, arrays: Sequence[Array], rank: int, step: int) -> None:
+        for key, array in enumerate(arrays):
+            np.add(self.base(key, array.size, step), rank, out=array)
+
+    def check_sums(self, arrays: Sequence[Array], step: int) -> None:
+        for key, array in enumerate(arrays):
+            expected = self.base(key, array.size, step) * self._workers
+            expected += sum(range(self._workers))
+            if not np.array_equal(array, expected):
+                at = int(np.argmax(array != expected))
+                raise WrongValues(
+                    f"step {step}, tensor {key}[{at}]: expected {expected[at]}, got {array[at]}"
+                )
