@@ -1,0 +1,49 @@
+"""The workers' side of kvserver: a key-value store for tensors, and training on top of it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kvserver import __version__
+from kvserver.errors import (
+    AuthError,
+    Deadlock,
+    KVStoreError,
+    Mismatch,
+    ServerLost,
+    Timeout,
+    UnknownKey,
+    WorkerLost,
+)
+from kvstore import model
+from kvstore.engine.handle import Handle
+from kvstore.factory import create
+from kvstore.store import KVStore
+
+if TYPE_CHECKING:
+    from kvstore.training import DistributedDataParallel, DistributedOptimizer, ddp_comm_hook
+
+__all__ = [
+    "AuthError",
+    "Deadlock",
+    "DistributedDataParallel",
+    "DistributedOptimizer",
+    "Handle",
+    "KVStore",
+    "KVStoreError",
+    "Mismatch",
+    "ServerLost",
+    "Timeout",
+    "UnknownKey",
+    "WorkerLost",
+    "__version__",
+    "create",
+    "ddp_comm_hook",
+    "model",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Load the names that need torch on first use, which spares NumPy workers two seconds and 200 MB."""
+    if name in __all__:
+        return getattr(importlib.import_module("kvstore.training"), name)
+    raise AttributeError(f"module 'kvstore' has no attribute {name!r}")

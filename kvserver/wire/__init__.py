@@ -1,0 +1,1 @@
+"""What travels between processes, and its bytes. No I/O."""

@@ -1,0 +1,137 @@
+"""`create`, and the life of a process's connection to its job."""
+
+import logging
+import multiprocessing.util
+import sys
+import threading
+
+from kvserver.errors import KVStoreError, Mismatch
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
+from kvserver.transport.address import host_id, process_label
+from kvserver.wire.control import JoinWorker
+from kvstore.arguments import checked_seconds
+from kvstore.engine.base import Engine
+from kvstore.engine.local import LocalEngine
+from kvstore.engine.remote import RemoteEngine
+from kvstore.job.discovery import discover
+from kvstore.store import KVStore
+
+logger = logging.getLogger("kvstore")
+
+_TYPES = {
+    "local": "local",
+    "device": "device",
+    "dist_sync": "dist_sync",
+    "dist": "dist_sync",
+    "dist_device_sync": "dist_sync",
+    "dist_sync_device": "dist_sync",
+}
+# At exit we cannot always tell success from failure, so pushes get only this long to make progress.
+_EXIT_STALLED_S = 30.0
+
+
+class _Connection:
+    """An engine, which closes with the last store that uses it, or at exit."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._stores = 0
+        self._at_exit = None
+        if isinstance(engine, RemoteEngine):
+            # Unlike `atexit`, this also runs when a `multiprocessing` child ends.
+            self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+
+    @property
+    def usable(self) -> bool:
+        return not (self.engine.closed or self.engine.forked)
+
+    def store(self, type: str) -> KVStore:
+        self._stores += 1
+        return KVStore(self.engine, type, release=self._release)
+
+    def _release(self) -> None:
+        self._stores -= 1
+        if not self._stores:
+            if self._at_exit is not None:
+                self._at_exit.cancel()
+            self.engine.close()
+
+    def _exit(self) -> None:
+        interactive = hasattr(sys, "ps1")
+        cause = sys.exc_info()[1] or (None if interactive else getattr(sys, "last_value", None))
+        if cause is not None and not (isinstance(cause, SystemExit) and not cause.code):
+            self.engine.abort(cause)
+        try:
+            self.engine.close(_EXIT_STALLED_S)
+        except KVStoreError as error:
+            logger.error("at exit: %s: %s", type(error).__name__, error)
+
+
+_lock = threading.RLock()
+_own: _Connection | None = None
+"""The process's connection to its job."""
+_told_alone = False
+
+
+def create(
+    type: str = "dist_sync",
+    *,
+    address: str | None = None,
+    rank: int | None = None,
+    deterministic: bool = False,
+    timeout: float = TIMEOUT_S,
+    heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S,
+) -> KVStore:
+    """Join the job, and return once all of its workers and servers have.
+
+    The job is at `address`, or else `KV_ADDRESS`, or else is the launcher's (torchrun, MPI, Slurm), or else
+    is this process alone. The types "local" and "device" always stay in this process.
+
+    Args:
+        rank: Default: `KV_RANK`, then the launcher's, then one that is assigned.
+        deterministic: Add in order of rank, so that runs repeat bit for bit. Costs the servers memory.
+        timeout: The limit on every wait, in seconds.
+        heartbeat_timeout: How many seconds a silent peer counts as alive.
+    """
+    global _own, _told_alone
+    kind = _TYPES.get(type.strip().lower()) if isinstance(type, str) else None
+    if kind is None:
+        raise Mismatch(f"unknown store type {type!r}. The known ones are {', '.join(_TYPES)}.")
+    timeout_s = checked_seconds("timeout", timeout)
+    heartbeat_s = max(checked_seconds("heartbeat_timeout", heartbeat_timeout), 2 * TICK_S)
+    hello = JoinWorker(None, host_id(), process_label(), heartbeat_s, bool(deterministic), None)
+    if kind != "dist_sync":
+        return _Connection(LocalEngine(hello, timeout_s)).store(kind)
+
+    with _lock:
+        # A process is one worker, however many parts of it ask for a store.
+        if (
+            address is None
+            and rank is None
+            and _own
+            and _own.usable
+            and isinstance(_own.engine, RemoteEngine)
+        ):
+            if deterministic and not _own.engine.hello.deterministic:
+                raise Mismatch("this process has already joined its job, without deterministic=True")
+            return _own.store(kind)
+    job = discover(address, rank, timeout_s)
+    engine: Engine
+    if job is None:
+        if not _told_alone:
+            logger.warning("no KV_ADDRESS and no launcher found: this is a job of one worker")
+        _told_alone, engine = True, LocalEngine(hello, timeout_s)
+    else:
+        hello = hello._replace(rank=job.rank, expected_workers=job.workers)
+        engine = RemoteEngine(hello, timeout_s, job.address, job.token)
+    with _lock:
+        _own = _Connection(engine)
+        return _own.store(kind)
+
+
+def default_store() -> KVStore:
+    """The process's own store: the one that the script has made, or else a new one. It need not be closed."""
+    with _lock:
+        if _own and _own.usable:
+            return KVStore(_own.engine, "dist_sync")
+    return create()

@@ -1,0 +1,229 @@
+"""`KVStore`: the calls that users make."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any
+
+from kvserver.core.names import COLLECTIVES, spec_text
+from kvserver.core.operations import Call
+from kvserver.errors import Mismatch
+from kvserver.wire.control import Scope
+from kvserver.wire.data import Op
+from kvstore import plain
+from kvstore.arguments import Columns, check_sendable, checked_op, checked_weight, columns
+from kvstore.engine.base import Engine
+from kvstore.engine.handle import Handle
+from kvstore.keyspace import Keyspace
+
+logger = logging.getLogger("kvstore")
+
+Keys = int | str | Sequence[int | str]
+Priorities = float | Sequence[float]
+
+_HINT_AFTER_CHANGES = 2
+
+
+class KVStore:
+    """A worker's view of the job's tensors. `kvstore.create` makes one.
+
+    A key is an `int` or a `str`, and a value a torch tensor or a NumPy array. Wherever a key goes, a list of
+    keys may go, with a list of values and outs and one priority or a list. A value may itself be a list, one
+    tensor for each device, which is summed before it leaves; each tensor of such an out is filled.
+
+    Larger priorities go first. Calls block unless `async_op=True`, which returns a `Handle` and borrows the
+    tensors until that is completed. Any thread may call.
+    """
+
+    def __init__(
+        self, engine: Engine, type: str, scope: Scope = (), release: Callable[[], None] | None = None
+    ) -> None:
+        assert engine.worker.start is not None
+        self._engine = engine
+        self._start = engine.worker.start
+        self._type = type
+        self._scope = scope
+        self._release = release
+        self._keys = Keyspace(engine, scope)
+        self._reductions = Keyspace(engine, (*scope, COLLECTIVES))
+        self._last_priority: float | None = None
+        self._priority_changes = 0
+
+    @property
+    def rank(self) -> int:
+        return self._start.rank
+
+    @property
+    def local_rank(self) -> int:
+        """This worker's place among those of its host."""
+        return self._start.local_rank
+
+    @property
+    def num_workers(self) -> int:
+        return self._start.workers
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def type(self) -> str:
+        return self._type
+
+    def init(self, key: Keys, value: Any) -> None:
+        """Give a key rank 0's value, and return once that is stored. A key that exists keeps its value."""
+        self._engine.check()
+        self._keys.init(columns(key, value, None, 0))
+
+    def broadcast(
+        self, key: Keys, value: Any, out: Any, priority: Priorities = 0, *, async_op: bool = False
+    ) -> Any:
+        """Store rank 0's value and fill every worker's `out` with it. All workers call it. Returns `out`."""
+        rows = columns(key, value, out, priority)
+        if self.is_main and any(one is None for one in rows.values):
+            raise Mismatch(f"broadcast of key {key!r:.80}: rank 0 must pass a value")
+        return self._exchange(rows, value if out is None else out, Op.BROADCAST, 1.0, async_op)
+
+    def push(
+        self,
+        key: Keys,
+        value: Any,
+        priority: Priorities = 0,
+        *,
+        op: str = "sum",
+        weight: float = 1,
+        async_op: bool = False,
+    ) -> Any:
+        """Contribute to the key's next round. Returns once `value` may be overwritten, and never changes it.
+
+        When every worker has pushed, the key becomes Σ weight · value, divided by Σ weight if `op` is
+        "mean". A value of None counts as zeros, and a weight of 0 abstains.
+        """
+        rows = columns(key, value, None, priority)
+        checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
+        self._keys.look_up(rows)
+        call = Call(self._scope, push_only=True)
+        copied = self._keys.submit(call, rows, *checked, copy=not async_op)
+        self._note_priority(rows, async_op)
+        return None if copied else self._conclude(call, None, rows, async_op)
+
+    def pull(self, key: Keys, out: Any = None, priority: Priorities = 0, *, async_op: bool = False) -> Any:
+        """Fill `out`, or a new tensor, with the outcome of this worker's latest push, and return it."""
+        rows = columns(key, None, out, priority)
+        self._keys.look_up(rows)
+        return self._exchange(rows, out, None, 1.0, async_op)
+
+    def pushpull(
+        self,
+        key: Keys,
+        value: Any,
+        out: Any = None,
+        priority: Priorities = 0,
+        *,
+        op: str = "sum",
+        weight: float = 1,
+        async_op: bool = False,
+    ) -> Any:
+        """`push`, then `pull` into `out` or else in place, and return the result. The key may be new."""
+        rows = columns(key, value, out, priority)
+        checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
+        return self._exchange(rows, value if out is None else out, *checked, async_op)
+
+    def all_reduce(self, value: Any, op: str = "sum", *, async_op: bool = False) -> Any:
+        """Replace `value` by the "sum", "mean", "max" or "min" over all workers, ahead of other transfers.
+
+        Calls are matched by their order within the scope.
+        """
+        checked = checked_op(op, Op.SUM, Op.MEAN, Op.MAX, Op.MIN)
+        tensors = columns("all_reduce", value, None, 0).values
+        name = spec_text(self._reductions.describe("a value", tensors[0]))
+        rows = Columns([name], tensors, tensors, [math.inf], None)
+        # Different shapes would go to different keys, so the coordinator compares them.
+        call = Call(self._scope)
+        self._reductions.submit(call, rows, checked, signature=f"{op} of {name}")
+        return self._conclude(call, value, rows, async_op)
+
+    def all_gather_object(self, obj: Any) -> list[Any]:
+        """Return every worker's `obj`, in order of rank. It must be small, plain data."""
+        return [plain.loads(payload) for payload in self._gather("all_gather_object", plain.dumps(obj))]
+
+    def broadcast_object(self, obj: Any = None) -> Any:
+        """Return rank 0's `obj`, which must be small, plain data."""
+        return plain.loads(self._gather("broadcast_object", plain.dumps(obj) if self.is_main else b"")[0])
+
+    def barrier(self) -> None:
+        """Wait until all workers have got here, and their earlier pushes have reached the servers."""
+        with self._engine.core() as worker:
+            flush = worker.flush()
+        self._engine.wait(flush)
+        self._gather("barrier", b"")
+
+    def wait(self) -> None:
+        """Wait for this worker's transfers, in this scope and those within it."""
+        self._engine.wait_all(self._scope)
+
+    def scope(self, name: str) -> "KVStore":
+        """A store with keys and collective calls of its own, on the same connections and priority queue."""
+        if not isinstance(name, str) or not name:
+            raise Mismatch(f"a scope's name is a non-empty str, not {name!r}")
+        check_sendable(name)
+        return KVStore(self._engine, self._type, (*self._scope, str.__str__(name)))
+
+    def close(self) -> None:
+        """Finish this worker's transfers, and leave the job. Closing a scope only does the first."""
+        release, self._release = self._release, None
+        if release is not None:
+            release()
+        elif self._scope and not self._engine.closed and self._engine.worker.error is None:
+            self.wait()
+
+    def __enter__(self) -> "KVStore":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        elif self._release is not None:
+            self._engine.abort(error)
+            self.close()
+
+    def __repr__(self) -> str:
+        scope = f", scope {'/'.join(self._scope)!r}" if self._scope else ""
+        return f"<KVStore {self._type}, rank {self.rank} of {self.num_workers}{scope}>"
+
+    def _exchange(self, rows: Columns, result: Any, op: Op | None, weight: float, async_op: bool) -> Any:
+        """A transfer that ends in outs. A missing out is the value or, without one, a new tensor."""
+        outs = [value if out is None else out for value, out in zip(rows.values, rows.outs, strict=True)]
+        if result is None or any(out is None for out in outs):
+            outs = self._keys.new_outs(rows._replace(outs=outs))
+            result = outs[0] if rows.rows is None else [outs[row] for row in rows.rows]
+        call = Call(self._scope)
+        self._keys.submit(call, rows._replace(outs=outs), op, weight)
+        self._note_priority(rows, async_op)
+        return self._conclude(call, result, rows, async_op)
+
+    def _conclude(self, call: Call, result: Any, rows: Columns, async_op: bool) -> Any:
+        handle = Handle(self._engine, call, result, rows.rows)
+        return handle if async_op else handle.wait()
+
+    def _gather(self, channel: str, payload: bytes) -> tuple[bytes, ...]:
+        call = Call(self._scope)
+        with self._engine.core() as worker:
+            worker.gather(call, channel, payload=payload)
+        self._engine.wait(call)
+        return call.answer
+
+    def _note_priority(self, rows: Columns, async_op: bool) -> None:
+        if self._priority_changes >= _HINT_AFTER_CHANGES:
+            return
+        if async_op or rows.rows is not None:
+            self._last_priority, self._priority_changes = None, 0
+            return
+        self._priority_changes += self._last_priority not in (None, rows.priorities[0])
+        self._last_priority = rows.priorities[0]
+        if self._priority_changes == _HINT_AFTER_CHANGES:
+            logger.warning(
+                "blocking calls with different priorities: priority only orders transfers that are under way "
+                "together. Pass a list of keys, or async_op=True."
+            )

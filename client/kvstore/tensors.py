@@ -1,0 +1,202 @@
+"""Torch tensors and NumPy arrays as the flat host arrays that the core sends and fills.
+
+A contiguous CPU tensor is used where it lies. Others go through a copy, pinned if they are on an accelerator.
+Torch is imported only once the user has passed, or asked for, a tensor.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kvserver.core.names import key_text, mismatch_text
+from kvserver.errors import Mismatch
+from kvserver.wire.control import Name, Scope, Spec
+from kvserver.wire.dtypes import DTYPES, Array, accumulator
+from kvstore import staging
+
+Tensor = Any
+"""A `torch.Tensor` or a `numpy.ndarray`."""
+Fill = Callable[[], None]
+
+NUMPY = "numpy"
+"""Stands where a torch device would, for a NumPy array."""
+
+
+def place_of(tensor: Tensor) -> Any:
+    return tensor.device if _is_torch(tensor) else NUMPY
+
+
+def new_tensor(spec: Spec, place: Any) -> Tensor:
+    if place is NUMPY:
+        return np.empty(spec.shape, DTYPES[spec.dtype])
+    import torch
+
+    return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=place or "cpu")
+
+
+def _is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+class Buffers:
+    """The host memory of one call. Nothing that the user can see changes before `commit`."""
+
+    def __init__(self, scope: Scope, rank: int) -> None:
+        self._scope = scope
+        self._rank = rank
+        self._written: list[Tensor] = []
+        self._devices: set[Any] = set()
+
+    def describe(self, name: Name, value: Tensor | list[Tensor]) -> Spec:
+        tensor = value[0] if type(value) is list else value
+        if isinstance(tensor, np.ndarray | np.generic):
+            dtype = tensor.dtype.name if tensor.dtype.isnative else tensor.dtype.str
+        elif not _is_torch(tensor):
+            raise self._refusal(
+                name, f"expected a torch tensor or a NumPy array, got {type(tensor).__name__}"
+            )
+        elif tensor.layout is not sys.modules["torch"].strided or tensor.is_meta or tensor.is_nested:
+            raise self._refusal(
+                name, f"expected a dense tensor with data, got {tensor.layout} on {tensor.device}"
+            )
+        else:
+            dtype = str(tensor.dtype).removeprefix("torch.")
+        if dtype not in DTYPES:
+            raise self._refusal(name, f"dtype {dtype} is not supported. Use one of {', '.join(DTYPES)}.")
+        return Spec(name, dtype, tuple(tensor.shape))
+
+    def check(self, spec: Spec, value: Tensor | list[Tensor]) -> None:
+        for tensor in value if type(value) is list else [value]:
+            if (got := self.describe(spec.name, tensor)) != spec:
+                raise Mismatch(mismatch_text(self._scope, self._rank, spec, got))
+
+    def source(self, spec: Spec, value: Tensor | list[Tensor], snapshot: bool = False) -> Array:
+        """What to send for `value`. A `snapshot` stays as it is when the user changes `value`."""
+        if type(value) is list:
+            return self._sum(spec, value)
+        array = self._view(spec, value)
+        if array is None:
+            return self._download(value)
+        if not array.size:
+            return np.zeros(1, array.dtype)
+        return array.flatten() if snapshot else array.ravel()
+
+    def target(self, spec: Spec, out: Tensor | list[Tensor]) -> tuple[Array, Fill | None]:
+        """Where to receive for `out`, and what remains to be done afterwards."""
+        outs = out if type(out) is list else [out]
+        views = [self._writable_view(spec, one) for one in outs]
+        direct = next((view for view in views if view is not None and view.flags.c_contiguous), None)
+        if direct is not None and not direct.size:
+            return np.empty(1, direct.dtype), None
+        if any(view is None for view in views):
+            direct = None
+            host = staging.host_buffer(
+                next(one for one, view in zip(outs, views, strict=True) if view is None)
+            )
+            array = _numpy(host)
+        elif direct is None:
+            host, array = None, np.empty(spec.shape, DTYPES[spec.dtype])
+        elif len(outs) == 1:
+            return direct.ravel(), None
+        else:
+            host, array = None, direct
+        copies = [
+            (one, view) for one, view in zip(outs, views, strict=True) if view is None or view is not direct
+        ]
+        return array.ravel(), functools.partial(_copy_out, array, host, copies)
+
+    def in_place(self, spec: Spec, value: Tensor | list[Tensor]) -> tuple[Array, Array, Fill | None]:
+        """`source` and `target` in one. It is safe to share them: a result comes after its push has gone."""
+        if type(value) is not list:
+            array = self._writable_view(spec, value)
+            if array is not None and array.flags.c_contiguous and array.size:
+                flat = array.ravel()
+                return flat, flat, None
+        return (self.source(spec, value), *self.target(spec, value))
+
+    def commit(self) -> Callable[[], None] | None:
+        """Return what to wait for before the buffers are touched, if an accelerator may still be busy."""
+        if self._written:
+            # Writing through NumPy would hide from autograd that a saved tensor has changed.
+            sys.modules["torch"].autograd.graph.increment_version(self._written)
+        return staging.fence(self._devices) if self._devices else None
+
+    def _view(self, spec: Spec, tensor: Tensor) -> Array | None:
+        """Check a tensor against its key, and return its own memory as an array if the host can use that."""
+        array: Array | None
+        try:
+            array = tensor if type(tensor) is np.ndarray else _numpy(tensor)
+            if array.shape == spec.shape and array.dtype == DTYPES[spec.dtype]:
+                return array
+        except (AttributeError, RuntimeError, TypeError):
+            pass
+        self.check(spec, tensor)
+        if not _is_torch(tensor):
+            return np.asarray(tensor)
+        if not tensor.numel():
+            return np.empty(spec.shape, DTYPES[spec.dtype])
+        self._devices.add(tensor.device)
+        return None
+
+    def _writable_view(self, spec: Spec, out: Tensor) -> Array | None:
+        array = self._view(spec, out)
+        if isinstance(out, np.ndarray | np.generic):
+            if not out.flags.writeable or isinstance(out, np.generic):
+                raise self._refusal(spec.name, "cannot write into a read-only array. Pass another `out`.")
+        else:
+            self._written.append(out)
+        if array is None or not array.flags.c_contiguous:
+            strides = out.stride() if array is None else array.strides
+            if any(stride == 0 and length > 1 for stride, length in zip(strides, spec.shape, strict=True)):
+                text = (
+                    "cannot write into an expanded tensor, whose elements share memory. Pass another `out`."
+                )
+                raise self._refusal(spec.name, text)
+        return array
+
+    def _download(self, tensor: Tensor) -> Array:
+        return _numpy(staging.download(tensor)).ravel()
+
+    def _sum(self, spec: Spec, values: list[Tensor]) -> Array:
+        views = [self._view(spec, value) for value in values]
+        dtype = DTYPES[spec.dtype]
+        if any(view is None for view in views):
+            if not all(map(_is_torch, values)):
+                raise self._refusal(spec.name, "cannot add NumPy arrays to tensors on an accelerator")
+            first = next(value for value, view in zip(values, views, strict=True) if view is None)
+            wide = getattr(sys.modules["torch"], accumulator(dtype).name)
+            return self._download(
+                sum(value.detach().to(first.device, wide) for value in values).to(first.dtype)
+            )  # type: ignore[union-attr]
+        total = np.array(views[0], accumulator(dtype), order="C")
+        with np.errstate(all="ignore"):
+            for view in views[1:]:
+                total += view
+            return total.astype(dtype, copy=False).ravel() if total.size else np.zeros(1, dtype)
+
+    def _refusal(self, name: Name, text: str) -> Mismatch:
+        return Mismatch(f"{key_text(self._scope, name)}, rank {self._rank}: {text}")
+
+
+def _numpy(tensor: Tensor) -> Array:
+    """Raises if the tensor's memory is not on the host, or does not hold its values as they are."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        array: Array = tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
+        return array
+    array = tensor.numpy()
+    return array
+
+
+def _copy_out(array: Array, host: Tensor, outs: list[tuple[Tensor, Array | None]]) -> None:
+    for out, view in outs:
+        if view is None:
+            staging.upload(host, out)
+        else:
+            view[...] = array

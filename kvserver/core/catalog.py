@@ -1,0 +1,66 @@
+"""The coordinator's list of keys. It places each once, and holds every worker to the same shape and dtype."""
+
+from typing import NamedTuple
+
+from kvserver.core.names import key_text, mismatch_text, spec_text
+from kvserver.core.placement import Placer
+from kvserver.errors import KVStoreError, Mismatch, ProtocolError, UnknownKey
+from kvserver.limits import KEYS_MAX
+from kvserver.wire.control import Declare, Intent, Layout, Name, Scope, Spec
+from kvserver.wire.dtypes import DTYPES
+
+
+class Conflict(Exception):
+    """Two workers introduced a key in different forms. Neither is more right, and one has begun a round."""
+
+
+class _Record(NamedTuple):
+    layout: Layout
+    rank: int
+
+
+class Catalog:
+    def __init__(self, placer: Placer) -> None:
+        self.placer = placer
+        self._records: dict[tuple[Scope, Name], _Record] = {}
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def declare(self, rank: int, request: Declare) -> tuple[Layout, ...] | None:
+        """Return the keys' layouts, or None while they wait for rank 0. An error changes nothing."""
+        scope, intent = request.scope, request.intent
+        new = [spec for spec in request.specs if not self._check(rank, scope, intent, spec)]
+        if new and intent is Intent.INIT and rank != 0:
+            return None
+        if len(self._records) + len(new) > KEYS_MAX:
+            raise KVStoreError(f"a job holds at most {KEYS_MAX:,} keys")
+        for spec in new:
+            layout = Layout(spec, intent is Intent.INIT, self.placer.place(scope, spec))
+            self._records[scope, spec.name] = _Record(layout, rank)
+        return tuple(self._records[scope, spec.name].layout for spec in request.specs)
+
+    def _check(self, rank: int, scope: Scope, intent: Intent, spec: Spec) -> bool:
+        """Return whether the key exists."""
+        record = self._records.get((scope, spec.name))
+        if record is None:
+            if intent is Intent.LOOK_UP or not spec.dtype:
+                raise unknown_key(scope, spec.name, rank)
+            if spec.dtype not in DTYPES or any(length < 0 for length in spec.shape):
+                raise ProtocolError(f"a key of {spec_text(spec)}")
+            return False
+        known = record.layout.spec
+        if spec.dtype and spec != known:
+            if intent is Intent.INTRODUCE and not record.layout.initialised:
+                raise Conflict(
+                    f"{key_text(scope, spec.name)}: rank {record.rank} passed {spec_text(known)}, but rank "
+                    f"{rank} passed {spec_text(spec)}. All workers must use the same shape and dtype."
+                )
+            raise Mismatch(mismatch_text(scope, rank, known, spec))
+        return True
+
+
+def unknown_key(scope: Scope, name: Name, rank: int) -> UnknownKey:
+    return UnknownKey(
+        f"{key_text(scope, name)}, rank {rank}: it has no value yet. Call init, broadcast or pushpull first."
+    )

@@ -1,0 +1,292 @@
+"""The coordinator: starts the job, places keys, runs barriers, and decides how the job ends.
+
+It alone names the cause of a failure. Whoever notices one tells it, and it tells everyone the first that it
+heard of, so that all workers raise the same error.
+"""
+
+from collections import Counter
+from enum import Enum
+from typing import Any
+
+from kvserver.core.catalog import Catalog, Conflict
+from kvserver.core.collectives import Collectives, gather_text
+from kvserver.core.deadlock import DeadlockDetector
+from kvserver.core.membership import AnyMember, Membership, Peer
+from kvserver.core.names import key_text, left_text
+from kvserver.core.placement import Placer, server_shares
+from kvserver.errors import Deadlock, KVStoreError, Mismatch, ProtocolError, WorkerLost
+from kvserver.limits import FAREWELL_S, PROBE_S, TICK_S
+from kvserver.wire import control
+from kvserver.wire.control import Control, Declare, Fail, Gather, JoinServer, JoinWorker
+from kvserver.wire.tickets import ticket
+
+
+class Phase(Enum):
+    FORMING = "forming"
+    STARTING = "starting"
+    RUNNING = "running"
+    ENDING = "ending"
+    """The workers have been told of a failure. The servers stay until they are gone, so that no worker
+    mistakes a closing server for the cause."""
+    STOPPING = "stopping"
+    OVER = "over"
+
+
+class Coordinator:
+    def __init__(self, workers: int, servers: int) -> None:
+        self.phase = Phase.FORMING
+        self.failure: Fail | None = None
+        self.members = Membership(workers, servers)
+        self._catalog = Catalog(Placer([1 / servers] * servers))
+        self._collectives = Collectives(workers)
+        self._inits: list[tuple[int, Declare]] = []
+        """Declarations that wait for rank 0's."""
+        self._deadlock = DeadlockDetector()
+        self._unanswered: set[Peer] = set()
+        """Who still owes a `Serving`, or a `Report` in this wave."""
+        self._outbox: list[tuple[Peer, Control]] = []
+        self._now_s = 0.0
+        self._due_s = 0.0
+        """When the next probe is due or, at the end, the next phase."""
+
+    def drain(self) -> list[tuple[Peer, Control]]:
+        messages, self._outbox = self._outbox, []
+        return messages
+
+    def receive(self, peer: Peer, message: Control) -> None:
+        member = self.members.present.get(peer)
+        if isinstance(message, control.AskStatus):
+            self._send(peer, control.Status(self._status()))
+        elif member is not None:
+            member.silent_s = 0.0
+            self._receive_from(member, message)
+        elif isinstance(message, JoinWorker | JoinServer):
+            self._admit(peer, message)
+
+    def disconnected(self, peer: Peer, how: str = "died or lost its connection") -> None:
+        if member := self.members.present.get(peer):
+            self._remove(member, member.lost(how))
+
+    def tick(self, elapsed_s: float) -> None:
+        # Time in which this process did not run is not held against the others.
+        elapsed_s = min(elapsed_s, 2 * TICK_S)
+        self._now_s += elapsed_s
+        for member in list(self.members.present.values()):
+            if member.silent_s > (patience_s := self.members.patience_s(member)):
+                error = member.lost(f"was silent for {patience_s:g} s: it is frozen, or cut off")
+                self._send(member.peer, Fail.of(error))
+                self._remove(member, error)
+            else:
+                member.silent_s += elapsed_s
+                self._send(member.peer, control.Ping())
+        if self._now_s < self._due_s:
+            return
+        if self.phase is Phase.RUNNING and not self._unanswered:
+            self._due_s = self._now_s + PROBE_S
+            self._unanswered = set(self.members.present)
+            self._tell(list(self.members.present.values()), control.Probe())
+        elif self.phase is Phase.ENDING:
+            self._stop_servers()
+            self._wind_down()
+        elif self.phase is Phase.STOPPING:
+            self.phase = Phase.OVER
+
+    def fail(self, error: KVStoreError) -> None:
+        if self.phase in (Phase.FORMING, Phase.STARTING, Phase.RUNNING):
+            self.failure = Fail.of(error)
+            self.phase, self._due_s = Phase.ENDING, self._now_s + FAREWELL_S
+            self._tell(self.members.workers, self.failure)
+            self._wind_down()
+
+    # Joining and leaving
+
+    def _admit(self, peer: Peer, hello: JoinWorker | JoinServer) -> None:
+        try:
+            if self.failure:
+                raise self.failure.error()
+            if isinstance(hello, JoinWorker):
+                self.members.admit_worker(peer, hello)
+            else:
+                self.members.admit_server(peer, hello)
+        except KVStoreError as error:
+            self._send(peer, Fail.of(error))
+            return
+        if not self.members.complete:
+            self._tell_pending()
+            return
+        self.members.assign_numbers()
+        workers, servers = self.members.workers, self.members.servers
+        shares = server_shares([one.hello.host for one in workers], [one.hello.host for one in servers])
+        self._catalog = Catalog(Placer(shares))
+        self.phase, self._unanswered = Phase.STARTING, {server.peer for server in servers}
+        for number, server in enumerate(servers):
+            self._send(server.peer, control.Serve(number, len(workers), workers[0].hello.deterministic))
+
+    def _start(self) -> None:
+        self.phase = Phase.RUNNING
+        on_host: Counter[str] = Counter()
+        for rank, worker in enumerate(self.members.workers):
+            routes = tuple(
+                control.Route(server.hello.address, ticket(server.hello.secret, rank))
+                for server in self.members.servers
+            )
+            host = worker.hello.host
+            self._send(worker.peer, control.Start(rank, on_host[host], len(self.members.workers), routes))
+            on_host[host] += 1
+
+    def _remove(self, member: AnyMember, error: KVStoreError | None) -> None:
+        """Before the start a member's place becomes free again. Afterwards its loss ends the job."""
+        forming = self.phase is Phase.FORMING
+        self.members.remove(member, free_place=forming)
+        self._unanswered.discard(member.peer)
+        if forming:
+            self._tell_pending()
+        elif error:
+            self.fail(error)
+        self._wind_down()
+
+    def _wind_down(self) -> None:
+        workers_gone = not any(worker.present for worker in self.members.workers)
+        if self.phase in (Phase.RUNNING, Phase.ENDING) and workers_gone:
+            self._stop_servers()
+        # The coordinator's own server ends with it.
+        joined = any(one.present and not one.hello.coordinates for one in self.members.servers)
+        if self.phase is Phase.STOPPING and not joined:
+            self.phase = Phase.OVER
+
+    def _stop_servers(self) -> None:
+        self.phase, self._due_s = Phase.STOPPING, self._now_s + FAREWELL_S
+        self._tell(self.members.servers, self.failure or control.Stop())
+
+    # The running job
+
+    def _receive_from(self, member: AnyMember, message: Control) -> None:
+        working = self.phase is Phase.RUNNING and isinstance(member.hello, JoinWorker)
+        match message:
+            case control.Ping():
+                pass
+            case control.Report():
+                member.report = message
+                self._answered(member)
+            case control.Serving():
+                self._answered(member)
+            case Fail() if self.phase is Phase.FORMING:
+                self._send(member.peer, message)
+                self._remove(member, None)
+            case Fail():
+                self.fail(message.error())
+            case _ if working and member.number is not None:
+                self._deadlock.reset()
+                self._serve(member, member.number, message)
+
+    def _serve(self, member: AnyMember, rank: int, message: Control) -> None:
+        try:
+            match message:
+                case Declare():
+                    self._declare(rank, message)
+                case Gather():
+                    self._gather(rank, message)
+                case control.Who(id):
+                    self._send(member.peer, control.Missing(id, self._missing(rank, id)))
+                case control.Leave():
+                    self._send(member.peer, control.Stop())
+                    self._tell(self.members.servers, control.Left(rank))
+                    self._remove(member, None)
+                case _:
+                    raise ProtocolError(f"{member} sent {type(message).__name__} to the coordinator")
+            self._check_abandoned()
+        except Conflict as conflict:
+            self.fail(Mismatch(str(conflict)))
+        except KVStoreError as error:
+            self.fail(error)
+
+    def _declare(self, rank: int, request: Declare) -> None:
+        peer, known = self.members.workers[rank].peer, len(self._catalog)
+        try:
+            layouts = self._catalog.declare(rank, request)
+        except KVStoreError as error:
+            self._send(peer, control.Refused(request.id, *Fail.of(error)))
+            return
+        if layouts is None:
+            self._inits.append((rank, request))
+            return
+        self._send(peer, control.Placed(request.id, layouts))
+        if len(self._catalog) > known:
+            waiting, self._inits = self._inits, []
+            for other_rank, other in waiting:
+                self._declare(other_rank, other)
+
+    def _gather(self, rank: int, request: Gather) -> None:
+        if call := self._collectives.add(rank, request):
+            payloads = tuple(call[rank].payload for rank in sorted(call))
+            for rank, worker in enumerate(self.members.workers):
+                self._send(worker.peer, control.Gathered(call[rank].id, payloads))
+
+    def _missing(self, rank: int, id: int) -> tuple[int, ...]:
+        for call in self._collectives:
+            if rank in call and call[rank].id == id:
+                return self._collectives.missing(call)
+        return (0,) if any((rank, id) == (waiter, request.id) for waiter, request in self._inits) else ()
+
+    def _check_abandoned(self) -> None:
+        """Raise if a call waits for a worker that has left."""
+        gone = {rank for rank, worker in enumerate(self.members.workers) if not worker.present}
+        if not gone:
+            return
+        for call in self._collectives:
+            if lacking := gone - call.keys():
+                raise WorkerLost(f"{gather_text(next(iter(call.values())))}: {left_text(lacking)}")
+        if self._inits and 0 in gone:
+            request = self._inits[0][1]
+            raise WorkerLost(f"init of {key_text(request.scope, request.specs[0].name)}: {left_text([0])}")
+
+    def _answered(self, member: AnyMember) -> None:
+        self._unanswered.discard(member.peer)
+        if self._unanswered:
+            return
+        if self.phase is Phase.STARTING:
+            self._start()
+        elif self.phase is Phase.RUNNING:
+            wave = [member.report for member in self.members.present.values() if member.report]
+            if self._deadlock.proven_by(wave):
+                waits = [
+                    f"rank {worker.number} waits for {worker.report.waiting}"
+                    for worker in self.members.workers
+                    if worker.present and worker.report
+                ]
+                self.fail(Deadlock(f"the workers wait for one another: {'; '.join(waits)}"))
+
+    def _status(self) -> dict[str, Any]:
+        def row(member: AnyMember, **more: Any) -> dict[str, Any]:
+            report = member.report or control.Report(False, 0, "", 0, 0)
+            traffic = {"sent_bytes": report.sent_bytes, "received_bytes": report.received_bytes}
+            return {**more, "process": member.hello.label, "present": member.present, **traffic}
+
+        members, loads = self.members, self._catalog.placer.loads_bytes
+        return {
+            "state": self.phase.value,
+            "error": self.failure and self.failure.text,
+            "waiting_for": members.absent_text() if self.phase is Phase.FORMING else None,
+            "keys": len(self._catalog),
+            "workers": [
+                row(
+                    one,
+                    rank=one.number,
+                    waiting_for=(one.present and one.report and one.report.waiting) or None,
+                )
+                for one in members.workers
+            ],
+            "servers": [
+                row(one, index=one.number, address=one.hello.address, stored_bytes=load)
+                for one, load in zip(members.servers, loads, strict=False)
+            ],
+        }
+
+    def _tell_pending(self) -> None:
+        self._tell(self.members.workers, control.Pending(self.members.absent_text()))
+
+    def _tell(self, members: list[Any], message: Control) -> None:
+        self._outbox += [(member.peer, message) for member in members if member.present]
+
+    def _send(self, peer: Peer, message: Control) -> None:
+        self._outbox.append((peer, message))

@@ -1,0 +1,33 @@
+"""Proof that a job is deadlocked.
+
+A report is `still` if its sender is blocked and every batch that it sent has been acknowledged. One wave of
+still reports proves nothing, as they are taken at different moments. But if the next wave shows that nobody
+has done anything since, there was a moment between the two at which all were blocked with nothing under way.
+"""
+
+from collections.abc import Sequence
+
+from kvserver.wire.control import Report
+
+# Two would be proof. The others give a thread that has not used its store yet a moment to turn up.
+_WAVES = 4
+
+
+class DeadlockDetector:
+    def __init__(self) -> None:
+        self._activity: list[int] = []
+        self._waves = 0
+
+    def reset(self) -> None:
+        """Call when the coordinator itself has done something that may wake a worker."""
+        self._waves = 0
+
+    def proven_by(self, wave: Sequence[Report]) -> bool:
+        """Take one report from every member, each asked for after the previous wave was complete."""
+        activity = [report.activity for report in wave]
+        if not all(report.still for report in wave):
+            self._waves = 0
+        else:
+            self._waves = self._waves + 1 if activity == self._activity else 1
+        self._activity = activity
+        return self._waves >= _WAVES

@@ -1,0 +1,49 @@
+"""How keys and ranks are written in errors and logs. Users' text is always quoted."""
+
+from collections.abc import Iterable
+
+from kvserver.wire.control import Name, Scope, Spec
+
+COLLECTIVES = ""
+"""Ends the scope of the keys behind `all_reduce`. Users cannot give a scope this name."""
+
+_RANKS_SHOWN_MAX = 16
+
+
+def in_scope(scope: Scope) -> str:
+    return f" in scope {'/'.join(scope)!r}" if scope else ""
+
+
+def key_text(scope: Scope, name: Name) -> str:
+    if scope[-1:] == (COLLECTIVES,):
+        return f"all_reduce of {name}{in_scope(scope[:-1])}"
+    return f"key {name!r}{in_scope(scope)}"
+
+
+def spec_text(spec: Spec) -> str:
+    return f"{spec.dtype} of shape {spec.shape}"
+
+
+def mismatch_text(scope: Scope, rank: int, expected: Spec, got: Spec) -> str:
+    return (
+        f"{key_text(scope, expected.name)}, rank {rank}: expected {spec_text(expected)}, got {spec_text(got)}. "
+        "A key keeps the shape and dtype of its first use, on every rank."
+    )
+
+
+def ranks_text(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    text = ", ".join(f"rank {rank}" for rank in ordered[:_RANKS_SHOWN_MAX])
+    more = len(ordered) - _RANKS_SHOWN_MAX
+    return f"{text} and {more} more" if more > 0 else text
+
+
+def left_text(ranks: Iterable[int]) -> str:
+    return (
+        f"{ranks_text(ranks)} left the job without taking part. If workers have different numbers of "
+        "batches, run the training loop inside `with model.join():`."
+    )
+
+
+def ranks_in(mask: int) -> tuple[int, ...]:
+    return tuple(rank for rank in range(mask.bit_length()) if mask >> rank & 1)

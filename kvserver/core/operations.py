@@ -1,0 +1,140 @@
+"""A worker's records: keys, the operations queued on them, and the calls that those belong to."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from kvserver.core.names import key_text
+from kvserver.core.placement import slots
+from kvserver.errors import KVStoreError
+from kvserver.wire.control import Layout, Scope
+from kvserver.wire.data import INIT_ROUND, Op
+from kvserver.wire.dtypes import Array, dtype_named
+
+if TYPE_CHECKING:
+    from kvserver.core.requests import Request
+
+
+class Key:
+    __slots__ = (
+        "dtype",
+        "error",
+        "initialised",
+        "pieces",
+        "place",
+        "queue",
+        "round",
+        "scope",
+        "size",
+        "spec",
+    )
+
+    def __init__(self, scope: Scope, layout: Layout) -> None:
+        self.scope = scope
+        self.spec = layout.spec
+        self.dtype = dtype_named(layout.spec.dtype)
+        self.size = slots(layout.spec)
+        self.pieces = layout.pieces
+        self.initialised = layout.initialised
+        self.round = INIT_ROUND
+        """The round of this worker's latest push."""
+        self.queue: deque[Operation] = deque()
+        """Unfinished operations in order of issue. Their priorities never rise from front to back."""
+        self.error: KVStoreError | None = None
+        """Set once a round of this key can never close."""
+        self.place: object = None
+        """For the client: where the user keeps this key's tensors."""
+
+    def __str__(self) -> str:
+        return key_text(self.scope, self.spec.name)
+
+
+class Operation:
+    """A push, a pull, or both, of one key."""
+
+    __slots__ = (
+        "call", "fill", "finished", "has_data", "key", "op", "priority", "requests", "round", "source",
+        "started", "target", "total_weight", "undelivered", "unreceived", "watchers", "weight",
+    )  # fmt: skip
+
+    call: "Call"
+    round: int
+
+    def __init__(
+        self,
+        key: Key,
+        priority: float,
+        op: Op | None = None,
+        weight: float = 1.0,
+        source: Array | None = None,
+        target: Array | None = None,
+        fill: Callable[[], None] | None = None,
+    ) -> None:
+        """Without `op` it only pulls. `source` and `target` are flat; `fill` runs once `target` is full."""
+        self.key = key
+        self.priority = priority
+        self.op = op
+        self.weight = weight
+        self.source = source
+        self.target = target
+        self.fill = fill
+        self.started = False
+        self.finished = False
+        self.requests: tuple[Request, ...] = ()
+        self.undelivered = 0 if op is None else len(key.pieces)
+        self.unreceived = key.size
+        self.watchers: tuple[Call, ...] = ()
+        """Barriers that wait for this push to be delivered."""
+        self.total_weight = 0.0
+        self.has_data = False
+
+    def __str__(self) -> str:
+        return f"init of {self.key}" if self.round == INIT_ROUND else f"round {self.round} of {self.key}"
+
+
+class Call:
+    """What a user waits for: some operations, an answer from the coordinator, or both."""
+
+    __slots__ = (
+        "answer", "asked", "buffer_bytes", "dropped", "error", "gated", "missing", "operations", "push_only",
+        "request_id", "scope", "text", "undelivered", "unfinished",
+    )  # fmt: skip
+
+    def __init__(self, scope: Scope, text: str = "", push_only: bool = False) -> None:
+        self.scope = scope
+        self.text = text
+        self.push_only = push_only
+        self.operations: list[Operation] = []
+        self.gated = False
+        """The operations' memory is not ready yet. They keep their places, and start on `Worker.release`."""
+        self.buffer_bytes = 0
+        self.undelivered = 0
+        self.unfinished = 0
+        self.request_id: int | None = None
+        self.answer: tuple[bytes, ...] = ()
+        self.error: KVStoreError | None = None
+        self.dropped = False
+        """Some of its pushes will never be delivered."""
+        self.asked = 0
+        self.missing: set[int] = set()
+        """The ranks that it waits for, as far as `Worker.inquire` has found out."""
+
+    @property
+    def settled(self) -> bool:
+        """Whether its rounds have closed, or it has failed."""
+        return self.error is not None or not self.unfinished
+
+    @property
+    def done(self) -> bool:
+        """Whether its memory is the caller's again. A mere push does not wait for its round to close."""
+        return (self.dropped or not self.undelivered) if self.push_only else self.settled
+
+    @property
+    def failed(self) -> bool:
+        return self.dropped if self.push_only else self.error is not None
+
+    def __str__(self) -> str:
+        waiting = [operation for operation in self.operations if not operation.finished]
+        if not waiting:
+            return self.text
+        return str(waiting[0]) + (f" and {len(waiting) - 1} more keys" if len(waiting) > 1 else "")

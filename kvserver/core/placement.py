@@ -1,0 +1,77 @@
+"""Where keys live: spread over the servers by bytes, in pieces cut on the chunk grid."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from kvserver.limits import CHUNK_VALUES, PAGE_VALUES, PIECE_BYTES_MIN
+from kvserver.wire.control import Piece, Scope, Spec
+from kvserver.wire.dtypes import dtype_named
+
+
+def server_shares(worker_hosts: Sequence[str], server_hosts: Sequence[str]) -> list[float]:
+    """The fraction of all bytes that each server should hold, so that the busiest link is least busy.
+
+    With n hosts of workers, a share s of the model costs such a host's link 1 + (n − 2)s models a step, and
+    a dedicated host's n·s. Making the two equal gives the optimum of the BytePS paper.
+    """
+    working, serving = set(worker_hosts), Counter(server_hosts)
+    n, colocated, dedicated = len(working), len(serving.keys() & working), len(serving.keys() - working)
+    if n < 2 or not colocated or not dedicated:
+        return [1 / len(serving) / serving[host] for host in server_hosts]
+    colocated_share = max(0.0, (n - dedicated) / (colocated * n + dedicated * (n - 2)))
+    dedicated_share = (1 - colocated * colocated_share) / dedicated
+    return [
+        (colocated_share if host in working else dedicated_share) / serving[host] for host in server_hosts
+    ]
+
+
+def slots(spec: Spec) -> int:
+    """How many values a key takes up. An empty one gets one, so that it has rounds like any other."""
+    return max(1, math.prod(spec.shape))
+
+
+class Placer:
+    def __init__(self, shares: Sequence[float]) -> None:
+        self.loads_bytes = [0] * len(shares)
+        self._shares = shares
+        self._segments = itertools.count()
+        self._pages: dict[tuple[int, Scope, str], Piece] = {}
+        """The piece that was last put on each page that is being filled."""
+
+    def place(self, scope: Scope, spec: Spec) -> tuple[Piece, ...]:
+        """Every large key is spread widely, so that whichever is most urgent keeps all links busy."""
+        size, itemsize = slots(spec), dtype_named(spec.dtype).itemsize
+        total_bytes = sum(self.loads_bytes) + size * itemsize
+        owed = [
+            share * total_bytes - load for share, load in zip(self._shares, self.loads_bytes, strict=True)
+        ]
+        servers = sorted((server for server in range(len(owed)) if owed[server] > 0), key=lambda s: -owed[s])
+        if size <= CHUNK_VALUES:
+            pieces = [self._on_page(servers[0], scope, spec.dtype, size)]
+        else:
+            chosen = servers[: max(1, size * itemsize // PIECE_BYTES_MIN)]
+            pieces = self._spread(size, {server: owed[server] for server in chosen})
+        for piece in pieces:
+            self.loads_bytes[piece.server] += (piece.hi - piece.lo) * itemsize
+        return tuple(pieces)
+
+    def _on_page(self, server: int, scope: Scope, dtype: str, size: int) -> Piece:
+        last = self._pages.get((server, scope, dtype))
+        if last is None or last.hi + size > PAGE_VALUES:
+            segment, lo = next(self._segments), 0
+        else:
+            segment, lo = last.segment, last.hi
+        piece = self._pages[server, scope, dtype] = Piece(server, segment, PAGE_VALUES, lo, lo + size, 0)
+        return piece
+
+    def _spread(self, size: int, owed: dict[int, float]) -> list[Piece]:
+        chunks, total = math.ceil(size / CHUNK_VALUES), sum(owed.values())
+        pieces, offset = [], 0
+        for server, so_far in zip(owed, itertools.accumulate(owed.values()), strict=True):
+            end = min(size, round(chunks * so_far / total) * CHUNK_VALUES)
+            if end > offset:
+                pieces.append(Piece(server, next(self._segments), end - offset, 0, end - offset, offset))
+                offset = end
+        return pieces

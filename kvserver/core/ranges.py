@@ -1,0 +1,36 @@
+"""Books kept by ranges, so that their cost follows the number of messages and not of values."""
+
+from bisect import bisect_right
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class RangeMap(Generic[T]):
+    """Maps `0:size` to states. Stretch i is `edges[i]:edges[i + 1]`, and is in `states[i]`."""
+
+    __slots__ = ("edges", "states")
+
+    def __init__(self, size: int, state: T) -> None:
+        self.edges = [0, size]
+        self.states = [state]
+
+    def split(self, lo: int, hi: int) -> range:
+        """Make `lo` and `hi` edges, and return the stretches between them. Call `join` afterwards."""
+        first = self._edge(lo)
+        return range(first, self._edge(hi))
+
+    def join(self, stretches: range) -> None:
+        """Merge equal neighbours among and beside `stretches`."""
+        states = self.states
+        for index in range(min(stretches.stop, len(states) - 1), max(stretches.start - 1, 0), -1):
+            if states[index] == states[index - 1]:
+                del states[index], self.edges[index]
+
+    def _edge(self, position: int) -> int:
+        index = bisect_right(self.edges, position)
+        if self.edges[index - 1] == position:
+            return index - 1
+        self.edges.insert(index, position)
+        self.states.insert(index, self.states[index - 1])
+        return index

@@ -1,0 +1,193 @@
+"""A worker's side of the data path: from operations, through its links, to filled targets.
+
+The operations on a key run in order. A push starts when all before it have finished, so a server has one
+open round of it and later rounds wait here, without holding up other keys. A pull starts as soon as the push
+before it has, and waits on the server.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from kvserver.core.flow import Link
+from kvserver.core.operations import Call, Key, Operation
+from kvserver.core.requests import Request, plan
+from kvserver.errors import KVStoreError, ProtocolError, WorkerLost, rebuild
+from kvserver.wire.control import Missing, Who
+from kvserver.wire.data import Batch, Open, Promote, Rejected, Result
+from kvserver.wire.dtypes import from_bytes
+
+
+class Transfers:
+    def __init__(self, servers: int, changed: list[Call]) -> None:
+        """Calls are appended to `changed` when they become done or settled, or an inquiry is answered."""
+        self.links = [Link() for _ in range(servers)]
+        self._changed = changed
+        self._ids = itertools.count()
+        self._startable: list[Operation] = []
+        self._requests: dict[int, Request] = {}
+        self._opened: set[int] = set()
+        self._inquiries: dict[int, list[Call]] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._startable)
+
+    def submit(self, call: Call, operations: list[Operation], advance_round: bool = True) -> None:
+        call.operations = operations
+        call.unfinished += len(operations)
+        for operation in operations:
+            key = operation.key
+            if operation.op is not None:
+                key.round += advance_round
+                call.undelivered += 1
+            operation.call, operation.round = call, key.round
+            if key.queue or call.gated:
+                self._promote(key, operation.priority)
+                key.queue.append(operation)
+                self._advance(key)
+            else:
+                key.queue.append(operation)
+                operation.started = True
+                self._startable.append(operation)
+
+    def release(self, call: Call) -> None:
+        call.gated = False
+        for operation in call.operations:
+            self._advance(operation.key)
+
+    def inquire(self, call: Call) -> None:
+        """Ask the servers who keeps the first unfinished operation of a call waiting."""
+        for operation in itertools.islice((one for one in call.operations if not one.finished), 1):
+            # If it has not started, it waits for whatever the front of its queue waits for.
+            for request in operation.requests or operation.key.queue[0].requests:
+                if request.announced and request.unanswered:
+                    call.asked += 1
+                    self._inquiries.setdefault(request.id, []).append(call)
+                    self.links[request.piece.server].notify(Who(request.id))
+
+    def drain(self, now_s: float) -> Iterator[tuple[int, Batch]]:
+        startable, self._startable = self._startable, []
+        for request in plan(startable, self._ids):
+            self._requests[request.id] = request
+            piece, first = request.piece, request.operations[0]
+            link = self.links[piece.server]
+            if piece.segment not in self._opened:
+                self._opened.add(piece.segment)
+                link.notify(Open(piece.segment, first.key.spec.dtype, piece.segment_size))
+            if first.op is None:
+                link.notify(request.announce())
+            else:
+                link.enqueue(request)
+        for server, link in enumerate(self.links):
+            for batch in link.drain(now_s):
+                yield server, batch
+
+    def receive(self, server: int, batch: Batch, now_s: float) -> None:
+        """Raises the error that ends the job, if the batch holds one."""
+        link = self.links[server]
+        for request in link.receive(batch, now_s):
+            assert isinstance(request, Request)
+            self._delivered(request)
+        for entry in batch.entries:
+            match entry:
+                case Result():
+                    link.received_bytes += len(entry.data or b"")
+                    self._store(self._answer(entry), entry)
+                case Rejected():
+                    self._reject(self._answer(entry), entry)
+                case Missing(id, ranks):
+                    for call in self._inquiries.pop(id, ()):
+                        call.asked -= 1
+                        call.missing.update(ranks)
+                        self._changed.append(call)
+                case _:
+                    raise ProtocolError(f"a worker does not take {type(entry).__name__}")
+
+    def _advance(self, key: Key) -> None:
+        for place, operation in enumerate(key.queue):
+            if operation.started:
+                continue
+            if operation.call.gated or (place and operation.op is not None):
+                return
+            operation.started = True
+            self._startable.append(operation)
+
+    def _promote(self, key: Key, priority: float) -> None:
+        """An operation cannot overtake those before it on its key, so they inherit its priority."""
+        for earlier in reversed(key.queue):
+            if earlier.priority >= priority:
+                return
+            earlier.priority = priority
+            for request in earlier.requests:
+                if request.priority < priority:
+                    request.priority = priority
+                    link = self.links[request.piece.server]
+                    if earlier.op is not None:
+                        link.enqueue(request)
+                    if request.announced:
+                        link.notify(Promote(request.id, priority))
+
+    def _delivered(self, request: Request) -> None:
+        for operation in request.operations:
+            operation.undelivered -= 1
+            if not operation.undelivered:
+                operation.source = None
+                for call in (operation.call, *operation.watchers):
+                    call.undelivered -= 1
+                    if not call.undelivered:
+                        self._changed.append(call)
+
+    def _answer(self, entry: Result | Rejected) -> Request:
+        request = self._requests.get(entry.id)
+        if request is None:
+            raise ProtocolError(f"an answer to request {entry.id}, which is not open")
+        request.unanswered -= entry.hi - entry.lo
+        if not request.unanswered:
+            del self._requests[entry.id]
+        return request
+
+    def _store(self, request: Request, result: Result) -> None:
+        base, values = result.lo, None
+        if result.data is not None:
+            values = from_bytes(result.data, request.operations[0].key.dtype, result.hi - base)
+        for operation, lo, hi, offset in request.overlaps(base, result.hi):
+            if operation.finished:
+                continue
+            if operation.target is not None:
+                if values is None:
+                    raise ProtocolError(f"{operation} came back without values")
+                operation.target[offset : offset + hi - lo] = values[lo - base : hi - base]
+            operation.unreceived -= hi - lo
+            if not operation.unreceived:
+                operation.total_weight, operation.has_data = result.weight, result.has_data
+                self._finish(operation)
+
+    def _finish(self, operation: Operation) -> None:
+        if operation.fill is not None:
+            operation.fill()
+        # A handle that the user keeps must not keep the memory that was lent.
+        operation.finished, operation.target, operation.fill, operation.requests = True, None, None, ()
+        key, call = operation.key, operation.call
+        key.queue.remove(operation)
+        if key.queue:
+            self._advance(key)
+        call.unfinished -= 1
+        if not call.unfinished:
+            self._changed.append(call)
+
+    def _reject(self, request: Request, rejected: Rejected) -> None:
+        """A round that a leaver will never complete is an error only for those who wait for it."""
+        for operation, *_ in request.overlaps(rejected.lo, rejected.hi):
+            error = rebuild(rejected.kind, f"{operation}: {rejected.text}")
+            if not isinstance(error, WorkerLost):
+                raise error
+            self._abandon(operation.key, error)
+
+    def _abandon(self, key: Key, error: KVStoreError) -> None:
+        key.error = key.error or error
+        while key.queue:
+            operation = key.queue.popleft()
+            operation.finished = True
+            operation.call.error = key.error
+            operation.call.dropped |= not operation.started
+            self._changed.append(operation.call)

@@ -1,0 +1,233 @@
+"""A worker's protocol: joining, declaring keys, collective calls, leaving and failing."""
+
+import itertools
+from collections.abc import Iterable
+
+from kvserver.core.catalog import unknown_key
+from kvserver.core.collectives import gather_text
+from kvserver.core.flow import report
+from kvserver.core.names import key_text
+from kvserver.core.operations import Call, Key, Operation
+from kvserver.core.transfers import Transfers
+from kvserver.errors import KVStoreError, ProtocolError, rebuild
+from kvserver.limits import CALLS_MAX
+from kvserver.wire import control
+from kvserver.wire.control import Control, Declare, Fail, Gather, Intent, Name, Scope, Spec
+from kvserver.wire.data import INIT_ROUND, Batch, Op
+from kvserver.wire.dtypes import Array
+
+Values = dict[Name, Array]
+
+
+class Worker:
+    def __init__(self, hello: control.JoinWorker) -> None:
+        self.start: control.Start | None = None
+        self.error: KVStoreError | None = None
+        """Once set, every call fails with it."""
+        self.dismissed = False
+        """The coordinator has had its last word, or is gone: the connections can be closed."""
+        self.keys: dict[Scope, dict[Name, Key]] = {}
+        self.calls: dict[Call, None] = {}
+        """The calls that are not done, or have failed, in order of issue."""
+        self.buffer_bytes = 0
+        self.joining = Call((), "the coordinator")
+        self.joining.unfinished = 1
+        self._changed: list[Call] = []
+        self.transfers = Transfers(0, self._changed)
+        self._ids = itertools.count()
+        self._asked: dict[int, tuple[Call, Values]] = {}
+        self._outbox: list[Control] = [hello]
+        self._activity = 0
+        self._left = False
+
+    @property
+    def rank(self) -> int:
+        assert self.start is not None
+        return self.start.rank
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise Fail.of(self.error).error()
+
+    # What the user asks for
+
+    def declare(self, scope: Scope, intent: Intent, specs: list[Spec], values: Values | None = None) -> Call:
+        """Learn where keys live. When the call is done they are in `keys`, and their `init` is stored.
+
+        For an `init`, rank 0 passes the `values`, by name.
+        """
+        what = "init" if intent is Intent.INIT else "the place"
+        call = Call(scope, f"{what} of {key_text(scope, specs[0].name)}")
+        self._ask(call, Declare(next(self._ids), scope, intent, tuple(specs)), values)
+        return call
+
+    def gather(self, call: Call, channel: str, signature: str = "", payload: bytes = b"") -> None:
+        """Add a collective step to `call`. Its `answer` will be every worker's payload."""
+        request = Gather(next(self._ids), call.scope, channel, signature, payload)
+        call.text = gather_text(request)
+        self._ask(call, request)
+
+    def submit(self, call: Call, operations: list[Operation]) -> None:
+        """Queue operations, or raise and queue none."""
+        for operation in operations:
+            key = operation.key
+            if key.error is not None:
+                self.fail(key.error)
+            elif operation.op is None and key.round == INIT_ROUND and not key.initialised:
+                raise unknown_key(key.scope, key.spec.name, self.rank)
+        self._open(call)
+        self.buffer_bytes += call.buffer_bytes
+        self.transfers.submit(call, operations)
+        self._changed.append(call)
+
+    def flush(self) -> Call:
+        """A call that is done when the pushes now on their way have arrived.
+
+        Those that wait for another worker's earlier round are left out, since that worker may be waiting for
+        ours in a barrier. No pull can tell: it binds to a round.
+        """
+        flush = Call((), "earlier pushes to arrive", push_only=True)
+        for call in self.calls:
+            for operation in call.operations:
+                if operation.undelivered and operation.started:
+                    operation.watchers += (flush,)
+                    flush.undelivered += 1
+        self._open(flush)
+        self._changed.append(flush)
+        return flush
+
+    def inquire(self, call: Call) -> None:
+        """Find out whom a call waits for. `call.missing` is complete when `call.asked` is back at 0."""
+        call.asked, call.missing = 0, set()
+        if call.request_id is None:
+            self.transfers.inquire(call)
+        else:
+            call.asked = 1
+            self._outbox.append(control.Who(call.request_id))
+
+    def leave(self) -> None:
+        self._left = True
+        self._outbox.append(control.Leave())
+
+    def suspect(self, error: KVStoreError) -> None:
+        """Report a fault that may only be the echo of another. The coordinator answers with the cause."""
+        self._outbox.append(Fail.of(error))
+
+    def fail(self, error: KVStoreError) -> None:
+        """End the job for all."""
+        if self.error is None:
+            self.suspect(error)
+            self.error = error
+            for call in (self.joining, *self.calls):
+                if not call.done:
+                    call.error, call.dropped = error, True
+                self._changed.append(call)
+
+    def dismiss(self, error: KVStoreError | None) -> None:
+        if error is not None and not self.dismissed and not self._left:
+            self.fail(error)
+        self.dismissed = True
+        self._outbox.clear()
+
+    # What the driver brings and takes
+
+    def receive_control(self, message: Control) -> None:
+        """Take any message from the coordinator but `Probe`, which the driver answers through `report`."""
+        self._activity += 1
+        match message:
+            case control.Pending(text):
+                self.joining.text = text
+            case control.Start():
+                self.start = message
+                self.transfers = Transfers(len(message.routes), self._changed)
+                self.joining.unfinished = 0
+                self._changed.append(self.joining)
+            case control.Placed(id, layouts):
+                self._learn(*self._asked[id], layouts)
+                self._answered(id)
+            case control.Gathered(id, payloads):
+                self._answered(id).answer = payloads
+            case control.Refused(id, kind, text):
+                call = self._answered(id)
+                call.error = rebuild(kind, text)
+                del self.calls[call]
+            case control.Missing(id, ranks):
+                if id in self._asked:
+                    call = self._asked[id][0]
+                    call.asked, call.missing = 0, set(ranks)
+                    self._changed.append(call)
+            case control.Stop():
+                self.dismiss(None)
+            case Fail():
+                self.dismiss(message.error())
+            case _:
+                self.fail(ProtocolError(f"a worker does not take {type(message).__name__}"))
+
+    def report(self, waits: Iterable[Call], all_threads_wait: bool) -> None:
+        """Answer a probe. `waits` are the calls in which the user's threads are blocked."""
+        waits = list(waits)
+        busy = self.transfers.has_work or any(call.gated for call in self.calls)
+        blocked = all_threads_wait and not busy
+        waiting = " and ".join(map(str, waits))
+        self._outbox.append(report(self.transfers.links, blocked, self._activity, waiting))
+
+    def receive(self, server: int, batch: Batch, now_s: float) -> None:
+        # After a failure the targets are the user's again, and nothing may be written to them.
+        if self.error is None:
+            try:
+                self.transfers.receive(server, batch, now_s)
+            except KVStoreError as error:
+                self.fail(error)
+
+    def drain(self, now_s: float) -> list[tuple[int, Batch]]:
+        return [] if self.error else list(self.transfers.drain(now_s))
+
+    def drain_control(self) -> list[Control]:
+        messages, self._outbox = self._outbox, []
+        return messages
+
+    def drain_changes(self) -> list[Call]:
+        """The calls that may have become done or settled, or whose inquiry has been answered."""
+        changed = self._changed.copy()
+        self._changed.clear()
+        for call in changed:
+            if call.done:
+                self.buffer_bytes -= call.buffer_bytes
+                call.buffer_bytes = 0
+                if not call.failed:
+                    self.calls.pop(call, None)
+        return changed
+
+    def _open(self, call: Call) -> None:
+        self.check()
+        if len(self.calls) >= CALLS_MAX:
+            raise KVStoreError(f"rank {self.rank} has {CALLS_MAX:,} unfinished calls. Wait for some of them.")
+        self._activity += 1
+        self.calls[call] = None
+
+    def _ask(self, call: Call, request: Declare | Gather, values: Values | None = None) -> None:
+        self._open(call)
+        call.request_id = request.id
+        call.unfinished += 1
+        self._asked[request.id] = (call, values or {})
+        self._outbox.append(request)
+
+    def _learn(self, call: Call, values: Values, layouts: tuple[control.Layout, ...]) -> None:
+        keys = self.keys.setdefault(call.scope, {})
+        inits = []
+        for layout in layouts:
+            name = layout.spec.name
+            if name not in keys:
+                key = keys[name] = Key(call.scope, layout)
+                if key.initialised and self.rank == 0:
+                    inits.append(Operation(key, 0, Op.BROADCAST, source=values[name]))
+                elif key.initialised:
+                    inits.append(Operation(key, 0))
+        self.transfers.submit(call, inits, advance_round=False)
+
+    def _answered(self, id: int) -> Call:
+        call, _ = self._asked.pop(id)
+        call.request_id = None
+        call.unfinished -= 1
+        self._changed.append(call)
+        return call

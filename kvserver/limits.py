@@ -1,0 +1,40 @@
+"""Every bound on a size, a queue or a wait. `docs/guarantees.md` lists those that users can meet."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+WORKERS_MAX = 4096
+SERVERS_MAX = 1024
+KEYS_MAX = 4_000_000
+KEY_BYTES_MAX = 4 * KIB
+OBJECT_BYTES_MAX = 16 * MIB
+TOKEN_BYTES_MAX = 4 * KIB
+CONTROL_MESSAGE_BYTES_MAX = 256 * MIB
+ERROR_CHARS_MAX = 4000
+
+# A key is only ever cut at multiples of this many values. A key of one chunk is "small".
+CHUNK_VALUES = 4096
+# Small keys lie side by side in pages, so that neighbours travel and are booked as one run.
+PAGE_VALUES = 256 * CHUNK_VALUES
+RUN_BYTES_MAX = 64 * KIB
+# A key is spread over no more servers than can each get this much of it.
+PIECE_BYTES_MIN = 32 * KIB
+
+MESSAGE_BYTES_MAX = 2 * MIB
+WINDOW_BYTES_MAX = 64 * MIB
+
+# Copies that blocking pushes leave behind. Each counts at least `PUSH_COST_BYTES_MIN`.
+PUSH_BUFFER_BYTES = 1024 * MIB
+PUSH_COST_BYTES_MIN = 2 * KIB
+# Calls that one worker may have unfinished.
+CALLS_MAX = 1_000_000
+
+TIMEOUT_S = 1800.0
+HEARTBEAT_TIMEOUT_S = 10.0
+# A wait says whom it is waiting for after this long, and again at that interval.
+WAIT_LOG_S = 30.0
+# The coordinator's clock: it pings every peer at each tick.
+TICK_S = 0.2
+PROBE_S = 0.5
+# How long a process that is ending waits for its peers to take note.
+FAREWELL_S = 2.0

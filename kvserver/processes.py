@@ -1,0 +1,83 @@
+"""Child processes that cannot outlive their parent, and starting servers as such."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kvserver.errors import KVStoreError, ServerLost
+from kvserver.transport.address import Address
+
+Process = subprocess.Popen[bytes]
+
+READY_PREFIX = "listening on "
+SERVE = (sys.executable, "-m", "kvserver", "serve")
+_SERVER_START_S = 120.0
+_POLL_S = 0.02
+
+
+class Children:
+    """Each child leads a process group, so that ending it also ends what it has started."""
+
+    def __init__(self) -> None:
+        self._running: list[Process] = []
+        reaper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))]
+        self._reaper = subprocess.Popen(reaper, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+
+    def start(self, command: Iterable[str], env: Mapping[str, str], **options: Any) -> Process:
+        command = list(command)
+        try:
+            child = subprocess.Popen(command, env={**os.environ, **env}, start_new_session=True, **options)
+        except OSError as error:
+            raise KVStoreError(f"cannot run {command[0]!r}: {error.strerror}") from None
+        self._running.append(child)
+        self._tell_reaper(f"+{child.pid}")
+        return child
+
+    def close(self, grace_s: float) -> None:
+        """Send SIGTERM to those that still run, and SIGKILL after `grace_s`."""
+        signal_all(self._running, signal.SIGTERM)
+        wait_all(self._running, grace_s)
+        for child in self._running:
+            # The whole group, also if its leader has ended: a DataLoader's processes may be left.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+            self._tell_reaper(f"-{child.pid}")
+        self._running.clear()
+        self._reaper.communicate()
+
+    def _tell_reaper(self, line: str) -> None:
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.write(line.encode() + b"\n")
+
+
+def signal_all(children: Iterable[Process], number: int) -> None:
+    for child in children:
+        if child.poll() is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, number)
+
+
+def wait_all(children: list[Process], timeout_s: float) -> None:
+    """Return when all have ended, or the time is up."""
+    deadline_s = time.monotonic() + timeout_s
+    while any(child.poll() is None for child in children) and time.monotonic() < deadline_s:
+        time.sleep(_POLL_S)
+
+
+def read_address(server: Process) -> Address:
+    """Wait for a server, whose standard output is a pipe, to say where it listens."""
+    assert server.stdout is not None
+    with server.stdout:
+        ready = select.select([server.stdout], [], [], _SERVER_START_S)[0]
+        line = server.stdout.readline().decode() if ready else ""
+    if not line.startswith(READY_PREFIX):
+        raise ServerLost("a server did not start; its own message is above")
+    return Address.parse(line.removeprefix(READY_PREFIX))

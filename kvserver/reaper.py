@@ -1,0 +1,23 @@
+"""Ends a launcher's children when the launcher itself is killed. It runs as a script, with no imports of ours.
+
+Standard input brings a line `+PID` for each process group to end, and `-PID` once that is no longer needed.
+It closes when the launcher dies, whatever the cause.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+
+
+def main() -> None:
+    groups: set[int] = set()
+    for line in sys.stdin:
+        (groups.add if line.startswith("+") else groups.discard)(int(line[1:]))
+    for group in groups:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

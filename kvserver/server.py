@@ -1,0 +1,164 @@
+"""A server process: a shard behind a data port and, on server 0, the coordinator as well.
+
+The coordinator's own shard joins it over a control connection, as any other does.
+"""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvserver.core.coordinator import Coordinator, Phase
+from kvserver.core.shard import Shard
+from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
+from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address, host_id, process_label
+from kvserver.transport.auth import CurveKeys, Tickets
+from kvserver.transport.control import Dialer, Listener
+from kvserver.transport.data import DataPort
+from kvserver.transport.loop import Loop
+from kvserver.transport.reach import find
+from kvserver.wire.control import Control, Fail, JoinServer, Stop
+from kvserver.wire.data import Batch
+
+logger = logging.getLogger("kvserver")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The flags of `kvserver serve`."""
+
+    bind: Address | None = None
+    join: Address | None = None
+    workers: int = 1
+    servers: int = 1
+    data_port: int = 0
+    advertise: Address | None = None
+    token: str = field(default="", repr=False)
+    timeout_s: float = TIMEOUT_S
+    heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
+    parent: int | None = None
+    """If this process ends before the job has started, so does the server."""
+
+
+class _Coordination:
+    def __init__(self, loop: Loop, address: Address, keys: CurveKeys, settings: Settings) -> None:
+        self.core = Coordinator(settings.workers, settings.servers)
+        self.listener = Listener(loop, address, keys, self.core.receive)
+        loop.every(TICK_S, self.core.tick)
+
+    def act(self) -> None:
+        while messages := self.core.drain():
+            for peer, message in messages:
+                if not self.listener.send(peer, message):
+                    self.core.disconnected(peer)
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        """Bind every port. A joining server first waits for its coordinator to appear."""
+        self._settings = settings
+        self._loop = Loop(self._act)
+        self._shard = Shard()
+        self._coordination: _Coordination | None = None
+        self._error: KVStoreError | None = None
+        self._dismissed = False
+        self._port = DataPort(self._loop, self._receive, self._refuse)
+        keys, tickets = CurveKeys.derive(settings.token), Tickets()
+
+        if settings.join is None:
+            bind = self._permitted(settings.bind or Address(LOOPBACK, DEFAULT_PORT))
+            self._coordination = _Coordination(self._loop, bind, keys, settings)
+            self.address = self._coordination.listener.address
+            coordinator = self.address.reachable()
+            data = self._port.listen(Address(bind.host, settings.data_port), tickets)
+            host = data.host
+        else:
+            chosen = settings.bind and self._permitted(settings.bind)
+            coordinator, interface = find(settings.join, settings.timeout_s)
+            bind = chosen or self._permitted(Address(interface, settings.data_port))
+            self.address = data = self._port.listen(bind, tickets)
+            # Bound to every interface, it names the one that leads to the coordinator.
+            host = interface if data.is_wildcard and not coordinator.is_loopback else data.host
+        advertise = settings.advertise or Address(host, 0)
+        route = Address(advertise.host, advertise.port or data.port)
+        self._control = Dialer(
+            self._loop, coordinator, keys, settings.heartbeat_timeout_s, self._receive_control, self._dismiss
+        )
+        hello = JoinServer(host_id(), process_label(), str(route), tickets.secret, settings.join is None)
+        self._control.send(hello)
+
+    def run(self, ready: Callable[[Address], None]) -> None:
+        """Serve until the job has ended. Raises the error that ended it, if it failed."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._loop.events.add_signal_handler(number, self._give_up, f"was stopped by {number.name}")
+        if self._settings.parent is not None:
+            self._loop.every(TICK_S, self._check_parent)
+        ready(self.address)
+        try:
+            self._loop.run()
+        finally:
+            self._control.close()
+            self._port.close()
+            if self._coordination:
+                self._coordination.listener.close()
+        if self._error is not None:
+            raise self._error
+
+    def _permitted(self, address: Address) -> Address:
+        try:
+            resolved = address.resolve()
+        except OSError as error:
+            raise KVStoreError(f"cannot listen on {address}: {error.strerror or error}") from None
+        if not resolved.is_loopback and not self._settings.token:
+            raise AuthError(
+                f"{address} can be reached from other machines, so the job needs a secret. Set KV_TOKEN for "
+                "every process, or pass --token-file. To make one: python -c 'import secrets; "
+                "print(secrets.token_hex())'"
+            )
+        return resolved
+
+    def _act(self) -> None:
+        try:
+            for rank, batch in self._shard.drain(time.monotonic()):
+                self._port.send(rank, batch)
+        except MemoryError as error:
+            self._give_up(f"ran out of memory: {error}")
+        if self._coordination:
+            self._coordination.act()
+        if self._dismissed and (not self._coordination or self._coordination.core.phase is Phase.OVER):
+            self._loop.stop()
+
+    def _receive(self, rank: int, batch: Batch) -> None:
+        try:
+            self._shard.receive(rank, batch, time.monotonic())
+        except MemoryError as error:
+            self._give_up(f"ran out of memory: {error}")
+
+    def _refuse(self, rank: int, error: ProtocolError) -> None:
+        logger.warning("refused a message from rank %d: %s", rank, error)
+        self._control.send(Fail.of(ProtocolError(f"rank {rank} sent a message that is not valid: {error}")))
+
+    def _receive_control(self, message: Control) -> None:
+        if isinstance(message, Stop | Fail):
+            self._dismiss(message.error() if isinstance(message, Fail) else None)
+        elif (answer := self._shard.receive_control(message)) is not None:
+            self._control.send(answer)
+
+    def _dismiss(self, error: KVStoreError | None) -> None:
+        if not self._dismissed:
+            self._dismissed, self._error = True, error
+
+    def _give_up(self, how: str) -> None:
+        error = ServerLost(f"the server at {self.address} ({process_label()}) {how}")
+        if self._coordination:
+            self._coordination.core.fail(error)
+        else:
+            self._control.send(Fail.of(error))
+        self._loop.wake()
+
+    def _check_parent(self, _: float) -> None:
+        if not self._shard.links and os.getppid() != self._settings.parent:
+            self._give_up("lost the worker that started it, before the job had begun")

@@ -1,0 +1,108 @@
+"""The job's token, and admission inside ZeroMQ's handshake, before a stranger can send any message.
+
+Control connections use CURVE with both key pairs derived from the token, so each end proves that it has the
+token and neither sends it. Data connections present a ticket that came over the control connection.
+"""
+
+import codecs
+import hashlib
+import hmac
+import logging
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from kvserver.errors import AuthError
+from kvserver.limits import TOKEN_BYTES_MAX
+from kvserver.transport.loop import Loop, Socket, new_socket
+from kvserver.wire.tickets import ticket
+
+logger = logging.getLogger("kvserver")
+
+# Makes guessing a weak token from a recorded handshake slow, for some 20 ms at each start.
+_STRETCH_ROUNDS = 50_000
+_REFUSALS_LOGGED_MAX = 10
+
+
+def read_token(path: str | None = None) -> str:
+    """The token in the file at `path`, or else in `KV_TOKEN`, or else none: an empty one."""
+    if path is None:
+        return os.environ.get("KV_TOKEN", "").strip().lstrip("\ufeff")
+    try:
+        with open(path, "rb") as file:
+            data = file.read(TOKEN_BYTES_MAX + 1)
+        # Windows PowerShell writes UTF-16 when output is redirected.
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        token = data.decode("utf-16" if wide else "utf-8-sig").strip()
+    except OSError as error:
+        raise AuthError(f"cannot read the token file {path!r}: {error.strerror}") from None
+    except UnicodeError:
+        raise AuthError(f"the token file {path!r} is not UTF-8 text") from None
+    if len(data) > TOKEN_BYTES_MAX or len(token.splitlines()) != 1 or "\0" in token:
+        raise AuthError(f"the token file {path!r} must hold one line of 1 to {TOKEN_BYTES_MAX} bytes of text")
+    return token
+
+
+class CurveKeys(NamedTuple):
+    server_secret: bytes
+    client_secret: bytes
+
+    @classmethod
+    def derive(cls, token: str) -> "CurveKeys":
+        secret = token.encode(errors="surrogateescape")
+        keys = hashlib.pbkdf2_hmac("sha512", secret, b"kvserver", _STRETCH_ROUNDS)
+        return cls(z85.encode(keys[:32]), z85.encode(keys[32:]))
+
+    def serve(self, socket: Socket) -> None:
+        socket.curve_secretkey = self.server_secret
+        socket.curve_server = True
+
+    def dial(self, socket: Socket) -> None:
+        socket.curve_serverkey = zmq.curve_public(self.server_secret)
+        socket.curve_publickey = zmq.curve_public(self.client_secret)
+        socket.curve_secretkey = self.client_secret
+
+    def admits(self, credentials: list[bytes]) -> bool:
+        return hmac.compare_digest(credentials[0], z85.decode(zmq.curve_public(self.client_secret)))
+
+
+class Tickets:
+    """A server's check of data connections. A ticket is sent in the clear, so it works only once."""
+
+    def __init__(self) -> None:
+        self.secret = os.urandom(32)
+        self._used: set[int] = set()
+
+    def admits(self, credentials: list[bytes]) -> bool:
+        name, password = credentials
+        if not name.isdigit() or int(name) in self._used:
+            return False
+        if not hmac.compare_digest(password, ticket(self.secret, int(name))):
+            return False
+        self._used.add(int(name))
+        return True
+
+
+def guard(loop: Loop, socket: Socket, admits: Callable[[list[bytes]], bool]) -> Socket:
+    """Judge the handshakes of `socket`, which needs a context to itself. Return the ZAP socket to close."""
+    socket.zap_domain = b"kvserver"
+    handler = new_socket(socket.context, zmq.REP)
+    handler.bind("inproc://zeromq.zap.01")
+    refusals = 0
+
+    def judge() -> None:
+        nonlocal refusals
+        version, request, _, address, _, _, *credentials = handler.recv_multipart()
+        admitted = admits(credentials)
+        handler.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+        refusals += not admitted
+        if not admitted and refusals <= _REFUSALS_LOGGED_MAX:
+            logger.warning(
+                "refused a connection from %s: wrong credentials", address.decode(errors="replace")
+            )
+
+    loop.watch(handler, judge)
+    return handler

@@ -1,0 +1,183 @@
+"""Control connections: encrypted, and apart from the data, so that they never queue behind it.
+
+Each peer opens two. One carries its messages. The other is its lifeline: a thread inside libzmq returns the
+coordinator's pings on it, so a peer counts as alive even while its Python holds the GIL. ZeroMQ's own
+heartbeats run the other way on the lifeline, and tell the peer when the coordinator freezes.
+"""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+import zmq
+
+from kvserver.errors import AuthError, KVStoreError, Mismatch, ProtocolError, ServerLost
+from kvserver.limits import CONTROL_MESSAGE_BYTES_MAX, TICK_S
+from kvserver.transport.address import Address
+from kvserver.transport.auth import CurveKeys, guard
+from kvserver.transport.loop import Context, Loop, Socket, bind, connect, new_socket
+from kvserver.transport.reach import knock
+from kvserver.wire.control import Control, Ping
+from kvserver.wire.framing import BANNER, decode_control, encode_control
+
+logger = logging.getLogger("kvserver")
+
+_LIFELINE = b"/lifeline"
+_HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+CONNECTION_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | _HANDSHAKE_FAILED
+)
+# The last messages of a peer that closes get this long to leave.
+_LINGER_MS = 200
+
+
+class Listener:
+    """The coordinator's end."""
+
+    def __init__(
+        self, loop: Loop, address: Address, keys: CurveKeys, receive: Callable[[bytes, Control], None]
+    ) -> None:
+        self._context: Context = zmq.Context()
+        self._socket = new_socket(self._context, zmq.ROUTER)
+        self._socket.maxmsgsize = CONTROL_MESSAGE_BYTES_MAX
+        self._receive = receive
+        keys.serve(self._socket)
+        self._guard = guard(loop, self._socket, keys.admits)
+        self.address = bind(self._socket, address)
+        loop.watch(self._socket, self._read, sends=True)
+
+    def send(self, peer: bytes, message: Control) -> bool:
+        """Return False if the peer's connection is gone."""
+        return self._send(peer + _LIFELINE if isinstance(message, Ping) else peer, encode_control(message))
+
+    def close(self) -> None:
+        self._context.destroy(_LINGER_MS)
+
+    def _send(self, identity: bytes, frame: bytes) -> bool:
+        try:
+            self._socket.send_multipart([identity, frame])
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        return True
+
+    def _read(self) -> None:
+        identity, *frames = self._socket.recv_multipart()
+        try:
+            message = decode_control(frames[0])
+        except Mismatch as error:
+            logger.warning("refused a peer: %s", error)
+            self._send(identity, BANNER + b"\n")
+        except ProtocolError as error:
+            logger.warning("dropped a control message: %s", error)
+        else:
+            self._receive(identity.removesuffix(_LIFELINE), message)
+
+
+class Dialer:
+    """A peer's end. `lost` is called once, with the reason, if the connection fails or ends."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        address: Address,
+        keys: CurveKeys,
+        heartbeat_timeout_s: float,
+        receive: Callable[[Control], None],
+        lost: Callable[[KVStoreError], None],
+    ) -> None:
+        self._address = address
+        self._receive = receive
+        self._lost: Callable[[KVStoreError], None] | None = lost
+        self._context: Context = zmq.Context()
+        self._identity = os.urandom(12).hex().encode()
+        self._socket = self._new_socket(keys, self._identity)
+        lifeline = self._new_socket(keys, self._identity + _LIFELINE)
+        lifeline.heartbeat_ivl = int(TICK_S * 1000)
+        lifeline.heartbeat_timeout = int(min(heartbeat_timeout_s * 1000, 2**30))
+        self._handshakes = 0
+        self._early: list[bytes] = []
+        self._monitors = [
+            loop.monitor(one, CONNECTION_EVENTS, self._event) for one in (self._socket, lifeline)
+        ]
+        loop.watch(self._socket, self._read, sends=True)
+        connect(lifeline, address)
+        threading.Thread(target=_echo, args=(lifeline,), name="kvserver-lifeline", daemon=True).start()
+
+    def send(self, message: Control) -> None:
+        frame = encode_control(message)
+        if len(frame) > CONTROL_MESSAGE_BYTES_MAX:
+            raise KVStoreError(
+                f"one call lists too many keys: over {CONTROL_MESSAGE_BYTES_MAX:,} bytes of them"
+            )
+        if self._handshakes < 1:
+            self._early.append(frame)
+        elif self._lost is not None:
+            with contextlib.suppress(zmq.Again):
+                self._socket.send(frame, zmq.DONTWAIT)
+
+    def close(self) -> None:
+        self._socket.close(_LINGER_MS)
+        for monitor in self._monitors:
+            monitor.close(0)
+        self._context.term()
+
+    def _new_socket(self, keys: CurveKeys, identity: bytes) -> Socket:
+        socket = new_socket(self._context, zmq.DEALER)
+        socket.routing_id = identity
+        keys.dial(socket)
+        return socket
+
+    def _read(self) -> None:
+        try:
+            message = decode_control(self._socket.recv())
+        except (Mismatch, ProtocolError) as error:
+            self._lose(type(error)(f"the coordinator at {self._address}: {error}"))
+        else:
+            self._receive(message)
+
+    def _event(self, event: int, _: str) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._handshakes += 1
+            # The lifeline goes first, so that it is there when the coordinator hears of this peer.
+            if self._handshakes == 1:
+                connect(self._socket, self._address)
+                for frame in self._early:
+                    self._socket.send(frame)
+        elif self._lost is not None:
+            # The coordinator's last words say more than the end of its connection does.
+            while self._socket.poll(0):
+                self._read()
+            self._lose(self._diagnose())
+
+    def _diagnose(self) -> KVStoreError:
+        if not self._handshakes:
+            # With the wrong keys, CURVE hangs up without a word. A coordinator that is still there did that.
+            with contextlib.suppress(OSError, ServerLost):
+                knock(self._address)
+                return AuthError(
+                    f"the coordinator at {self._address} has a different token. "
+                    "Give every process of the job the same KV_TOKEN."
+                )
+        return ServerLost(f"server 0, the coordinator at {self._address}, died, froze or was cut off")
+
+    def _lose(self, error: KVStoreError) -> None:
+        lost, self._lost = self._lost, None
+        if lost is not None:
+            lost(error)
+
+
+def _echo(lifeline: Socket) -> None:
+    try:
+        while True:
+            # It returns only when a signal interrupts it, and raises when the context ends.
+            zmq.proxy(lifeline, lifeline)
+    except zmq.ZMQError:
+        lifeline.close(0)

@@ -1,0 +1,230 @@
+"""Messages between the coordinator and its peers: workers, servers and `kvserver status`.
+
+peer                                   coordinator
+JoinWorker, JoinServer          ->     Pending, until all have come
+                                <-     Serve (to servers), then, once all are Serving, Start (to workers)
+Declare                         ->     Placed or Refused
+Gather                          ->     Gathered, once every worker has sent its own
+Who                             ->     Missing
+Report                          <-     Probe, twice a second
+Leave                           ->     Stop to that worker, Left to the servers, and after the last, Stop
+Fail                            <->    Fail, with the first cause it heard of, to all
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from kvserver.errors import KVStoreError, rebuild
+from kvserver.limits import ERROR_CHARS_MAX
+
+Name = int | str
+Scope = tuple[str, ...]
+
+
+class JoinWorker(NamedTuple):
+    rank: int | None
+    host: str
+    """Equal for processes that share a kernel and a network namespace."""
+    label: str
+    """Host name and process id, for people."""
+    heartbeat_timeout_s: float
+    deterministic: bool
+    expected_workers: int | None
+    """What the worker's launcher says, if it has one."""
+
+
+class JoinServer(NamedTuple):
+    host: str
+    label: str
+    address: str
+    """Where workers send data. A wildcard stands for the host at which they reach the coordinator."""
+    secret: bytes
+    """The coordinator derives the workers' tickets for this server from it."""
+    coordinates: bool
+
+
+class Pending(NamedTuple):
+    text: str
+
+
+class Serve(NamedTuple):
+    number: int
+    workers: int
+    deterministic: bool
+
+
+class Serving(NamedTuple):
+    pass
+
+
+class Route(NamedTuple):
+    address: str
+    ticket: bytes
+
+
+class Start(NamedTuple):
+    rank: int
+    local_rank: int
+    workers: int
+    routes: tuple[Route, ...]
+
+
+class Intent(IntEnum):
+    LOOK_UP = 0
+    """`push` and `pull`: the key must exist."""
+    INIT = 1
+    """Rank 0 creates the key and owes it a first value. Other ranks wait for rank 0."""
+    INTRODUCE = 2
+    """`pushpull` and `broadcast`: whoever comes first creates the key."""
+
+
+class Spec(NamedTuple):
+    name: Name
+    dtype: str
+    """Empty if the caller has no tensor to go by."""
+    shape: tuple[int, ...]
+
+
+class Declare(NamedTuple):
+    id: int
+    scope: Scope
+    intent: Intent
+    specs: tuple[Spec, ...]
+
+
+class Piece(NamedTuple):
+    """The values of a key from `offset` on lie at `lo:hi` of a segment, a flat array on one server."""
+
+    server: int
+    segment: int
+    segment_size: int
+    lo: int
+    hi: int
+    offset: int
+
+
+class Layout(NamedTuple):
+    spec: Spec
+    initialised: bool
+    """Whether the key came from `init`, and so has a round 0."""
+    pieces: tuple[Piece, ...]
+
+
+class Placed(NamedTuple):
+    id: int
+    layouts: tuple[Layout, ...]
+
+
+class Gather(NamedTuple):
+    """Each worker's k-th gather on a channel belongs to the same collective call."""
+
+    id: int
+    scope: Scope
+    channel: str
+    signature: str
+    """Must be the same on all workers."""
+    payload: bytes
+
+
+class Gathered(NamedTuple):
+    id: int
+    payloads: tuple[bytes, ...]
+
+
+class Refused(NamedTuple):
+    """One request failed and changed nothing. The job goes on."""
+
+    id: int
+    kind: str
+    text: str
+
+
+class Who(NamedTuple):
+    """Asks which ranks a request is waiting for. Servers take it too."""
+
+    id: int
+
+
+class Missing(NamedTuple):
+    id: int
+    ranks: tuple[int, ...]
+
+
+class Probe(NamedTuple):
+    pass
+
+
+class Report(NamedTuple):
+    still: bool
+    """All that the peer sent is acknowledged, and only a message can make it send more."""
+    activity: int
+    """Grows whenever the peer does anything."""
+    waiting: str
+    sent_bytes: int
+    received_bytes: int
+
+
+class Leave(NamedTuple):
+    pass
+
+
+class Left(NamedTuple):
+    rank: int
+
+
+class Stop(NamedTuple):
+    pass
+
+
+class Fail(NamedTuple):
+    """The end of the job or, before it has started, of one peer's attempt to join."""
+
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, error: KVStoreError) -> "Fail":
+        # A path or a message from elsewhere may hold surrogates, which UTF-8 refuses.
+        text = str(error)[:ERROR_CHARS_MAX].encode(errors="backslashreplace").decode()
+        return cls(type(error).__name__, text)
+
+    def error(self) -> KVStoreError:
+        return rebuild(self.kind, self.text)
+
+
+class Ping(NamedTuple):
+    """Sent down a peer's lifeline, which returns it without the help of Python."""
+
+
+class AskStatus(NamedTuple):
+    pass
+
+
+class Status(NamedTuple):
+    job: dict[str, Any]
+
+
+Control = (
+    JoinWorker
+    | JoinServer
+    | Pending
+    | Serve
+    | Serving
+    | Start
+    | Declare
+    | Placed
+    | Gather
+    | Gathered
+    | Refused
+    | Who
+    | Missing
+    | Probe
+    | Report
+    | Leave
+    | Left
+    | Stop
+    | Fail
+    | Ping
+    | AskStatus
+    | Status
+)

@@ -1,0 +1,90 @@
+"""Messages between a worker and a server. Each is a `Batch` of entries.
+
+Servers know nothing of keys. They hold segments, flat arrays, and every entry speaks of a range `lo:hi`
+of one. A worker's request is one `Pull` and, if it contributes, as many `Push` slices as its link calls
+for. It is over when `Result` and `Rejected` entries have covered its range.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from kvserver.wire.control import Missing, Who
+from kvserver.wire.dtypes import Buffer
+
+
+class Op(IntEnum):
+    SUM = 0
+    MEAN = 1
+    MAX = 2
+    MIN = 3
+    BROADCAST = 4
+
+
+INIT_ROUND = 0
+"""The round that `init` fills. It needs rank 0 alone; a worker's k-th push belongs to round k."""
+
+
+class Open(NamedTuple):
+    """Precedes a worker's first use of a segment."""
+
+    segment: int
+    dtype: str
+    size: int
+
+
+class Pull(NamedTuple):
+    """Asks for the outcome of a round, now or when it closes."""
+
+    id: int
+    segment: int
+    lo: int
+    hi: int
+    round: int
+    priority: float
+    wants_data: bool
+
+
+class Push(NamedTuple):
+    id: int
+    segment: int
+    lo: int
+    hi: int
+    round: int
+    priority: float
+    op: Op
+    weight: float
+    data: Buffer | None
+
+
+class Promote(NamedTuple):
+    id: int
+    priority: float
+
+
+class Result(NamedTuple):
+    id: int
+    lo: int
+    hi: int
+    weight: float
+    has_data: bool
+    """Whether anyone sent data in the round."""
+    data: Buffer | None
+
+
+class Rejected(NamedTuple):
+    """The round can never close."""
+
+    id: int
+    lo: int
+    hi: int
+    kind: str
+    text: str
+
+
+Entry = Open | Pull | Push | Promote | Who | Result | Rejected | Missing
+
+
+class Batch(NamedTuple):
+    acknowledged: int
+    """How many batches with entries the sender has dealt with so far."""
+    entries: list[Entry]

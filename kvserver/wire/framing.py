@@ -1,0 +1,81 @@
+"""Messages to ZeroMQ frames and back: msgpack for headers, raw frames for values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+
+from kvserver import __version__
+from kvserver.errors import Mismatch, ProtocolError
+from kvserver.limits import KIB
+from kvserver.wire.control import Control
+from kvserver.wire.data import Batch, Entry, Push, Result
+from kvserver.wire.dtypes import Buffer
+from kvserver.wire.schema import Schema
+
+PROTOCOL = 1
+# Every control message starts with this line. Its form must never change, so that any two versions can
+# tell each other that they differ.
+BANNER = f"kvserver {__version__} (protocol {PROTOCOL})".encode()
+# A frame of its own costs a payload more than being copied into the header, up to about this size.
+_INLINE_BYTES_MAX = 8 * KIB
+
+_CONTROL = Schema(Control)
+_ENTRIES = Schema(Entry)
+
+
+def encode_control(message: Control) -> bytes:
+    body: bytes = msgpack.packb(_CONTROL.dump(message))
+    return BANNER + b"\n" + body
+
+
+def decode_control(frame: bytes) -> Control:
+    """Raises `Mismatch` if the sender runs another version, and `ProtocolError` for anything else amiss."""
+    banner, _, body = frame.partition(b"\n")
+    if banner != BANNER:
+        if not banner.startswith(b"kvserver "):
+            raise ProtocolError("the message is not from kvserver")
+        raise Mismatch(
+            f"it runs {banner[:80].decode(errors='replace')!r} and this process runs {BANNER.decode()!r}. "
+            "Install the same version on every machine."
+        )
+    message: Control = _CONTROL.load(_unpack(body))
+    return message
+
+
+def encode_batch(batch: Batch, attach: Callable[[Buffer], int]) -> bytes:
+    """Return the header. Each large payload goes to `attach`, and the number it returns takes its place."""
+    entries = []
+    for entry in batch.entries:
+        plain = _ENTRIES.dump(entry)
+        if (
+            isinstance(entry, Push | Result)
+            and entry.data is not None
+            and len(entry.data) > _INLINE_BYTES_MAX
+        ):
+            plain[-1] = (attach(entry.data), len(entry.data))
+        entries.append(plain)
+    header: bytes = msgpack.packb((batch.acknowledged, entries))
+    return header
+
+
+def decode_batch(header: Buffer, fetch: Callable[[int, int], Buffer]) -> Batch:
+    """`fetch` gets a number that `attach` returned and a length, and returns that payload."""
+    entries = []
+    try:
+        acknowledged, plains = _unpack(header)
+        for plain in plains:
+            match plain[-1]:
+                case (int(place), int(length)) if len(plain) > 3:
+                    plain = (*plain[:-1], fetch(place, length))
+            entries.append(_ENTRIES.load(plain))
+        return Batch(acknowledged.__index__(), entries)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ProtocolError(f"malformed batch: {error!r}") from None
+
+
+def _unpack(data: Buffer) -> Any:
+    try:
+        return msgpack.unpackb(data, use_list=False)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"malformed msgpack: {error!r}") from None

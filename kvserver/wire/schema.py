@@ -1,0 +1,55 @@
+"""Named tuples to plain msgpack arrays and back, checked against their annotations."""
+
+import reprlib
+from collections.abc import Callable
+from enum import IntEnum
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from kvserver.errors import ProtocolError
+
+_Reader = Callable[[Any], Any]
+
+
+class Schema:
+    """The messages of one union type. A message's tag is its place in the union."""
+
+    def __init__(self, union: UnionType) -> None:
+        kinds = get_args(union)
+        self._tags = {kind: tag for tag, kind in enumerate(kinds)}
+        self._readers = {tag: _reader(kind) for kind, tag in self._tags.items()}
+
+    def dump(self, message: tuple[Any, ...]) -> list[Any]:
+        return [self._tags[type(message)], *message]
+
+    def load(self, plain: Any) -> Any:
+        try:
+            return self._readers[plain[0]](tuple(plain[1:]))
+        except (LookupError, TypeError, ValueError) as error:
+            raise ProtocolError(f"malformed message {reprlib.repr(plain)}: {error!r}") from None
+
+
+def _reader(annotation: Any) -> _Reader:
+    origin = get_origin(annotation)
+    if origin is tuple:
+        item, sequence = _reader(get_args(annotation)[0]), _one_of(tuple)
+        return lambda values: tuple(map(item, sequence(values)))
+    if origin is UnionType:
+        return _one_of(*get_args(annotation))
+    if origin is not None:
+        return _one_of(origin)
+    if issubclass(annotation, IntEnum):
+        return {member.value: member for member in annotation}.__getitem__
+    if issubclass(annotation, tuple):
+        fields = [_reader(hint) for hint in get_type_hints(annotation).values()]
+        return lambda values: annotation(*[read(value) for read, value in zip(fields, values, strict=True)])
+    return _one_of(float, int) if annotation is float else _one_of(annotation)
+
+
+def _one_of(*types: type) -> _Reader:
+    def read(value: Any) -> Any:
+        if type(value) not in types:
+            raise TypeError(f"expected {types[0].__name__}, got {type(value).__name__}")
+        return value
+
+    return read

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+
+# Workers are forked from this process, and OpenMP's threads would not survive that.
+torch.set_num_threads(1)
+
+_JOB_VARIABLES = (
+    "KV_",
+    "MASTER_",
+    "SLURM_",
+    "OMPI_",
+    "PMI_",
+    "TORCHELASTIC_",
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_",
+)
+
+
+@pytest.fixture(autouse=True)
+def _outside_any_job(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(_JOB_VARIABLES):
+            monkeypatch.delenv(name)

@@ -1,0 +1,102 @@
+"""Runs a function on the workers of a job of real processes.
+
+Workers are forked, so they start in milliseconds with torch loaded, and the function may be a closure.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import time
+import traceback
+
+import kvstore
+from kvserver.launch import LocalServers
+
+FORK = multiprocessing.get_context("fork")
+PATIENCE_S = 120
+
+
+class Worker:
+    """Runs `body()` in a process of its own, with `env` added to the environment."""
+
+    def __init__(self, body, env):
+        self._pipe, theirs = FORK.Pipe(duplex=False)
+        self.process = FORK.Process(target=self._main, args=(body, env, theirs))
+        self.process.start()
+        theirs.close()
+
+    @staticmethod
+    def _main(body, env, pipe):
+        os.environ.update(env)
+        try:
+            outcome = body()
+        except BaseException as error:
+            error.worker_traceback = traceback.format_exc()
+            outcome = error if isinstance(error, Exception) else AssertionError(error.worker_traceback)
+        # Not `send`, for which torch would pass tensors in shared memory that dies with this process.
+        pipe.send_bytes(pickle.dumps(outcome))
+
+    def outcome(self):
+        """What the body returned or raised. None if the process died."""
+        assert self._pipe.poll(PATIENCE_S), "a worker hangs"
+        try:
+            return pickle.loads(self._pipe.recv_bytes())
+        except EOFError:
+            return None
+        finally:
+            self.process.join(PATIENCE_S)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+class Job(contextlib.ExitStack):
+    """Servers, and workers that the test starts when it likes. All are gone after the `with` statement."""
+
+    def __init__(self, workers=2, servers=1):
+        super().__init__()
+        self.servers = self.enter_context(LocalServers(workers, servers))
+
+    def spawn(self, body, rank, **env):
+        worker = Worker(body, {**self.servers.env(rank), **env})
+        self.callback(worker.kill)
+        return worker
+
+    def start(self, body, env=None, **options):
+        """Run `body(kv)` on every rank. `options` go to `create`."""
+
+        def main():
+            with kvstore.create(**{"timeout": PATIENCE_S / 2, **options}) as kv:
+                return body(kv)
+
+        return [self.spawn(main, rank, **(env or {})) for rank in range(self.servers.workers)]
+
+
+def outcomes(body, workers=2, servers=1, **options):
+    """What `body(kv)` returned or raised, by rank."""
+    with Job(workers, servers) as job:
+        return [worker.outcome() for worker in job.start(body, **options)]
+
+
+def run_job(body, workers=2, servers=1, **options):
+    """What `body(kv)` returned, by rank. Fails if it raised anywhere."""
+    return successes(outcomes(body, workers, servers, **options))
+
+
+def successes(results):
+    errors = [(rank, result) for rank, result in enumerate(results) if isinstance(result, Exception)]
+    # The others' `WorkerLost` is only the echo of the first real error.
+    for rank, error in sorted(errors, key=lambda item: isinstance(item[1], kvstore.WorkerLost)):
+        raise AssertionError(f"rank {rank} raised:\n{getattr(error, 'worker_traceback', error)}")
+    return results
+
+
+def eventually(condition, what):
+    """Return the first true value of `condition()`."""
+    deadline_s = time.monotonic() + PATIENCE_S / 2
+    while not (value := condition()):
+        assert time.monotonic() < deadline_s, f"never happened: {what}"
+        time.sleep(0.02)
+    return value
