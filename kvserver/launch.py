@@ -155,7 +155,7 @@ def _caught_signals() -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def _token_flag(token: str) -> Iterator[str]:
-    """The flag by which `kvserver status` gets a token that we made, from a file that only this user can read."""
+    """The flag that gives `kvserver status` a token we made, in a file that only this user can read."""
     if token == read_token():
         yield ""
         return

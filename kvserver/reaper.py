@@ -1,4 +1,4 @@
-"""Ends a launcher's children when the launcher itself is killed. It runs as a script, with no imports of ours.
+"""Ends a launcher's children when the launcher itself is killed. It runs as a bare script.
 
 Standard input brings a line `+PID` for each process group to end, and `-PID` once that is no longer needed.
 It closes when the launcher dies, whatever the cause.

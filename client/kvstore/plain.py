@@ -12,6 +12,7 @@ from kvserver.limits import OBJECT_BYTES_MAX
 _COLLECTIONS = {1: tuple, 2: set, 3: frozenset}
 _LARGE_INT = 4
 _COMPLEX = 5
+_BASES: dict[type, Any] = {dict: dict, list: list, float: float, str: str.__str__}
 
 
 def dumps(value: object) -> bytes:
@@ -46,9 +47,9 @@ def _convert(value: Any) -> Any:
         return msgpack.ExtType(_LARGE_INT, hex(value).encode())
     if isinstance(value, complex):
         return msgpack.ExtType(_COMPLEX, _pack([value.real, value.imag]))
-    for base in (dict, list, str, float):
+    for base, convert in _BASES.items():
         if isinstance(value, base):
-            return str.__str__(value) if base is str else base(value)
+            return convert(value)
     raise ValueError(
         f"{type(value).__name__} is not plain data. Use None, numbers, text, bytes, and lists, tuples, sets "
         "and dicts of them; a tensor goes through `.tolist()` or a key."

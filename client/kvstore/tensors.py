@@ -19,6 +19,8 @@ from kvstore import staging
 
 Tensor = Any
 """A `torch.Tensor` or a `numpy.ndarray`."""
+Tensors = Any
+"""A tensor, or a list with one for each device."""
 Fill = Callable[[], None]
 
 NUMPY = "numpy"
@@ -51,8 +53,8 @@ class Buffers:
         self._written: list[Tensor] = []
         self._devices: set[Any] = set()
 
-    def describe(self, name: Name, value: Tensor | list[Tensor]) -> Spec:
-        tensor = value[0] if type(value) is list else value
+    def describe(self, name: Name, value: Tensors) -> Spec:
+        tensor: Tensor = value[0] if type(value) is list else value
         if isinstance(tensor, np.ndarray | np.generic):
             dtype = tensor.dtype.name if tensor.dtype.isnative else tensor.dtype.str
         elif not _is_torch(tensor):
@@ -69,12 +71,12 @@ class Buffers:
             raise self._refusal(name, f"dtype {dtype} is not supported. Use one of {', '.join(DTYPES)}.")
         return Spec(name, dtype, tuple(tensor.shape))
 
-    def check(self, spec: Spec, value: Tensor | list[Tensor]) -> None:
+    def check(self, spec: Spec, value: Tensors) -> None:
         for tensor in value if type(value) is list else [value]:
             if (got := self.describe(spec.name, tensor)) != spec:
                 raise Mismatch(mismatch_text(self._scope, self._rank, spec, got))
 
-    def source(self, spec: Spec, value: Tensor | list[Tensor], snapshot: bool = False) -> Array:
+    def source(self, spec: Spec, value: Tensors, snapshot: bool = False) -> Array:
         """What to send for `value`. A `snapshot` stays as it is when the user changes `value`."""
         if type(value) is list:
             return self._sum(spec, value)
@@ -85,9 +87,9 @@ class Buffers:
             return np.zeros(1, array.dtype)
         return array.flatten() if snapshot else array.ravel()
 
-    def target(self, spec: Spec, out: Tensor | list[Tensor]) -> tuple[Array, Fill | None]:
+    def target(self, spec: Spec, out: Tensors) -> tuple[Array, Fill | None]:
         """Where to receive for `out`, and what remains to be done afterwards."""
-        outs = out if type(out) is list else [out]
+        outs: list[Tensor] = out if type(out) is list else [out]
         views = [self._writable_view(spec, one) for one in outs]
         direct = next((view for view in views if view is not None and view.flags.c_contiguous), None)
         if direct is not None and not direct.size:
@@ -109,7 +111,7 @@ class Buffers:
         ]
         return array.ravel(), functools.partial(_copy_out, array, host, copies)
 
-    def in_place(self, spec: Spec, value: Tensor | list[Tensor]) -> tuple[Array, Array, Fill | None]:
+    def in_place(self, spec: Spec, value: Tensors) -> tuple[Array, Array, Fill | None]:
         """`source` and `target` in one. It is safe to share them: a result comes after its push has gone."""
         if type(value) is not list:
             array = self._writable_view(spec, value)
@@ -169,9 +171,8 @@ class Buffers:
                 raise self._refusal(spec.name, "cannot add NumPy arrays to tensors on an accelerator")
             first = next(value for value, view in zip(values, views, strict=True) if view is None)
             wide = getattr(sys.modules["torch"], accumulator(dtype).name)
-            return self._download(
-                sum(value.detach().to(first.device, wide) for value in values).to(first.dtype)
-            )  # type: ignore[union-attr]
+            terms = [value.detach().to(first.device, wide) for value in values]
+            return self._download(sum(terms[1:], terms[0]).to(first.dtype))
         total = np.array(views[0], accumulator(dtype), order="C")
         with np.errstate(all="ignore"):
             for view in views[1:]:
@@ -187,10 +188,8 @@ def _numpy(tensor: Tensor) -> Array:
     if tensor.requires_grad:
         tensor = tensor.detach()
     torch = sys.modules["torch"]
-    if tensor.dtype is torch.bfloat16:
-        array: Array = tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
-        return array
-    array = tensor.numpy()
+    bfloat16 = tensor.dtype is torch.bfloat16
+    array: Array = tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"]) if bfloat16 else tensor.numpy()
     return array
 
 

@@ -26,8 +26,8 @@ def spec_text(spec: Spec) -> str:
 
 def mismatch_text(scope: Scope, rank: int, expected: Spec, got: Spec) -> str:
     return (
-        f"{key_text(scope, expected.name)}, rank {rank}: expected {spec_text(expected)}, got {spec_text(got)}. "
-        "A key keeps the shape and dtype of its first use, on every rank."
+        f"{key_text(scope, expected.name)}, rank {rank}: expected {spec_text(expected)}, "
+        f"got {spec_text(got)}. A key keeps the shape and dtype of its first use, on every rank."
     )
 
 

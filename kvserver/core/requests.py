@@ -1,4 +1,4 @@
-"""Operations as they go on the wire: one request for each piece of a large key, or for a run of small ones."""
+"""Operations on the wire: one request for each piece of a large key, or for a run of small ones."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -89,7 +89,7 @@ class Request(Stream):
 
 def plan(operations: list[Operation], ids: Iterator[int]) -> list[Request]:
     """Turn operations that may start into requests, most urgent first."""
-    requests = []
+    requests: list[Request] = []
     runs: dict[int, Request] = {}
     for operation in sorted(operations, key=lambda operation: -operation.priority):
         key = operation.key

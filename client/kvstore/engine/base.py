@@ -52,8 +52,8 @@ class Engine(ABC):
     def check(self) -> None:
         if self.forked:
             raise KVStoreError(
-                f"this store belongs to process {self._pid}, and cannot be used from its forked child, such as "
-                "a DataLoader worker. Call it from the main process."
+                f"this store belongs to process {self._pid}, and cannot be used from its forked child, "
+                "such as a DataLoader worker. Call it from the main process."
             )
         if self.closed:
             raise KVStoreError("this store has been closed")

@@ -123,8 +123,8 @@ class RemoteEngine(Engine):
         text = f"rank {self.worker.rank} lost its connection to server {server} at {self._routes[server]}"
         if server not in self._connected:
             text = (
-                f"rank {self.worker.rank} cannot connect to server {server} at {self._routes[server]}. Open that "
-                "port (--data-port fixes it), or tell the server its public address with --advertise."
+                f"rank {self.worker.rank} cannot connect to server {server} at {self._routes[server]}. "
+                "Open that port (--data-port fixes it), or give the server's public address with --advertise."
             )
         with self._lock:
             self.worker.suspect(ServerLost(text))
