@@ -1,0 +1,44 @@
+# Every target sets up what it needs, in $(VENV). Example: make test ARGS="-k priority"
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+INSTALLED := $(VENV)/.installed
+# Workers that the launcher starts as `python` must be this environment's.
+export PATH := $(BIN):$(PATH)
+
+.PHONY: test test-slow demo lint bench bench-quick install clean
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+demo: $(INSTALLED)
+	$(BIN)/kvserver launch --workers 2 --servers 2 -- python examples/digits.py $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-quick: $(INSTALLED)
+	$(BIN)/python -m benchmarks --quick $(ARGS)
+
+install: $(INSTALLED)
+
+$(INSTALLED): setup.cfg pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# The environment stays, since it takes minutes to rebuild.
+clean:
+	rm -rf build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	find benchmarks client examples kvserver tests -name '.venv*' -prune -o -name __pycache__ -prune -exec rm -rf {} +
