@@ -1,0 +1,61 @@
+"""A communication hook that sends the buckets of torch's own DDP through the store."""
+
+# No `from __future__ import annotations`: `register_comm_hook` compares the annotations with the real types.
+
+import itertools
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.distributed import GradBucket
+from torch.futures import Future
+from torch.utils.weak import WeakIdKeyDictionary
+
+from kvstore.factory import default_store
+from kvstore.store import KVStore
+
+
+@dataclass
+class _Keys:
+    """Names the buckets of all DDP models that use one store.
+
+    DDP regroups its buckets after the first step, and two models both have a bucket 0. So a bucket is named
+    by its first parameter and its size. DDP hands buckets over in the same order on every rank.
+    """
+
+    numbers: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    counter: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    def of(self, bucket: GradBucket) -> str:
+        first = bucket.parameters()[0]
+        if first not in self.numbers:
+            self.numbers[first] = next(self.counter)
+        return f"bucket {self.numbers[first]} of {bucket.buffer().numel()}"
+
+
+_keys: "weakref.WeakKeyDictionary[KVStore, _Keys]" = weakref.WeakKeyDictionary()
+
+
+def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
+    """Average a bucket of torch's DDP through `kv`, or through the process's own store if that is None.
+
+        ddp.register_comm_hook(kv, kvstore.ddp_comm_hook)
+
+    DDP still waits for every bucket at the end of the backward pass, so nothing overlaps the next forward pass.
+    """
+    kv = default_store() if kv is None else kv
+    gradients = bucket.buffer()
+    if gradients.is_sparse:
+        raise ValueError("ddp_comm_hook cannot send sparse gradients. Use kvstore.DistributedDataParallel.")
+    key = _keys.setdefault(kv, _Keys()).of(bucket)
+    handle = kv.scope("ddp_comm_hook").pushpull(key, gradients, op="mean", async_op=True)
+    arrived: Future[None] = Future(devices=None if gradients.is_cpu else [gradients.device])
+    handle.add_done_callback(lambda _: arrived.set_result(None))
+
+    def result(_: torch.futures.Future[None]) -> Tensor:
+        # DDP would take an exception set on a future for its value. One raised inside `then` reaches it.
+        handle.wait()
+        return gradients
+
+    return arrived.then(result)

@@ -1,0 +1,342 @@
+"""Averages gradients through the store, in the background and in their own memory.
+
+A round is `begin()`, `send()` for gradients as they appear, and `finish()`. A gradient leaves `.grad` when it
+is sent, because a later backward pass would add to it unseen. It *lands* when somebody needs it or finds that
+it has arrived: its deferred update runs, and the mean goes back into `.grad` unless that was cleared meanwhile.
+
+Parameters are matched by name, so workers may produce their gradients in any order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from kvserver.errors import Deadlock, WorkerLost
+from kvstore.training import lazy
+from kvstore.training.roll_call import RollCall
+
+if TYPE_CHECKING:
+    from kvstore import Handle, KVStore
+
+logger = logging.getLogger("kvstore.training")
+
+# Smaller gradients wait for company, since a call costs far more than their bytes do. The last batch of a
+# round travels ahead of the first layer's gradient, which is why it is not larger: 2 ms at 500 Mbit.
+BATCH_BYTES = 128 * 1024
+
+# Applies gradients to parameters. One call serves all parameters that share it and have arrived.
+Update = Callable[[list[Tensor], list[Tensor]], None]
+
+
+class _Fate(enum.Enum):
+    """What `.grad` is to hold once the mean has landed."""
+
+    MEAN = enum.auto()
+    ZEROS = enum.auto()
+    NOTHING = enum.auto()
+
+
+@dataclass(eq=False)
+class _Flight:
+    """One call to the store."""
+
+    handle: Handle
+    slots: list[Slot]  # Emptied on landing.
+
+
+class Slot:
+    """One parameter's place in the exchange. It is also the `lazy.Watcher` of that parameter."""
+
+    def __init__(self, exchange: GradientExchange, name: str, parameter: Tensor, position: int) -> None:
+        self.exchange = exchange
+        self.name = name
+        self.key = f"parameter {name}"
+        self.parameter = parameter
+        self.position = position
+        self.size_bytes = parameter.nbytes
+        self.priority = -1 - position
+        self.sparse = False
+        # Seen in this order of dimensions, a channels-last gradient is contiguous and needs no copy.
+        self.dimension_order = None if parameter.is_contiguous() else parameter.dim_order()
+        # Whether reads pass through the guard. None: not known yet. False: each round waits for this mean.
+        self.reads_are_seen: bool | None = None if lazy.can_guard(parameter) else False
+        self.on_trial = False
+        # From sending to landing:
+        self.flight: _Flight | None = None
+        self.gradient: Tensor | None = None
+        self.fate = _Fate.MEAN
+        self.update: Update | None = None
+
+    def on_wire(self, tensor: Tensor) -> Tensor:
+        return tensor if self.dimension_order is None else tensor.permute(self.dimension_order)
+
+    @property
+    def can_defer(self) -> bool:
+        return self.flight is not None and self.fate is _Fate.MEAN and self.update is None
+
+    def defer(self, update: Update) -> None:
+        """Run `update` when the mean has arrived, and before anything reads the parameter."""
+        self.update = update
+        self.adjust_guard()
+
+    def adjust_guard(self) -> None:
+        if self.update is not None or self.on_trial:
+            guard = lazy.Guard.VALUE_AND_GRADIENT
+        elif self.flight is not None and self.reads_are_seen is not False:
+            guard = lazy.Guard.GRADIENT
+        else:
+            guard = lazy.Guard.NOTHING
+        lazy.set_guard(self.parameter, guard, self)
+
+    def end_trial(self, reads_are_seen: bool | None) -> None:
+        if self.on_trial:
+            self.on_trial = False
+            self.reads_are_seen = reads_are_seen
+            self.adjust_guard()
+
+    def before_value_read(self) -> None:
+        self.end_trial(True)
+        if self.update is not None:
+            self.exchange.land([self])
+
+    def before_gradient_read(self) -> None:
+        if self.flight is not None and self.fate is not _Fate.NOTHING:
+            self.exchange.gradient_was_read = True
+            self.exchange.land([self])
+
+    def on_gradient_cleared(self, *, to_zeros: bool) -> None:
+        if self.fate is not _Fate.NOTHING:
+            self.fate = _Fate.ZEROS if to_zeros else _Fate.NOTHING
+
+    def settle(self) -> None:
+        self.end_trial(None)
+        self.exchange.land([self])
+
+
+class GradientExchange:
+    """The rounds of one model's gradients. `kv` should be a scope that holds no other model."""
+
+    def __init__(
+        self,
+        kv: KVStore,
+        parameters: Mapping[str, Tensor],
+        *,
+        sparse: Collection[str] = (),
+        prioritize: bool = True,
+    ) -> None:
+        """`sparse` names the parameters whose gradients are sparse. They travel in dense form."""
+        self.kv = kv
+        self.slots = [Slot(self, name, p, position) for position, (name, p) in enumerate(parameters.items())]
+        for slot in self.slots:
+            slot.sparse = slot.name in sparse
+        self._names = list(parameters)
+        self._prioritize = prioritize
+        self._lock = threading.RLock()  # Any thread may read a parameter.
+        self._arrived: deque[_Flight] = deque()  # Filled by the store's thread.
+        self._roll_call: RollCall | None = None
+        self._untried = list(self.slots)
+        self._rounds = 0
+        self._round_of_last_compile: int | None = None
+        # Of the open round:
+        self.gradient_was_read = False
+        self._weight: float = 1
+        self._due: dict[Slot, None] = {}  # Trained, and not yet sent. A dict, for its order.
+        self._batch: list[Slot] = []
+        self._batch_bytes = 0
+
+    def begin(self, trained: Collection[Slot], weight: float = 1) -> None:
+        """Open a round for `trained`, which must be the same on all workers, once the last one has landed."""
+        self.land(self.slots)
+        lazy.enlist(self)
+        self._rounds += 1
+        self.gradient_was_read = False
+        self._weight = weight
+        self._due = dict.fromkeys(trained)
+        self._batch, self._batch_bytes = [], 0
+        self._roll_call = RollCall(self.kv, self._names, [slot in self._due for slot in self.slots])
+
+    def is_due(self, slot: Slot) -> bool:
+        return slot in self._due
+
+    def send(self, slot: Slot) -> None:
+        """Send what `.grad` holds at `slot.priority`: now, or with the next batch if it is small."""
+        del self._due[slot]
+        if slot.size_bytes >= BATCH_BYTES:
+            self._launch([slot])
+            return
+        self._batch.append(slot)
+        self._batch_bytes += slot.size_bytes
+        if self._batch_bytes >= BATCH_BYTES:
+            self._launch_batch()
+
+    def finish(self) -> None:
+        """Send the rest. A parameter without a gradient counts as zeros. Does not wait."""
+        for slot in sorted(self._due, key=lambda slot: -slot.priority):
+            self.send(slot)
+        self._launch_batch()
+
+    def stand_in(self, weight: float) -> bool:
+        """Take part in the others' next round without data. False if no worker had any."""
+        self.land(self.slots)
+        keys = [self.slots[position].key for position in RollCall(self.kv, self._names, None).wait()]
+        if keys:
+            self.kv.push(keys, [None] * len(keys), op="mean", weight=weight)
+        return bool(keys)
+
+    @torch.compiler.disable
+    def land(self, slots: Collection[Slot] = ()) -> None:
+        """Wait until `slots` have landed. Whatever else has arrived lands with them."""
+        with self._lock:
+            awaited = dict.fromkeys(slot.flight for slot in slots if slot.flight is not None)
+            if not all(flight.handle.is_completed() for flight in awaited):
+                self._land_arrived([])  # Time that would be spent waiting anyway.
+            self._land_arrived(list(awaited))
+
+    def settle(self) -> None:
+        """Finish all transfers and updates, and leave every parameter plain."""
+        self.end_trials()
+        self.land(self.slots)
+
+    def begin_trials(self) -> None:
+        """Guard each parameter that was never seen in use, with nothing at stake, to learn whether we would
+        see it. One that gets its gradient while still on trial is read behind Python's back."""
+        if self._untried:
+            lazy.enlist(self)
+            self._untried = [slot for slot in self._untried if slot.reads_are_seen is None]
+            with lazy.unguarded():
+                for slot in self._untried:
+                    slot.on_trial = slot.parameter.requires_grad
+                    slot.adjust_guard()
+
+    def end_trials(self) -> None:
+        for slot in self._untried:
+            slot.end_trial(None)
+
+    def before_compile(self) -> None:
+        guarded = [slot for slot in self.slots if lazy.watcher_of(slot.parameter) is slot]
+        if not guarded:
+            return
+        # A lone compilation may concern other code. But if it is this model's, every step would repeat it.
+        on_trial = any(slot.on_trial for slot in guarded)
+        repeated = self._round_of_last_compile == self._rounds - 1
+        self._round_of_last_compile = self._rounds
+        self.settle()
+        if on_trial or repeated:
+            logger.warning(
+                "compiled code takes its parameters all at once, so backward() waits for their gradients"
+            )
+            for slot in guarded:
+                slot.reads_are_seen = False
+
+    def _launch_batch(self) -> None:
+        batch, self._batch, self._batch_bytes = self._batch, [], 0
+        if batch:
+            # In the order of their keys, neighbours travel as one run.
+            self._launch(sorted(batch, key=lambda slot: slot.position))
+
+    def _launch(self, slots: list[Slot]) -> None:
+        values: list[Tensor | None] = []
+        outs: list[Tensor] = []
+        with self._lock, lazy.unguarded():
+            for slot in slots:
+                gradient = lazy.get_gradient(slot.parameter)
+                if gradient is None:
+                    slot.gradient = torch.empty_like(slot.parameter)
+                else:
+                    lazy.set_gradient(slot.parameter, None)
+                    slot.sparse = gradient.is_sparse
+                    if gradient.requires_grad:  # `create_graph=True`: the graph still needs these values.
+                        gradient = gradient.detach().clone()
+                    slot.gradient = gradient.to_dense() if slot.sparse else gradient
+                outs.append(slot.on_wire(slot.gradient))
+                values.append(None if gradient is None else outs[-1])
+            priority = max(slot.priority for slot in slots) if self._prioritize else 0
+            keys = [slot.key for slot in slots]
+            handle = self.kv.pushpull(
+                keys, values, outs, priority, op="mean", weight=self._weight, async_op=True
+            )
+            flight = _Flight(handle, slots)
+            for slot in slots:
+                slot.flight, slot.fate = flight, _Fate.MEAN
+                slot.adjust_guard()
+        handle.add_done_callback(lambda _: self._arrived.append(flight))
+
+    def _land_arrived(self, flights: list[_Flight]) -> None:
+        while self._arrived:
+            flights.append(self._arrived.popleft())
+        flights = [flight for flight in dict.fromkeys(flights) if flight.slots]
+        if not flights:
+            return
+        with _pointing_to_join():
+            if self._roll_call is not None:
+                self._roll_call.wait()
+                self._roll_call = None
+            for flight in flights:
+                flight.handle.wait()
+        with _outside_the_readers_modes():
+            self._deliver(flights)
+
+    def _deliver(self, flights: list[_Flight]) -> None:
+        means: dict[Slot, Tensor | None] = {}
+        updates: dict[Update, tuple[list[Tensor], list[Tensor]]] = {}
+        for flight in flights:
+            for slot, has_data in zip(flight.slots, flight.handle.has_data, strict=True):
+                mean = slot.gradient if has_data else None
+                if mean is not None and slot.sparse:
+                    mean = mean.to_sparse(1)
+                means[slot] = mean
+                if mean is not None and slot.update is not None:
+                    parameters, gradients = updates.setdefault(slot.update, ([], []))
+                    parameters.append(slot.parameter)
+                    gradients.append(mean)
+            # The handle's callback refers to the flight. Left alone, that cycle would hold the gradients.
+            flight.slots = []
+            del flight.handle
+        try:
+            for update, (parameters, gradients) in updates.items():
+                update(parameters, gradients)
+        finally:
+            for slot, mean in means.items():
+                if mean is not None and slot.fate is not _Fate.NOTHING:
+                    if slot.fate is _Fate.ZEROS:
+                        mean.zero_()
+                    since = lazy.get_gradient(slot.parameter)  # From a backward pass that has just begun.
+                    lazy.set_gradient(slot.parameter, mean if since is None else mean.add_(since))
+                slot.flight = slot.gradient = slot.update = None
+                slot.adjust_guard()
+
+
+@contextlib.contextmanager
+def _pointing_to_join() -> Iterator[None]:
+    try:
+        yield
+    except (Deadlock, WorkerLost) as error:
+        if "join()" not in str(error):
+            error.args = (
+                f"{error} If workers have different numbers of batches, train inside `model.join()`.",
+            )
+        raise
+
+
+@contextlib.contextmanager
+def _outside_the_readers_modes() -> Iterator[None]:
+    """A read can come from anywhere, but an update must not be cast, traced, counted or differentiated."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+    ):
+        yield

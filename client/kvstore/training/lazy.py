@@ -1,0 +1,243 @@
+"""Lazy reads: make whoever reads a parameter, its gradient or optimizer state wait until it is ready.
+
+While something is outstanding, the object's `__class__` is swapped for a subclass that tells a watcher
+about each read. The watcher finishes the work and swaps the class back, so the read itself, and all later
+ones, run on the plain object at full speed. Module hooks could not do this: `MultiheadAttention` reads
+`out_proj.weight` without calling that module, and `state_dict()` calls no module at all.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+import torch
+import torch._dynamo
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+_WATCHER = "_kvstore_watcher"
+_PLAIN = "_kvstore_plain_class"
+
+# torch's own descriptor, which our property hides on a guarded parameter.
+_GRAD: Any = inspect.getattr_static(Tensor, "grad")
+
+# Both test `p.grad is not None` before they clear it, which looks like any other read.
+_ZERO_GRAD_CODE = (inspect.unwrap(nn.Module.zero_grad).__code__, inspect.unwrap(Optimizer.zero_grad).__code__)
+
+# Calls that neither see nor change a tensor's values, and so need not wait.
+_METADATA = frozenset(
+    [
+        getattr(Tensor, name).__get__
+        for name in (
+            *("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad", "grad_fn"),
+            *("is_leaf", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "retains_grad"),
+        )
+    ]
+    + [
+        getattr(Tensor, name)
+        for name in (
+            *("size", "dim", "numel", "nelement", "stride", "element_size", "get_device", "__len__"),
+            *("is_floating_point", "is_complex", "is_contiguous", "requires_grad_"),
+        )
+    ]
+    + [inspect.getattr_static(Tensor, "requires_grad").__set__]
+)
+
+
+class Guard(enum.Enum):
+    """Which reads of a parameter its watcher hears about."""
+
+    NOTHING = enum.auto()
+    GRADIENT = enum.auto()
+    VALUE_AND_GRADIENT = enum.auto()
+
+
+class Watcher(Protocol):
+    """Finishes the outstanding work on one parameter."""
+
+    def before_value_read(self) -> None:
+        """Bring the values up to date, and stop guarding them."""
+
+    def before_gradient_read(self) -> None:
+        """Bring `.grad` up to date."""
+
+    def on_gradient_cleared(self, *, to_zeros: bool) -> None:
+        """Note that `.grad` was replaced or zeroed. Must not wait."""
+
+    def settle(self) -> None:
+        """Finish everything, and stop guarding."""
+
+
+class Owner(Protocol):
+    """Holds watchers, and can finish them all when we cannot tell which parameter is about to be read."""
+
+    def settle(self) -> None: ...
+
+    def before_compile(self) -> None: ...
+
+
+_owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+
+
+def enlist(owner: Owner) -> None:
+    """Call before guarding. Cheap, and to be repeated: `torch.compiler.reset()` forgets our callback."""
+    _owners.add(owner)
+    handler = torch._dynamo.callback_handler
+    if _before_compile not in handler.start_callbacks:
+        handler.register_start_callback(_before_compile)
+
+
+def can_guard(parameter: Tensor) -> bool:
+    """False for tensor types that intercept calls themselves."""
+    return (
+        inspect.getattr_static(type(parameter), "__torch_function__")
+        is torch._C._disabled_torch_function_impl
+    )
+
+
+def set_guard(parameter: Tensor, guard: Guard, watcher: Watcher) -> None:
+    plain = plain_class(parameter)
+    if guard is Guard.NOTHING:
+        parameter.__class__ = plain
+        parameter.__dict__.pop(_WATCHER, None)
+    else:
+        parameter.__dict__[_WATCHER] = watcher
+        parameter.__class__ = _guarded_parameter_class(plain, guard)
+
+
+def watcher_of(parameter: Tensor) -> Watcher | None:
+    return parameter.__dict__.get(_WATCHER)
+
+
+def unguarded() -> Any:
+    """A context in which this thread's reads of values go through without waiting."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def get_gradient(parameter: Tensor) -> Tensor | None:
+    """What autograd holds in `.grad` now, without waiting."""
+    with unguarded():
+        gradient: Tensor | None = _GRAD.__get__(parameter)
+    return gradient
+
+
+def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
+    with unguarded():
+        _GRAD.__set__(parameter, gradient)
+
+
+def guard_state(optimizer: Optimizer, before_read: Callable[[], None]) -> None:
+    """Call `before_read` once, ahead of the next use of `optimizer.state`."""
+    optimizer.__dict__[_WATCHER] = before_read
+    optimizer.__class__ = _guarded_optimizer_class(plain_class(optimizer))
+
+
+def plain_class(guarded: object) -> type[Any]:
+    return getattr(type(guarded), _PLAIN, type(guarded))
+
+
+def _before_compile(*_: object) -> None:
+    # The tracer must see plain parameters, or it would compile our guard into the user's graph.
+    if torch._C._current_graph_task_id() == -1:
+        for owner in list(_owners):
+            owner.before_compile()
+
+
+def _watchers_in(arguments: Iterable[Any]) -> Iterator[Watcher]:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            if (watcher := watcher_of(argument)) is not None:
+                yield watcher
+        elif isinstance(argument, (list, tuple)):
+            yield from _watchers_in(argument)
+
+
+def _torch_function(
+    cls: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+) -> Any:
+    kwargs = kwargs or {}
+    if func in _METADATA:
+        with unguarded():
+            return func(*args, **kwargs)
+    watchers = list(_watchers_in((*args, *kwargs.values())))
+    for watcher in watchers:
+        watcher.before_value_read()
+    if not watchers:  # The parameter sits in a container that we do not know.
+        for owner in list(_owners):
+            owner.settle()
+    return func(*args, **kwargs)
+
+
+def _read_gradient(parameter: Tensor) -> Tensor | None:
+    if (watcher := watcher_of(parameter)) is not None:
+        # Knowing the caller serves every module and optimizer that holds the parameter, and patches none
+        # of them. A caller that we fail to recognise merely waits.
+        caller = sys._getframe(1)
+        if caller.f_code in _ZERO_GRAD_CODE:
+            watcher.on_gradient_cleared(to_zeros=not caller.f_locals["set_to_none"])
+        else:
+            watcher.before_gradient_read()
+    return get_gradient(parameter)
+
+
+def _write_gradient(parameter: Tensor, gradient: Tensor | None = None) -> None:
+    set_gradient(parameter, gradient)
+    if (watcher := watcher_of(parameter)) is not None:
+        watcher.on_gradient_cleared(to_zeros=False)
+
+
+def _detach(parameter: Tensor) -> Tensor:
+    # `nn.Parameter(p)` takes our subclass for a tensor type of its own, whose `detach` must keep the type.
+    if sys._getframe(1).f_code is nn.Parameter.__new__.__code__ and plain_class(parameter) is nn.Parameter:
+        return nn.Parameter(_as_plain_parameter("detach")(parameter))
+    return Tensor.detach(parameter)
+
+
+def _as_plain_parameter(method: str) -> Callable[..., Any]:
+    """Copying and pickling go by `type(self)`, and would hand our subclass on to the copy."""
+
+    def call(parameter: Tensor, *args: Any) -> Any:
+        if (watcher := watcher_of(parameter)) is not None:
+            watcher.settle()
+        return getattr(parameter, method)(*args)
+
+    return call
+
+
+def _subclass(plain: type, namespace: dict[str, Any]) -> type:
+    return type(plain)(plain.__name__, (plain,), {"__module__": __name__, _PLAIN: plain, **namespace})
+
+
+@functools.cache
+def _guarded_parameter_class(plain: type, guard: Guard) -> Any:
+    gradient = property(_read_gradient, _write_gradient, _write_gradient)
+    namespace: dict[str, Any] = {
+        "grad": gradient,
+        "_grad": gradient,
+        "detach": _detach,
+        "__deepcopy__": _as_plain_parameter("__deepcopy__"),
+        "__reduce_ex__": _as_plain_parameter("__reduce_ex__"),
+    }
+    if guard is Guard.VALUE_AND_GRADIENT:
+        namespace["__torch_function__"] = classmethod(torch.compiler.disable(_torch_function))
+    return _subclass(plain, namespace)
+
+
+@functools.cache
+def _guarded_optimizer_class(plain: type) -> Any:
+    def release(optimizer: Optimizer) -> Any:
+        optimizer.__dict__[_WATCHER]()
+        optimizer.__class__ = plain
+        del optimizer.__dict__[_WATCHER]
+        return optimizer
+
+    state = property(lambda self: release(self).state, lambda self, new: setattr(release(self), "state", new))
+    return _subclass(
+        plain, {"state": state, "__reduce_ex__": lambda self, protocol: release(self).__reduce_ex__(protocol)}
+    )

@@ -1,0 +1,213 @@
+"""The optimizer wrapper that lets the next forward pass start before the last gradient is back."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kvstore.training import aliases, lazy
+from kvstore.training.exchange import Slot, logger
+from kvstore.training.parallel import DistributedDataParallel
+
+# Each of these updates a parameter from its own gradient and state alone. A subclass might not.
+_INDEPENDENT = frozenset(
+    getattr(torch.optim, name)
+    for name in (
+        *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SparseAdam"),
+        *("Adadelta", "Adafactor", "Adagrad", "ASGD", "Muon", "RMSprop", "Rprop"),
+    )
+    if hasattr(torch.optim, name)
+)
+
+
+class _GroupStep:
+    """One call of `step()` for one parameter group, to be carried out on a few parameters at a time."""
+
+    def __init__(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        self._class = lazy.plain_class(optimizer)
+        self._attributes = dict(optimizer.__dict__)
+        # By value: schedulers write into a tensor `lr`.
+        self._settings = {
+            key: value if isinstance(value, (float, int)) else copy.deepcopy(value)
+            for key, value in group.items()
+            if key not in ("params", "param_names")
+        }
+
+    def __call__(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+        # A stand-in optimizer steps stand-in tensors on the same memory. The user's objects stay as they are,
+        # and the parameters stay guarded until their values are final.
+        state = self._attributes["state"]
+        twins = [parameter.detach() for parameter in parameters]
+        twin_state: defaultdict[Tensor, Any] = defaultdict(dict)
+        for parameter, twin, gradient in zip(parameters, twins, gradients, strict=True):
+            twin.grad = gradient
+            if parameter in state:
+                twin_state[twin] = state[parameter]
+        stand_in = object.__new__(self._class)
+        stand_in.__dict__.update(
+            self._attributes, state=twin_state, param_groups=[{**self._settings, "params": twins}]
+        )
+        self._class.step.__wrapped__(stand_in)  # Without the step hooks: they ran once, in `step()`.
+        for parameter, twin in zip(parameters, twins, strict=True):
+            if twin in twin_state:
+                state[parameter] = twin_state[twin]
+
+
+class DistributedOptimizer(Optimizer):
+    """Makes `optimizer` update each parameter of `model` when its gradient has arrived.
+
+        optimizer = kvstore.DistributedOptimizer(optimizer, model)
+
+    `step()` records the hyperparameters and returns. Whatever reads a parameter, a gradient or the optimizer's
+    state first waits for the update that it depends on, so the numbers are those of DDP. Both optimizers share
+    their `param_groups` and `state`, and a scheduler may be built on either.
+    """
+
+    def __init__(self, optimizer: Optimizer, model: nn.Module) -> None:
+        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DistributedOptimizer):
+            raise TypeError(f"expected a plain torch.optim.Optimizer, got {type(optimizer).__name__}")
+        modules = model.modules() if isinstance(model, nn.Module) else ()
+        wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        if not wrappers:
+            raise TypeError(
+                f"expected a model wrapped in kvstore.DistributedDataParallel, got {type(model).__module__}."
+                f"{type(model).__name__}"
+            )
+        owned = {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
+        if not any(
+            id(parameter) in owned for group in optimizer.param_groups for parameter in group["params"]
+        ):
+            raise ValueError("the optimizer holds none of this model's parameters")
+        self.optimizer = optimizer
+        self._model = model
+        self._exchanges = [wrapper._synchronizer.exchange for wrapper in wrappers]
+        self._said: set[str] = set()
+        # `Optimizer.__init__` would make groups and state of our own. This sets up only its hooks.
+        super().__setstate__({key: value for key, value in vars(optimizer).items() if "state_dict_p" in key})
+        self._independent = (
+            lazy.plain_class(optimizer) in _INDEPENDENT and not self.defaults["differentiable"]
+        )
+        if self._independent:
+            for wrapper in wrappers:
+                wrapper._synchronizer.hooks.overlap = True
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = groups
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        return self.optimizer.state
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        self.optimizer.state = state
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self.optimizer.defaults
+
+    @defaults.setter
+    def defaults(self, defaults: dict[str, Any]) -> None:
+        self.optimizer.defaults = defaults
+
+    def __getattr__(self, name: str) -> Any:
+        # Private names stay behind. Seeing `_step_supports_amp_scaling`, a GradScaler would hand the scale
+        # to us, and a fused optimizer would apply gradients that are still scaled.
+        if name.startswith("_") or name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.optimizer, self._model)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._finish_updates()
+        self.optimizer.load_state_dict(state_dict)
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        """Update the parameters with the present hyperparameters, without waiting for gradients in flight."""
+        inner = self.optimizer
+        if (
+            options
+            or not self._independent
+            or inner._optimizer_step_pre_hooks
+            or inner._optimizer_step_post_hooks
+        ):
+            self._say_once(
+                f"{type(inner).__name__} may need all gradients at once, so each step waits for them"
+            )
+            return inner.step(**options) if closure is None else inner.step(closure, **options)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        inner._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler built on it warns.
+        self._step_lazily()
+        return loss
+
+    def _step_lazily(self) -> None:
+        inner = self.optimizer
+        state = vars(inner)["state"]
+        deferred: list[Tensor] = []
+        at_once: list[tuple[_GroupStep, list[Tensor]]] = []
+        with lazy.unguarded():
+            for group in inner.param_groups:
+                update = _GroupStep(inner, group)
+                at_once.append((update, []))
+                for parameter in group["params"]:
+                    slot = lazy.watcher_of(parameter)
+                    if not (isinstance(slot, Slot) and slot.can_defer and slot.exchange in self._exchanges):
+                        at_once[-1][1].append(parameter)
+                    elif aliases.parameter_has_alias(parameter) or aliases.state_is_kept(state, parameter):
+                        self._say_once(
+                            "a kept state_dict() or view shares memory with parameters or their optimizer state, "
+                            "so step() waits for their gradients. Delete it, or keep a deepcopy."
+                        )
+                        at_once[-1][1].append(parameter)
+                    else:
+                        slot.defer(update)
+                        deferred.append(parameter)
+            # As after a plain step, a graph that saved the old values must refuse to run backward.
+            torch.autograd.graph.increment_version(deferred)
+        if not deferred and any(exchange.gradient_was_read for exchange in self._exchanges):
+            self._say_once(
+                "gradients were read before step(), as clipping by global norm and GradScaler do. "
+                "The exchange then overlaps the backward pass, but not the next forward pass."
+            )
+        lazy.guard_state(inner, self._finish_updates)
+        for update, parameters in at_once:
+            pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
+            if pairs:
+                update([p for p, _ in pairs], [gradient for _, gradient in pairs])
+        for exchange in self._exchanges:
+            exchange.land()
+
+    def _finish_updates(self) -> None:
+        for exchange in self._exchanges:
+            exchange.land([slot for slot in exchange.slots if slot.update is not None])
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning(message)

@@ -1,0 +1,124 @@
+"""Makes the workers' copies of a model equal: checks their structure, and copies parameters and buffers."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from kvserver.errors import Mismatch
+from kvstore.training.exchange import Slot, logger
+
+if TYPE_CHECKING:
+    from kvstore import Handle, KVStore
+
+_BUFFERS_KEY = "buffers"
+_ALIGNMENT_BYTES = 16  # The size of complex128, the widest type.
+_LINES_PER_MESSAGE = 100  # Object calls carry only small data.
+
+
+def check_same_model(kv: KVStore, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
+    """Raise `Mismatch` on every rank, naming the first difference, unless all built the same model."""
+    lines = [_describe("parameter", name, tensor) for name, tensor in parameters.items()]
+    lines += [_describe("buffer", name, tensor) for name, tensor in buffers.items()]
+    digests = kv.all_gather_object(hashlib.sha256("\n".join(lines).encode()).hexdigest())
+    other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if other is None:
+        return
+    for start in itertools.count(0, _LINES_PER_MESSAGE):
+        pages = kv.all_gather_object(
+            lines[start : start + _LINES_PER_MESSAGE] if kv.rank in (0, other) else []
+        )
+        for expected, found in itertools.zip_longest(pages[0], pages[other], fillvalue="nothing more"):
+            if expected != found:
+                raise Mismatch(
+                    f"the models differ: rank 0 has {expected} where rank {other} has {found}. "
+                    "Build the same model on every rank."
+                )
+
+
+def _describe(kind: str, name: str, tensor: Tensor) -> str:
+    text = f"{kind} {name!r} of shape {tuple(tensor.shape)} and {tensor.dtype}"
+    if kind == "parameter" and not tensor.is_contiguous():
+        text += f", stored in the order {tensor.dim_order()}"
+    return text if kind == "buffer" or tensor.requires_grad else f"{text}, frozen"
+
+
+def copy_parameters(kv: KVStore, slots: Sequence[Slot], source: int) -> None:
+    """Give every worker the parameters of rank `source`."""
+    keys = [slot.key for slot in slots]
+    values = [slot.on_wire(slot.parameter.detach()) for slot in slots]
+    values = [value.view(torch.uint8) if value.dtype is torch.bool else value for value in values]
+    if source == 0:
+        kv.broadcast(keys, values, values)
+    else:
+        kv.pushpull(keys, values if kv.rank == source else [None] * len(keys), values)
+
+
+class Buffers:
+    """Carries one worker's buffers, such as BatchNorm's statistics, to the others as a single key.
+
+    DDP broadcasts them when a forward pass starts, which blocks, and hangs if one rank evaluates alone. We
+    send them with the gradients, and the next forward pass only has to copy them in.
+    """
+
+    def __init__(self, kv: KVStore, module: nn.Module, names: Collection[str]) -> None:
+        self._kv = kv
+        # Looked up each time, because a module may replace a buffer instead of writing to it.
+        self._places = [
+            (name, module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names
+        ]
+        buffers = [getattr(owner, attribute) for _, owner, attribute in self._places]
+        sizes = [-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers]
+        # A sum of integers with one contributor is an exact copy, whatever the bytes stand for.
+        self._words = torch.zeros(
+            sum(sizes) // 8, dtype=torch.int64, device=buffers[0].device if buffers else "cpu"
+        )
+        self._views = [
+            part[: buffer.nbytes].view(buffer.dtype).view(buffer.shape)
+            for part, buffer in zip(self._words.view(torch.uint8).split(sizes), buffers, strict=True)
+        ]
+        self._reshaped: set[str] = set()
+        self._handle: Handle | None = None
+        self._awaiting: list[tuple[Tensor, Tensor, int]] = []  # Buffer, its view, and its version when sent.
+
+    def send(self, source: int = 0) -> None:
+        """Start a copy from rank `source`. All workers call this."""
+        if not self._words.numel():
+            return
+        if self._handle is not None:
+            self._handle.wait()
+        pairs = self._pairs()
+        is_source = self._kv.rank == source
+        if is_source and pairs:
+            with torch.no_grad():
+                torch._foreach_copy_([view for _, view in pairs], [buffer for buffer, _ in pairs])
+        self._awaiting = [] if is_source else [(buffer, view, buffer._version) for buffer, view in pairs]
+        self._handle = self._kv.pushpull(
+            _BUFFERS_KEY, self._words if is_source else None, self._words, async_op=True
+        )
+
+    def receive(self) -> None:
+        """Finish the last copy. A buffer that the script has changed since, by loading it, say, is left alone."""
+        if self._awaiting and self._handle is not None:
+            self._handle.wait()
+            # Through `.data`, as an older graph may have saved the buffer and would refuse a new version.
+            pairs = [(buffer.data, view) for buffer, view, sent in self._awaiting if buffer._version == sent]
+            self._awaiting = []
+            if pairs:
+                torch._foreach_copy_([buffer for buffer, _ in pairs], [view for _, view in pairs])
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = []
+        for (name, owner, attribute), view in zip(self._places, self._views, strict=True):
+            buffer = owner._buffers[attribute]
+            if buffer is not None and buffer.shape == view.shape and not buffer.is_inference():
+                pairs.append((buffer, view))
+            elif name not in self._reshaped:
+                self._reshaped.add(name)
+                logger.warning("buffer %r was rebuilt in another form, so each worker keeps its own", name)
+        return pairs

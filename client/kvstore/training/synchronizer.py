@@ -1,0 +1,105 @@
+"""Everything that keeps one model in step with its copies on the other workers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import nn
+
+from kvstore.training import replicas
+from kvstore.training.backward import BackwardHooks
+from kvstore.training.exchange import GradientExchange
+
+if TYPE_CHECKING:
+    from kvstore import KVStore
+
+
+@dataclass
+class _Join:
+    throw_on_early_termination: bool
+    source: int = 0  # The highest rank that had data in the latest round. DDP chooses the same.
+
+
+class Synchronizer:
+    """It does not refer to the wrapper, so that dropping the wrapper removes the hooks at once."""
+
+    def __init__(self, kv: KVStore, module: nn.Module, *, prioritize: bool, sync_buffers: bool) -> None:
+        """Communicates nothing yet. `kv` is the model's own scope."""
+        ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        self._kv = kv
+        self._parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
+        self._named_buffers = {name: b for name, b in module.named_buffers() if name not in ignored}
+        sparse = [
+            f"{name}.weight".lstrip(".")
+            for name, child in module.named_modules()
+            if isinstance(child, (nn.Embedding, nn.EmbeddingBag)) and child.sparse
+        ]
+        self.sync_buffers = sync_buffers
+        self.exchange = GradientExchange(kv, self._parameters, sparse=sparse, prioritize=prioritize)
+        self.hooks = BackwardHooks(self.exchange, self._on_round_begin, self._on_round_end)
+        self._buffers = replicas.Buffers(kv, module, self._named_buffers)
+        self._join: _Join | None = None
+        self._forward_was_seen = False
+
+    def start(self, *, with_buffers: bool) -> None:
+        """Check that all workers have this model, and give them rank 0's values."""
+        replicas.check_same_model(self._kv, self._parameters, self._named_buffers if with_buffers else {})
+        self._copy_model(0, with_buffers=with_buffers)
+
+    def before_forward(self) -> None:
+        self.hooks.before_forward()
+        self._buffers.receive()
+        self._forward_was_seen = True
+
+    def settle(self) -> None:
+        self.exchange.settle()
+        self._buffers.receive()
+
+    @contextlib.contextmanager
+    def join(self, *, divide_by_initial_world_size: bool, throw_on_early_termination: bool) -> Iterator[None]:
+        if self._join is not None:
+            raise RuntimeError("this model is already inside join()")
+        self._join = join = _Join(throw_on_early_termination)
+        try:
+            yield
+            self.settle()
+            while self._poll(join, has_data=False):
+                self.exchange.stand_in(weight=1 if divide_by_initial_world_size else 0)
+                if self.sync_buffers:
+                    self._buffers.send(join.source)
+            self._copy_model(join.source, with_buffers=self.sync_buffers)
+        finally:
+            self._join = None
+
+    def _poll(self, join: _Join, *, has_data: bool) -> bool:
+        """Whether any worker has data for another round."""
+        highest = np.array([self._kv.rank, -1] if has_data else [-1, self._kv.rank], np.int64)
+        self._kv.all_reduce(highest, op="max")
+        with_data, without_data = highest.tolist()
+        if with_data < 0:
+            return False
+        if without_data >= 0 and join.throw_on_early_termination:
+            raise RuntimeError(f"rank {without_data} exhausted its inputs while rank {with_data} had more")
+        join.source = with_data
+        return True
+
+    def _on_round_begin(self) -> None:
+        if self._join is not None:
+            self._poll(self._join, has_data=True)
+
+    def _on_round_end(self) -> None:
+        if self.sync_buffers:
+            self._buffers.send(0 if self._join is None else self._join.source)
+            if not self._forward_was_seen:  # The script calls `model.module`, so this is our only chance.
+                self._buffers.receive()
+        self._forward_was_seen = False
+
+    def _copy_model(self, source: int, *, with_buffers: bool) -> None:
+        replicas.copy_parameters(self._kv, self.exchange.slots, source)
+        if with_buffers:
+            self._buffers.send(source)
+            self._buffers.receive()
