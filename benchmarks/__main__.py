@@ -101,10 +101,11 @@ def narrowed(case: Case, args: argparse.Namespace) -> Case:
 
 
 def describe_run() -> str:
-    git = ["sh", "-c", "git describe --always --dirty"]
-    commit = subprocess.run(git, cwd=ROOT, capture_output=True, text=True).stdout.strip() or "unknown"
+    now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
+    git = "git describe --always --dirty"  # Through a shell, so that a missing git is no error.
+    commit = subprocess.run(git, shell=True, cwd=ROOT, capture_output=True, text=True).stdout.strip()
     return (
-        f"{time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime())}, commit {commit}, {os.cpu_count()} cores,"
+        f"{now}, commit {commit or 'unknown'}, {os.cpu_count()} cores,"
         f" {platform.machine()}, Python {platform.python_version()}, torch {version('torch')}"
     )
 

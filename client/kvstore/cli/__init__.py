@@ -1,0 +1,25 @@
+"""The `kvstore` command. Each subcommand is a module with `add_parser`, which sets the `run` to call."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from kvserver import __version__
+from kvserver.errors import KVStoreError
+from kvstore.cli import bench
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="kvstore", description="Tools that take part in a job as workers.")
+    parser.add_argument("--version", action="version", version=f"kvstore {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    bench.add_parser(commands)
+    args = parser.parse_args(argv)
+    try:
+        status: int = args.run(args)
+    except KVStoreError as error:
+        print(f"kvstore: {type(error).__name__}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status
