@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kvserver.errors import KVStoreError, ServerLost
+from kvserver.errors import KVStoreError, ServerLost, Timeout
 from kvserver.transport.address import Address
 
 Process = subprocess.Popen[bytes]
@@ -72,12 +72,17 @@ def wait_all(children: list[Process], timeout_s: float) -> None:
         time.sleep(_POLL_S)
 
 
-def read_address(server: Process) -> Address:
+def read_address(server: Process, timeout_s: float = _SERVER_START_S) -> Address:
     """Wait for a server, whose standard output is a pipe, to say where it listens."""
     assert server.stdout is not None
     with server.stdout:
-        ready = select.select([server.stdout], [], [], _SERVER_START_S)[0]
-        line = server.stdout.readline().decode() if ready else ""
+        # Not `select`, which fails in a worker that has over a thousand files open.
+        output = select.poll()
+        output.register(server.stdout, select.POLLIN)
+        timeout_s = min(timeout_s, _SERVER_START_S)
+        if not output.poll(timeout_s * 1000):
+            raise Timeout(f"a server did not start within {timeout_s:g} s")
+        line = server.stdout.readline().decode()
     if not line.startswith(READY_PREFIX):
         raise ServerLost("a server did not start; its own message is above")
     return Address.parse(line.removeprefix(READY_PREFIX))

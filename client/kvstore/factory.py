@@ -13,6 +13,7 @@ from kvstore.arguments import checked_seconds
 from kvstore.engine.base import Engine
 from kvstore.engine.local import LocalEngine
 from kvstore.engine.remote import RemoteEngine
+from kvstore.job.deadline import Deadline
 from kvstore.job.discovery import discover
 from kvstore.store import KVStore
 
@@ -70,7 +71,6 @@ class _Connection:
 _lock = threading.RLock()
 _own: _Connection | None = None
 """The process's connection to its job."""
-_told_alone = False
 
 
 def create(
@@ -90,10 +90,10 @@ def create(
     Args:
         rank: Default: `KV_RANK`, then the launcher's, then one that is assigned.
         deterministic: Add in order of rank, so that runs repeat bit for bit. Costs the servers memory.
-        timeout: The limit on every wait, in seconds.
+        timeout: The limit in seconds on this call as a whole, and on every later wait.
         heartbeat_timeout: How many seconds a silent peer counts as alive.
     """
-    global _own, _told_alone
+    global _own
     kind = _TYPES.get(type.strip().lower()) if isinstance(type, str) else None
     if kind is None:
         raise Mismatch(f"unknown store type {type!r}. The known ones are {', '.join(_TYPES)}.")
@@ -115,15 +115,16 @@ def create(
             if deterministic and not _own.engine.hello.deterministic:
                 raise Mismatch("this process has already joined its job, without deterministic=True")
             return _own.store(kind)
-    job = discover(address, rank, timeout_s)
     engine: Engine
-    if job is None:
-        if not _told_alone:
-            logger.warning("no KV_ADDRESS and no launcher found: this is a job of one worker")
-        _told_alone, engine = True, LocalEngine(hello, timeout_s)
-    else:
-        hello = hello._replace(rank=job.rank, expected_workers=job.workers)
-        engine = RemoteEngine(hello, timeout_s, job.address, job.token)
+    deadline = Deadline(timeout_s)
+    with discover(address, rank, deadline, heartbeat_s) as job:
+        if job is None:
+            engine = LocalEngine(hello, timeout_s)
+        else:
+            hello = hello._replace(rank=job.rank, expected_workers=job.workers)
+            # Joining gets the time that is left, and each later wait the whole of it.
+            engine = RemoteEngine(hello, min(deadline.left_s, timeout_s), job.address, job.token)
+            engine.timeout_s = timeout_s
     with _lock:
         _own = _Connection(engine)
         return _own.store(kind)

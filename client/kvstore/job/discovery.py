@@ -1,13 +1,21 @@
 """Which job this process belongs to, and as which rank."""
 
+import contextlib
+import functools
+import logging
 import numbers
-import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvserver.errors import Mismatch
 from kvserver.limits import WORKERS_MAX
 from kvserver.transport.address import Address
 from kvserver.transport.auth import read_token
+from kvstore.job.deadline import Deadline
+from kvstore.job.embedded import embed
+from kvstore.job.launchers import find_launch, number, variable
+
+logger = logging.getLogger("kvstore")
 
 
 class Job(NamedTuple):
@@ -15,25 +23,39 @@ class Job(NamedTuple):
     token: str
     rank: int | None
     workers: int | None
+    """How many the launcher started, if they are the whole job."""
 
 
-def discover(address: str | None, rank: int | None, timeout_s: float) -> Job | None:
-    """None: there is no job but this process."""
+@contextlib.contextmanager
+def discover(
+    address: str | None, rank: int | None, deadline: Deadline, heartbeat_s: float
+) -> Iterator[Job | None]:
+    """Give the job for the body to join. None: there is no job but this process."""
     if rank is None:
-        rank = _variable("KV_RANK")
+        rank = number("KV_RANK")
     elif isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or not 0 <= rank < WORKERS_MAX:
         raise Mismatch(f"rank must be a whole number from 0 to {WORKERS_MAX - 1}, not {rank!r}")
+    else:
+        rank = int(rank)
     if address is None:
-        address = os.environ.get("KV_ADDRESS", "").strip() or None
-    if address is None:
-        if rank:
-            raise Mismatch(f"this is rank {rank}, but of which job? Set KV_ADDRESS, or pass address=.")
-        return None
-    return Job(Address.parse(address), read_token(), None if rank is None else int(rank), None)
+        address = variable("KV_ADDRESS") or None
+
+    if address is not None:
+        # Whoever numbers the workers by hand may be making one job out of several launches.
+        launch = find_launch() if rank is None else None
+        rank, workers = (launch.rank, launch.workers) if launch else (rank, None)
+        yield Job(Address.parse(address), read_token(), rank, workers)
+    elif (launch := find_launch()) and launch.workers > 1:
+        with embed(launch, deadline, heartbeat_s) as (coordinator, token):
+            yield Job(coordinator, token, launch.rank if rank is None else rank, launch.workers)
+    elif rank:
+        raise Mismatch(f"this is rank {rank}, but of which job? Set KV_ADDRESS, or pass address=.")
+    else:
+        if launch is None:
+            _tell_alone()
+        yield None
 
 
-def _variable(name: str) -> int | None:
-    text = os.environ.get(name, "").strip()
-    if text and not text.isdecimal():
-        raise Mismatch(f"{name} must be a whole number, not {text!r}")
-    return int(text) if text else None
+@functools.cache
+def _tell_alone() -> None:
+    logger.warning("no KV_ADDRESS and no launcher found: this is a job of one worker")

@@ -1,0 +1,47 @@
+"""One time limit for all the waits of `create`."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from kvserver.errors import Timeout
+from kvserver.limits import WAIT_LOG_S
+
+logger = logging.getLogger("kvstore")
+
+T = TypeVar("T")
+
+# Pauses grow, so that a small job starts at once and a large one does not flood its launcher's store.
+_PAUSE_S_MIN = 0.005
+_PAUSE_S_MAX = 0.2
+_LAST_TRY_S = 0.1
+
+
+class Deadline:
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self._began_s = time.monotonic()
+        self._log_s = WAIT_LOG_S
+
+    @property
+    def left_s(self) -> float:
+        """Never zero, which to some callees means no limit."""
+        return max(round(self.timeout_s - self._spent_s, 2), _LAST_TRY_S)
+
+    def poll(self, attempt: Callable[[], T | None], what: Callable[[], str]) -> T:
+        """Return the first result of `attempt` that is not None. `what` says what is still lacking."""
+        pause_s = _PAUSE_S_MIN
+        while (result := attempt()) is None:
+            if self._spent_s >= self.timeout_s:
+                raise Timeout(f"timed out after {self.timeout_s:g} s, waiting for {what()}")
+            if self._spent_s >= self._log_s:
+                self._log_s = self._spent_s + WAIT_LOG_S
+                logger.warning("waiting for %s, for up to %g s", what(), self.timeout_s)
+            time.sleep(pause_s)
+            pause_s = min(pause_s * 1.2, _PAUSE_S_MAX)
+        return result
+
+    @property
+    def _spent_s(self) -> float:
+        return time.monotonic() - self._began_s

@@ -1,0 +1,91 @@
+"""The server process that a worker starts for its host.
+
+Until the job has begun, the server ends with that worker. From then on it ends with the job.
+"""
+
+import contextlib
+import logging
+import multiprocessing.util
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+
+from kvserver.errors import Timeout
+from kvserver.limits import FAREWELL_S, HEARTBEAT_TIMEOUT_S
+from kvserver.processes import SERVE, read_address
+from kvserver.transport.address import Address
+from kvstore.job.deadline import Deadline
+from kvstore.job.interfaces import is_free
+
+logger = logging.getLogger("kvstore")
+
+# After a restart, the failed job's server may hold a fixed port for this long.
+_PORT_PATIENCE_S = HEARTBEAT_TIMEOUT_S + 2 * FAREWELL_S
+
+
+class HostedServer:
+    def __init__(self, flags: list[str], token: str, launcher_pid: int) -> None:
+        with _on_cores_of(launcher_pid):
+            self._process = subprocess.Popen(
+                [*SERVE, "--quiet", f"--parent={os.getpid()}", *flags],
+                env={**os.environ, "KV_TOKEN": token},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                # Launchers signal a worker's whole process group, some also when it has merely finished.
+                start_new_session=True,
+            )
+        self._reaper = threading.Thread(target=self._process.wait, name="kvstore-server", daemon=True)
+        self._reaper.start()
+
+    def address(self, deadline: Deadline) -> Address:
+        return read_address(self._process, deadline.left_s)
+
+    def stop(self) -> None:
+        self._process.terminate()
+
+    def _await_end(self, deadline: Deadline) -> None:
+        deadline.poll(
+            lambda: None if self._reaper.is_alive() else True,
+            lambda: f"the other workers to finish with this host's server (pid {self._process.pid})",
+        )
+
+    def await_end_at_exit(self, timeout_s: float) -> None:
+        def linger() -> None:
+            try:
+                self._await_end(Deadline(timeout_s))
+            except Timeout as error:
+                logger.error("at exit: %s", error)
+
+        # A negative priority runs after this worker itself has left the job.
+        multiprocessing.util.Finalize(None, linger, exitpriority=-1)
+
+
+def await_ports(addresses: list[Address], deadline: Deadline) -> None:
+    """Give fixed ports a while to become free. If they do not, the server says so and fails."""
+    until_s = time.monotonic() + _PORT_PATIENCE_S
+
+    def taken() -> list[str]:
+        return [str(address) for address in addresses if address.port and not is_free(address)]
+
+    deadline.poll(
+        lambda: not taken() or time.monotonic() > until_s or None,
+        lambda: f"{' and '.join(taken())} (KV_PORT) to become free",
+    )
+
+
+@contextlib.contextmanager
+def _on_cores_of(pid: int) -> Iterator[None]:
+    """A launcher may pin each worker to one core. A child inherits the cores of the thread that starts it."""
+    if not hasattr(os, "sched_getaffinity"):
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, own | os.sched_getaffinity(pid))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, own)

@@ -1,0 +1,74 @@
+"""Which address and ports an embedded server listens on."""
+
+import fcntl
+import ipaddress
+import socket
+import struct
+from typing import NamedTuple
+
+from kvserver.errors import Mismatch
+from kvserver.transport.address import Address
+from kvstore.job.launchers import number, variable
+
+_SIOCGIFADDR = 0x8915
+
+
+class Wishes(NamedTuple):
+    """What the user has fixed. An empty host or a port of 0 is left to us."""
+
+    host: str
+    control_port: int
+    data_port: int
+
+    @classmethod
+    def read(cls) -> "Wishes":
+        port, interface = number("KV_PORT") or 0, variable("KV_INTERFACE")
+        if port > 65534:
+            raise Mismatch(f"KV_PORT must be at most 65534, since the next port is used too, not {port}")
+        return cls(interface and _address_of(interface), port, port and port + 1)
+
+
+def toward(host: str | None) -> str:
+    """This machine's address on the way to `host`. Empty if that is loopback, or there is no way."""
+    if not host:
+        return ""
+    try:
+        # Connecting a datagram socket picks a route and sends nothing, so any port will do.
+        there = Address(host, 1).resolve()
+        with socket.socket(_family(there.host), socket.SOCK_DGRAM) as probe:
+            probe.connect(there)
+            here = Address(*probe.getsockname()[:2])
+    except OSError:
+        return ""
+    return "" if here.is_loopback else here.host
+
+
+def is_free(address: Address) -> bool:
+    try:
+        socket.create_server(address, family=_family(address.host)).close()
+    except OSError:
+        return False
+    return True
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def _address_of(interface: str) -> str:
+    try:
+        address = ipaddress.ip_address(interface)
+        if not address.is_unspecified and is_free(Address(str(address), 0)):
+            return str(address)
+    except ValueError:
+        try:
+            with socket.socket(type=socket.SOCK_DGRAM) as probe:
+                request = struct.pack("40s", interface.encode(errors="replace"))
+                return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24])
+        except OSError:
+            pass
+    names = ", ".join(name for _, name in socket.if_nameindex())
+    raise Mismatch(
+        f"KV_INTERFACE is {interface!r}, which is neither an address of {socket.gethostname()} nor one of "
+        f"its interfaces with an IPv4 address. Its interfaces are {names}."
+    )
