@@ -21,6 +21,8 @@ examples:
 import argparse
 import os
 import platform
+import re
+import signal
 import subprocess
 import sys
 import time
@@ -33,7 +35,8 @@ from benchmarks.cases import ABLATIONS, CASES, Case
 from benchmarks.job import MXNET_PYTHON, ROOT, JobFailed
 from benchmarks.network import NetworkError
 from benchmarks.runner import measure
-from benchmarks.scenario import CONTENDERS
+from benchmarks.scenario import CONTENDERS, Scenario
+from kvstore.cli.shapes import MODELS
 
 EFFORT = ("steps", "warmup", "buckets_mb")
 EXPERIMENTS = ("rate_mbit", "delay_ms", "congestion", "model")
@@ -100,6 +103,14 @@ def narrowed(case: Case, args: argparse.Namespace) -> Case:
     )
 
 
+def can_run(scenario: Scenario, model: str) -> bool:
+    if scenario.real_compute:
+        return False
+    return model in MODELS or (
+        scenario.workload != "training" and bool(re.fullmatch(r"[1-9]\d*x[1-9]\d*", model))
+    )
+
+
 def describe_run() -> str:
     now = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
     git = "git describe --always --dirty"  # Through a shell, so that a missing git is no error.
@@ -154,13 +165,19 @@ def main() -> int:
     cases = [case for case in (narrowed(case, args) for case in asked) if case.points and case.contenders]
     if not cases:
         parser.error("none of those contenders is installed and takes part in these cases")
+    for case in cases:
+        if args.model and not all(can_run(scenario, args.model) for scenario in case.points.values()):
+            parser.error(f"{case.name} cannot run with --model {args.model}")
     if not MXNET_PYTHON.exists():
         print(f"MXNet is left out: there is no {MXNET_PYTHON}", file=sys.stderr)
     folder = None if any(getattr(args, name) for name in EXPERIMENTS) else args.out
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that temporary files are removed.
     try:
         succeeded = run_cases(cases, folder)
     except NetworkError as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("interrupted; add --report to see the cases that were saved")
     if folder:
         write_report(folder)
     return 0 if succeeded else 1
