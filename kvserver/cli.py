@@ -50,8 +50,12 @@ def _serve(args: argparse.Namespace) -> int:
         args.parser.error("a joining server has one port: give it in --bind or in --data-port")
     if not args.join and not args.workers:
         args.parser.error("pass --workers N to coordinate a job, or --join HOST:PORT to join one")
+    try:
+        bind = None if args.bind is None else Address.parse(args.bind, 0 if args.join else DEFAULT_PORT)
+    except Mismatch as error:
+        args.parser.error(f"argument --bind: {error}")
     settings = Settings(
-        bind=Address.parse(args.bind, 0 if args.join else DEFAULT_PORT) if args.bind else None,
+        bind=bind,
         join=args.join,
         workers=args.workers or 1,
         servers=args.servers or 1,

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from kvserver.core.names import ranks_text
 from kvserver.errors import KVStoreError
 from kvserver.limits import FAREWELL_S
 from kvserver.processes import SERVE, Children, Process, read_address, signal_all, wait_all
@@ -106,13 +107,8 @@ def _supervise(job: LocalServers, workers: list[Process], signals: list[int]) ->
         failed = [process for process in names if process.poll()]
         ended = [worker for worker in workers if worker.returncode == 0]
         if failed:
-            # One that was killed is the cause, rather than those that then raised an error.
-            first = min(failed, key=lambda process: process.returncode > 0)
             wait_all(workers, _AFTER_FAILURE_S if started or job.joined_workers() is None else 0)
-            code = first.returncode
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-            logger.error("the job failed: %s %s", names[first], how)
-            return 128 - code if code < 0 else code
+            return _report_failure(failed + [one for one in names if one.poll()], names, workers)
         if all(process.returncode == 0 for process in names):
             return 0
         if ended and not started:
@@ -132,6 +128,27 @@ def _supervise(job: LocalServers, workers: list[Process], signals: list[int]) ->
         time.sleep(_POLL_S)
     signal_all(workers, signal.SIGKILL)
     return 128 + signals[0]
+
+
+def _report_failure(failed: list[Process], names: dict[Process, str], workers: list[Process]) -> int:
+    """Name the likeliest cause among `failed`, which is in order of exit, and return its status."""
+    # Those that only heard of a failure exit with 1, and often sooner than the one that caused it.
+    cause = min(failed, key=lambda one: (one.returncode > 0, one.returncode == 1, one not in workers))
+    code = cause.returncode
+    if code < 0:
+        logger.error("the job failed: %s was killed by signal %d", names[cause], -code)
+        return 128 - code
+    if cause in workers:
+        alike = ranks_text(rank for rank, worker in enumerate(workers) if worker.returncode == code)
+        logger.error("the job failed: %s exited with status %d", alike, code)
+    elif all(worker.returncode == 0 for worker in workers):
+        logger.error(
+            "the job failed, though all workers exited with status 0: one caught the job's error, or ended "
+            "without leaving the job, as with os._exit"
+        )
+    else:
+        logger.error("the job failed: %s exited with status %d", names[cause], code)
+    return code
 
 
 @contextlib.contextmanager

@@ -9,6 +9,9 @@ from kvserver.limits import KEY_BYTES_MAX
 from kvserver.wire.control import Name
 from kvserver.wire.data import Op
 
+# A weight travels as a float, which beyond this no longer holds every whole number.
+_WEIGHT_MAX = 2**53
+
 
 class Columns(NamedTuple):
     """One row for each distinct key. A value or an out is None, a tensor, or a list of at least two."""
@@ -85,8 +88,8 @@ def checked_op(op: Any, *allowed: Op) -> Op:
 
 def checked_weight(weight: Any) -> float:
     number = _number(weight)
-    if not 0 <= number < math.inf:
-        raise Mismatch(f"weight must be a finite number, 0 or more, not {weight!r}")
+    if not 0 <= number <= _WEIGHT_MAX:
+        raise Mismatch(f"weight must be a number from 0 to 2**53, not {weight!r:.80}")
     return number
 
 
@@ -98,16 +101,16 @@ def checked_seconds(what: str, seconds: Any) -> float:
 
 
 def _priority(priority: Any) -> float:
-    number = float(priority) if type(priority) is int else _number(priority)
+    number = _number(priority)
     if number != number:
-        raise Mismatch(f"a priority is a number, not {priority!r}")
+        raise Mismatch(f"a priority is a number, not {priority!r:.80}")
     return number
 
 
 def _number(value: Any) -> float:
     """NaN for anything but a number or a tensor of one element."""
     try:
-        return math.nan if isinstance(value, str | bytes) else float(value)
+        return math.nan if isinstance(value, (str, bytes)) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return math.nan
 

@@ -18,7 +18,7 @@ _BASES: dict[type, Any] = {dict: dict, list: list, float: float, str: str.__str_
 def dumps(value: object) -> bytes:
     try:
         data = _pack(value)
-    except (ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise Mismatch(f"cannot send this object: {error}") from None
     if len(data) > OBJECT_BYTES_MAX:
         raise Mismatch(

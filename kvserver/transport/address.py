@@ -26,9 +26,9 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> "Address":
         """Accepts `host:port`, `host`, `:port`, `[::1]:port` and `*:port`, with or without `tcp://`."""
-        match = _FORM.fullmatch(text.strip()) if isinstance(text, str) and text.strip() else None
+        match = _FORM.fullmatch(text.strip()) if isinstance(text, str) else None
         port = int(match["port"] or default_port) if match else -1
-        if not match or port > 65535 or (match["host"] or "").isdigit():
+        if not match or not any(match.groups()) or port > 65535 or (match["host"] or "").isdigit():
             raise Mismatch(f"{text!r} is not an address: write HOST:PORT, as in 10.0.0.1:9091 or [::1]:9091")
         host = match["v6"] or match["host"] or LOOPBACK
         return cls("0.0.0.0" if host == "*" else host, port)

@@ -30,7 +30,7 @@ _REFUSALS_LOGGED_MAX = 10
 def read_token(path: str | None = None) -> str:
     """The token in the file at `path`, or else in `KV_TOKEN`, or else none: an empty one."""
     if path is None:
-        return os.environ.get("KV_TOKEN", "").strip().lstrip("\ufeff")
+        return os.environ.get("KV_TOKEN", "").lstrip("\ufeff").strip()
     try:
         with open(path, "rb") as file:
             data = file.read(TOKEN_BYTES_MAX + 1)
