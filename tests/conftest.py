@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.jobs import Site
+
 # Workers are forked from this process, and OpenMP's threads would not survive that.
 torch.set_num_threads(1)
 
@@ -19,8 +21,16 @@ _JOB_VARIABLES = (
 )
 
 
-@pytest.fixture(autouse=True)
-def _outside_any_job(monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(_JOB_VARIABLES):
-            monkeypatch.delenv(name)
+@pytest.fixture(autouse=True, scope="session")
+def _outside_any_job():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(_JOB_VARIABLES):
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture
+def site():
+    with Site() as site:
+        yield site

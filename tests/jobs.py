@@ -4,17 +4,26 @@ Workers are forked, so they start in milliseconds with torch loaded, and the fun
 """
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import pickle
+import socket
+import subprocess
+import sys
 import time
 import traceback
 
 import kvstore
 from kvserver.launch import LocalServers
+from kvserver.processes import read_address
+from kvserver.status import fetch_status
+from kvserver.transport.address import LOOPBACK, Address
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE_S = 120
+KVSERVER = (sys.executable, "-m", "kvserver")
+SOCKETS_ONLY = {"KV_SHM": "0"}
 
 
 class Worker:
@@ -72,6 +81,67 @@ class Job(contextlib.ExitStack):
                 return body(kv)
 
         return [self.spawn(main, rank, **(env or {})) for rank in range(self.servers.workers)]
+
+    def status(self):
+        return fetch_status(Address.parse(self.servers.address), self.servers.token)
+
+    def exit_codes(self):
+        """The servers', once they have ended of their own accord."""
+        return [server.wait(PATIENCE_S) for server in self.servers.processes]
+
+
+class Site(contextlib.ExitStack):
+    """For jobs that are put together by hand. Whatever it starts is gone after the `with` statement."""
+
+    def start(self, *command, env=None, **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        env = {**os.environ, **(env or {})}
+        process = self.enter_context(subprocess.Popen(list(map(str, command)), env=env, **pipes, **options))
+        self.callback(process.kill)
+        return process
+
+    def serve(self, *flags, env=None):
+        """Start `kvserver serve`, and return its process and the address that it printed."""
+        process = self.start(*KVSERVER, "serve", *flags, env=env)
+        return process, str(read_address(process))
+
+    def run(self, *arguments, env=None):
+        """Run `kvserver` to its end."""
+        return finish(self.start(*KVSERVER, *arguments, env=env))
+
+    def spawn(self, body, **env):
+        worker = Worker(body, env)
+        self.callback(worker.kill)
+        return worker
+
+    def reserve(self):
+        """A socket that refuses connections, on a port that only a server told to can take."""
+        holder = self.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, 0))
+        return holder, Address(*holder.getsockname())
+
+
+def finish(process):
+    """Wait for a process of a `Site`, and return its exit code and what it has not yet been read to say."""
+    if process.stdout.closed:
+        process.stdout = None
+    out, err = process.communicate(timeout=PATIENCE_S)
+    return subprocess.CompletedProcess(process.args, process.returncode, (out or b"").decode(), err.decode())
+
+
+def logged(notify=lambda text: None):
+    """In a worker: the list to which the product's log lines are appended from now on."""
+    lines = []
+
+    class Collector(logging.Handler):
+        def emit(self, record):
+            lines.append(record.getMessage())
+            notify(lines[-1])
+
+    for name in ("kvstore", "kvserver"):
+        logging.getLogger(name).addHandler(Collector())
+    return lines
 
 
 def outcomes(body, workers=2, servers=1, **options):

@@ -1,0 +1,82 @@
+"""A TCP relay on loopback that a test can stop after so many bytes, and whose traffic it can read."""
+
+import contextlib
+import math
+import socket
+import threading
+
+import kvstore
+from tests.jobs import PATIENCE_S, SOCKETS_ONLY, successes
+
+
+class Lane:
+    """One direction of all of a relay's connections."""
+
+    def __init__(self):
+        self.passed = bytearray()
+        self._limit = math.inf
+        self._changed = threading.Condition()
+
+    def allow(self, count):
+        """Pass `count` more bytes from now on, and then hold the rest back."""
+        with self._changed:
+            self._limit = len(self.passed) + count
+            self._changed.notify_all()
+
+    def wait_until_stalled(self):
+        with self._changed:
+            assert self._changed.wait_for(lambda: len(self.passed) == self._limit, PATIENCE_S / 4)
+
+    def pump(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                while data:
+                    with self._changed:
+                        self._changed.wait_for(lambda: len(self.passed) < self._limit)
+                        count = min(len(data), self._limit - len(self.passed))
+                        self.passed += data[:count]
+                        self._changed.notify_all()
+                    sink.sendall(data[:count])
+                    data = data[count:]
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+
+class Relay:
+    """Its threads are never ended, so it belongs in a worker's process."""
+
+    def __init__(self, listener, target):
+        self.up, self.down = Lane(), Lane()
+        self._connections = []
+        listener.listen()
+        threading.Thread(target=self._accept, args=(listener, target), daemon=True).start()
+
+    def cut(self):
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self, listener, target):
+        while True:
+            near, far = listener.accept()[0], socket.create_connection(target)
+            self._connections += near, far
+            for lane, source, sink in ((self.up, near, far), (self.down, far, near)):
+                sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=lane.pump, args=(source, sink), daemon=True).start()
+
+
+def run_behind_relays(site, body, token=""):
+    """Run `body(kv, data, control)` as a job's only worker, whose connections pass through those relays."""
+    (data_door, advertised), (control_door, address) = site.reserve(), site.reserve()
+    data_port, control_port = site.reserve()[1], site.reserve()[1]
+    env = {**SOCKETS_ONLY, "KV_TOKEN": token}
+    flags = "--bind", control_port, "--data-port", data_port.port, "--advertise", advertised
+    server, _ = site.serve("--workers=1", *flags, env=env)
+
+    def main():
+        relays = Relay(data_door, data_port), Relay(control_door, control_port)
+        with kvstore.create(address=str(address), timeout=PATIENCE_S / 4) as kv:
+            body(kv, *relays)
+
+    successes([site.spawn(main, **env).outcome()])
+    return server
