@@ -11,7 +11,18 @@ import torch
 
 import kvstore
 from kvstore import KVStoreError, Mismatch
-from tests.jobs import FORK, PATIENCE_S, Job, Worker, eventually, finish, logged, run_job, successes
+from tests.jobs import (
+    FORK,
+    PATIENCE_S,
+    SOCKETS_ONLY,
+    Job,
+    Worker,
+    eventually,
+    finish,
+    logged,
+    run_job,
+    successes,
+)
 from tests.store.tensors import LARGE, full, same
 
 
@@ -223,7 +234,7 @@ def test_a_script_may_end_without_close(site, ending):
 
     with Job() as job:
         worker = job.spawn(partner, 1)
-        result = finish(site.start(sys.executable, "-c", script, env=job.servers.env(0)))
+        result = finish(site.start(sys.executable, "-c", script, env=job.servers.env(0) | SOCKETS_ONLY))
         outcome = worker.outcome()
         if ending == "pass":
             assert (result.returncode, result.stderr, job.exit_codes()) == (0, "", [0])
