@@ -64,6 +64,7 @@ def _serve(args: argparse.Namespace) -> int:
         token=read_token(args.token_file),
         timeout_s=args.timeout,
         heartbeat_timeout_s=args.heartbeat_timeout,
+        relay=args.relay,
         parent=args.parent,
     )
     server = Server(settings)
@@ -147,6 +148,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     # For servers that we start ourselves: the workers report why a job failed, and a parent may die.
     add("--quiet", action="store_true", help=argparse.SUPPRESS)
+    add("--relay", action="store_true", help=argparse.SUPPRESS)
     add("--parent", type=int, help=argparse.SUPPRESS)
 
     add = command("launch", _launch, "run a whole job on this machine").add_argument

@@ -22,6 +22,8 @@ PIECE_BYTES_MIN = 32 * KIB
 
 MESSAGE_BYTES_MAX = 2 * MIB
 WINDOW_BYTES_MAX = 64 * MIB
+# Shared memory, for each direction between two processes of one host.
+RING_BYTES = 4 * MIB
 
 # Copies that blocking pushes leave behind. Each counts at least `PUSH_COST_BYTES_MIN`.
 PUSH_BUFFER_BYTES = 1024 * MIB
@@ -36,5 +38,6 @@ WAIT_LOG_S = 30.0
 # The coordinator's clock: it pings every peer at each tick.
 TICK_S = 0.2
 PROBE_S = 0.5
+RELAY_START_S = 120.0
 # How long a process that is ending waits for its peers to take note.
 FAREWELL_S = 2.0

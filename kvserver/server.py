@@ -11,16 +11,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvserver.core.coordinator import Coordinator, Phase
+from kvserver.core.relay import Relay
 from kvserver.core.shard import Shard
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address, host_id, process_label
 from kvserver.transport.auth import CurveKeys, Tickets
 from kvserver.transport.control import Dialer, Listener
-from kvserver.transport.data import DataPort
+from kvserver.transport.data import ClientPort, ServerPort
 from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
-from kvserver.wire.control import Control, Fail, JoinServer, Stop
+from kvserver.wire.control import Control, Fail, JoinServer, Start, Stop
 from kvserver.wire.data import Batch
 
 logger = logging.getLogger("kvserver")
@@ -39,6 +40,8 @@ class Settings:
     token: str = field(default="", repr=False)
     timeout_s: float = TIMEOUT_S
     heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
+    relay: bool = False
+    """Sum the pushes of this host's workers, in place of holding a shard."""
     parent: int | None = None
     """If this process ends before the job has started, so does the server."""
 
@@ -61,11 +64,12 @@ class Server:
         """Bind every port. A joining server first waits for its coordinator to appear."""
         self._settings = settings
         self._loop = Loop(self._act)
-        self._shard = Shard()
+        self._shard = Relay() if settings.relay else Shard()
+        self._upstream: ClientPort | None = None
         self._coordination: _Coordination | None = None
         self._error: KVStoreError | None = None
         self._dismissed = False
-        self._port = DataPort(self._loop, self._receive, self._refuse)
+        self._port = ServerPort(self._loop, self._receive, self._fault)
         keys, tickets = CurveKeys.derive(settings.token), Tickets()
 
         if settings.join is None:
@@ -84,10 +88,19 @@ class Server:
             host = interface if data.is_wildcard and not coordinator.is_loopback else data.host
         advertise = settings.advertise or Address(host, 0)
         route = Address(advertise.host, advertise.port or data.port)
+        self._coordinator = coordinator
         self._control = Dialer(
             self._loop, coordinator, keys, settings.heartbeat_timeout_s, self._receive_control, self._dismiss
         )
-        hello = JoinServer(host_id(), process_label(), str(route), tickets.secret, settings.join is None)
+        hello = JoinServer(
+            host_id(),
+            process_label(),
+            str(route),
+            tickets.secret,
+            settings.join is None,
+            self._port.mailbox,
+            settings.relay,
+        )
         self._control.send(hello)
 
     def run(self, ready: Callable[[Address], None]) -> None:
@@ -102,6 +115,8 @@ class Server:
         finally:
             self._control.close()
             self._port.close()
+            if self._upstream:
+                self._upstream.close()
             if self._coordination:
                 self._coordination.listener.close()
         if self._error is not None:
@@ -126,6 +141,11 @@ class Server:
                 self._port.send(rank, batch)
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
+        if self._upstream and isinstance(self._shard, Relay):
+            for server, batch in self._shard.drain_upstream(time.monotonic()):
+                self._upstream.send(server, batch)
+            for message in self._shard.drain_control():
+                self._control.send(message)
         if self._coordination:
             self._coordination.act()
         if self._dismissed and (not self._coordination or self._coordination.core.phase is Phase.OVER):
@@ -137,15 +157,26 @@ class Server:
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
 
-    def _refuse(self, rank: int, error: ProtocolError) -> None:
-        logger.warning("refused a message from rank %d: %s", rank, error)
-        self._control.send(Fail.of(ProtocolError(f"rank {rank} sent a message that is not valid: {error}")))
+    def _fault(self, error: KVStoreError) -> None:
+        if isinstance(error, ProtocolError):
+            logger.warning("%s", error)
+        self._control.send(Fail.of(error))
 
     def _receive_control(self, message: Control) -> None:
         if isinstance(message, Stop | Fail):
             self._dismiss(message.error() if isinstance(message, Fail) else None)
+        elif isinstance(message, Start) and isinstance(self._shard, Relay):
+            self._connect_upstream(self._shard, message)
         elif (answer := self._shard.receive_control(message)) is not None:
             self._control.send(answer)
+
+    def _connect_upstream(self, relay: Relay, start: Start) -> None:
+        def receive(server: int, batch: Batch) -> None:
+            relay.receive_upstream(server, batch, time.monotonic())
+
+        self._upstream = ClientPort(self._loop, receive, self._fault)
+        who, patience_s = f"a host's relay ({process_label()})", self._settings.heartbeat_timeout_s
+        self._upstream.connect(start.rank, who, start.routes, self._coordinator, patience_s)
 
     def _dismiss(self, error: KVStoreError | None) -> None:
         if not self._dismissed:

@@ -4,6 +4,7 @@ It alone names the cause of a failure. Whoever notices one tells it, and it tell
 heard of, so that all workers raise the same error.
 """
 
+import math
 from collections import Counter
 from enum import Enum
 from typing import Any
@@ -14,11 +15,10 @@ from kvserver.core.deadlock import DeadlockDetector
 from kvserver.core.membership import AnyMember, Membership, Peer
 from kvserver.core.names import key_text, left_text
 from kvserver.core.placement import Placer, server_shares
-from kvserver.errors import Deadlock, KVStoreError, Mismatch, ProtocolError, WorkerLost
-from kvserver.limits import FAREWELL_S, PROBE_S, TICK_S
+from kvserver.errors import Deadlock, KVStoreError, Mismatch, ProtocolError, ServerLost, WorkerLost
+from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S, TICK_S
 from kvserver.wire import control
 from kvserver.wire.control import Control, Declare, Fail, Gather, JoinServer, JoinWorker
-from kvserver.wire.tickets import ticket
 
 
 class Phase(Enum):
@@ -85,6 +85,8 @@ class Coordinator:
             self._due_s = self._now_s + PROBE_S
             self._unanswered = set(self.members.present)
             self._tell(list(self.members.present.values()), control.Probe())
+        elif self.phase is Phase.STARTING:
+            self.fail(ServerLost("a host's relay did not start. KV_HOST_SUM=0 does without relays."))
         elif self.phase is Phase.ENDING:
             self._stop_servers()
             self._wind_down()
@@ -101,37 +103,47 @@ class Coordinator:
     # Joining and leaving
 
     def _admit(self, peer: Peer, hello: JoinWorker | JoinServer) -> None:
+        members = self.members
         try:
             if self.failure:
                 raise self.failure.error()
             if isinstance(hello, JoinWorker):
-                self.members.admit_worker(peer, hello)
+                members.admit_worker(peer, hello)
             else:
-                self.members.admit_server(peer, hello)
+                (members.admit_relay if hello.relays else members.admit_server)(peer, hello)
         except KVStoreError as error:
             self._send(peer, Fail.of(error))
             return
-        if not self.members.complete:
+        if not members.complete:
             self._tell_pending()
             return
-        self.members.assign_numbers()
-        workers, servers = self.members.workers, self.members.servers
+        if self.phase is Phase.FORMING:
+            members.close_roll()
+            self.phase, self._due_s = Phase.STARTING, self._now_s + RELAY_START_S
+            self._tell([members.workers[ranks[0]] for ranks in members.relayed.values()], control.Summon())
+        if len(members.relays) == len(members.relayed):
+            self._prepare_servers()
+
+    def _prepare_servers(self) -> None:
+        workers, servers, relays = self.members.workers, self.members.servers, self.members.relays
         shares = server_shares([one.hello.host for one in workers], [one.hello.host for one in servers])
         self._catalog = Catalog(Placer(shares))
-        self.phase, self._unanswered = Phase.STARTING, {server.peer for server in servers}
-        for number, server in enumerate(servers):
-            self._send(server.peer, control.Serve(number, len(workers), workers[0].hello.deterministic))
+        groups = tuple(self.members.relayed[relay.hello.host] for relay in relays)
+        self._due_s, self._unanswered = math.inf, {server.peer for server in servers + relays}
+        for number, server in enumerate(servers + relays):
+            job = control.Serve(number, len(workers), len(servers), groups, workers[0].hello.deterministic)
+            self._send(server.peer, job)
 
     def _start(self) -> None:
-        self.phase = Phase.RUNNING
-        on_host: Counter[str] = Counter()
-        for rank, worker in enumerate(self.members.workers):
-            routes = tuple(
-                control.Route(server.hello.address, ticket(server.hello.secret, rank))
-                for server in self.members.servers
+        self.phase, self._due_s = Phase.RUNNING, self._now_s
+        members, on_host = self.members, Counter[str]()
+        clients: list[AnyMember] = [*members.workers, *members.relays]
+        for sender, client in enumerate(clients):
+            routes, host = members.routes(client, sender), client.hello.host
+            relayed = len(routes) > len(members.servers)
+            self._send(
+                client.peer, control.Start(sender, on_host[host], len(members.workers), routes, relayed)
             )
-            host = worker.hello.host
-            self._send(worker.peer, control.Start(rank, on_host[host], len(self.members.workers), routes))
             on_host[host] += 1
 
     def _remove(self, member: AnyMember, error: KVStoreError | None) -> None:
@@ -150,13 +162,15 @@ class Coordinator:
         if self.phase in (Phase.RUNNING, Phase.ENDING) and workers_gone:
             self._stop_servers()
         # The coordinator's own server ends with it.
-        joined = any(one.present and not one.hello.coordinates for one in self.members.servers)
+        joined = any(
+            one.present and not one.hello.coordinates for one in self.members.servers + self.members.relays
+        )
         if self.phase is Phase.STOPPING and not joined:
             self.phase = Phase.OVER
 
     def _stop_servers(self) -> None:
         self.phase, self._due_s = Phase.STOPPING, self._now_s + FAREWELL_S
-        self._tell(self.members.servers, self.failure or control.Stop())
+        self._tell(self.members.relays + self.members.servers, self.failure or control.Stop())
 
     # The running job
 
@@ -170,6 +184,9 @@ class Coordinator:
                 self._answered(member)
             case control.Serving():
                 self._answered(member)
+            case control.Left() if member in self.members.relays:
+                self._deadlock.reset()
+                self._tell(self.members.servers, message)
             case Fail() if self.phase is Phase.FORMING:
                 self._send(member.peer, message)
                 self._remove(member, None)
@@ -190,7 +207,9 @@ class Coordinator:
                     self._send(member.peer, control.Missing(id, self._missing(rank, id)))
                 case control.Leave():
                     self._send(member.peer, control.Stop())
-                    self._tell(self.members.servers, control.Left(rank))
+                    # A relay passes the news on once the leaver's pushes have reached the servers.
+                    relay = self.members.relay_of(member)
+                    self._tell([relay] if relay else self.members.servers, control.Left(rank))
                     self._remove(member, None)
                 case _:
                     raise ProtocolError(f"{member} sent {type(message).__name__} to the coordinator")

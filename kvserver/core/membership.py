@@ -6,7 +6,8 @@ from typing import Generic, TypeVar
 from kvserver.core.names import ranks_text
 from kvserver.errors import KVStoreError, Mismatch, ServerLost, WorkerLost
 from kvserver.limits import HEARTBEAT_TIMEOUT_S
-from kvserver.wire.control import JoinServer, JoinWorker, Report
+from kvserver.wire.control import JoinServer, JoinWorker, Report, Route
+from kvserver.wire.tickets import ticket
 
 Peer = bytes
 """The transport's name for a connection."""
@@ -25,6 +26,8 @@ class Member(Generic[Hello]):
     report: Report | None = None
 
     def __str__(self) -> str:
+        if isinstance(self.hello, JoinServer) and self.hello.relays:
+            return f"the relay that sums a host's pushes ({self.hello.label})"
         if isinstance(self.hello, JoinServer):
             name = "a server" if self.number is None else f"server {self.number}"
             return f"{name} at {self.hello.address} ({self.hello.label})"
@@ -44,6 +47,9 @@ class Membership:
         self.servers_wanted = servers
         self.workers: list[Member[JoinWorker]] = []
         self.servers: list[Member[JoinServer]] = []
+        self.relays: list[Member[JoinServer]] = []
+        self.relayed: dict[str, tuple[int, ...]] = {}
+        """The ranks on each host that is to have a relay."""
         self.present: dict[Peer, AnyMember] = {}
 
     @property
@@ -80,8 +86,17 @@ class Membership:
         self.servers.append(Member(peer, hello))
         self.present[peer] = self.servers[-1]
 
-    def assign_numbers(self) -> None:
-        """Afterwards `workers` is in order of rank, and `servers` of index."""
+    def admit_relay(self, peer: Peer, hello: JoinServer) -> None:
+        if hello.host not in self.relayed.keys() - {relay.hello.host for relay in self.relays}:
+            raise KVStoreError("the job has no use for a relay on this host")
+        self.relays.append(Member(peer, hello, len(self.servers) + len(self.relays)))
+        self.present[peer] = self.relays[-1]
+
+    def relay_of(self, worker: AnyMember) -> Member[JoinServer] | None:
+        return next((relay for relay in self.relays if relay.hello.host == worker.hello.host), None)
+
+    def close_roll(self) -> None:
+        """Put `workers` in order of rank and `servers` of index, and choose the hosts that get a relay."""
         free = iter(sorted(set(range(self.workers_wanted)) - {worker.number for worker in self.workers}))
         for worker in self.workers:
             worker.number = next(free) if worker.number is None else worker.number
@@ -89,6 +104,28 @@ class Membership:
         self.servers.sort(key=lambda server: not server.hello.coordinates)
         for number, server in enumerate(self.servers):
             server.number = number
+        # Summing on a host changes the order of addition.
+        if all(worker.hello.sums_on_host and not worker.hello.deterministic for worker in self.workers):
+            hosts: dict[str, tuple[int, ...]] = {}
+            for rank, worker in enumerate(self.workers):
+                hosts[worker.hello.host] = (*hosts.get(worker.hello.host, ()), rank)
+            serving = {server.hello.host for server in self.servers}
+            self.relayed = {
+                host: ranks for host, ranks in hosts.items() if len(ranks) > 1 and serving != {host}
+            }
+
+    def routes(self, client: AnyMember, sender: int) -> tuple[Route, ...]:
+        """The ways to every server and, for a worker with a relay, to that."""
+        relay = self.relay_of(client) if isinstance(client.hello, JoinWorker) else None
+        return tuple(
+            Route(
+                "its host's relay" if server is relay else f"server {server.number}",
+                server.hello.address,
+                ticket(server.hello.secret, sender),
+                server.hello.mailbox if server.hello.host == client.hello.host else "",
+            )
+            for server in [*self.servers, *([relay] if relay else [])]
+        )
 
     def remove(self, member: AnyMember, free_place: bool) -> None:
         member.present = False

@@ -47,3 +47,7 @@ def left_text(ranks: Iterable[int]) -> str:
 
 def ranks_in(mask: int) -> tuple[int, ...]:
     return tuple(rank for rank in range(mask.bit_length()) if mask >> rank & 1)
+
+
+def mask_of(ranks: Iterable[int]) -> int:
+    return sum(1 << rank for rank in ranks)

@@ -8,7 +8,7 @@ from kvserver.core.names import key_text
 from kvserver.core.placement import slots
 from kvserver.errors import KVStoreError
 from kvserver.wire.control import Layout, Scope
-from kvserver.wire.data import INIT_ROUND, Op
+from kvserver.wire.data import INIT_ROUND, Op, Rejected
 from kvserver.wire.dtypes import Array, dtype_named
 
 if TYPE_CHECKING:
@@ -53,7 +53,8 @@ class Operation:
     """A push, a pull, or both, of one key."""
 
     __slots__ = (
-        "call", "fill", "finished", "has_data", "key", "op", "priority", "requests", "round", "source",
+        "call", "fill", "finished", "has_data", "key", "op", "priority", "requests", "round", "scale",
+        "source",
         "started", "target", "total_weight", "undelivered", "unreceived", "watchers", "weight",
     )  # fmt: skip
 
@@ -74,7 +75,7 @@ class Operation:
         self.key = key
         self.priority = priority
         self.op = op
-        self.weight = weight
+        self.weight = self.scale = weight
         self.source = source
         self.target = target
         self.fill = fill
@@ -97,7 +98,7 @@ class Call:
 
     __slots__ = (
         "answer", "asked", "buffer_bytes", "dropped", "error", "gated", "missing", "operations", "push_only",
-        "request_id", "scope", "text", "undelivered", "unfinished",
+        "rejection", "request_id", "scope", "text", "undelivered", "unfinished",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, text: str = "", push_only: bool = False) -> None:
@@ -113,6 +114,7 @@ class Call:
         self.request_id: int | None = None
         self.answer: tuple[bytes, ...] = ()
         self.error: KVStoreError | None = None
+        self.rejection: Rejected | None = None
         self.dropped = False
         """Some of its pushes will never be delivered."""
         self.asked = 0

@@ -38,6 +38,7 @@ class Request(Stream):
             or operation.round != first.round
             or operation.op is not first.op
             or operation.weight != first.weight
+            or operation.scale != first.scale
             or (operation.source is None) != (first.source is None)
             or (operation.target is None) != (first.target is None)
         ):
@@ -71,7 +72,18 @@ class Request(Stream):
         self._sent_to = hi
         segment = self.piece.segment
         entries.append(
-            Push(self.id, segment, lo, hi, first.round, self.priority, first.op, first.weight, data)
+            Push(
+                self.id,
+                segment,
+                lo,
+                hi,
+                first.round,
+                self.priority,
+                first.op,
+                first.weight,
+                first.scale,
+                data,
+            )
         )
         return 0 if data is None else len(data)
 

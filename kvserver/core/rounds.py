@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kvserver.core.flow import Link, Stream, cut
 from kvserver.core.names import left_text, ranks_in
 from kvserver.core.ranges import RangeMap
-from kvserver.core.values import Values
+from kvserver.core.values import Term, Values
 from kvserver.errors import Mismatch, ProtocolError, WorkerLost
 from kvserver.wire.data import INIT_ROUND, Entry, Op, Open, Pull, Push, Rejected, Result
 from kvserver.wire.dtypes import Array, dtype_named, from_bytes, to_bytes
@@ -28,12 +28,12 @@ class Outcome(NamedTuple):
 class Reader(Stream):
     """A pull on a server. As its range closes, part by part, it becomes a reply in its link's queue."""
 
-    __slots__ = ("_link", "_open", "_ready", "_stored", "_unanswered", "pull", "rank")
+    __slots__ = ("_link", "_open", "_ready", "_stored", "_unanswered", "pull", "sender")
 
-    def __init__(self, rank: int, pull: Pull, stored: Array, link: Link, open: dict[int, "Reader"]) -> None:
+    def __init__(self, sender: int, pull: Pull, stored: Array, link: Link, open: dict[int, "Reader"]) -> None:
         """The reader keeps itself in `open`, under its id, until it has answered its whole range."""
         super().__init__(pull.id, pull.priority)
-        self.rank = rank
+        self.sender = sender
         self.pull = pull
         self._stored = stored
         self._link = link
@@ -53,8 +53,8 @@ class Reader(Stream):
             lo = self._ready.pop()[0]
         self._ready.append((lo, hi, outcome))
 
-    def reject(self, lo: int, hi: int, kind: type[Exception], text: str) -> None:
-        self._link.notify(Rejected(self.id, lo, hi, kind.__name__, text))
+    def reject(self, lo: int, hi: int, kind: str, text: str) -> None:
+        self._link.notify(Rejected(self.id, lo, hi, kind, text))
         self._answered(hi - lo)
 
     def pending(self) -> bool:
@@ -77,16 +77,16 @@ class Reader(Stream):
 
 
 @dataclass(eq=False, slots=True)
-class _Term:
+class _Kept:
     """A contribution kept whole, so that it can be added in rank order. `values[0]` belongs at `lo`."""
 
-    rank: int
+    ranks: int
     lo: int
     values: Array
-    weight: float
+    scale: float
 
 
-class _Stretch(NamedTuple):
+class Stretch(NamedTuple):
     """The tuples are sorted, so that stretches with the same history compare equal and merge."""
 
     last: Outcome
@@ -96,7 +96,10 @@ class _Stretch(NamedTuple):
     op: Op | None = None
     weights: tuple[float, ...] = ()
     has_data: bool = False
-    terms: tuple[_Term, ...] = ()
+    """Whether the running total holds a term."""
+    kept: tuple[_Kept, ...] = ()
+    refusal: tuple[str, str] | None = None
+    """Why the open round can never close: an error's class and text."""
 
 
 class Segment:
@@ -107,7 +110,7 @@ class Segment:
         self.values = Values(dtype_named(spec.dtype), spec.size)
         self._everyone = everyone
         self._deterministic = deterministic
-        self._stretches = RangeMap(spec.size, _Stretch(Outcome(INIT_ROUND - 1, 0.0, False)))
+        self._stretches = RangeMap(spec.size, Stretch(Outcome(INIT_ROUND - 1, 0.0, False)))
 
     def read(self, reader: Reader) -> None:
         pull = reader.pull
@@ -117,29 +120,44 @@ class Segment:
             state = states[index]
             if state.last.round == pull.round:
                 reader.offer(edges[index], edges[index + 1], state.last)
+            elif state.refusal:
+                reader.reject(edges[index], edges[index + 1], *state.refusal)
             else:
                 _check_next(state, pull.round)
-                readers = sorted((*state.readers, reader), key=lambda reader: (reader.rank, reader.id))
-                states[index] = _Stretch(state.last, tuple(readers), *state[2:])
+                readers = sorted((*state.readers, reader), key=lambda reader: (reader.sender, reader.id))
+                states[index] = Stretch(state.last, tuple(readers), *state[2:])
         self._stretches.join(span)
 
-    def contribute(self, rank: int, push: Push) -> None:
+    def contribute(self, ranks: int, push: Push) -> None:
         """Raises `Mismatch` if the round was opened with another op. A refused push changes no value."""
-        data = None
+        data = kept = None
         if push.data is not None:
             data = from_bytes(push.data, self.values.stored.dtype, push.hi - push.lo)
         edges, states = self._stretches.edges, self._stretches.states
         span = self._split(push.lo, push.hi)
+        needed = self._needed(push.round)
         for index in span:
-            self._check(states[index], rank, push)
-        # The copy frees the message, whose memory the transport may use again once it is acknowledged.
-        kept = self._deterministic and data is not None and _Term(rank, push.lo, data.copy(), push.weight)
+            _check_push(states[index], ranks & needed, push)
+        if self._deterministic and data is not None:
+            # A copy, since the transport may use the message's memory again once it is acknowledged.
+            data, kept = None, _Kept(ranks, push.lo, data.copy(), push.scale)
         for index in span:
-            lo, hi, state = edges[index], edges[index + 1], states[index]
-            if kept:
-                state = state._replace(terms=(*state.terms, kept))
-            term = None if data is None or kept else data[lo - push.lo : hi - push.lo]
-            states[index] = self._add(lo, hi, state, rank, push, term)
+            lo, hi, old = edges[index], edges[index + 1], states[index]
+            term = None if data is None else Term(data[lo - push.lo : hi - push.lo], push.scale)
+            complete = not needed & ~(old.ranks | ranks)
+            if term is not None and not complete:
+                self.values.add(lo, hi, push.op, term, old.has_data)
+            state = Stretch(
+                old.last,
+                old.readers,
+                old.ranks | ranks,
+                push.op,
+                tuple(sorted((*old.weights, push.weight))),
+                old.has_data or (term is not None and not complete),
+                (*old.kept, kept) if kept else old.kept,
+                old.refusal,
+            )
+            states[index] = self._complete(lo, hi, state, push, term) if complete else state
         self._stretches.join(span)
 
     def missing(self, pull: Pull) -> int:
@@ -155,56 +173,58 @@ class Segment:
 
     def abandon(self, gone: int) -> None:
         """Turn away the readers of rounds that lack one of the ranks in `gone`."""
-        edges, states = self._stretches.edges, self._stretches.states
-        for index, state in enumerate(states):
+        for index, state in enumerate(self._stretches.states):
             if state.readers and (lacking := gone & self._needed(state.readers[0].pull.round) & ~state.ranks):
-                for reader in state.readers:
-                    reader.reject(edges[index], edges[index + 1], WorkerLost, left_text(ranks_in(lacking)))
-                states[index] = state._replace(readers=())
+                self._turn_away(index, WorkerLost.__name__, left_text(ranks_in(lacking)))
+
+    def _turn_away(self, index: int, kind: str, text: str) -> None:
+        edges, states = self._stretches.edges, self._stretches.states
+        for reader in states[index].readers:
+            reader.reject(edges[index], edges[index + 1], kind, text)
+        states[index] = states[index]._replace(readers=(), refusal=(kind, text))
 
     def _needed(self, round: int) -> int:
-        return 1 if round == INIT_ROUND else self._everyone
+        return self._everyone & 1 if round == INIT_ROUND else self._everyone
 
     def _split(self, lo: int, hi: int) -> range:
         if not 0 <= lo < hi <= self.values.stored.size:
             raise ProtocolError(f"range {lo}:{hi} of a segment of {self.values.stored.size} values")
         return self._stretches.split(lo, hi)
 
-    def _check(self, state: _Stretch, rank: int, push: Push) -> None:
-        _check_next(state, push.round)
-        if not (self._needed(push.round) & ~state.ranks) >> rank & 1:
-            raise ProtocolError(f"round {push.round} expects nothing more from rank {rank}")
-        if not 0 <= push.weight < math.inf:
-            raise ProtocolError(f"a weight of {push.weight}")
-        if state.op is not None and state.op is not push.op:
-            raise Mismatch(
-                f"rank {rank} asked for a {push.op.name.lower()}, but rank {ranks_in(state.ranks)[0]} for a "
-                f"{state.op.name.lower()}. All workers must use the same op in a round."
+    def _complete(self, lo: int, hi: int, state: Stretch, push: Push, last: Term | None) -> Stretch:
+        """Close a round to which all have contributed. Only the `last` term has yet to be added."""
+        begun = state.has_data
+        for kept in sorted(state.kept, key=lambda kept: kept.ranks):
+            self.values.add(
+                lo, hi, push.op, Term(kept.values[lo - kept.lo : hi - kept.lo], kept.scale), begun
             )
-
-    def _add(self, lo: int, hi: int, state: _Stretch, rank: int, push: Push, term: Array | None) -> _Stretch:
-        ranks = state.ranks | 1 << rank
-        weights = tuple(sorted((*state.weights, push.weight)))
-        first, weight = not state.has_data, push.weight
-        if ranks != self._needed(push.round):
-            if term is not None:
-                self.values.add(lo, hi, push.op, term, weight, first)
-            has_data = state.has_data or term is not None
-            return _Stretch(state.last, state.readers, ranks, push.op, weights, has_data, state.terms)
-
-        for kept in sorted(state.terms, key=lambda kept: kept.rank):
-            self.values.add(lo, hi, push.op, kept.values[lo - kept.lo : hi - kept.lo], kept.weight, first)
-            first = False
+            begun = True
         # `fsum` does not depend on the order of arrival, so all stretches of a key report the same weight.
-        outcome = Outcome(push.round, math.fsum(weights), term is not None or not first)
-        if outcome.has_data:
-            self.values.close(lo, hi, push.op, term, weight, first, outcome.weight)
+        weight = math.fsum(state.weights)
+        has_data = self.values.close(lo, hi, push.op, last, begun, weight)
+        return self._publish(lo, hi, state, Outcome(push.round, weight, has_data))
+
+    def _publish(self, lo: int, hi: int, state: Stretch, outcome: Outcome) -> Stretch:
         for reader in state.readers:
             reader.offer(lo, hi, outcome)
-        return _Stretch(outcome)
+        return Stretch(outcome)
 
 
-def _check_next(state: _Stretch, round: int) -> None:
+def _check_push(state: Stretch, ranks: int, push: Push) -> None:
+    _check_next(state, push.round)
+    if not ranks or ranks & state.ranks:
+        raise ProtocolError(f"round {push.round} expects nothing more from this sender")
+    if not 0 <= push.weight < math.inf:
+        raise ProtocolError(f"a weight of {push.weight}")
+    if state.op is not None and state.op is not push.op:
+        raise Mismatch(
+            f"rank {ranks_in(ranks)[0]} asked for a {push.op.name.lower()}, "
+            f"but rank {ranks_in(state.ranks)[0]} for a {state.op.name.lower()}. "
+            "All workers must use the same op in a round."
+        )
+
+
+def _check_next(state: Stretch, round: int) -> None:
     # A key that did not come from `init` skips the round that `init` fills.
     if round not in (state.last.round + 1, max(state.last.round, INIT_ROUND) + 1):
         raise ProtocolError(f"round {round} named, but the last one closed is {state.last.round}")

@@ -11,16 +11,20 @@ from collections.abc import Iterator
 from kvserver.core.flow import Link
 from kvserver.core.operations import Call, Key, Operation
 from kvserver.core.requests import Request, plan
-from kvserver.errors import KVStoreError, ProtocolError, WorkerLost, rebuild
+from kvserver.errors import ProtocolError, rebuild
 from kvserver.wire.control import Missing, Who
 from kvserver.wire.data import Batch, Open, Promote, Rejected, Result
 from kvserver.wire.dtypes import from_bytes
 
 
 class Transfers:
-    def __init__(self, servers: int, changed: list[Call]) -> None:
-        """Calls are appended to `changed` when they become done or settled, or an inquiry is answered."""
-        self.links = [Link() for _ in range(servers)]
+    def __init__(self, links: int, changed: list[Call], relayed: bool = False) -> None:
+        """Calls are appended to `changed` when they become done or settled, or an inquiry is answered.
+
+        If `relayed`, the last link leads to this host's relay, which stands in for all servers.
+        """
+        self.links = [Link() for _ in range(links)]
+        self._relayed = relayed
         self._changed = changed
         self._ids = itertools.count()
         self._startable: list[Operation] = []
@@ -42,7 +46,7 @@ class Transfers:
                 call.undelivered += 1
             operation.call, operation.round = call, key.round
             if key.queue or call.gated:
-                self._promote(key, operation.priority)
+                self.promote(key, operation.priority)
                 key.queue.append(operation)
                 self._advance(key)
             else:
@@ -63,17 +67,17 @@ class Transfers:
                 if request.announced and request.unanswered:
                     call.asked += 1
                     self._inquiries.setdefault(request.id, []).append(call)
-                    self.links[request.piece.server].notify(Who(request.id))
+                    self._link(request).notify(Who(request.id))
 
     def drain(self, now_s: float) -> Iterator[tuple[int, Batch]]:
         startable, self._startable = self._startable, []
         for request in plan(startable, self._ids):
             self._requests[request.id] = request
             piece, first = request.piece, request.operations[0]
-            link = self.links[piece.server]
+            link = self._link(request)
             if piece.segment not in self._opened:
                 self._opened.add(piece.segment)
-                link.notify(Open(piece.segment, first.key.spec.dtype, piece.segment_size))
+                link.notify(Open(piece.server, piece.segment, first.key.spec.dtype, piece.segment_size))
             if first.op is None:
                 link.notify(request.announce())
             else:
@@ -83,7 +87,6 @@ class Transfers:
                 yield server, batch
 
     def receive(self, server: int, batch: Batch, now_s: float) -> None:
-        """Raises the error that ends the job, if the batch holds one."""
         link = self.links[server]
         for request in link.receive(batch, now_s):
             assert isinstance(request, Request)
@@ -103,6 +106,9 @@ class Transfers:
                 case _:
                     raise ProtocolError(f"a worker does not take {type(entry).__name__}")
 
+    def _link(self, request: Request) -> Link:
+        return self.links[-1 if self._relayed else request.piece.server]
+
     def _advance(self, key: Key) -> None:
         for place, operation in enumerate(key.queue):
             if operation.started:
@@ -112,7 +118,7 @@ class Transfers:
             operation.started = True
             self._startable.append(operation)
 
-    def _promote(self, key: Key, priority: float) -> None:
+    def promote(self, key: Key, priority: float) -> None:
         """An operation cannot overtake those before it on its key, so they inherit its priority."""
         for earlier in reversed(key.queue):
             if earlier.priority >= priority:
@@ -121,7 +127,7 @@ class Transfers:
             for request in earlier.requests:
                 if request.priority < priority:
                     request.priority = priority
-                    link = self.links[request.piece.server]
+                    link = self._link(request)
                     if earlier.op is not None:
                         link.enqueue(request)
                     if request.announced:
@@ -175,19 +181,14 @@ class Transfers:
         if not call.unfinished:
             self._changed.append(call)
 
-    def _reject(self, request: Request, rejected: Rejected) -> None:
-        """A round that a leaver will never complete is an error only for those who wait for it."""
-        for operation, *_ in request.overlaps(rejected.lo, rejected.hi):
-            error = rebuild(rejected.kind, f"{operation}: {rejected.text}")
-            if not isinstance(error, WorkerLost):
-                raise error
-            self._abandon(operation.key, error)
-
-    def _abandon(self, key: Key, error: KVStoreError) -> None:
-        key.error = key.error or error
-        while key.queue:
-            operation = key.queue.popleft()
-            operation.finished = True
-            operation.call.error = key.error
-            operation.call.dropped |= not operation.started
-            self._changed.append(operation.call)
+    def _reject(self, request: Request, rejection: Rejected) -> None:
+        """Fail all that is queued on the keys of a round that can never close."""
+        for rejected, *_ in request.overlaps(rejection.lo, rejection.hi):
+            key = rejected.key
+            key.error = key.error or rebuild(rejection.kind, f"{rejected}: {rejection.text}")
+            while key.queue:
+                operation = key.queue.popleft()
+                operation.finished = True
+                operation.call.error, operation.call.rejection = key.error, rejection
+                operation.call.dropped |= not operation.started
+                self._changed.append(operation.call)

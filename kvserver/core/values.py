@@ -1,7 +1,7 @@
 """The arithmetic of a round, on ranges of one segment."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,11 @@ from kvserver.wire.data import Op
 from kvserver.wire.dtypes import Array, accumulator
 
 _FOLDS: dict[Op, np.ufunc] = {Op.MAX: np.maximum, Op.MIN: np.minimum}
+
+
+class Term(NamedTuple):
+    values: Array
+    scale: float
 
 
 class Values:
@@ -22,31 +27,34 @@ class Values:
     def _total(self) -> Array:
         return np.empty(self.stored.size, self._total_dtype)
 
-    def add(self, lo: int, hi: int, op: Op, term: Array, weight: float, first: bool) -> None:
-        self._fold(lo, hi, op, term, weight, first, self._total[lo:hi])
+    def add(self, lo: int, hi: int, op: Op, term: Term, begun: bool) -> None:
+        """`begun`: the total already holds a term of this round."""
+        self._fold(lo, hi, op, term, begun, self._total[lo:hi])
 
-    def close(
-        self, lo: int, hi: int, op: Op, term: Array | None, weight: float, first: bool, total_weight: float
-    ) -> None:
-        """Add the last term, if it has data, and store the outcome."""
+    def close(self, lo: int, hi: int, op: Op, last: Term | None, begun: bool, weight: float) -> bool:
+        """Add the last term, and store the outcome. Return False, and store nothing, if there was no term."""
         stored = self.stored[lo:hi]
-        if term is None:
-            total = self._total[lo:hi]
-        else:
+        if last is not None:
             # Where it loses nothing, the last term is added straight into place, which saves a pass.
             direct = stored.dtype == self._total_dtype or op is Op.BROADCAST
             total = stored if direct else self._total[lo:hi]
-            self._fold(lo, hi, op, term, weight, first, total)
+            self._fold(lo, hi, op, last, begun, total)
+        elif begun:
+            total = self._total[lo:hi]
+        else:
+            return False
         if op is Op.MEAN:
-            np.divide(total, total_weight, out=stored, casting="unsafe")
+            np.divide(total, weight, out=stored, casting="unsafe")
         elif total is not stored:
             stored[:] = total
+        return True
 
-    def _fold(self, lo: int, hi: int, op: Op, term: Array, weight: float, first: bool, out: Array) -> None:
-        if weight != 1:
-            term = np.multiply(term, weight if out.dtype.kind in "fc" else np.int64(weight), dtype=out.dtype,
-                               casting="unsafe")  # fmt: skip
-        if first:
-            out[:] = term
+    def _fold(self, lo: int, hi: int, op: Op, term: Term, begun: bool, out: Array) -> None:
+        values = term.values
+        if term.scale != 1:
+            scale = term.scale if out.dtype.kind in "fc" else np.int64(term.scale)
+            values = np.multiply(values, scale, dtype=out.dtype, casting="unsafe")
+        if begun:
+            _FOLDS.get(op, np.add)(self._total[lo:hi], values, out=out)
         else:
-            _FOLDS.get(op, np.add)(self._total[lo:hi], term, out=out)
+            out[:] = values

@@ -13,7 +13,7 @@ from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 # Both directions together. It must cover the pauses of a Python thread on a busy host.
 _QUEUE_S = 0.012
 # On a fast link that time is a lot of memory, and the CPU is the limit anyway.
-_QUEUE_BYTES_MAX = 4 * MIB
+_QUEUE_BYTES_MAX = 2 * MIB
 # Each flow also claims this much of the queue, which makes flows that share a link converge to equal rates.
 _FAIR_SHARE_BYTES = 16 * KIB
 _WINDOW_BYTES_FIRST = 128 * KIB

@@ -9,7 +9,7 @@ from kvserver.core.flow import report
 from kvserver.core.names import key_text
 from kvserver.core.operations import Call, Key, Operation
 from kvserver.core.transfers import Transfers
-from kvserver.errors import KVStoreError, ProtocolError, rebuild
+from kvserver.errors import KVStoreError, ProtocolError, WorkerLost, rebuild
 from kvserver.limits import CALLS_MAX
 from kvserver.wire import control
 from kvserver.wire.control import Control, Declare, Fail, Gather, Intent, Name, Scope, Spec
@@ -139,7 +139,7 @@ class Worker:
                 self.joining.text = text
             case control.Start():
                 self.start = message
-                self.transfers = Transfers(len(message.routes), self._changed)
+                self.transfers = Transfers(len(message.routes), self._changed, message.relayed)
                 self.joining.unfinished = 0
                 self._changed.append(self.joining)
             case control.Placed(id, layouts):
@@ -178,6 +178,11 @@ class Worker:
                 self.transfers.receive(server, batch, now_s)
             except KVStoreError as error:
                 self.fail(error)
+            # A round that a leaver will never complete is an error only for those who wait for it.
+            for call in self._changed:
+                if call.rejection and call.error and not isinstance(call.error, WorkerLost):
+                    self.fail(call.error)
+                    break
 
     def drain(self, now_s: float) -> list[tuple[int, Batch]]:
         return [] if self.error else list(self.transfers.drain(now_s))

@@ -76,13 +76,13 @@ class Tickets:
         self.secret = os.urandom(32)
         self._used: set[int] = set()
 
+    def genuine(self, name: bytes, password: bytes) -> bool:
+        return name.isdigit() and hmac.compare_digest(password, ticket(self.secret, int(name)))
+
     def admits(self, credentials: list[bytes]) -> bool:
-        name, password = credentials
-        if not name.isdigit() or int(name) in self._used:
+        if not self.genuine(*credentials) or int(credentials[0]) in self._used:
             return False
-        if not hmac.compare_digest(password, ticket(self.secret, int(name))):
-            return False
-        self._used.add(int(name))
+        self._used.add(int(credentials[0]))
         return True
 
 

@@ -1,16 +1,20 @@
-"""Data connections. Each end has one ROUTER socket, on which a peer is a rank or a server's index."""
+"""Data connections. Each end has one ROUTER socket, on which a peer is a number."""
 
+import contextlib
 import logging
+from collections import Counter
 from collections.abc import Callable
 
 import zmq
 
-from kvserver.errors import ProtocolError
+from kvserver.errors import KVStoreError, ProtocolError, ServerLost
 from kvserver.limits import MESSAGE_BYTES_MAX
+from kvserver.transport import shared_memory
 from kvserver.transport.address import Address
 from kvserver.transport.auth import Tickets, guard
 from kvserver.transport.control import CONNECTION_EVENTS
 from kvserver.transport.loop import Context, Loop, bind, connect, new_socket
+from kvserver.wire.control import Route
 from kvserver.wire.data import Batch
 from kvserver.wire.dtypes import Buffer
 from kvserver.wire.framing import decode_batch, encode_batch
@@ -20,16 +24,18 @@ logger = logging.getLogger("kvserver")
 _MORE = int(zmq.SNDMORE)
 # A message may exceed its link's size by one chunk or run, and by its header.
 _FRAME_BYTES_MAX = 2 * MESSAGE_BYTES_MAX
+# A connection may need to retransmit for a while on a crowded link without being dead.
+_PATIENCE_S_MIN = 30.0
 
 
 class DataPort:
     def __init__(
-        self, loop: Loop, receive: Callable[[int, Batch], None], refuse: Callable[[int, ProtocolError], None]
+        self, loop: Loop, receive: Callable[[int, Batch], None], fault: Callable[[KVStoreError], None]
     ) -> None:
-        """A `ProtocolError` from decoding a peer's batch, or from `receive`, goes to `refuse`."""
+        """A batch's payloads are valid until it is acknowledged. `fault` hears of broken peers and links."""
         self._loop = loop
         self._receive = receive
-        self._refuse = refuse
+        self._fault = fault
         self._context: Context = zmq.Context()
         self._socket = new_socket(self._context, zmq.ROUTER)
         self._socket.maxmsgsize = _FRAME_BYTES_MAX
@@ -37,74 +43,120 @@ class DataPort:
         self._socket.tcp_keepalive = 1
         self._socket.tcp_keepalive_idle = self._socket.tcp_keepalive_intvl = 5
         self._socket.tcp_keepalive_cnt = 6
-        self._helpers: list[object] = []
+        self._rings: dict[int, shared_memory.Rings] = {}
+        self._sent: Counter[int] = Counter()
+        self._to_close = contextlib.ExitStack()
+        self._to_close.callback(self._context.destroy, 0)
         loop.watch(self._socket, self._read, sends=True)
 
-    def listen(self, address: Address, tickets: Tickets) -> Address:
-        self._socket.plain_server = True
-        self._helpers.append(guard(self._loop, self._socket, tickets.admits))
-        return bind(self._socket, address)
-
-    def connect(
-        self,
-        rank: int,
-        routes: list[tuple[Address, bytes]],
-        timeout_s: float,
-        report: Callable[[int, bool], None],
-    ) -> None:
-        """`report` gets a server's index, and whether its connection is now up or for ever down."""
-        servers = {address.endpoint: server for server, (address, _) in enumerate(routes)}
-
-        def event(event: int, endpoint: str) -> None:
-            report(servers[endpoint], event == zmq.EVENT_HANDSHAKE_SUCCEEDED)
-
-        self._helpers.append(self._loop.monitor(self._socket, CONNECTION_EVENTS, event))
-        self._socket.routing_id = self._socket.plain_username = b"%d" % rank
-        self._socket.connect_timeout = self._socket.tcp_maxrt = int(min(timeout_s * 1000, 2**30))
-        for server, (address, ticket) in enumerate(routes):
-            # Each connection keeps the options as they stand when it is made.
-            self._socket.plain_password = ticket
-            self._socket.set(zmq.CONNECT_ROUTING_ID, b"%d" % server)
-            connect(self._socket, address)
-
     def send(self, peer: int, batch: Batch) -> None:
-        """Large payloads are sent from where they lie, so they must not change until acknowledged."""
-        payloads: list[Buffer] = []
+        """Large payloads may be sent from where they lie, so they must not change until acknowledged."""
+        frames: list[Buffer] = []
+        rings = self._rings.get(peer)
+        if batch.entries:
+            self._sent[peer] += 1
 
         def attach(payload: Buffer) -> int:
-            payloads.append(payload)
-            return len(payloads) - 1
+            """A place in shared memory, or else a frame: −1 for the first."""
+            if rings is not None and (place := rings.write(payload, self._sent[peer])) is not None:
+                return place
+            frames.append(payload)
+            return -len(frames)
 
         frame: Buffer = encode_batch(batch, attach)
         send = self._socket.send
         try:
             send(b"%d" % peer, _MORE)
         except zmq.ZMQError as error:
-            # The worker reports a broken connection, and the coordinator a dead peer.
+            # The connecting end reports a broken connection, and the coordinator a dead peer.
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             return
-        for payload in payloads:
+        for payload in frames:
             send(frame, _MORE, copy=False)
             frame = payload
         send(frame, 0, copy=False)
 
     def close(self) -> None:
-        self._context.destroy(0)
+        self._to_close.close()
+        self._rings.clear()
 
     def _read(self) -> None:
         recv = self._socket.recv
         identity = recv()
         header = frame = recv(copy=False)
-        payloads = []
+        frames = []
         while frame.more:
             frame = recv(copy=False)
-            payloads.append(frame.buffer)
+            frames.append(frame.buffer)
         if not identity.isdigit():
             logger.warning("dropped a message from a connection without a rank")
             return
         peer = int(identity)
+        rings = self._rings.get(peer)
+
+        def fetch(place: int, size: int) -> Buffer:
+            return frames[-place - 1] if place < 0 or rings is None else rings.read(place, size)
+
         try:
-            self._receive(peer, decode_batch(header.buffer, lambda place, _: payloads[place]))
+            batch = decode_batch(header.buffer, fetch)
+            if rings is not None:
+                rings.free(batch.acknowledged)
+            self._receive(peer, batch)
         except ProtocolError as error:
-            self._refuse(peer, error)
+            self._fault(ProtocolError(f"refused a message on data connection {peer}: {error}"))
+
+
+class ServerPort(DataPort):
+    mailbox = ""
+    """Where workers of this host offer shared memory."""
+
+    def listen(self, address: Address, tickets: Tickets) -> Address:
+        self._socket.plain_server = True
+        self._to_close.enter_context(guard(self._loop, self._socket, tickets.admits))
+        if shared_memory.enabled():
+            with contextlib.suppress(OSError):
+                mailbox = shared_memory.Mailbox(self._loop, tickets, self._rings.__setitem__)
+                self._to_close.callback(mailbox.close)
+                self.mailbox = mailbox.name
+        return bind(self._socket, address)
+
+
+class ClientPort(DataPort):
+    def connect(
+        self, sender: int, who: str, routes: tuple[Route, ...], coordinator: Address, patience_s: float
+    ) -> None:
+        """Connect to each route, as peer 0, 1, and so on. A wildcard stands for the coordinator's host."""
+        names: dict[str, str] = {}
+        connected = set()
+
+        def event(event: int, endpoint: str) -> None:
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                connected.add(endpoint)
+            elif endpoint in connected:
+                self._fault(ServerLost(f"{who} lost its connection to {names[endpoint]}"))
+            else:
+                advice = "Open that port (--data-port fixes it), or give its public address with --advertise."
+                self._fault(ServerLost(f"{who} cannot connect to {names[endpoint]}. {advice}"))
+
+        self._to_close.enter_context(self._loop.monitor(self._socket, CONNECTION_EVENTS, event))
+        self._socket.routing_id = self._socket.plain_username = b"%d" % sender
+        patience_ms = int(min(max(patience_s, _PATIENCE_S_MIN) * 1000, 2**30))
+        self._socket.connect_timeout = self._socket.tcp_maxrt = patience_ms
+        for peer, route in enumerate(routes):
+            address = Address.parse(route.address)
+            try:
+                address = (
+                    address._replace(host=coordinator.host) if address.is_wildcard else address.resolve()
+                )
+            except OSError as error:
+                self._fault(ServerLost(f"{who} cannot find {route.name} at {address}: {error}"))
+                return
+            names[address.endpoint] = f"{route.name} at {address}"
+            if route.mailbox and shared_memory.enabled():
+                rings = shared_memory.offer(route.mailbox, sender, route.ticket)
+                self._rings.update({peer: rings} if rings else {})
+            # Each connection keeps the options as they stand when it is made.
+            self._socket.plain_password = route.ticket
+            self._socket.set(zmq.CONNECT_ROUTING_ID, b"%d" % peer)
+            connect(self._socket, address)

@@ -2,6 +2,7 @@
 
 peer                                   coordinator
 JoinWorker, JoinServer          ->     Pending, until all have come
+                                <-     Summon, to one worker on each host that is to have a relay
                                 <-     Serve (to servers), then, once all are Serving, Start (to workers)
 Declare                         ->     Placed or Refused
 Gather                          ->     Gathered, once every worker has sent its own
@@ -31,6 +32,7 @@ class JoinWorker(NamedTuple):
     deterministic: bool
     expected_workers: int | None
     """What the worker's launcher says, if it has one."""
+    sums_on_host: bool = True
 
 
 class JoinServer(NamedTuple):
@@ -41,15 +43,26 @@ class JoinServer(NamedTuple):
     secret: bytes
     """The coordinator derives the workers' tickets for this server from it."""
     coordinates: bool
+    mailbox: str = ""
+    """Where processes of its host offer shared memory."""
+    relays: bool = False
 
 
 class Pending(NamedTuple):
     text: str
 
 
+class Summon(NamedTuple):
+    """Asks a worker to start a relay for its host."""
+
+
 class Serve(NamedTuple):
     number: int
+    """The server's index. Relays count on from the last server."""
     workers: int
+    servers: int
+    relays: tuple[tuple[int, ...], ...]
+    """The ranks that each relay speaks for."""
     deterministic: bool
 
 
@@ -58,15 +71,21 @@ class Serving(NamedTuple):
 
 
 class Route(NamedTuple):
+    name: str
     address: str
     ticket: bytes
+    mailbox: str
+    """Empty unless the server is on the same host."""
 
 
 class Start(NamedTuple):
     rank: int
+    """Relays count on from the last rank."""
     local_rank: int
     workers: int
     routes: tuple[Route, ...]
+    relayed: bool
+    """The last route leads to this host's relay."""
 
 
 class Intent(IntEnum):
@@ -208,6 +227,7 @@ Control = (
     JoinWorker
     | JoinServer
     | Pending
+    | Summon
     | Serve
     | Serving
     | Start

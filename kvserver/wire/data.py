@@ -27,6 +27,7 @@ INIT_ROUND = 0
 class Open(NamedTuple):
     """Precedes a worker's first use of a segment."""
 
+    server: int
     segment: int
     dtype: str
     size: int
@@ -53,6 +54,8 @@ class Push(NamedTuple):
     priority: float
     op: Op
     weight: float
+    scale: float
+    """What to multiply the data by: the weight, unless a relay has already done that."""
     data: Buffer | None
 
 

@@ -1,34 +1,34 @@
 """A worker of a job with real servers. One background thread owns its sockets."""
 
+import os
+import subprocess
 import threading
 import time
 
-from kvserver.errors import KVStoreError, ProtocolError, ServerLost, WorkerLost
-from kvserver.limits import FAREWELL_S, PROBE_S
-from kvserver.transport.address import Address
+from kvserver.errors import KVStoreError, ServerLost, WorkerLost
+from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S
+from kvserver.processes import SERVE
+from kvserver.transport.address import LOOPBACK, Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.control import Dialer
-from kvserver.transport.data import DataPort
+from kvserver.transport.data import ClientPort
 from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
-from kvserver.wire.control import Control, JoinWorker, Probe, Start
+from kvserver.wire.control import Control, JoinWorker, Probe, Start, Summon
 from kvserver.wire.data import Batch
 from kvstore.engine.base import Engine, logger
-
-# A data connection may need to retransmit for a while on a crowded link without being dead.
-_DATA_PATIENCE_S_MIN = 30.0
 
 
 class RemoteEngine(Engine):
     def __init__(self, hello: JoinWorker, timeout_s: float, address: Address, token: str) -> None:
         """Return when the whole job has come together."""
-        super().__init__(hello, timeout_s)
+        sums_on_host = os.environ.get("KV_HOST_SUM", "").strip() != "0"
+        super().__init__(hello._replace(sums_on_host=sums_on_host), timeout_s)
         began_s = time.monotonic()
         self._coordinator = find(address, timeout_s).coordinator
-        self._routes: list[Address] = []
-        self._connected: set[int] = set()
+        self._token = token
         self._loop = Loop(self._act)
-        self._port = DataPort(self._loop, self._receive, self._refuse)
+        self._port = ClientPort(self._loop, self._receive, self._suspect)
         keys, heartbeat_s = CurveKeys.derive(token), hello.heartbeat_timeout_s
         self._control = Dialer(
             self._loop, self._coordinator, keys, heartbeat_s, self._receive_control, self._lose
@@ -91,43 +91,39 @@ class RemoteEngine(Engine):
         with self._lock:
             self.worker.receive(server, batch, time.monotonic())
 
-    def _refuse(self, server: int, error: ProtocolError) -> None:
-        self._fail(ProtocolError(f"server {server} sent a message that is not valid: {error}"))
+    def _suspect(self, error: KVStoreError) -> None:
+        with self._lock:
+            self.worker.suspect(error)
 
     def _receive_control(self, message: Control) -> None:
+        if isinstance(message, Summon):
+            self._start_relay()
+            return
         with self._lock:
             if isinstance(message, Probe):
                 self._answer_probe()
             else:
                 self.worker.receive_control(message)
         if isinstance(message, Start):
-            self._connect(message)
+            rank, patience_s = message.rank, self.hello.heartbeat_timeout_s
+            self._port.connect(rank, f"rank {rank}", message.routes, self._coordinator, patience_s)
 
-    def _connect(self, start: Start) -> None:
-        for server, route in enumerate(start.routes):
-            address = Address.parse(route.address)
-            try:
-                host = self._coordinator.host if address.is_wildcard else address.resolve().host
-            except OSError as error:
-                self._fail(ServerLost(f"rank {start.rank} cannot find server {server} at {address}: {error}"))
-                return
-            self._routes.append(Address(host, address.port))
-        routes = [(address, route.ticket) for address, route in zip(self._routes, start.routes, strict=True)]
-        patience_s = max(self.hello.heartbeat_timeout_s, _DATA_PATIENCE_S_MIN)
-        self._port.connect(start.rank, routes, patience_s, self._connection_changed)
-
-    def _connection_changed(self, server: int, up: bool) -> None:
-        if up:
-            self._connected.add(server)
-            return
-        text = f"rank {self.worker.rank} lost its connection to server {server} at {self._routes[server]}"
-        if server not in self._connected:
-            text = (
-                f"rank {self.worker.rank} cannot connect to server {server} at {self._routes[server]}. "
-                "Open that port (--data-port fixes it), or give the server's public address with --advertise."
+    def _start_relay(self) -> None:
+        """It is a process of its own, to keep its work off our GIL. As any server, it ends with the job."""
+        flags = ["--relay", "--quiet", f"--join={self._coordinator}", f"--bind={LOOPBACK}:0"]
+        flags += [f"--timeout={RELAY_START_S}", f"--heartbeat-timeout={self.hello.heartbeat_timeout_s}"]
+        try:
+            relay = subprocess.Popen(
+                [*SERVE, *flags],
+                env={**os.environ, "KV_TOKEN": self._token},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
             )
-        with self._lock:
-            self.worker.suspect(ServerLost(text))
+        except OSError as error:
+            self._suspect(ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays."))
+        else:
+            threading.Thread(target=relay.wait, name="kvstore-relay", daemon=True).start()
 
     def _lose(self, error: KVStoreError | None) -> None:
         with self._lock:
