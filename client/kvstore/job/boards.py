@@ -150,7 +150,7 @@ class _TorchStore:
         self._deadline.poll(attempt, lambda: f"rank 0 or its launcher to open {self.name}: {reason}")
 
     def _open(self, address: Address, hosts: bool) -> Any:
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         # With `multi_tenant` a later `init_process_group` shares the port, if it picks the same backend.
         return self._call(
