@@ -51,7 +51,8 @@ class _Flight:
     """One call to the store."""
 
     handle: Handle
-    slots: list[Slot]  # Emptied on landing.
+    slots: list[Slot]
+    outs: list[Tensor]
 
 
 class Slot:
@@ -226,9 +227,9 @@ class GradientExchange:
         guarded = [slot for slot in self.slots if lazy.watcher_of(slot.parameter) is slot]
         if not guarded:
             return
-        # A lone compilation may concern other code. But if it is this model's, every step would repeat it.
+        # A lone compilation may concern other code. If it is this model's, our guards make it recur.
         on_trial = any(slot.on_trial for slot in guarded)
-        repeated = self._round_of_last_compile == self._rounds - 1
+        repeated = self._round_of_last_compile not in (None, self._rounds)
         self._round_of_last_compile = self._rounds
         self.settle()
         if on_trial or repeated:
@@ -265,7 +266,7 @@ class GradientExchange:
             handle = self.kv.pushpull(
                 keys, values, outs, priority, op="mean", weight=self._weight, async_op=True
             )
-            flight = _Flight(handle, slots)
+            flight = _Flight(handle, slots, outs)
             for slot in slots:
                 slot.flight, slot.fate = flight, _Fate.MEAN
                 slot.adjust_guard()
@@ -299,9 +300,9 @@ class GradientExchange:
                     parameters, gradients = updates.setdefault(slot.update, ([], []))
                     parameters.append(slot.parameter)
                     gradients.append(mean)
-            # The handle's callback refers to the flight. Left alone, that cycle would hold the gradients.
+            # The store's thread may hold the handle a moment longer, which would pass for a kept gradient.
+            flight.outs.clear()
             flight.slots = []
-            del flight.handle
         try:
             for update, (parameters, gradients) in updates.items():
                 update(parameters, gradients)

@@ -142,6 +142,7 @@ def plain_class(guarded: object) -> type[Any]:
     return getattr(type(guarded), _PLAIN, type(guarded))
 
 
+@torch.compiler.disable  # Compiling this very callback would deadlock.
 def _before_compile(*_: object) -> None:
     # The tracer must see plain parameters, or it would compile our guard into the user's graph.
     if torch._C._current_graph_task_id() == -1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kvstore.training import aliases, lazy
-from kvstore.training.exchange import Slot, logger
+from kvstore.training.exchange import GradientExchange, Slot, logger
 from kvstore.training.parallel import DistributedDataParallel
 
 # Each of these updates a parameter from its own gradient and state alone. A subclass might not.
@@ -141,7 +142,7 @@ class DistributedOptimizer(Optimizer):
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._finish_updates()
+        _finish_updates(self._exchanges)
         self.optimizer.load_state_dict(state_dict)
 
     @torch.compiler.disable
@@ -195,7 +196,7 @@ class DistributedOptimizer(Optimizer):
                 "gradients were read before step(), as clipping by global norm and GradScaler do. "
                 "The exchange then overlaps the backward pass, but not the next forward pass."
             )
-        lazy.guard_state(inner, self._finish_updates)
+        lazy.guard_state(inner, functools.partial(_finish_updates, self._exchanges))
         for update, parameters in at_once:
             pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
             if pairs:
@@ -203,11 +204,12 @@ class DistributedOptimizer(Optimizer):
         for exchange in self._exchanges:
             exchange.land()
 
-    def _finish_updates(self) -> None:
-        for exchange in self._exchanges:
-            exchange.land([slot for slot in exchange.slots if slot.update is not None])
-
     def _say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             logger.warning(message)
+
+
+def _finish_updates(exchanges: list[GradientExchange]) -> None:
+    for exchange in exchanges:
+        exchange.land([slot for slot in exchange.slots if slot.update is not None])
