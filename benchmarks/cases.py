@@ -22,7 +22,8 @@ class Case:
     quick: bool = False
 
 
-EXCHANGE = Scenario("exchange", dedicated=4, buckets_mb=(5, 25))
+# Gloo reaches a ring's limit with buckets of 5 and 25 MB alike. DDP differs by 3% from 1 to 25.
+EXCHANGE = Scenario("exchange", dedicated=4, buckets_mb=(25,))
 TRAINING = Scenario("training", dedicated=4, buckets_mb=(1,))
 HEADLINE = replace(TRAINING, warmup=2, buckets_mb=(1, 5, 25))
 # Where a step takes ten seconds or more, steps differ by far less than contenders do.
@@ -172,10 +173,9 @@ CASES = (
     Case(
         "two-by-two",
         "exchange only, 2 hosts of 2 workers, colocated servers",
-        {"": replace(colocated(EXCHANGE), hosts=2, workers_per_host=2, buckets_mb=(25,))},
+        {"": replace(colocated(EXCHANGE), hosts=2, workers_per_host=2)},
         ("kvstore", "gloo"),
         (t.models_sent().at_most(1.1), t.speedup("gloo")),
-        quick=True,
     ),
     Case(
         "urgent",
@@ -183,7 +183,6 @@ CASES = (
         {"behind 100 MB": URGENT, "many senders": replace(URGENT, model="1x3000000", hosts=8, dedicated=1)},
         US,
         (t.urgent_share("behind 100 MB").at_most(0.1), t.urgent_share("many senders").at_most(0.1)),
-        quick=True,
     ),
     Case(
         "tensor-size",

@@ -65,9 +65,10 @@ def tensor_size(axes: Axes, records: Sequence[Record]) -> None:
 def ablations(axes: Axes, records: Sequence[Record]) -> None:
     records = sorted(records, key=lambda record: record.median_s)
     names = [record.contender for record in records]
-    bars = axes.barh(names, [record.median_s for record in records], color=list(map(_colour, names)))
+    axes.barh(names, [record.median_s for record in records], color=list(map(_colour, names)))
     axes.hlines(names, [min(r.step_s) for r in records], [max(r.step_s) for r in records], color="black")
-    axes.bar_label(bars, fmt="%.2f", label_type="center")
+    for row, record in enumerate(records):
+        axes.text(0, row, f"  {record.median_s:.2f}", verticalalignment="center")
     axes.axvline(records[0].limit_s[0], color="black", linestyle="--")
     title = "ResNet-50 shapes, 500 Mbit, 4 dedicated servers\n1.7 s of emulated compute; dashed: the limit"
     axes.set(title=title, xlabel=STEP)

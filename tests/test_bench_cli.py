@@ -63,6 +63,14 @@ def test_in_a_running_job_rank_0_alone_prints_the_table():
     assert other[:2] == (0, "")
 
 
+def test_under_a_launcher_it_is_a_worker_of_that_job():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node=3", "-m", "kvstore", "bench", "--sizes", "1K", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["workers"] == 3
+
+
 def test_workers_with_different_options_are_all_told():
     for status, _, errors in run_workers(["--sizes", "1K"], ["--sizes", "2K"]):
         assert status == 1

@@ -16,7 +16,6 @@ examples:
 
 import argparse
 import json
-import os
 import re
 import sys
 from dataclasses import asdict
@@ -28,6 +27,7 @@ from kvserver.limits import SERVERS_MAX, WORKERS_MAX
 from kvstore.cli.measure import Measurement, measure
 from kvstore.cli.shapes import MODELS, Shape, parameter_shapes
 from kvstore.factory import create
+from kvstore.job.launchers import find_launch, variable
 
 DEFAULT_SIZES = ("1K", "16K", "256K", "4M", "64M")
 DEFAULT_WORKERS, DEFAULT_SERVERS = 2, 1
@@ -94,7 +94,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.workers or args.servers:
         if args.address is not None:
             parser.error("--address joins a running job, so it cannot go with --workers or --servers")
-    elif args.address is not None or os.environ.get("KV_ADDRESS"):
+    elif args.address is not None or variable("KV_ADDRESS") or find_launch():
         _work(args)
         return 0
     what = ["--model", args.model] if args.model else ["--sizes", *map(str, args.sizes)]
