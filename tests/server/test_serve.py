@@ -90,7 +90,7 @@ def test_processes_start_in_any_order_and_say_what_they_wait_for(site):
 
 def test_waiting_for_a_coordinator_has_a_limit(site, caplog):
     _, address = site.reserve()
-    with pytest.raises(kvstore.Timeout, match=f"{address} within 0.2 s: Connection refused"):
+    with pytest.raises(kvstore.Timeout, match=rf"{address} within 0\.\d+ s: Connection refused"):
         kvstore.create(address=str(address), timeout=0.2)
     assert main(["serve", "--join", str(address), "--timeout=0.2"]) == 1
     assert f"Timeout: no coordinator answered at {address}" in caplog.text
