@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ def parameter_has_alias(parameter: Tensor) -> bool:
 
     The caller keeps the parameter's gradient accumulator alive: that and Python are the two rightful holders.
     """
-    return tensors_sharing(parameter) > 1 or parameter._use_count() > 2
+    return tensors_sharing(parameter) > 1 or _holders(parameter) > 2
 
 
 def backward_still_needs(gradient: Tensor, incoming: Tensor) -> bool:
@@ -36,7 +37,7 @@ def backward_still_needs(gradient: Tensor, incoming: Tensor) -> bool:
     base = incoming._base
     if base is None:
         return tensors_sharing(gradient) > 2
-    return tensors_sharing(gradient) > 3 or base._use_count() > 2
+    return tensors_sharing(gradient) > 3 or _holders(base) > 2
 
 
 def gradient_is_kept(gradient: Tensor) -> bool:
@@ -47,6 +48,11 @@ def gradient_is_kept(gradient: Tensor) -> bool:
 def state_is_kept(state: Mapping[Tensor, object], parameter: Tensor) -> bool:
     """Whether the script holds on to an optimizer's `state[parameter]`, as a kept `state_dict()` does."""
     return parameter in state and sys.getrefcount(state[parameter]) > 2  # The mapping's, and the argument.
+
+
+def _holders(tensor: Any) -> int:
+    """References to the tensor from C++. All those from Python count as one."""
+    return int(tensor._use_count())
 
 
 def _count_references_to_a_lone_gradient() -> int:

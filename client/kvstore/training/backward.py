@@ -107,14 +107,14 @@ class BackwardHooks:
         # Hooks on the accumulator run after the user's hooks on the tensor, which so see the local gradient.
         self._hooks[slot] = accumulator, accumulator.register_hook(functools.partial(self._on_gradient, slot))
 
-    @torch.compiler.disable
+    @lazy.uncompiled
     def _on_output_gradient(self, _: Any) -> None:
         # False under `torch.autograd.grad`, which leaves `.grad` alone.
         if torch.autograd._is_checkpoint_valid():
             with self._lock:
                 self._open_round(self._current_pass()[0])
 
-    @torch.compiler.disable
+    @lazy.uncompiled
     def _on_gradient(self, slot: Slot, _: Any, incoming: tuple[Tensor | None]) -> None:
         if incoming[0] is None:
             return
@@ -125,7 +125,7 @@ class BackwardHooks:
                 logger.warning("%r is read outside Python, so backward() waits for its gradient", slot.name)
             if slot in this.unread:
                 raise RuntimeError(
-                    f"parameter {slot.name!r} got a gradient from values older than the last optimizer step. Either "
+                    f"parameter {slot.name!r} got a gradient from values older than the last step. Either "
                     "the forward pass ran before that step, or it read the parameter outside Python; for the "
                     "latter, call model.synchronize() ahead of it."
                 )
@@ -144,8 +144,9 @@ class BackwardHooks:
             return  # Frozen since the forward pass, or taken by the user's own hook.
         if not self._exchange.is_due(slot):
             raise RuntimeError(
-                f"parameter {slot.name!r} got more gradient after it was sent, because reentrant checkpointing "
-                "of it began in mid-run. Pass use_reentrant=False to checkpoint(), or use it from the first step."
+                f"parameter {slot.name!r} got more gradient after it was sent, because reentrant "
+                "checkpointing of it began in mid-run. Pass use_reentrant=False to checkpoint(), or use it "
+                "from the first step."
             )
         must_wait = slot.reads_are_seen is False
         if gradient.is_sparse or incoming.is_sparse:
@@ -203,7 +204,7 @@ class BackwardHooks:
     def _call_at_end_of_task(self) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(self._on_task_end)
 
-    @torch.compiler.disable
+    @lazy.uncompiled
     def _on_task_end(self) -> None:
         with self._lock:
             this = self._pass
@@ -223,7 +224,7 @@ class BackwardHooks:
                 if not self.overlap or this.awaited:
                     self._exchange.land(this.awaited if self.overlap else self._exchange.slots)
 
-    @torch.compiler.disable
+    @lazy.uncompiled
     def _relay(self, _: Any) -> None:
         with self._lock:
             if (this := self._pass) is not None and this.relays:
@@ -233,13 +234,12 @@ class BackwardHooks:
                 self._call_at_end_of_task()
 
     def _abandon_failed_pass(self) -> None:
-        failed, self._pass = self._pass, None
-        if failed is not None and failed.sends:
-            self._pass = failed
+        if self._pass is not None and self._pass.sends:
             raise RuntimeError(
-                "an earlier backward pass failed while its gradients were being sent, so this worker is out of "
-                "step with the others. Restart the job from a checkpoint."
+                "an earlier backward pass failed while its gradients were being sent, so this worker is "
+                "out of step with the others. Restart the job from a checkpoint."
             )
+        self._pass = None
 
 
 def _inside_custom_function() -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.distributed import GradBucket
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.futures import Future
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -42,7 +42,7 @@ def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
 
         ddp.register_comm_hook(kv, kvstore.ddp_comm_hook)
 
-    DDP still waits for every bucket at the end of the backward pass, so nothing overlaps the next forward pass.
+    DDP still waits for every bucket when the backward pass ends, so nothing overlaps the next forward pass.
     """
     kv = default_store() if kv is None else kv
     gradients = bucket.buffer()

@@ -2,7 +2,7 @@
 
 A round is `begin()`, `send()` for gradients as they appear, and `finish()`. A gradient leaves `.grad` when it
 is sent, because a later backward pass would add to it unseen. It *lands* when somebody needs it or finds that
-it has arrived: its deferred update runs, and the mean goes back into `.grad` unless that was cleared meanwhile.
+it has arrived: its deferred update runs, and the mean goes back into `.grad` unless that has been cleared.
 
 Parameters are matched by name, so workers may produce their gradients in any order.
 """
@@ -194,7 +194,7 @@ class GradientExchange:
             self.kv.push(keys, [None] * len(keys), op="mean", weight=weight)
         return bool(keys)
 
-    @torch.compiler.disable
+    @lazy.uncompiled
     def land(self, slots: Collection[Slot] = ()) -> None:
         """Wait until `slots` have landed. Whatever else has arrived lands with them."""
         with self._lock:

@@ -14,12 +14,14 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
-import torch._dynamo
 from torch import Tensor, nn
+from torch._dynamo.callback import callback_handler
 from torch.optim import Optimizer
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _WATCHER = "_kvstore_watcher"
 _PLAIN = "_kvstore_plain_class"
@@ -85,12 +87,16 @@ class Owner(Protocol):
 _owners: weakref.WeakSet[Owner] = weakref.WeakSet()
 
 
+def uncompiled(function: _Function) -> _Function:
+    """Keep `torch.compile` out of a function that the user's compiled code may call."""
+    return cast(_Function, torch.compiler.disable(function))
+
+
 def enlist(owner: Owner) -> None:
     """Call before guarding. Cheap, and to be repeated: `torch.compiler.reset()` forgets our callback."""
     _owners.add(owner)
-    handler = torch._dynamo.callback_handler
-    if _before_compile not in handler.start_callbacks:
-        handler.register_start_callback(_before_compile)
+    if _before_compile not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(_before_compile)
 
 
 def can_guard(parameter: Tensor) -> bool:
@@ -138,11 +144,11 @@ def guard_state(optimizer: Optimizer, before_read: Callable[[], None]) -> None:
     optimizer.__class__ = _guarded_optimizer_class(plain_class(optimizer))
 
 
-def plain_class(guarded: object) -> type[Any]:
+def plain_class(guarded: object) -> Any:
     return getattr(type(guarded), _PLAIN, type(guarded))
 
 
-@torch.compiler.disable  # Compiling this very callback would deadlock.
+@uncompiled  # Compiling this very callback would deadlock.
 def _before_compile(*_: object) -> None:
     # The tracer must see plain parameters, or it would compile our guard into the user's graph.
     if torch._C._current_graph_task_id() == -1:
@@ -226,7 +232,7 @@ def _guarded_parameter_class(plain: type, guard: Guard) -> Any:
         "__reduce_ex__": _as_plain_parameter("__reduce_ex__"),
     }
     if guard is Guard.VALUE_AND_GRADIENT:
-        namespace["__torch_function__"] = classmethod(torch.compiler.disable(_torch_function))
+        namespace["__torch_function__"] = classmethod(uncompiled(_torch_function))
     return _subclass(plain, namespace)
 
 

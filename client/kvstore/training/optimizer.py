@@ -65,9 +65,9 @@ class DistributedOptimizer(Optimizer):
 
         optimizer = kvstore.DistributedOptimizer(optimizer, model)
 
-    `step()` records the hyperparameters and returns. Whatever reads a parameter, a gradient or the optimizer's
-    state first waits for the update that it depends on, so the numbers are those of DDP. Both optimizers share
-    their `param_groups` and `state`, and a scheduler may be built on either.
+    `step()` records the hyperparameters and returns. Whatever reads a parameter, a gradient or optimizer
+    state first waits for the update that it depends on, so the numbers are those of DDP. Both optimizers
+    share their `param_groups` and `state`, and a scheduler may be built on either.
     """
 
     def __init__(self, optimizer: Optimizer, model: nn.Module) -> None:
@@ -145,7 +145,7 @@ class DistributedOptimizer(Optimizer):
         _finish_updates(self._exchanges)
         self.optimizer.load_state_dict(state_dict)
 
-    @torch.compiler.disable
+    @lazy.uncompiled
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """Update the parameters with the present hyperparameters, without waiting for gradients in flight."""
         inner = self.optimizer
@@ -182,7 +182,7 @@ class DistributedOptimizer(Optimizer):
                         at_once[-1][1].append(parameter)
                     elif aliases.parameter_has_alias(parameter) or aliases.state_is_kept(state, parameter):
                         self._say_once(
-                            "a kept state_dict() or view shares memory with parameters or their optimizer state, "
+                            "a kept state_dict() or view aliases parameters or optimizer state, "
                             "so step() waits for their gradients. Delete it, or keep a deepcopy."
                         )
                         at_once[-1][1].append(parameter)

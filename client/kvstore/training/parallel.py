@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from kvstore.factory import default_store
+from kvstore.training import lazy
 from kvstore.training.synchronizer import Synchronizer
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ class DistributedDataParallel(nn.Module):
         self._after_forward(output)
         return output
 
-    @torch.compiler.disable
+    @lazy.uncompiled
     def _before_forward(self, args: Any, kwargs: Any) -> Any:
         if self.device_ids:
             device = torch.device(self.device_ids[0])
@@ -106,7 +107,7 @@ class DistributedDataParallel(nn.Module):
         self._synchronizer.before_forward()
         return args, kwargs
 
-    @torch.compiler.disable
+    @lazy.uncompiled
     def _after_forward(self, output: Any) -> None:
         self._synchronizer.hooks.after_forward(output)
 
@@ -137,9 +138,9 @@ class DistributedDataParallel(nn.Module):
     ) -> contextlib.AbstractContextManager[None]:
         """A context for a loop in which workers have different numbers of batches.
 
-        A worker that has finished counts as zeros, or with `divide_by_initial_world_size=False` does not count.
-        All leave with the model of the worker that finished last. With `throw_on_early_termination`, all raise
-        a `RuntimeError` instead, as soon as one has finished.
+        A worker that has finished counts as zeros, or with `divide_by_initial_world_size=False` not at all.
+        All leave with the model of the worker that finished last. With `throw_on_early_termination`, all
+        raise a `RuntimeError` instead, as soon as one has finished.
         """
         if not enable:
             return contextlib.nullcontext()
@@ -153,15 +154,14 @@ class DistributedDataParallel(nn.Module):
         self._synchronizer.settle()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {
-            key: value for key, value in super().__getstate__().items() if key not in ("kv", "_synchronizer")
-        }
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        del state["kv"], state["_synchronizer"]
         return {**state, "name": f"{self.name} copy", "sync_buffers": self._synchronizer.sync_buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy says nothing until it is trained, so one rank alone may keep a moving average in it.
         kv, sync_buffers = state.pop("kv", None), state.pop("sync_buffers")
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._attach(kv, sync_buffers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:

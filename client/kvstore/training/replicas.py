@@ -103,7 +103,7 @@ class Buffers:
         )
 
     def receive(self) -> None:
-        """Finish the last copy. A buffer that the script has changed since, by loading it, say, is left alone."""
+        """Finish the last copy. A buffer that the script has changed or loaded since is left alone."""
         if self._awaiting and self._handle is not None:
             self._handle.wait()
             # Through `.data`, as an older graph may have saved the buffer and would refuse a new version.

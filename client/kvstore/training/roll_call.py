@@ -39,7 +39,7 @@ class RollCall:
         if disputed.size:
             first = disputed[0]
             raise Mismatch(
-                f"parameter {self._names[first]!r} requires a gradient on {counts[first]} of {workers} workers. "
-                "Freeze and unfreeze parameters at the same step on every rank."
+                f"parameter {self._names[first]!r} requires a gradient on {counts[first]} of {workers} "
+                "workers. Freeze and unfreeze parameters at the same step on every rank."
             )
         return [int(position) for position in np.flatnonzero(counts)]

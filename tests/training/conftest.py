@@ -1,0 +1,84 @@
+"""A test that takes `kv` runs on both workers of one long-lived job, which also has a Gloo process group.
+
+Most tests take less time than a job takes to start, so the job is replaced only after a failure.
+"""
+
+import contextlib
+import datetime
+import functools
+import multiprocessing.connection
+import tempfile
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+
+import kvstore.training  # Before the fork, so that a new job need not load it again.
+from tests.jobs import FORK, Job
+
+WORKERS = 2
+WAIT_S = 60
+TEST_S = 200
+
+
+def _serve(pipe, rendezvous):
+    kv = kvstore.create(timeout=WAIT_S)
+    timeout = datetime.timedelta(seconds=WAIT_S)
+    torch.distributed.init_process_group("gloo", rendezvous.as_uri(), timeout, WORKERS, kv.rank)
+    while True:
+        test, arguments = pipe.recv()
+        try:
+            test(kv=kv, **arguments)
+        except BaseException:
+            pipe.send(f"on rank {kv.rank}:\n{traceback.format_exc()}")
+        else:
+            pipe.send(None)
+
+
+class SharedJob(contextlib.ExitStack):
+    def __init__(self):
+        super().__init__()
+        self._pipes = []
+
+    def run(self, test, arguments):
+        try:
+            if not self._pipes:
+                self._start()
+            for pipe in self._pipes:
+                pipe.send((test, arguments))
+            running = set(self._pipes)
+            while running:
+                ready = multiprocessing.connection.wait(running, TEST_S)
+                assert ready, "a worker hangs"
+                for pipe in ready:
+                    running.remove(pipe)
+                    if failure := pipe.recv():
+                        pytest.fail(failure, pytrace=False)
+        except BaseException:
+            self._pipes = []
+            self.close()
+            raise
+
+    def _start(self):
+        rendezvous = Path(self.enter_context(tempfile.TemporaryDirectory())) / "gloo"
+        job = self.enter_context(Job(WORKERS, servers=2))
+        for rank in range(WORKERS):
+            ours, theirs = FORK.Pipe()
+            job.spawn(functools.partial(_serve, theirs, rendezvous), rank, GLOO_SOCKET_IFNAME="lo")
+            theirs.close()
+            self._pipes.append(self.enter_context(ours))
+
+
+@pytest.fixture(scope="package")
+def kv():
+    with SharedJob() as job:
+        yield job
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not isinstance(job := pyfuncitem.funcargs.get("kv"), SharedJob):
+        return None
+    job.run(pyfuncitem.function, pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {})
+    return True

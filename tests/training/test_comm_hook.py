@@ -1,0 +1,34 @@
+"""torch's own DDP, with its buckets sent through the store."""
+
+import pytest
+import torch
+from torch import nn
+
+import kvstore
+from tests.training.harness import Spy, agrees_with_ddp, mlp, sgd
+
+
+@pytest.mark.parametrize("options", [{}, {"bucket_cap_mb": 0.001, "gradient_as_bucket_view": True}])
+def test_two_models_with_the_hook_agree_with_gloo(kv, options):
+    spy = Spy(kv.scope(f"hook {options}"))
+
+    def script(run):
+        models = [
+            nn.parallel.DistributedDataParallel(net, **options) for net in (mlp(), mlp(), nn.Linear(8, 8))
+        ]
+        for model in models if run.ours else []:
+            model.register_comm_hook(spy, kvstore.ddp_comm_hook)
+        together = nn.Sequential(*models)
+        return run.train(together, sgd(together.parameters()), steps=4)
+
+    agrees_with_ddp(kv, script)
+    assert len(spy.calls) >= 3 * 4
+
+
+def test_an_error_of_the_store_reaches_backward(kv):
+    scope = kv.scope("hook error")
+    model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8))
+    model.register_comm_hook(scope, kvstore.ddp_comm_hook)
+    scope.scope("ddp_comm_hook").init("bucket 0 of 72", torch.zeros(3))
+    with pytest.raises((RuntimeError, kvstore.Mismatch), match="bucket 0 of 72"):
+        model(torch.ones(8)).sum().backward()

@@ -1,0 +1,42 @@
+"""The examples, started as their docstrings say."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL_MODEL = ["--width", "32", "--layers", "1", "--context", "16", "--warm-up", "5"]
+
+
+def launched(script, *arguments):
+    launch = [sys.executable, "-m", "kvserver", "launch", "--workers", "2", "--servers", "2", "--"]
+    command = [*launch, sys.executable, EXAMPLES / script, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+
+
+def figures(job, label):
+    assert job.returncode == 0, job.stderr
+    return [float(figure) for figure in re.findall(rf"{label} +([\d.]+)", job.stdout)]
+
+
+@pytest.mark.parametrize("script", ["digits.py", "digits_push_pull.py"])
+def test_the_digits_are_learnt(script):
+    accuracies = figures(launched(script), "held-out accuracy")
+    assert len(accuracies) == 15
+    assert accuracies[-1] >= 97
+
+
+def test_the_language_model_learns_from_the_default_text():
+    job = launched("language_model.py", *SMALL_MODEL, "--steps", "60", "--log-every", "5")
+    losses = figures(job, "held-out loss")
+    assert losses[-1] < 3.5 < losses[0]
+
+
+def test_the_language_model_names_a_file_that_it_cannot_read(tmp_path):
+    command = [sys.executable, EXAMPLES / "language_model.py", "--text", tmp_path / "absent.txt"]
+    script = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+    assert script.returncode == 1
+    assert script.stderr.strip() == f"cannot read {tmp_path / 'absent.txt'}: No such file or directory"
