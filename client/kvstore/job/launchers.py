@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from kvserver.errors import Mismatch
 from kvserver.limits import WORKERS_MAX
 
-# Slurm numbers its batch, extern and interactive steps from here up. Each runs a single process.
-_SLURM_PSEUDO_STEP_MIN = 0xFFFFFFF0
+# Slurm numbers its batch, extern and interactive steps above this. Each runs a single process.
+_SLURM_NORMAL_STEP_MAX = 0xFFFFFFF0
 
 
 class Launch(NamedTuple):
@@ -96,7 +96,7 @@ def _mpich() -> Launch | None:
 def _slurm() -> Launch | None:
     # SLURM_PROCID and SLURM_NTASKS also exist in a batch script, which is one process.
     launch = _read("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-    if launch is None or (step := number("SLURM_STEP_ID") or 0) >= _SLURM_PSEUDO_STEP_MIN:
+    if launch is None or (step := number("SLURM_STEP_ID") or 0) > _SLURM_NORMAL_STEP_MAX:
         return None
     job = variable("SLURM_JOB_ID")
     return launch._replace(one_host=number("SLURM_STEP_NUM_NODES") == 1, job=job and f"slurm-{job}.{step}")
