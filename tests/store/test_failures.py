@@ -191,7 +191,9 @@ def test_a_long_wait_logs_whom_it_needs_and_then_times_out(monkeypatch, wait):
         try:
             WAITS[wait](kv)
         finally:
-            over.set()
+            # Only once rank 2 has heard of the timeout is rank 1 sure to come too late.
+            if kv.rank == 2:
+                over.set()
             if kv.rank == 0:
                 assert re.search(r"wait for .*needs rank 1,.* has lasted 0.7 s", lines[0]), lines
 
@@ -202,10 +204,10 @@ def test_a_long_wait_logs_whom_it_needs_and_then_times_out(monkeypatch, wait):
     with Job(3) as job:
         patient = [job.spawn(lambda: join(PATIENCE_S), rank) for rank in (1, 2)]
         eventually(lambda: len(job.status()["workers"]) == 2, "two workers join")
-        workers = [job.spawn(lambda: join(2), 0), *patient]
+        workers = [job.spawn(lambda: join(3), 0), *patient]
         what = {"round": "'w'", "barrier": "barrier"}[wait]
         raised(
-            [worker.outcome() for worker in workers], Timeout, f"{what}.*needs rank 1, timed out after 2 s"
+            [worker.outcome() for worker in workers], Timeout, f"{what}.*needs rank 1, timed out after 3 s"
         )
 
 
