@@ -1,5 +1,6 @@
 """`create`, and the life of a process's connection to its job."""
 
+import atexit
 import logging
 import multiprocessing.util
 import sys
@@ -39,7 +40,8 @@ class _Connection:
         self._stores = 0
         self._at_exit = None
         if isinstance(engine, RemoteEngine):
-            # Unlike `atexit`, this also runs when a `multiprocessing` child ends.
+            atexit.register(self._exit)
+            # A `multiprocessing` child runs only these when it ends.
             self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
 
     @property
@@ -55,6 +57,7 @@ class _Connection:
         if not self._stores:
             if self._at_exit is not None:
                 self._at_exit.cancel()
+                atexit.unregister(self._exit)
             self.engine.close()
 
     def _exit(self) -> None:
@@ -109,9 +112,10 @@ def create(
             address is None
             and rank is None
             and _own
-            and _own.usable
+            and not _own.engine.closed
             and isinstance(_own.engine, RemoteEngine)
         ):
+            _own.engine.check()
             if deterministic and not _own.engine.hello.deterministic:
                 raise Mismatch("this process has already joined its job, without deterministic=True")
             return _own.store(kind)

@@ -7,6 +7,9 @@ from collections.abc import Callable
 
 import zmq
 
+# Loaded now, its exit handler runs after ours, which may still have values to send without a copy.
+import zmq.utils.garbage
+
 from kvserver.errors import KVStoreError, ProtocolError, ServerLost
 from kvserver.limits import MESSAGE_BYTES_MAX
 from kvserver.transport import shared_memory

@@ -169,8 +169,7 @@ def _life(worker, script):
     try:
         yield worker.joining
         result = yield from script(worker)
-        for call in list(worker.calls):
-            yield call
+        yield from list(worker.calls)
         worker.leave()
     except KVStoreError as error:
         worker.fail(error)

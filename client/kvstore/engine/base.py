@@ -30,6 +30,8 @@ class Engine(ABC):
         self.closed = False
         self._reported = False
         self._pid = os.getpid()
+        self._thread: threading.Thread | None = None
+        """The background thread, if there is one."""
         self._lock = threading.Condition(threading.Lock())
         self._users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._waits: dict[threading.Thread, tuple[Call, bool]] = {}
@@ -191,6 +193,10 @@ class Engine(ABC):
             return _reached(call, settled) or self.worker.error is not None or self.worker.dismissed
 
         thread, log_s = threading.current_thread(), WAIT_LOG_S
+        if thread is self._thread:
+            raise KVStoreError(
+                f"a handle's callback runs on the store's own thread, and cannot wait for {call}"
+            )
         with self._lock:
             self._users.add(thread)
             self._waits[thread] = (call, settled)
@@ -235,7 +241,7 @@ class Engine(ABC):
             for thread in self._users
             if thread not in waits and not isinstance(thread, threading._DummyThread) and thread.is_alive()
         ]
-        self.worker.report(waits.values(), bool(waits) and set(others) <= {threading.current_thread()})
+        self.worker.report(waits.values(), bool(waits) and set(others) <= {self._thread})
 
     def _expire_callbacks(self) -> None:
         for call, (deadline_s, _) in self._callbacks.items():

@@ -48,6 +48,7 @@ class RemoteEngine(Engine):
         self._loop.wake()
 
     def _disconnect(self) -> None:
+        assert self._thread is not None
         # A worker that leaves in good order must be heard, or the others would take it for dead.
         self._thread.join(FAREWELL_S if self.worker.error else self.hello.heartbeat_timeout_s)
         self._lose(None)
