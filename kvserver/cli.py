@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import signal
+import sys
 from collections.abc import Callable, Sequence
 
 from kvserver import __version__
@@ -64,9 +65,13 @@ def _serve(args: argparse.Namespace) -> int:
         token=read_token(args.token_file),
         timeout_s=args.timeout,
         heartbeat_timeout_s=args.heartbeat_timeout,
+        updater=args.updater,
         relay=args.relay,
         parent=args.parent,
     )
+    if args.updater:
+        # As under `python -m`, modules in the working directory can be named.
+        sys.path.append(os.getcwd())
     server = Server(settings)
     try:
         server.run(lambda address: print(f"{READY_PREFIX}{address}", flush=True))
@@ -145,6 +150,13 @@ def _parser() -> argparse.ArgumentParser:
         default=HEARTBEAT_TIMEOUT_S,
         metavar="S",
         help="how long a silent coordinator counts as alive (default: %(default)g)",
+    )
+    add(
+        "--updater",
+        default="",
+        metavar="MODULE:FUNCTION",
+        help="update keys outside any scope by function(key, gradient, weight), which changes weight in "
+        "place; give it to every server",
     )
     # For servers that we start ourselves: the workers report why a job failed, and a parent may die.
     add("--quiet", action="store_true", help=argparse.SUPPRESS)

@@ -14,6 +14,8 @@ ERROR_CHARS_MAX = 4000
 
 # A key is only ever cut at multiples of this many values. A key of one chunk is "small".
 CHUNK_VALUES = 4096
+# A table is cut at whole rows, about this many values apart. Seeded values depend on it: never change it.
+TABLE_BLOCK_VALUES = 16 * CHUNK_VALUES
 # Small keys lie side by side in pages, so that neighbours travel and are booked as one run.
 PAGE_VALUES = 256 * CHUNK_VALUES
 RUN_BYTES_MAX = 64 * KIB

@@ -21,6 +21,7 @@ from kvserver.transport.control import Dialer, Listener
 from kvserver.transport.data import ClientPort, ServerPort
 from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
+from kvserver.updates import TorchUpdates, load_updater
 from kvserver.wire.control import Control, Fail, JoinServer, Start, Stop
 from kvserver.wire.data import Batch
 
@@ -40,6 +41,7 @@ class Settings:
     token: str = field(default="", repr=False)
     timeout_s: float = TIMEOUT_S
     heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
+    updater: str = ""
     relay: bool = False
     """Sum the pushes of this host's workers, in place of holding a shard."""
     parent: int | None = None
@@ -64,7 +66,11 @@ class Server:
         """Bind every port. A joining server first waits for its coordinator to appear."""
         self._settings = settings
         self._loop = Loop(self._act)
-        self._shard = Relay() if settings.relay else Shard()
+        # Slices are too small to share among threads, and the cores may be a worker's.
+        updates = TorchUpdates(threads=1)
+        if settings.updater:
+            updates.updaters[()] = load_updater(settings.updater)
+        self._shard = (Relay if settings.relay else Shard)(updates)
         self._upstream: ClientPort | None = None
         self._coordination: _Coordination | None = None
         self._error: KVStoreError | None = None
@@ -100,6 +106,7 @@ class Server:
             settings.join is None,
             self._port.mailbox,
             settings.relay,
+            settings.updater,
         )
         self._control.send(hello)
 

@@ -8,6 +8,7 @@ from kvserver.errors import Mismatch
 from kvserver.limits import KEY_BYTES_MAX
 from kvserver.wire.control import Name
 from kvserver.wire.data import Op
+from kvserver.wire.dtypes import DTYPE_NAMES
 
 # A weight travels as a float, which beyond this no longer holds every whole number.
 _WEIGHT_MAX = 2**53
@@ -86,11 +87,24 @@ def checked_op(op: Any, *allowed: Op) -> Op:
     raise Mismatch(f"op must be one of {', '.join(repr(one.name.lower()) for one in allowed)}, not {op!r}")
 
 
-def checked_weight(weight: Any) -> float:
+def checked_dtype(dtype: Any) -> str:
+    name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    if name not in DTYPE_NAMES:
+        raise Mismatch(f"dtype {name} is not supported. Use one of {', '.join(DTYPE_NAMES)}.")
+    return name
+
+
+def checked_weight(weight: Any, what: str = "weight") -> float:
     number = _number(weight)
     if not 0 <= number <= _WEIGHT_MAX:
-        raise Mismatch(f"weight must be a number from 0 to 2**53, not {weight!r:.80}")
+        raise Mismatch(f"{what} must be a number from 0 to 2**53, not {weight!r:.80}")
     return number
+
+
+def checked_count(what: str, count: Any) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**63:
+        raise Mismatch(f"{what} must be a whole number, 0 or more, not {count!r}")
+    return int(count)
 
 
 def checked_seconds(what: str, seconds: Any) -> float:

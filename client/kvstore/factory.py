@@ -10,7 +10,7 @@ from kvserver.errors import KVStoreError, Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
 from kvserver.transport.address import host_id, process_label
 from kvserver.wire.control import JoinWorker
-from kvstore.arguments import checked_seconds
+from kvstore.arguments import checked_count, checked_seconds
 from kvstore.engine.base import Engine
 from kvstore.engine.local import LocalEngine
 from kvstore.engine.remote import RemoteEngine
@@ -24,6 +24,7 @@ _TYPES = {
     "local": "local",
     "device": "device",
     "dist_sync": "dist_sync",
+    "dist_async": "dist_async",
     "dist": "dist_sync",
     "dist_device_sync": "dist_sync",
     "dist_sync_device": "dist_sync",
@@ -82,6 +83,7 @@ def create(
     address: str | None = None,
     rank: int | None = None,
     deterministic: bool = False,
+    max_staleness: int | None = None,
     timeout: float = TIMEOUT_S,
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S,
 ) -> KVStore:
@@ -93,6 +95,7 @@ def create(
     Args:
         rank: Default: `KV_RANK`, then the launcher's, then one that is assigned.
         deterministic: Add in order of rank, so that runs repeat bit for bit. Costs the servers memory.
+        max_staleness: For "dist_async": hold back a worker more than this many pushes ahead of the slowest.
         timeout: The limit in seconds on this call as a whole, and on every later wait.
         heartbeat_timeout: How many seconds a silent peer counts as alive.
     """
@@ -102,8 +105,15 @@ def create(
         raise Mismatch(f"unknown store type {type!r}. The known ones are {', '.join(_TYPES)}.")
     timeout_s = checked_seconds("timeout", timeout)
     heartbeat_s = max(checked_seconds("heartbeat_timeout", heartbeat_timeout), 2 * TICK_S)
+    asynchronous = kind == "dist_async"
+    if max_staleness is not None and not asynchronous:
+        raise Mismatch(f"max_staleness is for dist_async, and this is {kind}")
+    if deterministic and asynchronous:
+        raise Mismatch("dist_async cannot be deterministic: it applies pushes in order of arrival")
+    staleness = None if max_staleness is None else checked_count("max_staleness", max_staleness)
     hello = JoinWorker(None, host_id(), process_label(), heartbeat_s, bool(deterministic), None)
-    if kind != "dist_sync":
+    hello = hello._replace(asynchronous=asynchronous, max_staleness=staleness)
+    if kind in ("local", "device"):
         return _Connection(LocalEngine(hello, timeout_s)).store(kind)
 
     with _lock:
@@ -116,8 +126,11 @@ def create(
             and isinstance(_own.engine, RemoteEngine)
         ):
             _own.engine.check()
-            if deterministic and not _own.engine.hello.deterministic:
+            joined = _own.engine.hello
+            if deterministic and not joined.deterministic:
                 raise Mismatch("this process has already joined its job, without deterministic=True")
+            if asynchronous != joined.asynchronous or staleness not in (None, joined.max_staleness):
+                raise Mismatch("this process has already joined its job, with another type or max_staleness")
             return _own.store(kind)
     engine: Engine
     deadline = Deadline(timeout_s)
@@ -138,5 +151,5 @@ def default_store() -> KVStore:
     """The process's own store: the one that the script has made, or else a new one. It need not be closed."""
     with _lock:
         if _own and _own.usable:
-            return KVStore(_own.engine, "dist_sync")
+            return KVStore(_own.engine, "dist_async" if _own.engine.hello.asynchronous else "dist_sync")
     return create()

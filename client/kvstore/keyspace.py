@@ -1,16 +1,29 @@
 """Turns one checked call of a store into operations of the core, declaring its keys on first use."""
 
+import weakref
 from typing import Any
 
-from kvserver.core.names import key_text, mismatch_text
-from kvserver.core.operations import Call, Key, Operation
+from kvserver.core.names import mismatch_text
+from kvserver.core.operations import Call, Key, Operation, Parcels
+from kvserver.core.worker import Values
 from kvserver.errors import Mismatch
 from kvserver.limits import PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
 from kvserver.wire.control import Intent, Name, Scope, Spec
 from kvserver.wire.data import Op
+from kvserver.wire.dtypes import to_bytes
+from kvserver.wire.rules import UPDATER
+from kvstore import rows as table_rows
 from kvstore.arguments import Columns, check_sendable
 from kvstore.engine.base import Engine
-from kvstore.tensors import Buffers, new_tensor, place_of
+from kvstore.rules import Rules
+from kvstore.tensors import Buffers, is_sparse, new_tensor, place_of
+
+_RULES: weakref.WeakKeyDictionary[Engine, dict[Scope, Rules]] = weakref.WeakKeyDictionary()
+
+
+def rules_of(engine: Engine) -> dict[Scope, Rules]:
+    """Every store of a scope shares its rules."""
+    return _RULES.setdefault(engine, {})
 
 
 class Keyspace:
@@ -20,39 +33,48 @@ class Keyspace:
         self._engine = engine
         self._scope = scope
         with engine.core() as worker:
+            assert worker.start is not None
             self._rank = worker.rank
-            self._keys = worker.keys.setdefault(scope, {})
+            self.keys = worker.keys.setdefault(scope, {})
+            self.rules = rules_of(engine).setdefault(scope, Rules(worker.start.updater and not scope))
 
     def describe(self, name: Name, value: Any) -> Spec:
         return self._buffers().describe(name, value)
 
-    def init(self, rows: Columns) -> None:
-        buffers, new, values = self._buffers(), [], {}
+    def init(self, rows: Columns, sparse: bool) -> None:
+        buffers, specs, values = self._buffers(), [], Values()
         for name, value in zip(rows.names, rows.values, strict=True):
             spec = buffers.describe(name, value)
-            if name not in self._keys:
-                new.append(spec)
-                if self._rank == 0:
-                    values[name] = buffers.source(spec, value)
-            elif spec != (known := self._keys[name].spec):
-                raise Mismatch(mismatch_text(self._scope, self._rank, known, spec))
+            specs.append(spec._replace(sparse=sparse or spec.sparse))
+            if self._rank == 0 and name not in self.keys:
+                values[name] = buffers.source(spec, value.to_dense() if is_sparse(value) else value)
         if ready := buffers.commit():
             ready()
-        self._declare(Intent.INIT, new, rows, values)
+        self.create(specs, values)
+        self._note_places(rows)
+
+    def create(self, specs: list[Spec], values: Values) -> None:
+        """`init`, given what rank 0 sends for each key that is new."""
+        for spec in specs:
+            if spec.name in self.keys and spec != (known := self.keys[spec.name].spec):
+                raise Mismatch(mismatch_text(self._scope, self._rank, known, spec))
+        self._declare(Intent.INIT, specs, values)
 
     def look_up(self, rows: Columns) -> None:
         """Make sure that keys which others have initialised are known here."""
-        self._declare(
-            Intent.LOOK_UP, [Spec(name, "", ()) for name in rows.names if name not in self._keys], rows
-        )
+        if unknown := [Spec(name, "", ()) for name in rows.names if name not in self.keys]:
+            self._declare(Intent.LOOK_UP, unknown)
+            self._note_places(rows)
 
-    def new_outs(self, rows: Columns) -> list[Any]:
+    def new_outs(self, rows: Columns, sparse: bool = False) -> list[Any]:
         """The outs, with a new tensor for each that is missing: of the kind that its key was first given."""
-        if any(out is None for out in rows.outs):
-            unknown = [name for name, out in zip(rows.names, rows.outs, strict=True) if out is None]
-            self.look_up(Columns(unknown, [None] * len(unknown), [None] * len(unknown), [], None))
+        missing = [name for name, out in zip(rows.names, rows.outs, strict=True) if out is None]
+        self._declare(Intent.LOOK_UP, [Spec(name, "", ()) for name in missing])
+        if sparse:
+            self._check_sparse(missing)
+        make = table_rows.new_sparse if sparse else new_tensor
         return [
-            new_tensor(self._keys[name].spec, self._keys[name].place) if out is None else out
+            make(self.keys[name].spec, self.keys[name].place) if out is None else out
             for name, out in zip(rows.names, rows.outs, strict=True)
         ]
 
@@ -70,39 +92,104 @@ class Keyspace:
         With `copy`, the values are copied if the push buffer has room. Return whether they were.
         With a `signature`, the call is a collective one, and all workers must give the same.
         """
-        self._engine.check()
-        buffers, keys = self._buffers(), self._keys
+        buffers, keys = self._buffers(), self.keys
+        # A tensor says nothing of whether its key is sparse, so that is checked again once the key is known.
         specs = [
             keys[name].spec if name in keys else buffers.describe(name, out if value is None else value)
             for name, value, out in zip(rows.names, rows.values, rows.outs, strict=True)
         ]
-        if op is Op.MEAN or op is Op.MAX or op is Op.MIN or not weight.is_integer():
-            self._check_arithmetic(specs, op, weight)
-        silent = weight == 0 or (op is Op.BROADCAST and self._rank != 0)
+        combines = op is not None and op is not Op.BROADCAST
+        if combines and (op is not Op.SUM or not weight.is_integer() or self.rules.default):
+            self._check_arithmetic(buffers, specs, op, weight)
         if copy:
-            cost = sum(
-                max(keys[name].size * keys[name].dtype.itemsize, PUSH_COST_BYTES_MIN) for name in rows.names
-            )
+            cost = sum(map(self._push_cost, rows.names, rows.values))
             copy = self._engine.worker.buffer_bytes + cost <= PUSH_BUFFER_BYTES
             call.buffer_bytes = cost if copy else 0
-
-        memory: list[tuple[Any, Any, Any]] = []
-        for spec, value, out in zip(specs, rows.values, rows.outs, strict=True):
-            if out is value and value is not None and not silent:
-                memory.append(buffers.in_place(spec, value))
-                continue
-            source = None
-            if value is not None and silent:
-                buffers.check(spec, value)
-            elif value is not None:
-                source = buffers.source(spec, value, copy)
-            memory.append((source, None, None) if out is None else (source, *buffers.target(spec, out)))
-
-        self._declare(Intent.INTRODUCE, [spec for spec in specs if spec.name not in keys], rows)
-        operations = [
-            Operation(keys[name], priority, op, weight, *parts)
-            for name, priority, parts in zip(rows.names, rows.priorities, memory, strict=True)
+        silent = weight == 0 or (op is Op.BROADCAST and self._rank != 0)
+        memory = [
+            self._rows(buffers, spec, value, out, silent)
+            if spec.sparse and combines
+            else self._memory(buffers, spec, value, out, silent, copy)
+            for spec, value, out in zip(specs, rows.values, rows.outs, strict=True)
         ]
+        if self._declare(Intent.INTRODUCE, specs):
+            self._note_places(rows)
+            if any(keys[spec.name].spec != spec for spec in specs):
+                return self.submit(call, rows, op, weight, copy, signature)
+
+        operations = [
+            Operation(keys[name], priority, op, weight, source, target, fill)
+            for name, priority, (source, target, fill, _) in zip(
+                rows.names, rows.priorities, memory, strict=True
+            )
+        ]
+        for operation, (_, _, _, make_parcels) in zip(operations, memory, strict=True):
+            if make_parcels:
+                operation.parcels, fill = make_parcels(operation.key)
+                operation.fill = operation.fill or fill
+        if combines and self.rules.default:
+            self._attach_rules(operations)
+        self._start(call, buffers, operations, signature)
+        return copy
+
+    def submit_rows(self, call: Call, rows: Columns, row_ids: Any) -> None:
+        """Start a pull of some rows."""
+        self._check_sparse(rows.names)
+        buffers, places = self._buffers(), rows.rows or [0]
+        if rows.rows is None or (
+            len(places) == 1 and not (isinstance(row_ids, list | tuple) and len(row_ids) == 1)
+        ):
+            row_ids = [row_ids]
+        if (
+            not isinstance(row_ids, list | tuple)
+            or len(row_ids) != len(places)
+            or len(set(places)) < len(places)
+        ):
+            raise Mismatch("a list of keys needs a list with the row_ids of each, and no key twice")
+        operations = []
+        for name, out, priority, ids in zip(rows.names, rows.outs, rows.priorities, row_ids, strict=True):
+            key = self.keys[name]
+            wanted = table_rows.read_ids(buffers, key.spec, ids)
+            parcels, fill = table_rows.prepare(buffers, key.spec, None, out, wanted)(key)
+            operations.append(Operation(key, priority, fill=fill, parcels=parcels))
+        self._start(call, buffers, operations)
+
+    def _buffers(self) -> Buffers:
+        self._engine.check()
+        return Buffers(self._scope, self._rank)
+
+    @staticmethod
+    def _memory(
+        buffers: Buffers, spec: Spec, value: Any, out: Any, silent: bool, copy: bool
+    ) -> tuple[Any, ...]:
+        """An operation's source, target and fill, and no parcels."""
+        if out is value and value is not None and not silent:
+            return (*buffers.in_place(spec, value), None)
+        source = None
+        if value is not None and silent:
+            buffers.check(spec, value)
+        elif value is not None:
+            source = buffers.source(spec, value, copy)
+        return (source, None, None, None) if out is None else (source, *buffers.target(spec, out), None)
+
+    @staticmethod
+    def _rows(buffers: Buffers, spec: Spec, value: Any, out: Any, silent: bool) -> tuple[Any, ...]:
+        """The same for a push of rows. Dense outs get the whole table."""
+        pushed = None if value is None else table_rows.read_rows(buffers, spec, value)
+        target = fill = None
+        if out is not None and not is_sparse(out[0] if type(out) is list else out):
+            (target, fill), out = buffers.target(spec, out), None
+        return None, target, fill, table_rows.prepare(buffers, spec, None if silent else pushed, out, None)
+
+    def _attach_rules(self, operations: list[Operation]) -> None:
+        whole = self.rules.optimizer == UPDATER
+        for operation in operations:
+            operation.rule = self.rules.overrides.get(operation.key.spec.name, self.rules.default)
+            if whole:
+                source, (piece,) = operation.source, operation.key.pieces
+                operation.parcels = Parcels(pushes={} if source is None else {piece: to_bytes(source)})
+
+    def _start(self, call: Call, buffers: Buffers, operations: list[Operation], signature: str = "") -> None:
         ready = buffers.commit()
         call.gated = ready is not None
         with self._engine.core() as worker:
@@ -111,33 +198,51 @@ class Keyspace:
                 worker.gather(call, "all_reduce", signature)
         if ready is not None:
             self._engine.release_after(ready, call)
-        return copy
 
-    def _buffers(self) -> Buffers:
-        return Buffers(self._scope, self._rank)
+    def _push_cost(self, name: Name, value: Any) -> int:
+        key: Key = self.keys[name]
+        count = 0 if value is None else value._values().numel() if is_sparse(value) else key.size
+        return max(count * key.dtype.itemsize, PUSH_COST_BYTES_MIN)
 
-    def _check_arithmetic(self, specs: list[Spec], op: Op | None, weight: float) -> None:
+    def _check_sparse(self, names: list[Name]) -> None:
+        for name in names:
+            if not self.keys[name].spec.sparse:
+                raise self._buffers().refusal(
+                    name, "it has no rows to pull. Make it with `init(..., sparse=True)`."
+                )
+
+    def _check_arithmetic(self, buffers: Buffers, specs: list[Spec], op: Op | None, weight: float) -> None:
+        optimizer = self.rules.optimizer
         for spec in specs:
             if "int" in spec.dtype and (op is Op.MEAN or not weight.is_integer()):
                 problem = "a mean or a fractional weight would not be exact. Convert it to a float type."
+            elif "int" in spec.dtype and optimizer not in ("", UPDATER):
+                problem = f"{optimizer} needs floats. Keep it in a scope without an optimizer."
             elif "complex" in spec.dtype and op in (Op.MAX, Op.MIN):
                 problem = "complex numbers have no order"
+            elif spec.sparse and optimizer == UPDATER:
+                problem = "an updater takes only dense keys. Keep it in a scope of its own."
             else:
                 continue
-            raise Mismatch(
-                f"{key_text(self._scope, spec.name)}, rank {self._rank}: it is {spec.dtype}, and {problem}"
-            )
+            raise buffers.refusal(spec.name, f"it is {'sparse ' * spec.sparse}{spec.dtype}, and {problem}")
 
-    def _declare(self, intent: Intent, specs: list[Spec], rows: Columns, values: Any = None) -> None:
-        if not specs:
-            return
+    def _declare(self, intent: Intent, specs: list[Spec], values: Values | None = None) -> bool:
+        """Declare those keys that are not known here. Return whether there were any."""
+        specs = [spec for spec in specs if spec.name not in self.keys]
         for spec in specs:
             check_sendable(spec.name)
-        with self._engine.core() as worker:
-            call = worker.declare(self._scope, intent, specs, values)
-        self._engine.wait(call)
+            if spec.sparse and not all(spec.shape or [0]):
+                raise self._buffers().refusal(
+                    spec.name, f"a sparse key needs rows, and has shape {spec.shape}"
+                )
+        if specs:
+            with self._engine.core() as worker:
+                call = worker.declare(self._scope, intent, specs, values)
+            self._engine.wait(call)
+        return bool(specs)
+
+    def _note_places(self, rows: Columns) -> None:
         for name, value, out in zip(rows.names, rows.values, rows.outs, strict=True):
-            key: Key | None = self._keys.get(name)
             tensor = out if value is None else value
-            if key is not None and key.place is None and tensor is not None:
-                key.place = place_of(tensor[0] if type(tensor) is list else tensor)
+            if self.keys[name].place is None and tensor is not None:
+                self.keys[name].place = place_of(tensor[0] if type(tensor) is list else tensor)

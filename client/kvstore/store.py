@@ -9,12 +9,23 @@ from typing import Any
 from kvserver.core.names import COLLECTIVES, spec_text
 from kvserver.core.operations import Call
 from kvserver.errors import Mismatch
-from kvserver.wire.control import Scope
+from kvserver.wire.control import Scope, Spec
 from kvserver.wire.data import Op
+from kvserver.wire.parcels import SEED
 from kvstore import plain
-from kvstore.arguments import Columns, check_sendable, checked_op, checked_weight, columns
+from kvstore.arguments import (
+    Columns,
+    check_sendable,
+    checked_count,
+    checked_dtype,
+    checked_name,
+    checked_op,
+    checked_weight,
+    columns,
+)
 from kvstore.engine.base import Engine
 from kvstore.engine.handle import Handle
+from kvstore.engine.local import LocalEngine
 from kvstore.keyspace import Keyspace
 
 logger = logging.getLogger("kvstore")
@@ -71,10 +82,25 @@ class KVStore:
     def type(self) -> str:
         return self._type
 
-    def init(self, key: Keys, value: Any) -> None:
-        """Give a key rank 0's value, and return once that is stored. A key that exists keeps its value."""
-        self._engine.check()
-        self._keys.init(columns(key, value, None, 0))
+    def init(self, key: Keys, value: Any, sparse: bool = False) -> None:
+        """Give a key rank 0's value, and return once that is stored. A key that exists keeps its value.
+
+        A `sparse` key is a table, whose rows can be pushed and pulled by themselves.
+        """
+        self._keys.init(columns(key, value, None, 0), bool(sparse))
+
+    def init_table(
+        self, key: int | str, shape: Sequence[int], dtype: Any = "float32", *, seed: int = 0, std: float = 1.0
+    ) -> None:
+        """As `init` with `sparse=True`, but the servers draw the values, so no worker ever holds the table.
+
+        They are normal with deviation `std`, and depend on rank 0's `seed` and the row's length alone.
+        """
+        lengths = tuple(checked_count("a table's length", length) for length in shape)
+        spec = Spec(checked_name(key), checked_dtype(dtype), lengths, sparse=True)
+        self._keys.create(
+            [spec], {spec.name: SEED.pack(checked_count("seed", seed), checked_weight(std, "std"))}
+        )
 
     def broadcast(
         self, key: Keys, value: Any, out: Any, priority: Priorities = 0, *, async_op: bool = False
@@ -125,10 +151,60 @@ class KVStore:
         weight: float = 1,
         async_op: bool = False,
     ) -> Any:
-        """`push`, then `pull` into `out` or else in place, and return the result. The key may be new."""
+        """`push`, then `pull` into `out` or else in place, and return the result.
+
+        Without an optimizer the key may be new. A sparse `out` gets the rows that the round touched.
+        """
         rows = columns(key, value, out, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
+        if self._keys.rules.optimizes:
+            self._keys.look_up(rows)
         return self._exchange(rows, value if out is None else out, *checked, async_op)
+
+    def row_sparse_pull(
+        self,
+        key: Keys,
+        out: Any = None,
+        priority: Priorities = 0,
+        row_ids: Any = None,
+        *,
+        async_op: bool = False,
+    ) -> Any:
+        """Pull some rows of a sparse key, each once. For a list of keys, `row_ids` is a list too.
+
+        A dense `out` has its other rows zeroed. Without `out`, the result is a sparse COO tensor.
+        """
+        rows = columns(key, None, out, priority)
+        self._keys.look_up(rows)
+        outs = self._keys.new_outs(rows, sparse=True)
+        call = Call(self._scope)
+        self._keys.submit_rows(call, rows._replace(outs=outs), row_ids)
+        return self._conclude(call, _shaped(outs, rows) if out is None else out, rows, async_op)
+
+    def set_optimizer(self, optimizer: Any, **settings: Any) -> None:
+        """From the next push on, have the servers treat this scope's sums as gradients. All workers call it.
+
+        `optimizer` is "sgd", "adam", "adamw", "adagrad" or "rmsprop", an instance of torch's class, or None.
+        The settings are torch's, and `rescale_grad` and `clip_gradient` (by value).
+        """
+        self._keys.rules.set_optimizer(optimizer, settings)
+
+    def set_hyperparameters(self, keys: Keys | None = None, **settings: Any) -> None:
+        """Change the optimizer's settings for this worker's later pushes of `keys`, or of all keys."""
+        names = None if keys is None else columns(keys, None, None, 0).names
+        self._keys.rules.change(names, settings)
+
+    def set_updater(self, updater: Callable[[Any, Any, Any], object]) -> None:
+        """In a store of this process alone: update this scope's keys by `updater(key, gradient, weight)`.
+
+        It gets torch tensors, changes `weight` in place, and must not call the store.
+        """
+        if not isinstance(self._engine, LocalEngine):
+            raise Mismatch("no code is ever sent to a server. Start it with `--updater module:function`.")
+        if not callable(updater):
+            raise Mismatch(f"an updater is a function, not a {type(updater).__name__}")
+        self._engine.updates.updaters[self._scope] = updater
+        self._keys.rules.use_updater()
 
     def all_reduce(self, value: Any, op: str = "sum", *, async_op: bool = False) -> Any:
         """Replace `value` by the "sum", "mean", "max" or "min" over all workers, ahead of other transfers.
@@ -197,7 +273,7 @@ class KVStore:
         outs = [value if out is None else out for value, out in zip(rows.values, rows.outs, strict=True)]
         if result is None or any(out is None for out in outs):
             outs = self._keys.new_outs(rows._replace(outs=outs))
-            result = outs[0] if rows.rows is None else [outs[row] for row in rows.rows]
+            result = _shaped(outs, rows)
         call = Call(self._scope)
         self._keys.submit(call, rows._replace(outs=outs), op, weight)
         self._note_priority(rows, async_op)
@@ -227,3 +303,8 @@ class KVStore:
                 "blocking calls with different priorities: priority only orders transfers that are under way "
                 "together. Pass a list of keys, or async_op=True."
             )
+
+
+def _shaped(outs: list[Any], rows: Columns) -> Any:
+    """One out for each key, as the keys were given."""
+    return outs[0] if rows.rows is None else [outs[row] for row in rows.rows]

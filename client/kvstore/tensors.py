@@ -14,7 +14,7 @@ import numpy as np
 from kvserver.core.names import key_text, mismatch_text
 from kvserver.errors import Mismatch
 from kvserver.wire.control import Name, Scope, Spec
-from kvserver.wire.dtypes import DTYPES, Array, accumulator
+from kvserver.wire.dtypes import DTYPE_NAMES, Array, accumulator, dtype_named
 from kvstore import staging
 
 Tensor = Any
@@ -33,10 +33,32 @@ def place_of(tensor: Tensor) -> Any:
 
 def new_tensor(spec: Spec, place: Any) -> Tensor:
     if place is NUMPY:
-        return np.empty(spec.shape, DTYPES[spec.dtype])
+        return np.empty(spec.shape, dtype_named(spec.dtype))
     import torch
 
     return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=place or "cpu")
+
+
+def is_sparse(value: Tensor) -> bool:
+    return getattr(value, "is_sparse", False) is True
+
+
+def to_array(tensor: Tensor) -> Array:
+    """The values of a dense tensor on any device, now. It may be the tensor's own memory."""
+    return (
+        _numpy(tensor.detach().cpu().resolve_conj().resolve_neg())
+        if _is_torch(tensor)
+        else np.asarray(tensor)
+    )
+
+
+def to_tensor(array: Array) -> Tensor:
+    """A torch tensor that shares a writable array's memory."""
+    import torch
+
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _is_torch(value: object) -> bool:
@@ -58,23 +80,25 @@ class Buffers:
         if isinstance(tensor, np.ndarray | np.generic):
             dtype = tensor.dtype.name if tensor.dtype.isnative else tensor.dtype.str
         elif not _is_torch(tensor):
-            raise self._refusal(
-                name, f"expected a torch tensor or a NumPy array, got {type(tensor).__name__}"
-            )
-        elif tensor.layout is not sys.modules["torch"].strided or tensor.is_meta or tensor.is_nested:
-            raise self._refusal(
-                name, f"expected a dense tensor with data, got {tensor.layout} on {tensor.device}"
+            raise self.refusal(name, f"expected a torch tensor or a NumPy array, got {type(tensor).__name__}")
+        elif (
+            not (tensor.is_sparse or tensor.layout is sys.modules["torch"].strided)
+            or tensor.is_meta
+            or tensor.is_nested
+        ):
+            raise self.refusal(
+                name, f"expected a dense or COO tensor with data, got {tensor.layout} on {tensor.device}"
             )
         else:
             dtype = str(tensor.dtype).removeprefix("torch.")
-        if dtype not in DTYPES:
-            raise self._refusal(name, f"dtype {dtype} is not supported. Use one of {', '.join(DTYPES)}.")
-        return Spec(name, dtype, tuple(tensor.shape))
+        if dtype not in DTYPE_NAMES:
+            raise self.refusal(name, f"dtype {dtype} is not supported. Use one of {', '.join(DTYPE_NAMES)}.")
+        return Spec(name, dtype, tuple(tensor.shape), is_sparse(tensor))
 
-    def check(self, spec: Spec, value: Tensors) -> None:
+    def check(self, spec: Spec, value: Tensors, sparse: bool = False) -> None:
         for tensor in value if type(value) is list else [value]:
-            if (got := self.describe(spec.name, tensor)) != spec:
-                raise Mismatch(mismatch_text(self._scope, self._rank, spec, got))
+            if (got := self.describe(spec.name, tensor))[:3] != spec[:3] or got.sparse > sparse:
+                raise Mismatch(mismatch_text(self._scope, self._rank, spec._replace(sparse=False), got))
 
     def source(self, spec: Spec, value: Tensors, snapshot: bool = False) -> Array:
         """What to send for `value`. A `snapshot` stays as it is when the user changes `value`."""
@@ -101,7 +125,7 @@ class Buffers:
             )
             array = _numpy(host)
         elif direct is None:
-            host, array = None, np.empty(spec.shape, DTYPES[spec.dtype])
+            host, array = None, np.empty(spec.shape, dtype_named(spec.dtype))
         elif len(outs) == 1:
             return direct.ravel(), None
         else:
@@ -132,7 +156,7 @@ class Buffers:
         array: Array | None
         try:
             array = tensor if type(tensor) is np.ndarray else _numpy(tensor)
-            if array.shape == spec.shape and array.dtype == DTYPES[spec.dtype]:
+            if array.shape == spec.shape and array.dtype == dtype_named(spec.dtype):
                 return array
         except (AttributeError, RuntimeError, TypeError):
             pass
@@ -140,7 +164,7 @@ class Buffers:
         if not _is_torch(tensor):
             return np.asarray(tensor)
         if not tensor.numel():
-            return np.empty(spec.shape, DTYPES[spec.dtype])
+            return np.empty(spec.shape, dtype_named(spec.dtype))
         self._devices.add(tensor.device)
         return None
 
@@ -148,7 +172,7 @@ class Buffers:
         array = self._view(spec, out)
         if isinstance(out, np.ndarray | np.generic):
             if not out.flags.writeable or isinstance(out, np.generic):
-                raise self._refusal(spec.name, "cannot write into a read-only array. Pass another `out`.")
+                raise self.refusal(spec.name, "cannot write into a read-only array. Pass another `out`.")
         else:
             self._written.append(out)
         if array is None or not array.flags.c_contiguous:
@@ -157,7 +181,7 @@ class Buffers:
                 text = (
                     "cannot write into an expanded tensor, whose elements share memory. Pass another `out`."
                 )
-                raise self._refusal(spec.name, text)
+                raise self.refusal(spec.name, text)
         return array
 
     def _download(self, tensor: Tensor) -> Array:
@@ -165,10 +189,10 @@ class Buffers:
 
     def _sum(self, spec: Spec, values: list[Tensor]) -> Array:
         views = [self._view(spec, value) for value in values]
-        dtype = DTYPES[spec.dtype]
+        dtype = dtype_named(spec.dtype)
         if any(view is None for view in views):
             if not all(map(_is_torch, values)):
-                raise self._refusal(spec.name, "cannot add NumPy arrays to tensors on an accelerator")
+                raise self.refusal(spec.name, "cannot add NumPy arrays to tensors on an accelerator")
             first = next(value for value, view in zip(values, views, strict=True) if view is None)
             wide = getattr(sys.modules["torch"], accumulator(dtype).name)
             terms = [value.detach().to(first.device, wide) for value in values]
@@ -179,7 +203,7 @@ class Buffers:
                 total += view
             return total.astype(dtype, copy=False).ravel() if total.size else np.zeros(1, dtype)
 
-    def _refusal(self, name: Name, text: str) -> Mismatch:
+    def refusal(self, name: Name, text: str) -> Mismatch:
         return Mismatch(f"{key_text(self._scope, name)}, rank {self._rank}: {text}")
 
 
@@ -189,7 +213,9 @@ def _numpy(tensor: Tensor) -> Array:
         tensor = tensor.detach()
     torch = sys.modules["torch"]
     bfloat16 = tensor.dtype is torch.bfloat16
-    array: Array = tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"]) if bfloat16 else tensor.numpy()
+    array: Array = (
+        tensor.view(torch.int16).numpy().view(dtype_named("bfloat16")) if bfloat16 else tensor.numpy()
+    )
     return array
 
 

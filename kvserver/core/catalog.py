@@ -6,8 +6,8 @@ from kvserver.core.names import key_text, mismatch_text, spec_text
 from kvserver.core.placement import Placer
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError, UnknownKey
 from kvserver.limits import KEYS_MAX
-from kvserver.wire.control import Declare, Intent, Layout, Name, Scope, Spec
-from kvserver.wire.dtypes import DTYPES
+from kvserver.wire.control import Declare, Intent, Layout, Listing, Name, Scope, Spec
+from kvserver.wire.dtypes import DTYPE_NAMES
 
 
 class Conflict(Exception):
@@ -26,6 +26,9 @@ class Catalog:
 
     def __len__(self) -> int:
         return len(self._records)
+
+    def listing(self) -> tuple[Listing, ...]:
+        return tuple(Listing(scope, record.layout.spec) for (scope, _), record in self._records.items())
 
     def declare(self, rank: int, request: Declare) -> tuple[Layout, ...] | None:
         """Return the keys' layouts, or None while they wait for rank 0. An error changes nothing."""
@@ -46,11 +49,18 @@ class Catalog:
         if record is None:
             if intent is Intent.LOOK_UP or not spec.dtype:
                 raise unknown_key(scope, spec.name, rank)
-            if spec.dtype not in DTYPES or any(length < 0 for length in spec.shape):
+            if (
+                spec.dtype not in DTYPE_NAMES
+                or any(length < 0 for length in spec.shape)
+                or (spec.sparse and not all(spec.shape or [0]))
+            ):
                 raise ProtocolError(f"a key of {spec_text(spec)}")
             return False
         known = record.layout.spec
-        if spec.dtype and spec != known:
+        # Only `init` says whether a key is sparse: a dense tensor may go with either kind.
+        if spec.dtype and spec != (
+            known if intent is Intent.INIT or spec.sparse else known._replace(sparse=False)
+        ):
             if intent is Intent.INTRODUCE and not record.layout.initialised:
                 raise Conflict(
                     f"{key_text(scope, spec.name)}: rank {record.rank} passed {spec_text(known)}, but rank "

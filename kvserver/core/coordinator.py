@@ -33,7 +33,9 @@ class Phase(Enum):
 
 
 class Coordinator:
-    def __init__(self, workers: int, servers: int) -> None:
+    def __init__(self, workers: int, servers: int, whole_keys: bool = False) -> None:
+        """`whole_keys` keeps every key in one piece, as the servers' having an updater does."""
+        self._whole_keys = whole_keys
         self.phase = Phase.FORMING
         self.failure: Fail | None = None
         self.members = Membership(workers, servers)
@@ -127,22 +129,25 @@ class Coordinator:
     def _prepare_servers(self) -> None:
         workers, servers, relays = self.members.workers, self.members.servers, self.members.relays
         shares = server_shares([one.hello.host for one in workers], [one.hello.host for one in servers])
-        self._catalog = Catalog(Placer(shares))
+        self._catalog = Catalog(Placer(shares, self._whole_keys or bool(servers[0].hello.updater)))
         groups = tuple(self.members.relayed[relay.hello.host] for relay in relays)
+        job = workers[0].hello
+        mode = job.deterministic, job.asynchronous, job.max_staleness
         self._due_s, self._unanswered = math.inf, {server.peer for server in servers + relays}
         for number, server in enumerate(servers + relays):
-            job = control.Serve(number, len(workers), len(servers), groups, workers[0].hello.deterministic)
-            self._send(server.peer, job)
+            self._send(server.peer, control.Serve(number, len(workers), len(servers), groups, *mode))
 
     def _start(self) -> None:
         self.phase, self._due_s = Phase.RUNNING, self._now_s
         members, on_host = self.members, Counter[str]()
         clients: list[AnyMember] = [*members.workers, *members.relays]
+        updater = bool(members.servers[0].hello.updater)
         for sender, client in enumerate(clients):
             routes, host = members.routes(client, sender), client.hello.host
             relayed = len(routes) > len(members.servers)
             self._send(
-                client.peer, control.Start(sender, on_host[host], len(members.workers), routes, relayed)
+                client.peer,
+                control.Start(sender, on_host[host], len(members.workers), routes, relayed, updater),
             )
             on_host[host] += 1
 
@@ -203,6 +208,8 @@ class Coordinator:
                     self._declare(rank, message)
                 case Gather():
                     self._gather(rank, message)
+                case control.Inventory(id):
+                    self._send(member.peer, control.Listed(id, self._catalog.listing()))
                 case control.Who(id):
                     self._send(member.peer, control.Missing(id, self._missing(rank, id)))
                 case control.Leave():

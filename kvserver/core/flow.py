@@ -8,14 +8,15 @@ import heapq
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.control import Report
-from kvserver.wire.data import Batch, Entry
+from kvserver.wire.data import Batch, Carrier, Entry, Part
+from kvserver.wire.dtypes import Buffer
 
 # What an entry counts for besides its payload, so that a batch of tiny ones is bounded too.
 _ENTRY_BYTES = 64
@@ -46,6 +47,22 @@ def cut(lo: int, hi: int, room_bytes: int, itemsize: int) -> int:
     return min(hi, lo + max(1, room_bytes // (itemsize * CHUNK_VALUES)) * CHUNK_VALUES)
 
 
+class Parcel:
+    """Cuts a payload that is only of use whole into `Part` entries. The receiving link puts it together."""
+
+    def __init__(self, id: int, payload: Buffer) -> None:
+        self._id = id
+        self._rest = memoryview(payload)
+
+    def take(self, room_bytes: int, entries: list[Entry]) -> tuple[int, Buffer | None]:
+        """Append a part, or else return the end, for the entry that owns the payload. The size is first."""
+        room_bytes = max(room_bytes, CHUNK_VALUES)
+        data, self._rest = self._rest[:room_bytes], self._rest[room_bytes:]
+        if self._rest:
+            entries.append(Part(self._id, data))
+        return len(data), None if self._rest else data
+
+
 class _Flight(NamedTuple):
     size_bytes: int
     sent_s: float
@@ -66,6 +83,7 @@ class Link:
         self._acknowledged_by_peer = 0
         self._received = 0
         self._acknowledged = 0
+        self._parts: dict[int, bytearray] = {}
 
     @property
     def idle(self) -> bool:
@@ -98,6 +116,18 @@ class Link:
             self.window.acknowledged(flight.sent_s, now_s, flight.was_idle)
             delivered += flight.emptied
         return delivered
+
+    def entries(self, batch: Batch) -> Iterator[Entry]:
+        """The entries of a batch from the peer, with payloads that came in parts made whole."""
+        for entry in batch.entries:
+            if isinstance(entry, Carrier) and entry.data is not None:
+                self.received_bytes += len(entry.data)
+                if type(entry) is Part or entry.id in self._parts:
+                    self._parts.setdefault(entry.id, bytearray()).extend(entry.data)
+                    if type(entry) is Part:
+                        continue
+                    entry = entry._replace(data=memoryview(self._parts.pop(entry.id)))
+            yield entry
 
     def drain(self, now_s: float) -> list[Batch]:
         """The batches to send now. They acknowledge all that was received, so deal with that first."""

@@ -12,6 +12,12 @@ from kvserver.wire.tickets import ticket
 Peer = bytes
 """The transport's name for a connection."""
 
+_SHARED_SETTINGS = {
+    "deterministic": "deterministic",
+    "asynchronous": "dist_async",
+    "max_staleness": "max_staleness",
+}
+
 Hello = TypeVar("Hello", JoinWorker, JoinServer)
 
 
@@ -69,10 +75,9 @@ class Membership:
         for other in self.workers:
             if hello.rank is not None and other.number == hello.rank:
                 raise Mismatch(f"rank {hello.rank} is already taken by {other.hello.label}")
-            if other.hello.deterministic != hello.deterministic:
-                raise Mismatch(
-                    f"this worker passed deterministic={hello.deterministic}, but {other} passed the opposite"
-                )
+            for setting, text in _SHARED_SETTINGS.items():
+                if (mine := getattr(hello, setting)) != (theirs := getattr(other.hello, setting)):
+                    raise Mismatch(f"this worker has {text}={mine}, but {other} has {text}={theirs}")
         self.workers.append(Member(peer, hello, hello.rank))
         self.present[peer] = self.workers[-1]
 
@@ -83,6 +88,11 @@ class Membership:
             not hello.coordinates and joined == self.servers_wanted - 1
         ):
             raise KVStoreError(f"the job is full: it was started with --servers {self.servers_wanted}")
+        for other in self.servers:
+            if other.hello.updater != hello.updater:
+                raise Mismatch(
+                    f"this server has --updater {hello.updater!r}, but {other} has {other.hello.updater!r}"
+                )
         self.servers.append(Member(peer, hello))
         self.present[peer] = self.servers[-1]
 
@@ -104,8 +114,10 @@ class Membership:
         self.servers.sort(key=lambda server: not server.hello.coordinates)
         for number, server in enumerate(self.servers):
             server.number = number
-        # Summing on a host changes the order of addition.
-        if all(worker.hello.sums_on_host and not worker.hello.deterministic for worker in self.workers):
+        # Summing on a host changes the order of addition, makes workers wait for each other, and cuts keys.
+        job = self.workers[0].hello
+        possible = not (job.deterministic or job.asynchronous or self.servers[0].hello.updater)
+        if possible and all(worker.hello.sums_on_host for worker in self.workers):
             hosts: dict[str, tuple[int, ...]] = {}
             for rank, worker in enumerate(self.workers):
                 hosts[worker.hello.host] = (*hosts.get(worker.hello.host, ()), rank)

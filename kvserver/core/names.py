@@ -21,13 +21,18 @@ def key_text(scope: Scope, name: Name) -> str:
 
 
 def spec_text(spec: Spec) -> str:
-    return f"{spec.dtype} of shape {spec.shape}"
+    return f"{'sparse ' if spec.sparse else ''}{spec.dtype} of shape {spec.shape}"
 
 
 def mismatch_text(scope: Scope, rank: int, expected: Spec, got: Spec) -> str:
     return (
         f"{key_text(scope, expected.name)}, rank {rank}: expected {spec_text(expected)}, "
         f"got {spec_text(got)}. A key keeps the shape and dtype of its first use, on every rank."
+        + (
+            " Only `init(..., sparse=True)` makes a key that takes sparse tensors."
+            if got.sparse > expected.sparse
+            else ""
+        )
     )
 
 

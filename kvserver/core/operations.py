@@ -2,14 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from kvserver.core.names import key_text
-from kvserver.core.placement import slots
 from kvserver.errors import KVStoreError
-from kvserver.wire.control import Layout, Scope
-from kvserver.wire.data import INIT_ROUND, Op, Rejected
-from kvserver.wire.dtypes import Array, dtype_named
+from kvserver.wire.control import Layout, Piece, Scope, Spec
+from kvserver.wire.data import INIT_ROUND, NO_ROUND, Op, Rejected, Want
+from kvserver.wire.dtypes import Array, Buffer, dtype_named
 
 if TYPE_CHECKING:
     from kvserver.core.requests import Request
@@ -17,27 +17,22 @@ if TYPE_CHECKING:
 
 class Key:
     __slots__ = (
-        "dtype",
-        "error",
-        "initialised",
-        "pieces",
-        "place",
-        "queue",
-        "round",
-        "scope",
-        "size",
-        "spec",
-    )
+        "asynchronous", "clock", "dtype", "error", "initialised", "pieces", "place", "queue", "round",
+        "scope", "size", "spec",
+    )  # fmt: skip
 
-    def __init__(self, scope: Scope, layout: Layout) -> None:
+    def __init__(self, scope: Scope, layout: Layout, asynchronous: bool = False) -> None:
         self.scope = scope
         self.spec = layout.spec
         self.dtype = dtype_named(layout.spec.dtype)
-        self.size = slots(layout.spec)
+        self.size = sum(piece.hi - piece.lo for piece in layout.pieces)
         self.pieces = layout.pieces
         self.initialised = layout.initialised
+        self.asynchronous = asynchronous
         self.round = INIT_ROUND
         """The round of this worker's latest push."""
+        self.clock = 0
+        """How many asynchronous pushes this worker has made."""
         self.queue: deque[Operation] = deque()
         """Unfinished operations in order of issue. Their priorities never rise from front to back."""
         self.error: KVStoreError | None = None
@@ -45,17 +40,38 @@ class Key:
         self.place: object = None
         """For the client: where the user keeps this key's tensors."""
 
+    @classmethod
+    def part(cls, scope: Scope, spec: Spec, piece: Piece, round: int) -> "Key":
+        """A stand-in for one range of a key, for a single operation that keeps no order with any other."""
+        key = cls(scope, Layout(spec, True, (piece,)))
+        key.round = round
+        return key
+
+    @property
+    def has_value(self) -> bool:
+        return self.initialised or self.round > INIT_ROUND or self.clock > 0
+
     def __str__(self) -> str:
         return key_text(self.scope, self.spec.name)
+
+
+@dataclass(slots=True)
+class Parcels:
+    """By piece, the payloads of an operation that are only of use whole."""
+
+    want: Want = Want.NOTICE
+    pushes: dict[Piece, Buffer] = field(default_factory=dict)
+    ids: dict[Piece, Buffer] = field(default_factory=dict)
+    answers: dict[Piece, Buffer] = field(default_factory=dict)
 
 
 class Operation:
     """A push, a pull, or both, of one key."""
 
     __slots__ = (
-        "call", "fill", "finished", "has_data", "key", "op", "priority", "requests", "round", "scale",
-        "source",
-        "started", "target", "total_weight", "undelivered", "unreceived", "watchers", "weight",
+        "call", "clock", "fill", "finished", "has_data", "key", "op", "parcels", "priority", "requests",
+        "round", "rule", "scale", "source", "started", "target", "total_weight", "undelivered", "unreceived",
+        "watchers", "weight",
     )  # fmt: skip
 
     call: "Call"
@@ -70,8 +86,10 @@ class Operation:
         source: Array | None = None,
         target: Array | None = None,
         fill: Callable[[], None] | None = None,
+        parcels: Parcels | None = None,
+        rule: bytes = b"",
     ) -> None:
-        """Without `op` it only pulls. `source` and `target` are flat; `fill` runs once `target` is full."""
+        """Without `op` it only pulls. `source` and `target` are flat; `fill` runs once all has come."""
         self.key = key
         self.priority = priority
         self.op = op
@@ -79,6 +97,9 @@ class Operation:
         self.source = source
         self.target = target
         self.fill = fill
+        self.parcels = parcels
+        self.rule = rule
+        self.clock = 0
         self.started = False
         self.finished = False
         self.requests: tuple[Request, ...] = ()
@@ -90,6 +111,8 @@ class Operation:
         self.has_data = False
 
     def __str__(self) -> str:
+        if self.round == NO_ROUND:
+            return f"push {self.clock} of {self.key}" if self.clock else str(self.key)
         return f"init of {self.key}" if self.round == INIT_ROUND else f"round {self.round} of {self.key}"
 
 
@@ -112,7 +135,7 @@ class Call:
         self.undelivered = 0
         self.unfinished = 0
         self.request_id: int | None = None
-        self.answer: tuple[bytes, ...] = ()
+        self.answer: tuple[Any, ...] = ()
         self.error: KVStoreError | None = None
         self.rejection: Rejected | None = None
         self.dropped = False

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from kvserver.limits import CHUNK_VALUES, PAGE_VALUES, PIECE_BYTES_MIN
+from kvserver.limits import CHUNK_VALUES, PAGE_VALUES, PIECE_BYTES_MIN, TABLE_BLOCK_VALUES
 from kvserver.wire.control import Piece, Scope, Spec
 from kvserver.wire.dtypes import dtype_named
 
@@ -32,8 +32,21 @@ def slots(spec: Spec) -> int:
     return max(1, math.prod(spec.shape))
 
 
+def row_values(spec: Spec) -> int:
+    return math.prod(spec.shape[1:])
+
+
+def block_values(spec: Spec) -> int:
+    """The step of a key's grid. A table's is whole rows, and large enough to be worth a generator each."""
+    if not spec.sparse:
+        return CHUNK_VALUES
+    return max(1, TABLE_BLOCK_VALUES // row_values(spec)) * row_values(spec)
+
+
 class Placer:
-    def __init__(self, shares: Sequence[float]) -> None:
+    def __init__(self, shares: Sequence[float], whole_keys: bool = False) -> None:
+        """With `whole_keys`, each dense key is a segment by itself, as a user's updater needs."""
+        self._whole_keys = whole_keys
         self.loads_bytes = [0] * len(shares)
         self._shares = shares
         self._segments = itertools.count()
@@ -48,11 +61,13 @@ class Placer:
             share * total_bytes - load for share, load in zip(self._shares, self.loads_bytes, strict=True)
         ]
         servers = sorted((server for server in range(len(owed)) if owed[server] > 0), key=lambda s: -owed[s])
-        if size <= CHUNK_VALUES:
+        if self._whole_keys and not spec.sparse:
+            pieces = self._spread(size, size, {servers[0]: 1.0})
+        elif size <= CHUNK_VALUES and not spec.sparse:
             pieces = [self._on_page(servers[0], scope, spec.dtype, size)]
         else:
             chosen = servers[: max(1, size * itemsize // PIECE_BYTES_MIN)]
-            pieces = self._spread(size, {server: owed[server] for server in chosen})
+            pieces = self._spread(size, block_values(spec), {server: owed[server] for server in chosen})
         for piece in pieces:
             self.loads_bytes[piece.server] += (piece.hi - piece.lo) * itemsize
         return tuple(pieces)
@@ -66,11 +81,11 @@ class Placer:
         piece = self._pages[server, scope, dtype] = Piece(server, segment, PAGE_VALUES, lo, lo + size, 0)
         return piece
 
-    def _spread(self, size: int, owed: dict[int, float]) -> list[Piece]:
-        chunks, total = math.ceil(size / CHUNK_VALUES), sum(owed.values())
+    def _spread(self, size: int, block: int, owed: dict[int, float]) -> list[Piece]:
+        chunks, total = math.ceil(size / block), sum(owed.values())
         pieces, offset = [], 0
         for server, so_far in zip(owed, itertools.accumulate(owed.values()), strict=True):
-            end = min(size, round(chunks * so_far / total) * CHUNK_VALUES)
+            end = min(size, round(chunks * so_far / total) * block)
             if end > offset:
                 pieces.append(Piece(server, next(self._segments), end - offset, 0, end - offset, offset))
                 offset = end

@@ -15,6 +15,9 @@ class RangeMap(Generic[T]):
         self.edges = [0, size]
         self.states = [state]
 
+    def at(self, position: int) -> T:
+        return self.states[bisect_right(self.edges, position) - 1]
+
     def split(self, lo: int, hi: int) -> range:
         """Make `lo` and `hi` edges, and return the stretches between them. Call `join` afterwards."""
         first = self._edge(lo)

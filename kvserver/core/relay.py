@@ -9,20 +9,25 @@ from collections.abc import Callable
 
 from kvserver.core.flow import Link
 from kvserver.core.operations import Call, Key, Operation
-from kvserver.core.rounds import Outcome, Reader, Segment, Stretch
+from kvserver.core.optimizing import Updates
+from kvserver.core.readers import Outcome, Reader
+from kvserver.core.rounds import Segment, Stretch
 from kvserver.core.shard import Shard
 from kvserver.core.transfers import Transfers
-from kvserver.core.values import Term
-from kvserver.wire.control import Control, Layout, Left, Missing, Piece, Serve, Spec
+from kvserver.core.values import Term, Values
+from kvserver.wire.control import Control, Left, Missing, Piece, Serve
 from kvserver.wire.data import Batch, Op, Open, Pull, Push, Rejected
 from kvserver.wire.dtypes import accumulator
+from kvserver.wire.rules import Rule
 
 
 class Mirror(Segment):
     """A host's copy of a segment. A stretch stays open while its sum is on the way there and back."""
 
-    def __init__(self, spec: Open, local: int, send: Callable[["Mirror", Operation], None]) -> None:
-        super().__init__(spec, local, deterministic=False)
+    def __init__(
+        self, spec: Open, values: Values, local: int, send: Callable[["Mirror", Operation], None]
+    ) -> None:
+        super().__init__(values, local, deterministic=False)
         self.forwards: dict[Call, Piece] = {}
         self._spec = spec
         self._send = send
@@ -70,22 +75,21 @@ class Mirror(Segment):
         elif push.op is Op.MEAN:
             # A sum might overflow half precision, where the mean cannot.
             operation.scale = operation.weight
-        if self.values.close(lo, hi, local_op, last, state.has_data, operation.weight):
-            operation.source = operation.target
+        if state.rule is not None:
+            self.values.close(lo, hi, local_op, Rule(), last, state.begun, operation.weight)
+            operation.source, operation.rule = operation.target, state.rule
         self._send(self, operation)
         return state
 
     def _operation(self, lo: int, hi: int, round: int, priority: float) -> Operation:
         spec = self._spec
-        piece = Piece(spec.server, spec.segment, spec.size, lo, hi, 0)
-        key = Key((), Layout(Spec(spec.segment, spec.dtype, (hi - lo,)), False, (piece,)))
-        key.round = round
+        key = Key.part(spec.scope, spec.key, Piece(spec.server, spec.segment, spec.size, lo, hi, 0), round)
         return Operation(key, priority, target=self.values.stored[lo:hi])
 
 
 class Relay(Shard):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, updates: Updates) -> None:
+        super().__init__(updates)
         self._changed: list[Call] = []
         self._upstream = Transfers(0, self._changed)
         self._forwards: dict[Call, Mirror] = {}
@@ -131,7 +135,7 @@ class Relay(Shard):
         return {rank: 1 << rank for rank in job.relays[job.number - job.servers]}
 
     def _open(self, spec: Open) -> Segment:
-        return Mirror(spec, self._everyone, self._forward)
+        return Mirror(spec, Values(spec, self._updates), self._everyone, self._forward)
 
     def _present(self) -> list[Link]:
         return [*super()._present(), *self._upstream.links]

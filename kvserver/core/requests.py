@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvserver.core.flow import Stream, cut
+from kvserver.core.flow import Parcel, Stream, cut
 from kvserver.core.operations import Operation
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, RUN_BYTES_MAX
 from kvserver.wire.control import Piece
-from kvserver.wire.data import Entry, Pull, Push
-from kvserver.wire.dtypes import to_bytes
+from kvserver.wire.data import Entry, Pull, Push, Want
+from kvserver.wire.dtypes import Buffer, to_bytes
 
 
 class Request(Stream):
@@ -27,7 +27,7 @@ class Request(Stream):
         self.unanswered = piece.hi - piece.lo
         self.announced = False
         """Whether the server has been sent its `Pull`."""
-        self._sent_to = piece.lo
+        self._sent_to = piece.hi if operation.op is None else piece.lo
 
     def extend(self, operation: Operation, piece: Piece) -> bool:
         """Take in a small key if it comes next in the page, and the same happens to it."""
@@ -36,7 +36,9 @@ class Request(Stream):
             piece.lo != self.edges[-1]
             or (piece.hi - self.piece.lo) * first.key.dtype.itemsize > RUN_BYTES_MAX
             or operation.round != first.round
+            or operation.clock != first.clock
             or operation.op is not first.op
+            or operation.rule != first.rule
             or operation.weight != first.weight
             or operation.scale != first.scale
             or (operation.source is None) != (first.source is None)
@@ -46,19 +48,21 @@ class Request(Stream):
         self.operations.append(operation)
         self.edges.append(piece.hi)
         self.unanswered += piece.hi - piece.lo
+        if first.op is None:
+            self._sent_to = piece.hi
         return True
 
-    def announce(self) -> Pull:
+    def announce(self, want: Want = Want.NOTICE, ids: Buffer | None = None) -> Pull:
         self.announced = True
         first, lo, hi = self.operations[0], self.edges[0], self.edges[-1]
-        return Pull(self.id, self.piece.segment, lo, hi, first.round, self.priority, first.target is not None)
+        want = want if first.target is None else Want.VALUES
+        return Pull(self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority, want, ids)
 
     def pending(self) -> bool:
         return self._sent_to < self.edges[-1]
 
     def take(self, room_bytes: int, entries: list[Entry]) -> int:
         first, lo, hi = self.operations[0], self._sent_to, self.edges[-1]
-        assert first.op is not None
         if not self.announced:
             entries.append(self.announce())
         if first.source is None:
@@ -69,22 +73,7 @@ class Request(Stream):
             hi = cut(lo, hi, room_bytes, first.source.itemsize)
             shift = self.piece.offset - self.piece.lo
             data = to_bytes(first.source[lo + shift : hi + shift])
-        self._sent_to = hi
-        segment = self.piece.segment
-        entries.append(
-            Push(
-                self.id,
-                segment,
-                lo,
-                hi,
-                first.round,
-                self.priority,
-                first.op,
-                first.weight,
-                first.scale,
-                data,
-            )
-        )
+        entries.append(self._push(hi, data))
         return 0 if data is None else len(data)
 
     def overlaps(self, lo: int, hi: int) -> Iterator[tuple[Operation, int, int, int]]:
@@ -98,6 +87,44 @@ class Request(Stream):
             yield self.operations[index], lo, end, offset + lo - edges[index]
             lo, index = end, index + 1
 
+    def _push(self, hi: int, data: Buffer | None) -> Push:
+        first, lo, self._sent_to = self.operations[0], self._sent_to, hi
+        assert first.op is not None
+        when = first.round, first.clock, self.priority
+        return Push(
+            self.id, self.piece.segment, lo, hi, *when, first.op, first.rule, first.weight, first.scale, data
+        )
+
+
+class ParcelRequest(Request):
+    """For payloads that are only of use whole. First the push goes, if there is one, and then the pull."""
+
+    __slots__ = ("_ids", "_payload", "_want")
+
+    def __init__(self, id: int, operation: Operation, piece: Piece) -> None:
+        super().__init__(id, operation, piece)
+        assert operation.parcels is not None
+        payload, ids = operation.parcels.pushes.get(piece), operation.parcels.ids.get(piece)
+        self._payload = None if payload is None else Parcel(id, payload)
+        self._ids = Parcel(id, ids or b"")
+        self._want = operation.parcels.want
+
+    def pending(self) -> bool:
+        return not self.announced
+
+    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+        pushed_bytes, last = 0, None
+        if super().pending():
+            if self._payload is not None:
+                pushed_bytes, last = self._payload.take(room_bytes, entries)
+                if last is None:
+                    return pushed_bytes
+            entries.append(self._push(self.edges[-1], last))
+        asked_bytes, last = self._ids.take(room_bytes - pushed_bytes, entries)
+        if last is not None:
+            entries.append(self.announce(self._want, last))
+        return pushed_bytes + asked_bytes
+
 
 def plan(operations: list[Operation], ids: Iterator[int]) -> list[Request]:
     """Turn operations that may start into requests, most urgent first."""
@@ -105,10 +132,11 @@ def plan(operations: list[Operation], ids: Iterator[int]) -> list[Request]:
     runs: dict[int, Request] = {}
     for operation in sorted(operations, key=lambda operation: -operation.priority):
         key = operation.key
-        if key.size > CHUNK_VALUES:
+        if key.size > CHUNK_VALUES or operation.parcels or len(key.pieces) > 1:
             # A small key that is less urgent than this one must not ride along with one that is more so.
             runs.clear()
-            operation.requests = tuple(Request(next(ids), operation, piece) for piece in key.pieces)
+            kind = ParcelRequest if operation.parcels else Request
+            operation.requests = tuple(kind(next(ids), operation, piece) for piece in key.pieces)
             requests += operation.requests
             continue
         piece = key.pieces[0]

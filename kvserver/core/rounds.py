@@ -6,84 +6,25 @@ the next round needs that reader's push.
 """
 
 import math
-from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvserver.core.flow import Link, Stream, cut
 from kvserver.core.names import left_text, ranks_in
 from kvserver.core.ranges import RangeMap
+from kvserver.core.readers import Outcome, Reader
 from kvserver.core.values import Term, Values
 from kvserver.errors import Mismatch, ProtocolError, WorkerLost
-from kvserver.wire.data import INIT_ROUND, Entry, Op, Open, Pull, Push, Rejected, Result
-from kvserver.wire.dtypes import Array, dtype_named, from_bytes, to_bytes
-
-
-class Outcome(NamedTuple):
-    round: int
-    weight: float
-    has_data: bool
-
-
-class Reader(Stream):
-    """A pull on a server. As its range closes, part by part, it becomes a reply in its link's queue."""
-
-    __slots__ = ("_link", "_open", "_ready", "_stored", "_unanswered", "pull", "sender")
-
-    def __init__(self, sender: int, pull: Pull, stored: Array, link: Link, open: dict[int, "Reader"]) -> None:
-        """The reader keeps itself in `open`, under its id, until it has answered its whole range."""
-        super().__init__(pull.id, pull.priority)
-        self.sender = sender
-        self.pull = pull
-        self._stored = stored
-        self._link = link
-        self._ready: deque[tuple[int, int, Outcome]] = deque()
-        self._unanswered = pull.hi - pull.lo
-        self._open = open
-        open[pull.id] = self
-
-    def offer(self, lo: int, hi: int, outcome: Outcome) -> None:
-        if not self.pull.wants_data:
-            self._link.notify(Result(self.id, lo, hi, outcome.weight, outcome.has_data, None))
-            self._answered(hi - lo)
-            return
-        if not self._ready:
-            self._link.enqueue(self)
-        elif self._ready[-1][1:] == (lo, outcome):
-            lo = self._ready.pop()[0]
-        self._ready.append((lo, hi, outcome))
-
-    def reject(self, lo: int, hi: int, kind: str, text: str) -> None:
-        self._link.notify(Rejected(self.id, lo, hi, kind, text))
-        self._answered(hi - lo)
-
-    def pending(self) -> bool:
-        return bool(self._ready)
-
-    def take(self, room_bytes: int, entries: list[Entry]) -> int:
-        lo, end, outcome = self._ready.popleft()
-        hi = cut(lo, end, room_bytes, self._stored.itemsize)
-        if hi < end:
-            self._ready.appendleft((hi, end, outcome))
-        data = to_bytes(self._stored[lo:hi])
-        entries.append(Result(self.id, lo, hi, outcome.weight, outcome.has_data, data))
-        self._answered(hi - lo)
-        return len(data)
-
-    def _answered(self, count: int) -> None:
-        self._unanswered -= count
-        if not self._unanswered:
-            del self._open[self.id]
+from kvserver.wire.data import INIT_ROUND, NO_ROUND, Op, Pull, Push
+from kvserver.wire.parcels import State
+from kvserver.wire.rules import unpack_rule
 
 
 @dataclass(eq=False, slots=True)
 class _Kept:
-    """A contribution kept whole, so that it can be added in rank order. `values[0]` belongs at `lo`."""
+    """A contribution kept whole, so that it can be added in rank order."""
 
     ranks: int
-    lo: int
-    values: Array
-    scale: float
+    term: Term
 
 
 class Stretch(NamedTuple):
@@ -94,8 +35,10 @@ class Stretch(NamedTuple):
     ranks: int = 0
     """A bit for each rank that has contributed to the open round."""
     op: Op | None = None
+    rule: bytes | None = None
+    """That of the pushes with data, and None until there is one."""
     weights: tuple[float, ...] = ()
-    has_data: bool = False
+    begun: bool = False
     """Whether the running total holds a term."""
     kept: tuple[_Kept, ...] = ()
     refusal: tuple[str, str] | None = None
@@ -103,14 +46,15 @@ class Stretch(NamedTuple):
 
 
 class Segment:
-    def __init__(self, spec: Open, everyone: int, deterministic: bool) -> None:
+    stable = True
+    """Whether a value stays as it is until its readers have it."""
+
+    def __init__(self, values: Values, everyone: int, deterministic: bool) -> None:
         """`everyone` has a bit for each rank that a round needs."""
-        if spec.size < 1:
-            raise ProtocolError(f"a segment of {spec.size} values")
-        self.values = Values(dtype_named(spec.dtype), spec.size)
+        self.values = values
         self._everyone = everyone
         self._deterministic = deterministic
-        self._stretches = RangeMap(spec.size, Stretch(Outcome(INIT_ROUND - 1, 0.0, False)))
+        self._stretches = RangeMap(values.stored.size, Stretch(Outcome(INIT_ROUND - 1, 0.0, False)))
 
     def read(self, reader: Reader) -> None:
         pull = reader.pull
@@ -118,8 +62,8 @@ class Segment:
         span = self._split(pull.lo, pull.hi)
         for index in span:
             state = states[index]
-            if state.last.round == pull.round:
-                reader.offer(edges[index], edges[index + 1], state.last)
+            if pull.round in (state.last.round, NO_ROUND):
+                reader.offer(edges[index], edges[index + 1], state.last, self.stable)
             elif state.refusal:
                 reader.reject(edges[index], edges[index + 1], *state.refusal)
             else:
@@ -129,31 +73,32 @@ class Segment:
         self._stretches.join(span)
 
     def contribute(self, ranks: int, push: Push) -> None:
-        """Raises `Mismatch` if the round was opened with another op. A refused push changes no value."""
-        data = kept = None
-        if push.data is not None:
-            data = from_bytes(push.data, self.values.stored.dtype, push.hi - push.lo)
+        """Raises `Mismatch` if the round was opened with another op or rule, and then changes no value."""
+        self._check_range(push.lo, push.hi)
+        if push.op is Op.RESTORE:
+            self.values.restore(push.lo, push.hi, State.unpack(push.data or b"", push.hi - push.lo))
+            return
+        term = None if push.data is None else self.values.term(push, push.data)
         edges, states = self._stretches.edges, self._stretches.states
-        span = self._split(push.lo, push.hi)
-        needed = self._needed(push.round)
+        span = self._stretches.split(push.lo, push.hi)
+        needed, kept = self._needed(push.round), None
         for index in span:
             _check_push(states[index], ranks & needed, push)
-        if self._deterministic and data is not None:
-            # A copy, since the transport may use the message's memory again once it is acknowledged.
-            data, kept = None, _Kept(ranks, push.lo, data.copy(), push.scale)
+        if self._deterministic and term is not None and needed != ranks:
+            term, kept = None, _Kept(ranks, term.copy())
         for index in span:
             lo, hi, old = edges[index], edges[index + 1], states[index]
-            term = None if data is None else Term(data[lo - push.lo : hi - push.lo], push.scale)
             complete = not needed & ~(old.ranks | ranks)
             if term is not None and not complete:
-                self.values.add(lo, hi, push.op, term, old.has_data)
+                self.values.add(lo, hi, push.op, term, old.begun)
             state = Stretch(
                 old.last,
                 old.readers,
                 old.ranks | ranks,
                 push.op,
+                old.rule if push.data is None else push.rule,
                 tuple(sorted((*old.weights, push.weight))),
-                old.has_data or (term is not None and not complete),
+                old.begun or (term is not None and not complete),
                 (*old.kept, kept) if kept else old.kept,
                 old.refusal,
             )
@@ -186,27 +131,28 @@ class Segment:
     def _needed(self, round: int) -> int:
         return self._everyone & 1 if round == INIT_ROUND else self._everyone
 
-    def _split(self, lo: int, hi: int) -> range:
+    def _check_range(self, lo: int, hi: int) -> None:
         if not 0 <= lo < hi <= self.values.stored.size:
             raise ProtocolError(f"range {lo}:{hi} of a segment of {self.values.stored.size} values")
+
+    def _split(self, lo: int, hi: int) -> range:
+        self._check_range(lo, hi)
         return self._stretches.split(lo, hi)
 
     def _complete(self, lo: int, hi: int, state: Stretch, push: Push, last: Term | None) -> Stretch:
         """Close a round to which all have contributed. Only the `last` term has yet to be added."""
-        begun = state.has_data
-        for kept in sorted(state.kept, key=lambda kept: kept.ranks):
-            self.values.add(
-                lo, hi, push.op, Term(kept.values[lo - kept.lo : hi - kept.lo], kept.scale), begun
-            )
-            begun = True
         # `fsum` does not depend on the order of arrival, so all stretches of a key report the same weight.
-        weight = math.fsum(state.weights)
-        has_data = self.values.close(lo, hi, push.op, last, begun, weight)
-        return self._publish(lo, hi, state, Outcome(push.round, weight, has_data))
+        weight, begun = math.fsum(state.weights), state.begun
+        for kept in sorted(state.kept, key=lambda kept: kept.ranks):
+            self.values.add(lo, hi, push.op, kept.term, begun)
+            begun = True
+        if state.rule is not None:
+            self.values.close(lo, hi, push.op, unpack_rule(state.rule), last, begun, weight)
+        return self._publish(lo, hi, state, Outcome(push.round, weight, state.rule is not None))
 
     def _publish(self, lo: int, hi: int, state: Stretch, outcome: Outcome) -> Stretch:
         for reader in state.readers:
-            reader.offer(lo, hi, outcome)
+            reader.offer(lo, hi, outcome, self.stable)
         return Stretch(outcome)
 
 
@@ -221,6 +167,13 @@ def _check_push(state: Stretch, ranks: int, push: Push) -> None:
             f"rank {ranks_in(ranks)[0]} asked for a {push.op.name.lower()}, "
             f"but rank {ranks_in(state.ranks)[0]} for a {state.op.name.lower()}. "
             "All workers must use the same op in a round."
+        )
+    if push.data is not None and state.rule is not None and state.rule != push.rule:
+        mine, theirs = unpack_rule(push.rule).differences(unpack_rule(state.rule))
+        raise Mismatch(
+            f"rank {ranks_in(ranks)[0]} pushed with {mine}, "
+            f"but rank {ranks_in(state.ranks)[0]} with {theirs}. "
+            "All workers must make the same settings, before the same push."
         )
 
 

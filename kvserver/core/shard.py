@@ -2,16 +2,22 @@
 
 import numpy as np
 
+from kvserver.core.arrivals import AsyncSegment
 from kvserver.core.flow import Link, report
 from kvserver.core.names import mask_of, ranks_in
-from kvserver.core.rounds import Reader, Segment
-from kvserver.errors import Mismatch, ProtocolError
-from kvserver.wire.control import Control, Left, Missing, Probe, Serve, Serving, Who
+from kvserver.core.optimizing import Updates
+from kvserver.core.readers import Reader, reader_class
+from kvserver.core.rounds import Segment
+from kvserver.core.tables import Table
+from kvserver.core.values import Values
+from kvserver.errors import KVStoreError, ProtocolError
+from kvserver.wire.control import Control, Fail, Left, Missing, Probe, Serve, Serving, Who
 from kvserver.wire.data import Batch, Entry, Open, Promote, Pull, Push, Rejected
 
 
 class Shard:
-    def __init__(self) -> None:
+    def __init__(self, updates: Updates) -> None:
+        self._updates = updates
         self.links: dict[int, Link] = {}
         """By sender: a worker's rank or, counting on from the last rank, a relay."""
         self.segments: dict[int, Segment] = {}
@@ -19,7 +25,7 @@ class Shard:
         """For each sender, a bit for each rank that it speaks for."""
         self._everyone = 0
         self._gone = 0
-        self._deterministic = False
+        self._job: Serve | None = None
         self._readers: dict[int, dict[int, Reader]] = {}
         self._pushes: list[tuple[int, Push]] = []
 
@@ -27,7 +33,7 @@ class Shard:
         """Act on a message from the coordinator, and return the answer if it takes one."""
         match message:
             case Serve():
-                self._deterministic = message.deterministic
+                self._job = message
                 self._ranks = self._senders(message)
                 for sender, ranks in self._ranks.items():
                     self.links[sender], self._readers[sender] = Link(), {}
@@ -47,8 +53,9 @@ class Shard:
         """Take a batch. Its payloads must stay as they are until `drain` has returned."""
         if sender not in self.links:
             raise ProtocolError(f"sender {sender} is not in the job")
-        self.links[sender].receive(batch, now_s)
-        for entry in batch.entries:
+        link = self.links[sender]
+        link.receive(batch, now_s)
+        for entry in link.entries(batch):
             self._take(sender, entry)
 
     def drain(self, now_s: float) -> list[tuple[int, Batch]]:
@@ -65,19 +72,18 @@ class Shard:
             for sender, push in pushes:
                 try:
                     self._segment(push.segment).contribute(self._ranks[sender], push)
-                except (Mismatch, ProtocolError) as error:
-                    rejection = Rejected(push.id, push.lo, push.hi, type(error).__name__, str(error))
+                except KVStoreError as error:
+                    rejection = Rejected(push.id, push.lo, push.hi, *Fail.of(error))
                     self.links[sender].notify(rejection)
 
     def _take(self, sender: int, entry: Entry) -> None:
         link, readers = self.links[sender], self._readers[sender]
         match entry:
             case Push():
-                link.received_bytes += len(entry.data or b"")
                 self._pushes.append((sender, entry))
             case Pull():
                 segment = self._segment(entry.segment)
-                segment.read(Reader(sender, entry, segment.values.stored, link, readers))
+                segment.read(reader_class(entry.want)(sender, entry, segment.values, link, readers))
                 if self._gone:
                     segment.abandon(self._gone)
             case Open():
@@ -102,7 +108,11 @@ class Shard:
         return dict(enumerate([*(1 << rank for rank in range(job.workers)), *map(mask_of, job.relays)]))
 
     def _open(self, spec: Open) -> Segment:
-        return Segment(spec, self._everyone, self._deterministic)
+        assert self._job is not None
+        values = (Table if spec.key.sparse else Values)(spec, self._updates)
+        if self._job.asynchronous:
+            return AsyncSegment(values, self._everyone, self._job.max_staleness)
+        return Segment(values, self._everyone, self._job.deterministic)
 
     def _present(self) -> list[Link]:
         return [link for sender, link in self.links.items() if self._ranks[sender] & ~self._gone]

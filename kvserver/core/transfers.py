@@ -2,7 +2,7 @@
 
 The operations on a key run in order. A push starts when all before it have finished, so a server has one
 open round of it and later rounds wait here, without holding up other keys. A pull starts as soon as the push
-before it has, and waits on the server.
+before it has, and waits on the server. Without rounds to bind to, in `dist_async`, it waits its turn too.
 """
 
 import itertools
@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from kvserver.core.flow import Link
 from kvserver.core.operations import Call, Key, Operation
-from kvserver.core.requests import Request, plan
+from kvserver.core.requests import ParcelRequest, Request, plan
 from kvserver.errors import ProtocolError, rebuild
 from kvserver.wire.control import Missing, Who
-from kvserver.wire.data import Batch, Open, Promote, Rejected, Result
+from kvserver.wire.data import NO_ROUND, Batch, Op, Open, Promote, Rejected, Result, Want
 from kvserver.wire.dtypes import from_bytes
 
 
@@ -29,7 +29,7 @@ class Transfers:
         self._ids = itertools.count()
         self._startable: list[Operation] = []
         self._requests: dict[int, Request] = {}
-        self._opened: set[int] = set()
+        self._opened: set[tuple[Link, int]] = set()
         self._inquiries: dict[int, list[Call]] = {}
 
     @property
@@ -41,10 +41,14 @@ class Transfers:
         call.unfinished += len(operations)
         for operation in operations:
             key = operation.key
-            if operation.op is not None:
-                key.round += advance_round
-                call.undelivered += 1
-            operation.call, operation.round = call, key.round
+            pushes = operation.op is not None
+            call.undelivered += pushes
+            if key.asynchronous and advance_round and operation.op is not Op.BROADCAST:
+                key.clock += pushes
+                operation.call, operation.round, operation.clock = call, NO_ROUND, key.clock
+            else:
+                key.round += pushes and advance_round
+                operation.call, operation.round = call, key.round
             if key.queue or call.gated:
                 self.promote(key, operation.priority)
                 key.queue.append(operation)
@@ -75,13 +79,22 @@ class Transfers:
             self._requests[request.id] = request
             piece, first = request.piece, request.operations[0]
             link = self._link(request)
-            if piece.segment not in self._opened:
-                self._opened.add(piece.segment)
-                link.notify(Open(piece.server, piece.segment, first.key.spec.dtype, piece.segment_size))
-            if first.op is None:
-                link.notify(request.announce())
-            else:
+            if (link, piece.segment) not in self._opened:
+                self._opened.add((link, piece.segment))
+                link.notify(
+                    Open(
+                        piece.server,
+                        piece.segment,
+                        piece.segment_size,
+                        first.key.scope,
+                        first.key.spec,
+                        piece.offset,
+                    )
+                )
+            if request.pending():
                 link.enqueue(request)
+            else:
+                link.notify(request.announce())
         for server, link in enumerate(self.links):
             for batch in link.drain(now_s):
                 yield server, batch
@@ -91,10 +104,9 @@ class Transfers:
         for request in link.receive(batch, now_s):
             assert isinstance(request, Request)
             self._delivered(request)
-        for entry in batch.entries:
+        for entry in link.entries(batch):
             match entry:
                 case Result():
-                    link.received_bytes += len(entry.data or b"")
                     self._store(self._answer(entry), entry)
                 case Rejected():
                     self._reject(self._answer(entry), entry)
@@ -107,13 +119,15 @@ class Transfers:
                     raise ProtocolError(f"a worker does not take {type(entry).__name__}")
 
     def _link(self, request: Request) -> Link:
-        return self.links[-1 if self._relayed else request.piece.server]
+        # A relay holds a copy of all that passes through it, which a table is too large for.
+        direct = isinstance(request, ParcelRequest) or request.operations[0].key.spec.sparse
+        return self.links[-1 if self._relayed and not direct else request.piece.server]
 
     def _advance(self, key: Key) -> None:
         for place, operation in enumerate(key.queue):
             if operation.started:
                 continue
-            if operation.call.gated or (place and operation.op is not None):
+            if operation.call.gated or (place and (operation.op is not None or key.asynchronous)):
                 return
             operation.started = True
             self._startable.append(operation)
@@ -128,13 +142,13 @@ class Transfers:
                 if request.priority < priority:
                     request.priority = priority
                     link = self._link(request)
-                    if earlier.op is not None:
+                    if request.pending():
                         link.enqueue(request)
                     if request.announced:
                         link.notify(Promote(request.id, priority))
 
     def _delivered(self, request: Request) -> None:
-        for operation in request.operations:
+        for operation in request.operations if request.operations[0].op is not None else ():
             operation.undelivered -= 1
             if not operation.undelivered:
                 operation.source = None
@@ -153,9 +167,11 @@ class Transfers:
         return request
 
     def _store(self, request: Request, result: Result) -> None:
-        base, values = result.lo, None
-        if result.data is not None:
-            values = from_bytes(result.data, request.operations[0].key.dtype, result.hi - base)
+        base, values, first = result.lo, None, request.operations[0]
+        if result.data is not None and first.parcels and first.parcels.want is not Want.NOTICE:
+            first.parcels.answers[request.piece] = bytes(result.data)
+        elif result.data is not None:
+            values = from_bytes(result.data, first.key.dtype, result.hi - base)
         for operation, lo, hi, offset in request.overlaps(base, result.hi):
             if operation.finished:
                 continue
@@ -165,14 +181,16 @@ class Transfers:
                 operation.target[offset : offset + hi - lo] = values[lo - base : hi - base]
             operation.unreceived -= hi - lo
             if not operation.unreceived:
-                operation.total_weight, operation.has_data = result.weight, result.has_data
+                operation.total_weight = operation.weight if operation.round == NO_ROUND else result.weight
+                operation.has_data = result.has_data
                 self._finish(operation)
 
     def _finish(self, operation: Operation) -> None:
         if operation.fill is not None:
             operation.fill()
         # A handle that the user keeps must not keep the memory that was lent.
-        operation.finished, operation.target, operation.fill, operation.requests = True, None, None, ()
+        operation.target = operation.fill = operation.parcels = None
+        operation.finished, operation.requests = True, ()
         key, call = operation.key, operation.call
         key.queue.remove(operation)
         if key.queue:

@@ -6,17 +6,18 @@ from collections.abc import Iterable
 from kvserver.core.catalog import unknown_key
 from kvserver.core.collectives import gather_text
 from kvserver.core.flow import report
-from kvserver.core.names import key_text
-from kvserver.core.operations import Call, Key, Operation
+from kvserver.core.names import COLLECTIVES, key_text
+from kvserver.core.operations import Call, Key, Operation, Parcels
 from kvserver.core.transfers import Transfers
 from kvserver.errors import KVStoreError, ProtocolError, WorkerLost, rebuild
 from kvserver.limits import CALLS_MAX
 from kvserver.wire import control
 from kvserver.wire.control import Control, Declare, Fail, Gather, Intent, Name, Scope, Spec
-from kvserver.wire.data import INIT_ROUND, Batch, Op
+from kvserver.wire.data import Batch, Op
 from kvserver.wire.dtypes import Array
 
-Values = dict[Name, Array]
+Values = dict[Name, Array | bytes | None]
+"""First values: an array, a packed seed for a table, or None for zeros."""
 
 
 class Worker:
@@ -39,6 +40,7 @@ class Worker:
         self._outbox: list[Control] = [hello]
         self._activity = 0
         self._left = False
+        self._asynchronous = hello.asynchronous
 
     @property
     def rank(self) -> int:
@@ -61,23 +63,29 @@ class Worker:
         self._ask(call, Declare(next(self._ids), scope, intent, tuple(specs)), values)
         return call
 
+    def inventory(self) -> Call:
+        """The call's `answer` will be a `Listing` of every key in the job."""
+        call = Call((), "the list of keys")
+        self._ask(call, control.Inventory(next(self._ids)))
+        return call
+
     def gather(self, call: Call, channel: str, signature: str = "", payload: bytes = b"") -> None:
         """Add a collective step to `call`. Its `answer` will be every worker's payload."""
         request = Gather(next(self._ids), call.scope, channel, signature, payload)
         call.text = gather_text(request)
         self._ask(call, request)
 
-    def submit(self, call: Call, operations: list[Operation]) -> None:
+    def submit(self, call: Call, operations: list[Operation], advance_round: bool = True) -> None:
         """Queue operations, or raise and queue none."""
         for operation in operations:
             key = operation.key
             if key.error is not None:
                 self.fail(key.error)
-            elif operation.op is None and key.round == INIT_ROUND and not key.initialised:
+            elif operation.op is None and not key.has_value:
                 raise unknown_key(key.scope, key.spec.name, self.rank)
         self._open(call)
         self.buffer_bytes += call.buffer_bytes
-        self.transfers.submit(call, operations)
+        self.transfers.submit(call, operations, advance_round)
         self._changed.append(call)
 
     def flush(self) -> Call:
@@ -89,7 +97,11 @@ class Worker:
         flush = Call((), "earlier pushes to arrive", push_only=True)
         for call in self.calls:
             for operation in call.operations:
-                if operation.undelivered and operation.started:
+                if (
+                    operation.undelivered
+                    and (operation.started or operation.key.asynchronous)
+                    and not operation.finished
+                ):
                     operation.watchers += (flush,)
                     flush.undelivered += 1
         self._open(flush)
@@ -145,8 +157,8 @@ class Worker:
             case control.Placed(id, layouts):
                 self._learn(*self._asked[id], layouts)
                 self._answered(id)
-            case control.Gathered(id, payloads):
-                self._answered(id).answer = payloads
+            case control.Gathered(id, answer) | control.Listed(id, answer):
+                self._answered(id).answer = answer
             case control.Refused(id, kind, text):
                 call = self._answered(id)
                 call.error = rebuild(kind, text)
@@ -210,7 +222,9 @@ class Worker:
         self._activity += 1
         self.calls[call] = None
 
-    def _ask(self, call: Call, request: Declare | Gather, values: Values | None = None) -> None:
+    def _ask(
+        self, call: Call, request: Declare | Gather | control.Inventory, values: Values | None = None
+    ) -> None:
         self._open(call)
         call.request_id = request.id
         call.unfinished += 1
@@ -219,13 +233,14 @@ class Worker:
 
     def _learn(self, call: Call, values: Values, layouts: tuple[control.Layout, ...]) -> None:
         keys = self.keys.setdefault(call.scope, {})
+        asynchronous = self._asynchronous and call.scope[-1:] != (COLLECTIVES,)
         inits = []
         for layout in layouts:
             name = layout.spec.name
             if name not in keys:
-                key = keys[name] = Key(call.scope, layout)
+                key = keys[name] = Key(call.scope, layout, asynchronous)
                 if key.initialised and self.rank == 0:
-                    inits.append(Operation(key, 0, Op.BROADCAST, source=values[name]))
+                    inits.append(_first_push(key, values[name]))
                 elif key.initialised:
                     inits.append(Operation(key, 0))
         self.transfers.submit(call, inits, advance_round=False)
@@ -236,3 +251,9 @@ class Worker:
         call.unfinished -= 1
         self._changed.append(call)
         return call
+
+
+def _first_push(key: Key, value: Array | bytes | None) -> Operation:
+    if isinstance(value, bytes):
+        return Operation(key, 0, Op.SEED, parcels=Parcels(pushes=dict.fromkeys(key.pieces, value)))
+    return Operation(key, 0, Op.BROADCAST, source=value)

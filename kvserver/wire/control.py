@@ -5,6 +5,7 @@ JoinWorker, JoinServer          ->     Pending, until all have come
                                 <-     Summon, to one worker on each host that is to have a relay
                                 <-     Serve (to servers), then, once all are Serving, Start (to workers)
 Declare                         ->     Placed or Refused
+Inventory                       ->     Listed
 Gather                          ->     Gathered, once every worker has sent its own
 Who                             ->     Missing
 Report                          <-     Probe, twice a second
@@ -33,6 +34,8 @@ class JoinWorker(NamedTuple):
     expected_workers: int | None
     """What the worker's launcher says, if it has one."""
     sums_on_host: bool = True
+    asynchronous: bool = False
+    max_staleness: int | None = None
 
 
 class JoinServer(NamedTuple):
@@ -46,6 +49,7 @@ class JoinServer(NamedTuple):
     mailbox: str = ""
     """Where processes of its host offer shared memory."""
     relays: bool = False
+    updater: str = ""
 
 
 class Pending(NamedTuple):
@@ -64,6 +68,8 @@ class Serve(NamedTuple):
     relays: tuple[tuple[int, ...], ...]
     """The ranks that each relay speaks for."""
     deterministic: bool
+    asynchronous: bool
+    max_staleness: int | None
 
 
 class Serving(NamedTuple):
@@ -86,6 +92,8 @@ class Start(NamedTuple):
     routes: tuple[Route, ...]
     relayed: bool
     """The last route leads to this host's relay."""
+    updater: bool
+    """The servers have a function of the user's for the keys outside any scope."""
 
 
 class Intent(IntEnum):
@@ -102,6 +110,7 @@ class Spec(NamedTuple):
     dtype: str
     """Empty if the caller has no tensor to go by."""
     shape: tuple[int, ...]
+    sparse: bool = False
 
 
 class Declare(NamedTuple):
@@ -132,6 +141,20 @@ class Layout(NamedTuple):
 class Placed(NamedTuple):
     id: int
     layouts: tuple[Layout, ...]
+
+
+class Inventory(NamedTuple):
+    id: int
+
+
+class Listing(NamedTuple):
+    scope: Scope
+    spec: Spec
+
+
+class Listed(NamedTuple):
+    id: int
+    keys: tuple[Listing, ...]
 
 
 class Gather(NamedTuple):
@@ -233,6 +256,8 @@ Control = (
     | Start
     | Declare
     | Placed
+    | Inventory
+    | Listed
     | Gather
     | Gathered
     | Refused

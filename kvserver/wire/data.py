@@ -1,14 +1,14 @@
 """Messages between a worker and a server. Each is a `Batch` of entries.
 
-Servers know nothing of keys. They hold segments, flat arrays, and every entry speaks of a range `lo:hi`
-of one. A worker's request is one `Pull` and, if it contributes, as many `Push` slices as its link calls
-for. It is over when `Result` and `Rejected` entries have covered its range.
+Servers hold segments, flat arrays, and every entry speaks of a range `lo:hi` of one. A worker's request is
+one `Pull` and, if it contributes, as many `Push` slices as its link calls for. It is over when `Result` and
+`Rejected` entries have covered its range.
 """
 
 from enum import IntEnum
 from typing import NamedTuple
 
-from kvserver.wire.control import Missing, Who
+from kvserver.wire.control import Missing, Scope, Spec, Who
 from kvserver.wire.dtypes import Buffer
 
 
@@ -18,10 +18,25 @@ class Op(IntEnum):
     MAX = 2
     MIN = 3
     BROADCAST = 4
+    SEED = 5
+    """Fills a table with random values."""
+    RESTORE = 6
+    """Writes a `State`, outside any round."""
+
+
+class Want(IntEnum):
+    NOTICE = 0
+    VALUES = 1
+    ROWS = 2
+    """Those whose ids the pull carries."""
+    TOUCHED_ROWS = 3
+    STATE = 4
 
 
 INIT_ROUND = 0
 """The round that `init` fills. It needs rank 0 alone; a worker's k-th push belongs to round k."""
+NO_ROUND = -2
+"""For reading and writing state, and for `dist_async`, which goes by the clock: a count of own pushes."""
 
 
 class Open(NamedTuple):
@@ -29,8 +44,18 @@ class Open(NamedTuple):
 
     server: int
     segment: int
-    dtype: str
     size: int
+    scope: Scope
+    key: Spec
+    """The key that the segment is a piece of or, for a page, any of those on it."""
+    offset: int
+
+
+class Part(NamedTuple):
+    """The start of a payload that cannot be cut by ranges. The next entry with this id has its end."""
+
+    id: int
+    data: Buffer
 
 
 class Pull(NamedTuple):
@@ -41,8 +66,10 @@ class Pull(NamedTuple):
     lo: int
     hi: int
     round: int
+    clock: int
     priority: float
-    wants_data: bool
+    want: Want
+    data: Buffer | None
 
 
 class Push(NamedTuple):
@@ -51,8 +78,10 @@ class Push(NamedTuple):
     lo: int
     hi: int
     round: int
+    clock: int
     priority: float
     op: Op
+    rule: bytes
     weight: float
     scale: float
     """What to multiply the data by: the weight, unless a relay has already done that."""
@@ -84,7 +113,9 @@ class Rejected(NamedTuple):
     text: str
 
 
-Entry = Open | Pull | Push | Promote | Who | Result | Rejected | Missing
+Carrier = Part | Pull | Push | Result
+"""The entries whose last field is a payload."""
+Entry = Open | Part | Pull | Push | Promote | Who | Result | Rejected | Missing
 
 
 class Batch(NamedTuple):

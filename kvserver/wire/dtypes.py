@@ -1,8 +1,8 @@
 """The element types of values, under the names that torch and NumPy share."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from kvserver.errors import ProtocolError
@@ -10,21 +10,28 @@ from kvserver.errors import ProtocolError
 Array = np.ndarray[Any, np.dtype[Any]]
 Buffer = bytes | memoryview
 
-_HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
-_OTHERS = ("float64", "float32", "complex128", "complex64", "int64", "int32", "int16", "int8", "uint8")
+DTYPE_NAMES = (
+    "float64", "float32", "float16", "bfloat16", "complex128", "complex64", "int64", "int32", "int16", "int8",
+    "uint8",
+)  # fmt: skip
 
-DTYPES: dict[str, np.dtype[Any]] = {dtype.name: dtype for dtype in (*map(np.dtype, _OTHERS), *_HALVES)}
 
-
+@functools.cache
 def dtype_named(name: str) -> np.dtype[Any]:
-    if name not in DTYPES:
+    if name not in DTYPE_NAMES:
         raise ProtocolError(f"unknown dtype {name!r}")
-    return DTYPES[name]
+    if name != "bfloat16":
+        return np.dtype(name)
+    # Some of its releases take over a second to load, which a job without bfloat16 need not pay.
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
+@functools.cache
 def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type in which values of `dtype` are added up."""
-    return np.dtype(np.float32) if dtype in _HALVES else dtype
+    return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype
 
 
 def to_bytes(values: Array) -> memoryview:

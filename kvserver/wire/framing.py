@@ -1,7 +1,7 @@
 """Messages to ZeroMQ frames and back: msgpack for headers, raw frames for values."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import msgpack
 
@@ -9,7 +9,7 @@ from kvserver import __version__
 from kvserver.errors import Mismatch, ProtocolError
 from kvserver.limits import KIB
 from kvserver.wire.control import Control
-from kvserver.wire.data import Batch, Entry, Push, Result
+from kvserver.wire.data import Batch, Carrier, Entry
 from kvserver.wire.dtypes import Buffer
 from kvserver.wire.schema import Schema
 
@@ -22,6 +22,7 @@ _INLINE_BYTES_MAX = 8 * KIB
 
 _CONTROL = Schema(Control)
 _ENTRIES = Schema(Entry)
+_CARRIERS = {_ENTRIES.tags[kind] for kind in get_args(Carrier)}
 
 
 def encode_control(message: Control) -> bytes:
@@ -48,11 +49,7 @@ def encode_batch(batch: Batch, attach: Callable[[Buffer], int]) -> bytes:
     entries = []
     for entry in batch.entries:
         plain = _ENTRIES.dump(entry)
-        if (
-            isinstance(entry, Push | Result)
-            and entry.data is not None
-            and len(entry.data) > _INLINE_BYTES_MAX
-        ):
+        if isinstance(entry, Carrier) and entry.data is not None and len(entry.data) > _INLINE_BYTES_MAX:
             plain[-1] = (attach(entry.data), len(entry.data))
         entries.append(plain)
     header: bytes = msgpack.packb((batch.acknowledged, entries))
@@ -65,9 +62,8 @@ def decode_batch(header: Buffer, fetch: Callable[[int, int], Buffer]) -> Batch:
     try:
         acknowledged, plains = _unpack(header)
         for plain in plains:
-            match plain[-1]:
-                case (int(place), int(length)) if len(plain) > 3:
-                    plain = (*plain[:-1], fetch(place, length))
+            if plain[0] in _CARRIERS and type(plain[-1]) is tuple:
+                plain = (*plain[:-1], fetch(*plain[-1]))
             entries.append(_ENTRIES.load(plain))
         return Batch(acknowledged.__index__(), entries)
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -16,11 +16,11 @@ class Schema:
 
     def __init__(self, union: UnionType) -> None:
         kinds = get_args(union)
-        self._tags = {kind: tag for tag, kind in enumerate(kinds)}
-        self._readers = {tag: _reader(kind) for kind, tag in self._tags.items()}
+        self.tags = {kind: tag for tag, kind in enumerate(kinds)}
+        self._readers = {tag: _reader(kind) for kind, tag in self.tags.items()}
 
     def dump(self, message: tuple[Any, ...]) -> list[Any]:
-        return [self._tags[type(message)], *message]
+        return [self.tags[type(message)], *message]
 
     def load(self, plain: Any) -> Any:
         try:

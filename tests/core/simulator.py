@@ -15,6 +15,7 @@ from kvserver.core.shard import Shard
 from kvserver.core.worker import Worker
 from kvserver.errors import KVStoreError
 from kvserver.limits import TICK_S
+from kvserver.updates import TorchUpdates
 from kvserver.wire import control
 from kvserver.wire.framing import decode_batch, decode_control, encode_batch, encode_control
 
@@ -48,7 +49,9 @@ class Simulator:
         # Some machines and connections are far slower than others, which is what brings out races.
         self._speeds = defaultdict(lambda: self.random.choice([1, 10, 100]))
         for number in range(servers):
-            self._add_server(f"server {number}", Shard(), f"server host {number}", coordinates=number == 0)
+            self._add_server(
+                f"server {number}", Shard(TorchUpdates()), f"server host {number}", coordinates=number == 0
+            )
 
     def at(self, step, fault):
         self._faults[step] = fault
@@ -151,7 +154,7 @@ class Simulator:
             answer = message
         elif isinstance(message, control.Summon):
             host = self.coordinator.members.workers[self.workers.index(machine)].hello.host
-            self._add_server(f"relay on {host}", Relay(), host)
+            self._add_server(f"relay on {host}", Relay(TorchUpdates()), host)
         elif isinstance(machine, Worker) and isinstance(message, control.Probe):
             call = self._waits.get(self.workers.index(machine))
             waits = [call] if call and not call.done else []

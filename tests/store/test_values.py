@@ -11,7 +11,7 @@ import torch
 
 from tests.store.tensors import LARGE, full, ramp, same, triangle
 
-DTYPES = "float64 float32 float16 bfloat16 complex128 complex64 int64 int32 int16 int8 uint8".split()  # noqa: SIM905
+DTYPE_NAMES = "float64 float32 float16 bfloat16 complex128 complex64 int64 int32 int16 int8 uint8".split()  # noqa: SIM905
 LAYOUTS = {
     "transposed": lambda rows: ramp(rows, 6).T,
     "every other": lambda rows: ramp(rows * 6)[::2],
@@ -21,7 +21,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPE_NAMES)
 def test_each_dtype_sums_in_both_libraries(kv, dtype):
     numpy_dtype = ml_dtypes.bfloat16 if dtype == "bfloat16" else np.dtype(dtype)
     for size in (5, LARGE):

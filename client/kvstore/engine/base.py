@@ -111,6 +111,17 @@ class Engine(ABC):
         for call in calls:
             self.wait(call, began_s=began_s)
 
+    def settle(self) -> None:
+        """Wait until the rounds of all of this worker's pushes have closed."""
+        began_s = time.monotonic()
+        with self.core() as worker:
+            calls = [
+                key.queue[-1].call for keys in worker.keys.values() for key in keys.values() if key.queue
+            ]
+        for call in calls:
+            self.wait(call, settled=True, began_s=began_s)
+        self.wait_all(())
+
     def add_callback(self, call: Call, callback: Callable[[], None]) -> None:
         if self.forked:
             self.check()

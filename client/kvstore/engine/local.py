@@ -4,6 +4,7 @@ import time
 
 from kvserver.core.coordinator import Coordinator
 from kvserver.core.shard import Shard
+from kvserver.updates import TorchUpdates
 from kvserver.wire.control import Fail, JoinServer, JoinWorker, Stop
 from kvstore.engine.base import Engine
 
@@ -13,8 +14,9 @@ _WORKER, _SERVER = b"worker", b"server"
 class LocalEngine(Engine):
     def __init__(self, hello: JoinWorker, timeout_s: float) -> None:
         super().__init__(hello, timeout_s)
-        self._coordinator = Coordinator(workers=1, servers=1)
-        self._shard = Shard()
+        self._coordinator = Coordinator(workers=1, servers=1, whole_keys=True)
+        self.updates = TorchUpdates()
+        self._shard = Shard(self.updates)
         self._coordinator.receive(_SERVER, JoinServer(hello.host, hello.label, "this process", b"", True))
         self._kick()
 
@@ -31,7 +33,7 @@ class LocalEngine(Engine):
         self._run(callbacks)
 
     def _disconnect(self) -> None:
-        self._shard = Shard()
+        self._shard = Shard(self.updates)
 
     def _exchange_control(self) -> bool:
         for message in self.worker.drain_control():

@@ -1,0 +1,131 @@
+"""Pulls on a server. As a reader's range closes, it becomes a reply in its link's queue."""
+
+from collections import deque
+from typing import NamedTuple
+
+from kvserver.core.flow import Link, Parcel, Stream, cut
+from kvserver.core.tables import Table
+from kvserver.core.values import Values
+from kvserver.errors import ProtocolError
+from kvserver.wire.data import Entry, Pull, Rejected, Result, Want
+from kvserver.wire.dtypes import Array, Buffer, to_bytes
+
+
+class Outcome(NamedTuple):
+    round: int
+    weight: float
+    has_data: bool
+
+
+class Reader(Stream):
+    """Wants only to hear that a round has closed. It stays in `open` until its whole range is answered."""
+
+    __slots__ = ("_link", "_open", "_unanswered", "_values", "pull", "sender")
+
+    def __init__(
+        self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, "Reader"]
+    ) -> None:
+        super().__init__(pull.id, pull.priority)
+        self.sender = sender
+        self.pull = pull
+        self._values = values
+        self._link = link
+        self._unanswered = pull.hi - pull.lo
+        self._open = open
+        open[pull.id] = self
+
+    def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
+        """`lo:hi` is ready. Unless it is `stable`, it may change before its turn on the link has come."""
+        self._link.notify(Result(self.id, lo, hi, outcome.weight, outcome.has_data, None))
+        self._answered(hi - lo)
+
+    def reject(self, lo: int, hi: int, kind: str, text: str) -> None:
+        self._link.notify(Rejected(self.id, lo, hi, kind, text))
+        self._answered(hi - lo)
+
+    def pending(self) -> bool:
+        return False
+
+    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+        return 0
+
+    def _answered(self, count: int) -> None:
+        self._unanswered -= count
+        if not self._unanswered:
+            del self._open[self.id]
+
+
+class ValueReader(Reader):
+    """Sends the values of each part of its range as soon as that has closed."""
+
+    __slots__ = ("_ready",)
+
+    def __init__(self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, Reader]) -> None:
+        super().__init__(sender, pull, values, link, open)
+        self._ready: deque[tuple[int, int, Outcome, Array]] = deque()
+
+    def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
+        if not self._ready:
+            self._link.enqueue(self)
+        elif stable and self._ready[-1][1:3] == (lo, outcome):
+            lo = self._ready.pop()[0]
+        values = self._values.stored[lo:hi]
+        self._ready.append((lo, hi, outcome, values if stable else values.copy()))
+
+    def pending(self) -> bool:
+        return bool(self._ready)
+
+    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+        lo, end, outcome, values = self._ready.popleft()
+        hi = cut(lo, end, room_bytes, values.itemsize)
+        if hi < end:
+            self._ready.appendleft((hi, end, outcome, values[hi - lo :]))
+        data = to_bytes(values[: hi - lo])
+        entries.append(Result(self.id, lo, hi, outcome.weight, outcome.has_data, data))
+        self._answered(hi - lo)
+        return len(data)
+
+
+class ParcelReader(Reader):
+    """Sends rows, or state, once all of its range has closed."""
+
+    __slots__ = ("_ids", "_outcome", "_parcel", "_unready")
+
+    def __init__(self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, Reader]) -> None:
+        if pull.want is not Want.STATE and not isinstance(values, Table):
+            raise ProtocolError("a pull of rows from a key that is not sparse")
+        super().__init__(sender, pull, values, link, open)
+        self._ids = bytes(pull.data or b"")
+        self._unready = pull.hi - pull.lo
+        self._parcel: Parcel | None = None
+
+    def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
+        self._unready -= hi - lo
+        if not self._unready:
+            self._outcome, self._parcel = outcome, Parcel(self.id, self._contents(outcome))
+            self._link.enqueue(self)
+
+    def pending(self) -> bool:
+        return self._parcel is not None
+
+    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+        assert self._parcel is not None
+        size, last = self._parcel.take(room_bytes, entries)
+        if last is not None:
+            pull, self._parcel = self.pull, None
+            entries.append(
+                Result(self.id, pull.lo, pull.hi, self._outcome.weight, self._outcome.has_data, last)
+            )
+            self._answered(pull.hi - pull.lo)
+        return size
+
+    def _contents(self, outcome: Outcome) -> Buffer:
+        if not isinstance(self._values, Table) or self.pull.want is Want.STATE:
+            return self._values.export(self.pull.lo, self.pull.hi).pack()
+        if self.pull.want is Want.ROWS:
+            return self._values.gather(self._ids)
+        return self._values.gather_touched() if outcome.has_data else b""
+
+
+def reader_class(want: Want) -> type[Reader]:
+    return {Want.NOTICE: Reader, Want.VALUES: ValueReader}.get(want, ParcelReader)

@@ -1,0 +1,58 @@
+"""The update rules that need torch. A server loads them on first use, so one that only sums never does."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kvserver.errors import KVStoreError
+from kvserver.wire.control import Scope, Spec
+from kvserver.wire.dtypes import Array
+
+Updater = Callable[[Any, Any, Any], object]
+"""Called as `updater(key, gradient, weight)`, to change `weight` in place."""
+
+
+class TorchUpdates:
+    """The `kvserver.core.optimizing.Updates` of real jobs."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.updaters: dict[Scope, Updater] = {}
+        self._threads = threads
+
+    def step(
+        self,
+        name: str,
+        settings: Mapping[str, Any],
+        step: int,
+        weights: Array,
+        gradient: Array,
+        slots: dict[str, Array],
+    ) -> None:
+        from kvserver.updates import kernels
+
+        if self._threads is not None:
+            kernels.use_threads(self._threads)
+            self._threads = None
+        kernels.step(name, settings, step, weights, gradient, slots)
+
+    def update(self, scope: Scope, spec: Spec, weights: Array, gradient: Array) -> None:
+        from kvserver.updates import kernels
+
+        try:
+            kernels.call(self.updaters[scope], spec, weights, gradient)
+        except Exception as error:
+            raise KVStoreError(f"the updater raised {type(error).__name__}: {error}") from error
+
+
+def load_updater(name: str) -> Updater:
+    """Import `module:function`, which comes from the server's own command line and never from a peer."""
+    module, _, function = name.partition(":")
+    if not module or not function:
+        raise KVStoreError(f"--updater takes MODULE:FUNCTION, not {name!r}")
+    try:
+        updater: Updater = getattr(importlib.import_module(module), function)
+    except Exception as error:
+        raise KVStoreError(f"cannot load the updater {name!r}: {type(error).__name__}: {error}") from None
+    if not callable(updater):
+        raise KVStoreError(f"the updater {name!r} is not a function")
+    return updater

@@ -1,0 +1,91 @@
+"""Torch's optimizer kernels, applied to slices that NumPy owns."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvserver.wire.control import Spec
+from kvserver.wire.dtypes import Array
+
+Settings = Mapping[str, Any]
+Slots = dict[str, torch.Tensor]
+
+# Kernels finish a tensor with scalar code, which rounds differently from the vector code before it. Padding
+# the end keeps every value in the vector code, so its bits do not depend on where the key was cut.
+_LANES = 64
+
+
+def use_threads(count: int) -> None:
+    torch.set_num_threads(count)
+
+
+def step(
+    name: str, settings: Settings, step: int, weights: Array, gradient: Array, slots: dict[str, Array]
+) -> None:
+    """Take step number `step`, from 1, in place. The arrays are flat and contiguous."""
+
+    def run(arrays: list[Array]) -> None:
+        weight, grad, *state = map(torch.from_numpy, arrays)
+        if settings["rescale_grad"] != 1:
+            grad.mul_(settings["rescale_grad"])
+        if (limit := settings["clip_gradient"]) is not None:
+            grad.clamp_(-limit, limit)
+        _KERNELS[name](settings, step, weight, grad, dict(zip(slots, state, strict=True)))
+
+    # As in torch, a complex number is optimized as two real ones.
+    arrays = [array.view(array.real.dtype) for array in (weights, gradient, *slots.values())]
+    body = arrays[0].size // _LANES * _LANES
+    if body:
+        run([array[:body] for array in arrays])
+    if rest := arrays[0].size - body:
+        padded = np.zeros((len(arrays), _LANES), arrays[0].dtype)
+        padded[:, :rest] = [array[body:] for array in arrays]
+        run(list(padded))
+        for array, row in zip(arrays, padded, strict=True):
+            array[body:] = row[:rest]
+
+
+def call(updater: Callable[..., object], spec: Spec, weights: Array, gradient: Array) -> None:
+    size = math.prod(spec.shape)
+    with torch.no_grad():
+        updater(spec.name, *(torch.from_numpy(one[:size]).view(spec.shape) for one in (gradient, weights)))
+
+
+def _some(settings: Settings, *names: str) -> dict[str, Any]:
+    return {name: settings[name] for name in ("lr", "weight_decay", "maximize", *names)}
+
+
+def _count(step: int) -> list[torch.Tensor]:
+    return [torch.from_numpy(np.array(step, np.float32))]
+
+
+def _sgd(settings: Settings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: Slots) -> None:
+    options = _some(settings, "momentum", "dampening", "nesterov")
+    torch._fused_sgd_([weight], [grad], list(slots.values()), is_first_step=step == 1, **options)
+
+
+def _adam(settings: Settings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: Slots) -> None:
+    kernel = torch._fused_adamw_ if settings.get("decoupled_weight_decay", True) else torch._fused_adam_
+    (beta1, beta2), (first, second, *largest) = settings["betas"], slots.values()
+    options = _some(settings, "eps", "amsgrad")
+    kernel([weight], [grad], [first], [second], largest, _count(step), beta1=beta1, beta2=beta2, **options)
+
+
+def _adagrad(settings: Settings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: Slots) -> None:
+    torch._fused_adagrad_(
+        [weight], [grad], [slots["sum"]], _count(step), **_some(settings, "lr_decay", "eps")
+    )
+
+
+def _rmsprop(settings: Settings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: Slots) -> None:
+    from torch.optim.rmsprop import rmsprop
+
+    state = [[slots[name]] if name in slots else [] for name in ("square_avg", "grad_avg", "momentum_buffer")]
+    options = _some(settings, "alpha", "eps", "momentum", "centered")
+    rmsprop([weight], [grad], state[0], state[1], state[2], _count(step - 1), foreach=False, **options)
+
+
+_KERNELS = {"sgd": _sgd, "adam": _adam, "adamw": _adam, "adagrad": _adagrad, "rmsprop": _rmsprop}

@@ -1,0 +1,89 @@
+"""What a server does with a round's sum. The rule travels with each push, as names and numbers.
+
+So a change applies from the same round on every server, and a server needs no other message to learn of it.
+"""
+
+import functools
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgpack
+
+from kvserver.errors import Mismatch, ProtocolError
+
+UPDATER = "updater"
+"""In place of an optimizer's name: the user's own function."""
+
+_ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
+_COMMON = {"weight_decay": 0.0, "maximize": False, "rescale_grad": 1.0, "clip_gradient": None}
+
+# The settings of each optimizer, with torch's defaults.
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "sgd": {**_COMMON, "lr": 1e-3, "momentum": 0.0, "dampening": 0.0, "nesterov": False},
+    "adam": {**_COMMON, **_ADAM, "decoupled_weight_decay": False},
+    "adamw": {**_COMMON, **_ADAM, "weight_decay": 1e-2},
+    "adagrad": {**_COMMON, "lr": 1e-2, "lr_decay": 0.0, "initial_accumulator_value": 0.0, "eps": 1e-10},
+    "rmsprop": {**_COMMON, "lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "momentum": 0.0, "centered": False},
+}
+
+
+class Rule(NamedTuple):
+    optimizer: str = ""
+    """Empty: the sum replaces the value."""
+    settings: Mapping[str, Any] = {}
+
+    def pack(self) -> bytes:
+        packed: bytes = msgpack.packb(self) if any(self) else b""
+        return packed
+
+    def differences(self, other: "Rule") -> tuple[str, str]:
+        """The first thing in which two rules differ, as each has it."""
+        mine, theirs = ({"optimizer": rule.optimizer or None, **rule.settings} for rule in (self, other))
+        name = next((name for name in mine if mine[name] != theirs.get(name)), "optimizer")
+        return f"{name}={mine[name]!r}", f"{name}={theirs.get(name)!r}"
+
+
+@functools.lru_cache(maxsize=256)
+def unpack_rule(packed: bytes) -> Rule:
+    try:
+        rule = Rule(*msgpack.unpackb(packed, use_list=False)) if packed else Rule()
+        if rule.optimizer in ("", UPDATER):
+            return rule._replace(settings={})
+        return rule._replace(settings=checked_settings(rule.optimizer, rule.settings))
+    except (AttributeError, TypeError, ValueError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"malformed update rule: {error}") from None
+
+
+def checked_settings(optimizer: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """All settings of an optimizer as plain numbers, in one order, with defaults for those not given."""
+    if optimizer not in OPTIMIZERS:
+        raise Mismatch(f"unknown optimizer {optimizer!r}. The servers have {', '.join(OPTIMIZERS)}.")
+    defaults = OPTIMIZERS[optimizer]
+    if unknown := given.keys() - defaults.keys():
+        raise Mismatch(f"{optimizer} has no setting {min(unknown)!r}. It has {', '.join(sorted(defaults))}.")
+    settings = {name: _checked(name, given.get(name, default), default) for name, default in defaults.items()}
+    if settings.get("nesterov") and (not settings["momentum"] or settings["dampening"]):
+        raise Mismatch("nesterov needs a momentum, and no dampening")
+    return settings
+
+
+def _checked(name: str, value: Any, default: Any) -> Any:
+    if isinstance(default, bool):
+        if value not in (True, False):
+            raise Mismatch(f"{name} must be True or False, not {value!r}")
+        return bool(value)
+    if isinstance(default, tuple):
+        betas = tuple(_checked(name, one, 0.0) for one in value) if isinstance(value, tuple | list) else ()
+        if len(betas) != 2 or max(betas) >= 1:
+            raise Mismatch(f"{name} must be two numbers from 0 up to 1, not {value!r}")
+        return betas
+    if value is None and default is None:
+        return None
+    # A scheduler may keep a rate in a tensor and change that in place, so it is read now.
+    number = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+    lowest = -math.inf if name == "rescale_grad" else 0
+    if not isinstance(number, numbers.Real) or not math.isfinite(number) or number < lowest:
+        raise Mismatch(f"{name} must be a finite number{'' if lowest else ', 0 or more'}, not {value!r}")
+    return float(number)
