@@ -64,7 +64,10 @@ class AsyncSegment(Segment):
     def missing(self, pull: Pull) -> int:
         if pull.round != NO_ROUND:
             return super().missing(pull)
-        return mask_of({rank for state in self._clocks.states for rank in self._behind(state.counts, pull)})
+        span = self._clocks.split(pull.lo, pull.hi)
+        behind = {rank for index in span for rank in self._behind(self._clocks.states[index].counts, pull)}
+        self._clocks.join(span)
+        return mask_of(behind)
 
     def abandon(self, gone: int) -> None:
         """A worker that has left holds nobody back."""

@@ -85,7 +85,7 @@ class Segment:
         for index in span:
             _check_push(states[index], ranks & needed, push)
         if self._deterministic and term is not None and needed != ranks:
-            term, kept = None, _Kept(ranks, term.copy())
+            kept, term = _Kept(ranks, term.copy()), None
         for index in span:
             lo, hi, old = edges[index], edges[index + 1], states[index]
             complete = not needed & ~(old.ranks | ranks)

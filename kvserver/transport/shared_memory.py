@@ -45,7 +45,8 @@ class Rings:
         memory = np.frombuffer(mmap.mmap(descriptor, _FILE_BYTES), np.uint8)
         rings = memory[_HEAD_BYTES:].reshape(2, RING_BYTES)
         self._head = memory[:1]
-        self._outgoing, self._incoming = rings[int(is_server)], rings[int(not is_server)].data
+        self._outgoing = rings[int(is_server)]
+        self._incoming: memoryview = rings[int(not is_server)].data
         self._head |= is_server
         # Positions count on for ever, and wrap only when used.
         self._written = 0

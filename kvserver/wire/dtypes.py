@@ -25,7 +25,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
     # Some of its releases take over a second to load, which a job without bfloat16 need not pay.
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 @functools.cache
