@@ -23,6 +23,7 @@ from kvstore.arguments import (
     checked_weight,
     columns,
 )
+from kvstore.checkpoint.registry import Stateful, registry_of
 from kvstore.engine.base import Engine
 from kvstore.engine.handle import Handle
 from kvstore.engine.local import LocalEngine
@@ -239,18 +240,35 @@ class KVStore:
         """Wait for this worker's transfers, in this scope and those within it."""
         self._engine.wait_all(self._scope)
 
-    def scope(self, name: str) -> "KVStore":
-        """A store with keys and collective calls of its own, on the same connections and priority queue."""
-        if not isinstance(name, str) or not name:
-            raise Mismatch(f"a scope's name is a non-empty str, not {name!r}")
-        check_sendable(name)
-        return KVStore(self._engine, self._type, (*self._scope, str.__str__(name)))
+    def register_state(self, name: str, obj: Stateful | None) -> None:
+        """Have checkpoints hold the main worker's `obj.state_dict()`, which every worker then loads.
+
+        States load in order of registration. A name of this scope that is taken keeps its place and gets
+        the new object, or with None is given up.
+        """
+        self._engine.check()
+        registry_of(self._engine).register(self._scope, _checked_label("state", name), obj)
+
+    def scope(self, name: str, *, checkpoint: bool = True) -> "KVStore":
+        """A store with keys and collective calls of its own, on the same connections and priority queue.
+
+        After `checkpoint=False`, its keys and those of scopes within it are scratch, and are never saved.
+        """
+        scope = (*self._scope, _checked_label("scope", name))
+        if not checkpoint:
+            registry_of(self._engine).scratch.add(scope)
+        return KVStore(self._engine, self._type, scope)
 
     def close(self) -> None:
         """Finish this worker's transfers, and leave the job. Closing a scope only does the first."""
         release, self._release = self._release, None
         if release is not None:
-            release()
+            try:
+                release()
+            finally:
+                if self._engine.closed:
+                    # A registered model refers to its store, so neither would ever be freed.
+                    registry_of(self._engine).states.clear()
         elif self._scope and not self._engine.closed and self._engine.worker.error is None:
             self.wait()
 
@@ -303,6 +321,13 @@ class KVStore:
                 "blocking calls with different priorities: priority only orders transfers that are under way "
                 "together. Pass a list of keys, or async_op=True."
             )
+
+
+def _checked_label(what: str, name: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise Mismatch(f"a {what}'s name is a non-empty str, not {name!r}")
+    check_sendable(name)
+    return str.__str__(name)
 
 
 def _shaped(outs: list[Any], rows: Columns) -> Any:
