@@ -1,9 +1,10 @@
 """Reading and writing all that the servers hold for a key, part by part, outside any round.
 
-It is only meaningful while no round is open: after `Engine.settle` on every worker, and a barrier.
+It is only meaningful while no round is open: after `settle` on every worker, and a barrier.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from kvserver.core.names import COLLECTIVES
 from kvserver.core.operations import Call, Key, Operation, Parcels
@@ -11,6 +12,25 @@ from kvserver.wire.control import Listing, Piece
 from kvserver.wire.data import NO_ROUND, Op, Want
 from kvserver.wire.parcels import State
 from kvstore.engine.base import Engine
+
+PART_VALUES = 1024 * 1024
+"""How much of a key to move at a time, so that no worker ever holds a table."""
+
+
+class Span(NamedTuple):
+    """The flat values `start:stop` of a key."""
+
+    key: Key
+    start: int
+    stop: int
+
+
+def settle(engine: Engine, keys: Iterable[Key]) -> None:
+    """Wait until the rounds of this worker's pushes of these keys have closed."""
+    with engine.core():
+        calls = [key.queue[-1].call for key in keys if key.queue]
+    for call in calls:
+        engine.wait(call, settled=True)
 
 
 def inventory(engine: Engine) -> list[Listing]:
@@ -21,23 +41,48 @@ def inventory(engine: Engine) -> list[Listing]:
     return [listing for listing in call.answer if listing.scope[-1:] != (COLLECTIVES,)]
 
 
+def begin_read(engine: Engine, spans: list[Span]) -> Callable[[], list[list[State]]]:
+    """Ask for spans. The function returned waits, and gives each in a part for each server that has some."""
+    asked = [{piece: Parcels(Want.STATE) for piece in _pieces(*span)} for span in spans]
+    operations = [
+        Operation(_part(span.key, piece), 0, parcels=one)
+        for span, parcels in zip(spans, asked, strict=True)
+        for piece, one in parcels.items()
+    ]
+    wait = _begin(engine, operations)
+
+    def finish() -> list[list[State]]:
+        wait()
+        return [
+            [State.unpack(one.answers.pop(piece), piece.hi - piece.lo) for piece, one in parcels.items()]
+            for parcels in asked
+        ]
+
+    return finish
+
+
+def begin_write(engine: Engine, parts: Iterable[tuple[Key, int, State]]) -> Callable[[], None]:
+    """Replace the state of keys from a flat position on. The function returned waits for that.
+
+    If values have changed, all workers must call `refresh` afterwards.
+    """
+    operations = []
+    for key, start, state in parts:
+        done = 0
+        for piece in _pieces(key, start, start + state.arrays["value"].size):
+            part, done = slice(done, done + piece.hi - piece.lo), done + piece.hi - piece.lo
+            arrays = {name: array[part] for name, array in state.arrays.items()}
+            parcels = Parcels(pushes={piece: state._replace(arrays=arrays).pack()})
+            operations.append(Operation(_part(key, piece), 0, Op.RESTORE, parcels=parcels))
+    return _begin(engine, operations)
+
+
 def read_state(engine: Engine, key: Key, start: int, stop: int) -> list[State]:
-    """The state of the flat values `start:stop`, in order, in one part for each server that has some."""
-    parcels = {piece: Parcels(Want.STATE) for piece in _pieces(key, start, stop)}
-    _run(engine, key, [Operation(_part(key, piece), 0, parcels=parcels[piece]) for piece in parcels])
-    return [State.unpack(one.answers[piece], piece.hi - piece.lo) for piece, one in parcels.items()]
+    return begin_read(engine, [Span(key, start, stop)])()[0]
 
 
 def write_state(engine: Engine, key: Key, start: int, state: State) -> None:
-    """Replace the state of the flat values from `start` on. All workers must call `refresh` afterwards."""
-    operations, done = [], 0
-    for piece in _pieces(key, start, start + state.arrays["value"].size):
-        part, done = slice(done, done + piece.hi - piece.lo), done + piece.hi - piece.lo
-        payload = state._replace(arrays={name: array[part] for name, array in state.arrays.items()}).pack()
-        operations.append(
-            Operation(_part(key, piece), 0, Op.RESTORE, parcels=Parcels(pushes={piece: payload}))
-        )
-    _run(engine, key, operations)
+    begin_write(engine, [(key, start, state)])()
 
 
 def refresh(engine: Engine, keys: list[Key]) -> None:
@@ -60,8 +105,8 @@ def _part(key: Key, piece: Piece) -> Key:
     return Key.part(key.scope, key.spec, piece, NO_ROUND)
 
 
-def _run(engine: Engine, key: Key, operations: list[Operation]) -> None:
-    call = Call(key.scope)
+def _begin(engine: Engine, operations: list[Operation]) -> Callable[[], None]:
+    call = Call(())
     with engine.core() as worker:
         worker.submit(call, operations, advance_round=False)
-    engine.wait(call)
+    return lambda: engine.wait(call)

@@ -2,12 +2,12 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
 from kvserver.core.names import COLLECTIVES, spec_text
-from kvserver.core.operations import Call
+from kvserver.core.operations import Call, Key
 from kvserver.errors import Mismatch
 from kvserver.wire.control import Scope, Spec
 from kvserver.wire.data import Op
@@ -23,7 +23,9 @@ from kvstore.arguments import (
     checked_weight,
     columns,
 )
+from kvstore.checkpoint import optimizer_state
 from kvstore.checkpoint.registry import Stateful, registry_of
+from kvstore.checkpoint.team import Team
 from kvstore.engine.base import Engine
 from kvstore.engine.handle import Handle
 from kvstore.engine.local import LocalEngine
@@ -195,6 +197,19 @@ class KVStore:
         names = None if keys is None else columns(keys, None, None, 0).names
         self._keys.rules.change(names, settings)
 
+    def get_optimizer_state(self, key: int | str) -> dict[str, Any]:
+        """The servers' optimizer state for a key after this worker's pushes, as torch keeps a parameter's.
+
+        It has "step" and tensors of the key's shape, or is empty before the first step. For half precision
+        they are float32, and "master" is the value in that precision. One worker may ask alone.
+        """
+        return optimizer_state.get(self._engine, self._key(key))
+
+    def set_optimizer_state(self, key: int | str, state: Mapping[str, Any]) -> None:
+        """Replace a key's optimizer state by rank 0's, and leave its value alone. All workers call it."""
+        team = Team(self._engine, self._scope, "set_optimizer_state")
+        optimizer_state.put(team, self._key(key), self._keys.rules.optimizer, state)
+
     def set_updater(self, updater: Callable[[Any, Any, Any], object]) -> None:
         """In a store of this process alone: update this scope's keys by `updater(key, gradient, weight)`.
 
@@ -285,6 +300,11 @@ class KVStore:
     def __repr__(self) -> str:
         scope = f", scope {'/'.join(self._scope)!r}" if self._scope else ""
         return f"<KVStore {self._type}, rank {self.rank} of {self.num_workers}{scope}>"
+
+    def _key(self, key: int | str) -> Key:
+        name = checked_name(key)
+        self._keys.look_up(columns(name, None, None, 0))
+        return self._keys.keys[name]
 
     def _exchange(self, rows: Columns, result: Any, op: Op | None, weight: float, async_op: bool) -> Any:
         """A transfer that ends in outs. A missing out is the value or, without one, a new tensor."""
