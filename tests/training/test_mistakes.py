@@ -40,6 +40,22 @@ def test_freezing_on_one_rank_only_is_an_error_on_both(kv):
         exchange.kv.push(exchange.slots[2].key, None, op="mean")
 
 
+@pytest.mark.parametrize("change", ["parameter", "layer", "addition"])
+def test_a_parameter_newer_than_the_wrapper_is_an_error(kv, change):
+    run = Run(kv)
+    model, optimizer = run.wrap(net := mlp())
+    net[1] = nn.ReLU()  # Harmless.
+    run.step(model, optimizer)
+    if change == "parameter":
+        net[4].weight = nn.Parameter(torch.zeros(8, 192))
+    elif change == "layer":
+        net[4] = nn.Linear(192, 8)
+    else:
+        net.append(nn.Linear(8, 8))
+    with pytest.raises(RuntimeError, match=r"'[45].weight' is newer than the wrapper"):
+        run.step(model, optimizer)
+
+
 def test_torchs_keywords_are_taken(kv):
     model = kvstore.DistributedDataParallel(
         mlp(),

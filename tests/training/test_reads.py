@@ -225,7 +225,8 @@ class WithExtension(nn.Module):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
 def test_reads_outside_python_are_found_out(kv, kind):
     def script(run):
-        return run.train(*run.wrap(WithExtension() if kind == "extension" else torch.jit.script(mlp())))
+        scripted = nn.Sequential(mlp(), nn.BatchNorm1d(8))
+        return run.train(*run.wrap(WithExtension() if kind == "extension" else torch.jit.script(scripted)))
 
     with logged() as messages:
         agrees_with_ddp(kv, script)

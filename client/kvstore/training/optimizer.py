@@ -196,7 +196,8 @@ class DistributedOptimizer(Optimizer):
                 "gradients were read before step(), as clipping by global norm and GradScaler do. "
                 "The exchange then overlaps the backward pass, but not the next forward pass."
             )
-        lazy.guard_state(inner, functools.partial(_finish_updates, self._exchanges))
+        if deferred:
+            lazy.guard_state(inner, functools.partial(_finish_updates, self._exchanges))
         for update, parameters in at_once:
             pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
             if pairs:

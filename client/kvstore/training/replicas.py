@@ -48,6 +48,31 @@ def _describe(kind: str, name: str, tensor: Tensor) -> str:
     return text if kind == "buffer" or tensor.requires_grad else f"{text}, frozen"
 
 
+class Census:
+    """Notices a parameter that was added or replaced after wrapping, which each worker would train alone."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._known = set(module.parameters())
+        self._count()
+
+    def check(self) -> None:
+        # Walking the modules costs far more than looking at the tables that hold their members.
+        if self._ids() == self._expected_ids:
+            return
+        for name, parameter in self._module.named_parameters():
+            if parameter not in self._known and parameter.requires_grad:
+                raise RuntimeError(f"parameter {name!r} is newer than the wrapper. Wrap the model again.")
+        self._count()
+
+    def _count(self) -> None:
+        self._tables = [table for m in self._module.modules() for table in (m._parameters, m._modules)]
+        self._expected_ids = self._ids()
+
+    def _ids(self) -> list[int]:
+        return [id(member) for table in self._tables for member in table.values()]
+
+
 def copy_parameters(kv: KVStore, slots: Sequence[Slot], source: int) -> None:
     """Give every worker the parameters of rank `source`."""
     keys = [slot.key for slot in slots]
@@ -69,9 +94,8 @@ class Buffers:
     def __init__(self, kv: KVStore, module: nn.Module, names: Collection[str]) -> None:
         self._kv = kv
         # Looked up each time, because a module may replace a buffer instead of writing to it.
-        self._places = [
-            (name, module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names
-        ]
+        modules = dict(module.named_modules())  # TorchScript modules have no `get_submodule`.
+        self._places = [(name, modules[name.rpartition(".")[0]], name.rpartition(".")[2]) for name in names]
         buffers = [getattr(owner, attribute) for _, owner, attribute in self._places]
         sizes = [-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers]
         # A sum of integers with one contributor is an exact copy, whatever the bytes stand for.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import nn
 
 from kvstore.training import replicas
@@ -32,7 +33,10 @@ class Synchronizer:
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._kv = kv
         self._parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
-        self._named_buffers = {name: b for name, b in module.named_buffers() if name not in ignored}
+        self._named_buffers = {
+            name: b for name, b in module.named_buffers() if name not in ignored and b.layout is torch.strided
+        }
+        self._census = replicas.Census(module)
         sparse = [
             f"{name}.weight".lstrip(".")
             for name, child in module.named_modules()
@@ -88,6 +92,7 @@ class Synchronizer:
         return True
 
     def _on_round_begin(self) -> None:
+        self._census.check()
         if self._join is not None:
             self._poll(self._join, has_data=True)
 
