@@ -22,7 +22,7 @@ RUN_BYTES_MAX = 64 * KIB
 # A key is spread over no more servers than can each get this much of it.
 PIECE_BYTES_MIN = 32 * KIB
 
-MESSAGE_BYTES_MAX = 2 * MIB
+MESSAGE_BYTES_MAX = 1 * MIB
 WINDOW_BYTES_MAX = 64 * MIB
 # Shared memory, for each direction between two processes of one host.
 RING_BYTES = 4 * MIB

@@ -2,25 +2,32 @@
 
 Both ends use it. Credit returns when a batch has been received, not when its round closes: that would
 deadlock workers that push in different orders.
+
+A worker's links share one window, and it serves them in one order. With a window each they drift apart, since
+TCP does not share a link evenly, and a round closes only as fast as its slowest flow. A server has a window
+for each worker, so that a slow one holds up no other.
 """
 
 import heapq
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from kvserver.core.window import Window
+from kvserver.core.window import Delay, Window
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.control import Report
-from kvserver.wire.data import Batch, Carrier, Entry, Part
+from kvserver.wire.data import Batch, Entry, Part, Pull, Push, Result
 from kvserver.wire.dtypes import Buffer
 
 # What an entry counts for besides its payload, so that a batch of tiny ones is bounded too.
 _ENTRY_BYTES = 64
 _NOTICES_PER_BATCH_MAX = 4096
+# A batch goes once it is this full, rather than end with a sliver.
+_FULL = 0.75
+_CARRIERS = (Result, Push, Pull, Part)
 
 
 class Stream(ABC):
@@ -32,6 +39,10 @@ class Stream(ABC):
         self.id = id
         """Breaks ties between equal priorities."""
         self.priority = priority
+
+    def turn(self) -> tuple[float, ...]:
+        """Among the streams at the front of a sender's links, the least goes first."""
+        return -self.priority, self.id
 
     @abstractmethod
     def pending(self) -> bool:
@@ -71,9 +82,8 @@ class _Flight(NamedTuple):
 
 
 class Link:
-    def __init__(self) -> None:
-        self.window = Window()
-        self.inflight_bytes = 0
+    def __init__(self, window: Window) -> None:
+        self.window = window
         self.sent_bytes = 0
         self.received_bytes = 0
         self._queue: list[tuple[float, int, int, Stream]] = []
@@ -83,11 +93,17 @@ class Link:
         self._acknowledged_by_peer = 0
         self._received = 0
         self._acknowledged = 0
+        self._received_s = 0.0
+        self._delay = Delay()
         self._parts: dict[int, bytearray] = {}
 
     @property
     def idle(self) -> bool:
         return not (self._flights or self._queue or self._notices)
+
+    @property
+    def has_leftovers(self) -> bool:
+        return bool(self._notices) or self._acknowledged != self._received
 
     @property
     def activity(self) -> int:
@@ -108,19 +124,21 @@ class Link:
             raise ProtocolError(f"{landed} batches acknowledged, with {len(self._flights)} under way")
         self._acknowledged_by_peer = batch.acknowledged
         if batch.entries:
-            self._received += 1
+            self._received, self._received_s = self._received + 1, now_s
         delivered: list[Stream] = []
         for _ in range(landed):
             flight = self._flights.popleft()
-            self.inflight_bytes -= flight.size_bytes
-            self.window.acknowledged(flight.sent_s, now_s, flight.was_idle)
+            self.window.inflight_bytes -= flight.size_bytes
             delivered += flight.emptied
+        if landed:
+            queued_s = self._delay.queued_s(flight.sent_s, batch.arrived_s, flight.was_idle)
+            self.window.acknowledged(flight.sent_s, now_s, queued_s)
         return delivered
 
     def entries(self, batch: Batch) -> Iterator[Entry]:
         """The entries of a batch from the peer, with payloads that came in parts made whole."""
         for entry in batch.entries:
-            if isinstance(entry, Carrier) and entry.data is not None:
+            if isinstance(entry, _CARRIERS) and entry.data is not None:
                 self.received_bytes += len(entry.data)
                 if type(entry) is Part or entry.id in self._parts:
                     self._parts.setdefault(entry.id, bytearray()).extend(entry.data)
@@ -129,43 +147,60 @@ class Link:
                     entry = entry._replace(data=memoryview(self._parts.pop(entry.id)))
             yield entry
 
-    def drain(self, now_s: float) -> list[Batch]:
-        """The batches to send now. They acknowledge all that was received, so deal with that first."""
-        batches = []
-        while self._notices or self._may_send():
-            batches.append(self._next_batch(now_s))
-        if not batches and self._acknowledged != self._received:
-            batches.append(Batch(self._received, []))
-        self._acknowledged = self._received
-        return batches
+    def may_send(self) -> bool:
+        """A link with nothing under way always may, so that one stuck peer cannot block the others."""
+        queue = self._queue
+        while queue and not queue[0][-1].pending():
+            heapq.heappop(queue)
+        return bool(queue) and (self.window.has_room() or not self._flights)
 
-    def _may_send(self) -> bool:
-        while self._queue and not self._queue[0][-1].pending():
-            heapq.heappop(self._queue)
-        if self._queue and self.inflight_bytes >= self.window.size_bytes:
-            self.window.filled()
-            return False
-        return bool(self._queue)
+    def turn(self) -> tuple[float, ...]:
+        return self._queue[0][-1].turn()
 
-    def _next_batch(self, now_s: float) -> Batch:
+    def next_batch(self, now_s: float) -> Batch:
         entries = self._notices[:_NOTICES_PER_BATCH_MAX]
         del self._notices[:_NOTICES_PER_BATCH_MAX]
         emptied = []
-        size_bytes = len(entries) * _ENTRY_BYTES
+        size_bytes, limit_bytes = len(entries) * _ENTRY_BYTES, self.window.message_bytes
         # Slices may rely on notices posted before them, so they wait until all of those are out.
-        while not self._notices and self._may_send():
+        while not self._notices and self.may_send():
             stream = self._queue[0][-1]
-            payload_bytes = stream.take(self.window.message_bytes - size_bytes, entries)
+            payload_bytes = stream.take(limit_bytes - size_bytes, entries)
             self.sent_bytes += payload_bytes
             size_bytes += payload_bytes + _ENTRY_BYTES
-            if stream.pending():
-                break
-            emptied.append(stream)
-            if size_bytes >= self.window.message_bytes:
+            if not stream.pending():
+                emptied.append(stream)
+            if size_bytes > limit_bytes * _FULL:
                 break
         self._flights.append(_Flight(size_bytes, now_s, not self._flights, emptied))
-        self.inflight_bytes += size_bytes
-        return Batch(self._received, entries)
+        self.window.inflight_bytes += size_bytes
+        self._acknowledged = self._received
+        return Batch(self._received, self._received_s, entries)
+
+    def leftovers(self, now_s: float) -> Iterator[Batch]:
+        """The notices and the acknowledgement that found no data to travel with."""
+        while self._notices:
+            yield self.next_batch(now_s)
+        if self._acknowledged != self._received:
+            self._acknowledged = self._received
+            yield Batch(self._received, self._received_s, [])
+
+
+def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:
+    """What to send now, and to whom. It acknowledges all that was received, so deal with that first."""
+    batches = []
+    ready = [(link.turn(), peer) for peer, link in links.items() if link.may_send()]
+    heapq.heapify(ready)
+    while ready:
+        peer = heapq.heappop(ready)[1]
+        if (link := links[peer]).may_send():
+            batches.append((peer, link.next_batch(now_s)))
+            if link.may_send():
+                heapq.heappush(ready, (link.turn(), peer))
+    for peer, link in links.items():
+        if link.has_leftovers:
+            batches += [(peer, batch) for batch in link.leftovers(now_s)]
+    return batches
 
 
 def report(links: Iterable[Link], blocked: bool, calls: int = 0, waiting: str = "") -> Report:

@@ -121,7 +121,7 @@ class Relay(Shard):
                     )
 
     def drain_upstream(self, now_s: float) -> list[tuple[int, Batch]]:
-        return list(self._upstream.drain(now_s))
+        return self._upstream.drain(now_s)
 
     def drain_control(self) -> list[Control]:
         if not self._leaving or any(call.undelivered for call in self._forwards):

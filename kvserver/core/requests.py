@@ -17,10 +17,11 @@ from kvserver.wire.dtypes import Buffer, to_bytes
 class Request(Stream):
     """A range of one segment. `operations[i]` has `edges[i]:edges[i + 1]` of it."""
 
-    __slots__ = ("_sent_to", "announced", "edges", "operations", "piece", "unanswered")
+    __slots__ = ("_first_id", "_sent_to", "announced", "edges", "operations", "piece", "unanswered")
 
     def __init__(self, id: int, operation: Operation, piece: Piece) -> None:
         super().__init__(id, operation.priority)
+        self._first_id = id - operation.key.pieces.index(piece)
         self.piece = piece
         self.operations = [operation]
         self.edges = [piece.lo, piece.hi]
@@ -57,6 +58,11 @@ class Request(Stream):
         first, lo, hi = self.operations[0], self.edges[0], self.edges[-1]
         want = want if first.target is None else Want.VALUES
         return Pull(self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority, want, ids)
+
+    def turn(self) -> tuple[float, ...]:
+        """The pieces of a key advance side by side, so that all servers get a share of every moment."""
+        lo, hi = self.edges[0], self.edges[-1]
+        return -self.priority, self._first_id, (self._sent_to - lo) / (hi - lo)
 
     def pending(self) -> bool:
         return self._sent_to < self.edges[-1]

@@ -3,13 +3,14 @@
 import numpy as np
 
 from kvserver.core.arrivals import AsyncSegment
-from kvserver.core.flow import Link, report
+from kvserver.core.flow import Link, drain, report
 from kvserver.core.names import mask_of, ranks_in
 from kvserver.core.optimizing import Updates
 from kvserver.core.readers import Reader, reader_class
 from kvserver.core.rounds import Segment
 from kvserver.core.tables import Table
 from kvserver.core.values import Values
+from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.wire.control import Control, Fail, Left, Missing, Probe, Serve, Serving, Who
 from kvserver.wire.data import Batch, Entry, Open, Promote, Pull, Push, Rejected
@@ -36,7 +37,7 @@ class Shard:
                 self._job = message
                 self._ranks = self._senders(message)
                 for sender, ranks in self._ranks.items():
-                    self.links[sender], self._readers[sender] = Link(), {}
+                    self.links[sender], self._readers[sender] = Link(Window(len(self._ranks))), {}
                     self._everyone |= ranks
                 return Serving()
             case Left(rank):
@@ -62,7 +63,7 @@ class Shard:
         """Do the work that has come in, most urgent first, and return what to send to whom."""
         if self._pushes:
             self._work()
-        return [(sender, batch) for sender, link in self.links.items() for batch in link.drain(now_s)]
+        return drain(self.links, now_s)
 
     def _work(self) -> None:
         pushes, self._pushes = self._pushes, []

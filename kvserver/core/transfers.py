@@ -6,11 +6,11 @@ before it has, and waits on the server. Without rounds to bind to, in `dist_asyn
 """
 
 import itertools
-from collections.abc import Iterator
 
-from kvserver.core.flow import Link
+from kvserver.core.flow import Link, drain
 from kvserver.core.operations import Call, Key, Operation
 from kvserver.core.requests import ParcelRequest, Request, plan
+from kvserver.core.window import Window
 from kvserver.errors import ProtocolError, rebuild
 from kvserver.wire.control import Missing, Who
 from kvserver.wire.data import NO_ROUND, Batch, Op, Open, Promote, Rejected, Result, Want
@@ -23,7 +23,9 @@ class Transfers:
 
         If `relayed`, the last link leads to this host's relay, which stands in for all servers.
         """
-        self.links = [Link() for _ in range(links)]
+        window = Window()
+        self.links = [Link(window) for _ in range(links)]
+        self._links_by_peer = dict(enumerate(self.links))
         self._relayed = relayed
         self._changed = changed
         self._ids = itertools.count()
@@ -73,9 +75,9 @@ class Transfers:
                     self._inquiries.setdefault(request.id, []).append(call)
                     self._link(request).notify(Who(request.id))
 
-    def drain(self, now_s: float) -> Iterator[tuple[int, Batch]]:
+    def drain(self, now_s: float) -> list[tuple[int, Batch]]:
         startable, self._startable = self._startable, []
-        for request in plan(startable, self._ids):
+        for request in plan(startable, self._ids) if startable else ():
             self._requests[request.id] = request
             piece, first = request.piece, request.operations[0]
             link = self._link(request)
@@ -95,9 +97,7 @@ class Transfers:
                 link.enqueue(request)
             else:
                 link.notify(request.announce())
-        for server, link in enumerate(self.links):
-            for batch in link.drain(now_s):
-                yield server, batch
+        return drain(self._links_by_peer, now_s)
 
     def receive(self, server: int, batch: Batch, now_s: float) -> None:
         link = self.links[server]

@@ -197,7 +197,7 @@ class Worker:
                     break
 
     def drain(self, now_s: float) -> list[tuple[int, Batch]]:
-        return [] if self.error else list(self.transfers.drain(now_s))
+        return [] if self.error else self.transfers.drain(now_s)
 
     def drain_control(self) -> list[Control]:
         messages, self._outbox = self._outbox, []

@@ -50,7 +50,7 @@ class Listener:
         keys.serve(self._socket)
         self._guard = guard(loop, self._socket, keys.admits)
         self.address = bind(self._socket, address)
-        loop.watch(self._socket, self._read, sends=True)
+        self._sending = loop.watch(self._socket, self._read)
 
     def send(self, peer: bytes, message: Control) -> bool:
         """Return False if the peer's connection is gone."""
@@ -60,6 +60,7 @@ class Listener:
         self._context.destroy(_LINGER_MS)
 
     def _send(self, identity: bytes, frame: bytes) -> bool:
+        self._sending()
         try:
             self._socket.send_multipart([identity, frame])
         except zmq.ZMQError as error:
@@ -107,7 +108,7 @@ class Dialer:
         self._monitors = [
             loop.monitor(one, CONNECTION_EVENTS, self._event) for one in (self._socket, lifeline)
         ]
-        loop.watch(self._socket, self._read, sends=True)
+        self._sending = loop.watch(self._socket, self._read)
         connect(lifeline, address)
         threading.Thread(target=_echo, args=(lifeline,), name="kvserver-lifeline", daemon=True).start()
 
@@ -117,6 +118,7 @@ class Dialer:
             raise KVStoreError(
                 f"one call lists too many keys: over {CONTROL_MESSAGE_BYTES_MAX:,} bytes of them"
             )
+        self._sending()
         if self._handshakes < 1:
             self._early.append(frame)
         elif self._lost is not None:
@@ -148,6 +150,7 @@ class Dialer:
             self._handshakes += 1
             # The lifeline goes first, so that it is there when the coordinator hears of this peer.
             if self._handshakes == 1:
+                self._sending()
                 connect(self._socket, self._address)
                 for frame in self._early:
                     self._socket.send(frame)

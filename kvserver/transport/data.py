@@ -5,13 +5,14 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 
+import msgpack
 import zmq
 
 # Loaded now, its exit handler runs after ours, which may still have values to send without a copy.
 import zmq.utils.garbage
 
 from kvserver.errors import KVStoreError, ProtocolError, ServerLost
-from kvserver.limits import MESSAGE_BYTES_MAX
+from kvserver.limits import KIB, MESSAGE_BYTES_MAX
 from kvserver.transport import shared_memory
 from kvserver.transport.address import Address
 from kvserver.transport.auth import Tickets, guard
@@ -26,7 +27,9 @@ logger = logging.getLogger("kvserver")
 
 _MORE = int(zmq.SNDMORE)
 # A message may exceed its link's size by one chunk or run, and by its header.
-_FRAME_BYTES_MAX = 2 * MESSAGE_BYTES_MAX
+_FRAME_BYTES_MAX = 8 * MESSAGE_BYTES_MAX
+# Below this, a copy costs less than the thread of pyzmq's that has to wake up to release lent memory.
+_COPY_BYTES_MAX = 512 * KIB
 # A connection may need to retransmit for a while on a crowded link without being dead.
 _PATIENCE_S_MIN = 30.0
 
@@ -46,11 +49,13 @@ class DataPort:
         self._socket.tcp_keepalive = 1
         self._socket.tcp_keepalive_idle = self._socket.tcp_keepalive_intvl = 5
         self._socket.tcp_keepalive_cnt = 6
+        self._socket.copy_threshold = _COPY_BYTES_MAX
+        self._pack = msgpack.Packer().pack
         self._rings: dict[int, shared_memory.Rings] = {}
         self._sent: Counter[int] = Counter()
         self._to_close = contextlib.ExitStack()
         self._to_close.callback(self._context.destroy, 0)
-        loop.watch(self._socket, self._read, sends=True)
+        self._sending = loop.watch(self._socket, self._read)
 
     def send(self, peer: int, batch: Batch) -> None:
         """Large payloads may be sent from where they lie, so they must not change until acknowledged."""
@@ -66,7 +71,8 @@ class DataPort:
             frames.append(payload)
             return -len(frames)
 
-        frame: Buffer = encode_batch(batch, attach)
+        frame: Buffer = encode_batch(batch, attach, self._pack)
+        self._sending()
         send = self._socket.send
         try:
             send(b"%d" % peer, _MORE)

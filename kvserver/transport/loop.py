@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -61,20 +62,19 @@ class Loop:
         self.events = new_event_loop()
         self.events.set_exception_handler(self._crashed)
         self._act = act
-        self._sending: list[tuple[Socket, Callable[[], None]]] = []
+        self._sent_on: dict[Socket, Callable[[], None]] = {}
         self._error: BaseException | None = None
         self._woken = False
 
-    def watch(self, socket: Socket, read: Callable[[], None], sends: bool = False) -> None:
-        """Call `read` for each message. `sends`: the owner also sends on this socket.
+    def watch(self, socket: Socket, read: Callable[[], None]) -> Callable[[], None]:
+        """Call `read` for each message. Return a function to call whenever the socket is sent on.
 
-        ZeroMQ's descriptor signals changes only, and sending can swallow the signal, so such sockets are
-        asked again after every turn.
+        ZeroMQ's descriptor signals changes only, and sending can swallow the signal, so such a socket is
+        asked again after the turn.
         """
-        if sends:
-            self._sending.append((socket, read))
         self.events.add_reader(socket.fileno(), self._turn, socket, read)
         self.events.call_soon(self._turn, socket, read)
+        return functools.partial(self._sent_on.__setitem__, socket, read)
 
     def monitor(self, socket: Socket, events: int, report: Callable[[int, str], None]) -> Socket:
         """Report connection events and their endpoints. Return the monitor, for closing."""
@@ -133,7 +133,8 @@ class Loop:
 
     def _finish_turn(self) -> None:
         self._act()
-        for socket, read in self._sending:
+        while self._sent_on:
+            socket, read = self._sent_on.popitem()
             if socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
                 self.events.call_soon(self._turn, socket, read)
 

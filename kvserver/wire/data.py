@@ -121,4 +121,6 @@ Entry = Open | Part | Pull | Push | Promote | Who | Result | Rejected | Missing
 class Batch(NamedTuple):
     acknowledged: int
     """How many batches with entries the sender has dealt with so far."""
+    arrived_s: float
+    """When the last of those arrived, by the sender's clock."""
     entries: list[Entry]

@@ -1,5 +1,6 @@
 """Messages to ZeroMQ frames and back: msgpack for headers, raw frames for values."""
 
+import math
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -44,15 +45,17 @@ def decode_control(frame: bytes) -> Control:
     return message
 
 
-def encode_batch(batch: Batch, attach: Callable[[Buffer], int]) -> bytes:
+def encode_batch(
+    batch: Batch, attach: Callable[[Buffer], int], pack: Callable[[Any], bytes] = msgpack.packb
+) -> bytes:
     """Return the header. Each large payload goes to `attach`, and the number it returns takes its place."""
     entries = []
     for entry in batch.entries:
         plain = _ENTRIES.dump(entry)
-        if isinstance(entry, Carrier) and entry.data is not None and len(entry.data) > _INLINE_BYTES_MAX:
-            plain[-1] = (attach(entry.data), len(entry.data))
+        if plain[0] in _CARRIERS and plain[-1] is not None and len(plain[-1]) > _INLINE_BYTES_MAX:
+            plain[-1] = (attach(plain[-1]), len(plain[-1]))
         entries.append(plain)
-    header: bytes = msgpack.packb((batch.acknowledged, entries))
+    header: bytes = pack((batch.acknowledged, batch.arrived_s, entries))
     return header
 
 
@@ -60,13 +63,15 @@ def decode_batch(header: Buffer, fetch: Callable[[int, int], Buffer]) -> Batch:
     """`fetch` gets a number that `attach` returned and a length, and returns that payload."""
     entries = []
     try:
-        acknowledged, plains = _unpack(header)
+        acknowledged, arrived_s, plains = _unpack(header)
+        if type(acknowledged) is not int or not math.isfinite(arrived_s):
+            raise ValueError("its counters are not numbers")
         for plain in plains:
             if plain[0] in _CARRIERS and type(plain[-1]) is tuple:
                 plain = (*plain[:-1], fetch(*plain[-1]))
             entries.append(_ENTRIES.load(plain))
-        return Batch(acknowledged.__index__(), entries)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        return Batch(acknowledged, arrived_s, entries)
+    except (LookupError, TypeError, ValueError) as error:
         raise ProtocolError(f"malformed batch: {error!r}") from None
 
 

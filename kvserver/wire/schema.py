@@ -24,7 +24,7 @@ class Schema:
 
     def load(self, plain: Any) -> Any:
         try:
-            return self._readers[plain[0]](tuple(plain[1:]))
+            return self._readers[plain[0]](plain[1:])
         except (LookupError, TypeError, ValueError) as error:
             raise ProtocolError(f"malformed message {reprlib.repr(plain)}: {error!r}") from None
 
@@ -41,9 +41,34 @@ def _reader(annotation: Any) -> _Reader:
     if issubclass(annotation, IntEnum):
         return {member.value: member for member in annotation}.__getitem__
     if issubclass(annotation, tuple):
-        fields = [_reader(hint) for hint in get_type_hints(annotation).values()]
-        return lambda values: annotation(*[read(value) for read, value in zip(fields, values, strict=True)])
+        return _record_reader(annotation)
     return _one_of(float, int) if annotation is float else _one_of(annotation)
+
+
+def _record_reader(kind: Any) -> _Reader:
+    hints = list(get_type_hints(kind).values())
+    readers = [_reader(hint) for hint in hints]
+    # For other fields the type is all there is to check, so each combination of types is checked only once.
+    converted = [(place, readers[place]) for place, hint in enumerate(hints) if _is_converted(hint)]
+    proven: set[tuple[type, ...]] = set()
+
+    def read(values: tuple[Any, ...]) -> Any:
+        types = tuple(map(type, values))
+        if types not in proven:
+            for reader, value in zip(readers, values, strict=True):
+                reader(value)
+            proven.add(types)
+        fields = list(values)
+        for place, reader in converted:
+            fields[place] = reader(fields[place])
+        return tuple.__new__(kind, fields)
+
+    return read
+
+
+def _is_converted(annotation: Any) -> bool:
+    origin = get_origin(annotation) or annotation
+    return issubclass(origin, tuple | IntEnum)
 
 
 def _one_of(*types: type) -> _Reader:

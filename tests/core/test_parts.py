@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvserver.core.flow import Link, Stream
+from kvserver.core.flow import Link, Stream, drain
 from kvserver.core.placement import Placer, server_shares
 from kvserver.core.ranges import RangeMap
 from kvserver.core.window import Window
@@ -73,11 +73,11 @@ class Slices(Stream):
 
 
 def sent_ids(link):
-    return [entry.id for batch in link.drain(0.0) for entry in batch.entries]
+    return [entry.id for _, batch in drain({0: link}, 0.0) for entry in batch.entries]
 
 
 def test_a_link_stops_at_its_window_and_then_sends_the_most_urgent_first():
-    link = Link()
+    link = Link(Window())
     link.enqueue(Slices(0, priority=0, count=100))
     under_way = len(sent_ids(link))
     assert 0 < under_way < 10
@@ -85,22 +85,23 @@ def test_a_link_stops_at_its_window_and_then_sends_the_most_urgent_first():
         link.enqueue(Slices(id, priority, count=1))
     assert sent_ids(link) == []
 
-    link.receive(Batch(under_way, []), 0.001)
+    link.receive(Batch(under_way, 0.0, []), 0.001)
 
     assert sent_ids(link)[:3] == [2, 3, 0]
 
 
 def test_a_link_refuses_credit_for_what_it_never_sent():
     with pytest.raises(ProtocolError, match="1 batches acknowledged, with 0 under way"):
-        Link().receive(Batch(1, []), 0.0)
+        Link(Window()).receive(Batch(1, 0.0, []), 0.0)
 
 
 def settle(window, rate, base_s, now_s):
     """Keep a window full on a link of `rate` bytes a second. Return the time and the last round trip."""
     for _ in range(300):
         trip_s = max(base_s, window.size_bytes / rate)
-        window.filled()
-        window.acknowledged(now_s, now_s + trip_s, was_idle=False)
+        window.inflight_bytes = window.size_bytes
+        assert not window.has_room()
+        window.acknowledged(now_s, now_s + trip_s, trip_s - base_s)
         now_s += trip_s
     return now_s, trip_s
 
@@ -108,7 +109,6 @@ def settle(window, rate, base_s, now_s):
 @pytest.mark.parametrize("base_s", [0.0002, 0.01, 0.1])
 def test_a_window_fills_the_link_with_a_short_queue_as_the_rate_changes(base_s):
     window, now_s = Window(), base_s
-    window.acknowledged(0.0, base_s, was_idle=True)
     for mbit in (1000, 50, 500):
         rate = mbit * 1e6 / 8
         now_s, trip_s = settle(window, rate, base_s, now_s)
@@ -133,6 +133,6 @@ def test_a_malformed_message_raises_a_protocol_error_and_nothing_else(tag, field
     for body in (msgpack.packb([tag, *fields]), noise):
         with contextlib.suppress(ProtocolError):
             assert isinstance(decode_control(BANNER + b"\n" + body), tuple)
-    for header in (msgpack.packb([0, [[tag, *fields]]]), msgpack.packb(fields), noise):
+    for header in (msgpack.packb([0, 0.0, [[tag, *fields]]]), msgpack.packb(fields), noise):
         with contextlib.suppress(ProtocolError):
             assert isinstance(decode_batch(header, lambda place, _: [b""][place]), Batch)
