@@ -15,15 +15,19 @@ from kvserver.errors import (
     WorkerLost,
 )
 from kvstore import model
+from kvstore.checkpoint.errors import CheckpointError, CheckpointNotFound
 from kvstore.engine.handle import Handle
 from kvstore.factory import create
 from kvstore.store import KVStore
+from kvstore.timer import StopTimer
 
 if TYPE_CHECKING:
     from kvstore.training import DistributedDataParallel, DistributedOptimizer, ddp_comm_hook
 
 __all__ = [
     "AuthError",
+    "CheckpointError",
+    "CheckpointNotFound",
     "Deadlock",
     "DistributedDataParallel",
     "DistributedOptimizer",
@@ -32,6 +36,7 @@ __all__ = [
     "KVStoreError",
     "Mismatch",
     "ServerLost",
+    "StopTimer",
     "Timeout",
     "UnknownKey",
     "WorkerLost",

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
@@ -23,7 +24,7 @@ from kvstore.arguments import (
     checked_weight,
     columns,
 )
-from kvstore.checkpoint import optimizer_state
+from kvstore.checkpoint import loading, optimizer_state, saving
 from kvstore.checkpoint.registry import Stateful, registry_of
 from kvstore.checkpoint.team import Team
 from kvstore.engine.base import Engine
@@ -263,6 +264,22 @@ class KVStore:
         """
         self._engine.check()
         registry_of(self._engine).register(self._scope, _checked_label("state", name), obj)
+
+    def save_checkpoint(self, path: str | os.PathLike[str], extra: Any = None) -> None:
+        """Write this scope and those within it to a directory, replacing its checkpoint atomically.
+
+        It holds their keys, optimizers and registered state, and the main worker's `extra`. All workers call
+        it after the same step, and only the main one touches `path`. If it fails, all raise.
+        """
+        saving.save(Team(self._engine, self._scope, "save_checkpoint"), path, extra)
+
+    def load_checkpoint(self, path: str | os.PathLike[str], missing_ok: bool = False) -> Any:
+        """Load what `save_checkpoint` wrote, under any number of workers and servers, and return `extra`.
+
+        All workers call it, after registering their state. If it is refused, all raise and nothing has
+        changed. With `missing_ok`, a path without a checkpoint gives None.
+        """
+        return loading.load(Team(self._engine, self._scope, "load_checkpoint"), path, bool(missing_ok))
 
     def scope(self, name: str, *, checkpoint: bool = True) -> "KVStore":
         """A store with keys and collective calls of its own, on the same connections and priority queue.

@@ -38,7 +38,7 @@ def test_state_goes_from_torch_to_the_servers_and_back():
                 torch.testing.assert_close(store.get_optimizer_state("w"), expected)
             torch.testing.assert_close(store.pull("w"), weight.detach())
 
-        with pytest.raises(kvstore.Mismatch, match="rank 0: .* sgd keeps no 'exp_avg'"):
+        with pytest.raises(kvstore.Mismatch, match=r"rank 0: .* sgd keeps no 'exp_avg'"):
             store.set_optimizer_state("w", {"exp_avg": weight})
         store.set_optimizer_state("w", {})
         assert store.get_optimizer_state("w") == {}

@@ -50,7 +50,7 @@ def put(team: Team, key: Key, optimizer: str, state: Mapping[str, Any]) -> None:
         while done < key.size:
             for old in read_state(team.engine, key, done, done + PART_VALUES):
                 count = old.arrays["value"].size
-                arrays = {name: old.arrays[name] for name in ("value", "master") if name in old.arrays}
+                arrays = {name: one for name, one in old.arrays.items() if name in ("value", "master")}
                 arrays.update({name: array[done : done + count] for name, array in new.arrays.items()})
                 write_state(team.engine, key, done, new._replace(arrays=arrays))
                 done += count
@@ -67,9 +67,7 @@ def _checked(key: Key, optimizer: str, state: Mapping[str, Any]) -> State:
     if not given:
         return State("", 0, {})
     if optimizer not in _NAMES:
-        raise Mismatch(
-            f"{key}: its scope has no optimizer that could take a state. Call set_optimizer first."
-        )
+        raise Mismatch(f"{key}: its scope has no optimizer to take a state. Call set_optimizer first.")
     # Torch's SGD counts no steps. Its state only says that there has been one.
     steps = float(given.pop("step", 1 if optimizer == "sgd" else math.nan))
     if not (steps.is_integer() and 0 <= steps < 2**63):

@@ -9,14 +9,14 @@ import numpy as np
 
 from kvserver.core.names import COLLECTIVES
 from kvserver.core.operations import Call
-from kvserver.errors import KVStoreError, rebuild
+from kvserver.errors import KVStoreError, Mismatch
 from kvserver.limits import ERROR_CHARS_MAX, KIB, MIB
 from kvserver.wire.control import Scope
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import Array
 from kvstore import plain
 from kvstore.arguments import Columns
-from kvstore.checkpoint.errors import CheckpointNotFound
+from kvstore.checkpoint.errors import CheckpointError, CheckpointNotFound
 from kvstore.engine.base import Engine
 from kvstore.keyspace import Keyspace
 
@@ -27,6 +27,7 @@ T = TypeVar("T")
 PROGRESS_S = 10.0
 # A key stays on the servers for good, so bytes of any length pass through one of these two.
 _PIPES_BYTES = (64 * KIB, 8 * MIB)
+_KINDS = (CheckpointNotFound, CheckpointError, Mismatch, KVStoreError)
 
 
 class Team:
@@ -113,16 +114,14 @@ class Team:
     def _conclude(self, error: Exception | None) -> KVStoreError | None:
         """Wait for all, and return the error of the lowest rank that has one."""
         mine = None
-        if isinstance(error, KVStoreError):
-            mine = (type(error).__name__, str(error)[:ERROR_CHARS_MAX])
-        elif error is not None:
-            mine = (KVStoreError.__name__, f"{type(error).__name__}: {error}"[:ERROR_CHARS_MAX])
+        if error is not None:
+            kind = next((kind for kind in _KINDS if isinstance(error, kind)), KVStoreError)
+            text = str(error) if isinstance(error, KVStoreError) else f"{type(error).__name__}: {error}"
+            mine = (_KINDS.index(kind), text[:ERROR_CHARS_MAX])
         while "busy" in (outcomes := self.gather(mine)):
             pass
         for rank, outcome in enumerate(outcomes):
             if outcome is not None:
-                kind, text = outcome[0], f"{self._name}, rank {rank}: {outcome[1]}"
-                return (
-                    CheckpointNotFound(text) if kind == CheckpointNotFound.__name__ else rebuild(kind, text)
-                )
+                place: int = outcome[0]
+                return _KINDS[place](f"{self._name}, rank {rank}: {outcome[1]}")
         return None

@@ -1,0 +1,69 @@
+"""What a checkpoint of a scope covers: that scope and those within it, less the keys of scratch scopes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from kvserver.core.names import COLLECTIVES, in_scope
+from kvserver.core.operations import Key
+from kvserver.wire.control import Listing, Name, Scope, Spec
+from kvstore.arguments import columns
+from kvstore.checkpoint.registry import Stateful, registry_of
+from kvstore.engine.base import Engine
+from kvstore.keyspace import Keyspace, rules_of
+from kvstore.rules import Rules
+from kvstore.state import inventory, settle
+
+
+class Coverage:
+    """A checkpoint names scopes relative to its own, so it can be loaded into another."""
+
+    def __init__(self, engine: Engine, scope: Scope) -> None:
+        self._engine = engine
+        self._scope = scope
+        self._registry = registry_of(engine)
+
+    def relative(self, scope: Scope) -> list[str]:
+        return list(scope[len(self._scope) :])
+
+    def absolute(self, scope: list[str]) -> Scope:
+        return (*self._scope, *scope)
+
+    def has_keys_of(self, scope: Scope) -> bool:
+        return self._within(scope) and scope[-1:] != (COLLECTIVES,) and not self._registry.is_scratch(scope)
+
+    def states(self) -> dict[tuple[Scope, str], Stateful]:
+        return {place: obj for place, obj in self._registry.states.items() if self._within(place[0])}
+
+    def rules(self) -> dict[Scope, Rules]:
+        return {scope: rules for scope, rules in rules_of(self._engine).items() if self.has_keys_of(scope)}
+
+    def listings(self) -> list[Listing]:
+        """The job's keys, whether or not this worker has used them."""
+        return [listing for listing in inventory(self._engine) if self.has_keys_of(listing.scope)]
+
+    def keys(self, listings: list[Listing]) -> list[Key]:
+        """This worker's records of keys that exist."""
+        for scope, specs in by_scope(listings).items():
+            names: list[Name] = [spec.name for spec in specs]
+            Keyspace(self._engine, scope).look_up(columns(names, None, None, 0))
+        return [self._engine.worker.keys[scope][spec.name] for scope, spec in listings]
+
+    def settle(self) -> None:
+        with self._engine.core() as worker:
+            known = [keys for scope, keys in worker.keys.items() if self.has_keys_of(scope)]
+            keys = [key for keys in known for key in keys.values()]
+        settle(self._engine, keys)
+
+    def _within(self, scope: Scope) -> bool:
+        return scope[: len(self._scope)] == self._scope
+
+
+def by_scope(listings: Iterable[Listing]) -> dict[Scope, list[Spec]]:
+    groups = defaultdict(list)
+    for scope, spec in listings:
+        groups[scope].append(spec)
+    return groups
+
+
+def state_text(scope: Scope, name: str) -> str:
+    return f"state {name!r}{in_scope(scope)}"
