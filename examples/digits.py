@@ -4,7 +4,8 @@ kvserver launch --workers 2 --servers 2 -- python examples/digits.py
 """
 
 import torch
-from digits_task import LEARNING_RATE, Digits, Progress, network, parse_arguments
+from digits_task import Digits, Progress, network, parse_arguments, schedule
+from resuming import Run
 from torch.nn.functional import cross_entropy
 
 import kvstore
@@ -21,21 +22,18 @@ def main() -> None:
     optimizer = kvstore.DistributedOptimizer(adam, model)
 
     kv = model.kv
+    run = Run(kv, arguments)
     steps = arguments.epochs * digits.steps_per_epoch
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, total_steps=steps)
-    progress = Progress(arguments.epochs)
-    for epoch in range(arguments.epochs):
-        mean_loss = torch.zeros(())
-        for images, labels in digits.batches(arguments.seed + epoch, kv.rank, kv.num_workers):
-            optimizer.zero_grad()
-            loss = cross_entropy(model(images), labels)
-            loss.backward()
-            optimizer.step()
-            scheduler.step()
-            mean_loss += loss.detach() / digits.steps_per_epoch
-        kv.all_reduce(mean_loss, op="mean")
-        if kv.is_main:
-            progress.show(epoch, float(mean_loss), digits.accuracy(model))
+    scheduler = schedule(optimizer, run.steps_done, steps)
+    progress = Progress(kv, digits, arguments.epochs)
+    for step in run.steps(steps):
+        images, labels = digits.batch(arguments.seed, step, kv.rank, kv.num_workers)
+        optimizer.zero_grad()
+        loss = cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+        progress.note(step, loss, model)
 
 
 if __name__ == "__main__":

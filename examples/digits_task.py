@@ -2,12 +2,14 @@
 
 import argparse
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
+import resuming
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
+
+import kvstore
 
 HELD_OUT_IMAGES = 360
 BATCH_SIZE = 64  # Over all workers, so that their number does not change what is learnt.
@@ -20,6 +22,7 @@ def parse_arguments(description: str | None) -> argparse.Namespace:
         "--epochs", type=int, default=15, help="passes over the images (default: %(default)s)"
     )
     parser.add_argument("--seed", type=int, default=0, help="for the weights and the order of the images")
+    resuming.add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.epochs < 1:
         parser.error(f"--epochs must be at least 1, got {arguments.epochs}")
@@ -37,6 +40,13 @@ def network() -> nn.Module:
         nn.Linear(32 * 4 * 4, 64),
         nn.ReLU(),
         nn.Linear(64, 10),
+    )
+
+
+def schedule(optimizer: torch.optim.Optimizer, done: int, steps: int) -> torch.optim.lr_scheduler.OneCycleLR:
+    """It follows from the steps done, so a resumed run may ask for more epochs than the first did."""
+    return torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, LEARNING_RATE, steps, last_epoch=min(done, steps) - 1
     )
 
 
@@ -62,14 +72,14 @@ class Digits:
     def steps_per_epoch(self) -> int:
         return len(self.labels) // BATCH_SIZE
 
-    def batches(self, seed: int, rank: int, workers: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """This worker's share of each batch of one epoch. All workers get the same number of batches."""
+    def batch(self, seed: int, step: int, rank: int, workers: int) -> tuple[Tensor, Tensor]:
+        """This worker's share of a step's images. Every epoch has them in a new order."""
         if workers > BATCH_SIZE:
             raise ValueError(f"a batch of {BATCH_SIZE} images cannot be shared among {workers} workers")
-        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(seed))
-        for batch in order.split(BATCH_SIZE)[: self.steps_per_epoch]:
-            share = batch[rank::workers]
-            yield self.images[share], self.labels[share]
+        epoch, place = divmod(step, self.steps_per_epoch)
+        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(seed + epoch))
+        share = order.split(BATCH_SIZE)[place][rank::workers]
+        return self.images[share], self.labels[share]
 
     @torch.no_grad()
     def accuracy(self, model: nn.Module) -> float:
@@ -77,13 +87,25 @@ class Digits:
 
 
 class Progress:
-    def __init__(self, epochs: int) -> None:
+    def __init__(self, kv: kvstore.KVStore, digits: Digits, epochs: int) -> None:
+        self._kv = kv
+        self._digits = digits
         self._epochs = epochs
+        self._losses: list[Tensor] = []
         self._started = time.monotonic()
 
-    def show(self, epoch: int, loss: float, accuracy: float) -> None:
-        print(
-            f"epoch {epoch + 1:2}/{self._epochs}  loss {loss:.4f}  held-out accuracy {accuracy:6.1%}"
-            f"  {time.monotonic() - self._started:5.1f} s",
-            flush=True,
-        )
+    def note(self, step: int, loss: Tensor, model: nn.Module) -> None:
+        """All workers call it after each step. The main one prints a line for each epoch."""
+        self._losses.append(loss.detach())
+        epoch, place = divmod(step + 1, self._digits.steps_per_epoch)
+        if place:
+            return
+        mean_loss = self._kv.all_reduce(torch.stack(self._losses).mean(), op="mean")
+        self._losses.clear()
+        if self._kv.is_main:
+            print(
+                f"epoch {epoch:2}/{self._epochs}  loss {mean_loss:.4f}"
+                f"  held-out accuracy {self._digits.accuracy(model):6.1%}"
+                f"  {time.monotonic() - self._started:5.1f} s",
+                flush=True,
+            )

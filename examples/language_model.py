@@ -12,6 +12,7 @@ import math
 import time
 from pathlib import Path
 
+import resuming
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -105,6 +106,7 @@ def parse_arguments() -> argparse.Namespace:
         ("--seed", int, 0, "for the weights and the choice of windows"),
     ):
         parser.add_argument(flag, type=kind, default=default, help=f"{meaning} (default: {default})")
+    resuming.add_arguments(parser)
     arguments = parser.parse_args()
     if arguments.width % HEAD_WIDTH:
         parser.error(f"--width must be a multiple of {HEAD_WIDTH}, got {arguments.width}")
@@ -129,9 +131,12 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: rate_factor(step, arguments.warm_up, arguments.steps)
     )
-    sampler = torch.Generator().manual_seed(arguments.seed * kv.num_workers + kv.rank)
+    run = resuming.Run(kv, arguments, scheduler=scheduler)
     started = time.monotonic()
-    for step in range(1, arguments.steps + 1):
+    for done in run.steps(arguments.steps):
+        step = done + 1
+        # A checkpoint holds only the main worker's state, so each worker's windows follow from the step.
+        sampler = torch.Generator().manual_seed(hash((arguments.seed, step, kv.rank)))
         optimizer.zero_grad()
         step_loss = torch.zeros(())
         for remaining in reversed(range(arguments.accumulate)):

@@ -1,0 +1,68 @@
+"""What lets the examples stop in time, save, and go on by themselves when they are started again."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import kvstore
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--checkpoint",
+        type=Path,
+        metavar="DIR",
+        help="resume from here if it has a checkpoint; save here at the end, the time limit or SIGTERM",
+    )
+    parser.add_argument(
+        "--stop-time-hours",
+        "--stop-time-hr",
+        type=hours,
+        default=0,
+        metavar="HOURS",
+        help="stop after this much training, earlier runs included (default: no limit)",
+    )
+
+
+def hours(text: str) -> float:
+    if not float(text) >= 0:
+        raise argparse.ArgumentTypeError(f"must be 0 or more, got {text}")
+    return float(text)
+
+
+class Run:
+    """Loads the checkpoint, if there is one. Make it once the model and the optimizer exist.
+
+    kvstore's wrappers register themselves. Pass whatever else has a `state_dict` by name.
+    """
+
+    def __init__(self, kv: kvstore.KVStore, arguments: argparse.Namespace, **states: Any) -> None:
+        self._kv = kv
+        self._path: Path | None = arguments.checkpoint
+        for name, state in states.items():
+            kv.register_state(name, state)
+        self._timer = kvstore.StopTimer(kv, arguments.stop_time_hours, on_sigterm=self._path is not None)
+        extra = kv.load_checkpoint(self._path, missing_ok=True) if self._path else None
+        self.steps_done: int = extra["steps_done"] if extra else 0
+        if extra:
+            self._say(f"resumed from {self._path} after step {self.steps_done}")
+
+    def steps(self, total: int) -> Iterator[int]:
+        """The numbers, from 0, of the steps that remain. It ends early, on all workers, when time is up."""
+        first, stop = self.steps_done, self._timer.expired
+        while self.steps_done < total and not stop:
+            yield self.steps_done
+            self.steps_done += 1
+            stop = self._timer.should_stop()
+        if self.steps_done < total:
+            reason = "SIGTERM" if self._timer.terminated else "the time limit"
+            self._say(f"stopped by {reason} after step {self.steps_done} of {total}")
+        if self._path and self.steps_done > first:
+            self._kv.save_checkpoint(self._path, extra={"steps_done": self.steps_done})
+            self._say(f"saved to {self._path}")
+        self._timer.close()
+
+    def _say(self, text: str) -> None:
+        if self._kv.is_main:
+            print(text, flush=True)
