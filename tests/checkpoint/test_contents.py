@@ -126,6 +126,15 @@ def test_states_load_in_order_of_registration_and_gaps_are_named(tmp_path, caplo
         kv.register_state("a", 3)
 
 
+def test_a_lazy_module_takes_its_shape_from_the_checkpoint(tmp_path):
+    kv = kvstore.create("local")
+    kv.register_state("model", saved := torch.nn.Linear(3, 2))
+    kv.save_checkpoint(tmp_path)
+    kv.register_state("model", lazy := torch.nn.LazyLinear(2))
+    kv.load_checkpoint(tmp_path)
+    assert torch.equal(lazy.weight, saved.weight)
+
+
 def test_the_safetensors_library_reads_the_files(tmp_path):
     kv = kvstore.create("local")
     kv.init(["odd", "wide"], [torch.ones(3).bfloat16(), torch.tensor([1 + 2j], dtype=torch.complex128)])
@@ -137,7 +146,7 @@ def test_the_safetensors_library_reads_the_files(tmp_path):
 
 
 def small_job():
-    """The job of which `version_1` is a checkpoint, with `extra=every_kind()`. Never write that again."""
+    """The job of which `version_1` is a checkpoint, with `extra=every_kind()`. That must never be rewritten."""
     kv = kvstore.create("local")
     kv.register_state("box", Box({7: (b"x", math.inf)}))
     kv.init([1, "half"], [torch.ones(2, 3), torch.ones(3).half()])

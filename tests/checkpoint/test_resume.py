@@ -1,13 +1,16 @@
 """Saving in one job of real processes, and going on in another."""
 
+import sys
 import time
 
 import numpy as np
 import torch
 
+import kvstore
+from kvserver.processes import read_address
 from kvstore.checkpoint import team, tensor_files
 from tests.checkpoint.helpers import Box, assert_same
-from tests.jobs import logged, run_job
+from tests.jobs import logged, run_job, successes
 
 DENSE = {"large": (1_100_000, torch.float32), "half": (50_000, torch.bfloat16), 7: (5, torch.complex64)}
 ROWS = 40_000
@@ -78,8 +81,6 @@ def test_an_asynchronous_job_resumes_as_a_synchronous_one_with_more_workers_and_
         assert set(kv.pull("w")) == {7}
 
     def load(kv):
-        # The host's relay now holds a copy of this key, which the load must replace.
-        kv.pushpull("w", np.ones(100_000))
         box = Box()
         if kv.rank == 2:
             kv.register_state("box", box)
@@ -92,6 +93,27 @@ def test_an_asynchronous_job_resumes_as_a_synchronous_one_with_more_workers_and_
 
     run_job(save, workers=2, servers=3, type="dist_async")
     run_job(load, workers=3, servers=1)
+
+
+def test_a_load_replaces_the_copies_that_a_hosts_relay_keeps(site, tmp_path):
+    # Workers get a relay only if a server is on another host.
+    script = "from kvserver import cli, server; server.host_id = lambda: 'elsewhere'; cli.main()"
+    address = read_address(
+        site.start(sys.executable, "-c", script, "serve", "--workers=2", "--bind=127.0.0.1:0")
+    )
+
+    def body():
+        with kvstore.create(address=str(address), timeout=60) as kv:
+            assert kv._start.relayed
+            kv.register_state("box", box := Box(kv.rank))
+            kv.pushpull("w", np.ones(100_000))
+            kv.save_checkpoint(tmp_path)
+            kv.pushpull("w", np.zeros(100_000))
+            kv.load_checkpoint(tmp_path)
+            return set(kv.pull("w")), box.value
+
+    workers = [site.spawn(body, KV_RANK=str(rank)) for rank in range(2)]
+    assert successes([worker.outcome() for worker in workers]) == [({2}, 0)] * 2
 
 
 def test_a_long_save_shows_progress_and_may_outlast_the_timeout(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 put back if any worker refuses it, and only then do the keys change."""
 
 import contextlib
+import copy
 import functools
 import json
 import logging
@@ -25,6 +26,7 @@ from kvstore.checkpoint.tensor_files import File, Reader
 from kvstore.checkpoint.trees import Tree, decode
 from kvstore.keyspace import Keyspace
 from kvstore.state import refresh
+from kvstore.tensors import NUMPY
 
 logger = logging.getLogger("kvstore")
 
@@ -122,6 +124,9 @@ class _Loading:
 
         team.each(create)
         keys = self.coverage.keys(listings)
+        for key, entry in zip(keys, contents["keys"], strict=True):
+            if key.place is None and entry["numpy"]:
+                key.place = NUMPY
         try:
             team.lead(write)
         finally:
@@ -159,11 +164,7 @@ class _Loading:
 
     def _replace(self, objects: dict[Place, Stateful], states: dict[Place, Any]) -> None:
         """Load all states on all workers, or none."""
-        before = self._team.each(
-            lambda: {
-                place: Tree(obj.state_dict(), state_text(*place)).copy() for place, obj in objects.items()
-            }
-        )
+        before = self._team.each(lambda: {place: _copy(obj.state_dict()) for place, obj in objects.items()})
 
         def apply(states: dict[Place, Any]) -> None:
             for place, obj in objects.items():
@@ -198,3 +199,12 @@ class _Loading:
             more = f" and {len(listed) - _NAMES_SHOWN_MAX:,} more" if len(listed) > _NAMES_SHOWN_MAX else ""
             shown = ", ".join(listed[:_NAMES_SHOWN_MAX])
             logger.warning("the checkpoint %s %s %s%s", self._directory, relation, shown, more)
+
+
+def _copy(state: Any) -> Any:
+    """On the host, since a GPU may have no room for it."""
+    try:
+        return Tree(state, "").copy()
+    except Mismatch:
+        # It need not be fit to save before it is loaded, as a lazy module's is not.
+        return copy.deepcopy(state)

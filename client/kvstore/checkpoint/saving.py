@@ -10,6 +10,7 @@ from kvstore.checkpoint.keys import Progress, save_keys
 from kvstore.checkpoint.team import Team
 from kvstore.checkpoint.tensor_files import FILE_BYTES, Writer
 from kvstore.checkpoint.trees import Tree, dtype_name, raw_bytes
+from kvstore.tensors import NUMPY
 
 
 def save(team: Team, path: Any, extra: Any) -> None:
@@ -30,16 +31,20 @@ def save(team: Team, path: Any, extra: Any) -> None:
 
     def write() -> None:
         directory = checked_path(path)
-        listings = coverage.listings()
-        keys = coverage.keys(listings)
+        keys = coverage.keys(coverage.listings())
         with replacing(directory) as (writer, contents):
             progress = functools.partial(team.progress, f"saving state to {directory}")
             *contents["states"], contents["extra"] = _save_trees(trees, writer, progress)
             progress = functools.partial(team.progress, f"saving keys to {directory}")
             parts = save_keys(team.engine, keys, writer, progress)
             contents["keys"] = [
-                {"scope": coverage.relative(scope), **spec._asdict(), "parts": own}
-                for (scope, spec), own in zip(listings, parts, strict=True)
+                {
+                    "scope": coverage.relative(key.scope),
+                    **key.spec._asdict(),
+                    "numpy": key.place is NUMPY,
+                    "parts": own,
+                }
+                for key, own in zip(keys, parts, strict=True)
             ]
             contents["optimizers"] = _optimizers(coverage)
 
