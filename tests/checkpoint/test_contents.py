@@ -146,7 +146,7 @@ def test_the_safetensors_library_reads_the_files(tmp_path):
 
 
 def small_job():
-    """The job of which `version_1` is a checkpoint, with `extra=every_kind()`. That must never be rewritten."""
+    """`version_1` is its checkpoint, with `extra=every_kind()`, and must never be written again."""
     kv = kvstore.create("local")
     kv.register_state("box", Box({7: (b"x", math.inf)}))
     kv.init([1, "half"], [torch.ones(2, 3), torch.ones(3).half()])
