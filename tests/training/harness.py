@@ -112,8 +112,8 @@ class Spy:
     def __getattr__(self, name):
         return getattr(self._kv, name)
 
-    def scope(self, name):
-        return Spy(self._kv.scope(f"spied {name}"), self.calls)
+    def scope(self, name, **options):
+        return Spy(self._kv.scope(f"spied {name}", **options), self.calls)
 
     def pushpull(self, key, value, out=None, priority=0, **options):
         addresses = [

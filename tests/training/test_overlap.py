@@ -56,8 +56,8 @@ def test_the_first_layer_runs_while_the_last_gradient_is_held_back(kv):
     held = []
 
     class Holding(Spy):
-        def scope(self, name):
-            return Holding(self._kv.scope(f"holding {name}"))
+        def scope(self, name, **options):
+            return Holding(self._kv.scope(f"holding {name}", **options))
 
         def pushpull(self, key, value, *args, **options):
             if kv.rank == 1 and key == ["parameter third.weight"] and not held:

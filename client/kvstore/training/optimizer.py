@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kvstore.training import aliases, lazy
+from kvstore.training import aliases, lazy, registration
 from kvstore.training.exchange import GradientExchange, Slot, logger
 from kvstore.training.parallel import DistributedDataParallel
 
@@ -80,10 +80,9 @@ class DistributedOptimizer(Optimizer):
                 f"expected a model wrapped in kvstore.DistributedDataParallel, got {type(model).__module__}."
                 f"{type(model).__name__}"
             )
-        owned = {id(parameter) for wrapper in wrappers for parameter in wrapper.parameters()}
-        if not any(
-            id(parameter) in owned for group in optimizer.param_groups for parameter in group["params"]
-        ):
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        owner = next((one for one in wrappers if not held.isdisjoint(map(id, one.parameters()))), None)
+        if owner is None:
             raise ValueError("the optimizer holds none of this model's parameters")
         self.optimizer = optimizer
         self._model = model
@@ -97,6 +96,9 @@ class DistributedOptimizer(Optimizer):
         if self._independent:
             for wrapper in wrappers:
                 wrapper._synchronizer.hooks.overlap = True
+        owner._optimizer_count += 1
+        if owner._in_checkpoints:
+            registration.register(owner.kv, f"{owner._label} optimizer#{owner._optimizer_count}", self)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -140,6 +142,9 @@ class DistributedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()
+
+    def _state_for_checkpoint(self) -> dict[str, Any]:
+        return self.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         _finish_updates(self._exchanges)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from kvstore.factory import default_store
-from kvstore.training import lazy
+from kvstore.training import lazy, registration
 from kvstore.training.synchronizer import Synchronizer
 
 if TYPE_CHECKING:
@@ -29,8 +29,9 @@ _UNSUPPORTED = {
     "mixed_precision": "use torch.autocast",
 }
 
-# How often each name was used in each store. Every use gets a scope of its own.
-_names_used: weakref.WeakKeyDictionary[KVStore, Counter[str]] = weakref.WeakKeyDictionary()
+# How often each name was used in each scope of a job. Every use gets a scope of its own. It goes by the
+# connection, because `default_store()` and `scope()` make a new store for the same keys each time.
+_names_used: weakref.WeakKeyDictionary[object, Counter[tuple[str, ...]]] = weakref.WeakKeyDictionary()
 
 
 class DistributedDataParallel(nn.Module):
@@ -43,7 +44,8 @@ class DistributedDataParallel(nn.Module):
 
     Args:
         kv: the store to use; by default the process's own.
-        name: tells this model from others in the store. Models of one name are matched in order of creation.
+        name: tells this model from others, in the store and in checkpoints. Models of one name are matched
+            in order of creation.
         prioritize: False sends gradients first in, first out, to measure what priority gains.
         device_ids: one device, to which the inputs are moved.
         broadcast_buffers: False leaves each worker its own buffers, from the start.
@@ -82,12 +84,17 @@ class DistributedDataParallel(nn.Module):
             except BaseException:
                 self._synchronizer.hooks.remove()
                 raise
+        self._in_checkpoints = True
+        registration.register(self.kv, self._label, self)
 
     def _attach(self, kv: KVStore | None, sync_buffers: bool) -> None:
         self.kv = default_store() if kv is None else kv
-        used = _names_used.setdefault(self.kv, Counter())
-        used[self.name] += 1
-        scope = self.kv.scope(f"{self.name}#{used[self.name]}")
+        used, path = _names_used.setdefault(self.kv._engine, Counter()), (*self.kv._scope, self.name)
+        used[path] += 1
+        self._label = f"{self.name}#{used[path]}"
+        self._in_checkpoints = False  # A copy stays out: a resumed script may not have made it yet.
+        self._optimizer_count = 0
+        scope = self.kv.scope(self._label, checkpoint=False)
         self._synchronizer = Synchronizer(
             scope, self.module, prioritize=self._prioritize, sync_buffers=sync_buffers
         )
@@ -152,6 +159,9 @@ class DistributedDataParallel(nn.Module):
     def synchronize(self) -> None:
         """Wait for the gradients in flight, and apply every pending update. Workers may call it alone."""
         self._synchronizer.settle()
+
+    def _state_for_checkpoint(self) -> dict[str, Any]:
+        return self.state_dict()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
