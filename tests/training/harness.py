@@ -32,10 +32,11 @@ def adamw(parameters, **options):
 class Run:
     """What a script needs to run under either library. Ranks start from different weights and data."""
 
-    def __init__(self, kv=None, hold_back=True, lazy=True, **options):
+    def __init__(self, kv=None, hold_back=True, lazy=True, on_servers=False, **options):
         self.kv, self.rank = kv, dist.get_rank()
         self.ours = kv is not None
         self._hold_back, self._lazy, self._options = hold_back, lazy, options
+        self.on_servers = on_servers
         torch.manual_seed(self.rank)
 
     def wrap(self, net, optimizer=None, **options):
@@ -43,7 +44,9 @@ class Run:
         if not self.ours:
             return nn.parallel.DistributedDataParallel(net, **options), optimizer
         model = kvstore.DistributedDataParallel(net, self.kv, **options, **self._options)
-        return model, kvstore.DistributedOptimizer(optimizer, model) if self._lazy else optimizer
+        return model, kvstore.DistributedOptimizer(
+            optimizer, model, self.on_servers
+        ) if self._lazy else optimizer
 
     def loss(self, model):
         return mse_loss(model(torch.randn(4, 8)).float(), torch.randn(4, 8))

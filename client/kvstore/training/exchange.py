@@ -4,6 +4,8 @@ A round is `begin()`, `send()` for gradients as they appear, and `finish()`. A g
 is sent, because a later backward pass would add to it unseen. It *lands* when somebody needs it or finds that
 it has arrived: its deferred update runs, and the mean goes back into `.grad` unless that has been cleared.
 
+Where the servers run the optimizer, what comes back is the new weights, and `.grad` stays empty.
+
 Parameters are matched by name, so workers may produce their gradients in any order.
 """
 
@@ -34,8 +36,15 @@ logger = logging.getLogger("kvstore.training")
 # round travels ahead of the first layer's gradient, which is why it is not larger: 2 ms at 500 Mbit.
 BATCH_BYTES = 128 * 1024
 
-# Applies gradients to parameters. One call serves all parameters that share it and have arrived.
+# Applies what came back to parameters. One call serves all parameters that share it and have arrived.
 Update = Callable[[list[Tensor], list[Tensor]], None]
+
+
+def too_late(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"with update_on_kvstore=True the servers update during backward(), which rules out {what}. "
+        "Use the default mode, update_on_kvstore=False."
+    )
 
 
 class _Fate(enum.Enum):
@@ -58,7 +67,9 @@ class _Flight:
 class Slot:
     """One parameter's place in the exchange. It is also the `lazy.Watcher` of that parameter."""
 
-    def __init__(self, exchange: GradientExchange, name: str, parameter: Tensor, position: int) -> None:
+    def __init__(
+        self, exchange: GradientExchange, name: str, parameter: Tensor, position: int, sparse: bool
+    ) -> None:
         self.exchange = exchange
         self.name = name
         self.key = f"parameter {name}"
@@ -66,7 +77,11 @@ class Slot:
         self.position = position
         self.size_bytes = parameter.nbytes
         self.priority = -1 - position
-        self.sparse = False
+        self.sparse = sparse  # Whether the last gradient was.
+        # A key is sparse or dense for good, so only a gradient known in advance to be sparse travels so.
+        self.by_rows = sparse and parameter.is_contiguous() and parameter.numel() > 0
+        self.round_key = f"rows of {name}" if self.by_rows else self.key
+        self.updated_in: KVStore | None = None  # The scope whose optimizer updates it on the servers.
         # Seen in this order of dimensions, a channels-last gradient is contiguous and needs no copy.
         self.dimension_order = None if parameter.is_contiguous() else parameter.dim_order()
         # Whether reads pass through the guard. None: not known yet. False: each round waits for this mean.
@@ -77,9 +92,19 @@ class Slot:
         self.gradient: Tensor | None = None
         self.fate = _Fate.MEAN
         self.update: Update | None = None
+        # On the servers, from sending to `step()`:
+        self.awaits_step = False
+        self.early_weights: Tensor | None = None
 
     def on_wire(self, tensor: Tensor) -> Tensor:
         return tensor if self.dimension_order is None else tensor.permute(self.dimension_order)
+
+    def off_wire(self, tensor: Tensor) -> Tensor:
+        order = self.dimension_order
+        return tensor if order is None else tensor.movedim(tuple(range(len(order))), order)
+
+    def no_rows(self) -> Tensor:
+        return self.parameter.new_empty(self.parameter.shape, layout=torch.sparse_coo)
 
     @property
     def can_defer(self) -> bool:
@@ -93,7 +118,7 @@ class Slot:
     def adjust_guard(self) -> None:
         if self.update is not None or self.on_trial:
             guard = lazy.Guard.VALUE_AND_GRADIENT
-        elif self.flight is not None and self.reads_are_seen is not False:
+        elif self.awaits_step or (self.flight is not None and self.reads_are_seen is not False):
             guard = lazy.Guard.GRADIENT
         else:
             guard = lazy.Guard.NOTHING
@@ -111,11 +136,15 @@ class Slot:
             self.exchange.land([self])
 
     def before_gradient_read(self) -> None:
+        if self.awaits_step:
+            raise too_late(f"reading the gradient of {self.name!r}, as clipping and a GradScaler do")
         if self.flight is not None and self.fate is not _Fate.NOTHING:
             self.exchange.gradient_was_read = True
             self.exchange.land([self])
 
     def on_gradient_cleared(self, *, to_zeros: bool) -> None:
+        if self.awaits_step:
+            raise too_late(f"skipping step(), or replacing the gradient of {self.name!r} before it")
         if self.fate is not _Fate.NOTHING:
             self.fate = _Fate.ZEROS if to_zeros else _Fate.NOTHING
 
@@ -135,11 +164,13 @@ class GradientExchange:
         sparse: Collection[str] = (),
         prioritize: bool = True,
     ) -> None:
-        """`sparse` names the parameters whose gradients are sparse. They travel in dense form."""
+        """`sparse` names the parameters whose gradients are sparse. Only their touched rows travel."""
         self.kv = kv
-        self.slots = [Slot(self, name, p, position) for position, (name, p) in enumerate(parameters.items())]
-        for slot in self.slots:
-            slot.sparse = slot.name in sparse
+        self.asynchronous = kv.type == "dist_async"
+        self.slots = [
+            Slot(self, name, parameter, position, name in sparse)
+            for position, (name, parameter) in enumerate(parameters.items())
+        ]
         self._names = list(parameters)
         self._prioritize = prioritize
         self._lock = threading.RLock()  # Any thread may read a parameter.
@@ -164,7 +195,8 @@ class GradientExchange:
         self._weight = weight
         self._due = dict.fromkeys(trained)
         self._batch, self._batch_bytes = [], 0
-        self._roll_call = RollCall(self.kv, self._names, [slot in self._due for slot in self.slots])
+        if not self.asynchronous:
+            self._roll_call = RollCall(self.kv, self._names, [slot in self._due for slot in self.slots])
 
     def is_due(self, slot: Slot) -> bool:
         return slot in self._due
@@ -189,10 +221,32 @@ class GradientExchange:
     def stand_in(self, weight: float) -> bool:
         """Take part in the others' next round without data. False if no worker had any."""
         self.land(self.slots)
-        keys = [self.slots[position].key for position in RollCall(self.kv, self._names, None).wait()]
-        if keys:
-            self.kv.push(keys, [None] * len(keys), op="mean", weight=weight)
-        return bool(keys)
+        trained = [self.slots[position] for position in RollCall(self.kv, self._names, None).wait()]
+        for kv, slots in self._by_store(trained).items():
+            if keys := [slot.round_key for slot in slots if not slot.by_rows]:
+                kv.push(keys, [None] * len(keys), op="mean", weight=weight)
+        # The others may not have made a key of rows yet, and only an out tells the store what it is.
+        # These calls wait for their rounds, so they come last.
+        for handle in [
+            (slot.updated_in or self.kv).pushpull(
+                slot.round_key, None, slot.no_rows(), op="mean", weight=weight, async_op=True
+            )
+            for slot in trained
+            if slot.by_rows
+        ]:
+            handle.wait()
+        return bool(trained)
+
+    def release_weights(self, slots: list[Slot], install: Update) -> None:
+        """`step()` for slots that the servers update: `install` their weights, now or when they land."""
+        with self._lock, lazy.unguarded():
+            for slot in slots:
+                weights, slot.early_weights, slot.awaits_step = slot.early_weights, None, False
+                if weights is None:
+                    slot.update = install
+                else:
+                    install([slot.parameter], [weights])
+                slot.adjust_guard()
 
     @lazy.uncompiled
     def land(self, slots: Collection[Slot] = ()) -> None:
@@ -243,7 +297,14 @@ class GradientExchange:
         batch, self._batch, self._batch_bytes = self._batch, [], 0
         if batch:
             # In the order of their keys, neighbours travel as one run.
-            self._launch(sorted(batch, key=lambda slot: slot.position))
+            for slots in self._by_store(sorted(batch, key=lambda slot: slot.position)).values():
+                self._launch(slots)
+
+    def _by_store(self, slots: list[Slot]) -> dict[KVStore, list[Slot]]:
+        groups: dict[KVStore, list[Slot]] = {}
+        for slot in slots:
+            groups.setdefault(slot.updated_in or self.kv, []).append(slot)
+        return groups
 
     def _launch(self, slots: list[Slot]) -> None:
         values: list[Tensor | None] = []
@@ -251,24 +312,31 @@ class GradientExchange:
         with self._lock, lazy.unguarded():
             for slot in slots:
                 gradient = lazy.get_gradient(slot.parameter)
-                if gradient is None:
-                    slot.gradient = torch.empty_like(slot.parameter)
-                else:
+                if gradient is not None:
                     lazy.set_gradient(slot.parameter, None)
                     slot.sparse = gradient.is_sparse
                     if gradient.requires_grad:  # `create_graph=True`: the graph still needs these values.
                         gradient = gradient.detach().clone()
+                if slot.by_rows:
+                    slot.gradient = slot.no_rows()
+                    outs.append(slot.gradient)
+                    values.append(gradient)
+                    continue
+                if gradient is None:
+                    slot.gradient = torch.empty_like(slot.parameter)
+                else:
                     slot.gradient = gradient.to_dense() if slot.sparse else gradient
                 outs.append(slot.on_wire(slot.gradient))
                 values.append(None if gradient is None else outs[-1])
             priority = max(slot.priority for slot in slots) if self._prioritize else 0
-            keys = [slot.key for slot in slots]
-            handle = self.kv.pushpull(
+            keys, servers = [slot.round_key for slot in slots], slots[0].updated_in
+            handle = (servers or self.kv).pushpull(
                 keys, values, outs, priority, op="mean", weight=self._weight, async_op=True
             )
             flight = _Flight(handle, slots, outs)
             for slot in slots:
-                slot.flight, slot.fate = flight, _Fate.MEAN
+                slot.flight, slot.awaits_step = flight, servers is not None
+                slot.fate = _Fate.NOTHING if slot.awaits_step else _Fate.MEAN
                 slot.adjust_guard()
         handle.add_done_callback(lambda _: self._arrived.append(flight))
 
@@ -278,7 +346,7 @@ class GradientExchange:
         flights = [flight for flight in dict.fromkeys(flights) if flight.slots]
         if not flights:
             return
-        with _pointing_to_join():
+        with contextlib.nullcontext() if self.asynchronous else _pointing_to_join():
             if self._roll_call is not None:
                 self._roll_call.wait()
                 self._roll_call = None
@@ -292,9 +360,13 @@ class GradientExchange:
         updates: dict[Update, tuple[list[Tensor], list[Tensor]]] = {}
         for flight in flights:
             for slot, has_data in zip(flight.slots, flight.handle.has_data, strict=True):
-                mean = slot.gradient if has_data else None
-                if mean is not None and slot.sparse:
-                    mean = mean.to_sparse(1)
+                mean = slot.gradient
+                if slot.updated_in is not None:
+                    slot.early_weights = mean if slot.awaits_step else None
+                elif not has_data:
+                    mean = None
+                elif mean is not None and slot.sparse != slot.by_rows:
+                    mean = mean.to_sparse(1) if slot.sparse else mean.to_dense()
                 means[slot] = mean
                 if mean is not None and slot.update is not None:
                     parameters, gradients = updates.setdefault(slot.update, ([], []))

@@ -73,7 +73,7 @@ class Watcher(Protocol):
         """Note that `.grad` was replaced or zeroed. Must not wait."""
 
     def settle(self) -> None:
-        """Finish everything, and stop guarding."""
+        """Finish everything, and stop guarding the values."""
 
 
 class Owner(Protocol):
@@ -212,7 +212,16 @@ def _as_plain_parameter(method: str) -> Callable[..., Any]:
     def call(parameter: Tensor, *args: Any) -> Any:
         if (watcher := watcher_of(parameter)) is not None:
             watcher.settle()
-        return getattr(parameter, method)(*args)
+        if watcher_of(parameter) is None:
+            return getattr(parameter, method)(*args)
+        # The watcher waits for the script, not for us. The copy must not get it.
+        guarded, attributes = type(parameter), parameter.__dict__
+        parameter.__class__ = plain_class(parameter)
+        parameter.__dict__ = {name: value for name, value in attributes.items() if name != _WATCHER}
+        try:
+            return getattr(parameter, method)(*args)
+        finally:
+            parameter.__class__, parameter.__dict__ = guarded, attributes
 
     return call
 

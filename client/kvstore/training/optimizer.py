@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kvstore.training import aliases, lazy, registration
-from kvstore.training.exchange import GradientExchange, Slot, logger
+from kvstore.training.exchange import GradientExchange, Slot, logger, too_late
 from kvstore.training.parallel import DistributedDataParallel
 
 # Each of these updates a parameter from its own gradient and state alone. A subclass might not.
@@ -24,6 +24,11 @@ _INDEPENDENT = frozenset(
         *("Adadelta", "Adafactor", "Adagrad", "ASGD", "Muon", "RMSprop", "Rprop"),
     )
     if hasattr(torch.optim, name)
+)
+
+_ALIASED = (
+    "a kept state_dict() or view aliases parameters or optimizer state, "
+    "so step() waits for their gradients. Delete it, or keep a deepcopy."
 )
 
 
@@ -68,9 +73,12 @@ class DistributedOptimizer(Optimizer):
     `step()` records the hyperparameters and returns. Whatever reads a parameter, a gradient or optimizer
     state first waits for the update that it depends on, so the numbers are those of DDP. Both optimizers
     share their `param_groups` and `state`, and a scheduler may be built on either.
+
+    With `update_on_kvstore=True`, which all workers pass together, the servers run the optimizer and hold its
+    state. They update during `backward()`, so each one needs its `step()`, and gradients cannot be read.
     """
 
-    def __init__(self, optimizer: Optimizer, model: nn.Module) -> None:
+    def __init__(self, optimizer: Optimizer, model: nn.Module, update_on_kvstore: bool = False) -> None:
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DistributedOptimizer):
             raise TypeError(f"expected a plain torch.optim.Optimizer, got {type(optimizer).__name__}")
         modules = model.modules() if isinstance(model, nn.Module) else ()
@@ -84,6 +92,10 @@ class DistributedOptimizer(Optimizer):
         owner = next((one for one in wrappers if not held.isdisjoint(map(id, one.parameters()))), None)
         if owner is None:
             raise ValueError("the optimizer holds none of this model's parameters")
+        name = f"optimizer#{owner._optimizer_count + 1}"
+        self._servers = owner._synchronizer.assign(optimizer, name, on_servers=update_on_kvstore)
+        owner._optimizer_count += 1
+        self._is_main = owner.kv.is_main
         self.optimizer = optimizer
         self._model = model
         self._exchanges = [wrapper._synchronizer.exchange for wrapper in wrappers]
@@ -96,9 +108,8 @@ class DistributedOptimizer(Optimizer):
         if self._independent:
             for wrapper in wrappers:
                 wrapper._synchronizer.hooks.overlap = True
-        owner._optimizer_count += 1
         if owner._in_checkpoints:
-            registration.register(owner.kv, f"{owner._label} optimizer#{owner._optimizer_count}", self)
+            registration.register(owner.kv, f"{owner._label} {name}", self)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -132,6 +143,8 @@ class DistributedOptimizer(Optimizer):
         return getattr(self.optimizer, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._servers is not None:
+            raise TypeError("an optimizer on the servers cannot be copied or pickled. Use its state_dict().")
         return type(self), (self.optimizer, self._model)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -144,6 +157,8 @@ class DistributedOptimizer(Optimizer):
         return self.optimizer.state_dict()
 
     def _state_for_checkpoint(self) -> dict[str, Any]:
+        if self._servers is not None and not self._is_main:
+            return self._servers.state_dict_of_groups()
         return self.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -160,6 +175,10 @@ class DistributedOptimizer(Optimizer):
             or inner._optimizer_step_pre_hooks
             or inner._optimizer_step_post_hooks
         ):
+            if self._servers is not None:
+                raise too_late(
+                    "step hooks on the inner optimizer, arguments of step(), and differentiable=True"
+                )
             self._say_once(
                 f"{type(inner).__name__} may need all gradients at once, so each step waits for them"
             )
@@ -169,7 +188,10 @@ class DistributedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         inner._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler built on it warns.
-        self._step_lazily()
+        if self._servers is None:
+            self._step_lazily()
+        elif self._servers.step():
+            self._say_once(_ALIASED)
         return loss
 
     def _step_lazily(self) -> None:
@@ -186,10 +208,7 @@ class DistributedOptimizer(Optimizer):
                     if not (isinstance(slot, Slot) and slot.can_defer and slot.exchange in self._exchanges):
                         at_once[-1][1].append(parameter)
                     elif aliases.parameter_has_alias(parameter) or aliases.state_is_kept(state, parameter):
-                        self._say_once(
-                            "a kept state_dict() or view aliases parameters or optimizer state, "
-                            "so step() waits for their gradients. Delete it, or keep a deepcopy."
-                        )
+                        self._say_once(_ALIASED)
                         at_once[-1][1].append(parameter)
                     else:
                         slot.defer(update)

@@ -161,6 +161,8 @@ class DistributedDataParallel(nn.Module):
         self._synchronizer.settle()
 
     def _state_for_checkpoint(self) -> dict[str, Any]:
+        if self._synchronizer.exchange.asynchronous:
+            self._synchronizer.reunite()
         return self.state_dict()
 
     def __getstate__(self) -> dict[str, Any]:

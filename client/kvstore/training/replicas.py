@@ -122,9 +122,9 @@ class Buffers:
             with torch.no_grad():
                 torch._foreach_copy_([view for _, view in pairs], [buffer for buffer, _ in pairs])
         self._awaiting = [] if is_source else [(buffer, view, buffer._version) for buffer, view in pairs]
-        self._handle = self._kv.pushpull(
-            _BUFFERS_KEY, self._words if is_source else None, self._words, async_op=True
-        )
+        # An asynchronous store would add to the last copy. There the source is always rank 0.
+        transfer = self._kv.broadcast if self._kv.type == "dist_async" else self._kv.pushpull
+        self._handle = transfer(_BUFFERS_KEY, self._words if is_source else None, self._words, async_op=True)
 
     def receive(self) -> None:
         """Finish the last copy. A buffer that the script has changed or loaded since is left alone."""

@@ -1,0 +1,245 @@
+"""Runs a torch optimizer on the servers: gradients go up as usual, and new weights come back in their place.
+
+The weights arrive in the gradient's memory, so the backward pass never sees them. `step()` only lets them
+into the parameters, by the same deferred update that otherwise runs the optimizer.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from kvserver.errors import KVStoreError
+from kvstore.training import aliases, lazy
+from kvstore.training.exchange import GradientExchange, Slot, logger, too_late
+
+if TYPE_CHECKING:
+    from kvstore import KVStore
+
+_NOT_SETTINGS = {"params", "foreach", "fused", "capturable", "differentiable"}
+
+
+class ServerUpdates:
+    """The servers' copy of one optimizer and of its parameters. `kv` should be a scope of its own."""
+
+    def __init__(self, kv: KVStore, optimizer: Optimizer, exchange: GradientExchange) -> None:
+        """All workers construct it together."""
+        self.optimizer = optimizer
+        self._kv = kv
+        self._exchange = exchange
+        self._setting_names = sorted(inspect.signature(type(optimizer)).parameters.keys() - _NOT_SETTINGS)
+        self._members: list[list[int]] = []  # By `id`, as `param_groups` had them when last looked at.
+        self._groups: list[list[Slot]] = []
+        self._sent_settings: list[dict[str, Any]] = []
+        self._versions: dict[Slot, int] = {}  # Autograd's count of writes, when the servers had the same.
+        self._loaded: dict[Tensor, dict[str, Any]] = {}
+        self._wants_state = True
+
+        one_group = object.__new__(type(optimizer))
+        one_group.param_groups = optimizer.param_groups[:1]
+        kv.set_optimizer(one_group)
+        self.reconcile()
+        # Hooks on the inner optimizer, so that the script may save and load through either.
+        optimizer.register_state_dict_pre_hook(self._fetch_state)
+        optimizer.register_state_dict_post_hook(lambda inner, _: inner.state.clear(), prepend=True)
+        optimizer.register_load_state_dict_pre_hook(self._set_state_aside)
+        optimizer.register_load_state_dict_post_hook(self._store_loaded_state, prepend=True)
+
+    def reconcile(self) -> None:
+        """Tell the servers what the script has changed: groups, settings, weights and state."""
+        if any(slot.awaits_step for slot in self._slots()):
+            raise too_late("skipping step(), or accumulating gradients outside no_sync()")
+        if self._present_members() != self._members:
+            self._enrol()
+        settings = self._settings()
+        for number, (slots, new) in enumerate(zip(self._groups, settings, strict=True)):
+            if slots and [new] != self._sent_settings[number : number + 1]:
+                self._kv.set_hyperparameters([slot.round_key for slot in slots], **new)
+        self._sent_settings = settings
+        if changed := self._changed():
+            self._store_weights(changed)
+        if self.optimizer.state:
+            self._store_state(dict(self.optimizer.state))
+            self.optimizer.state.clear()
+
+    def step(self) -> bool:
+        """Let the new weights in. Returns whether an alias of some parameter made us wait for them."""
+        slots = self._slots()
+        stepped = [slot for slot in slots if slot.awaits_step]
+        if any(lazy.get_gradient(slot.parameter) is not None for slot in slots):
+            raise too_late("a gradient that was set by hand, or left by a last backward pass in no_sync()")
+        if not stepped:
+            return False
+        if self._present_members() != self._members:
+            raise too_late("changing parameter groups between backward() and step()")
+        for old, new in zip(self._sent_settings, self._settings(), strict=True):
+            if name := next((name for name in old if old[name] != new[name]), None):
+                raise too_late(
+                    f"changing {name} from {old[name]} to {new[name]} between backward() and step()"
+                )
+        if changed := [slot for slot in self._changed() if slot.awaits_step]:
+            raise too_late(f"changing parameter {changed[0].name!r} between backward() and step()")
+        with lazy.unguarded():
+            # As after a plain step, a graph that saved the old values must refuse to run backward.
+            torch.autograd.graph.increment_version([slot.parameter for slot in stepped])
+            self._note_versions(stepped)
+            aliased = [
+                s for s in stepped if s.flight is not None and aliases.parameter_has_alias(s.parameter)
+            ]
+        unseen = [slot for slot in stepped if slot.reads_are_seen is False]
+        self._exchange.release_weights(stepped, _install)
+        self._exchange.land(aliased + unseen)
+        return bool(aliased)
+
+    def pull_weights(self) -> None:
+        """Take the servers' present weights, which on an asynchronous store include the others' steps."""
+        self.reconcile()
+        if slots := self._slots():
+            self._exchange.land(slots)
+            self._kv.pull([slot.round_key for slot in slots], _weights(slots))
+            self._note_versions(slots)
+
+    def state_dict_of_groups(self) -> dict[str, Any]:
+        """The optimizer's `state_dict()`, with the state left on the servers."""
+        self._wants_state = False
+        try:
+            return self.optimizer.state_dict()
+        finally:
+            self._wants_state = True
+
+    def _slots(self) -> list[Slot]:
+        """Without those that a newer optimizer has taken over."""
+        return [slot for slots in self._groups for slot in slots if slot.updated_in is self._kv]
+
+    def _present_members(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self.optimizer.param_groups]
+
+    def _settings(self) -> list[dict[str, Any]]:
+        return [
+            {name: _by_value(group[name]) for name in self._setting_names if name in group}
+            for group in self.optimizer.param_groups
+        ]
+
+    def _changed(self) -> list[Slot]:
+        with lazy.unguarded():
+            return [slot for slot in self._slots() if slot.parameter._version != self._versions[slot]]
+
+    def _note_versions(self, slots: list[Slot]) -> None:
+        with lazy.unguarded():
+            self._versions.update((slot, slot.parameter._version) for slot in slots)
+
+    def _enrol(self) -> None:
+        members, known = self._present_members(), {id(slot.parameter): slot for slot in self._exchange.slots}
+        if any(member not in known for group in members for member in group):
+            raise ValueError(
+                "update_on_kvstore=True needs all of the optimizer's parameters in one wrapped model. "
+                "Give the others an optimizer of their own."
+            )
+        groups = [[known[member] for member in group] for group in members]
+        new = [slot for slots in groups for slot in slots if slot not in self._versions]
+        for slots, group in zip(groups, self.optimizer.param_groups, strict=True):
+            for slot in slots:
+                self._check(slot, group)
+        self._exchange.land(new)
+        for by_rows in (False, True):
+            if slots := [slot for slot in new if slot.by_rows is by_rows]:
+                self._kv.init([slot.round_key for slot in slots], _weights(slots), sparse=by_rows)
+        self._note_versions(new)
+        for slot in set(self._slots()).difference(*groups):
+            slot.updated_in = None
+            del self._versions[slot]
+        for slot in new:
+            slot.updated_in = self._kv
+        self._members, self._groups, self._sent_settings = members, groups, []
+
+    def _check(self, slot: Slot, group: dict[str, Any]) -> None:
+        if not lazy.can_guard(slot.parameter) and lazy.watcher_of(slot.parameter) is None:
+            raise ValueError(
+                f"update_on_kvstore=True cannot watch {slot.name!r}, a {type(slot.parameter).__name__}. "
+                "Use the default mode."
+            )
+        if slot.by_rows and self._exchange.asynchronous:
+            raise ValueError(
+                f"on a dist_async store, this worker would never see the others' updates of {slot.name!r}. "
+                "Use kvstore.Embedding, or sparse=False."
+            )
+        if slot.by_rows and group.get("momentum"):
+            logger.warning(
+                "on the servers, momentum moves only the rows of %r that a step touches", slot.name
+            )
+
+    def _store_weights(self, slots: list[Slot]) -> None:
+        # Not into the parameters, which a running backward pass may read.
+        outs = [torch.empty_like(weights) for weights in _weights(slots)]
+        try:
+            self._kv.broadcast([slot.round_key for slot in slots], _weights(slots), outs)
+        except KVStoreError as error:
+            error.args = (
+                f"{error} This worker changed parameter {slots[0].name!r}. With update_on_kvstore=True, all "
+                "workers must do that at the same step, and outside join().",
+            )
+            raise
+        self._note_versions(slots)
+
+    def _fetch_state(self, optimizer: Optimizer) -> None:
+        if any(slot.awaits_step for slot in self._slots()):
+            raise too_late("saving the optimizer between backward() and step()")
+        for slot in self._slots() if self._wants_state else ():
+            state = self._kv.get_optimizer_state(slot.round_key)
+            step = state.pop("step", None)
+            state = {name: slot.off_wire(tensor) for name, tensor in state.items()}
+            if step is not None and not isinstance(optimizer, torch.optim.SGD):  # SGD counts no steps.
+                state["step"] = step
+            if state:
+                optimizer.state[slot.parameter] = state
+
+    def _set_state_aside(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """torch would round the state to the parameters' precision. It checks the groups after this."""
+        numbers = [number for group in saved["param_groups"] for number in group["params"]]
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._loaded = {p: saved["state"].get(n, {}) for n, p in zip(numbers, parameters, strict=False)}
+        return {**saved, "state": {}}
+
+    def _store_loaded_state(self, _: Optimizer) -> None:
+        loaded, self._loaded = self._loaded, {}
+        self.reconcile()
+        self._store_state(loaded)
+
+    def _store_state(self, states: dict[Tensor, dict[str, Any]]) -> None:
+        for slot in self._slots():
+            state = dict(states.get(slot.parameter, {}))
+            if float(state.get("step", 1)) == 0:  # Adagrad's, before any step. The servers start the same.
+                state = {}
+            master = state.pop("master", None)
+            # A float32 copy of other weights than the model's would undo them at the next step.
+            if master is not None and torch.equal(master.to(slot.parameter), slot.parameter):
+                state["master"] = master
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.shape == slot.parameter.shape:
+                    state[name] = slot.on_wire(value.to_dense())
+            self._kv.set_optimizer_state(slot.round_key, state)
+
+
+def _weights(slots: list[Slot]) -> list[Tensor]:
+    with lazy.unguarded():  # Or it would count as the forward pass's read of a parameter on trial.
+        return [slot.on_wire(slot.parameter.detach()) for slot in slots]
+
+
+def _by_value(setting: Any) -> Any:
+    """Schedulers write into a tensor `lr`."""
+    if isinstance(setting, (tuple, list)):
+        return tuple(map(_by_value, setting))
+    return setting.item() if isinstance(setting, Tensor) else setting
+
+
+def _install(parameters: list[Tensor], weights: list[Tensor]) -> None:
+    # Through `.data`, so that a parameter's version counts only steps and the script's own writes.
+    for parameter, new in zip(parameters, weights, strict=True):
+        if new.is_sparse:
+            parameter.data.index_copy_(0, new._indices()[0], new._values())
+        else:
+            parameter.data.copy_(new)
