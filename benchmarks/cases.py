@@ -81,10 +81,14 @@ CASES = (
     ),
     Case(
         "training-dedicated",
-        "1.7 s of emulated compute, dedicated servers; also without priority and the lazy step",
+        "1.7 s of emulated compute, dedicated servers; also ablations, and Adam on the servers",
         {"": replace(HEADLINE, compute_s=1.7)},
-        (*WITH_DDP, *ABLATIONS),
-        (t.speedup("ddp").at_least(1.65), *map(t.speedup, ABLATIONS)),
+        (*WITH_DDP, *ABLATIONS, "kvstore-server-adam"),
+        (
+            t.speedup("ddp").at_least(1.65),
+            *map(t.speedup, ABLATIONS),
+            t.cost_of("kvstore-server-adam").at_most(1.1),
+        ),
         letter="C",
         quick=True,
     ),

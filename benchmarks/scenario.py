@@ -43,6 +43,7 @@ class Contender:
     library: Literal["kvstore", "gloo", "mxnet"]
     priority: bool = True
     lazy_step: bool = True
+    server_adam: bool = False  # In place of SGD on the workers. Needs emulated compute.
     bucketed: bool = False
 
 
@@ -51,6 +52,7 @@ CONTENDERS = {
     "kvstore-no-priority": Contender("kvstore", priority=False),
     "kvstore-no-lazy-step": Contender("kvstore", lazy_step=False),
     "kvstore-neither": Contender("kvstore", priority=False, lazy_step=False),
+    "kvstore-server-adam": Contender("kvstore", server_adam=True),
     "ddp": Contender("gloo", bucketed=True),
     "gloo": Contender("gloo", bucketed=True),
     "gloo-per-tensor": Contender("gloo"),

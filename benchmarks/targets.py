@@ -48,6 +48,11 @@ def slowdown(peer: str, point: str = "") -> Target:
     return _against(peer, f"step time, times that of {peer}", point, _ratio)
 
 
+def cost_of(variant: str) -> Target:
+    figure = f"step time of {variant}, times that of kvstore"
+    return _against(variant, figure, "", lambda ours, theirs: _ratio(theirs, ours))
+
+
 def growth(point: str, base: str) -> Target:
     return Target(f"time of {point}, times that of {base}", ((point, "kvstore"), (base, "kvstore")), _ratio)
 

@@ -20,6 +20,8 @@ from kvstore.cli.shapes import Layer, parameter_shapes
 
 LEARNING_RATE = 0.1
 MOMENTUM = 0.9
+BETAS = (0.9, 0.999)
+EPSILON = 1.0  # With a small one, Adam would hide a gradient of the wrong size from `check`.
 
 
 class Pacer:
@@ -72,8 +74,9 @@ class _Layer(nn.Module):
 class EmulatedModel(nn.Module):
     """Clear its gradients with `zero_grad()` between backward passes: they cannot accumulate."""
 
-    def __init__(self, layers: Iterable[Layer], compute_s: float, rank: int) -> None:
+    def __init__(self, layers: Iterable[Layer], compute_s: float, rank: int, adam: bool = False) -> None:
         super().__init__()
+        self._adam = adam
         layers = list(layers)
         shapes = parameter_shapes(layers)
         self._initial = {name: 1 + index / len(shapes) for index, name in enumerate(shapes)}
@@ -97,17 +100,26 @@ class EmulatedModel(nn.Module):
         return torch.zeros(())
 
     def optimizer(self) -> torch.optim.Optimizer:
+        if self._adam:
+            return torch.optim.Adam(self.parameters(), LEARNING_RATE, BETAS, EPSILON, fused=True)
         # Fused, because the update too would be an accelerator's work, and should take little of the CPU.
         return torch.optim.SGD(self.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
 
     def check(self, workers: int, norms: Sequence[float | None]) -> None:
-        """Compare every value with SGD worked out by hand. `norms` has each step's norm, if it clipped."""
+        """Compare every value with its steps worked out by hand. `norms` has each one's, if it clipped."""
         for name, weight in self._weights.items():
-            expected, velocity = self._initial[name], 0.0
-            for norm in norms:
+            expected, velocity, square = self._initial[name], 0.0, 0.0
+            for step, norm in enumerate(norms, 1):
                 scale = 1 if norm is None else min(1, self.max_norm / norm)
-                velocity = MOMENTUM * velocity + scale * self._uses[name] * (expected + (workers - 1) / 2)
-                expected -= LEARNING_RATE * velocity
+                gradient = scale * self._uses[name] * (expected + (workers - 1) / 2)
+                if self._adam:
+                    velocity += (1 - BETAS[0]) * (gradient - velocity)
+                    square += (1 - BETAS[1]) * (gradient**2 - square)
+                    size = math.sqrt(square / (1 - BETAS[1] ** step)) + EPSILON
+                    expected -= LEARNING_RATE * velocity / (1 - BETAS[0] ** step) / size
+                else:
+                    velocity = MOMENTUM * velocity + gradient
+                    expected -= LEARNING_RATE * velocity
             low, high = (bound.item() for bound in torch.aminmax(weight.detach()))
             if not expected - 1e-4 < low <= high < expected + 1e-4:
                 raise WrongValues(f"{name}: expected {expected} everywhere, got {low} to {high}")

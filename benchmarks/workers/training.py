@@ -37,13 +37,17 @@ def with_kvstore(
         model = kvstore.DistributedDataParallel(
             module, kv=kv, init_sync=False, prioritize=task.contender.priority
         )
-        yield model, kvstore.DistributedOptimizer(optimizer, model) if task.contender.lazy_step else optimizer
+        if task.contender.lazy_step:
+            optimizer = kvstore.DistributedOptimizer(optimizer, model, task.contender.server_adam)
+        yield model, optimizer
 
 
 def build(task: Task) -> EmulatedModel | RealModel:
     """The same weights on every rank, which saves broadcasting them over a slow link."""
     if not task.scenario.real_compute:
-        return EmulatedModel(MODELS[task.scenario.model](), task.compute_s, task.rank)
+        return EmulatedModel(
+            MODELS[task.scenario.model](), task.compute_s, task.rank, task.contender.server_adam
+        )
     torch.manual_seed(0)
     module = REAL_MODELS[task.scenario.model]()
     torch.manual_seed(1 + task.rank)
