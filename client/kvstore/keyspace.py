@@ -201,6 +201,8 @@ class Keyspace:
 
     def _push_cost(self, name: Name, value: Any) -> int:
         key: Key = self.keys[name]
+        if key.spec.sparse and type(value) is list:
+            return sum(self._push_cost(name, one) for one in value)
         count = 0 if value is None else value._values().numel() if is_sparse(value) else key.size
         return max(count * key.dtype.itemsize, PUSH_COST_BYTES_MIN)
 

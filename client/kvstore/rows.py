@@ -115,7 +115,11 @@ def _writer(buffers: Buffers, spec: Spec, out: Tensor) -> Callable[[Array, Array
         buffers.check(spec, out, sparse=True)
 
         def write_sparse(ids: Array, rows: Array) -> None:
-            out.data = _coo(spec, ids, rows).to(out.device)
+            import torch
+
+            # The mode belongs to the caller's thread, and an out made in it takes only tensors of its kind.
+            with torch.inference_mode(out.is_inference()):
+                out.data = _coo(spec, ids, rows).to(out.device)
 
         return write_sparse
     target, fill = buffers.target(spec, out)

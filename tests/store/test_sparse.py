@@ -87,6 +87,30 @@ def test_optimizers_step_only_the_pushed_rows():
     run_job(body, servers=3)
 
 
+def test_rows_can_be_pulled_in_inference_mode():
+    def body(kv):
+        kv.init("table", numbered(), sparse=True)
+        with torch.inference_mode():
+            assert torch.equal(kv.row_sparse_pull("table", row_ids=[2]).values(), numbered()[2:3])
+
+    run_job(body, workers=1)
+
+
+def test_a_device_list_takes_only_its_rows_of_the_push_buffer():
+    def body(kv):
+        height = 2**26  # Dense, it would overflow the buffer. Zeros that are never written take no memory.
+        kv.init_table("table", (height, WIDTH), std=0)
+        if kv.rank == 1:
+            kv.barrier()
+        for _ in range(3):
+            kv.push("table", [rows([1], [1], height), rows([1], [2], height)])
+        if kv.rank == 0:
+            kv.barrier()
+        return kv.row_sparse_pull("table", row_ids=[1]).values().unique().tolist()
+
+    assert run_job(body) == [[6], [6]]
+
+
 def test_a_seeded_table_does_not_depend_on_the_servers():
     def body(kv):
         kv.init_table("table", (ROWS, 9), seed=7, std=0.5)
