@@ -22,6 +22,7 @@ from kvstore.store import KVStore
 from kvstore.timer import StopTimer
 
 if TYPE_CHECKING:
+    from kvstore.tables import Embedding, EmbeddingBag, TableOptimizer
     from kvstore.training import DistributedDataParallel, DistributedOptimizer, ddp_comm_hook
 
 __all__ = [
@@ -31,12 +32,15 @@ __all__ = [
     "Deadlock",
     "DistributedDataParallel",
     "DistributedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
     "Handle",
     "KVStore",
     "KVStoreError",
     "Mismatch",
     "ServerLost",
     "StopTimer",
+    "TableOptimizer",
     "Timeout",
     "UnknownKey",
     "WorkerLost",
@@ -50,5 +54,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Load the names that need torch on first use, which spares NumPy workers two seconds and 200 MB."""
     if name in __all__:
-        return getattr(importlib.import_module("kvstore.training"), name)
+        package = "tables" if name in ("Embedding", "EmbeddingBag", "TableOptimizer") else "training"
+        return getattr(importlib.import_module(f"kvstore.{package}"), name)
     raise AttributeError(f"module 'kvstore' has no attribute {name!r}")

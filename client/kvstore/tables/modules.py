@@ -1,0 +1,161 @@
+"""Torch's two embedding modules, with their table on the servers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvserver.errors import Mismatch
+from kvstore.tables.table import Table
+
+if TYPE_CHECKING:
+    from kvstore import KVStore
+
+
+class Embedding(Table):
+    """`torch.nn.Embedding` with its table on the servers, so that it may exceed a worker's memory.
+
+        users = kvstore.Embedding(100_000_000, 64)
+        optimizer = kvstore.TableOptimizer(users, "adagrad", lr=0.1)
+
+    All workers construct it together. After that, each may look up as often as it likes, and sees the table
+    as its own last step left it. The first arguments are torch's. `max_norm` is refused, and whatever
+    `sparse` says, a step touches only the rows that were looked up.
+
+    Args:
+        kv: the store to use; by default the process's own.
+        name: tells this table from others. Tables of one name are matched in order of creation.
+        seed: from which the servers draw the values; by default one from torch's generator. Rank 0's counts.
+        std: the deviation of those values, which are normal.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        kv: KVStore | None = None,
+        name: str | None = None,
+        seed: int | None = None,
+        std: float = 1.0,
+    ) -> None:
+        super().__init__(
+            num_embeddings, embedding_dim, padding_idx, max_norm, _weight, device, dtype, kv, name, seed, std
+        )
+        self.scale_grad_by_freq = scale_grad_by_freq
+        self.requires_grad_(not _freeze)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        *,
+        kv: KVStore | None = None,
+        name: str | None = None,
+    ) -> Embedding:
+        """A table with a copy of rank 0's `embeddings`."""
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        return cls(*_shape(embeddings), *options, embeddings, freeze, kv=kv, name=name)
+
+    def forward(self, input: Tensor) -> Tensor:
+        places, rows, padding = self._look_up(input)
+        return functional.embedding(places, rows, padding, scale_grad_by_freq=self.scale_grad_by_freq)
+
+
+class EmbeddingBag(Table):
+    """`torch.nn.EmbeddingBag` with its table on the servers. All that `kvstore.Embedding` says holds here."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        kv: KVStore | None = None,
+        name: str | None = None,
+        seed: int | None = None,
+        std: float = 1.0,
+    ) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise Mismatch(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+        super().__init__(
+            num_embeddings, embedding_dim, padding_idx, max_norm, _weight, device, dtype, kv, name, seed, std
+        )
+        self.scale_grad_by_freq = scale_grad_by_freq
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        *,
+        kv: KVStore | None = None,
+        name: str | None = None,
+    ) -> EmbeddingBag:
+        """A table with a copy of rank 0's `embeddings`."""
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        bag = cls(
+            *_shape(embeddings), *options, embeddings, include_last_offset, padding_idx, kv=kv, name=name
+        )
+        bag.requires_grad_(not freeze)
+        return bag
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        places, rows, padding = self._look_up(input)
+        return functional.embedding_bag(
+            places,
+            rows,
+            offsets,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+def _shape(embeddings: Tensor) -> tuple[int, int]:
+    if embeddings.dim() != 2:
+        raise Mismatch(f"embeddings must be a matrix, and has shape {tuple(embeddings.shape)}")
+    return embeddings.size(0), embeddings.size(1)

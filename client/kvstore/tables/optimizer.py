@@ -1,0 +1,110 @@
+"""The torch optimizer that stands for the servers' optimizer of some tables."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from kvserver.errors import Mismatch
+from kvstore.tables.table import Table
+
+_CLASSES = {
+    kind.__name__.lower(): kind for kind in (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
+}
+_NOT_SETTINGS = {"params", "foreach", "fused", "capturable", "differentiable"}
+
+
+class TableOptimizer(optim.Optimizer):
+    """Trains `kvstore.Embedding` and `kvstore.EmbeddingBag` tables, with its state on the servers.
+
+        optimizer = kvstore.TableOptimizer(model, "adagrad", lr=0.1)
+
+    Args:
+        tables: a table, a module with tables in it, or a list of those. Or parameter groups, as in torch,
+            with such things as their "params".
+        optimizer: "sgd", "adam", "adamw", "adagrad" or "rmsprop".
+        settings: those of `KVStore.set_optimizer`. All workers must have the same at each step.
+    """
+
+    # So that a GradScaler calls `step`, which refuses, and does not skip it on one worker in silence.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self, tables: nn.Module | Iterable[nn.Module | dict[str, Any]], optimizer: str, **settings: Any
+    ) -> None:
+        self._name = optimizer.strip().lower() if isinstance(optimizer, str) else ""
+        if self._name not in _CLASSES:
+            raise Mismatch(f"unknown optimizer {optimizer!r}. The servers have {', '.join(_CLASSES)}.")
+        # Schedulers look for "momentum" and "betas" among the defaults.
+        arguments = inspect.signature(_CLASSES[self._name]).parameters
+        defaults = {name: one.default for name, one in arguments.items() if name not in _NOT_SETTINGS}
+        defaults |= {"rescale_grad": 1.0, "clip_gradient": None, **settings}
+        self._setting_names = list(defaults)
+        self._tables: dict[Tensor, Table] = {}
+        given = [tables] if isinstance(tables, nn.Module) else list(tables)
+        groups: list[Any] = given if given and isinstance(given[0], dict) else [{"params": given}]
+        super().__init__(groups, defaults)
+        next(iter(self._tables.values())).scope.register_state("optimizer", self)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        tables = _tables_in(param_group["params"])
+        group = {**self.defaults, **param_group, "params": [table.stand_in for table in tables]}
+        for table in tables:
+            if table.stand_in in self._tables:
+                raise Mismatch(f"{table.name!r} is in more than one parameter group")
+        for table in tables:
+            self._configure(table, group)
+        super().add_param_group(group)
+        self._tables.update({table.stand_in: table for table in tables})
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Push each table's gradient as one round, clear it, and return without waiting for the others.
+
+        The servers apply the mean over all workers, in which one without a gradient counts as zeros. So all
+        call it equally often, unless the store is "dist_async".
+        """
+        if hasattr(self, "found_inf"):
+            raise Mismatch(
+                "a GradScaler cannot step a TableOptimizer: it sees only this worker's gradient, so the "
+                "workers would disagree on overflows. Use bfloat16, which needs no scaler."
+            )
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # A setting that is refused must leave every table in the same round.
+        for group in self.param_groups:
+            for stand_in in group["params"]:
+                self._configure(self._tables[stand_in], group)
+        for table in self._tables.values():
+            table._push()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings. The state for each row is on the servers, from where a checkpoint takes it."""
+        return {**super().state_dict(), "optimizer": self._name}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (saved := state_dict.get("optimizer")) != self._name:
+            source = f"a TableOptimizer with {saved}" if saved else "no TableOptimizer"
+            raise Mismatch(f"the state comes from {source}, and this one has {self._name}")
+        super().load_state_dict(state_dict)
+
+    def _configure(self, table: Table, group: dict[str, Any]) -> None:
+        table._set_optimizer(self._name, {name: group[name] for name in self._setting_names})
+
+
+def _tables_in(given: nn.Module | Iterable[nn.Module]) -> list[Table]:
+    tables: dict[Table, None] = {}
+    for module in [given] if isinstance(given, nn.Module | Tensor) else given:
+        if not isinstance(module, nn.Module):
+            raise Mismatch(f"expected tables, or modules with tables in them, not a {type(module).__name__}")
+        tables.update({child: None for child in module.modules() if isinstance(child, Table)})
+    if not tables:
+        raise Mismatch("found no kvstore.Embedding or kvstore.EmbeddingBag to optimize")
+    return list(tables)
