@@ -69,9 +69,10 @@ def test_sums_are_checked_for_position_and_step():
             values.check_sums([array], step)
 
 
+@pytest.mark.parametrize("adam", [False, True])
 @pytest.mark.parametrize("stale", [False, True])
-def test_the_emulated_model_notices_a_forward_pass_that_ran_before_the_update(stale):
-    model = emulated.EmulatedModel(TIED, compute_s=0, rank=0)
+def test_the_emulated_model_notices_a_forward_pass_that_ran_before_the_update(stale, adam):
+    model = emulated.EmulatedModel(TIED, compute_s=0, rank=0, adam=adam)
     optimizer = model.optimizer()
     norms = []
     loss = model(model.batch())

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import kvstore
-from tests.jobs import FORK, PATIENCE_S, run_job
+from tests.jobs import FORK, PATIENCE_S, outcomes, run_job
 from tests.training.harness import (
     Run,
     Spy,
@@ -252,6 +252,21 @@ def test_what_cannot_run_on_the_servers_is_refused():
         copy.deepcopy(optimizer)
 
 
+def test_weights_changed_on_one_worker_only_end_the_job():
+    def body(kv):
+        model = kvstore.DistributedDataParallel(nn.Linear(2, 1), kv)
+        optimizer = kvstore.DistributedOptimizer(sgd(model.parameters()), model, True)
+        if kv.rank == 0:
+            nn.init.ones_(model.module.bias)
+        backward(model)
+        optimizer.step()
+        model.synchronize()
+
+    errors = outcomes(body)
+    assert all(isinstance(error, kvstore.KVStoreError) for error in errors)
+    assert "This worker changed parameter 'bias'" in str(errors[0])
+
+
 def test_an_asynchronous_store_refuses_the_default_mode():
     with kvstore.create("dist_async") as kv:
         model = kvstore.DistributedDataParallel(nn.Linear(2, 1), kv)
@@ -264,7 +279,7 @@ def test_an_asynchronous_store_refuses_the_default_mode():
             kvstore.DistributedOptimizer(sgd(table.parameters()), table, True)
 
 
-def test_on_an_asynchronous_store_one_worker_trains_while_the_other_stands_still():
+def test_on_an_asynchronous_store_one_worker_trains_while_the_other_stands_still(tmp_path):
     rank_0_is_done = FORK.Event()
 
     def body(kv):
@@ -282,6 +297,16 @@ def test_on_an_asynchronous_store_one_worker_trains_while_the_other_stands_still
                 optimizer.step()
                 seen.append(net.weight.item())
             rank_0_is_done.set()
+        seen.append(net.weight.item())
+        # A checkpoint has the steps that the main worker has not seen, and loading it undoes later ones.
+        for finish in (kv.save_checkpoint, kv.load_checkpoint):
+            if kv.rank == 1:
+                model(-torch.ones(1)).backward()
+                optimizer.step()
+            finish(tmp_path)
+        with model.join():
+            model(-torch.ones(1)).backward()
+            optimizer.step()
         return seen, net.weight.item(), net.mark.item()
 
-    assert run_job(body, type="dist_async") == [([1, 2, 3], 5, 2), ([4, 5], 5, 2)]
+    assert run_job(body, type="dist_async") == [([1, 2, 3, 5], 8, 2), ([4, 5, 5], 8, 2)]

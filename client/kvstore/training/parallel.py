@@ -95,7 +95,7 @@ class DistributedDataParallel(nn.Module):
         self._in_checkpoints = False  # A copy stays out: a resumed script may not have made it yet.
         self._optimizer_count = 0
         scope = self.kv.scope(self._label, checkpoint=False)
-        self._synchronizer = Synchronizer(
+        self._synchronizer: Synchronizer = Synchronizer(
             scope, self.module, prioritize=self._prioritize, sync_buffers=sync_buffers
         )
         weakref.finalize(self, self._synchronizer.hooks.remove)
