@@ -61,13 +61,11 @@ class AsyncSegment(Segment):
             self._answer(index, (*counts[:rank], push.clock, *counts[rank + 1 :]), list(readers))
         self._clocks.join(span)
 
-    def missing(self, pull: Pull) -> int:
+    def awaited(self, pull: Pull) -> int:
         if pull.round != NO_ROUND:
-            return super().missing(pull)
-        span = self._clocks.split(pull.lo, pull.hi)
-        behind = {rank for index in span for rank in self._behind(self._clocks.states[index].counts, pull)}
-        self._clocks.join(span)
-        return mask_of(behind)
+            return super().awaited(pull)
+        states = self._clocks.within(pull.lo, pull.hi)
+        return mask_of({rank for state in states for rank in self._behind(state.counts, pull)})
 
     def abandon(self, gone: int) -> None:
         """A worker that has left holds nobody back."""

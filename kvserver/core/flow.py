@@ -44,6 +44,10 @@ class Stream(ABC):
         """Among the streams at the front of a sender's links, the least goes first."""
         return -self.priority, self.id
 
+    def emptied(self) -> "Stream | None":
+        """The stream whose last slice `take` has just given, if any."""
+        return None if self.pending() else self
+
     @abstractmethod
     def pending(self) -> bool:
         """Whether there is anything to take."""
@@ -168,8 +172,8 @@ class Link:
             payload_bytes = stream.take(limit_bytes - size_bytes, entries)
             self.sent_bytes += payload_bytes
             size_bytes += payload_bytes + _ENTRY_BYTES
-            if not stream.pending():
-                emptied.append(stream)
+            if done := stream.emptied():
+                emptied.append(done)
             if size_bytes > limit_bytes * _FULL:
                 break
         self._flights.append(_Flight(size_bytes, now_s, not self._flights, emptied))

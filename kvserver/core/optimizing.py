@@ -62,7 +62,7 @@ class OptimizerState:
         self._progress.join(span)
 
     def export(self, lo: int, hi: int) -> tuple[str, int, dict[str, Array]]:
-        name, steps, ready = self._progress.at(lo)
+        name, steps, ready = self._progress.within(lo, hi)[0]
         return name, steps, {slot: self._slots[slot][lo:hi] for slot in ready}
 
     def restore(self, lo: int, hi: int, name: str, steps: int, slots: dict[str, Array]) -> None:

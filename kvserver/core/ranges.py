@@ -1,6 +1,6 @@
 """Books kept by ranges, so that their cost follows the number of messages and not of values."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -15,8 +15,8 @@ class RangeMap(Generic[T]):
         self.edges = [0, size]
         self.states = [state]
 
-    def at(self, position: int) -> T:
-        return self.states[bisect_right(self.edges, position) - 1]
+    def within(self, lo: int, hi: int) -> list[T]:
+        return self.states[bisect_right(self.edges, lo) - 1 : bisect_left(self.edges, hi)]
 
     def split(self, lo: int, hi: int) -> range:
         """Make `lo` and `hi` edges, and return the stretches between them. Call `join` afterwards."""

@@ -1,5 +1,6 @@
 """Operations on the wire: one request for each piece of a large key, or for a run of small ones."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator
 
@@ -67,6 +68,9 @@ class Request(Stream):
     def pending(self) -> bool:
         return self._sent_to < self.edges[-1]
 
+    def unsent_bytes(self, hi: int) -> int:
+        return (min(hi, self.edges[-1]) - self._sent_to) * self.operations[0].key.dtype.itemsize
+
     def take(self, room_bytes: int, entries: list[Entry]) -> int:
         first, lo, hi = self.operations[0], self._sent_to, self.edges[-1]
         if not self.announced:
@@ -130,6 +134,27 @@ class ParcelRequest(Request):
         if last is not None:
             entries.append(self.announce(self._want, last))
         return pushed_bytes + asked_bytes
+
+
+class CatchUp(Stream):
+    """Sends a request up to `hi` ahead of its turn, since other workers' slices wait for that much of it."""
+
+    __slots__ = ("_hi", "_request")
+
+    def __init__(self, request: Request, hi: int) -> None:
+        # Only `all_reduce` goes before it.
+        super().__init__(request.id, sys.float_info.max)
+        self._request = request
+        self._hi = hi
+
+    def pending(self) -> bool:
+        return self._request.unsent_bytes(self._hi) > 0
+
+    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+        return self._request.take(min(room_bytes, self._request.unsent_bytes(self._hi)), entries)
+
+    def emptied(self) -> Stream | None:
+        return self._request.emptied()
 
 
 def plan(operations: list[Operation], ids: Iterator[int]) -> list[Request]:

@@ -105,15 +105,16 @@ class Segment:
             states[index] = self._complete(lo, hi, state, push, term) if complete else state
         self._stretches.join(span)
 
-    def missing(self, pull: Pull) -> int:
+    def awaited(self, pull: Pull) -> int:
         """The ranks that keep a pull waiting."""
-        states = self._stretches.states
-        span = self._split(pull.lo, pull.hi)
+        return self.missing(pull.lo, pull.hi, pull.round)
+
+    def missing(self, lo: int, hi: int, round: int) -> int:
+        """The ranks that have yet to push some of `lo:hi` in a round."""
         ranks = 0
-        for index in span:
-            if states[index].last.round < pull.round:
-                ranks |= self._needed(pull.round) & ~states[index].ranks
-        self._stretches.join(span)
+        for state in self._stretches.within(lo, hi):
+            if state.last.round < round:
+                ranks |= self._needed(round) & ~state.ranks
         return ranks
 
     def abandon(self, gone: int) -> None:

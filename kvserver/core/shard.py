@@ -12,8 +12,11 @@ from kvserver.core.tables import Table
 from kvserver.core.values import Values
 from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
+from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.control import Control, Fail, Left, Missing, Probe, Serve, Serving, Who
-from kvserver.wire.data import Batch, Entry, Open, Promote, Pull, Push, Rejected
+from kvserver.wire.data import INIT_ROUND, Batch, Entry, Match, Open, Promote, Pull, Push, Rejected
+
+_MATCHES_MAX = 4
 
 
 class Shard:
@@ -29,6 +32,8 @@ class Shard:
         self._job: Serve | None = None
         self._readers: dict[int, dict[int, Reader]] = {}
         self._pushes: list[tuple[int, Push]] = []
+        self._recent: dict[int, tuple[float, dict[int, Match]]] = {}
+        """For each sender: the priority of its last slice, and how far it has got since that last rose."""
 
     def receive_control(self, message: Control) -> Control | None:
         """Act on a message from the coordinator, and return the answer if it takes one."""
@@ -82,6 +87,7 @@ class Shard:
         match entry:
             case Push():
                 self._pushes.append((sender, entry))
+                self._follow(sender, entry)
             case Pull():
                 segment = self._segment(entry.segment)
                 segment.read(reader_class(entry.want)(sender, entry, segment.values, link, readers))
@@ -97,6 +103,26 @@ class Shard:
                 self._explain(link, entry.id, readers.get(entry.id))
             case _:
                 raise ProtocolError(f"a server does not take {type(entry).__name__}")
+
+    def _follow(self, sender: int, push: Push) -> None:
+        """When a worker turns to a more urgent key, ask the others to match what it sent of the last ones.
+
+        Each is interrupted at a slightly different place. Left at that, only the least of their amounts could
+        close, and the links back would idle: time that a full link never makes up for.
+        """
+        priority, reached = self._recent.get(sender, (push.priority, {}))
+        if push.priority > priority:
+            for match in reached.values():
+                lacking = self.segments[match.segment].missing(match.hi - 1, match.hi, match.round)
+                for other, ranks in self._ranks.items():
+                    if other != sender and not ranks & ~lacking:
+                        self.links[other].notify(match)
+            reached = {}
+        if push.round > INIT_ROUND and push.hi - push.lo > CHUNK_VALUES and push.segment in self.segments:
+            reached[push.segment] = Match(push.segment, push.round, push.hi)
+            if len(reached) > _MATCHES_MAX:
+                del reached[next(iter(reached))]
+        self._recent[sender] = push.priority, reached
 
     def _segment(self, number: int) -> Segment:
         if number not in self.segments:
@@ -123,5 +149,5 @@ class Shard:
         link.enqueue(reader)
 
     def _explain(self, link: Link, id: int, reader: Reader | None) -> None:
-        missing = self.segments[reader.pull.segment].missing(reader.pull) if reader else 0
+        missing = self.segments[reader.pull.segment].awaited(reader.pull) if reader else 0
         link.notify(Missing(id, ranks_in(missing)))

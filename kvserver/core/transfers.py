@@ -9,11 +9,12 @@ import itertools
 
 from kvserver.core.flow import Link, drain
 from kvserver.core.operations import Call, Key, Operation
-from kvserver.core.requests import ParcelRequest, Request, plan
+from kvserver.core.requests import CatchUp, ParcelRequest, Request, plan
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError, rebuild
+from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.control import Missing, Who
-from kvserver.wire.data import NO_ROUND, Batch, Op, Open, Promote, Rejected, Result, Want
+from kvserver.wire.data import NO_ROUND, Batch, Match, Op, Open, Promote, Rejected, Result, Want
 from kvserver.wire.dtypes import from_bytes
 
 
@@ -31,6 +32,9 @@ class Transfers:
         self._ids = itertools.count()
         self._startable: list[Operation] = []
         self._requests: dict[int, Request] = {}
+        self._pushing: dict[int, Request] = {}
+        """By segment, the pieces of large keys that are not yet delivered."""
+        self._matches: dict[int, Match] = {}
         self._opened: set[tuple[Link, int]] = set()
         self._inquiries: dict[int, list[Call]] = {}
 
@@ -95,6 +99,9 @@ class Transfers:
                 )
             if request.pending():
                 link.enqueue(request)
+                if type(request) is Request and first.key.size > CHUNK_VALUES:
+                    self._pushing[piece.segment] = request
+                    self._catch_up(piece.segment)
             else:
                 link.notify(request.announce())
         return drain(self._links_by_peer, now_s)
@@ -108,6 +115,9 @@ class Transfers:
             match entry:
                 case Result():
                     self._store(self._answer(entry), entry)
+                case Match():
+                    self._matches[entry.segment] = entry
+                    self._catch_up(entry.segment)
                 case Rejected():
                     self._reject(self._answer(entry), entry)
                 case Missing(id, ranks):
@@ -122,6 +132,14 @@ class Transfers:
         # A relay holds a copy of all that passes through it, which a table is too large for.
         direct = isinstance(request, ParcelRequest) or request.operations[0].key.spec.sparse
         return self.links[-1 if self._relayed and not direct else request.piece.server]
+
+    def _catch_up(self, segment: int) -> None:
+        request, match = self._pushing.get(segment), self._matches.get(segment)
+        if request and match and match.round == request.operations[0].round:
+            link = self._link(request)
+            # A larger gap is no accident of timing, and closing it would hold up what is urgent.
+            if 0 < request.unsent_bytes(match.hi) <= link.window.size_bytes / len(self.links) * 2:
+                link.enqueue(CatchUp(request, match.hi))
 
     def _advance(self, key: Key) -> None:
         for place, operation in enumerate(key.queue):
@@ -148,6 +166,8 @@ class Transfers:
                         link.notify(Promote(request.id, priority))
 
     def _delivered(self, request: Request) -> None:
+        if self._pushing.get(request.piece.segment) is request:
+            del self._pushing[request.piece.segment]
         for operation in request.operations if request.operations[0].op is not None else ():
             operation.undelivered -= 1
             if not operation.undelivered:

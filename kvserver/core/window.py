@@ -14,7 +14,7 @@ import math
 from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 
 # It must hold several messages, and cover the pauses of a Python thread on a busy host.
-_QUEUE_S = 0.016
+_QUEUE_S = 0.025
 # On a fast link that time is a lot of memory, and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MIB
 # A message is this long on the sender's link, which bounds the messages a second that Python has to handle.

@@ -145,7 +145,7 @@ class Dialer:
         else:
             self._receive(message)
 
-    def _event(self, event: int, _: str) -> None:
+    def _event(self, event: int, *_: object) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._handshakes += 1
             # The lifeline goes first, so that it is there when the coordinator hears of this peer.

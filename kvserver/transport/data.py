@@ -18,6 +18,7 @@ from kvserver.transport.address import Address
 from kvserver.transport.auth import Tickets, guard
 from kvserver.transport.control import CONNECTION_EVENTS
 from kvserver.transport.loop import Context, Loop, bind, connect, new_socket
+from kvserver.transport.tcp import unpace
 from kvserver.wire.control import Route
 from kvserver.wire.data import Batch
 from kvserver.wire.dtypes import Buffer
@@ -123,6 +124,8 @@ class ServerPort(DataPort):
     def listen(self, address: Address, tickets: Tickets) -> Address:
         self._socket.plain_server = True
         self._to_close.enter_context(guard(self._loop, self._socket, tickets.admits))
+        accepted = self._loop.monitor(self._socket, zmq.EVENT_ACCEPTED, lambda *event: unpace(event[2]))
+        self._to_close.enter_context(accepted)
         if shared_memory.enabled():
             with contextlib.suppress(OSError):
                 mailbox = shared_memory.Mailbox(self._loop, tickets, self._rings.__setitem__)
@@ -139,8 +142,10 @@ class ClientPort(DataPort):
         names: dict[str, str] = {}
         connected = set()
 
-        def event(event: int, endpoint: str) -> None:
-            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+        def event(event: int, endpoint: str, value: int) -> None:
+            if event == zmq.EVENT_CONNECTED:
+                unpace(value)
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 connected.add(endpoint)
             elif endpoint in connected:
                 self._fault(ServerLost(f"{who} lost its connection to {names[endpoint]}"))
@@ -148,7 +153,9 @@ class ClientPort(DataPort):
                 advice = "Open that port (--data-port fixes it), or give its public address with --advertise."
                 self._fault(ServerLost(f"{who} cannot connect to {names[endpoint]}. {advice}"))
 
-        self._to_close.enter_context(self._loop.monitor(self._socket, CONNECTION_EVENTS, event))
+        self._to_close.enter_context(
+            self._loop.monitor(self._socket, CONNECTION_EVENTS | zmq.EVENT_CONNECTED, event)
+        )
         self._socket.routing_id = self._socket.plain_username = b"%d" % sender
         patience_ms = int(min(max(patience_s, _PATIENCE_S_MIN) * 1000, 2**30))
         self._socket.connect_timeout = self._socket.tcp_maxrt = patience_ms

@@ -76,13 +76,13 @@ class Loop:
         self.events.call_soon(self._turn, socket, read)
         return functools.partial(self._sent_on.__setitem__, socket, read)
 
-    def monitor(self, socket: Socket, events: int, report: Callable[[int, str], None]) -> Socket:
-        """Report connection events and their endpoints. Return the monitor, for closing."""
+    def monitor(self, socket: Socket, events: int, report: Callable[[int, str, int], None]) -> Socket:
+        """Report each connection event, its endpoint and its value. Return the monitor, for closing."""
         monitor = socket.get_monitor_socket(events)
 
         def read() -> None:
             event = recv_monitor_message(monitor)
-            report(event["event"], event["endpoint"].decode())
+            report(event["event"], event["endpoint"].decode(), event["value"])
 
         self.watch(monitor, read)
         return monitor

@@ -93,6 +93,14 @@ class Promote(NamedTuple):
     priority: float
 
 
+class Match(NamedTuple):
+    """Another worker has pushed a segment's round up to `hi`, and then turned to something more urgent."""
+
+    segment: int
+    round: int
+    hi: int
+
+
 class Result(NamedTuple):
     id: int
     lo: int
@@ -115,7 +123,7 @@ class Rejected(NamedTuple):
 
 Carrier = Part | Pull | Push | Result
 """The entries whose last field is a payload."""
-Entry = Open | Part | Pull | Push | Promote | Who | Result | Rejected | Missing
+Entry = Open | Part | Pull | Push | Promote | Who | Match | Result | Rejected | Missing
 
 
 class Batch(NamedTuple):
