@@ -11,7 +11,7 @@ export PATH := $(BIN):$(PATH)
 .PHONY: test test-slow demo lint bench bench-quick install clean
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(ARGS)

@@ -160,7 +160,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     # For servers that we start ourselves: the workers report why a job failed, and a parent may die.
     add("--quiet", action="store_true", help=argparse.SUPPRESS)
-    add("--relay", action="store_true", help=argparse.SUPPRESS)
+    add("--relay", default="", help=argparse.SUPPRESS)
     add("--parent", type=int, help=argparse.SUPPRESS)
 
     add = command("launch", _launch, "run a whole job on this machine").add_argument

@@ -42,8 +42,8 @@ class Settings:
     timeout_s: float = TIMEOUT_S
     heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
     updater: str = ""
-    relay: bool = False
-    """Sum the pushes of this host's workers, in place of holding a shard."""
+    relay: str = ""
+    """The host whose workers' pushes to sum, in place of holding a shard."""
     parent: int | None = None
     """If this process ends before the job has started, so does the server."""
 
@@ -87,7 +87,7 @@ class Server:
             host = data.host
         else:
             chosen = settings.bind and self._permitted(settings.bind)
-            coordinator, interface = find(settings.join, settings.timeout_s)
+            coordinator, interface = find(settings.join, settings.timeout_s, time.monotonic())
             bind = chosen or self._permitted(Address(interface, settings.data_port))
             self.address = data = self._port.listen(bind, tickets)
             # Bound to every interface, it names the one that leads to the coordinator.
@@ -99,13 +99,13 @@ class Server:
             self._loop, coordinator, keys, settings.heartbeat_timeout_s, self._receive_control, self._dismiss
         )
         hello = JoinServer(
-            host_id(),
+            settings.relay or host_id(),
             process_label(),
             str(route),
             tickets.secret,
             settings.join is None,
             self._port.mailbox,
-            settings.relay,
+            bool(settings.relay),
             settings.updater,
         )
         self._control.send(hello)
@@ -181,6 +181,7 @@ class Server:
         def receive(server: int, batch: Batch) -> None:
             relay.receive_upstream(server, batch, time.monotonic())
 
+        relay.receive_control(start)
         self._upstream = ClientPort(self._loop, receive, self._fault)
         who, patience_s = f"a host's relay ({process_label()})", self._settings.heartbeat_timeout_s
         self._upstream.connect(start.rank, who, start.routes, self._coordinator, patience_s)

@@ -131,11 +131,13 @@ class Coordinator:
         shares = server_shares([one.hello.host for one in workers], [one.hello.host for one in servers])
         self._catalog = Catalog(Placer(shares, self._whole_keys or bool(servers[0].hello.updater)))
         groups = tuple(self.members.relayed[relay.hello.host] for relay in relays)
+        hosts = [one.hello.host for one in workers] + [one.hello.host for one in relays]
         job = workers[0].hello
         mode = job.deterministic, job.asynchronous, job.max_staleness
         self._due_s, self._unanswered = math.inf, {server.peer for server in servers + relays}
         for number, server in enumerate(servers + relays):
-            self._send(server.peer, control.Serve(number, len(workers), len(servers), groups, *mode))
+            near = tuple(sender for sender, host in enumerate(hosts) if host == server.hello.host)
+            self._send(server.peer, control.Serve(number, len(workers), len(servers), groups, near, *mode))
 
     def _start(self) -> None:
         self.phase, self._due_s = Phase.RUNNING, self._now_s

@@ -3,9 +3,9 @@
 Both ends use it. Credit returns when a batch has been received, not when its round closes: that would
 deadlock workers that push in different orders.
 
-A worker's links share one window, and it serves them in one order. With a window each they drift apart, since
-TCP does not share a link evenly, and a round closes only as fast as its slowest flow. A server has a window
-for each worker, so that a slow one holds up no other.
+A worker's links to other hosts share one window, and it serves them in one order. With a window each they
+drift apart, since TCP does not share a link evenly, and a round closes only as fast as its slowest flow. A
+server has a window for each worker, so that a slow one holds up no other.
 """
 
 import heapq

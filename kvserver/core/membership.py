@@ -134,7 +134,8 @@ class Membership:
                 "its host's relay" if server is relay else f"server {server.number}",
                 server.hello.address,
                 ticket(server.hello.secret, sender),
-                server.hello.mailbox if server.hello.host == client.hello.host else "",
+                server.hello.host == client.hello.host,
+                server.hello.mailbox,
             )
             for server in [*self.servers, *([relay] if relay else [])]
         )

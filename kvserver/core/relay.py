@@ -15,7 +15,7 @@ from kvserver.core.rounds import Segment, Stretch
 from kvserver.core.shard import Shard
 from kvserver.core.transfers import Transfers
 from kvserver.core.values import Term, Values
-from kvserver.wire.control import Control, Left, Missing, Piece, Serve
+from kvserver.wire.control import Control, Left, Missing, Piece, Serve, Start
 from kvserver.wire.data import Batch, Op, Open, Pull, Push, Rejected
 from kvserver.wire.dtypes import accumulator
 from kvserver.wire.rules import Rule
@@ -91,16 +91,17 @@ class Relay(Shard):
     def __init__(self, updates: Updates) -> None:
         super().__init__(updates)
         self._changed: list[Call] = []
-        self._upstream = Transfers(0, self._changed)
+        self._upstream = Transfers(self._changed)
         self._forwards: dict[Call, Mirror] = {}
         self._inquiries: dict[Call, list[tuple[Link, int]]] = {}
         self._leaving: list[int] = []
         """Workers that have left, of whom the servers must not hear before their pushes are there."""
 
     def receive_control(self, message: Control) -> Control | None:
-        if isinstance(message, Serve):
-            self._upstream = Transfers(message.servers, self._changed)
-        elif isinstance(message, Left):
+        if isinstance(message, Start):
+            self._upstream.connect(message)
+            return None
+        if isinstance(message, Left):
             self._leaving.append(message.rank)
         return super().receive_control(message)
 
@@ -138,7 +139,7 @@ class Relay(Shard):
         return Mirror(spec, Values(spec, self._updates), self._everyone, self._forward)
 
     def _present(self) -> list[Link]:
-        return [*super()._present(), *self._upstream.links]
+        return [*super()._present(), *self._upstream.links.values()]
 
     def _promote(self, link: Link, reader: Reader, priority: float) -> None:
         super()._promote(link, reader, priority)

@@ -10,7 +10,7 @@ from kvserver.core.readers import Reader, reader_class
 from kvserver.core.rounds import Segment
 from kvserver.core.tables import Table
 from kvserver.core.values import Values
-from kvserver.core.window import Window
+from kvserver.core.window import REPLY_QUEUE_S, Window
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.control import Control, Fail, Left, Missing, Probe, Serve, Serving, Who
@@ -42,7 +42,10 @@ class Shard:
                 self._job = message
                 self._ranks = self._senders(message)
                 for sender, ranks in self._ranks.items():
-                    self.links[sender], self._readers[sender] = Link(Window(len(self._ranks))), {}
+                    self.links[sender], self._readers[sender] = (
+                        Link(Window(REPLY_QUEUE_S, len(self._ranks))),
+                        {},
+                    )
                     self._everyone |= ranks
                 return Serving()
             case Left(rank):
@@ -87,7 +90,9 @@ class Shard:
         match entry:
             case Push():
                 self._pushes.append((sender, entry))
-                self._follow(sender, entry)
+                # A sender on this host is always ahead, and no measure for those that cross the network.
+                if self._job and sender not in self._job.near:
+                    self._follow(sender, entry)
             case Pull():
                 segment = self._segment(entry.segment)
                 segment.read(reader_class(entry.want)(sender, entry, segment.values, link, readers))
@@ -115,7 +120,8 @@ class Shard:
             for match in reached.values():
                 lacking = self.segments[match.segment].missing(match.hi - 1, match.hi, match.round)
                 for other, ranks in self._ranks.items():
-                    if other != sender and not ranks & ~lacking:
+                    # A sender that has not been heard from may not be connected yet.
+                    if other != sender and not ranks & ~lacking and self.links[other].activity:
                         self.links[other].notify(match)
             reached = {}
         if push.round > INIT_ROUND and push.hi - push.lo > CHUNK_VALUES and push.segment in self.segments:

@@ -13,21 +13,16 @@ from kvserver.core.requests import CatchUp, ParcelRequest, Request, plan
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError, rebuild
 from kvserver.limits import CHUNK_VALUES
-from kvserver.wire.control import Missing, Who
+from kvserver.wire.control import Missing, Start, Who
 from kvserver.wire.data import NO_ROUND, Batch, Match, Op, Open, Promote, Rejected, Result, Want
 from kvserver.wire.dtypes import from_bytes
 
 
 class Transfers:
-    def __init__(self, links: int, changed: list[Call], relayed: bool = False) -> None:
-        """Calls are appended to `changed` when they become done or settled, or an inquiry is answered.
-
-        If `relayed`, the last link leads to this host's relay, which stands in for all servers.
-        """
-        window = Window()
-        self.links = [Link(window) for _ in range(links)]
-        self._links_by_peer = dict(enumerate(self.links))
-        self._relayed = relayed
+    def __init__(self, changed: list[Call]) -> None:
+        """Calls are appended to `changed` when they become done or settled, or an inquiry is answered."""
+        self.links: dict[int, Link] = {}
+        self._relay: Link | None = None
         self._changed = changed
         self._ids = itertools.count()
         self._startable: list[Operation] = []
@@ -37,6 +32,14 @@ class Transfers:
         self._matches: dict[int, Match] = {}
         self._opened: set[tuple[Link, int]] = set()
         self._inquiries: dict[int, list[Call]] = {}
+
+    def connect(self, start: Start) -> None:
+        """Comes before the first `drain`."""
+        network = Window()
+        self.links = {
+            peer: Link(Window() if route.near else network) for peer, route in enumerate(start.routes)
+        }
+        self._relay = self.links[len(self.links) - 1] if start.relayed else None
 
     @property
     def has_work(self) -> bool:
@@ -104,7 +107,7 @@ class Transfers:
                     self._catch_up(piece.segment)
             else:
                 link.notify(request.announce())
-        return drain(self._links_by_peer, now_s)
+        return drain(self.links, now_s)
 
     def receive(self, server: int, batch: Batch, now_s: float) -> None:
         link = self.links[server]
@@ -131,14 +134,14 @@ class Transfers:
     def _link(self, request: Request) -> Link:
         # A relay holds a copy of all that passes through it, which a table is too large for.
         direct = isinstance(request, ParcelRequest) or request.operations[0].key.spec.sparse
-        return self.links[-1 if self._relayed and not direct else request.piece.server]
+        return self._relay if self._relay and not direct else self.links[request.piece.server]
 
     def _catch_up(self, segment: int) -> None:
         request, match = self._pushing.get(segment), self._matches.get(segment)
         if request and match and match.round == request.operations[0].round:
             link = self._link(request)
             # A larger gap is no accident of timing, and closing it would hold up what is urgent.
-            if 0 < request.unsent_bytes(match.hi) <= link.window.size_bytes / len(self.links) * 2:
+            if 0 < request.unsent_bytes(match.hi) <= link.window.size_bytes / 2:
                 link.enqueue(CatchUp(request, match.hi))
 
     def _advance(self, key: Key) -> None:

@@ -2,7 +2,7 @@
 
 Bytes that have left our queue cannot be overtaken, so a window should be no larger than it takes to keep the
 link busy. We steer by delay, as FAST TCP does: once a round trip, the window moves towards the size at which
-a message would spend `_QUEUE_S` in queues. All flows through a bottleneck see the same queue, so many senders
+a message would spend a set time in queues. All flows through a bottleneck see the same queue, so many senders
 to one server keep it as short as one would.
 
 Only the way there counts, as in LEDBAT. By the round trip, pushes and replies would each shrink for the queue
@@ -14,7 +14,10 @@ import math
 from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 
 # It must hold several messages, and cover the pauses of a Python thread on a busy host.
-_QUEUE_S = 0.025
+_QUEUE_S = 0.014
+# Where a worker and a server share a link, the longer target makes pushes yield to replies, which someone is
+# waiting for.
+REPLY_QUEUE_S = 0.022
 # On a fast link that time is a lot of memory, and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MIB
 # A message is this long on the sender's link, which bounds the messages a second that Python has to handle.
@@ -48,11 +51,12 @@ class Delay:
 
 
 class Window:
-    def __init__(self, siblings: int = 1) -> None:
+    def __init__(self, queue_s: float = _QUEUE_S, siblings: int = 1) -> None:
         """`siblings` windows, this one included, share the sender's link."""
         self.inflight_bytes = 0
         self.size_bytes = float(_WINDOW_BYTES_FIRST)
         self.message_bytes = _WINDOW_BYTES_FIRST // 4
+        self._queue_s = queue_s
         self._siblings = siblings
         self._start_epoch(-math.inf)
 
@@ -81,7 +85,7 @@ class Window:
         rate = self.size_bytes / trip_s
         way_s = max(trip_s - queued_s, 0.0)
         # A long link gets a longer queue, so that its window grows at a useful pace.
-        queue_bytes = max(min(rate * _QUEUE_S, _QUEUE_BYTES_MAX), rate * way_s / 4)
+        queue_bytes = max(min(rate * self._queue_s, _QUEUE_BYTES_MAX), rate * way_s / 4)
         target = rate * way_s + queue_bytes + math.sqrt(self.size_bytes * _CLAIM_BYTES)
         size = min((self.size_bytes + target) / 2, 2 * self.size_bytes)
         self.size_bytes = min(max(size, _WINDOW_BYTES_MIN), WINDOW_BYTES_MAX)

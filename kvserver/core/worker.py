@@ -34,7 +34,7 @@ class Worker:
         self.joining = Call((), "the coordinator")
         self.joining.unfinished = 1
         self._changed: list[Call] = []
-        self.transfers = Transfers(0, self._changed)
+        self.transfers = Transfers(self._changed)
         self._ids = itertools.count()
         self._asked: dict[int, tuple[Call, Values]] = {}
         self._outbox: list[Control] = [hello]
@@ -151,7 +151,7 @@ class Worker:
                 self.joining.text = text
             case control.Start():
                 self.start = message
-                self.transfers = Transfers(len(message.routes), self._changed, message.relayed)
+                self.transfers.connect(message)
                 self.joining.unfinished = 0
                 self._changed.append(self.joining)
             case control.Placed(id, layouts):
@@ -181,7 +181,7 @@ class Worker:
         busy = self.transfers.has_work or any(call.gated for call in self.calls)
         blocked = all_threads_wait and not busy
         waiting = " and ".join(map(str, waits))
-        self._outbox.append(report(self.transfers.links, blocked, self._activity, waiting))
+        self._outbox.append(report(self.transfers.links.values(), blocked, self._activity, waiting))
 
     def receive(self, server: int, batch: Batch, now_s: float) -> None:
         # After a failure the targets are the user's again, and nothing may be written to them.

@@ -169,7 +169,7 @@ class ClientPort(DataPort):
                 self._fault(ServerLost(f"{who} cannot find {route.name} at {address}: {error}"))
                 return
             names[address.endpoint] = f"{route.name} at {address}"
-            if route.mailbox and shared_memory.enabled():
+            if route.near and route.mailbox and shared_memory.enabled():
                 rings = shared_memory.offer(route.mailbox, sender, route.ticket)
                 self._rings.update({peer: rings} if rings else {})
             # Each connection keeps the options as they stand when it is made.

@@ -26,9 +26,8 @@ class Path(NamedTuple):
     """This host's address on the way there."""
 
 
-def find(address: Address, timeout_s: float) -> Path:
+def find(address: Address, timeout_s: float, began_s: float) -> Path:
     """Wait for a coordinator to appear at `address`, saying so meanwhile."""
-    began_s = time.monotonic()
     log_s = _FIRST_LOG_S
     while True:
         try:

@@ -67,6 +67,8 @@ class Serve(NamedTuple):
     servers: int
     relays: tuple[tuple[int, ...], ...]
     """The ranks that each relay speaks for."""
+    near: tuple[int, ...]
+    """The senders on the server's own host."""
     deterministic: bool
     asynchronous: bool
     max_staleness: int | None
@@ -80,8 +82,9 @@ class Route(NamedTuple):
     name: str
     address: str
     ticket: bytes
+    near: bool
+    """The server is on the same host."""
     mailbox: str
-    """Empty unless the server is on the same host."""
 
 
 class Start(NamedTuple):

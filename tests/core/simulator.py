@@ -161,7 +161,7 @@ class Simulator:
             machine.report(waits, bool(waits))
         elif isinstance(machine, Worker):
             machine.receive_control(message)
-        elif not isinstance(message, control.Start | control.Stop | control.Fail):
+        elif not isinstance(message, control.Stop | control.Fail):
             answer = machine.receive_control(message)
         if answer is not None:
             self._queues[name, COORDINATOR, "control"].append(answer)

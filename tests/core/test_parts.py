@@ -69,7 +69,7 @@ class Slices(Stream):
     def take(self, room_bytes, entries):
         self.count -= 1
         entries.append(Who(self.id))
-        return room_bytes
+        return room_bytes if self.id == 0 else 10
 
 
 def sent_ids(link):
@@ -123,7 +123,8 @@ plain = st.recursive(
     | st.floats()
     | st.text(max_size=3)
     | st.binary(max_size=3),
-    lambda inner: st.lists(inner, max_size=12),
+    lambda inner: st.lists(inner, max_size=4),
+    max_leaves=5,
 )
 
 

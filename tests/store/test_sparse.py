@@ -22,7 +22,7 @@ def numbered():
 
 
 def moved_bytes(kv):
-    return sum(link.sent_bytes + link.received_bytes for link in kv._engine.worker.transfers.links)
+    return sum(link.sent_bytes + link.received_bytes for link in kv._engine.worker.transfers.links.values())
 
 
 @pytest.mark.parametrize("servers", [1, 3])
@@ -167,7 +167,7 @@ def test_state_copied_in_parts_to_another_key_goes_on_exactly_as_the_original():
         kv.set_optimizer("adam")
         kv.push("a", gradient)
         engine, keys = kv._engine, kv._keys.keys
-        engine.settle()
+        state.settle(engine, keys.values())
         assert [listing.spec.name for listing in state.inventory(engine)] == ["a", "b"]
         done = 0
         for start in range(0, 100_000, 30_000):

@@ -111,17 +111,6 @@ class Engine(ABC):
         for call in calls:
             self.wait(call, began_s=began_s)
 
-    def settle(self) -> None:
-        """Wait until the rounds of all of this worker's pushes have closed."""
-        began_s = time.monotonic()
-        with self.core() as worker:
-            calls = [
-                key.queue[-1].call for keys in worker.keys.values() for key in keys.values() if key.queue
-            ]
-        for call in calls:
-            self.wait(call, settled=True, began_s=began_s)
-        self.wait_all(())
-
     def add_callback(self, call: Call, callback: Callable[[], None]) -> None:
         if self.forked:
             self.check()
@@ -181,7 +170,7 @@ class Engine(ABC):
         moved, moved_s = -1, 0.0
         with self._lock:
             while call.undelivered and not call.dropped and self.worker.error is None:
-                if moved != (moved := sum(link.activity for link in self.worker.transfers.links)):
+                if moved != (moved := sum(link.activity for link in self.worker.transfers.links.values())):
                     moved_s = time.monotonic()
                 elif time.monotonic() - moved_s > stalled_s:
                     raise Timeout(f"the script has ended, and its push for {call} made no progress")

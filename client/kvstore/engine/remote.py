@@ -1,13 +1,11 @@
 """A worker of a job with real servers. One background thread owns its sockets."""
 
 import os
-import subprocess
 import threading
 import time
 
 from kvserver.errors import KVStoreError, ServerLost, WorkerLost
 from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S
-from kvserver.processes import SERVE
 from kvserver.transport.address import LOOPBACK, Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.control import Dialer
@@ -17,15 +15,18 @@ from kvserver.transport.reach import find
 from kvserver.wire.control import Control, JoinWorker, Probe, Start, Summon
 from kvserver.wire.data import Batch
 from kvstore.engine.base import Engine, logger
+from kvstore.job.deadline import Deadline
+from kvstore.job.hosting import HostedServer
 
 
 class RemoteEngine(Engine):
-    def __init__(self, hello: JoinWorker, timeout_s: float, address: Address, token: str) -> None:
-        """Return when the whole job has come together."""
+    def __init__(
+        self, hello: JoinWorker, timeout_s: float, address: Address, token: str, began_s: float
+    ) -> None:
+        """Return when the whole job has come together. The timeout runs from `began_s`."""
         sums_on_host = os.environ.get("KV_HOST_SUM", "").strip() != "0"
         super().__init__(hello._replace(sums_on_host=sums_on_host), timeout_s)
-        began_s = time.monotonic()
-        self._coordinator = find(address, timeout_s).coordinator
+        self._coordinator = find(address, timeout_s, began_s).coordinator
         self._token = token
         self._loop = Loop(self._act)
         self._port = ClientPort(self._loop, self._receive, self._suspect)
@@ -111,20 +112,12 @@ class RemoteEngine(Engine):
 
     def _start_relay(self) -> None:
         """It is a process of its own, to keep its work off our GIL. As any server, it ends with the job."""
-        flags = ["--relay", "--quiet", f"--join={self._coordinator}", f"--bind={LOOPBACK}:0"]
+        flags = [f"--relay={self.hello.host}", f"--join={self._coordinator}", f"--bind={LOOPBACK}:0"]
         flags += [f"--timeout={RELAY_START_S}", f"--heartbeat-timeout={self.hello.heartbeat_timeout_s}"]
         try:
-            relay = subprocess.Popen(
-                [*SERVE, *flags],
-                env={**os.environ, "KV_TOKEN": self._token},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        except OSError as error:
+            HostedServer(flags, self._token, os.getppid()).address(Deadline(RELAY_START_S))
+        except (OSError, KVStoreError) as error:
             self._suspect(ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays."))
-        else:
-            threading.Thread(target=relay.wait, name="kvstore-relay", daemon=True).start()
 
     def _lose(self, error: KVStoreError | None) -> None:
         with self._lock:

@@ -1,0 +1,158 @@
+"""Processes of one host: shared memory between them, and the relay that sums their pushes."""
+
+import os
+import random
+import signal
+import stat
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import kvstore
+from kvserver.limits import RING_BYTES
+from kvserver.transport import shared_memory
+from kvstore import factory
+from tests.jobs import FORK, Job, eventually, run_job, successes
+
+VALUES = 3_000_000
+
+
+def exchange(kv):
+    """Return the share of the payloads' bytes that went through shared memory."""
+    write, written = shared_memory.Rings.write, []
+
+    def counted(rings, payload, batch):
+        place = write(rings, payload, batch)
+        written.append(0 if place is None else len(payload))
+        return place
+
+    shared_memory.Rings.write = counted
+    for step in range(4):
+        total = kv.pushpull("w", torch.arange(VALUES) + step + kv.rank)
+        assert torch.equal(total, 2 * (torch.arange(VALUES) + step) + 1)
+    return sum(written) / (4 * 8 * VALUES)
+
+
+def test_values_travel_through_memory_that_has_no_name_and_is_private():
+    def body(kv):
+        assert exchange(kv) > 0
+        links = {path: os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.exists()}
+        files = [path.stat() for path, target in links.items() if "memfd:kvserver" in target]
+        return [(file.st_nlink, stat.S_IMODE(file.st_mode)) for file in files]
+
+    assert run_job(body, servers=2) == [[(0, 0o600)] * 2] * 2
+
+
+def test_without_shared_memory_the_values_travel_by_socket(monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    assert run_job(exchange, env={"KV_SHM": "0"}) == [0, 0]
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    assert run_job(exchange) == [0, 0]
+
+
+def test_a_ring_never_overwrites_what_is_not_acknowledged():
+    descriptor = os.memfd_create("test")
+    os.ftruncate(descriptor, 3 * RING_BYTES)
+    writer = shared_memory.Rings(descriptor, is_server=False)
+    assert writer.write(b"too early", 1) is None
+    reader, choose, under_way, refused = (
+        shared_memory.Rings(descriptor, is_server=True),
+        random.Random(0),
+        [],
+        0,
+    )
+    os.close(descriptor)
+    for batch in range(1, 300):
+        payload = bytes([batch % 256]) * choose.randint(1, RING_BYTES // 3)
+        if (place := writer.write(payload, batch)) is None:
+            refused += 1
+        else:
+            under_way.append((batch, place, payload))
+        while under_way and choose.random() < 0.4:
+            oldest, place, payload = under_way.pop(0)
+            assert bytes(reader.read(place, len(payload))) == payload
+            writer.free(oldest)
+    assert 0 < refused < 200
+
+
+def start_on_hosts(job, body, hosts, **env):
+    """Workers that claim to be on other hosts than the servers, and than each other."""
+
+    def main(host):
+        factory.host_id = lambda: host
+        with kvstore.create(timeout=60) as kv:
+            return body(kv)
+
+    return [job.spawn(lambda host=host: main(host), rank, **env) for rank, host in enumerate(hosts)]
+
+
+@pytest.mark.parametrize(("switch", "copies"), [("", 3), ("0", 5)])
+def test_a_hosts_pushes_cross_the_network_once(switch, copies):
+    def traffic():
+        servers = job.status()["servers"]
+        return {sum(server[way] for server in servers) for way in ("sent_bytes", "received_bytes")}
+
+    def body(kv):
+        for dtype in (torch.float32, torch.bfloat16):
+            mean = kv.pushpull(str(dtype), torch.full((50_000,), kv.rank, dtype=dtype), op="mean", weight=2)
+            assert mean.unique().tolist() == [2]
+        if kv.is_main:
+            eventually(lambda: traffic() == {50_000 * 6 * copies}, "the servers report their bytes")
+        kv.barrier()
+        return kv.local_rank
+
+    with Job(workers=5, servers=2) as job:
+        workers = start_on_hosts(job, body, "aabcb", KV_HOST_SUM=switch)
+        assert successes([worker.outcome() for worker in workers]) == [0, 1, 0, 0, 1]
+        assert job.exit_codes() == [0, 0]
+
+
+def test_optimizers_tables_and_checkpoints_work_behind_a_relay(tmp_path):
+    def body(kv):
+        kv.init("w", torch.ones(50_000))
+        kv.init("table", torch.ones(4, 2), sparse=True)
+        kv.set_optimizer("sgd", lr=1, momentum=0.5)
+
+        def step():
+            kv.push(["w", "table"], [torch.ones(50_000), torch.eye(4, 2).to_sparse(1)])
+
+        step()
+        kv.save_checkpoint(tmp_path / "checkpoint")
+        step()
+        kv.load_checkpoint(tmp_path / "checkpoint")
+        assert kv.pull("w").unique().tolist() == [-2]
+        step()
+        return kv.pull("w").unique().tolist(), kv.pull("table")[0].tolist()
+
+    with Job(workers=3) as job:
+        workers = start_on_hosts(job, body, "baa")
+        assert successes([worker.outcome() for worker in workers]) == [([-6.5], [-6.5, 1])] * 3
+
+
+@pytest.mark.parametrize(
+    ("victim", "error"), [("relay", kvstore.ServerLost), ("its starter", kvstore.WorkerLost)]
+)
+def test_a_relays_death_is_named_and_it_outlives_no_job(victim, error):
+    running = FORK.Event()
+
+    def body(kv):
+        kv.barrier()
+        running.set()
+        while True:
+            kv.pushpull("w", torch.ones(10))
+            time.sleep(0.01)
+
+    with Job(workers=3) as job:
+        first, *others = start_on_hosts(job, body, "aab")
+        assert running.wait(60)
+        (relay,) = psutil.Process(first.process.pid).children()
+        os.kill(relay.pid if victim == "relay" else first.process.pid, signal.SIGKILL)
+        for outcome in [worker.outcome() for worker in others]:
+            assert isinstance(outcome, error)
+            assert ("relay" if victim == "relay" else "rank 0") in str(outcome)
+        eventually(lambda: not relay.is_running() or relay.status() == psutil.STATUS_ZOMBIE, "the relay ends")
