@@ -36,7 +36,8 @@ def read_ids(buffers: Buffers, spec: Spec, row_ids: Any) -> Array:
         ids = np.array([None])
     if ids.size and ids.dtype.kind not in "iu":
         raise buffers.refusal(spec.name, f"row_ids must be integers, not {row_ids!r:.80}")
-    return np.unique(_in_range(buffers, spec, ids).astype(ID))
+    ids = _in_range(buffers, spec, ids).astype(ID)
+    return ids if (ids[1:] > ids[:-1]).all() else np.unique(ids)
 
 
 def prepare(

@@ -55,7 +55,7 @@ class OptimizerState:
                 self._run(rule, steps + 1, gradient[start - lo : end - lo], arrays)
             elif rows.size:
                 tables = [array.reshape(-1, gradient.shape[1]) for array in arrays]
-                gathered = [table[rows] for table in tables]
+                gathered = [table.take(rows, axis=0) for table in tables]
                 self._run(rule, steps + 1, gradient.ravel(), [part.ravel() for part in gathered])
                 for table, part in zip(tables, gathered, strict=True):
                     table[rows] = part

@@ -12,15 +12,28 @@ from kvserver.wire.dtypes import Array, Buffer, accumulator
 from kvserver.wire.parcels import ID, SEED, pack_rows, unpack_ids, unpack_rows
 from kvserver.wire.rules import UPDATER, Rule
 
+_PASSES_MAX = 8
+
 
 def sum_rows(ids: Array, rows: Array) -> tuple[Array, Array]:
     """Sort by id and add up rows that share one, in the order given. The result is new, in a wide dtype."""
     order = np.argsort(ids, kind="stable")
-    ids, rows = ids[order], rows[order].astype(accumulator(rows.dtype), copy=False)
+    ids = ids[order]
     starts = np.flatnonzero(np.diff(ids, prepend=-1))
-    if len(starts) == len(ids):
-        return ids, rows
-    return ids[starts], np.add.reduceat(rows, starts, dtype=rows.dtype)
+    counts = np.diff(starts, append=len(ids))
+    total = rows.take(order[starts], axis=0).astype(accumulator(rows.dtype), copy=False)
+    # `reduceat` costs a microsecond for each row of its result, so it gets only the ids that are frequent.
+    # The choice depends on an id's own count alone, and so do the bits of its sum.
+    frequent = counts > _PASSES_MAX
+    if frequent.any():
+        lengths, theirs = counts[frequent], rows.take(order[np.repeat(frequent, counts)], axis=0)
+        total[frequent] = np.add.reduceat(theirs, np.cumsum(lengths) - lengths, dtype=total.dtype)
+    rare = np.flatnonzero(~frequent)
+    for done in range(1, _PASSES_MAX):
+        if not (rare := rare[counts[rare] > done]).size:
+            break
+        total[rare] += rows.take(order[starts[rare] + done], axis=0)
+    return ids[starts], total
 
 
 class Table(Values):

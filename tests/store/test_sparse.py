@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import kvstore
+from kvserver.core.tables import sum_rows
 from kvstore import state
 from tests.jobs import run_job
 
@@ -85,6 +86,17 @@ def test_optimizers_step_only_the_pushed_rows():
         torch.testing.assert_close(kv.pull("table"), reference)
 
     run_job(body, servers=3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
+def test_rows_of_rare_and_frequent_ids_add_up_to_the_same_bits_wherever_the_table_is_cut(dtype):
+    generator = np.random.default_rng(0)
+    ids = generator.permutation(np.repeat(np.arange(20), generator.permutation(20) + 1))
+    values = generator.normal(0, 3, (len(ids), 3)).astype(dtype)
+    found, total = sum_rows(ids, values)
+    assert found.tolist() == list(range(20))
+    np.testing.assert_allclose(total, [values[ids == one].sum(0, np.float64) for one in found], atol=1e-4)
+    assert all((sum_rows(ids[ids == one], values[ids == one])[1] == total[one]).all() for one in found)
 
 
 def test_rows_can_be_pulled_in_inference_mode():
