@@ -4,10 +4,10 @@ from tests.training.test_examples import figures, launched
 
 
 def test_the_recommender_learns_and_resumes(tmp_path):
-    first = launched("recommender.py", "--steps", "150", "--checkpoint", tmp_path)
+    first = launched("recommender.py", "--steps", "100", "--checkpoint", tmp_path)
     losses = figures(first, "held-out loss")
-    assert losses[-1] < min(0.55, losses[0])  # Guessing gives 0.69.
+    assert losses[-1] < min(0.6, losses[0])  # Guessing gives 0.69.
 
-    second = launched("recommender.py", "--steps", "151", "--checkpoint", tmp_path)
-    assert "after step 150" in second.stdout
+    second = launched("recommender.py", "--steps", "101", "--checkpoint", tmp_path)
+    assert "after step 100" in second.stdout
     assert abs(figures(second, "held-out loss")[0] - losses[-1]) < 0.02

@@ -72,8 +72,8 @@ class Embedding(Table):
         name: str | None = None,
     ) -> Embedding:
         """A table with a copy of rank 0's `embeddings`."""
-        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
-        return cls(*_shape(embeddings), *options, embeddings, freeze, kv=kv, name=name)
+        leading = (*_shape(embeddings), padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+        return cls(*leading, embeddings, freeze, kv=kv, name=name)
 
     def forward(self, input: Tensor) -> Tensor:
         places, rows, padding = self._look_up(input)
@@ -129,10 +129,8 @@ class EmbeddingBag(Table):
         name: str | None = None,
     ) -> EmbeddingBag:
         """A table with a copy of rank 0's `embeddings`."""
-        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
-        bag = cls(
-            *_shape(embeddings), *options, embeddings, include_last_offset, padding_idx, kv=kv, name=name
-        )
+        leading = (*_shape(embeddings), max_norm, norm_type, scale_grad_by_freq, mode, sparse)
+        bag = cls(*leading, embeddings, include_last_offset, padding_idx, kv=kv, name=name)
         bag.requires_grad_(not freeze)
         return bag
 

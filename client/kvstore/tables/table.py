@@ -112,7 +112,7 @@ class Table(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._like = fn(self._like)
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _look_up(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
@@ -124,7 +124,7 @@ class Table(nn.Module):
         distinct, places = distinct.to("cpu", torch.int64), places.to(ids.dtype)
         if ids.is_nested:
             places = torch.nested.nested_tensor_from_jagged(places, ids.offsets(), ids.lengths())  # type: ignore[attr-defined]
-        rows = _Rows.apply(self.stand_in, self, distinct).to(self._like)
+        rows = _Rows.apply(self.stand_in, self, distinct).to(self._like)  # type: ignore[no-untyped-call]
         return places, rows, _place_of(self.padding_idx, distinct)
 
     def _fetch(self, ids: Tensor) -> Tensor:
