@@ -6,7 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Scenario:
-    workload: Literal["exchange", "training", "urgent", "run_ahead"]  # A module of `benchmarks.workers`.
+    # A module of `benchmarks.workers`.
+    workload: Literal["exchange", "training", "urgent", "run_ahead", "table"]
     # Shapes: "resnet50", "vgg19", "gpt2", or "COUNTxVALUES". With real compute: a key of REAL_MODELS.
     model: str = "resnet50"
     real_compute: bool = False
