@@ -10,7 +10,7 @@ from kvserver.core.readers import Reader, reader_class
 from kvserver.core.rounds import Segment
 from kvserver.core.tables import Table
 from kvserver.core.values import Values
-from kvserver.core.window import REPLY_QUEUE_S, Window
+from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.control import Control, Fail, Left, Missing, Probe, Serve, Serving, Who
@@ -43,7 +43,7 @@ class Shard:
                 self._ranks = self._senders(message)
                 for sender, ranks in self._ranks.items():
                     self.links[sender], self._readers[sender] = (
-                        Link(Window(REPLY_QUEUE_S, len(self._ranks))),
+                        Link(Window(bool(message.near), len(self._ranks))),
                         {},
                     )
                     self._everyone |= ranks

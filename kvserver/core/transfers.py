@@ -35,7 +35,7 @@ class Transfers:
 
     def connect(self, start: Start) -> None:
         """Comes before the first `drain`."""
-        network = Window()
+        network = Window(colocated=any(route.near for route in start.routes))
         self.links = {
             peer: Link(Window() if route.near else network) for peer, route in enumerate(start.routes)
         }

@@ -14,10 +14,9 @@ import math
 from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 
 # It must hold several messages, and cover the pauses of a Python thread on a busy host.
-_QUEUE_S = 0.014
-# Where a worker and a server share a link, the longer target makes pushes yield to replies, which someone is
-# waiting for.
-REPLY_QUEUE_S = 0.022
+_QUEUE_S = 0.025
+# A worker and a server that share a link cannot overtake each other's queue, so they keep it shorter.
+_COLOCATED_QUEUE_S = 0.014
 # On a fast link that time is a lot of memory, and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MIB
 # A message is this long on the sender's link, which bounds the messages a second that Python has to handle.
@@ -51,12 +50,12 @@ class Delay:
 
 
 class Window:
-    def __init__(self, queue_s: float = _QUEUE_S, siblings: int = 1) -> None:
+    def __init__(self, colocated: bool = False, siblings: int = 1) -> None:
         """`siblings` windows, this one included, share the sender's link."""
         self.inflight_bytes = 0
         self.size_bytes = float(_WINDOW_BYTES_FIRST)
         self.message_bytes = _WINDOW_BYTES_FIRST // 4
-        self._queue_s = queue_s
+        self._queue_s = _COLOCATED_QUEUE_S if colocated else _QUEUE_S
         self._siblings = siblings
         self._start_epoch(-math.inf)
 
