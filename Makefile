@@ -7,6 +7,8 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 # Workers that the launcher starts as `python` must be this environment's.
 export PATH := $(BIN):$(PATH)
+# Tests start hundreds of servers, each of which would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-slow demo lint bench bench-quick install clean
 
