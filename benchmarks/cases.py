@@ -23,9 +23,9 @@ class Case:
 
 
 # Gloo reaches a ring's limit with buckets of 5 and 25 MB alike. DDP differs by 3% from 1 to 25.
-EXCHANGE = Scenario("exchange", dedicated=4, buckets_mb=(25,))
+EXCHANGE = Scenario("exchange", dedicated=4, steps=5, buckets_mb=(25,))
 TRAINING = Scenario("training", dedicated=4, buckets_mb=(1,))
-HEADLINE = replace(TRAINING, warmup=2, buckets_mb=(1, 5, 25))
+HEADLINE = replace(TRAINING, warmup=2, steps=5, buckets_mb=(1, 5, 25))
 # Where a step takes ten seconds or more, steps differ by far less than contenders do.
 LONG = replace(TRAINING, steps=2)
 ONE_HOST = Scenario(
