@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import secrets
+import time
 from collections.abc import Iterator
 
 from kvserver.core.names import ranks_text
@@ -74,7 +75,7 @@ class _Embedding:
         # The coordinator was listening a moment ago, so a long wait would not help.
         patience_s = min(HEARTBEAT_TIMEOUT_S, self._deadline.left_s)
         try:
-            coordinator, interface = find(Address.parse(reply.coordinator), patience_s)
+            coordinator, interface = find(Address.parse(reply.coordinator), patience_s, time.monotonic())
         except Timeout as error:
             raise ServerLost(
                 f"rank 0 has started the job's coordinator, but {error}. If rank 0 still runs, choose a "
