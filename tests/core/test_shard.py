@@ -1,0 +1,99 @@
+"""A shard and a worker's transfers, each fed entries by hand."""
+
+import numpy as np
+import pytest
+
+from kvserver.core.operations import Call, Key, Operation
+from kvserver.core.shard import Shard
+from kvserver.core.transfers import Transfers
+from kvserver.wire.control import Layout, Piece, Route, Serve, Spec, Start
+from kvserver.wire.data import Batch, Match, Op, Open, Push, Rejected
+from kvserver.wire.dtypes import to_bytes
+from kvserver.wire.rules import UPDATER, Rule
+
+SIZE = 1_000_000
+
+
+class Recorder(list):
+    def update(self, scope, spec, weights, gradient):
+        self.append(spec.name)
+
+
+def new_shard(workers, near=(), updates=None):
+    shard = Shard(updates)
+    shard.receive_control(Serve(0, workers, 1, (), near, False, False, None))
+    for rank in range(workers):
+        send(shard, rank, *(Open(0, name, SIZE, (), Spec(name, "float32", (SIZE,)), 0) for name in range(3)))
+    return shard
+
+
+def push(segment, priority=0, hi=8192, rule=b""):
+    return Push(segment, segment, 0, hi, 1, 0, priority, Op.SUM, rule, 1, 1, to_bytes(np.ones(hi, "f4")))
+
+
+def send(shard, rank, *entries):
+    shard.receive(rank, Batch(0, 0.0, list(entries)), 0.0)
+
+
+def answers(shard):
+    return [(rank, entry) for rank, batch in shard.drain(0.0) for entry in batch.entries]
+
+
+def test_work_that_has_come_in_together_is_done_most_urgent_first():
+    order = Recorder()
+    shard = new_shard(1, updates=order)
+    for segment, priority in enumerate([-1, 3, 0]):
+        send(shard, 0, push(segment, priority, hi=10, rule=Rule(UPDATER).pack()))
+
+    shard.drain(0.0)
+
+    assert order == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    "change", [{"round": 3}, {"lo": -1}, {"hi": SIZE + 1}, {"data": b"short"}, {"weight": -1}, {"segment": 9}]
+)
+def test_a_refused_push_leaves_the_round_as_it_was(change):
+    shard = new_shard(2)
+    send(shard, 0, push(0))
+    send(shard, 1, push(0)._replace(**change))
+    ((rank, rejection),) = answers(shard)
+    assert (rank, type(rejection), rejection.kind) == (1, Rejected, "ProtocolError")
+
+    send(shard, 1, push(0))
+
+    assert answers(shard) == []
+    assert set(shard.segments[0].values.stored[:8192]) == {2}
+
+
+@pytest.mark.parametrize(("near", "told"), [((), [(2, Match(0, 1, 8192))]), ((0,), [])])
+def test_those_behind_hear_where_a_worker_on_another_host_was_interrupted(near, told):
+    shard = new_shard(3, near)
+    send(shard, 0, push(0))
+    send(shard, 1, push(0))
+    assert answers(shard) == []
+
+    send(shard, 0, push(1, priority=1))
+
+    assert answers(shard) == told
+
+
+@pytest.mark.parametrize(("hi", "first"), [(8192, (0, 8192)), (SIZE // 2, (1, 16384))])
+def test_a_worker_closes_a_small_gap_before_what_is_urgent_but_not_a_large_one(hi, first):
+    transfers = Transfers([])
+    transfers.connect(Start(0, 0, 2, (Route("", "", b"", False, ""),), False, False))
+    keys = [
+        Key((), Layout(Spec(n, "float32", (SIZE,)), True, (Piece(0, n, SIZE, 0, SIZE, 0),))) for n in (0, 1)
+    ]
+    transfers.receive(0, Batch(0, 0.0, [Match(0, 1, hi)]), 0.0)
+
+    transfers.submit(
+        Call(()), [Operation(key, key.spec.name, Op.SUM, source=np.ones(SIZE, "f4")) for key in keys]
+    )
+
+    pushes = [
+        entry for _, batch in transfers.drain(0.0) for entry in batch.entries if isinstance(entry, Push)
+    ]
+    assert pushes[0].segment == first[0]
+    assert pushes[0].hi <= first[1]
+    assert {entry.segment for entry in pushes[1:]} == {1}
