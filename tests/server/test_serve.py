@@ -114,7 +114,7 @@ def test_a_forming_job_turns_away_misfits_and_outlives_those_who_give_up():
         joined(1)
         assert f"Mismatch('rank 0 is already taken by pid {first.process.pid} " in refusal(0)
         assert "Mismatch('rank 2 is out of range" in refusal(2)
-        assert "Mismatch('this worker passed deterministic=True" in refusal(1, deterministic=True)
+        assert "Mismatch('this worker has deterministic=True" in refusal(1, deterministic=True)
         assert [job.spawn(take_part, 1).outcome(), first.outcome()] == [(1, 2), (0, 2)]
 
 
