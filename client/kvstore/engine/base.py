@@ -32,7 +32,7 @@ class Engine(ABC):
         self._pid = os.getpid()
         self._thread: threading.Thread | None = None
         """The background thread, if there is one."""
-        self._lock = threading.Condition(threading.Lock())
+        self._lock = threading.Condition(threading.RLock())
         self._users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._waits: dict[threading.Thread, tuple[Call, bool]] = {}
         self._callbacks: dict[Call, tuple[float, list[Callable[[], None]]]] = {}

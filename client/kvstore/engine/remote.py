@@ -29,15 +29,8 @@ class RemoteEngine(Engine):
         self._coordinator = find(address, timeout_s, began_s).coordinator
         self._token = token
         self._loop = Loop(self._act)
-        self._port = ClientPort(self._loop, self._receive, self._suspect)
-        keys, heartbeat_s = CurveKeys.derive(token), hello.heartbeat_timeout_s
-        self._control = Dialer(
-            self._loop, self._coordinator, keys, heartbeat_s, self._receive_control, self._lose
-        )
-        self._loop.every(PROBE_S, self._tick)
         self._thread = threading.Thread(target=self._serve, name="kvstore", daemon=True)
         self._thread.start()
-        self._kick()
         try:
             self.wait(self.worker.joining, began_s=began_s)
         except BaseException as error:
@@ -59,6 +52,18 @@ class RemoteEngine(Engine):
     # The rest runs on the background thread.
 
     def _serve(self) -> None:
+        # Sockets are made here, where Ctrl-C cannot leave them half set up.
+        try:
+            self._port = ClientPort(self._loop, self._receive, self._suspect)
+            keys, heartbeat_s = CurveKeys.derive(self._token), self.hello.heartbeat_timeout_s
+            self._control = Dialer(
+                self._loop, self._coordinator, keys, heartbeat_s, self._receive_control, self._lose
+            )
+        except Exception as error:
+            self._lose(KVStoreError(f"cannot open this worker's sockets: {error}"))
+            return
+        self._loop.every(PROBE_S, self._tick)
+        self._kick()
         try:
             self._loop.run()
         except Exception as error:
