@@ -65,7 +65,6 @@ class Server:
     def __init__(self, settings: Settings) -> None:
         """Bind every port. A joining server first waits for its coordinator to appear."""
         self._settings = settings
-        self._loop = Loop(self._act)
         # Slices are too small to share among threads, and the cores may be a worker's.
         updates = TorchUpdates(threads=1)
         if settings.updater:
@@ -75,6 +74,14 @@ class Server:
         self._coordination: _Coordination | None = None
         self._error: KVStoreError | None = None
         self._dismissed = False
+        self._loop = Loop(self._act)
+        try:
+            self._open(settings)
+        except BaseException:
+            self._loop.close()
+            raise
+
+    def _open(self, settings: Settings) -> None:
         self._port = ServerPort(self._loop, self._receive, self._fault)
         keys, tickets = CurveKeys.derive(settings.token), Tickets()
 
@@ -112,20 +119,13 @@ class Server:
 
     def run(self, ready: Callable[[Address], None]) -> None:
         """Serve until the job has ended. Raises the error that ended it, if it failed."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            self._loop.events.add_signal_handler(number, self._give_up, f"was stopped by {number.name}")
-        if self._settings.parent is not None:
-            self._loop.every(TICK_S, self._check_parent)
-        ready(self.address)
-        try:
+        with self._loop:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._loop.events.add_signal_handler(number, self._give_up, f"was stopped by {number.name}")
+            if self._settings.parent is not None:
+                self._loop.every(TICK_S, self._check_parent)
+            ready(self.address)
             self._loop.run()
-        finally:
-            self._control.close()
-            self._port.close()
-            if self._upstream:
-                self._upstream.close()
-            if self._coordination:
-                self._coordination.listener.close()
         if self._error is not None:
             raise self._error
 

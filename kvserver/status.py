@@ -18,15 +18,12 @@ def fetch_status(address: Address, token: str, timeout_s: float = HEARTBEAT_TIME
     except OSError as error:
         raise ServerLost(f"no coordinator answers at {address}: {error.strerror or error}") from None
     outcomes: list[Control | KVStoreError] = []
-    loop = Loop(lambda: loop.stop() if outcomes else None)
+    keys = CurveKeys.derive(token)
     late = Timeout(f"the coordinator at {address} did not answer within {timeout_s:g} s")
-    loop.every(timeout_s, lambda _: outcomes.append(late))
-    dialer = Dialer(loop, coordinator, CurveKeys.derive(token), timeout_s, outcomes.append, outcomes.append)
-    try:
-        dialer.send(AskStatus())
+    with Loop(lambda: loop.stop() if outcomes else None) as loop:
+        loop.every(timeout_s, lambda _: outcomes.append(late))
+        Dialer(loop, coordinator, keys, timeout_s, outcomes.append, outcomes.append).send(AskStatus())
         loop.run()
-    finally:
-        dialer.close()
     if isinstance(outcomes[0], KVStoreError):
         raise outcomes[0]
     assert isinstance(outcomes[0], Status)

@@ -4,10 +4,13 @@ Workers are forked, so they start in milliseconds with torch loaded, and the fun
 """
 
 import contextlib
+import faulthandler
+import gc
 import logging
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -24,6 +27,8 @@ FORK = multiprocessing.get_context("fork")
 PATIENCE_S = 120
 KVSERVER = (sys.executable, "-m", "kvserver")
 SOCKETS_ONLY = {"KV_SHM": "0"}
+_SHOW_STACKS = signal.SIGUSR2
+_STDERR = 2
 
 
 class Worker:
@@ -37,6 +42,11 @@ class Worker:
 
     @staticmethod
     def _main(body, env, pipe):
+        # The test process's garbage is not ours to finalize, and a finalizer would swallow a Ctrl-C.
+        gc.freeze()
+        # A shell ignores SIGINT in what it runs in the background.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        faulthandler.register(_SHOW_STACKS, file=_STDERR)
         os.environ.update(env)
         try:
             outcome = body()
@@ -48,13 +58,24 @@ class Worker:
 
     def outcome(self):
         """What the body returned or raised. None if the process died."""
-        assert self._pipe.poll(PATIENCE_S), "a worker hangs"
+        if not self._pipe.poll(PATIENCE_S):
+            self._hangs("in its body")
         try:
-            return pickle.loads(self._pipe.recv_bytes())
+            outcome = pickle.loads(self._pipe.recv_bytes())
         except EOFError:
-            return None
-        finally:
-            self.process.join(PATIENCE_S)
+            outcome = None
+        # Not `join`, which waits for a pipe that the worker's own children may have inherited.
+        deadline_s = time.monotonic() + PATIENCE_S / 2
+        while self.process.is_alive():
+            if time.monotonic() > deadline_s:
+                self._hangs(f"at exit, after {outcome!r:.200}")
+            self.process.join(0.02)
+        return outcome
+
+    def _hangs(self, where):
+        os.kill(self.process.pid, _SHOW_STACKS)
+        self.process.join(1)
+        raise AssertionError(f"worker {self.process.pid} hangs {where}; see its stacks on stderr")
 
     def kill(self):
         self.process.kill()
@@ -95,7 +116,7 @@ class Site(contextlib.ExitStack):
 
     def start(self, *command, env=None, **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        env = {**os.environ, **(env or {})}
+        env = {**os.environ, "PYTHONFAULTHANDLER": "1", **(env or {})}
         process = self.enter_context(subprocess.Popen(list(map(str, command)), env=env, **pipes, **options))
         self.callback(process.kill)
         return process
@@ -126,7 +147,14 @@ def finish(process):
     """Wait for a process of a `Site`, and return its exit code and what it has not yet been read to say."""
     if process.stdout.closed:
         process.stdout = None
-    out, err = process.communicate(timeout=PATIENCE_S)
+    try:
+        out, err = process.communicate(timeout=PATIENCE_S)
+    except subprocess.TimeoutExpired:
+        # With PYTHONFAULTHANDLER set, this makes it print its stacks.
+        process.send_signal(signal.SIGABRT)
+        raise AssertionError(
+            f"{process.args} hangs:\n{process.communicate(timeout=10)[1].decode()}"
+        ) from None
     return subprocess.CompletedProcess(process.args, process.returncode, (out or b"").decode(), err.decode())
 
 

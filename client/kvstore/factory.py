@@ -5,7 +5,6 @@ import logging
 import multiprocessing.util
 import sys
 import threading
-import time
 
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
@@ -134,13 +133,13 @@ def create(
                 raise Mismatch("this process has already joined its job, with another type or max_staleness")
             return _own.store(kind)
     engine: Engine
-    began_s, deadline = time.monotonic(), Deadline(timeout_s)
+    deadline = Deadline(timeout_s)
     with discover(address, rank, deadline, heartbeat_s) as job:
         if job is None:
             engine = LocalEngine(hello, timeout_s)
         else:
             hello = hello._replace(rank=job.rank, expected_workers=job.workers)
-            engine = RemoteEngine(hello, timeout_s, job.address, job.token, began_s)
+            engine = RemoteEngine(hello, job.address, job.token, deadline)
     with _lock:
         _own = _Connection(engine)
         return _own.store(kind)

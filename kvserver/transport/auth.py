@@ -17,7 +17,7 @@ from zmq.utils import z85
 
 from kvserver.errors import AuthError
 from kvserver.limits import TOKEN_BYTES_MAX
-from kvserver.transport.loop import Loop, Socket, new_socket
+from kvserver.transport.loop import Loop, Socket
 from kvserver.wire.tickets import ticket
 
 logger = logging.getLogger("kvserver")
@@ -86,10 +86,10 @@ class Tickets:
         return True
 
 
-def guard(loop: Loop, socket: Socket, admits: Callable[[list[bytes]], bool]) -> Socket:
-    """Judge the handshakes of `socket`, which needs a context to itself. Return the ZAP socket to close."""
+def guard(loop: Loop, socket: Socket, admits: Callable[[list[bytes]], bool]) -> None:
+    """Judge the handshakes of `socket`, which needs a context to itself."""
     socket.zap_domain = b"kvserver"
-    handler = new_socket(socket.context, zmq.REP)
+    handler = loop.socket(socket.context, zmq.REP)
     handler.bind("inproc://zeromq.zap.01")
     refusals = 0
 
@@ -97,12 +97,11 @@ def guard(loop: Loop, socket: Socket, admits: Callable[[list[bytes]], bool]) -> 
         nonlocal refusals
         version, request, _, address, _, _, *credentials = handler.recv_multipart()
         admitted = admits(credentials)
-        handler.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+        channel.send(version, request, b"200" if admitted else b"400", b"", b"", b"")
         refusals += not admitted
         if not admitted and refusals <= _REFUSALS_LOGGED_MAX:
             logger.warning(
                 "refused a connection from %s: wrong credentials", address.decode(errors="replace")
             )
 
-    loop.watch(handler, judge)
-    return handler
+    channel = loop.watch(handler, judge)

@@ -17,7 +17,7 @@ from kvserver.errors import AuthError, KVStoreError, Mismatch, ProtocolError, Se
 from kvserver.limits import CONTROL_MESSAGE_BYTES_MAX, TICK_S
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys, guard
-from kvserver.transport.loop import Context, Loop, Socket, bind, connect, new_socket
+from kvserver.transport.loop import Loop, Socket, bind, connect, new_socket
 from kvserver.transport.reach import knock
 from kvserver.wire.control import Control, Ping
 from kvserver.wire.framing import BANNER, decode_control, encode_control
@@ -43,39 +43,27 @@ class Listener:
     def __init__(
         self, loop: Loop, address: Address, keys: CurveKeys, receive: Callable[[bytes, Control], None]
     ) -> None:
-        self._context: Context = zmq.Context()
-        self._socket = new_socket(self._context, zmq.ROUTER)
-        self._socket.maxmsgsize = CONTROL_MESSAGE_BYTES_MAX
+        socket = loop.socket(loop.context(), zmq.ROUTER)
+        socket.linger = _LINGER_MS
+        socket.maxmsgsize = CONTROL_MESSAGE_BYTES_MAX
         self._receive = receive
-        keys.serve(self._socket)
-        self._guard = guard(loop, self._socket, keys.admits)
-        self.address = bind(self._socket, address)
-        self._sending = loop.watch(self._socket, self._read)
+        keys.serve(socket)
+        guard(loop, socket, keys.admits)
+        self.address = bind(socket, address)
+        self._channel = loop.watch(socket, self._read)
 
     def send(self, peer: bytes, message: Control) -> bool:
         """Return False if the peer's connection is gone."""
-        return self._send(peer + _LIFELINE if isinstance(message, Ping) else peer, encode_control(message))
-
-    def close(self) -> None:
-        self._context.destroy(_LINGER_MS)
-
-    def _send(self, identity: bytes, frame: bytes) -> bool:
-        self._sending()
-        try:
-            self._socket.send_multipart([identity, frame])
-        except zmq.ZMQError as error:
-            if error.errno != zmq.EHOSTUNREACH:
-                raise
-            return False
-        return True
+        identity = peer + _LIFELINE if isinstance(message, Ping) else peer
+        return self._channel.send(identity, encode_control(message))
 
     def _read(self) -> None:
-        identity, *frames = self._socket.recv_multipart()
+        identity, *frames = self._channel.socket.recv_multipart()
         try:
             message = decode_control(frames[0])
         except Mismatch as error:
             logger.warning("refused a peer: %s", error)
-            self._send(identity, BANNER + b"\n")
+            self._channel.send(identity, BANNER + b"\n")
         except ProtocolError as error:
             logger.warning("dropped a control message: %s", error)
         else:
@@ -97,20 +85,24 @@ class Dialer:
         self._address = address
         self._receive = receive
         self._lost: Callable[[KVStoreError], None] | None = lost
-        self._context: Context = zmq.Context()
-        self._identity = os.urandom(12).hex().encode()
-        self._socket = self._new_socket(keys, self._identity)
-        lifeline = self._new_socket(keys, self._identity + _LIFELINE)
-        lifeline.heartbeat_ivl = int(TICK_S * 1000)
-        lifeline.heartbeat_timeout = int(min(heartbeat_timeout_s * 1000, 2**30))
         self._handshakes = 0
         self._early: list[bytes] = []
-        self._monitors = [
-            loop.monitor(one, CONNECTION_EVENTS, self._event) for one in (self._socket, lifeline)
-        ]
-        self._sending = loop.watch(self._socket, self._read)
+        context = loop.context()
+        socket, lifeline = loop.socket(context, zmq.DEALER), new_socket(context, zmq.DEALER)
+        echo = threading.Thread(target=_echo, args=(lifeline,), name="kvserver-lifeline", daemon=True)
+        # Once that thread runs, it alone may touch its socket.
+        loop.callback(lambda: echo.ident or lifeline.close())
+        identity = os.urandom(12).hex().encode()
+        socket.routing_id, lifeline.routing_id = identity, identity + _LIFELINE
+        socket.linger = _LINGER_MS
+        lifeline.heartbeat_ivl = int(TICK_S * 1000)
+        lifeline.heartbeat_timeout = int(min(heartbeat_timeout_s * 1000, 2**30))
+        for one in (socket, lifeline):
+            keys.dial(one)
+            loop.monitor(one, CONNECTION_EVENTS, self._event)
+        self._channel = loop.watch(socket, self._read)
         connect(lifeline, address)
-        threading.Thread(target=_echo, args=(lifeline,), name="kvserver-lifeline", daemon=True).start()
+        echo.start()
 
     def send(self, message: Control) -> None:
         frame = encode_control(message)
@@ -118,28 +110,14 @@ class Dialer:
             raise KVStoreError(
                 f"one call lists too many keys: over {CONTROL_MESSAGE_BYTES_MAX:,} bytes of them"
             )
-        self._sending()
         if self._handshakes < 1:
             self._early.append(frame)
         elif self._lost is not None:
-            with contextlib.suppress(zmq.Again):
-                self._socket.send(frame, zmq.DONTWAIT)
-
-    def close(self) -> None:
-        self._socket.close(_LINGER_MS)
-        for monitor in self._monitors:
-            monitor.close(0)
-        self._context.term()
-
-    def _new_socket(self, keys: CurveKeys, identity: bytes) -> Socket:
-        socket = new_socket(self._context, zmq.DEALER)
-        socket.routing_id = identity
-        keys.dial(socket)
-        return socket
+            self._channel.send(frame)
 
     def _read(self) -> None:
         try:
-            message = decode_control(self._socket.recv())
+            message = decode_control(self._channel.socket.recv())
         except (Mismatch, ProtocolError) as error:
             self._lose(type(error)(f"the coordinator at {self._address}: {error}"))
         else:
@@ -150,14 +128,12 @@ class Dialer:
             self._handshakes += 1
             # The lifeline goes first, so that it is there when the coordinator hears of this peer.
             if self._handshakes == 1:
-                self._sending()
-                connect(self._socket, self._address)
+                self._channel.connect(self._address)
                 for frame in self._early:
-                    self._socket.send(frame)
+                    self._channel.send(frame)
         elif self._lost is not None:
             # The coordinator's last words say more than the end of its connection does.
-            while self._socket.poll(0):
-                self._read()
+            self._channel.read()
             self._lose(self._diagnose())
 
     def _diagnose(self) -> KVStoreError:

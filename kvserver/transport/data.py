@@ -17,7 +17,7 @@ from kvserver.transport import shared_memory
 from kvserver.transport.address import Address
 from kvserver.transport.auth import Tickets, guard
 from kvserver.transport.control import CONNECTION_EVENTS
-from kvserver.transport.loop import Context, Loop, bind, connect, new_socket
+from kvserver.transport.loop import Loop, bind
 from kvserver.transport.tcp import unpace
 from kvserver.wire.control import Route
 from kvserver.wire.data import Batch
@@ -26,7 +26,6 @@ from kvserver.wire.framing import decode_batch, encode_batch
 
 logger = logging.getLogger("kvserver")
 
-_MORE = int(zmq.SNDMORE)
 # A message may exceed its link's size by one chunk or run, and by its header.
 _FRAME_BYTES_MAX = 8 * MESSAGE_BYTES_MAX
 # Below this, a copy costs less than the thread of pyzmq's that has to wake up to release lent memory.
@@ -43,8 +42,7 @@ class DataPort:
         self._loop = loop
         self._receive = receive
         self._fault = fault
-        self._context: Context = zmq.Context()
-        self._socket = new_socket(self._context, zmq.ROUTER)
+        self._socket = loop.socket(loop.context(), zmq.ROUTER)
         self._socket.maxmsgsize = _FRAME_BYTES_MAX
         # The kernel's probes find a cut link while nothing is being sent. Heartbeats would queue behind data.
         self._socket.tcp_keepalive = 1
@@ -54,9 +52,8 @@ class DataPort:
         self._pack = msgpack.Packer().pack
         self._rings: dict[int, shared_memory.Rings] = {}
         self._sent: Counter[int] = Counter()
-        self._to_close = contextlib.ExitStack()
-        self._to_close.callback(self._context.destroy, 0)
-        self._sending = loop.watch(self._socket, self._read)
+        loop.callback(self._rings.clear)
+        self._channel = loop.watch(self._socket, self._read)
 
     def send(self, peer: int, batch: Batch) -> None:
         """Large payloads may be sent from where they lie, so they must not change until acknowledged."""
@@ -72,24 +69,9 @@ class DataPort:
             frames.append(payload)
             return -len(frames)
 
-        frame: Buffer = encode_batch(batch, attach, self._pack)
-        self._sending()
-        send = self._socket.send
-        try:
-            send(b"%d" % peer, _MORE)
-        except zmq.ZMQError as error:
-            # The connecting end reports a broken connection, and the coordinator a dead peer.
-            if error.errno != zmq.EHOSTUNREACH:
-                raise
-            return
-        for payload in frames:
-            send(frame, _MORE, copy=False)
-            frame = payload
-        send(frame, 0, copy=False)
-
-    def close(self) -> None:
-        self._to_close.close()
-        self._rings.clear()
+        header = encode_batch(batch, attach, self._pack)
+        # If this fails, the connecting end reports a broken connection, and the coordinator a dead peer.
+        self._channel.send(b"%d" % peer, header, *frames)
 
     def _read(self) -> None:
         recv = self._socket.recv
@@ -123,14 +105,11 @@ class ServerPort(DataPort):
 
     def listen(self, address: Address, tickets: Tickets) -> Address:
         self._socket.plain_server = True
-        self._to_close.enter_context(guard(self._loop, self._socket, tickets.admits))
-        accepted = self._loop.monitor(self._socket, zmq.EVENT_ACCEPTED, lambda *event: unpace(event[2]))
-        self._to_close.enter_context(accepted)
+        guard(self._loop, self._socket, tickets.admits)
+        self._loop.monitor(self._socket, zmq.EVENT_ACCEPTED, lambda *event: unpace(event[2]))
         if shared_memory.enabled():
             with contextlib.suppress(OSError):
-                mailbox = shared_memory.Mailbox(self._loop, tickets, self._rings.__setitem__)
-                self._to_close.callback(mailbox.close)
-                self.mailbox = mailbox.name
+                self.mailbox = shared_memory.Mailbox(self._loop, tickets, self._rings.__setitem__).name
         return bind(self._socket, address)
 
 
@@ -153,9 +132,7 @@ class ClientPort(DataPort):
                 advice = "Open that port (--data-port fixes it), or give its public address with --advertise."
                 self._fault(ServerLost(f"{who} cannot connect to {names[endpoint]}. {advice}"))
 
-        self._to_close.enter_context(
-            self._loop.monitor(self._socket, CONNECTION_EVENTS | zmq.EVENT_CONNECTED, event)
-        )
+        self._loop.monitor(self._socket, CONNECTION_EVENTS | zmq.EVENT_CONNECTED, event)
         self._socket.routing_id = self._socket.plain_username = b"%d" % sender
         patience_ms = int(min(max(patience_s, _PATIENCE_S_MIN) * 1000, 2**30))
         self._socket.connect_timeout = self._socket.tcp_maxrt = patience_ms
@@ -175,4 +152,4 @@ class ClientPort(DataPort):
             # Each connection keeps the options as they stand when it is made.
             self._socket.plain_password = route.ticket
             self._socket.set(zmq.CONNECT_ROUTING_ID, b"%d" % peer)
-            connect(self._socket, address)
+            self._channel.connect(address)

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import functools
 import os
+import sys
 import time
 from collections.abc import Callable
 
@@ -12,6 +12,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from kvserver.errors import KVStoreError
 from kvserver.transport.address import Address
+from kvserver.wire.dtypes import Buffer
 
 try:
     from uvloop import new_event_loop
@@ -23,6 +24,7 @@ Context = zmq.Context[Socket]
 
 # Plain integers, because pyzmq's enums cost a microsecond each time they are combined.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _READS_PER_TURN_MAX = 256
 # A connection that breaks is reported and never made again. ZeroMQ's own "never", -1, would also discard
 # the messages that had arrived before the break.
@@ -56,36 +58,89 @@ def connect(socket: Socket, address: Address) -> None:
     socket.connect(address.endpoint)
 
 
-class Loop:
+class Channel:
+    """A socket whose messages a loop reads. `Loop.watch` makes it.
+
+    ZeroMQ's descriptor signals changes only, and sending or connecting can swallow the signal. So both go
+    through here, and the loop asks the socket again after the turn.
+    """
+
+    def __init__(self, socket: Socket, read: Callable[[], None], used: set["Channel"]) -> None:
+        self.socket = socket
+        self._read = read
+        self._used = used
+
+    def send(self, first: Buffer, *rest: Buffer) -> bool:
+        """Send the frames of one message. Return False if there is no connection for it."""
+        self._used.add(self)
+        send = self.socket.send
+        try:
+            send(first, _MORE if rest else _LAST)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            return False
+        for place, frame in enumerate(rest, 1):
+            send(frame, _MORE if place < len(rest) else _LAST, copy=False)
+        return True
+
+    def connect(self, address: Address) -> None:
+        self._used.add(self)
+        connect(self.socket, address)
+
+    def readable(self) -> bool:
+        return bool(self.socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+    def read(self, limit: int = sys.maxsize) -> int:
+        """Deal with the messages that have arrived, up to `limit`, and return their number."""
+        reads = 0
+        while reads < limit and self.readable():
+            self._read()
+            reads += 1
+        return reads
+
+
+class Loop(contextlib.ExitStack):
+    """It owns the sockets that are opened for it, and must be closed even if it never runs.
+
+    Left to the cycle collector, a context waits for ever for its sockets, in whatever thread collects it.
+    """
+
     def __init__(self, act: Callable[[], None]) -> None:
         """`act` runs after messages have been read, and after `wake`. An exception anywhere ends `run`."""
+        super().__init__()
         self.events = new_event_loop()
+        self.callback(self.events.close)
         self.events.set_exception_handler(self._crashed)
         self._act = act
-        self._sent_on: dict[Socket, Callable[[], None]] = {}
+        self._used: set[Channel] = set()
         self._error: BaseException | None = None
         self._woken = False
 
-    def watch(self, socket: Socket, read: Callable[[], None]) -> Callable[[], None]:
-        """Call `read` for each message. Return a function to call whenever the socket is sent on.
+    def context(self) -> Context:
+        context: Context = zmq.Context()
+        self.callback(context.term)
+        return context
 
-        ZeroMQ's descriptor signals changes only, and sending can swallow the signal, so such a socket is
-        asked again after the turn.
-        """
-        self.events.add_reader(socket.fileno(), self._turn, socket, read)
-        self.events.call_soon(self._turn, socket, read)
-        return functools.partial(self._sent_on.__setitem__, socket, read)
+    def socket(self, context: Context, kind: int) -> Socket:
+        return self.enter_context(new_socket(context, kind))
 
-    def monitor(self, socket: Socket, events: int, report: Callable[[int, str, int], None]) -> Socket:
-        """Report each connection event, its endpoint and its value. Return the monitor, for closing."""
-        monitor = socket.get_monitor_socket(events)
+    def watch(self, socket: Socket, read: Callable[[], None]) -> Channel:
+        """Call `read` for each message."""
+        channel = Channel(socket, read, self._used)
+        self.events.add_reader(socket.fileno(), self._turn, channel)
+        self.events.call_soon(self._turn, channel)
+        return channel
+
+    def monitor(self, socket: Socket, events: int, report: Callable[[int, str, int], None]) -> Channel:
+        """Report each connection event, its endpoint and its value."""
+        monitor = self.enter_context(socket.get_monitor_socket(events))
 
         def read() -> None:
             event = recv_monitor_message(monitor)
             report(event["event"], event["endpoint"].decode(), event["value"])
 
-        self.watch(monitor, read)
-        return monitor
+        return self.watch(monitor, read)
 
     def every(self, interval_s: float, tick: Callable[[float], None]) -> None:
         """Call `tick` with the time that has really passed, and then act."""
@@ -120,23 +175,18 @@ class Loop:
         self._woken = False
         self._finish_turn()
 
-    def _turn(self, socket: Socket, read: Callable[[], None]) -> None:
-        reads = 0
-        while socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-            if reads == _READS_PER_TURN_MAX:
-                self.events.call_soon(self._turn, socket, read)
-                break
-            read()
-            reads += 1
+    def _turn(self, channel: Channel) -> None:
+        reads = channel.read(_READS_PER_TURN_MAX)
+        if reads == _READS_PER_TURN_MAX:
+            self._used.add(channel)
         if reads:
             self._finish_turn()
 
     def _finish_turn(self) -> None:
         self._act()
-        while self._sent_on:
-            socket, read = self._sent_on.popitem()
-            if socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-                self.events.call_soon(self._turn, socket, read)
+        while self._used:
+            if (channel := self._used.pop()).readable():
+                self.events.call_soon(self._turn, channel)
 
     def _crashed(self, _: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
         error = context.get("exception")

@@ -107,14 +107,11 @@ class Mailbox:
         self.name = f"kvserver-{os.urandom(16).hex()}"
         self._tickets = tickets
         self._accept = accept
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket = loop.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.setblocking(False)
         self._socket.bind("\0" + self.name)
         loop.events.add_reader(self._socket.fileno(), self._read)
-
-    def close(self) -> None:
-        self._socket.close()
 
     def _read(self) -> None:
         room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_LEN(_DESCRIPTOR.size)

@@ -1,5 +1,6 @@
 """`kvserver serve`: how a job comes together, and whom it turns away."""
 
+import gc
 import socket
 import threading
 from pathlib import Path
@@ -94,6 +95,22 @@ def test_waiting_for_a_coordinator_has_a_limit(site, caplog):
         kvstore.create(address=str(address), timeout=0.2)
     assert main(["serve", "--join", str(address), "--timeout=0.2"]) == 1
     assert f"Timeout: no coordinator answered at {address}" in caplog.text
+
+
+def test_a_server_that_cannot_start_leaves_no_socket_to_the_cycle_collector(site):
+    """The collector would wait for ever in the context's finalizer, at some later and random time."""
+    holder, taken = site.reserve()
+    holder.listen()
+    _, closed = site.reserve()
+
+    def body():
+        gc.disable()
+        refused = ["--bind=0.0.0.0:0"], [f"--bind={taken}"], [ANY_PORT, f"--data-port={taken.port}"]
+        codes = [main(["serve", "--workers=1", *flags]) for flags in refused]
+        codes.append(main(["serve", f"--join={closed}", "--timeout=0.01"]))
+        return codes, {one.closed for one in gc.get_objects() if type(one) is zmq.Context}
+
+    assert site.spawn(body).outcome() == ([1] * 4, {True})
 
 
 def test_a_forming_job_turns_away_misfits_and_outlives_those_who_give_up():

@@ -20,19 +20,17 @@ from kvstore.job.hosting import HostedServer
 
 
 class RemoteEngine(Engine):
-    def __init__(
-        self, hello: JoinWorker, timeout_s: float, address: Address, token: str, began_s: float
-    ) -> None:
-        """Return when the whole job has come together. The timeout runs from `began_s`."""
+    def __init__(self, hello: JoinWorker, address: Address, token: str, deadline: Deadline) -> None:
+        """Return when the whole job has come together."""
         sums_on_host = os.environ.get("KV_HOST_SUM", "").strip() != "0"
-        super().__init__(hello._replace(sums_on_host=sums_on_host), timeout_s)
-        self._coordinator = find(address, timeout_s, began_s).coordinator
+        super().__init__(hello._replace(sums_on_host=sums_on_host), deadline.timeout_s)
+        self._coordinator = find(address, deadline.timeout_s, deadline.began_s).coordinator
         self._token = token
         self._loop = Loop(self._act)
         self._thread = threading.Thread(target=self._serve, name="kvstore", daemon=True)
-        self._thread.start()
         try:
-            self.wait(self.worker.joining, began_s=began_s)
+            self._thread.start()
+            self.wait(self.worker.joining, began_s=deadline.began_s)
         except BaseException as error:
             self.abort(error)
             self._shut_down()
@@ -42,7 +40,8 @@ class RemoteEngine(Engine):
         self._loop.wake()
 
     def _disconnect(self) -> None:
-        assert self._thread is not None
+        if not (self._thread and self._thread.is_alive()):
+            return
         # A worker that leaves in good order must be heard, or the others would take it for dead.
         self._thread.join(FAREWELL_S if self.worker.error else self.hello.heartbeat_timeout_s)
         self._lose(None)
@@ -61,6 +60,7 @@ class RemoteEngine(Engine):
             )
         except Exception as error:
             self._lose(KVStoreError(f"cannot open this worker's sockets: {error}"))
+            self._loop.close()
             return
         self._loop.every(PROBE_S, self._tick)
         self._kick()
@@ -73,8 +73,7 @@ class RemoteEngine(Engine):
                 self._control.send(message)
             self._lose(WorkerLost(f"this worker's background thread failed with {error!r}"))
         finally:
-            self._port.close()
-            self._control.close()
+            self._loop.close()
 
     def _act(self) -> None:
         with self._lock:

@@ -21,7 +21,7 @@ _LAST_TRY_S = 0.1
 class Deadline:
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
-        self._began_s = time.monotonic()
+        self.began_s = time.monotonic()
         self._log_s = WAIT_LOG_S
 
     @property
@@ -44,4 +44,4 @@ class Deadline:
 
     @property
     def _spent_s(self) -> float:
-        return time.monotonic() - self._began_s
+        return time.monotonic() - self.began_s
