@@ -184,7 +184,7 @@ class Keyspace:
     def _attach_rules(self, operations: list[Operation]) -> None:
         whole = self.rules.optimizer == UPDATER
         for operation in operations:
-            operation.rule = self.rules.overrides.get(operation.key.spec.name, self.rules.default)
+            self.rules.attach(operation)
             if whole:
                 source, (piece,) = operation.source, operation.key.pieces
                 operation.parcels = Parcels(pushes={} if source is None else {piece: to_bytes(source)})

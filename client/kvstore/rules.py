@@ -1,10 +1,14 @@
-"""A scope's optimizer and its settings: what this worker sends along with its next push of each key."""
+"""A scope's optimizer and compression: what this worker sends along with its next push of each key."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
 
+from kvserver.core.feedback import Residuals
+from kvserver.core.operations import Operation
 from kvserver.errors import Mismatch
+from kvserver.wire.compression import EXACT, Compression
 from kvserver.wire.control import Name
 from kvserver.wire.rules import OPTIMIZERS, UPDATER, Rule, checked_settings, unpack_rule
 
@@ -17,6 +21,9 @@ class Rules:
         self.default = self._base.pack()
         self.overrides: dict[Name, bytes] = {}
         """For keys with settings of their own, as those of a parameter group have."""
+        self.residuals = Residuals()
+        self._heirs: list[Rules] = []
+        """Of the scopes that take this one's compression."""
 
     @property
     def optimizer(self) -> str:
@@ -25,6 +32,33 @@ class Rules:
     @property
     def optimizes(self) -> bool:
         return bool(self.optimizer)
+
+    @property
+    def compression(self) -> Compression:
+        return unpack_rule(self.default).compression
+
+    def attach(self, operation: Operation) -> None:
+        """Give a push its rule and, if it is to be compressed, its encoder."""
+        spec = operation.key.spec
+        rule = self.overrides.get(spec.name, self.default)
+        operation.rule, compression = _applied(rule, spec.dtype, spec.sparse)
+        if compression.coding:
+            has_data = operation.source is not None
+            operation.encoder = self.residuals.encoder(operation.key, compression, has_data)
+
+    def set_compression(self, compression: Compression) -> None:
+        if compression != self.compression:
+            self.default = _compressed(self.default, compression)
+            self.overrides = {name: _compressed(rule, compression) for name, rule in self.overrides.items()}
+            self.residuals.drop()
+        for heir in self._heirs:
+            heir.set_compression(compression)
+
+    def pass_compression_to(self, heir: "Rules") -> None:
+        """The present setting, and every later one."""
+        if heir not in self._heirs:
+            self._heirs.append(heir)
+            heir.set_compression(self.compression)
 
     def set_optimizer(self, optimizer: Any, settings: Mapping[str, Any]) -> None:
         if optimizer is None and settings:
@@ -62,8 +96,21 @@ class Rules:
             self.default = new[self.default]
 
     def _reset(self, rule: Rule) -> None:
-        self.default = rule.pack()
+        self.default = rule._replace(compression=self.compression).pack()
         self.overrides.clear()
+
+
+def _compressed(rule: bytes, compression: Compression) -> bytes:
+    return unpack_rule(rule)._replace(compression=compression).pack()
+
+
+@functools.lru_cache(maxsize=256)
+def _applied(rule: bytes, dtype: str, sparse: bool) -> tuple[bytes, Compression]:
+    """A rule and its compression, as they hold for one kind of key."""
+    compression = unpack_rule(rule).compression
+    if compression == EXACT or (compression.shrinks(dtype) and not sparse):
+        return rule, compression
+    return _compressed(rule, EXACT), EXACT
 
 
 def _check_sliceable(name: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from kvserver.core.names import COLLECTIVES, spec_text
 from kvserver.core.operations import Call, Key
 from kvserver.errors import Mismatch
+from kvserver.wire.compression import checked_compression
 from kvserver.wire.control import Scope, Spec
 from kvserver.wire.data import Op
 from kvserver.wire.parcels import SEED
@@ -30,7 +31,7 @@ from kvstore.checkpoint.team import Team
 from kvstore.engine.base import Engine
 from kvstore.engine.handle import Handle
 from kvstore.engine.local import LocalEngine
-from kvstore.keyspace import Keyspace
+from kvstore.keyspace import Keyspace, rules_of
 
 logger = logging.getLogger("kvstore")
 
@@ -85,6 +86,11 @@ class KVStore:
     @property
     def type(self) -> str:
         return self._type
+
+    @property
+    def gradient_compression(self) -> dict[str, Any] | None:
+        """This scope's setting, in the form that `set_gradient_compression` takes."""
+        return self._keys.rules.compression.as_dict()
 
     def init(self, key: Keys, value: Any, sparse: bool = False) -> None:
         """Give a key rank 0's value, and return once that is stored. A key that exists keeps its value.
@@ -198,6 +204,16 @@ class KVStore:
         names = None if keys is None else columns(keys, None, None, 0).names
         self._keys.rules.change(names, settings)
 
+    def set_gradient_compression(self, compression_params: Mapping[str, Any] | None) -> None:
+        """From the next push on, compress this scope's pushes and the sums that return. All workers call it.
+
+        The "type" is "2bit" with a "threshold", "1bit", "qbit" with 2, 4 or 8 "bits", "fp16", "bf16" or
+        "none". What a push loses is added to the next one. It applies to dense keys of real floats, and to
+        the gradients of models that are wrapped on this store, before or afterwards.
+        """
+        self._engine.check()
+        self._keys.rules.set_compression(checked_compression(compression_params))
+
     def get_optimizer_state(self, key: int | str) -> dict[str, Any]:
         """The servers' optimizer state for a key after this worker's pushes, as torch keeps a parameter's.
 
@@ -279,17 +295,26 @@ class KVStore:
         All workers call it, after registering their state. If it is refused, all raise and nothing has
         changed. With `missing_ok`, a path without a checkpoint gives None.
         """
-        return loading.load(Team(self._engine, self._scope, "load_checkpoint"), path, bool(missing_ok))
+        extra = loading.load(Team(self._engine, self._scope, "load_checkpoint"), path, bool(missing_ok))
+        # What compression still owed belongs to the steps that have just been undone.
+        for scope, rules in list(rules_of(self._engine).items()):
+            if scope[: len(self._scope)] == self._scope:
+                rules.residuals.drop()
+        return extra
 
-    def scope(self, name: str, *, checkpoint: bool = True) -> "KVStore":
+    def scope(self, name: str, *, checkpoint: bool = True, inherit_compression: bool = False) -> "KVStore":
         """A store with keys and collective calls of its own, on the same connections and priority queue.
 
         After `checkpoint=False`, its keys and those of scopes within it are scratch, and are never saved.
+        After `inherit_compression=True`, it takes this store's compression, now and whenever that is set.
         """
         scope = (*self._scope, _checked_label("scope", name))
         if not checkpoint:
             registry_of(self._engine).scratch.add(scope)
-        return KVStore(self._engine, self._type, scope)
+        store = KVStore(self._engine, self._type, scope)
+        if inherit_compression:
+            self._keys.rules.pass_compression_to(store._keys.rules)
+        return store
 
     def close(self) -> None:
         """Finish this worker's transfers, and leave the job. Closing a scope only does the first."""

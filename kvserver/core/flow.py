@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from kvserver.core.window import Delay, Window
 from kvserver.errors import ProtocolError
-from kvserver.limits import CHUNK_VALUES
+from kvserver.limits import CHUNK_VALUES, MESSAGE_BYTES_MAX
+from kvserver.wire.codecs import CODECS, Coding
 from kvserver.wire.control import Report
 from kvserver.wire.data import Batch, Entry, Part, Pull, Push, Result
 from kvserver.wire.dtypes import Buffer
@@ -27,6 +28,8 @@ _ENTRY_BYTES = 64
 _NOTICES_PER_BATCH_MAX = 4096
 # A batch goes once it is this full, rather than end with a sliver.
 _FULL = 0.75
+# A compressed slice decodes to no more than a raw one may hold.
+_CODED_CHUNKS_MAX = MESSAGE_BYTES_MAX // (4 * CHUNK_VALUES)
 _CARRIERS = (Result, Push, Pull, Part)
 
 
@@ -60,6 +63,12 @@ class Stream(ABC):
 def cut(lo: int, hi: int, room_bytes: int, itemsize: int) -> int:
     """Where a slice of `lo:hi` ends: after as many whole chunks as fit, and at least one."""
     return min(hi, lo + max(1, room_bytes // (itemsize * CHUNK_VALUES)) * CHUNK_VALUES)
+
+
+def cut_coded(lo: int, hi: int, room_bytes: int, coding: Coding) -> int:
+    """As `cut`, for values that travel compressed."""
+    chunks = room_bytes // CODECS[coding].size_bytes(CHUNK_VALUES)
+    return min(hi, lo + min(max(1, chunks), _CODED_CHUNKS_MAX) * CHUNK_VALUES)
 
 
 class Parcel:

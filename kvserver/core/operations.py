@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from kvserver.core.feedback import Encoder, Residuals
 from kvserver.core.names import key_text
 from kvserver.errors import KVStoreError
 from kvserver.wire.control import Layout, Piece, Scope, Spec
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 
 class Key:
     __slots__ = (
-        "asynchronous", "clock", "dtype", "error", "initialised", "pieces", "place", "queue", "round",
-        "scope", "size", "spec",
+        "asynchronous", "clock", "dtype", "error", "initialised", "pieces", "place", "queue", "residuals",
+        "round", "scope", "size", "spec",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, layout: Layout, asynchronous: bool = False) -> None:
@@ -39,6 +40,8 @@ class Key:
         """Set once a round of this key can never close."""
         self.place: object = None
         """For the client: where the user keeps this key's tensors."""
+        self.residuals: Residuals | None = None
+        """Those of its scope, while its pushes are compressed."""
 
     @classmethod
     def part(cls, scope: Scope, spec: Spec, piece: Piece, round: int) -> "Key":
@@ -69,9 +72,9 @@ class Operation:
     """A push, a pull, or both, of one key."""
 
     __slots__ = (
-        "call", "clock", "fill", "finished", "has_data", "key", "op", "parcels", "priority", "requests",
-        "round", "rule", "scale", "source", "started", "target", "total_weight", "undelivered", "unreceived",
-        "watchers", "weight",
+        "call", "clock", "encoder", "fill", "finished", "has_data", "key", "op", "parcels", "priority",
+        "requests", "round", "rule", "scale", "source", "started", "target", "total_weight", "undelivered",
+        "unreceived", "watchers", "weight",
     )  # fmt: skip
 
     call: "Call"
@@ -99,6 +102,7 @@ class Operation:
         self.fill = fill
         self.parcels = parcels
         self.rule = rule
+        self.encoder: Encoder | None = None
         self.clock = 0
         self.started = False
         self.finished = False

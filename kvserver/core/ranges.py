@@ -1,6 +1,7 @@
 """Books kept by ranges, so that their cost follows the number of messages and not of values."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +18,16 @@ class RangeMap(Generic[T]):
 
     def within(self, lo: int, hi: int) -> list[T]:
         return self.states[bisect_right(self.edges, lo) - 1 : bisect_left(self.edges, hi)]
+
+    def stretches(self, lo: int, hi: int) -> Iterator[tuple[int, int, T]]:
+        """The parts of `lo:hi`, each with its state."""
+        for index in range(bisect_right(self.edges, lo) - 1, bisect_left(self.edges, hi)):
+            yield max(lo, self.edges[index]), min(hi, self.edges[index + 1]), self.states[index]
+
+    def assign(self, lo: int, hi: int, state: T) -> None:
+        span = self.split(lo, hi)
+        self.states[span.start : span.stop] = [state] * len(span)
+        self.join(span)
 
     def split(self, lo: int, hi: int) -> range:
         """Make `lo` and `hi` edges, and return the stretches between them. Call `join` afterwards."""

@@ -3,10 +3,11 @@
 from collections import deque
 from typing import NamedTuple
 
-from kvserver.core.flow import Link, Parcel, Stream, cut
+from kvserver.core.flow import Link, Parcel, Stream, cut, cut_coded
 from kvserver.core.tables import Table
-from kvserver.core.values import Values
+from kvserver.core.values import Coded, Values
 from kvserver.errors import ProtocolError
+from kvserver.wire.codecs import Coding
 from kvserver.wire.data import Entry, Pull, Rejected, Result, Want
 from kvserver.wire.dtypes import Array, Buffer, to_bytes
 
@@ -36,7 +37,7 @@ class Reader(Stream):
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
         """`lo:hi` is ready. Unless it is `stable`, it may change before its turn on the link has come."""
-        self._link.notify(Result(self.id, lo, hi, outcome.weight, outcome.has_data, None))
+        self._link.notify(Result(self.id, lo, hi, outcome.weight, outcome.has_data, Coding.RAW, None))
         self._answered(hi - lo)
 
     def reject(self, lo: int, hi: int, kind: str, text: str) -> None:
@@ -62,26 +63,35 @@ class ValueReader(Reader):
 
     def __init__(self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, Reader]) -> None:
         super().__init__(sender, pull, values, link, open)
-        self._ready: deque[tuple[int, int, Outcome, Array]] = deque()
+        self._ready: deque[tuple[int, int, Outcome, Array | Coded]] = deque()
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
         if not self._ready:
             self._link.enqueue(self)
-        elif stable and self._ready[-1][1:3] == (lo, outcome):
-            lo = self._ready.pop()[0]
-        values = self._values.stored[lo:hi]
-        self._ready.append((lo, hi, outcome, values if stable else values.copy()))
+        ready = self._ready
+        for start, end, coded in self._values.forms(lo, hi):
+            if coded is not None:
+                ready.append((start, end, outcome, coded))
+                continue
+            if stable and ready and ready[-1][1:3] == (start, outcome) and type(ready[-1][3]) is not Coded:
+                start = ready.pop()[0]
+            values = self._values.stored[start:end]
+            ready.append((start, end, outcome, values if stable else values.copy()))
 
     def pending(self) -> bool:
         return bool(self._ready)
 
     def take(self, room_bytes: int, entries: list[Entry]) -> int:
         lo, end, outcome, values = self._ready.popleft()
-        hi = cut(lo, end, room_bytes, values.itemsize)
+        if isinstance(values, Coded):
+            hi = cut_coded(lo, end, room_bytes, values.coding)
+            coding, data = values.coding, values.part(lo, hi)
+        else:
+            hi = cut(lo, end, room_bytes, values.itemsize)
+            coding, data, values = Coding.RAW, to_bytes(values[: hi - lo]), values[hi - lo :]
         if hi < end:
-            self._ready.appendleft((hi, end, outcome, values[hi - lo :]))
-        data = to_bytes(values[: hi - lo])
-        entries.append(Result(self.id, lo, hi, outcome.weight, outcome.has_data, data))
+            self._ready.appendleft((hi, end, outcome, values))
+        entries.append(Result(self.id, lo, hi, outcome.weight, outcome.has_data, coding, data))
         self._answered(hi - lo)
         return len(data)
 
@@ -112,9 +122,9 @@ class ParcelReader(Reader):
         assert self._parcel is not None
         size, last = self._parcel.take(room_bytes, entries)
         if last is not None:
-            pull, self._parcel = self.pull, None
+            pull, outcome, self._parcel = self.pull, self._outcome, None
             entries.append(
-                Result(self.id, pull.lo, pull.hi, self._outcome.weight, self._outcome.has_data, last)
+                Result(self.id, pull.lo, pull.hi, outcome.weight, outcome.has_data, Coding.RAW, last)
             )
             self._answered(pull.hi - pull.lo)
         return size

@@ -2,23 +2,30 @@
 
 To those workers it is a shard that holds every segment. To the servers it is one worker that speaks for
 several ranks: where a shard would close a round, it pushes the host's sum and pulls the outcome.
+Compression starts here: it applies to the host's sum, and the workers get the outcome decoded.
 """
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
+import numpy as np
+
+from kvserver.core.feedback import Encoder
 from kvserver.core.flow import Link
 from kvserver.core.operations import Call, Key, Operation
 from kvserver.core.optimizing import Updates
+from kvserver.core.ranges import RangeMap
 from kvserver.core.readers import Outcome, Reader
 from kvserver.core.rounds import Segment, Stretch
 from kvserver.core.shard import Shard
 from kvserver.core.transfers import Transfers
 from kvserver.core.values import Term, Values
+from kvserver.wire.compression import Compression
 from kvserver.wire.control import Control, Left, Missing, Piece, Serve, Start
 from kvserver.wire.data import Batch, Op, Open, Pull, Push, Rejected
-from kvserver.wire.dtypes import accumulator
-from kvserver.wire.rules import Rule
+from kvserver.wire.dtypes import Array, accumulator
+from kvserver.wire.rules import Rule, unpack_rule
 
 
 class Mirror(Segment):
@@ -31,6 +38,18 @@ class Mirror(Segment):
         self.forwards: dict[Call, Piece] = {}
         self._spec = spec
         self._send = send
+        self._fresh = RangeMap(spec.size, False)
+        """Where a worker has asked for the residuals to be dropped before the open round's sum leaves."""
+
+    @cached_property
+    def _residual(self) -> Array:
+        return np.zeros(self._spec.size, np.float32)
+
+    def contribute(self, ranks: int, push: Push) -> None:
+        if push.fresh:
+            self._check_range(push.lo, push.hi)
+            self._fresh.assign(push.lo, push.hi, True)
+        super().contribute(ranks, push)
 
     def read(self, reader: Reader) -> None:
         super().read(reader)
@@ -70,7 +89,8 @@ class Mirror(Segment):
         operation = self._operation(lo, hi, push.round, push.priority)
         operation.op, operation.weight, operation.scale = push.op, math.fsum(state.weights), 1.0
         dtype, local_op = self.values.stored.dtype, push.op
-        if push.op is Op.MEAN and dtype == accumulator(dtype):
+        compression = unpack_rule(state.rule or b"").compression
+        if push.op is Op.MEAN and dtype == accumulator(dtype) and not compression.coding:
             local_op = Op.SUM
         elif push.op is Op.MEAN:
             # A sum might overflow half precision, where the mean cannot.
@@ -78,8 +98,18 @@ class Mirror(Segment):
         if state.rule is not None:
             self.values.close(lo, hi, local_op, Rule(), last, state.begun, operation.weight)
             operation.source, operation.rule = operation.target, state.rule
+            if compression.coding:
+                weight = 1 if push.op is Op.MEAN else operation.weight
+                operation.encoder = self._encoder(lo, hi, compression, weight)
         self._send(self, operation)
         return state
+
+    def _encoder(self, lo: int, hi: int, compression: Compression, weight: float) -> Encoder:
+        residual, fresh = self._residual[lo:hi], any(self._fresh.within(lo, hi))
+        if fresh:
+            residual[:] = 0
+            self._fresh.assign(lo, hi, False)
+        return Encoder.of_sum(compression, weight, residual, fresh)
 
     def _operation(self, lo: int, hi: int, round: int, priority: float) -> Operation:
         spec = self._spec

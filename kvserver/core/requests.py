@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvserver.core.flow import Parcel, Stream, cut
+from kvserver.core.flow import Parcel, Stream, cut, cut_coded
 from kvserver.core.operations import Operation
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, RUN_BYTES_MAX
+from kvserver.wire.codecs import CODECS, Coding
 from kvserver.wire.control import Piece
 from kvserver.wire.data import Entry, Pull, Push, Want
 from kvserver.wire.dtypes import Buffer, to_bytes
@@ -18,7 +19,16 @@ from kvserver.wire.dtypes import Buffer, to_bytes
 class Request(Stream):
     """A range of one segment. `operations[i]` has `edges[i]:edges[i + 1]` of it."""
 
-    __slots__ = ("_first_id", "_sent_to", "announced", "edges", "operations", "piece", "unanswered")
+    __slots__ = (
+        "_first_id",
+        "_sent_to",
+        "announced",
+        "edges",
+        "encoder",
+        "operations",
+        "piece",
+        "unanswered",
+    )
 
     def __init__(self, id: int, operation: Operation, piece: Piece) -> None:
         super().__init__(id, operation.priority)
@@ -26,13 +36,18 @@ class Request(Stream):
         self.piece = piece
         self.operations = [operation]
         self.edges = [piece.lo, piece.hi]
+        self.encoder = operation.encoder
+        """None if the values travel as they are."""
         self.unanswered = piece.hi - piece.lo
         self.announced = False
         """Whether the server has been sent its `Pull`."""
         self._sent_to = piece.hi if operation.op is None else piece.lo
 
     def extend(self, operation: Operation, piece: Piece) -> bool:
-        """Take in a small key if it comes next in the page, and the same happens to it."""
+        """Take in a small key if it comes next in the page, and the same happens to it.
+
+        Compressed keys go alone, or a block's levels would depend on which neighbours happened to be ready.
+        """
         first = self.operations[0]
         if (
             piece.lo != self.edges[-1]
@@ -41,6 +56,7 @@ class Request(Stream):
             or operation.clock != first.clock
             or operation.op is not first.op
             or operation.rule != first.rule
+            or operation.encoder is not None
             or operation.weight != first.weight
             or operation.scale != first.scale
             or (operation.source is None) != (first.source is None)
@@ -69,20 +85,26 @@ class Request(Stream):
         return self._sent_to < self.edges[-1]
 
     def unsent_bytes(self, hi: int) -> int:
-        return (min(hi, self.edges[-1]) - self._sent_to) * self.operations[0].key.dtype.itemsize
+        count = min(hi, self.edges[-1]) - self._sent_to
+        if self.encoder is not None:
+            return CODECS[self.encoder.coding].size_bytes(max(count, 0))
+        return count * self.operations[0].key.dtype.itemsize
 
     def take(self, room_bytes: int, entries: list[Entry]) -> int:
         first, lo, hi = self.operations[0], self._sent_to, self.edges[-1]
+        shift = self.piece.offset - self.piece.lo
         if not self.announced:
             entries.append(self.announce())
         if first.source is None:
             data = None
         elif len(self.operations) > 1:
             data = to_bytes(np.concatenate([operation.source for operation in self.operations]))
-        else:
+        elif self.encoder is None:
             hi = cut(lo, hi, room_bytes, first.source.itemsize)
-            shift = self.piece.offset - self.piece.lo
             data = to_bytes(first.source[lo + shift : hi + shift])
+        else:
+            hi = cut_coded(lo, hi, room_bytes, self.encoder.coding)
+            data = self.encoder.encode(first.source[lo + shift : hi + shift], lo + shift)
         entries.append(self._push(hi, data))
         return 0 if data is None else len(data)
 
@@ -101,9 +123,10 @@ class Request(Stream):
         first, lo, self._sent_to = self.operations[0], self._sent_to, hi
         assert first.op is not None
         when = first.round, first.clock, self.priority
-        return Push(
-            self.id, self.piece.segment, lo, hi, *when, first.op, first.rule, first.weight, first.scale, data
-        )
+        how = first.op, first.rule, first.weight, first.scale
+        fresh = first.encoder is not None and first.encoder.fresh
+        coding = Coding.RAW if self.encoder is None else self.encoder.coding
+        return Push(self.id, self.piece.segment, lo, hi, *when, *how, fresh, coding, data)
 
 
 class ParcelRequest(Request):
@@ -115,6 +138,8 @@ class ParcelRequest(Request):
         super().__init__(id, operation, piece)
         assert operation.parcels is not None
         payload, ids = operation.parcels.pushes.get(piece), operation.parcels.ids.get(piece)
+        if self.encoder is not None and operation.source is not None:
+            payload = self.encoder.encode(operation.source)
         self._payload = None if payload is None else Parcel(id, payload)
         self._ids = Parcel(id, ids or b"")
         self._want = operation.parcels.want

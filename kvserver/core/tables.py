@@ -47,6 +47,8 @@ class Table(Values):
         self._touched: Array = np.empty(0, ID)
 
     def term(self, push: Push, data: Buffer) -> Term:
+        if push.coding:
+            raise ProtocolError("compressed rows")
         if push.op is Op.BROADCAST:
             return super().term(push, data)
         if (push.lo, push.hi) != (0, self.stored.size) or (push.op is Op.SEED and len(data) != SEED.size):

@@ -7,12 +7,15 @@ before it has, and waits on the server. Without rounds to bind to, in `dist_asyn
 
 import itertools
 
+import numpy as np
+
 from kvserver.core.flow import Link, drain
 from kvserver.core.operations import Call, Key, Operation
 from kvserver.core.requests import CatchUp, ParcelRequest, Request, plan
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError, rebuild
 from kvserver.limits import CHUNK_VALUES
+from kvserver.wire.codecs import CODECS
 from kvserver.wire.control import Missing, Start, Who
 from kvserver.wire.data import NO_ROUND, Batch, Match, Op, Open, Promote, Rejected, Result, Want
 from kvserver.wire.dtypes import from_bytes
@@ -88,6 +91,8 @@ class Transfers:
             self._requests[request.id] = request
             piece, first = request.piece, request.operations[0]
             link = self._link(request)
+            if link is self._relay:
+                request.encoder = None  # It compresses the host's sum.
             if (link, piece.segment) not in self._opened:
                 self._opened.add((link, piece.segment))
                 link.notify(
@@ -174,7 +179,7 @@ class Transfers:
         for operation in request.operations if request.operations[0].op is not None else ():
             operation.undelivered -= 1
             if not operation.undelivered:
-                operation.source = None
+                operation.source = operation.encoder = None
                 for call in (operation.call, *operation.watchers):
                     call.undelivered -= 1
                     if not call.undelivered:
@@ -193,6 +198,10 @@ class Transfers:
         base, values, first = result.lo, None, request.operations[0]
         if result.data is not None and first.parcels and first.parcels.want is not Want.NOTICE:
             first.parcels.answers[request.piece] = bytes(result.data)
+        elif result.data is not None and result.coding:
+            with np.errstate(all="ignore"):
+                values = CODECS[result.coding].decode(result.data, result.hi - base)
+                values = values.astype(first.key.dtype, copy=False)
         elif result.data is not None:
             values = from_bytes(result.data, first.key.dtype, result.hi - base)
         for operation, lo, hi, offset in request.overlaps(base, result.hi):
@@ -202,6 +211,8 @@ class Transfers:
                 if values is None:
                     raise ProtocolError(f"{operation} came back without values")
                 operation.target[offset : offset + hi - lo] = values[lo - base : hi - base]
+                if (residuals := operation.key.residuals) is not None:
+                    residuals.watch(values[lo - base : hi - base])
             operation.unreceived -= hi - lo
             if not operation.unreceived:
                 operation.total_weight = operation.weight if operation.round == NO_ROUND else result.weight

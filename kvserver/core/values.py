@@ -1,12 +1,17 @@
 """The arithmetic of a round, on ranges of one segment."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from kvserver.core.feedback import Encoder
 from kvserver.core.optimizing import OptimizerState, Updates
+from kvserver.core.ranges import RangeMap
 from kvserver.errors import ProtocolError
+from kvserver.wire.codecs import BLOCK_VALUES, CODECS, Coding
 from kvserver.wire.data import Op, Open, Push
 from kvserver.wire.dtypes import Array, Buffer, accumulator, dtype_named, from_bytes
 from kvserver.wire.parcels import State
@@ -38,6 +43,23 @@ class Term(NamedTuple):
         return Term(self.lo, self.values.copy(), self.scale, None if self.rows is None else self.rows.copy())
 
 
+@dataclass(eq=False, frozen=True, slots=True)
+class Coded:
+    """The bytes that decode to the stored values of `lo:hi`. They never change."""
+
+    lo: int
+    hi: int
+    coding: Coding
+    data: memoryview
+
+    def can_cut(self, position: int) -> bool:
+        return position == self.hi or not (position - self.lo) % BLOCK_VALUES
+
+    def part(self, lo: int, hi: int) -> memoryview:
+        size_bytes = CODECS[self.coding].size_bytes
+        return self.data[size_bytes(lo - self.lo) : size_bytes(hi - self.lo)]
+
+
 class Values:
     """The outcome of the last round, which pulls read, and the running total of the open one."""
 
@@ -50,10 +72,16 @@ class Values:
         self._wide_dtype = accumulator(self.stored.dtype)
         self._master: Array | None = None
         """Half precision that is updated, not replaced, keeps its values in float32 too."""
+        self._coded: RangeMap[Coded | None] | None = None
+        """Where the outcome was compressed. It is encoded once, so that every reader gets the same."""
 
     @cached_property
     def _total(self) -> Array:
         return np.empty(self.stored.size, self._wide_dtype)
+
+    @cached_property
+    def _residual(self) -> Array:
+        return np.zeros(self.stored.size, np.float32)
 
     @cached_property
     def _weights(self) -> Array:
@@ -67,7 +95,21 @@ class Values:
         return OptimizerState(self._updates, self._weights)
 
     def term(self, push: Push, data: Buffer) -> Term:
-        return Term(push.lo, from_bytes(data, self.stored.dtype, push.hi - push.lo), push.scale)
+        if not push.coding:
+            return Term(push.lo, from_bytes(data, self.stored.dtype, push.hi - push.lo), push.scale)
+        if self._wide_dtype.kind != "f":
+            raise ProtocolError(f"compressed values of {self.stored.dtype.name}")
+        if push.fresh and "_residual" in vars(self):
+            self._residual[push.lo : push.hi] = 0
+        return Term(push.lo, CODECS[push.coding].decode(data, push.hi - push.lo), push.scale)
+
+    def forms(self, lo: int, hi: int) -> Iterator[tuple[int, int, Coded | None]]:
+        """The parts of `lo:hi`, each with its compressed form if it has one."""
+        if self._coded is None:
+            yield lo, hi, None
+            return
+        for start, end, coded in self._coded.stretches(lo, hi):
+            yield start, end, coded if coded and coded.can_cut(start) and coded.can_cut(end) else None
 
     def add(self, lo: int, hi: int, op: Op, term: Term, begun: bool) -> None:
         """`begun`: the total already holds a term of this round."""
@@ -78,6 +120,8 @@ class Values:
     ) -> None:
         """Add the last term, if it has data, and store the outcome."""
         stored = self.stored[lo:hi]
+        if self._coded is not None:
+            self._coded.assign(lo, hi, None)
         # Where it loses nothing, the outcome is made right in its place, which saves a pass.
         direct = not rule.optimizer and (stored.dtype == self._wide_dtype or op is Op.BROADCAST)
         total = out = stored if direct else self._total[lo:hi]
@@ -90,7 +134,11 @@ class Values:
         if rule.optimizer:
             self._optimize(lo, hi, rule, total)
             return
-        if total is not stored:
+        if rule.compression.coding:
+            encoder = Encoder.of_sum(rule.compression, 1 if op is Op.MEAN else weight, self._residual)
+            self._coded = self._coded or RangeMap(self.stored.size, None)
+            self._coded.assign(lo, hi, Coded(lo, hi, encoder.coding, encoder.encode(total, lo, stored)))
+        elif total is not stored:
             stored[:] = total
         if self._master is not None:
             self._master[lo:hi] = stored
@@ -113,6 +161,8 @@ class Values:
         if "value" not in slots or slots["value"].dtype != self.stored.dtype:
             raise ProtocolError(f"a state without a value of {self.stored.dtype.name}")
         self.stored[lo:hi] = value = slots.pop("value")
+        if self._coded is not None:
+            self._coded.assign(lo, hi, None)
         if "master" in slots or self._master is not None:
             self._weights[lo:hi] = slots.pop("master", value)
         if state.optimizer or "_optimizer" in vars(self):

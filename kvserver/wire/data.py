@@ -8,6 +8,7 @@ one `Pull` and, if it contributes, as many `Push` slices as its link calls for. 
 from enum import IntEnum
 from typing import NamedTuple
 
+from kvserver.wire.codecs import Coding
 from kvserver.wire.control import Missing, Scope, Spec, Who
 from kvserver.wire.dtypes import Buffer
 
@@ -85,6 +86,10 @@ class Push(NamedTuple):
     weight: float
     scale: float
     """What to multiply the data by: the weight, unless a relay has already done that."""
+    fresh: bool
+    """The sender has dropped its residual, and the receiver is to drop its own."""
+    coding: Coding
+    """Of `data`. On the way to a relay it is raw, whatever the rule says."""
     data: Buffer | None
 
 
@@ -108,6 +113,7 @@ class Result(NamedTuple):
     weight: float
     has_data: bool
     """Whether anyone sent data in the round."""
+    coding: Coding
     data: Buffer | None
 
 

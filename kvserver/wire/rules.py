@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import msgpack
 
 from kvserver.errors import Mismatch, ProtocolError
+from kvserver.wire.codecs import Coding
+from kvserver.wire.compression import EXACT, Compression, checked_compression
 
 UPDATER = "updater"
 """In place of an optimizer's name: the user's own function."""
@@ -33,13 +35,18 @@ class Rule(NamedTuple):
     optimizer: str = ""
     """Empty: the sum replaces the value."""
     settings: Mapping[str, Any] = {}
+    compression: Compression = EXACT
+    """Of the pushes and, unless there is an optimizer, of the outcome."""
 
     def pack(self) -> bytes:
-        packed: bytes = msgpack.packb(self) if any(self) else b""
+        fields = self[:2] if self.compression == EXACT else self
+        packed: bytes = msgpack.packb(fields) if any(fields) else b""
         return packed
 
     def differences(self, other: "Rule") -> tuple[str, str]:
         """The first thing in which two rules differ, as each has it."""
+        if self.compression != other.compression:
+            return f"compression {self.compression.as_dict()}", f"compression {other.compression.as_dict()}"
         mine, theirs = ({"optimizer": rule.optimizer or None, **rule.settings} for rule in (self, other))
         name = next((name for name in mine if mine[name] != theirs.get(name)), "optimizer")
         return f"{name}={mine[name]!r}", f"{name}={theirs.get(name)!r}"
@@ -49,6 +56,10 @@ class Rule(NamedTuple):
 def unpack_rule(packed: bytes) -> Rule:
     try:
         rule = Rule(*msgpack.unpackb(packed, use_list=False)) if packed else Rule()
+        coding, threshold = rule.compression
+        rule = rule._replace(
+            compression=checked_compression(Compression(Coding(coding), threshold).as_dict())
+        )
         if rule.optimizer in ("", UPDATER):
             return rule._replace(settings={})
         return rule._replace(settings=checked_settings(rule.optimizer, rule.settings))

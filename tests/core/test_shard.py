@@ -6,6 +6,7 @@ import pytest
 from kvserver.core.operations import Call, Key, Operation
 from kvserver.core.shard import Shard
 from kvserver.core.transfers import Transfers
+from kvserver.wire.codecs import Coding
 from kvserver.wire.control import Layout, Piece, Route, Serve, Spec, Start
 from kvserver.wire.data import Batch, Match, Op, Open, Push, Rejected
 from kvserver.wire.dtypes import to_bytes
@@ -28,7 +29,8 @@ def new_shard(workers, near=(), updates=None):
 
 
 def push(segment, priority=0, hi=8192, rule=b""):
-    return Push(segment, segment, 0, hi, 1, 0, priority, Op.SUM, rule, 1, 1, to_bytes(np.ones(hi, "f4")))
+    data = to_bytes(np.ones(hi, "f4"))
+    return Push(segment, segment, 0, hi, 1, 0, priority, Op.SUM, rule, 1, 1, False, Coding.RAW, data)
 
 
 def send(shard, rank, *entries):

@@ -43,13 +43,15 @@ def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
         ddp.register_comm_hook(kv, kvstore.ddp_comm_hook)
 
     DDP still waits for every bucket when the backward pass ends, so nothing overlaps the next forward pass.
+    The store's compression applies.
     """
     kv = default_store() if kv is None else kv
     gradients = bucket.buffer()
     if gradients.is_sparse:
         raise ValueError("ddp_comm_hook cannot send sparse gradients. Use kvstore.DistributedDataParallel.")
     key = _keys.setdefault(kv, _Keys()).of(bucket)
-    handle = kv.scope("ddp_comm_hook").pushpull(key, gradients, op="mean", async_op=True)
+    scope = kv.scope("ddp_comm_hook", inherit_compression=True)
+    handle = scope.pushpull(key, gradients, op="mean", async_op=True)
     arrived: Future[None] = Future(devices=None if gradients.is_cpu else [gradients.device])
     handle.add_done_callback(lambda _: arrived.set_result(None))
 

@@ -43,7 +43,7 @@ class DistributedDataParallel(nn.Module):
     `backward()` returns when the means are in `.grad`. With a `DistributedOptimizer` it returns at once.
 
     Args:
-        kv: the store to use; by default the process's own.
+        kv: the store to use; by default the process's own. Its compression applies to the gradients.
         name: tells this model from others, in the store and in checkpoints. Models of one name are matched
             in order of creation.
         prioritize: False sends gradients first in, first out, to measure what priority gains.
@@ -94,7 +94,7 @@ class DistributedDataParallel(nn.Module):
         self._label = f"{self.name}#{used[path]}"
         self._in_checkpoints = False  # A copy stays out: a resumed script may not have made it yet.
         self._optimizer_count = 0
-        scope = self.kv.scope(self._label, checkpoint=False)
+        scope = self.kv.scope(self._label, checkpoint=False, inherit_compression=True)
         self._synchronizer: Synchronizer = Synchronizer(
             scope, self.module, prioritize=self._prioritize, sync_buffers=sync_buffers
         )

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvstore import Handle, KVStore
 
 _BUFFERS_KEY = "buffers"
+_COPIES_SCOPE = "exact copies"
 _ALIGNMENT_BYTES = 16  # The size of complex128, the widest type.
 _LINES_PER_MESSAGE = 100  # Object calls carry only small data.
 
@@ -81,7 +82,9 @@ def copy_parameters(kv: KVStore, slots: Sequence[Slot], source: int) -> None:
     if source == 0:
         kv.broadcast(keys, values, values)
     else:
-        kv.pushpull(keys, values if kv.rank == source else [None] * len(keys), values)
+        # A sum with one term is a copy only where nothing is compressed.
+        exact = kv.scope(_COPIES_SCOPE) if kv.gradient_compression else kv
+        exact.pushpull(keys, values if kv.rank == source else [None] * len(keys), values)
 
 
 class Buffers:

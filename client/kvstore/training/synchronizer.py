@@ -70,7 +70,8 @@ class Synchronizer:
             raise RuntimeError("the servers have updated these parameters. Call the last optimizer's step().")
         if on_servers:
             self.exchange.settle()
-            self._servers.append(ServerUpdates(self._kv.scope(name), optimizer, self.exchange))
+            scope = self._kv.scope(name, inherit_compression=True)
+            self._servers.append(ServerUpdates(scope, optimizer, self.exchange))
             return self._servers[-1]
         if taken_back := [slot for slot in slots if slot.updated_in is not None]:
             self.exchange.land(taken_back)

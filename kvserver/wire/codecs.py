@@ -1,0 +1,257 @@
+"""Lossy forms of float32 values on the wire.
+
+A run of values is encoded in blocks, counted from its start, of which only the last may be short. A block
+depends on its own values alone, so the bytes may be cut between any two, and the outcome does not depend on
+how a key was sliced. Decoding uses only exactly rounded operations: every machine gets the same bits.
+
+Callers silence NumPy's warnings, since Inf and NaN are values like any other here.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from kvserver.errors import ProtocolError
+from kvserver.wire.dtypes import Array, Buffer, dtype_named
+
+BLOCK_VALUES = 1024
+"""It divides a chunk. A block's two numbers add a sixteenth to one bit a value."""
+_HEADER_BYTES = 8
+_TINY = float(np.finfo(np.float32).tiny)
+# The many passes over this many values stay in a core's cache.
+_TILE_VALUES = 64 * BLOCK_VALUES
+
+
+class Coding(IntEnum):
+    RAW = 0
+    FP16 = 1
+    BF16 = 2
+    THRESHOLD = 3
+    SIGN = 4
+    LEVELS_2 = 5
+    LEVELS_4 = 6
+    LEVELS_8 = 7
+
+
+class Threshold(NamedTuple):
+    """What reaches `least` in size is sent as `level`. Only `Coding.THRESHOLD` has a use for it."""
+
+    level: float
+    least: float
+
+
+class Codec(ABC):
+    @abstractmethod
+    def size_bytes(self, count: int) -> int:
+        """The length of `count` values once encoded."""
+
+    @abstractmethod
+    def encode_tile(self, values: Array, threshold: Threshold, data: Array) -> None:
+        """Fill the bytes `data` from the `values` of one tile."""
+
+    @abstractmethod
+    def decode_tile(self, data: Array, values: Array) -> None:
+        """Fill the `values` of one tile from the bytes `data`."""
+
+    def tiles(self, count: int) -> Iterator[tuple[slice, slice]]:
+        """Places in the values and in their bytes. A tile is some whole blocks, or the short one."""
+        whole = count - count % BLOCK_VALUES
+        edges = [*range(0, whole, _TILE_VALUES), whole, count]
+        for lo, hi in itertools.pairwise(edges):
+            if lo < hi:
+                yield slice(lo, hi), slice(self.size_bytes(lo), self.size_bytes(hi))
+
+    def decode(self, data: Buffer, count: int) -> Array:
+        if count < 1 or len(data) != self.size_bytes(count):
+            raise ProtocolError(f"expected {count} compressed values, got {len(data)} bytes")
+        encoded, values = np.frombuffer(data, np.uint8), np.empty(count, np.float32)
+        for in_values, in_bytes in self.tiles(count):
+            self.decode_tile(encoded[in_bytes], values[in_values])
+        return values
+
+
+class _Cast(Codec):
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+
+    def size_bytes(self, count: int) -> int:
+        return 2 * count
+
+    def encode_tile(self, values: Array, threshold: Threshold, data: Array) -> None:
+        data.view(dtype_named(self._dtype))[:] = values
+
+    def decode_tile(self, data: Array, values: Array) -> None:
+        values[:] = data.view(dtype_named(self._dtype))
+
+
+class _Quantizer(Codec):
+    """A block is two float32 numbers, and then a code for each value, from the low bits of a byte up."""
+
+    def __init__(self, bits: int, meanings: Array) -> None:
+        """`meanings` has an entry for each code, from which `_restore` starts."""
+        self._bits = bits
+        self._codes_of_byte = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+        self._meanings_of_byte = meanings[self._codes_of_byte]
+
+    @abstractmethod
+    def _quantize(self, blocks: Array, threshold: Threshold) -> tuple[Array, Array, Array]:
+        """For blocks in rows: their first numbers, their second numbers, and their packed codes."""
+
+    @abstractmethod
+    def _restore(self, first: Array, second: Array, blocks: Array) -> None:
+        """Turn the meanings of codes into values, in place. The numbers come as columns."""
+
+    def size_bytes(self, count: int) -> int:
+        return -(-count // BLOCK_VALUES) * _HEADER_BYTES + -(-count * self._bits // 8)
+
+    def encode_tile(self, values: Array, threshold: Threshold, data: Array) -> None:
+        blocks = values.reshape(-1, min(values.size, BLOCK_VALUES))
+        records = data.reshape(len(blocks), -1)
+        numbers = records[:, :_HEADER_BYTES].view(np.float32)
+        numbers[:, 0], numbers[:, 1], records[:, _HEADER_BYTES:] = self._quantize(blocks, threshold)
+
+    def decode_tile(self, data: Array, values: Array) -> None:
+        blocks = values.reshape(-1, min(values.size, BLOCK_VALUES))
+        records = data.reshape(len(blocks), -1)
+        numbers, codes = records[:, :_HEADER_BYTES].copy().view(np.float32), records[:, _HEADER_BYTES:]
+        table = self._meanings_of_byte
+        if blocks.shape[1] == BLOCK_VALUES:
+            # With "clip", which no byte needs, NumPy writes straight into `out`.
+            table.take(codes, axis=0, out=blocks.reshape(*codes.shape, -1), mode="clip")
+        else:
+            values[:] = table.take(codes, axis=0).ravel()[: values.size]
+        self._restore(numbers[:, :1], numbers[:, 1:], blocks)
+
+    def _pack(self, codes: Array) -> Array:
+        """From one code in each byte."""
+        if self._bits == 8:
+            return codes
+        if spare := -codes.shape[1] % (8 // self._bits):
+            codes = np.concatenate([codes, np.zeros((len(codes), spare), np.uint8)], axis=1)
+        if self._bits == 4:
+            pairs = codes.view(np.uint16)
+            return pairs | pairs >> 4
+        # The product has the four codes side by side in its top byte.
+        return codes.view(np.uint32) * np.uint32(0x01041040) >> 24
+
+
+class _Threshold(_Quantizer):
+    """Zero, plus or minus the level, or not finite. The second number says whether that is Inf or NaN."""
+
+    def __init__(self) -> None:
+        super().__init__(2, np.array([0, 1, -1, np.nan], np.float32))
+
+    def _quantize(self, blocks: Array, threshold: Threshold) -> tuple[Array, Array, Array]:
+        least = np.float32(max(threshold.least, _TINY))
+        codes = (blocks <= -least).view(np.uint8)
+        codes += codes
+        codes += (blocks >= least).view(np.uint8)
+        finite, special = np.isfinite(blocks), np.zeros(len(blocks), np.float32)
+        if not finite.all():
+            codes[~finite] = 3
+            special = np.where(finite, 0, blocks).sum(axis=1)
+        return np.array(threshold.level, np.float32), special, self._pack(codes)
+
+    def _restore(self, first: Array, second: Array, blocks: Array) -> None:
+        blocks *= first
+        if second.any():
+            np.copyto(blocks, second, where=np.isnan(blocks))
+
+
+class _Sign(_Quantizer):
+    """Each value becomes the mean of those on its side of zero. Zero itself counts as positive."""
+
+    def __init__(self) -> None:
+        super().__init__(1, np.array([0, -1], np.int32).view(np.float32))
+        self._ones_of_byte = self._codes_of_byte.sum(axis=1).astype(np.float32)
+
+    def _quantize(self, blocks: Array, threshold: Threshold) -> tuple[Array, Array, Array]:
+        codes = np.packbits(blocks < 0, axis=1, bitorder="little")
+        negatives = _sums(self._ones_of_byte.take(codes))
+        side = np.maximum(blocks, np.zeros(blocks.shape[1], np.float32))
+        above = _sums(side) / np.maximum(blocks.shape[1] - negatives, 1)
+        below = _sums(np.subtract(blocks, side, out=side)) / np.maximum(negatives, 1)
+        if (lost := ~np.isfinite(above - below)).any():
+            above[lost] = below[lost] = _not_finite(blocks[lost])
+        return above, below, codes
+
+    def _restore(self, first: Array, second: Array, blocks: Array) -> None:
+        # The meanings are masks, which choose between the bits of the two numbers.
+        bits, above = blocks.view(np.int32), first.view(np.int32)
+        bits &= above ^ second.view(np.int32)
+        bits ^= above
+
+
+class _Levels(_Quantizer):
+    """Evenly spaced levels, given as the lowest and the step, from a block's least value to its greatest."""
+
+    def __init__(self, bits: int) -> None:
+        super().__init__(bits, np.arange(1 << bits, dtype=np.float32))
+
+    def _quantize(self, blocks: Array, threshold: Threshold) -> tuple[Array, Array, Array]:
+        lowest = blocks.min(axis=1)
+        step = (blocks.max(axis=1) - lowest) / np.float32((1 << self._bits) - 1)
+        places = blocks - lowest[:, None]
+        places /= np.maximum(step, np.float32(_TINY))[:, None]
+        if self._bits == 2:
+            places, shift, stretch = _fit_four_levels(places)
+            lowest, step = lowest + shift * step, stretch * step
+        else:
+            np.rint(places, out=places)
+        if (lost := ~np.isfinite(lowest + step)).any():
+            lowest[lost], step[lost], places[lost] = _not_finite(blocks[lost]), 0, 0
+        return lowest, step, self._pack(places.astype(np.uint8))
+
+    def _restore(self, first: Array, second: Array, blocks: Array) -> None:
+        blocks *= second
+        blocks += first
+
+
+def _fit_four_levels(places: Array) -> tuple[Array, Array, Array]:
+    """Codes for the rows of `places`, and the lowest level and the step that fit them by least squares.
+
+    Four levels that reached the extremes would be further from most values than the two of one bit are. These
+    are about a standard deviation apart, which is best for a normal distribution.
+    """
+    count = np.float32(places.shape[1])
+    mean = _sums(places) / count
+    places -= mean[:, None]
+    deviation = np.sqrt(_dots(places, places) / count)
+    codes = places * (1 / np.maximum(deviation, np.float32(1e-6)))[:, None]
+    codes += np.float32(1.5)
+    np.rint(codes.clip(0, 3, out=codes), out=codes)
+    total = _sums(codes)
+    step = _dots(codes, places) / np.maximum(_dots(codes, codes) - total * total / count, np.float32(0.25))
+    return codes, mean - step * total / count, step
+
+
+def _sums(blocks: Array) -> Array:
+    # Several times as fast as `sum`. Unlike BLAS, it starts no threads.
+    sums: Array = np.einsum("ij->i", blocks)
+    return sums
+
+
+def _dots(left: Array, right: Array) -> Array:
+    dots: Array = np.einsum("ij,ij->i", left, right)
+    return dots
+
+
+def _not_finite(blocks: Array) -> Array:
+    """What stands for all of a block that holds Inf or NaN, or whose numbers overflow."""
+    total = blocks.sum(axis=1)
+    return np.where(np.isfinite(total), np.float32(np.inf), total)
+
+
+CODECS: dict[Coding, Codec] = {
+    Coding.FP16: _Cast("float16"),
+    Coding.BF16: _Cast("bfloat16"),
+    Coding.THRESHOLD: _Threshold(),
+    Coding.SIGN: _Sign(),
+    Coding.LEVELS_2: _Levels(2),
+    Coding.LEVELS_4: _Levels(4),
+    Coding.LEVELS_8: _Levels(8),
+}
