@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from kvserver.processes import READY_PREFIX
 from kvserver.server import Server, Settings
 from kvserver.status import fetch_status, status_text
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
-from kvserver.transport.auth import read_token
+from kvserver.transport.auth import read_token, wants_encryption
 
 logger = logging.getLogger("kvserver")
 
@@ -29,6 +30,8 @@ _EXAMPLES = """examples:
   kvserver status 10.0.0.1:9091                                  how the job is doing
 
 Off loopback, every process of a job needs the same secret in KV_TOKEN."""
+_ENCRYPT = "encrypt the job's values on the network; its other processes follow suit (default: KV_ENCRYPT)"
+_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(?:i?b)?|b)?", re.IGNORECASE)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,6 +69,8 @@ def _serve(args: argparse.Namespace) -> int:
         timeout_s=args.timeout,
         heartbeat_timeout_s=args.heartbeat_timeout,
         updater=args.updater,
+        encrypt=args.encrypt or wants_encryption(),
+        memory_bytes_max=args.max_memory,
         relay=args.relay,
         parent=args.parent,
     )
@@ -86,6 +91,9 @@ def _launch(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         args.parser.error("name the workers' command, as in: kvserver launch --workers 2 -- python train.py")
+    if args.encrypt:
+        # The servers and the workers inherit it.
+        os.environ["KV_ENCRYPT"] = "1"
     return launch(command, args.workers, args.servers, args.port)
 
 
@@ -158,6 +166,14 @@ def _parser() -> argparse.ArgumentParser:
         help="update keys outside any scope by function(key, gradient, weight), which changes weight in "
         "place; give it to every server",
     )
+    add("--encrypt", action="store_true", help=_ENCRYPT)
+    add(
+        "--max-memory",
+        type=_size,
+        metavar="SIZE",
+        help="refuse keys whose values and running totals would take more than this on this server, such as "
+        "8G or 512M; an optimizer's state comes on top (default: no limit)",
+    )
     # For servers that we start ourselves: the workers report why a job failed, and a parent may die.
     add("--quiet", action="store_true", help=argparse.SUPPRESS)
     add("--relay", default="", help=argparse.SUPPRESS)
@@ -173,6 +189,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--servers", type=servers, default=1, metavar="N", help="how many servers to start (default: 1)")
     add("--port", type=port, default=0, help="the coordinator's port (default: a free one)")
+    add("--encrypt", action="store_true", help=_ENCRYPT)
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...", help="what each worker runs")
 
     add = command("status", _status, "show a job's workers and servers, and what they wait for").add_argument
@@ -196,6 +213,15 @@ def _integer(low: int, high: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _size(text: str) -> int:
+    """As for Docker and Slurm, each unit is 1,024 of the last, however it is spelled."""
+    match = _SIZE.fullmatch(text.strip())
+    size_bytes = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())) if match else 0
+    if not 0 < size_bytes < 2**63:
+        raise argparse.ArgumentTypeError(f"expected a size such as 8G, 1.5GiB or 512M, got {text!r}")
+    return size_bytes
 
 
 def _seconds(text: str) -> float:

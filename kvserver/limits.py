@@ -11,6 +11,8 @@ OBJECT_BYTES_MAX = 16 * MIB
 TOKEN_BYTES_MAX = 4 * KIB
 CONTROL_MESSAGE_BYTES_MAX = 256 * MIB
 ERROR_CHARS_MAX = 4000
+KEY_VALUES_MAX = 2**48
+KEY_DIMENSIONS_MAX = 64
 
 # A key is only ever cut at multiples of this many values. A key of one chunk is "small".
 CHUNK_VALUES = 4096
@@ -24,6 +26,12 @@ PIECE_BYTES_MIN = 32 * KIB
 
 MESSAGE_BYTES_MAX = 1 * MIB
 WINDOW_BYTES_MAX = 64 * MIB
+# A connection can make a port hold one frame before it has shown any credentials. Longer ones travel in
+# pieces, which costs a copy, so a message's payloads are meant to fit.
+CONTROL_FRAME_BYTES_MAX = 16 * KIB
+DATA_FRAME_BYTES_MAX = MESSAGE_BYTES_MAX + 128 * KIB
+# Such connections at each port, beyond those that the job's members have yet to make.
+STRANGERS_MAX = 16
 # Shared memory, for each direction between two processes of one host.
 RING_BYTES = 4 * MIB
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from kvserver.core.coordinator import Coordinator, Phase
 from kvserver.core.relay import Relay
 from kvserver.core.shard import Shard
-from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost
+from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address, host_id, process_label
 from kvserver.transport.auth import CurveKeys, Tickets
@@ -22,7 +22,7 @@ from kvserver.transport.data import ClientPort, ServerPort
 from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
 from kvserver.updates import TorchUpdates, load_updater
-from kvserver.wire.control import Control, Fail, JoinServer, Start, Stop
+from kvserver.wire.control import Control, Fail, JoinServer, Serve, Start, Stop, Terms
 from kvserver.wire.data import Batch
 
 logger = logging.getLogger("kvserver")
@@ -42,6 +42,8 @@ class Settings:
     timeout_s: float = TIMEOUT_S
     heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
     updater: str = ""
+    encrypt: bool = False
+    memory_bytes_max: int | None = None
     relay: str = ""
     """The host whose workers' pushes to sum, in place of holding a shard."""
     parent: int | None = None
@@ -51,7 +53,9 @@ class Settings:
 class _Coordination:
     def __init__(self, loop: Loop, address: Address, keys: CurveKeys, settings: Settings) -> None:
         self.core = Coordinator(settings.workers, settings.servers)
-        self.listener = Listener(loop, address, keys, self.core.receive)
+        # A relay has two workers or more.
+        peers = settings.workers + settings.workers // 2 + settings.servers
+        self.listener = Listener(loop, address, keys, self.core.receive, Terms(settings.encrypt), peers)
         loop.every(TICK_S, self.core.tick)
 
     def act(self) -> None:
@@ -90,21 +94,19 @@ class Server:
             self._coordination = _Coordination(self._loop, bind, keys, settings)
             self.address = self._coordination.listener.address
             coordinator = self.address.reachable()
-            data = self._port.listen(Address(bind.host, settings.data_port), tickets)
+            self._dial(coordinator, keys)
+            data = self._port.listen(Address(bind.host, settings.data_port), tickets, settings.encrypt)
             host = data.host
         else:
             chosen = settings.bind and self._permitted(settings.bind)
             coordinator, interface = find(settings.join, settings.timeout_s, time.monotonic())
             bind = chosen or self._permitted(Address(interface, settings.data_port))
-            self.address = data = self._port.listen(bind, tickets)
+            self._dial(coordinator, keys)
+            self.address = data = self._port.listen(bind, tickets, self._await_terms().encrypted)
             # Bound to every interface, it names the one that leads to the coordinator.
             host = interface if data.is_wildcard and not coordinator.is_loopback else data.host
         advertise = settings.advertise or Address(host, 0)
         route = Address(advertise.host, advertise.port or data.port)
-        self._coordinator = coordinator
-        self._control = Dialer(
-            self._loop, coordinator, keys, settings.heartbeat_timeout_s, self._receive_control, self._dismiss
-        )
         hello = JoinServer(
             settings.relay or host_id(),
             process_label(),
@@ -114,8 +116,26 @@ class Server:
             self._port.mailbox,
             bool(settings.relay),
             settings.updater,
+            memory_bytes_max=settings.memory_bytes_max,
         )
         self._control.send(hello)
+
+    def _dial(self, coordinator: Address, keys: CurveKeys) -> None:
+        patience_s, encrypt = self._settings.heartbeat_timeout_s, self._settings.encrypt
+        self._control = Dialer(
+            self._loop, coordinator, keys, patience_s, self._receive_control, self._dismiss, encrypt
+        )
+
+    def _await_terms(self) -> Terms:
+        """A port is encrypted or not from the moment that it is bound."""
+        late = Timeout(f"the coordinator at {self._control.address} is there, but does not answer")
+        timer = self._loop.events.call_later(self._settings.timeout_s, self._dismiss, late)
+        self._loop.run(until=lambda: self._control.terms is not None)
+        timer.cancel()
+        if self._control.terms is None:
+            assert self._error is not None
+            raise self._error
+        return self._control.terms
 
     def run(self, ready: Callable[[Address], None]) -> None:
         """Serve until the job has ended. Raises the error that ended it, if it failed."""
@@ -170,6 +190,8 @@ class Server:
         self._control.send(Fail.of(error))
 
     def _receive_control(self, message: Control) -> None:
+        if isinstance(message, Serve):
+            self._port.expect(message.workers + len(message.relays))
         if isinstance(message, Stop | Fail):
             self._dismiss(message.error() if isinstance(message, Fail) else None)
         elif isinstance(message, Start) and isinstance(self._shard, Relay):
@@ -183,12 +205,12 @@ class Server:
 
         relay.receive_control(start)
         self._upstream = ClientPort(self._loop, receive, self._fault)
-        who, patience_s = f"a host's relay ({process_label()})", self._settings.heartbeat_timeout_s
-        self._upstream.connect(start.rank, who, start.routes, self._coordinator, patience_s)
+        self._upstream.connect(start.rank, f"a host's relay ({process_label()})", start.routes, self._control)
 
     def _dismiss(self, error: KVStoreError | None) -> None:
         if not self._dismissed:
             self._dismissed, self._error = True, error
+            self._loop.wake()
 
     def _give_up(self, how: str) -> None:
         error = ServerLost(f"the server at {self.address} ({process_label()}) {how}")

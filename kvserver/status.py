@@ -20,18 +20,22 @@ def fetch_status(address: Address, token: str, timeout_s: float = HEARTBEAT_TIME
     outcomes: list[Control | KVStoreError] = []
     keys = CurveKeys.derive(token)
     late = Timeout(f"the coordinator at {address} did not answer within {timeout_s:g} s")
-    with Loop(lambda: loop.stop() if outcomes else None) as loop:
+    with Loop(lambda: None) as loop:
         loop.every(timeout_s, lambda _: outcomes.append(late))
-        Dialer(loop, coordinator, keys, timeout_s, outcomes.append, outcomes.append).send(AskStatus())
-        loop.run()
+        dialer = Dialer(loop, coordinator, keys, timeout_s, outcomes.append, outcomes.append)
+        dialer.send(AskStatus())
+        loop.run(until=lambda: bool(outcomes))
     if isinstance(outcomes[0], KVStoreError):
         raise outcomes[0]
     assert isinstance(outcomes[0], Status)
-    return outcomes[0].job
+    assert dialer.terms is not None
+    return {**outcomes[0].job, "encrypted": dialer.terms.encrypted}
 
 
 def status_text(job: dict[str, Any]) -> str:
     headline = f"{job['state']}, {job['keys']:,} keys"
+    if job["encrypted"]:
+        headline += ", encrypted"
     if job["waiting_for"]:
         headline += f", waiting for {job['waiting_for']}"
     if job["error"]:

@@ -129,7 +129,8 @@ class Coordinator:
     def _prepare_servers(self) -> None:
         workers, servers, relays = self.members.workers, self.members.servers, self.members.relays
         shares = server_shares([one.hello.host for one in workers], [one.hello.host for one in servers])
-        self._catalog = Catalog(Placer(shares, self._whole_keys or bool(servers[0].hello.updater)))
+        limits = [one.hello.memory_bytes_max for one in servers]
+        self._catalog = Catalog(Placer(shares, self._whole_keys or bool(servers[0].hello.updater), limits))
         groups = tuple(self.members.relayed[relay.hello.host] for relay in relays)
         hosts = [one.hello.host for one in workers] + [one.hello.host for one in relays]
         job = workers[0].hello

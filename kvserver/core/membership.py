@@ -7,7 +7,7 @@ from kvserver.core.names import ranks_text
 from kvserver.errors import KVStoreError, Mismatch, ServerLost, WorkerLost
 from kvserver.limits import HEARTBEAT_TIMEOUT_S
 from kvserver.wire.control import JoinServer, JoinWorker, Report, Route
-from kvserver.wire.tickets import ticket
+from kvserver.wire.tickets import key_material, ticket
 
 Peer = bytes
 """The transport's name for a connection."""
@@ -136,6 +136,7 @@ class Membership:
                 ticket(server.hello.secret, sender),
                 server.hello.host == client.hello.host,
                 server.hello.mailbox,
+                key_material(server.hello.secret),
             )
             for server in [*self.servers, *([relay] if relay else [])]
         )

@@ -1,5 +1,6 @@
 """Where keys live: spread over the servers by bytes, in pieces cut on the chunk grid."""
 
+import copy
 import itertools
 import math
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 
 from kvserver.limits import CHUNK_VALUES, PAGE_VALUES, PIECE_BYTES_MIN, TABLE_BLOCK_VALUES
 from kvserver.wire.control import Piece, Scope, Spec
-from kvserver.wire.dtypes import dtype_named
+from kvserver.wire.dtypes import accumulator, dtype_named
 
 
 def server_shares(worker_hosts: Sequence[str], server_hosts: Sequence[str]) -> list[float]:
@@ -43,15 +44,33 @@ def block_values(spec: Spec) -> int:
     return max(1, TABLE_BLOCK_VALUES // row_values(spec)) * row_values(spec)
 
 
+def memory_bytes(spec: Spec, values: int) -> int:
+    """What a server needs for so many of a key's values: those and, unless it is a table, a running total."""
+    dtype = dtype_named(spec.dtype)
+    return values * (dtype.itemsize + (0 if spec.sparse else accumulator(dtype).itemsize))
+
+
 class Placer:
-    def __init__(self, shares: Sequence[float], whole_keys: bool = False) -> None:
+    def __init__(
+        self, shares: Sequence[float], whole_keys: bool = False, limits_bytes: Sequence[int | None] = ()
+    ) -> None:
         """With `whole_keys`, each dense key is a segment by itself, as a user's updater needs."""
         self._whole_keys = whole_keys
         self.loads_bytes = [0] * len(shares)
+        self.memory_bytes = [0] * len(shares)
+        self.limits_bytes = {server: limit for server, limit in enumerate(limits_bytes) if limit is not None}
+        """The memory of those servers that have a limit."""
         self._shares = shares
-        self._segments = itertools.count()
+        self._segments = 0
         self._pages: dict[tuple[int, Scope, str], Piece] = {}
         """The piece that was last put on each page that is being filled."""
+
+    def trial(self) -> "Placer":
+        """A copy that places keys just as this one would."""
+        twin = copy.copy(self)
+        twin.loads_bytes, twin.memory_bytes = self.loads_bytes.copy(), self.memory_bytes.copy()
+        twin._pages = self._pages.copy()
+        return twin
 
     def place(self, scope: Scope, spec: Spec) -> tuple[Piece, ...]:
         """Every large key is spread widely, so that whichever is most urgent keeps all links busy."""
@@ -70,12 +89,17 @@ class Placer:
             pieces = self._spread(size, block_values(spec), {server: owed[server] for server in chosen})
         for piece in pieces:
             self.loads_bytes[piece.server] += (piece.hi - piece.lo) * itemsize
+            self.memory_bytes[piece.server] += memory_bytes(spec, piece.hi - piece.lo)
         return tuple(pieces)
+
+    def _new_segment(self) -> int:
+        self._segments += 1
+        return self._segments - 1
 
     def _on_page(self, server: int, scope: Scope, dtype: str, size: int) -> Piece:
         last = self._pages.get((server, scope, dtype))
         if last is None or last.hi + size > PAGE_VALUES:
-            segment, lo = next(self._segments), 0
+            segment, lo = self._new_segment(), 0
         else:
             segment, lo = last.segment, last.hi
         piece = self._pages[server, scope, dtype] = Piece(server, segment, PAGE_VALUES, lo, lo + size, 0)
@@ -87,6 +111,6 @@ class Placer:
         for server, so_far in zip(owed, itertools.accumulate(owed.values()), strict=True):
             end = min(size, round(chunks * so_far / total) * block)
             if end > offset:
-                pieces.append(Piece(server, next(self._segments), end - offset, 0, end - offset, offset))
+                pieces.append(Piece(server, self._new_segment(), end - offset, 0, end - offset, offset))
                 offset = end
         return pieces

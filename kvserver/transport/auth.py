@@ -1,30 +1,26 @@
-"""The job's token, and admission inside ZeroMQ's handshake, before a stranger can send any message.
+"""The job's token, and the credentials that come from it.
 
 Control connections use CURVE with both key pairs derived from the token, so each end proves that it has the
-token and neither sends it. Data connections present a ticket that came over the control connection.
+token and neither sends it. Data connections present a ticket that came over the control connection or,
+in an encrypted job, use CURVE with keys that came that way.
 """
 
 import codecs
 import hashlib
 import hmac
-import logging
 import os
-from collections.abc import Callable
 from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
 
-from kvserver.errors import AuthError
+from kvserver.errors import AuthError, Mismatch
 from kvserver.limits import TOKEN_BYTES_MAX
-from kvserver.transport.loop import Loop, Socket
+from kvserver.transport.loop import Socket
 from kvserver.wire.tickets import ticket
-
-logger = logging.getLogger("kvserver")
 
 # Makes guessing a weak token from a recorded handshake slow, for some 20 ms at each start.
 _STRETCH_ROUNDS = 50_000
-_REFUSALS_LOGGED_MAX = 10
 
 
 def read_token(path: str | None = None) -> str:
@@ -46,6 +42,14 @@ def read_token(path: str | None = None) -> str:
     return token
 
 
+def wants_encryption() -> bool:
+    """What `KV_ENCRYPT` says. A value that might mean either is an error."""
+    text = os.environ.get("KV_ENCRYPT", "").strip()
+    if text.lower() not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise Mismatch(f"KV_ENCRYPT must be 1 or 0, not {text!r}")
+    return text.lower() in ("1", "true", "yes", "on")
+
+
 class CurveKeys(NamedTuple):
     server_secret: bytes
     client_secret: bytes
@@ -53,8 +57,12 @@ class CurveKeys(NamedTuple):
     @classmethod
     def derive(cls, token: str) -> "CurveKeys":
         secret = token.encode(errors="surrogateescape")
-        keys = hashlib.pbkdf2_hmac("sha512", secret, b"kvserver", _STRETCH_ROUNDS)
-        return cls(z85.encode(keys[:32]), z85.encode(keys[32:]))
+        return cls.of(hashlib.pbkdf2_hmac("sha512", secret, b"kvserver", _STRETCH_ROUNDS))
+
+    @classmethod
+    def of(cls, material: bytes) -> "CurveKeys":
+        """From 64 secret bytes."""
+        return cls(z85.encode(material[:32]), z85.encode(material[32:]))
 
     def serve(self, socket: Socket) -> None:
         socket.curve_secretkey = self.server_secret
@@ -84,24 +92,3 @@ class Tickets:
             return False
         self._used.add(int(credentials[0]))
         return True
-
-
-def guard(loop: Loop, socket: Socket, admits: Callable[[list[bytes]], bool]) -> None:
-    """Judge the handshakes of `socket`, which needs a context to itself."""
-    socket.zap_domain = b"kvserver"
-    handler = loop.socket(socket.context, zmq.REP)
-    handler.bind("inproc://zeromq.zap.01")
-    refusals = 0
-
-    def judge() -> None:
-        nonlocal refusals
-        version, request, _, address, _, _, *credentials = handler.recv_multipart()
-        admitted = admits(credentials)
-        channel.send(version, request, b"200" if admitted else b"400", b"", b"", b"")
-        refusals += not admitted
-        if not admitted and refusals <= _REFUSALS_LOGGED_MAX:
-            logger.warning(
-                "refused a connection from %s: wrong credentials", address.decode(errors="replace")
-            )
-
-    channel = loop.watch(handler, judge)

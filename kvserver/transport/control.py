@@ -6,7 +6,6 @@ heartbeats run the other way on the lifeline, and tell the peer when the coordin
 """
 
 import contextlib
-import logging
 import os
 import threading
 from collections.abc import Callable
@@ -14,17 +13,18 @@ from collections.abc import Callable
 import zmq
 
 from kvserver.errors import AuthError, KVStoreError, Mismatch, ProtocolError, ServerLost
-from kvserver.limits import CONTROL_MESSAGE_BYTES_MAX, TICK_S
+from kvserver.limits import CONTROL_FRAME_BYTES_MAX, CONTROL_MESSAGE_BYTES_MAX, TICK_S
 from kvserver.transport.address import Address
-from kvserver.transport.auth import CurveKeys, guard
-from kvserver.transport.loop import Loop, Socket, bind, connect, new_socket
+from kvserver.transport.auth import CurveKeys
+from kvserver.transport.door import Door
+from kvserver.transport.loop import Loop, Socket, connect, new_socket
 from kvserver.transport.reach import knock
-from kvserver.wire.control import Control, Ping
+from kvserver.wire.control import Control, Ping, Terms
 from kvserver.wire.framing import BANNER, decode_control, encode_control
 
-logger = logging.getLogger("kvserver")
-
 _LIFELINE = b"/lifeline"
+# Its two, and the knock before them.
+_CONNECTIONS_PER_PEER = 3
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -41,16 +41,24 @@ class Listener:
     """The coordinator's end."""
 
     def __init__(
-        self, loop: Loop, address: Address, keys: CurveKeys, receive: Callable[[bytes, Control], None]
+        self,
+        loop: Loop,
+        address: Address,
+        keys: CurveKeys,
+        receive: Callable[[bytes, Control], None],
+        terms: Terms,
+        peers: int,
     ) -> None:
+        """`peers` is how many may be joining at once."""
         socket = loop.socket(loop.context(), zmq.ROUTER)
         socket.linger = _LINGER_MS
-        socket.maxmsgsize = CONTROL_MESSAGE_BYTES_MAX
         self._receive = receive
+        self._terms = terms
         keys.serve(socket)
-        guard(loop, socket, keys.admits)
-        self.address = bind(socket, address)
-        self._channel = loop.watch(socket, self._read)
+        self._channel = loop.watch(socket, self._read, CONTROL_FRAME_BYTES_MAX)
+        self._door = Door(loop, socket, address, keys.admits)
+        self._door.expected = peers * _CONNECTIONS_PER_PEER
+        self.address = self._door.address
 
     def send(self, peer: bytes, message: Control) -> bool:
         """Return False if the peer's connection is gone."""
@@ -58,16 +66,23 @@ class Listener:
         return self._channel.send(identity, encode_control(message))
 
     def _read(self) -> None:
-        identity, *frames = self._channel.socket.recv_multipart()
+        if not (frames := self._channel.receive(self._door.prove)):
+            return
+        identity = bytes(frames[0])
         try:
-            message = decode_control(frames[0])
+            if len(frames) != 2 or len(frames[1]) > CONTROL_MESSAGE_BYTES_MAX:
+                raise ProtocolError(f"it has {sum(map(len, frames[1:])):,} bytes in {len(frames) - 1} frames")
+            message = decode_control(bytes(frames[1]))
         except Mismatch as error:
-            logger.warning("refused a peer: %s", error)
+            self._door.refusals.log(f"a peer: {error}")
             self._channel.send(identity, BANNER + b"\n")
         except ProtocolError as error:
-            logger.warning("dropped a control message: %s", error)
+            self._door.refusals.log(f"a control message: {error}")
         else:
-            self._receive(identity.removesuffix(_LIFELINE), message)
+            if isinstance(message, Terms):
+                self.send(identity, self._terms)
+            else:
+                self._receive(identity.removesuffix(_LIFELINE), message)
 
 
 class Dialer:
@@ -81,17 +96,23 @@ class Dialer:
         heartbeat_timeout_s: float,
         receive: Callable[[Control], None],
         lost: Callable[[KVStoreError], None],
+        encrypt: bool = False,
     ) -> None:
-        self._address = address
+        """With `encrypt` it refuses a job that does not encrypt its values, and sends it nothing."""
+        self.terms: Terms | None = None
+        """The job's, from before the first call of `receive`."""
+        self._wishes = Terms(encrypt)
+        self.address = address
+        self.heartbeat_timeout_s = heartbeat_timeout_s
         self._receive = receive
         self._lost: Callable[[KVStoreError], None] | None = lost
-        self._handshakes = 0
+        self._connected = False
         self._early: list[bytes] = []
         context = loop.context()
         socket, lifeline = loop.socket(context, zmq.DEALER), new_socket(context, zmq.DEALER)
         echo = threading.Thread(target=_echo, args=(lifeline,), name="kvserver-lifeline", daemon=True)
         # Once that thread runs, it alone may touch its socket.
-        loop.callback(lambda: echo.ident or lifeline.close())
+        loop.callback(lambda: None if echo.ident else lifeline.close())
         identity = os.urandom(12).hex().encode()
         socket.routing_id, lifeline.routing_id = identity, identity + _LIFELINE
         socket.linger = _LINGER_MS
@@ -99,8 +120,9 @@ class Dialer:
         lifeline.heartbeat_timeout = int(min(heartbeat_timeout_s * 1000, 2**30))
         for one in (socket, lifeline):
             keys.dial(one)
+            one.probe_router = True
             loop.monitor(one, CONNECTION_EVENTS, self._event)
-        self._channel = loop.watch(socket, self._read)
+        self._channel = loop.watch(socket, self._read, CONTROL_FRAME_BYTES_MAX)
         connect(lifeline, address)
         echo.start()
 
@@ -110,42 +132,55 @@ class Dialer:
             raise KVStoreError(
                 f"one call lists too many keys: over {CONTROL_MESSAGE_BYTES_MAX:,} bytes of them"
             )
-        if self._handshakes < 1:
+        if self.terms is None:
             self._early.append(frame)
         elif self._lost is not None:
             self._channel.send(frame)
 
     def _read(self) -> None:
         try:
-            message = decode_control(self._channel.socket.recv())
+            message = decode_control(bytes(self._channel.receive()[0]))
         except (Mismatch, ProtocolError) as error:
-            self._lose(type(error)(f"the coordinator at {self._address}: {error}"))
+            self._lose(type(error)(f"the coordinator at {self.address}: {error}"))
         else:
-            self._receive(message)
+            if isinstance(message, Terms):
+                self._agree(message)
+            else:
+                self._receive(message)
+
+    def _agree(self, terms: Terms) -> None:
+        if self._wishes.encrypted and not terms.encrypted:
+            advice = "Start its coordinator with --encrypt."
+            self._lose(
+                Mismatch(f"encryption was asked for, but the job at {self.address} has none. {advice}")
+            )
+            return
+        self.terms = terms
+        while self._early:
+            self._channel.send(self._early.pop(0))
 
     def _event(self, event: int, *_: object) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._handshakes += 1
             # The lifeline goes first, so that it is there when the coordinator hears of this peer.
-            if self._handshakes == 1:
-                self._channel.connect(self._address)
-                for frame in self._early:
-                    self._channel.send(frame)
+            if not self._connected:
+                self._connected = True
+                self._channel.connect(self.address)
+                self._channel.send(encode_control(self._wishes))
         elif self._lost is not None:
             # The coordinator's last words say more than the end of its connection does.
             self._channel.read()
             self._lose(self._diagnose())
 
     def _diagnose(self) -> KVStoreError:
-        if not self._handshakes:
+        if not self._connected:
             # With the wrong keys, CURVE hangs up without a word. A coordinator that is still there did that.
             with contextlib.suppress(OSError, ServerLost):
-                knock(self._address)
+                knock(self.address)
                 return AuthError(
-                    f"the coordinator at {self._address} has a different token. "
+                    f"the coordinator at {self.address} has a different token. "
                     "Give every process of the job the same KV_TOKEN."
                 )
-        return ServerLost(f"server 0, the coordinator at {self._address}, died, froze or was cut off")
+        return ServerLost(f"server 0, the coordinator at {self.address}, died, froze or was cut off")
 
     def _lose(self, error: KVStoreError) -> None:
         lost, self._lost = self._lost, None

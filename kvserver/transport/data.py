@@ -1,7 +1,6 @@
 """Data connections. Each end has one ROUTER socket, on which a peer is a number."""
 
 import contextlib
-import logging
 from collections import Counter
 from collections.abc import Callable
 
@@ -12,24 +11,20 @@ import zmq
 import zmq.utils.garbage
 
 from kvserver.errors import KVStoreError, ProtocolError, ServerLost
-from kvserver.limits import KIB, MESSAGE_BYTES_MAX
+from kvserver.limits import DATA_FRAME_BYTES_MAX
 from kvserver.transport import shared_memory
 from kvserver.transport.address import Address
-from kvserver.transport.auth import Tickets, guard
-from kvserver.transport.control import CONNECTION_EVENTS
-from kvserver.transport.loop import Loop, bind
+from kvserver.transport.auth import CurveKeys, Tickets
+from kvserver.transport.control import CONNECTION_EVENTS, Dialer
+from kvserver.transport.door import Door
+from kvserver.transport.loop import Loop
 from kvserver.transport.tcp import unpace
 from kvserver.wire.control import Route
 from kvserver.wire.data import Batch
 from kvserver.wire.dtypes import Buffer
 from kvserver.wire.framing import decode_batch, encode_batch
+from kvserver.wire.tickets import key_material
 
-logger = logging.getLogger("kvserver")
-
-# A message may exceed its link's size by one chunk or run, and by its header.
-_FRAME_BYTES_MAX = 8 * MESSAGE_BYTES_MAX
-# Below this, a copy costs less than the thread of pyzmq's that has to wake up to release lent memory.
-_COPY_BYTES_MAX = 512 * KIB
 # A connection may need to retransmit for a while on a crowded link without being dead.
 _PATIENCE_S_MIN = 30.0
 
@@ -43,17 +38,16 @@ class DataPort:
         self._receive = receive
         self._fault = fault
         self._socket = loop.socket(loop.context(), zmq.ROUTER)
-        self._socket.maxmsgsize = _FRAME_BYTES_MAX
         # The kernel's probes find a cut link while nothing is being sent. Heartbeats would queue behind data.
         self._socket.tcp_keepalive = 1
         self._socket.tcp_keepalive_idle = self._socket.tcp_keepalive_intvl = 5
         self._socket.tcp_keepalive_cnt = 6
-        self._socket.copy_threshold = _COPY_BYTES_MAX
+        self._arrived: Callable[[int], None] | None = None
         self._pack = msgpack.Packer().pack
         self._rings: dict[int, shared_memory.Rings] = {}
         self._sent: Counter[int] = Counter()
         loop.callback(self._rings.clear)
-        self._channel = loop.watch(self._socket, self._read)
+        self._channel = loop.watch(self._socket, self._read, DATA_FRAME_BYTES_MAX)
 
     def send(self, peer: int, batch: Batch) -> None:
         """Large payloads may be sent from where they lie, so they must not change until acknowledged."""
@@ -74,24 +68,24 @@ class DataPort:
         self._channel.send(b"%d" % peer, header, *frames)
 
     def _read(self) -> None:
-        recv = self._socket.recv
-        identity = recv()
-        header = frame = recv(copy=False)
-        frames = []
-        while frame.more:
-            frame = recv(copy=False)
-            frames.append(frame.buffer)
-        if not identity.isdigit():
-            logger.warning("dropped a message from a connection without a rank")
+        if not (frames := self._channel.receive(self._arrived)):
+            return
+        identity = bytes(frames[0])
+        if not identity.isdigit() or len(frames) < 2:
+            self._fault(ProtocolError("refused a message on a data connection without a rank"))
             return
         peer = int(identity)
         rings = self._rings.get(peer)
 
         def fetch(place: int, size: int) -> Buffer:
-            return frames[-place - 1] if place < 0 or rings is None else rings.read(place, size)
+            if place >= 0 and rings is not None:
+                return rings.read(place, size)
+            if not 0 < -place < len(frames) - 1 or len(frames[1 - place]) != size:
+                raise ProtocolError(f"a payload of {size} bytes is missing, or has another size")
+            return frames[1 - place]
 
         try:
-            batch = decode_batch(header.buffer, fetch)
+            batch = decode_batch(frames[1], fetch)
             if rings is not None:
                 rings.free(batch.acknowledged)
             self._receive(peer, batch)
@@ -103,21 +97,29 @@ class ServerPort(DataPort):
     mailbox = ""
     """Where workers of this host offer shared memory."""
 
-    def listen(self, address: Address, tickets: Tickets) -> Address:
-        self._socket.plain_server = True
-        guard(self._loop, self._socket, tickets.admits)
-        self._loop.monitor(self._socket, zmq.EVENT_ACCEPTED, lambda *event: unpace(event[2]))
+    def listen(self, address: Address, tickets: Tickets, encrypted: bool) -> Address:
+        admits = tickets.admits
+        if encrypted:
+            keys = CurveKeys.of(key_material(tickets.secret))
+            keys.serve(self._socket)
+            admits = keys.admits
+        else:
+            self._socket.plain_server = True
+        self._door = Door(self._loop, self._socket, address, admits, unpace)
+        self._arrived = self._door.prove
         if shared_memory.enabled():
             with contextlib.suppress(OSError):
                 self.mailbox = shared_memory.Mailbox(self._loop, tickets, self._rings.__setitem__).name
-        return bind(self._socket, address)
+        return self._door.address
+
+    def expect(self, senders: int) -> None:
+        self._door.expected = senders
 
 
 class ClientPort(DataPort):
-    def connect(
-        self, sender: int, who: str, routes: tuple[Route, ...], coordinator: Address, patience_s: float
-    ) -> None:
+    def connect(self, sender: int, who: str, routes: tuple[Route, ...], control: Dialer) -> None:
         """Connect to each route, as peer 0, 1, and so on. A wildcard stands for the coordinator's host."""
+        assert control.terms is not None
         names: dict[str, str] = {}
         connected = set()
 
@@ -133,14 +135,15 @@ class ClientPort(DataPort):
                 self._fault(ServerLost(f"{who} cannot connect to {names[endpoint]}. {advice}"))
 
         self._loop.monitor(self._socket, CONNECTION_EVENTS | zmq.EVENT_CONNECTED, event)
-        self._socket.routing_id = self._socket.plain_username = b"%d" % sender
-        patience_ms = int(min(max(patience_s, _PATIENCE_S_MIN) * 1000, 2**30))
+        self._socket.routing_id = b"%d" % sender
+        self._socket.probe_router = True
+        patience_ms = int(min(max(control.heartbeat_timeout_s, _PATIENCE_S_MIN) * 1000, 2**30))
         self._socket.connect_timeout = self._socket.tcp_maxrt = patience_ms
         for peer, route in enumerate(routes):
             address = Address.parse(route.address)
             try:
                 address = (
-                    address._replace(host=coordinator.host) if address.is_wildcard else address.resolve()
+                    address._replace(host=control.address.host) if address.is_wildcard else address.resolve()
                 )
             except OSError as error:
                 self._fault(ServerLost(f"{who} cannot find {route.name} at {address}: {error}"))
@@ -150,6 +153,9 @@ class ClientPort(DataPort):
                 rings = shared_memory.offer(route.mailbox, sender, route.ticket)
                 self._rings.update({peer: rings} if rings else {})
             # Each connection keeps the options as they stand when it is made.
-            self._socket.plain_password = route.ticket
+            if control.terms.encrypted:
+                CurveKeys.of(route.key_material).dial(self._socket)
+            else:
+                self._socket.plain_username, self._socket.plain_password = b"%d" % sender, route.ticket
             self._socket.set(zmq.CONNECT_ROUTING_ID, b"%d" % peer)
             self._channel.connect(address)

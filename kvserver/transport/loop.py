@@ -11,8 +11,10 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from kvserver.errors import KVStoreError
+from kvserver.limits import KIB
 from kvserver.transport.address import Address
 from kvserver.wire.dtypes import Buffer
+from kvserver.wire.framing import cut_frames, join_frames
 
 try:
     from uvloop import new_event_loop
@@ -26,9 +28,13 @@ Context = zmq.Context[Socket]
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _READS_PER_TURN_MAX = 256
+# What CURVE adds to a frame, and some more.
+_ENVELOPE_BYTES = 64
 # A connection that breaks is reported and never made again. ZeroMQ's own "never", -1, would also discard
 # the messages that had arrived before the break.
 _RECONNECT_NEVER_MS = 2**30
+# Below this, a copy costs less than the thread of pyzmq's that has to wake up to release lent memory.
+_COPY_BYTES_MAX = 512 * KIB
 
 
 def new_socket(context: Context, kind: int) -> Socket:
@@ -36,6 +42,7 @@ def new_socket(context: Context, kind: int) -> Socket:
     # Our windows bound the queues. At its own bound, ZeroMQ would drop messages in silence.
     socket.sndhwm = socket.rcvhwm = 0
     socket.linger = 0
+    socket.copy_threshold = _COPY_BYTES_MAX
     socket.reconnect_ivl = _RECONNECT_NEVER_MS
     if kind == zmq.ROUTER:
         socket.router_mandatory = True
@@ -65,13 +72,17 @@ class Channel:
     through here, and the loop asks the socket again after the turn.
     """
 
-    def __init__(self, socket: Socket, read: Callable[[], None], used: set["Channel"]) -> None:
+    def __init__(
+        self, socket: Socket, read: Callable[[], None], used: set["Channel"], frame_bytes_max: int
+    ) -> None:
         self.socket = socket
         self._read = read
         self._used = used
+        self._frame_bytes_max = frame_bytes_max
 
-    def send(self, first: Buffer, *rest: Buffer) -> bool:
-        """Send the frames of one message. Return False if there is no connection for it."""
+    def send(self, *frames: Buffer) -> bool:
+        """Send one message. Return False if there is no connection for it."""
+        first, *rest = cut_frames(frames, self._frame_bytes_max)
         self._used.add(self)
         send = self.socket.send
         try:
@@ -83,6 +94,22 @@ class Channel:
         for place, frame in enumerate(rest, 1):
             send(frame, _MORE if place < len(rest) else _LAST, copy=False)
         return True
+
+    def receive(self, arrived: Callable[[int], None] | None = None) -> list[Buffer]:
+        """The frames of the next message. For a listener, `arrived` gets a new connection's descriptor.
+
+        That comes with the empty message which opens each connection, and the list is then empty.
+        """
+        recv = self.socket.recv
+        frame = recv(copy=False)
+        frames: list[Buffer] = [frame.buffer]
+        while frame.more:
+            frame = recv(copy=False)
+            frames.append(frame.buffer)
+        if arrived is not None and len(frames) == 2 and not frames[1]:
+            arrived(frame.get(zmq.SRCFD))
+            return []
+        return join_frames(frames, self._frame_bytes_max)
 
     def connect(self, address: Address) -> None:
         self._used.add(self)
@@ -97,6 +124,8 @@ class Channel:
         while reads < limit and self.readable():
             self._read()
             reads += 1
+        if reads == limit:
+            self._used.add(self)
         return reads
 
 
@@ -115,6 +144,7 @@ class Loop(contextlib.ExitStack):
         self._act = act
         self._used: set[Channel] = set()
         self._error: BaseException | None = None
+        self._until: Callable[[], bool] | None = None
         self._woken = False
 
     def context(self) -> Context:
@@ -125,9 +155,10 @@ class Loop(contextlib.ExitStack):
     def socket(self, context: Context, kind: int) -> Socket:
         return self.enter_context(new_socket(context, kind))
 
-    def watch(self, socket: Socket, read: Callable[[], None]) -> Channel:
-        """Call `read` for each message."""
-        channel = Channel(socket, read, self._used)
+    def watch(self, socket: Socket, read: Callable[[], None], frame_bytes_max: int = 2**30) -> Channel:
+        """Call `read` for each message. Both ends must agree on the frames' size, before they connect."""
+        socket.maxmsgsize = frame_bytes_max + _ENVELOPE_BYTES
+        channel = Channel(socket, read, self._used, frame_bytes_max)
         self.events.add_reader(socket.fileno(), self._turn, channel)
         self.events.call_soon(self._turn, channel)
         return channel
@@ -160,11 +191,10 @@ class Loop(contextlib.ExitStack):
             with contextlib.suppress(RuntimeError):
                 self.events.call_soon_threadsafe(self._wake_up)
 
-    def run(self) -> None:
-        try:
-            self.events.run_forever()
-        finally:
-            self.events.close()
+    def run(self, until: Callable[[], bool] | None = None) -> None:
+        """Run until `stop` is called, or `until` holds after a turn."""
+        self._until = until
+        self.events.run_forever()
         if self._error is not None:
             raise self._error
 
@@ -176,14 +206,13 @@ class Loop(contextlib.ExitStack):
         self._finish_turn()
 
     def _turn(self, channel: Channel) -> None:
-        reads = channel.read(_READS_PER_TURN_MAX)
-        if reads == _READS_PER_TURN_MAX:
-            self._used.add(channel)
-        if reads:
+        if channel.read(_READS_PER_TURN_MAX):
             self._finish_turn()
 
     def _finish_turn(self) -> None:
         self._act()
+        if self._until is not None and self._until():
+            self.stop()
         while self._used:
             if (channel := self._used.pop()).readable():
                 self.events.call_soon(self._turn, channel)

@@ -1,4 +1,4 @@
-"""The one TCP option that ZeroMQ has no name for."""
+"""What ZeroMQ has no name for, done to its TCP connections directly."""
 
 import contextlib
 import os
@@ -11,6 +11,17 @@ _ROUND_TRIP_US = struct.Struct("68xI")
 _NEAR_US = 5000
 
 
+def borrowed(descriptor: int) -> socket.socket:
+    """A copy of a descriptor of ZeroMQ's. Raises `OSError` if that is no longer a socket."""
+    copy = os.dup(descriptor)
+    try:
+        connection = socket.socket(fileno=copy)
+    except OSError:
+        os.close(copy)
+        raise
+    return connection
+
+
 def unpace(descriptor: int) -> None:
     """On a short path, replace BBR by Reno, which any user may ask for.
 
@@ -20,7 +31,7 @@ def unpace(descriptor: int) -> None:
     """
     if sys.platform != "linux":
         return
-    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+    with contextlib.suppress(OSError), borrowed(descriptor) as connection:
         algorithm = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
         info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ROUND_TRIP_US.size)
         if algorithm.startswith(b"bbr") and _ROUND_TRIP_US.unpack(info)[0] < _NEAR_US:

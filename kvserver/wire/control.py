@@ -1,6 +1,7 @@
 """Messages between the coordinator and its peers: workers, servers and `kvserver status`.
 
 peer                                   coordinator
+Terms                           ->     Terms, before anything else
 JoinWorker, JoinServer          ->     Pending, until all have come
                                 <-     Summon, to one worker on each host that is to have a relay
                                 <-     Serve (to servers), then, once all are Serving, Start (to workers)
@@ -50,6 +51,7 @@ class JoinServer(NamedTuple):
     """Where processes of its host offer shared memory."""
     relays: bool = False
     updater: str = ""
+    memory_bytes_max: int | None = None
 
 
 class Pending(NamedTuple):
@@ -85,6 +87,7 @@ class Route(NamedTuple):
     near: bool
     """The server is on the same host."""
     mailbox: str
+    key_material: bytes = b""
 
 
 class Start(NamedTuple):
@@ -241,6 +244,12 @@ class Ping(NamedTuple):
     """Sent down a peer's lifeline, which returns it without the help of Python."""
 
 
+class Terms(NamedTuple):
+    """What a peer insists on or, from the coordinator, what holds for the job."""
+
+    encrypted: bool
+
+
 class AskStatus(NamedTuple):
     pass
 
@@ -273,6 +282,7 @@ Control = (
     | Stop
     | Fail
     | Ping
+    | Terms
     | AskStatus
     | Status
 )

@@ -1,7 +1,7 @@
 """Messages to ZeroMQ frames and back: msgpack for headers, raw frames for values."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import msgpack
@@ -73,6 +73,26 @@ def decode_batch(header: Buffer, fetch: Callable[[int, int], Buffer]) -> Batch:
         return Batch(acknowledged, arrived_s, entries)
     except (LookupError, TypeError, ValueError) as error:
         raise ProtocolError(f"malformed batch: {error!r}") from None
+
+
+def cut_frames(frames: Sequence[Buffer], size: int) -> Sequence[Buffer]:
+    """Frames of `size` bytes at most. One of exactly that size goes on in the next, which may be empty."""
+    if max(map(len, frames)) < size:
+        return frames
+    return [memoryview(one)[lo : lo + size] for one in frames for lo in range(0, len(one) + 1, size)]
+
+
+def join_frames(pieces: list[Buffer], size: int) -> list[Buffer]:
+    """Undo `cut_frames`. A frame that is cut short is left for its parser to refuse."""
+    if max(map(len, pieces)) < size:
+        return pieces
+    frames: list[Buffer] = []
+    first = 0
+    for end, piece in enumerate(pieces, 1):
+        if len(piece) < size or end == len(pieces):
+            frames.append(piece if end == first + 1 else b"".join(pieces[first:end]))
+            first = end
+    return frames
 
 
 def _unpack(data: Buffer) -> Any:

@@ -239,6 +239,23 @@ def test_a_token_that_only_some_workers_have_is_an_error_for_all(run):
         assert "not for rank 1" in str(error)
 
 
+def test_one_worker_that_asks_for_encryption_gets_it_for_the_whole_job(run):
+    def body():
+        with kvstore.create(timeout=60) as kv:
+            return kv._engine._control.terms.encrypted, kv.pushpull("sum", np.ones(1)).item()
+
+    envs = slurm(2)
+    envs[1]["KV_ENCRYPT"] = "1"
+    assert successes(run(body, envs)) == [(True, 2)] * 2
+
+
+def test_encryption_across_hosts_does_not_pass_its_secret_in_the_clear(run, monkeypatch):
+    monkeypatch.setattr("kvstore.job.embedded.host_id", lambda: os.environ["SLURM_PROCID"])
+    for error in run(join, slurm(2, nodes=2, KV_ENCRYPT="1", **master())):
+        assert isinstance(error, kvstore.AuthError)
+        assert "KV_ENCRYPT needs KV_TOKEN" in str(error)
+
+
 def test_a_meeting_place_that_others_can_read_is_refused(run, tmp_path):
     (tmp_path / f"kvstore-{os.getuid()}").mkdir()
     (tmp_path / f"kvstore-{os.getuid()}").chmod(0o755)

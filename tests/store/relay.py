@@ -3,6 +3,7 @@
 import contextlib
 import math
 import socket
+import struct
 import threading
 
 import kvstore
@@ -14,6 +15,9 @@ class Lane:
 
     def __init__(self):
         self.passed = bytearray()
+        self.resetting = False
+        self.flip_at = None
+        """The place of a byte to corrupt."""
         self._limit = math.inf
         self._changed = threading.Condition()
 
@@ -34,12 +38,18 @@ class Lane:
                     with self._changed:
                         self._changed.wait_for(lambda: len(self.passed) < self._limit)
                         count = min(len(data), self._limit - len(self.passed))
+                        if (
+                            self.flip_at is not None
+                            and 0 <= (place := self.flip_at - len(self.passed)) < count
+                        ):
+                            data = data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
                         self.passed += data[:count]
                         self._changed.notify_all()
                     sink.sendall(data[:count])
                     data = data[count:]
         with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_WR)
+            if not self.resetting:
+                sink.shutdown(socket.SHUT_WR)
 
 
 class Relay:
@@ -50,6 +60,16 @@ class Relay:
         self._connections = []
         listener.listen()
         threading.Thread(target=self._accept, args=(listener, target), daemon=True).start()
+
+    def reset(self):
+        """End each connection with a TCP reset, which also discards what is on its way."""
+        self.up.resetting = self.down.resetting = True
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                # Closing alone would wait for the thread that reads it.
+                connection.shutdown(socket.SHUT_RD)
+                connection.close()
 
     def cut(self):
         for connection in self._connections:
@@ -65,12 +85,12 @@ class Relay:
                 threading.Thread(target=lane.pump, args=(source, sink), daemon=True).start()
 
 
-def run_behind_relays(site, body, token=""):
+def run_behind_relays(site, body, token="", flags=()):
     """Run `body(kv, data, control)` as a job's only worker, whose connections pass through those relays."""
     (data_door, advertised), (control_door, address) = site.reserve(), site.reserve()
     data_port, control_port = site.reserve()[1], site.reserve()[1]
     env = {**SOCKETS_ONLY, "KV_TOKEN": token}
-    flags = "--bind", control_port, "--data-port", data_port.port, "--advertise", advertised
+    flags = *flags, "--bind", control_port, "--data-port", data_port.port, "--advertise", advertised
     server, _ = site.serve("--workers=1", *flags, env=env)
 
     def main():

@@ -7,7 +7,7 @@ import time
 from kvserver.errors import KVStoreError, ServerLost, WorkerLost
 from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S
 from kvserver.transport.address import LOOPBACK, Address
-from kvserver.transport.auth import CurveKeys
+from kvserver.transport.auth import CurveKeys, wants_encryption
 from kvserver.transport.control import Dialer
 from kvserver.transport.data import ClientPort
 from kvserver.transport.loop import Loop
@@ -24,6 +24,7 @@ class RemoteEngine(Engine):
         """Return when the whole job has come together."""
         sums_on_host = os.environ.get("KV_HOST_SUM", "").strip() != "0"
         super().__init__(hello._replace(sums_on_host=sums_on_host), deadline.timeout_s)
+        self._encrypt = wants_encryption()
         self._coordinator = find(address, deadline.timeout_s, deadline.began_s).coordinator
         self._token = token
         self._loop = Loop(self._act)
@@ -56,7 +57,13 @@ class RemoteEngine(Engine):
             self._port = ClientPort(self._loop, self._receive, self._suspect)
             keys, heartbeat_s = CurveKeys.derive(self._token), self.hello.heartbeat_timeout_s
             self._control = Dialer(
-                self._loop, self._coordinator, keys, heartbeat_s, self._receive_control, self._lose
+                self._loop,
+                self._coordinator,
+                keys,
+                heartbeat_s,
+                self._receive_control,
+                self._lose,
+                self._encrypt,
             )
         except Exception as error:
             self._lose(KVStoreError(f"cannot open this worker's sockets: {error}"))
@@ -111,8 +118,7 @@ class RemoteEngine(Engine):
             else:
                 self.worker.receive_control(message)
         if isinstance(message, Start):
-            rank, patience_s = message.rank, self.hello.heartbeat_timeout_s
-            self._port.connect(rank, f"rank {rank}", message.routes, self._coordinator, patience_s)
+            self._port.connect(message.rank, f"rank {message.rank}", message.routes, self._control)
 
     def _start_relay(self) -> None:
         """It is a process of its own, to keep its work off our GIL. As any server, it ends with the job."""

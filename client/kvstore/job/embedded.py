@@ -10,7 +10,7 @@ from kvserver.core.names import ranks_text
 from kvserver.errors import AuthError, KVStoreError, Mismatch, ServerLost, Timeout
 from kvserver.limits import HEARTBEAT_TIMEOUT_S
 from kvserver.transport.address import LOOPBACK, Address, host_id
-from kvserver.transport.auth import read_token
+from kvserver.transport.auth import read_token, wants_encryption
 from kvserver.transport.reach import find
 from kvstore.job.boards import open_board
 from kvstore.job.deadline import Deadline
@@ -43,7 +43,7 @@ class _Embedding:
         self._wishes = Wishes.read()
         self._token = read_token()
         self._board = open_board(launch, deadline)
-        self._own = Answer(host_id(), toward(self._board.master), bool(self._token))
+        self._own = Answer(host_id(), toward(self._board.master), bool(self._token), wants_encryption())
 
     def lead(self) -> tuple[Address, str]:
         roll = Roll(self._board, self._launch.workers, self._deadline)
@@ -53,7 +53,13 @@ class _Embedding:
             firsts = {answer.host: answer for answer in reversed(everyone)}
             made = "" if self._token else secrets.token_hex()
             self._token = self._token or made
+            encrypt = any(answer.wants_encryption for answer in everyone)
             if made and len(firsts) > 1:
+                if encrypt:
+                    raise AuthError(
+                        "KV_ENCRYPT needs KV_TOKEN on every machine. Without it the job's secret would cross "
+                        f"the network in the clear, through {self._board.name}."
+                    )
                 logger.warning(
                     "KV_TOKEN is not set, so the job's secret passes through %s. The job is only as private "
                     "as that store, which has no password. To close it, set KV_TOKEN on every machine.",
@@ -63,6 +69,7 @@ class _Embedding:
             control = Address(host, self._wishes.control_port)
             await_ports([control, Address(host, self._wishes.data_port)], self._deadline)
             flags = [f"--bind={control}", f"--workers={len(everyone)}", f"--servers={len(firsts)}"]
+            flags += ["--encrypt"] * encrypt
             coordinator = self._serve([*flags, f"--data-port={self._wishes.data_port}"], len(firsts))
             for answer in others:
                 roll.reply(answer, Reply(str(coordinator), made, firsts[answer.host] is answer, len(firsts)))

@@ -29,6 +29,7 @@ class Answer(NamedTuple):
     address: str
     """The worker's own, on the way to the board. Empty if unknown."""
     has_token: bool
+    wants_encryption: bool
     nonce: str = ""
 
 
