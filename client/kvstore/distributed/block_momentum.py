@@ -1,0 +1,235 @@
+"""Block momentum, local SGD and DiLoCo: workers train alone, and the servers merge their changes."""
+
+from __future__ import annotations
+
+import logging
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kvserver.errors import Mismatch
+from kvstore.arguments import checked_count, checked_weight
+from kvstore.checkpoint.trees import raw_bytes
+from kvstore.distributed.communicator import Communicator
+from kvstore.distributed.learner import DistributedLearner, Outcome, State, Step, checked_flag, fill, values
+from kvstore.store import KVStore
+from kvstore.training.averaging import SharedModel, block_momentum_settings
+
+logger = logging.getLogger("kvstore.distributed")
+
+OuterOptimizer = Optimizer | str | tuple[str, Mapping[str, Any]]
+
+
+def block_momentum_distributed_learner(
+    learner: Optimizer,
+    block_size: int,
+    block_momentum_as_time_constant: float | None = None,
+    use_nestrov_momentum: bool = True,
+    reset_sgd_momentum_after_aggregation: bool = True,
+    block_learning_rate: float = 1.0,
+    distributed_after: int = 0,
+    *,
+    use_nesterov_momentum: bool | None = None,
+    outer_optimizer: OuterOptimizer | None = None,
+    communicator: Communicator | None = None,
+    model: nn.Module | None = None,
+) -> DistributedLearner:
+    """Make `learner` train alone, and merge the workers' models once a block. All workers call it together.
+
+    Worker k goes from w to wₖ. The servers then take G = Σ(w − wₖ), v ← βv + (1 − β)ηG and w ← w − v.
+
+    Args:
+        block_size: B, the samples of a block over all n workers. Each trains alone on B/n.
+        block_momentum_as_time_constant: τ in samples, for β = exp(−B/τ). By default β = 1 − 1/n.
+        use_nestrov_momentum: CNTK's Nesterov step, w ← w − (1 + β)v.
+        reset_sgd_momentum_after_aggregation: zero the momentum of a `torch.optim.SGD` after each block.
+        block_learning_rate: η.
+        distributed_after: train alone on this many samples first, and then take rank 0's model.
+        use_nesterov_momentum: the usual spelling of `use_nestrov_momentum`.
+        outer_optimizer: a server optimizer to apply to the mean change instead: a name, a pair of a name and
+            settings, or a torch optimizer, whose settings are read at each block. "sgd" is plain averaging.
+        communicator: by default `mpi_communicator()`.
+        model: its buffers are averaged at the end of each block.
+    """
+    size, time_constant = checked_count("block_size", block_size), block_momentum_as_time_constant
+    if not size:
+        raise Mismatch("block_size must be at least 1")
+    if time_constant is not None:
+        time_constant = checked_weight(time_constant, "block_momentum_as_time_constant")
+    rate = checked_weight(block_learning_rate, "block_learning_rate")
+    if outer_optimizer is not None and (time_constant is not None or rate != 1):
+        raise Mismatch(
+            "outer_optimizer replaces the block update, so block_momentum_as_time_constant and "
+            "block_learning_rate would have no effect. Give it a momentum and a rate of its own."
+        )
+    nesterov = checked_flag(
+        "use_nestrov_momentum", use_nestrov_momentum, True, "use_nesterov_momentum", use_nesterov_momentum
+    )
+    reset = checked_flag("reset_sgd_momentum_after_aggregation", reset_sgd_momentum_after_aggregation, True)
+    rule = _BlockRule(size, time_constant, rate, nesterov, outer_optimizer)
+    return BlockMomentumLearner(learner, distributed_after, communicator, model, rule, reset)
+
+
+@dataclass(frozen=True)
+class _BlockRule:
+    size: int
+    time_constant: float | None
+    rate: float
+    nesterov: bool
+    outer: OuterOptimizer | None
+
+    def set_on(self, kv: KVStore) -> None:
+        """Before each block's push: the number of workers, or a scheduler, may have changed the settings."""
+        match self.outer:
+            case None:
+                momentum = self._momentum(kv.num_workers)
+                kv.set_optimizer(
+                    "sgd", **block_momentum_settings(momentum, self.rate, nesterov=self.nesterov)
+                )
+            case str(name):
+                kv.set_optimizer(name, **_defaults(name))
+            case (str(name), Mapping() as settings):
+                kv.set_optimizer(name, **{**_defaults(name), **settings})
+            case optimizer:
+                kv.set_optimizer(optimizer)
+
+    def _momentum(self, workers: int) -> float:
+        if self.time_constant is None:
+            return 1 - 1 / workers
+        return math.exp(-self.size / self.time_constant) if self.time_constant else 0.0
+
+
+def _defaults(name: str) -> dict[str, float]:
+    """At torch's rate of 0.001, SGD would throw away nearly all that the workers have learnt."""
+    return {"lr": 1.0} if name.strip().lower() == "sgd" else {}
+
+
+class BlockMomentumLearner(DistributedLearner):
+    def __init__(
+        self,
+        learner: Optimizer,
+        distributed_after: int,
+        communicator: Communicator | None,
+        model: nn.Module | None,
+        rule: _BlockRule,
+        reset_momentum: bool,
+    ) -> None:
+        settings = {"block_size": rule.size, "reset_sgd_momentum_after_aggregation": reset_momentum}
+        super().__init__(learner, distributed_after, communicator, model, settings)
+        self._rule = rule
+        self._reset_momentum = reset_momentum and isinstance(learner, torch.optim.SGD)
+        op = "sum" if rule.outer is None else "mean"
+        self._shared = SharedModel(self._kv.scope(self._label), self._parameters, self._buffers, op=op)
+        rule.set_on(self._shared.kv)
+        self._block_samples = 0
+        self._loaded_weights: list[Tensor] | None = None
+        """What the first block started from, if a script has changed the weights since making the learner."""
+        self._versions_at_resume: list[int] | None = None
+        self._open()
+
+    def _distributed_step(self, step: Step) -> Outcome:
+        self._notice_changed_weights()
+        self._update_alone(step)
+        self._block_samples += step.samples
+        self._synchronized = not step.samples or self._block_samples * self._kv.num_workers >= self._rule.size
+        return Outcome(self._end_block(step) if self._synchronized else True, step.overflowed)
+
+    def _end_block(self, step: Step) -> bool:
+        """Return whether any worker still has data."""
+        loaded, self._loaded_weights = self._loaded_weights, None
+        calls = self._gather((step.samples, self._block_samples, loaded and _checksum(loaded)))
+        in_step, in_block, checksums = zip(*calls.values(), strict=True)
+        if loaded and len(set(checksums)) == 1:  # All have loaded a model: no change for momentum to carry.
+            self._set_start(loaded)
+        if any(in_block):
+            self._rule.set_on(self._shared.kv)
+            self._shared.pushpull(weight=1 if self._block_samples else 0)
+            self._samples_seen += sum(in_block)
+            self._block_samples = 0
+            for state in self.optimizer.state.values() if self._reset_momentum else ():
+                if (momentum := state.get("momentum_buffer")) is not None:
+                    momentum.zero_()
+        return any(in_step)
+
+    def _notice_changed_weights(self) -> None:
+        if not (self._samples_seen or self._block_samples or self._is_at_start()):
+            self._loaded_weights = [value.clone() for value in values(self._parameters)]
+        if self._versions_at_resume not in (None, self._versions()):
+            logger.warning(
+                "the checkpoint held each worker's own weights, which were overwritten after the learner had "
+                "loaded them. Do not register the model, or register it before making the learner."
+            )
+        self._versions_at_resume = None
+
+    def _is_at_start(self) -> bool:
+        return all(map(torch.equal, self._shared.start.values(), self._parameters.values()))
+
+    def _versions(self) -> list[int]:
+        return [parameter._version for parameter in self._parameters.values()]
+
+    def _set_start(self, start: list[Tensor]) -> None:
+        self._shared.kv.broadcast(list(self._parameters), start, list(self._shared.start.values()))
+
+    def _take_main_model(self) -> None:
+        self._shared.broadcast()
+
+    def _own_state(self) -> State:
+        return {
+            "block_samples": self._block_samples,
+            "start": [start.clone() for start in self._shared.start.values()],
+            "loaded_weights": self._loaded_weights,
+            "servers": [self._shared.kv.get_optimizer_state(name) for name in self._parameters],
+        }
+
+    def _state_for_checkpoint(self) -> State:
+        own = {
+            "optimizer": self.optimizer.state_dict(),
+            "block_samples": self._block_samples,
+            "parameters": None if self._is_at_start() else values(self._parameters),
+            "loaded_weights": self._loaded_weights,
+            "buffers": values(self._buffers),
+        }
+        return {
+            "distributed": {**self._progress(), "start": values(self._shared.start)},
+            "workers": self._courier.collect(own),
+            "frozen": values(self._frozen),
+        }
+
+    def _load(self, state: State) -> None:
+        own = self._load_checkpoint(state) if "workers" in state else self._load_own(state)
+        self._block_samples, self._loaded_weights = own["block_samples"], own["loaded_weights"]
+
+    def _load_own(self, state: State) -> State:
+        own: State = state["distributed"]
+        self.optimizer.load_state_dict({key: state[key] for key in state.keys() - {"distributed"}})
+        self._set_start(own["start"])
+        self._rule.set_on(self._shared.kv)
+        for name, on_servers in zip(self._parameters, own["servers"], strict=True):
+            self._shared.kv.set_optimizer_state(name, on_servers)
+        return own
+
+    def _load_checkpoint(self, state: State) -> State:
+        start, workers = state["distributed"]["start"], state["workers"]
+        present = [worker for worker in workers if worker is not None]
+        same_job = len(workers) == self._kv.num_workers
+        own: State = (same_job and workers[self._kv.rank]) or present[self._kv.rank % len(present)]
+        self.optimizer.load_state_dict(own["optimizer"])
+        fill(self._shared.start, start)
+        fill(self._parameters, own["parameters"] or start)
+        fill(self._buffers, own["buffers"])
+        fill(self._frozen, state["frozen"])
+        self._versions_at_resume = self._versions() if own["block_samples"] else None
+        return own
+
+
+def _checksum(tensors: list[Tensor]) -> int:
+    checksum = 0
+    for tensor in tensors:
+        checksum = zlib.crc32(raw_bytes(tensor).data, checksum)
+    return checksum

@@ -1,0 +1,90 @@
+"""CNTK's view of a job."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from kvserver.errors import Mismatch
+from kvstore.factory import default_store
+from kvstore.store import KVStore
+
+T = TypeVar("T")
+
+_own: Communicator | None = None
+
+
+class WorkerDescriptor(NamedTuple):
+    global_rank: int
+    host_id: str
+    """The name of its host."""
+
+
+class _AlsoOnTheClass(Generic[T]):
+    """A method that is static in CNTK. On the class, it concerns this process's communicator."""
+
+    def __init__(self, method: Callable[[Communicator], T]) -> None:
+        self._method = method
+        self.__doc__ = method.__doc__
+
+    def __get__(self, instance: Communicator | None, owner: type | None = None) -> Callable[[], T]:
+        def call() -> T:
+            # Once finalized, it still knows its rank, and there is no job left to join.
+            finalized = _own if _own is not None and _own._finalized else None
+            return self._method(instance or finalized or mpi_communicator())
+
+        return call
+
+
+class Communicator:
+    """The workers of the job of `kv`, who all make it together. `mpi_communicator()` is the usual one."""
+
+    def __init__(self, kv: KVStore) -> None:
+        if not isinstance(kv, KVStore):
+            raise Mismatch(f"a Communicator is made from a KVStore, not from a {type(kv).__name__}")
+        self.kv = kv
+        """The store, for checkpoints and for whatever else a script shares."""
+        self._calls = kv.scope("communicator", checkpoint=False)
+        self._finalized = False
+        self._hosts = self._calls.all_gather_object(socket.gethostname())
+
+    def workers(self) -> list[WorkerDescriptor]:
+        """Every worker, in order of rank."""
+        return [WorkerDescriptor(rank, host) for rank, host in enumerate(self._hosts) if host is not None]
+
+    def current_worker(self) -> WorkerDescriptor:
+        return WorkerDescriptor(self.kv.rank, socket.gethostname())
+
+    def is_main(self) -> bool:
+        return self.kv.is_main
+
+    def barrier(self) -> None:
+        """Wait until all workers have got here."""
+        self._calls.barrier()
+
+    @_AlsoOnTheClass
+    def rank(self) -> int:
+        return self.kv.rank
+
+    @_AlsoOnTheClass
+    def num_workers(self) -> int:
+        return self.kv.num_workers
+
+    @_AlsoOnTheClass
+    def finalize(self) -> None:
+        """Close the store. One that the script had made before `mpi_communicator()` is left to the script."""
+        self._finalized = True
+        self.kv.close()
+
+
+def mpi_communicator() -> Communicator:
+    """This process's communicator. All workers make the first call together, and it joins the job.
+
+    No MPI library is involved: the job is the one that `kvstore.create()` finds.
+    """
+    global _own
+    kv = default_store()
+    if _own is None or _own.kv._engine is not kv._engine:
+        _own = Communicator(kv)
+    return _own

@@ -1,0 +1,152 @@
+"""Data-parallel SGD: all workers apply the same mean gradient at every step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer, SparseAdam
+
+from kvserver.errors import Mismatch
+from kvstore.distributed.communicator import Communicator
+from kvstore.distributed.learner import DistributedLearner, Outcome, State, Step, checked_flag, fill, values
+from kvstore.training import replicas
+from kvstore.training.exchange import GradientExchange
+from kvstore.training.synchronizer import _with_sparse_gradients
+
+_COMPRESSION: dict[int, dict[str, Any] | None] = {
+    1: {"type": "1bit"},
+    **{bits: {"type": "qbit", "bits": bits} for bits in (2, 4, 8)},
+    16: {"type": "bf16"},  # It has the range of float32, so no gradient overflows or vanishes on the way.
+    32: None,
+}
+
+
+def data_parallel_distributed_learner(
+    learner: Optimizer,
+    distributed_after: int = 0,
+    num_quantization_bits: int = 32,
+    async_parameter_update: bool = False,
+    *,
+    use_async_parameter_update: bool | None = None,
+    communicator: Communicator | None = None,
+    model: nn.Module | None = None,
+) -> DistributedLearner:
+    """Make `learner` apply Σnᵢgᵢ/Σnᵢ, the gradient of all workers' samples. All workers call it together.
+
+    Args:
+        distributed_after: train alone on this many samples first, and then take rank 0's model.
+        num_quantization_bits: 1, 2, 4, 8, 16 or 32 for each value, both ways, with error feedback.
+        async_parameter_update: apply each gradient one step late, so that it travels during the next pass.
+        use_async_parameter_update: CNTK's other name for that.
+        communicator: by default `mpi_communicator()`.
+        model: after each step, all workers have the buffers of the lowest rank that had samples.
+    """
+    bits = num_quantization_bits
+    if isinstance(bits, bool) or bits not in list(_COMPRESSION):
+        raise Mismatch(f"num_quantization_bits must be 1, 2, 4, 8, 16 or 32, not {bits!r}")
+    late = checked_flag(
+        "async_parameter_update",
+        async_parameter_update,
+        False,
+        "use_async_parameter_update",
+        use_async_parameter_update,
+    )
+    return DataParallelLearner(learner, distributed_after, communicator, model, int(bits), late)
+
+
+class DataParallelLearner(DistributedLearner):
+    def __init__(
+        self,
+        learner: Optimizer,
+        distributed_after: int,
+        communicator: Communicator | None,
+        model: nn.Module | None,
+        bits: int,
+        late: bool,
+    ) -> None:
+        settings = {"num_quantization_bits": bits, "async_parameter_update": late}
+        super().__init__(learner, distributed_after, communicator, model, settings)
+        self._late = late
+        gradients = self._scratch.scope("gradients")
+        if bits != 32:
+            gradients.set_gradient_compression(_COMPRESSION[bits])
+        # The exchange works on twins, so a gradient in flight is out of reach of the script's next pass.
+        self._twins = {name: nn.Parameter(p.detach(), False) for name, p in self._parameters.items()}
+        sparse = set() if model is None else _with_sparse_gradients(model)
+        self._exchange = GradientExchange(
+            gradients, self._twins, sparse=self._twins if isinstance(learner, SparseAdam) else sparse
+        )
+        self._buffer_copy = None if model is None else replicas.Buffers(self._scratch, model, self._buffers)
+        self._round_is_void = False
+        self._open()
+
+    def _distributed_step(self, step: Step) -> Outcome:
+        previous = self._take_means()
+        self._send(step)
+        calls = self._gather((step.samples, step.overflowed))
+        overflowed = self._round_is_void = any(flag for _, flag in calls.values())
+        with_data = [rank for rank, (samples, _) in calls.items() if samples]
+        if with_data and self._buffer_copy is not None:
+            self._buffer_copy.send(with_data[0])
+            self._buffer_copy.receive()
+        means = previous if self._late else self._take_means()
+        for parameter, mean in zip(self._parameters.values(), means, strict=True):
+            parameter.grad = mean
+        if any(mean is not None for mean in means):
+            self._update(step.max_grad_norm)
+        if not with_data:
+            self._land()  # The script may end now.
+        self._samples_seen += sum(samples for samples, _ in calls.values())
+        return Outcome(bool(with_data), overflowed)
+
+    def _send(self, step: Step) -> None:
+        parameters = list(self._parameters.values())
+        trained = [slot for slot in self._exchange.slots if parameters[slot.position].requires_grad]
+        # An overflow abstains, and so never gets near a residual.
+        self._exchange.begin(trained, weight=0 if step.overflowed else step.samples)
+        for slot in trained:
+            gradient = parameters[slot.position].grad
+            # The exchange writes into it, and the script may have kept it for its next pass.
+            slot.parameter.grad = gradient.clone() if self._late and gradient is not None else gradient
+        self._exchange.finish()
+
+    def _land(self) -> list[Tensor | None]:
+        """Wait for the round in flight. Its means stay with the twins until they are taken."""
+        self._exchange.settle()
+        return [None if self._round_is_void else twin.grad for twin in self._twins.values()]
+
+    def _take_means(self) -> list[Tensor | None]:
+        means = self._land()
+        for twin in self._twins.values():
+            twin.grad = None
+        return means
+
+    def _take_main_model(self) -> None:
+        for twin, parameter in zip(self._twins.values(), self._parameters.values(), strict=True):
+            twin.data = parameter.data
+        replicas.copy_parameters(self._exchange.kv, self._exchange.slots, 0)
+        if self._buffer_copy is not None:
+            self._buffer_copy.send(0)
+            self._buffer_copy.receive()
+
+    def _own_state(self) -> State:
+        return {"late_gradients": [None if mean is None else mean.clone() for mean in self._land()]}
+
+    def _state_for_checkpoint(self) -> State:
+        return {**self.state_dict(), "weights": [values(tensors) for tensors in self._weights()]}
+
+    def _load(self, state: State) -> None:
+        means = state["distributed"]["late_gradients"]
+        if not self._late and any(mean is not None for mean in means):
+            raise Mismatch("the state has a gradient that is yet to be applied: async_parameter_update=True")
+        self.optimizer.load_state_dict({key: state[key] for key in state.keys() - {"distributed", "weights"}})
+        self._take_means()
+        self._round_is_void = False
+        for twin, mean in zip(self._twins.values(), means, strict=True):
+            twin.grad = None if mean is None else mean.to(twin, copy=True)
+        for tensors, saved in zip(self._weights(), state.get("weights", ()), strict=False):
+            fill(tensors, saved)
+
+    def _weights(self) -> tuple[Any, ...]:
+        return self._parameters, self._buffers, self._frozen

@@ -1,0 +1,326 @@
+"""What the learners have in common: being an optimizer, the warm start, counting, saving and resuming."""
+
+from __future__ import annotations
+
+import abc
+import math
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kvserver.errors import Mismatch
+from kvstore.arguments import checked_count, checked_weight
+from kvstore.distributed.communicator import Communicator, mpi_communicator
+from kvstore.distributed.courier import Courier
+from kvstore.distributed.scaling import LossScaling
+from kvstore.training import DistributedDataParallel, DistributedOptimizer, registration, replicas
+from kvstore.training.averaging import ModuleBuffers
+
+if TYPE_CHECKING:
+    from torch.amp.grad_scaler import GradScaler
+
+State = dict[str, Any]
+
+_FIXED_PARAMETERS = "a learner's parameters are fixed. Add the group to the optimizer, and wrap that again."
+
+# How many learners each scope of each connection has had. They are matched in order of creation.
+_made: weakref.WeakKeyDictionary[object, Counter[tuple[str, ...]]] = weakref.WeakKeyDictionary()
+
+
+class Step(NamedTuple):
+    """One worker's call of `step()`. Its gradients are unscaled by now."""
+
+    samples: int
+    overflowed: bool
+    max_grad_norm: float | None
+
+
+class Outcome(NamedTuple):
+    goes_on: bool
+    overflowed: bool
+    """Whether this worker's loss scale is to fall."""
+
+
+class DistributedLearner(Optimizer, abc.ABC):
+    """A torch optimizer that trains together with those of the other workers.
+
+        while True:
+            learner.zero_grad()
+            if batch := next(batches, None):
+                loss(model, batch).backward()
+            if not learner.step(len(batch) if batch else 0):
+                break
+
+    It shares `param_groups` and `state` with the optimizer that it wraps, and a scheduler may be built on
+    either. `data_parallel_distributed_learner` and `block_momentum_distributed_learner` make one.
+    """
+
+    # So that `scaler.step(learner)` always reaches us, and is refused on all workers alike.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        learner: Optimizer,
+        distributed_after: int,
+        communicator: Communicator | None,
+        model: nn.Module | None,
+        settings: Mapping[str, Any],
+    ) -> None:
+        """Workers must agree on `settings`. A subclass ends its own constructor with `_open()`."""
+        _check_arguments(learner, communicator, model)
+        self._distributed_after = checked_count("distributed_after", distributed_after)
+        self._communicator = communicator or mpi_communicator()
+        self._kv = kv = self._communicator.kv
+        if kv.type == "dist_async":
+            raise Mismatch("a distributed learner needs rounds, so its store is dist_sync and not dist_async")
+        self.optimizer = learner
+        # `Optimizer.__init__` would make groups and state of our own. This sets up only its hooks.
+        super().__setstate__({})
+        self._parameters, self._frozen = _named_parameters(learner, model)
+        self._buffers: Mapping[str, Tensor] = {} if model is None else ModuleBuffers(model)
+        self._scaling = LossScaling(next(iter(self._parameters.values())).device)
+        self._samples_seen = 0
+        self._warming = self._distributed_after > 0
+        self._synchronized = True
+
+        made = _made.setdefault(kv._engine, Counter())
+        made[kv._scope] += 1
+        self._label = f"learner#{made[kv._scope]}"
+        self._scratch = kv.scope(f"{self._label} scratch", checkpoint=False)
+        self._courier = Courier(self._scratch.scope("courier"))
+        self._check_agreement({"distributed_after": self._distributed_after, **settings})
+        replicas.check_same_model(self._scratch, {**self._parameters, **self._frozen}, self._buffers)
+
+    def communicator(self) -> Communicator:
+        return self._communicator
+
+    @property
+    def total_number_of_samples_seen(self) -> int:
+        """Over all workers, and the same on all. Block momentum counts a block's samples when it ends.
+
+        During the warm start, in which all read the same data, it is this worker's own count.
+        """
+        return self._samples_seen
+
+    @property
+    def synchronized(self) -> bool:
+        """Whether the last step left all workers with one model, as each step or each block's last does.
+
+        Workers with uneven sample counts fit different numbers of steps into a block or the warm start. This
+        is where they can make a call together, such as `save_checkpoint` or `all_reduce`.
+        """
+        return self._synchronized
+
+    def step(  # type: ignore[override]
+        self, sample_count: int | Tensor, scaler: GradScaler | None = None, max_grad_norm: float | None = None
+    ) -> bool:
+        """Learn from the gradients of a mean loss over `sample_count` samples.
+
+        A worker out of data passes 0 and keeps calling. Returns False once all have, with equal models.
+
+        Args:
+            scaler: the one that scaled the loss. Call its `update()` afterwards, and not its `step()`.
+            max_grad_norm: clip the unscaled gradient that is applied to this norm.
+        """
+        if hasattr(self, "found_inf"):
+            del self.found_inf, self.grad_scale  # type: ignore[attr-defined]
+            raise Mismatch("write learner.step(sample_count, scaler=scaler), and not scaler.step(learner)")
+        count = sample_count.tolist() if isinstance(sample_count, Tensor) else sample_count
+        samples = checked_count("sample_count", count)
+        if max_grad_norm is not None and max_grad_norm != math.inf:
+            max_grad_norm = checked_weight(max_grad_norm, "max_grad_norm")
+        if sum(len(group["params"]) for group in self.param_groups) != len(self._parameters):
+            raise Mismatch(_FIXED_PARAMETERS)
+        if not samples:
+            self.zero_grad()
+        scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        overflowed = scaler is not None and self._scaling.unscale(scaler, self.optimizer, self)
+        step = Step(samples, overflowed, max_grad_norm)
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler built on it warns.
+        outcome = self._warm_step(step) if self._warming else self._distributed_step(step)
+        if scaler is not None:
+            self._scaling.report(scaler, overflowed=outcome.overflowed)
+        return outcome.goes_on
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def state_dict(self) -> State:
+        """The wrapped optimizer's, with ours under "distributed". As in torch, the weights are not in it.
+
+        One worker may ask alone, and asking does not change the run.
+        """
+        return {**self.optimizer.state_dict(), "distributed": {**self._progress(), **self._own_state()}}
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """All workers call it, each with its own state or all with one worker's."""
+        if "distributed" not in state_dict:  # A plain optimizer's.
+            self.optimizer.load_state_dict(state_dict)
+            return
+        ours = state_dict["distributed"]
+        self._check_fit(ours["method"], ours["shapes"])
+        self._load(state_dict)
+        self._samples_seen, self._warming = ours["samples_seen"], ours["warming"]
+        self._synchronized = ours["synchronized"]
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = groups
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        return self.optimizer.state
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        self.optimizer.state = state
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self.optimizer.defaults
+
+    @defaults.setter
+    def defaults(self, defaults: dict[str, Any]) -> None:
+        self.optimizer.defaults = defaults
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise Mismatch(_FIXED_PARAMETERS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a distributed learner cannot be copied or pickled. Use its state_dict().")
+
+    @abc.abstractmethod
+    def _distributed_step(self, step: Step) -> Outcome: ...
+
+    @abc.abstractmethod
+    def _take_main_model(self) -> None:
+        """Give all workers rank 0's parameters and buffers."""
+
+    @abc.abstractmethod
+    def _own_state(self) -> State:
+        """The subclass's part of `state_dict()`."""
+
+    @abc.abstractmethod
+    def _state_for_checkpoint(self) -> State:
+        """With the weights, and without what the servers hold, which a checkpoint has anyway."""
+
+    @abc.abstractmethod
+    def _load(self, state: State) -> None:
+        """Take the subclass's part and the wrapped optimizer's, from either kind of state."""
+
+    def _open(self) -> None:
+        self._take_main_model()
+        if self._frozen:
+            fill(self._frozen, self._courier.broadcast(values(self._frozen)))
+        registration.register(self._kv, self._label, self)
+
+    def _warm_step(self, step: Step) -> Outcome:
+        self._update_alone(step)
+        self._samples_seen += step.samples
+        self._synchronized = not step.samples or self._samples_seen >= self._distributed_after
+        if not self._synchronized:
+            return Outcome(True, step.overflowed)
+        counts = self._gather((step.samples, self._samples_seen)).values()
+        goes_on = any(samples for samples, _ in counts)
+        self._samples_seen, self._warming = max(seen for _, seen in counts), not goes_on
+        self._take_main_model()
+        # Or equal gradients would give unequal updates.
+        own = self.optimizer.state_dict()
+        self.optimizer.load_state_dict({**own, "state": self._courier.broadcast(own["state"])})
+        return Outcome(goes_on, step.overflowed)
+
+    def _update_alone(self, step: Step) -> None:
+        if step.samples and not step.overflowed:
+            self._update(step.max_grad_norm)
+
+    def _update(self, max_grad_norm: float | None) -> None:
+        if max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(self._parameters.values(), max_grad_norm)
+        self.optimizer.step()
+
+    def _gather(self, obj: Any) -> dict[int, Any]:
+        """By rank, of the workers that are still there."""
+        return {rank: one for rank, one in enumerate(self._scratch.all_gather_object(obj)) if one is not None}
+
+    def _check_agreement(self, settings: Mapping[str, Any]) -> None:
+        (first, expected), *others = self._gather({"the method": type(self).__name__, **settings}).items()
+        for rank, found in others:
+            for name, value in expected.items():
+                if found.get(name) != value:
+                    raise Mismatch(
+                        f"the learners differ: {name} is {value!r} on rank {first} and {found.get(name)!r} "
+                        f"on rank {rank}. Pass the same arguments on every rank."
+                    )
+
+    def _progress(self) -> State:
+        return {
+            "method": type(self).__name__,
+            "shapes": self._shapes(),
+            "samples_seen": self._samples_seen,
+            "warming": self._warming,
+            "synchronized": self._synchronized,
+        }
+
+    def _shapes(self) -> list[list[int]]:
+        return [list(parameter.shape) for parameter in self._parameters.values()]
+
+    def _check_fit(self, method: str, shapes: list[list[int]]) -> None:
+        if method != type(self).__name__:
+            raise Mismatch(f"the state is that of a {method}, and this is a {type(self).__name__}")
+        for name, own, saved in zip(self._parameters, self._shapes(), shapes, strict=False):
+            if own != saved:
+                raise Mismatch(f"parameter {name!r} has shape {own}, but {saved} in the state")
+        if len(shapes) != len(self._parameters):
+            raise Mismatch(f"the learner has {len(self._parameters)} parameters, and the state {len(shapes)}")
+
+
+def values(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    return [tensor.detach() for tensor in tensors.values()]
+
+
+def fill(tensors: Mapping[str, Tensor], sources: list[Tensor]) -> None:
+    if [tensor.shape for tensor in tensors.values()] != [source.shape for source in sources]:
+        raise Mismatch("the saved buffers or frozen parameters are not those of this learner's model=")
+    with torch.no_grad():
+        for tensor, source in zip(tensors.values(), sources, strict=True):
+            tensor.copy_(source)
+
+
+def checked_flag(name: str, value: Any, default: bool, alias: str = "", alias_value: Any = None) -> bool:
+    """A flag that may also go by another spelling."""
+    for spelling, given in ((name, value), (alias, default if alias_value is None else alias_value)):
+        if given not in (True, False):
+            raise Mismatch(f"{spelling} must be True or False, not {given!r}")
+    if alias_value is not None and value != default and alias_value != value:
+        raise Mismatch(f"{name}={value} and {alias}={alias_value} are one setting. Pass only one of them.")
+    return bool(value if alias_value is None else alias_value)
+
+
+def _named_parameters(
+    optimizer: Optimizer, model: nn.Module | None
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The optimizer's parameters, and the frozen ones that only the model has."""
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    others = {} if model is None else {parameter: name for name, parameter in model.named_parameters()}
+    named = {others.pop(parameter, f"#{place}"): parameter for place, parameter in enumerate(held)}
+    return named, {name: parameter for parameter, name in others.items() if not parameter.requires_grad}
+
+
+def _check_arguments(learner: Any, communicator: Any, model: Any) -> None:
+    if not isinstance(learner, Optimizer) or isinstance(learner, DistributedLearner | DistributedOptimizer):
+        raise TypeError(f"expected a plain torch.optim.Optimizer, got {type(learner).__name__}")
+    if not isinstance(communicator, Communicator | None):
+        raise TypeError(f"expected a Communicator(kv), got {type(communicator).__name__}")
+    if not isinstance(model, nn.Module | None):
+        raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
+    if isinstance(model, DistributedDataParallel | nn.parallel.DistributedDataParallel):
+        raise TypeError("the learner exchanges by itself. Leave out DistributedDataParallel.")
