@@ -32,6 +32,10 @@ class Deadlock(KVStoreError):
     """Every worker waits, and nothing that could wake one is under way."""
 
 
+class JobEnded(KVStoreError):
+    """An elastic job finished before this worker could enter it."""
+
+
 class AuthError(KVStoreError):
     """The token is missing, unreadable, or not the job's."""
 

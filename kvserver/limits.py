@@ -5,6 +5,8 @@ MIB = 1024 * KIB
 
 WORKERS_MAX = 4096
 SERVERS_MAX = 1024
+# Workers that an elastic job may see in all its life.
+JOINS_MAX = 65_536
 KEYS_MAX = 4_000_000
 KEY_BYTES_MAX = 4 * KIB
 OBJECT_BYTES_MAX = 16 * MIB
@@ -48,6 +50,8 @@ WAIT_LOG_S = 30.0
 # The coordinator's clock: it pings every peer at each tick.
 TICK_S = 0.2
 PROBE_S = 0.5
+# How long an elastic job that could start waits for more workers.
+START_WAIT_S = 15.0
 RELAY_START_S = 120.0
 # How long a process that is ending waits for its peers to take note.
 FAREWELL_S = 2.0

@@ -30,8 +30,8 @@ class Catalog:
     def listing(self) -> tuple[Listing, ...]:
         return tuple(Listing(scope, record.layout.spec) for (scope, _), record in self._records.items())
 
-    def declare(self, rank: int, request: Declare) -> tuple[Layout, ...] | None:
-        """Return the keys' layouts, or None while they wait for rank 0. An error changes nothing."""
+    def declare(self, rank: int, request: Declare, first: int = 0) -> tuple[Layout, ...] | None:
+        """Return the keys' layouts, or None while they wait for rank `first`. An error changes nothing."""
         scope, intent = request.scope, request.intent
         if not request.specs:
             raise ProtocolError("a declaration of no keys")

@@ -1,7 +1,8 @@
 """Barriers and the object calls: each worker hands in a payload, and all get all of them."""
 
-from collections import Counter
-from collections.abc import Iterator
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
 from kvserver.core.names import in_scope
 from kvserver.errors import Mismatch
@@ -9,21 +10,25 @@ from kvserver.wire.control import Gather, Scope
 
 Call = dict[int, Gather]
 """The requests, by rank, that make up one collective call."""
+Place = tuple[Scope, str, int]
 
 
 class Collectives:
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
-        self._counts: Counter[tuple[Scope, str, int]] = Counter()
-        self._open: dict[tuple[Scope, str, int], Call] = {}
+    def __init__(self, active: set[int]) -> None:
+        """A call needs the workers in `active`, which its owner may change."""
+        self._active = active
+        self._counts: defaultdict[int, Counter[tuple[Scope, str]]] = defaultdict(Counter)
+        self._deadlines_s: dict[Place, float] = {}
+        self._open: dict[Place, Call] = {}
 
     def __iter__(self) -> Iterator[Call]:
         return iter(self._open.values())
 
-    def add(self, rank: int, request: Gather) -> Call | None:
+    def add(self, rank: int, request: Gather, now_s: float) -> Call | None:
         """Return the call if this request completes it."""
-        self._counts[request.scope, request.channel, rank] += 1
-        place = (request.scope, request.channel, self._counts[request.scope, request.channel, rank])
+        counts, channel = self._counts[rank], (request.scope, request.channel)
+        counts[channel] += 1
+        place = (*channel, counts[channel])
         call = self._open.setdefault(place, {})
         other_rank, other = next(iter(call.items()), (rank, request))
         if other.signature != request.signature:
@@ -32,10 +37,32 @@ class Collectives:
                 f"rank {rank} passed {request.signature}. All workers must make the same calls in one order."
             )
         call[rank] = request
-        return self._open.pop(place) if len(call) == self._workers else None
+        if request.drop_after_s is not None:
+            self._deadlines_s[place] = min(
+                now_s + request.drop_after_s, self._deadlines_s.get(place, math.inf)
+            )
+        return self._take(place) if self._active <= call.keys() else None
+
+    def forget(self, rank: int) -> list[Call]:
+        """Return the calls that are complete, now that `rank` is no longer active."""
+        self._counts.pop(rank, None)
+        return [self._take(place) for place, call in list(self._open.items()) if self._active <= call.keys()]
+
+    def enrol(self, newcomers: Iterable[int]) -> None:
+        """Their next calls will be those that the others make next."""
+        for rank in newcomers:
+            self._counts[rank] = self._counts[min(self._active)].copy()
 
     def missing(self, call: Call) -> tuple[int, ...]:
-        return tuple(rank for rank in range(self._workers) if rank not in call)
+        return tuple(sorted(self._active - call.keys()))
+
+    def overdue(self, now_s: float) -> list[Call]:
+        """The calls with a deadline before `now_s`."""
+        return [self._open[place] for place, deadline_s in self._deadlines_s.items() if deadline_s < now_s]
+
+    def _take(self, place: Place) -> Call:
+        self._deadlines_s.pop(place, None)
+        return self._open.pop(place)
 
 
 def gather_text(request: Gather) -> str:

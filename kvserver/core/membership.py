@@ -1,11 +1,11 @@
 """Who is in the job: admission, ranks, and signs of life."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from kvserver.core.names import ranks_text
 from kvserver.errors import KVStoreError, Mismatch, ServerLost, WorkerLost
-from kvserver.limits import HEARTBEAT_TIMEOUT_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, JOINS_MAX, START_WAIT_S
 from kvserver.wire.control import JoinServer, JoinWorker, Report, Route
 from kvserver.wire.tickets import key_material, ticket
 
@@ -21,12 +21,22 @@ _SHARED_SETTINGS = {
 Hello = TypeVar("Hello", JoinWorker, JoinServer)
 
 
+class Elasticity(NamedTuple):
+    workers_min: int
+    start_wait_s: float = START_WAIT_S
+    """How long to wait for more, once there are enough."""
+    anchored: bool = False
+    """The job cannot start without the worker that asks for rank 0, nor outlive its loss."""
+
+
 @dataclass(eq=False)
 class Member(Generic[Hello]):
     peer: Peer
     hello: Hello
     number: int | None = None
     """The rank of a worker or the index of a server. Those not asked for are given out at the start."""
+    rank: int | None = None
+    """In an elastic job, a worker's rank since the last step boundary. Its number stays."""
     present: bool = True
     silent_s: float = 0.0
     report: Report | None = None
@@ -37,7 +47,7 @@ class Member(Generic[Hello]):
         if isinstance(self.hello, JoinServer):
             name = "a server" if self.number is None else f"server {self.number}"
             return f"{name} at {self.hello.address} ({self.hello.label})"
-        name = "a worker" if self.number is None else f"rank {self.number}"
+        name = "a worker" if self.rank is None else f"rank {self.rank}"
         return f"{name} ({self.hello.label})"
 
     def lost(self, how: str) -> KVStoreError:
@@ -48,8 +58,10 @@ AnyMember = Member[JoinWorker] | Member[JoinServer]
 
 
 class Membership:
-    def __init__(self, workers: int, servers: int) -> None:
+    def __init__(self, workers: int, servers: int, elasticity: Elasticity | None = None) -> None:
+        self.elasticity = elasticity
         self.workers_wanted = workers
+        self.workers_min = elasticity.workers_min if elasticity else workers
         self.servers_wanted = servers
         self.workers: list[Member[JoinWorker]] = []
         self.servers: list[Member[JoinServer]] = []
@@ -57,12 +69,51 @@ class Membership:
         self.relayed: dict[str, tuple[int, ...]] = {}
         """The ranks on each host that is to have a relay."""
         self.present: dict[Peer, AnyMember] = {}
+        self.active: set[int] = set()
+        """The numbers of the workers that rounds and collective calls need."""
 
     @property
     def complete(self) -> bool:
         return len(self.workers) == self.workers_wanted and len(self.servers) == self.servers_wanted
 
-    def admit_worker(self, peer: Peer, hello: JoinWorker) -> None:
+    @property
+    def sufficient(self) -> bool:
+        """Whether the job could start with those who have come."""
+        anchored = self.elasticity and self.elasticity.anchored
+        return (
+            len(self.workers) >= self.workers_min
+            and len(self.servers) == self.servers_wanted
+            and (not anchored or any(worker.hello.rank == 0 for worker in self.workers))
+        )
+
+    @property
+    def present_workers(self) -> list[Member[JoinWorker]]:
+        return [worker for worker in self.workers if worker.present]
+
+    def admit_worker(self, peer: Peer, hello: JoinWorker) -> Member[JoinWorker]:
+        others = self.present_workers
+        (self._check_elastic if self.elasticity else self._check_fixed)(hello, others)
+        for other in others[:1]:
+            for setting, text in _SHARED_SETTINGS.items():
+                if (mine := getattr(hello, setting)) != (theirs := getattr(other.hello, setting)):
+                    raise Mismatch(f"this worker has {text}={mine}, but {other} has {text}={theirs}")
+        rank = None if self.elasticity else hello.rank
+        self.present[peer] = worker = Member(peer, hello, rank, rank)
+        self.workers.append(worker)
+        return worker
+
+    def _check_elastic(self, hello: JoinWorker, others: list[Member[JoinWorker]]) -> None:
+        """A rank that is asked for only orders those who start the job."""
+        if hello.asynchronous:
+            raise Mismatch("an elastic job changes at steps that all take together, and dist_async has none")
+        # Until the anchor has come, one place is kept for it.
+        kept = self.elasticity and self.elasticity.anchored and not self.active and hello.rank != 0
+        if len(others) + bool(kept and all(other.hello.rank != 0 for other in others)) >= self.workers_wanted:
+            raise KVStoreError(f"the job is full: it takes at most {self.workers_wanted} workers")
+        if len(self.workers) >= JOINS_MAX:
+            raise KVStoreError(f"the job has seen {JOINS_MAX:,} workers. Restart it from a checkpoint.")
+
+    def _check_fixed(self, hello: JoinWorker, others: list[Member[JoinWorker]]) -> None:
         wanted = self.workers_wanted
         if hello.expected_workers not in (None, wanted):
             raise Mismatch(
@@ -72,14 +123,9 @@ class Membership:
             raise Mismatch(f"rank {hello.rank} is out of range: the job has ranks 0 to {wanted - 1}")
         if len(self.workers) == wanted:
             raise KVStoreError(f"the job is full: all of its {wanted} workers have already joined")
-        for other in self.workers:
+        for other in others:
             if hello.rank is not None and other.number == hello.rank:
                 raise Mismatch(f"rank {hello.rank} is already taken by {other.hello.label}")
-            for setting, text in _SHARED_SETTINGS.items():
-                if (mine := getattr(hello, setting)) != (theirs := getattr(other.hello, setting)):
-                    raise Mismatch(f"this worker has {text}={mine}, but {other} has {text}={theirs}")
-        self.workers.append(Member(peer, hello, hello.rank))
-        self.present[peer] = self.workers[-1]
 
     def admit_server(self, peer: Peer, hello: JoinServer) -> None:
         # One place is kept for the coordinator's own server.
@@ -108,15 +154,19 @@ class Membership:
     def close_roll(self) -> None:
         """Put `workers` in order of rank and `servers` of index, and choose the hosts that get a relay."""
         free = iter(sorted(set(range(self.workers_wanted)) - {worker.number for worker in self.workers}))
-        for worker in self.workers:
-            worker.number = next(free) if worker.number is None else worker.number
+        for worker in sorted(self.workers, key=lambda one: (one.hello.rank is None, one.hello.rank)):
+            worker.rank = worker.number = next(free) if worker.number is None else worker.number
+        self.active.update(range(len(self.workers)))
         self.workers.sort(key=lambda worker: worker.number or 0)
         self.servers.sort(key=lambda server: not server.hello.coordinates)
         for number, server in enumerate(self.servers):
             server.number = number
         # Summing on a host changes the order of addition, makes workers wait for each other, and cuts keys.
+        # In an elastic job it would be a part that cannot be lost.
         job = self.workers[0].hello
-        possible = not (job.deterministic or job.asynchronous or self.servers[0].hello.updater)
+        possible = not (
+            job.deterministic or job.asynchronous or self.servers[0].hello.updater or self.elasticity
+        )
         if possible and all(worker.hello.sums_on_host for worker in self.workers):
             hosts: dict[str, tuple[int, ...]] = {}
             for rank, worker in enumerate(self.workers):
@@ -152,11 +202,18 @@ class Membership:
         """How long a member may be silent. A server gets what the least patient worker asked for."""
         if isinstance(member.hello, JoinWorker):
             return member.hello.heartbeat_timeout_s
-        return min((worker.hello.heartbeat_timeout_s for worker in self.workers), default=HEARTBEAT_TIMEOUT_S)
+        asked = [
+            one.hello.heartbeat_timeout_s
+            for one in self.present.values()
+            if isinstance(one.hello, JoinWorker)
+        ]
+        return min(asked, default=HEARTBEAT_TIMEOUT_S)
 
     def absent_text(self) -> str:
         absent = []
-        if workers := self.workers_wanted - len(self.workers):
+        if len(self.workers) < self.workers_min < self.workers_wanted:
+            absent.append(f"{self.workers_min - len(self.workers)} of at least {self.workers_min} workers")
+        elif workers := self.workers_wanted - len(self.workers):
             ranks = set(range(self.workers_wanted)) - {worker.number for worker in self.workers}
             which = f" ({ranks_text(ranks)})" if len(ranks) == workers else ""
             absent.append(f"{workers} of {self.workers_wanted} workers{which}")

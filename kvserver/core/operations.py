@@ -1,5 +1,6 @@
 """A worker's records: keys, the operations queued on them, and the calls that those belong to."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -111,8 +112,8 @@ class Operation:
         self.unreceived = key.size
         self.watchers: tuple[Call, ...] = ()
         """Barriers that wait for this push to be delivered."""
-        self.total_weight = 0.0
-        self.has_data = False
+        self.total_weight = math.inf
+        self.has_data = True
 
     def __str__(self) -> str:
         if self.round == NO_ROUND:

@@ -20,7 +20,7 @@ from kvserver.wire.rules import unpack_rule
 
 
 @dataclass(eq=False, slots=True)
-class _Kept:
+class Kept:
     """A contribution kept whole, so that it can be added in rank order."""
 
     ranks: int
@@ -40,9 +40,11 @@ class Stretch(NamedTuple):
     weights: tuple[float, ...] = ()
     begun: bool = False
     """Whether the running total holds a term."""
-    kept: tuple[_Kept, ...] = ()
+    kept: tuple[Kept, ...] = ()
     refusal: tuple[str, str] | None = None
     """Why the open round can never close: an error's class and text."""
+    round: int = INIT_ROUND
+    """The open one, once it has an `op`."""
 
 
 class Segment:
@@ -83,9 +85,9 @@ class Segment:
         span = self._stretches.split(push.lo, push.hi)
         needed, kept = self._needed(push.round), None
         for index in span:
-            _check_push(states[index], ranks & needed, push)
+            check_push(states[index], ranks & needed, push)
         if self._deterministic and term is not None and needed != ranks:
-            kept, term = _Kept(ranks, term.copy()), None
+            kept, term = Kept(ranks, term.copy()), None
         for index in span:
             lo, hi, old = edges[index], edges[index + 1], states[index]
             complete = not needed & ~(old.ranks | ranks)
@@ -101,6 +103,7 @@ class Segment:
                 old.begun or (term is not None and not complete),
                 (*old.kept, kept) if kept else old.kept,
                 old.refusal,
+                push.round,
             )
             states[index] = self._complete(lo, hi, state, push, term) if complete else state
         self._stretches.join(span)
@@ -157,7 +160,7 @@ class Segment:
         return Stretch(outcome)
 
 
-def _check_push(state: Stretch, ranks: int, push: Push) -> None:
+def check_push(state: Stretch, ranks: int, push: Push) -> None:
     _check_next(state, push.round)
     if not ranks or ranks & state.ranks:
         raise ProtocolError(f"round {push.round} expects nothing more from this sender")

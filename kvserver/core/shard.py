@@ -8,12 +8,13 @@ from kvserver.core.names import mask_of, ranks_in
 from kvserver.core.optimizing import Updates
 from kvserver.core.readers import Reader, reader_class
 from kvserver.core.rounds import Segment
+from kvserver.core.survivors import ElasticSegment
 from kvserver.core.tables import Table
 from kvserver.core.values import Values
 from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES
-from kvserver.wire.control import Control, Fail, Left, Missing, Probe, Serve, Serving, Who
+from kvserver.wire.control import Admit, Control, Fail, Left, Missing, Probe, Serve, Serving, Who
 from kvserver.wire.data import INIT_ROUND, Batch, Entry, Match, Open, Promote, Pull, Push, Rejected
 
 _MATCHES_MAX = 4
@@ -29,6 +30,7 @@ class Shard:
         """For each sender, a bit for each rank that it speaks for."""
         self._everyone = 0
         self._gone = 0
+        self._near: set[int] = set()
         self._job: Serve | None = None
         self._readers: dict[int, dict[int, Reader]] = {}
         self._pushes: list[tuple[int, Push]] = []
@@ -40,14 +42,13 @@ class Shard:
         match message:
             case Serve():
                 self._job = message
-                self._ranks = self._senders(message)
-                for sender, ranks in self._ranks.items():
-                    self.links[sender], self._readers[sender] = (
-                        Link(Window(bool(message.near), len(self._ranks))),
-                        {},
-                    )
-                    self._everyone |= ranks
+                self._add_senders(self._senders(message), message.near)
                 return Serving()
+            case Admit(newcomers, near):
+                self._add_senders({sender: 1 << sender for sender in newcomers}, near)
+                return Serving()
+            case Left(rank) if self._job and self._job.elastic:
+                self._drop(rank)
             case Left(rank):
                 self._gone |= 1 << rank
                 for segment in self.segments.values():
@@ -61,6 +62,8 @@ class Shard:
     def receive(self, sender: int, batch: Batch, now_s: float) -> None:
         """Take a batch. Its payloads must stay as they are until `drain` has returned."""
         if sender not in self.links:
+            if self._gone >> sender & 1:
+                return  # It was dropped, and does not know yet.
             raise ProtocolError(f"sender {sender} is not in the job")
         link = self.links[sender]
         link.receive(batch, now_s)
@@ -72,6 +75,31 @@ class Shard:
         if self._pushes:
             self._work()
         return drain(self.links, now_s)
+
+    def _add_senders(self, senders: dict[int, int], near: tuple[int, ...]) -> None:
+        self._ranks |= senders
+        self._near.update(near)
+        for sender, ranks in senders.items():
+            self.links[sender] = Link(Window(bool(self._near), len(self._ranks)))
+            self._readers[sender] = {}
+            self._everyone |= ranks
+        self._expect()
+
+    def _drop(self, sender: int) -> None:
+        """What it has delivered counts."""
+        self._work()
+        self._gone |= 1 << sender
+        self._everyone &= ~self._gone
+        self._near.discard(sender)
+        for book in (self.links, self._ranks, self._readers, self._recent):
+            book.pop(sender, None)
+        self._expect()
+
+    def _expect(self) -> None:
+        with np.errstate(all="ignore"):
+            for segment in self.segments.values():
+                if isinstance(segment, ElasticSegment):
+                    segment.expect(self._everyone)
 
     def _work(self) -> None:
         pushes, self._pushes = self._pushes, []
@@ -91,7 +119,7 @@ class Shard:
             case Push():
                 self._pushes.append((sender, entry))
                 # A sender on this host is always ahead, and no measure for those that cross the network.
-                if self._job and sender not in self._job.near:
+                if sender not in self._near:
                     self._follow(sender, entry)
             case Pull():
                 segment = self._segment(entry.segment)
@@ -145,7 +173,9 @@ class Shard:
         values = (Table if spec.key.sparse else Values)(spec, self._updates)
         if self._job.asynchronous:
             return AsyncSegment(values, self._everyone, self._job.max_staleness)
-        return Segment(values, self._everyone, self._job.deterministic)
+        return (ElasticSegment if self._job.elastic else Segment)(
+            values, self._everyone, self._job.deterministic
+        )
 
     def _present(self) -> list[Link]:
         return [link for sender, link in self.links.items() if self._ranks[sender] & ~self._gone]

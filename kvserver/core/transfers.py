@@ -214,9 +214,12 @@ class Transfers:
                 if (residuals := operation.key.residuals) is not None:
                     residuals.watch(values[lo - base : hi - base])
             operation.unreceived -= hi - lo
+            # The ranges differ only where a worker was lost. All survivors see the same, in whatever order.
+            weight = operation.weight if operation.round == NO_ROUND else result.weight
+            if weight < operation.total_weight:
+                operation.total_weight = weight
+            operation.has_data &= result.has_data
             if not operation.unreceived:
-                operation.total_weight = operation.weight if operation.round == NO_ROUND else result.weight
-                operation.has_data = result.has_data
                 self._finish(operation)
 
     def _finish(self, operation: Operation) -> None:

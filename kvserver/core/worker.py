@@ -6,23 +6,27 @@ from collections.abc import Iterable
 from kvserver.core.catalog import unknown_key
 from kvserver.core.collectives import gather_text
 from kvserver.core.flow import report
-from kvserver.core.names import COLLECTIVES, key_text
+from kvserver.core.names import COLLECTIVES, key_text, mismatch_text
 from kvserver.core.operations import Call, Key, Operation, Parcels
+from kvserver.core.rehearsal import Rehearsal, Values
 from kvserver.core.transfers import Transfers
-from kvserver.errors import KVStoreError, ProtocolError, WorkerLost, rebuild
+from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost, rebuild
 from kvserver.limits import CALLS_MAX
 from kvserver.wire import control
 from kvserver.wire.control import Control, Declare, Fail, Gather, Intent, Name, Scope, Spec
 from kvserver.wire.data import Batch, Op
 from kvserver.wire.dtypes import Array
 
-Values = dict[Name, Array | bytes | None]
-"""First values: an array, a packed seed for a table, or None for zeros."""
+_BOUNDARY = "the next step boundary"
 
 
 class Worker:
     def __init__(self, hello: control.JoinWorker) -> None:
         self.start: control.Start | None = None
+        self.roster = control.Roster(0, 0, 0, 0, ())
+        """In an elastic job it changes at step boundaries."""
+        self.rehearsal: Rehearsal | None = None
+        """While it stands apart from an elastic job: before it has got in step, and after it has withdrawn."""
         self.error: KVStoreError | None = None
         """Once set, every call fails with it."""
         self.dismissed = False
@@ -44,8 +48,16 @@ class Worker:
 
     @property
     def rank(self) -> int:
-        assert self.start is not None
-        return self.start.rank
+        return self.roster.rank
+
+    @property
+    def elastic(self) -> bool:
+        return self.start is not None and self.start.elastic
+
+    @property
+    def offers_values(self) -> bool:
+        """Whether its value may be the one that counts in an `init` or a `broadcast`."""
+        return self.rank == 0 or self.elastic
 
     def check(self) -> None:
         if self.error is not None:
@@ -56,11 +68,15 @@ class Worker:
     def declare(self, scope: Scope, intent: Intent, specs: list[Spec], values: Values | None = None) -> Call:
         """Learn where keys live. When the call is done they are in `keys`, and their `init` is stored.
 
-        For an `init`, rank 0 passes the `values`, by name.
+        For an `init`, a worker that `offers_values` passes them, by name.
         """
         what = "init" if intent is Intent.INIT else "the place"
         call = Call(scope, f"{what} of {key_text(scope, specs[0].name)}")
-        self._ask(call, Declare(next(self._ids), scope, intent, tuple(specs)), values)
+        if self.rehearsal:
+            self.check()
+            self.rehearsal.declare(scope, self.rank, specs, values or {})
+        else:
+            self._ask(call, Declare(next(self._ids), scope, intent, tuple(specs)), values)
         return call
 
     def inventory(self) -> Call:
@@ -69,11 +85,48 @@ class Worker:
         self._ask(call, control.Inventory(next(self._ids)))
         return call
 
-    def gather(self, call: Call, channel: str, signature: str = "", payload: bytes = b"") -> None:
-        """Add a collective step to `call`. Its `answer` will be every worker's payload."""
-        request = Gather(next(self._ids), call.scope, channel, signature, payload)
+    def gather(
+        self,
+        call: Call,
+        channel: str,
+        signature: str = "",
+        payload: bytes = b"",
+        drop_after_s: float | None = None,
+    ) -> None:
+        """Add a collective step to `call`. Its `answer` will be every rank's payload: None for a lost one."""
+        request = Gather(next(self._ids), call.scope, channel, signature, payload, drop_after_s)
         call.text = gather_text(request)
-        self._ask(call, request)
+        if self.rehearsal:
+            self.check()
+            call.answer = (payload,) * len(self.roster.members)
+        else:
+            self._ask(call, request)
+
+    def step(self) -> Call:
+        """Reach a step boundary of an elastic job. When the call is done, `roster` is the new one."""
+        call = Call((), _BOUNDARY)
+        self._ask(call, control.Step(next(self._ids)))
+        return call
+
+    def resume(self) -> Call:
+        """Let in the newcomers of `roster`, whose numbers will be the `answer`. No round may be open.
+
+        A newcomer has the job's keys afterwards, and takes part in whatever comes next.
+        """
+        known = [] if self.rehearsal else [key for keys in self.keys.values() for key in keys.values()]
+        keys = tuple(
+            control.KeyState(key.scope, control.Layout(key.spec, key.initialised, key.pieces), key.round)
+            for key in known
+        )
+        call = Call((), "the step in which newcomers enter")
+        self._ask(call, control.Resume(next(self._ids), keys))
+        return call
+
+    def stand_apart(self, apart: bool) -> list[Key]:
+        """Begin or end a `Rehearsal`. Returns the keys that existed only in the last one."""
+        rehearsed = self.rehearsal.forget() if self.rehearsal else []
+        self.rehearsal = Rehearsal(self.keys) if apart else None
+        return rehearsed
 
     def submit(self, call: Call, operations: list[Operation], advance_round: bool = True) -> None:
         """Queue operations, or raise and queue none."""
@@ -83,6 +136,10 @@ class Worker:
                 self.fail(key.error)
             elif operation.op is None and not key.has_value:
                 raise unknown_key(key.scope, key.spec.name, self.rank)
+        if self.rehearsal and self.rehearsal.covers(operations):
+            self.check()
+            self.rehearsal.perform(call, operations)
+            return
         self._open(call)
         self.buffer_bytes += call.buffer_bytes
         self.transfers.submit(call, operations, advance_round)
@@ -149,16 +206,31 @@ class Worker:
         match message:
             case control.Pending(text):
                 self.joining.text = text
+                for call, _ in self._asked.values():
+                    if call.text.startswith(_BOUNDARY):
+                        call.text = f"{_BOUNDARY} and {text}"
             case control.Start():
                 self.start = message
+                rank = message.workers - 1 if message.late else message.rank
+                self.roster = control.Roster(0, rank, message.local_rank, 0, tuple(range(message.workers)))
+                self.stand_apart(message.late)
                 self.transfers.connect(message)
                 self.joining.unfinished = 0
                 self._changed.append(self.joining)
             case control.Placed(id, layouts):
                 self._learn(*self._asked[id], layouts)
                 self._answered(id)
-            case control.Gathered(id, answer) | control.Listed(id, answer):
-                self._answered(id).answer = answer
+            case control.Gathered(id, senders, payloads):
+                by_sender = dict(zip(senders, payloads, strict=True))
+                self._answered(id).answer = tuple(map(by_sender.get, self.roster.members))
+            case control.Listed(id, listings):
+                self._answered(id).answer = listings
+            case control.Roster():
+                self.roster = message
+                self._answered(message.id)
+            case control.Resumed(id, newcomers, keys):
+                self._adopt(keys)
+                self._answered(id).answer = newcomers
             case control.Refused(id, kind, text):
                 call = self._answered(id)
                 call.error = rebuild(kind, text)
@@ -223,7 +295,10 @@ class Worker:
         self.calls[call] = None
 
     def _ask(
-        self, call: Call, request: Declare | Gather | control.Inventory, values: Values | None = None
+        self,
+        call: Call,
+        request: Declare | Gather | control.Inventory | control.Step | control.Resume,
+        values: Values | None = None,
     ) -> None:
         self._open(call)
         call.request_id = request.id
@@ -239,11 +314,24 @@ class Worker:
             name = layout.spec.name
             if name not in keys:
                 key = keys[name] = Key(call.scope, layout, asynchronous)
-                if key.initialised and self.rank == 0:
+                if key.initialised and self.offers_values and name in values:
                     inits.append(_first_push(key, values[name]))
                 elif key.initialised:
                     inits.append(Operation(key, 0))
         self.transfers.submit(call, inits, advance_round=False)
+
+    def _adopt(self, states: tuple[control.KeyState, ...]) -> None:
+        rehearsed = {(key.scope, key.spec.name): key for key in self.stand_apart(False)}
+        for scope, layout, round in states:
+            key = self.keys.setdefault(scope, {})[layout.spec.name] = Key(scope, layout)
+            key.round = round
+            if own := rehearsed.get((scope, key.spec.name)):
+                key.place = own.place
+                if own.spec != key.spec._replace(sparse=own.spec.sparse):
+                    # Only this worker is at fault, so only it must go.
+                    text = mismatch_text(scope, self.rank, key.spec, own.spec)
+                    self.suspect(WorkerLost(f"a newcomer differs from the job: {text}"))
+                    self.fail(Mismatch(text))
 
     def _answered(self, id: int) -> Call:
         call, _ = self._asked.pop(id)

@@ -8,6 +8,8 @@ JoinWorker, JoinServer          ->     Pending, until all have come
 Declare                         ->     Placed or Refused
 Inventory                       ->     Listed
 Gather                          ->     Gathered, once every worker has sent its own
+Step, Resume                    ->     Roster, Resumed, at an elastic job's step boundaries
+Serving                         <-     Admit, to the servers, before Resumed
 Who                             ->     Missing
 Report                          <-     Probe, twice a second
 Leave                           ->     Stop to that worker, Left to the servers, and after the last, Stop
@@ -74,6 +76,7 @@ class Serve(NamedTuple):
     deterministic: bool
     asynchronous: bool
     max_staleness: int | None
+    elastic: bool = False
 
 
 class Serving(NamedTuple):
@@ -92,7 +95,7 @@ class Route(NamedTuple):
 
 class Start(NamedTuple):
     rank: int
-    """Relays count on from the last rank."""
+    """Relays and newcomers count on from the last rank. The servers know a worker by this number for good."""
     local_rank: int
     workers: int
     routes: tuple[Route, ...]
@@ -100,6 +103,9 @@ class Start(NamedTuple):
     """The last route leads to this host's relay."""
     updater: bool
     """The servers have a function of the user's for the keys outside any scope."""
+    elastic: bool = False
+    late: bool = False
+    """The job is running, and this worker has no part in it until it has entered."""
 
 
 class Intent(IntEnum):
@@ -172,11 +178,55 @@ class Gather(NamedTuple):
     signature: str
     """Must be the same on all workers."""
     payload: bytes
+    drop_after_s: float | None = None
+    """In an elastic job: the time that the others have to send theirs."""
 
 
 class Gathered(NamedTuple):
     id: int
+    senders: tuple[int, ...]
     payloads: tuple[bytes, ...]
+
+
+class Step(NamedTuple):
+    """The worker is at a step boundary or, if it is a newcomer, waits for one."""
+
+    id: int
+
+
+class Roster(NamedTuple):
+    id: int
+    rank: int
+    local_rank: int
+    generation: int
+    members: tuple[int, ...]
+    """By rank, the number that each worker got in its `Start`."""
+    has_newcomers: bool = False
+    news: str = ""
+
+
+class KeyState(NamedTuple):
+    scope: Scope
+    layout: Layout
+    round: int
+
+
+class Resume(NamedTuple):
+    """The worker's rounds have all closed, and its keys stand as listed."""
+
+    id: int
+    keys: tuple[KeyState, ...]
+
+
+class Admit(NamedTuple):
+    newcomers: tuple[int, ...]
+    near: tuple[int, ...]
+
+
+class Resumed(NamedTuple):
+    id: int
+    newcomers: tuple[int, ...]
+    keys: tuple[KeyState, ...]
 
 
 class Refused(NamedTuple):
@@ -272,6 +322,11 @@ Control = (
     | Listed
     | Gather
     | Gathered
+    | Step
+    | Roster
+    | Resume
+    | Admit
+    | Resumed
     | Refused
     | Who
     | Missing

@@ -1,0 +1,60 @@
+"""A segment of an elastic job: a round closes when all who are still there have contributed.
+
+Each stretch lives on one server and closes once, so the survivors get the same bytes whatever a dying worker had
+delivered. Nobody is indispensable: all offer their value in an `init` or a `broadcast`, and the lowest rank's wins.
+"""
+
+from kvserver.core.rounds import Kept, Segment, check_push
+from kvserver.wire.data import INIT_ROUND, Op, Push
+
+_CHOICES = (Op.BROADCAST, Op.SEED)
+
+
+class ElasticSegment(Segment):
+    def contribute(self, ranks: int, push: Push) -> None:
+        if push.op not in _CHOICES:
+            super().contribute(ranks, push)
+            return
+        self._check_range(push.lo, push.hi)
+        offer = () if push.data is None else (Kept(ranks, self.values.term(push, push.data).copy()),)
+        states, span = self._stretches.states, self._stretches.split(push.lo, push.hi)
+        # An `init` closes with the lowest rank's offer, so the others' may come late.
+        open = [index for index in span if not push.round == INIT_ROUND <= states[index].last.round]
+        for index in open:
+            check_push(states[index], ranks, push)
+        for index in open:
+            old = states[index]
+            states[index] = old._replace(
+                ranks=old.ranks | ranks,
+                op=push.op,
+                rule=push.rule if offer else old.rule,
+                weights=tuple(sorted((*old.weights, push.weight))),
+                kept=tuple(sorted(old.kept + offer, key=lambda kept: kept.ranks)[:1]),
+                round=push.round,
+            )
+            self._close_if_complete(index)
+        self._stretches.join(span)
+
+    def expect(self, everyone: int) -> None:
+        """From now on rounds need these ranks, those that are open included."""
+        self._everyone = everyone
+        span = range(len(self._stretches.states))
+        for index in span if everyone else ():
+            self._close_if_complete(index)
+        self._stretches.join(span)
+
+    def abandon(self, gone: int) -> None:
+        """No round needs a worker that is gone."""
+
+    def _close_if_complete(self, index: int) -> None:
+        state, (lo, hi) = self._stretches.states[index], self._stretches.edges[index : index + 2]
+        if state.op is None or self._needed(state.round) & ~state.ranks:
+            return
+        chosen = None
+        if state.op in _CHOICES and state.kept:
+            chosen, state = state.kept[0].term, state._replace(kept=())
+        abstention = Push(0, 0, lo, hi, state.round, 0, 0.0, state.op or Op.SUM, b"", 0.0, 0.0, None)
+        self._stretches.states[index] = self._complete(lo, hi, state, abstention, chosen)
+
+    def _needed(self, round: int) -> int:
+        return self._everyone & -self._everyone if round == INIT_ROUND else self._everyone
