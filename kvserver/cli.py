@@ -1,6 +1,7 @@
 """The `kvserver` command."""
 
 import argparse
+import contextlib
 import json
 import logging
 import math
@@ -11,9 +12,10 @@ import sys
 from collections.abc import Callable, Sequence
 
 from kvserver import __version__
+from kvserver.core.membership import Elasticity
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.launch import launch
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, SERVERS_MAX, TIMEOUT_S, WORKERS_MAX
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, SERVERS_MAX, START_WAIT_S, TIMEOUT_S, WORKERS_MAX
 from kvserver.processes import READY_PREFIX
 from kvserver.server import Server, Settings
 from kvserver.status import fetch_status, status_text
@@ -58,10 +60,12 @@ def _serve(args: argparse.Namespace) -> int:
         bind = None if args.bind is None else Address.parse(args.bind, 0 if args.join else DEFAULT_PORT)
     except Mismatch as error:
         args.parser.error(f"argument --bind: {error}")
+    workers_min, workers = args.workers or (None, 1)
     settings = Settings(
         bind=bind,
         join=args.join,
-        workers=args.workers or 1,
+        workers=workers,
+        elasticity=Elasticity(workers_min, args.start_wait, args.anchored) if workers_min else None,
         servers=args.servers or 1,
         data_port=args.data_port,
         advertise=args.advertise,
@@ -94,7 +98,7 @@ def _launch(args: argparse.Namespace) -> int:
     if args.encrypt:
         # The servers and the workers inherit it.
         os.environ["KV_ENCRYPT"] = "1"
-    return launch(command, args.workers, args.servers, args.port)
+    return launch(command, args.workers[1], args.servers, args.port, args.workers[0])
 
 
 def _status(args: argparse.Namespace) -> int:
@@ -119,11 +123,23 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run, parser=sub)
         return sub
 
-    workers, servers, port = _integer(1, WORKERS_MAX), _integer(1, SERVERS_MAX), _integer(0, 65535)
+    workers, servers, port = _workers, _integer(1, SERVERS_MAX), _integer(0, 65535)
     token = {"metavar": "PATH", "help": "a file that holds the job's secret (default: KV_TOKEN)"}
 
     add = command("serve", _serve, "run one server until its job ends").add_argument
-    add("--workers", type=workers, metavar="N", help="coordinate a job of N workers")
+    add(
+        "--workers",
+        type=workers,
+        metavar="N|MIN:MAX",
+        help="coordinate a job of N workers, or an elastic one that outlives lost workers and takes more",
+    )
+    add(
+        "--start-wait",
+        type=_seconds_or_zero,
+        default=START_WAIT_S,
+        metavar="S",
+        help="how long an elastic job that has MIN workers waits for MAX (default: %(default)g)",
+    )
     add("--servers", type=servers, metavar="N", help="servers in the job, this one included (default: 1)")
     add(
         "--join",
@@ -177,15 +193,16 @@ def _parser() -> argparse.ArgumentParser:
     # For servers that we start ourselves: the workers report why a job failed, and a parent may die.
     add("--quiet", action="store_true", help=argparse.SUPPRESS)
     add("--relay", default="", help=argparse.SUPPRESS)
+    add("--anchored", action="store_true", help=argparse.SUPPRESS)
     add("--parent", type=int, help=argparse.SUPPRESS)
 
     add = command("launch", _launch, "run a whole job on this machine").add_argument
     add(
         "--workers",
         type=workers,
-        default=1,
-        metavar="N",
-        help="how many times to run the command (default: 1)",
+        default=(None, 1),
+        metavar="N|MIN:MAX",
+        help="how many times to run the command; MIN:MAX starts MAX, as an elastic job (default: 1)",
     )
     add("--servers", type=servers, default=1, metavar="N", help="how many servers to start (default: 1)")
     add("--port", type=port, default=0, help="the coordinator's port (default: a free one)")
@@ -222,6 +239,21 @@ def _size(text: str) -> int:
     if not 0 < size_bytes < 2**63:
         raise argparse.ArgumentTypeError(f"expected a size such as 8G, 1.5GiB or 512M, got {text!r}")
     return size_bytes
+
+
+def _workers(text: str) -> tuple[int | None, int]:
+    """The least number, if the job is elastic, and the greatest."""
+    *least, most = map(_integer(1, WORKERS_MAX), text.split(":", 1))
+    if least and least[0] > most:
+        raise argparse.ArgumentTypeError(f"MIN must not be above MAX, got {text!r}")
+    return (least[0] if least else None), most
+
+
+def _seconds_or_zero(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) == 0:
+            return 0.0
+    return _seconds(text)
 
 
 def _seconds(text: str) -> float:

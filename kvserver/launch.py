@@ -33,15 +33,14 @@ _POLL_S = 0.1
 class LocalServers:
     """A job's servers, as child processes on loopback. Use it in a `with` statement."""
 
-    def __init__(self, workers: int, servers: int, port: int = 0) -> None:
+    def __init__(self, workers: int, servers: int, port: int = 0, workers_min: int | None = None) -> None:
         self.workers = workers
         self.token = read_token() or secrets.token_hex()
+        size = f"{workers_min}:{workers}" if workers_min else workers
         self.children = Children()
         self.processes: list[Process] = []
         try:
-            first = self._serve(
-                "--bind", f"{LOOPBACK}:{port}", f"--workers={workers}", f"--servers={servers}"
-            )
+            first = self._serve("--bind", f"{LOOPBACK}:{port}", f"--workers={size}", f"--servers={servers}")
             self.address = str(read_address(first))
             for server in [self._serve("--join", self.address) for _ in range(servers - 1)]:
                 read_address(server)
@@ -74,11 +73,13 @@ class LocalServers:
         return self.processes[-1]
 
 
-def launch(command: list[str], workers: int, servers: int, port: int = 0) -> int:
+def launch(
+    command: list[str], workers: int, servers: int, port: int = 0, workers_min: int | None = None
+) -> int:
     """Run `command` once for each worker, and return 0 if the job succeeded."""
     with (
         _caught_signals() as signals,
-        LocalServers(workers, servers, port) as job,
+        LocalServers(workers, servers, port, workers_min) as job,
         _token_flag(job.token) as flag,
     ):
         logger.info("started a job; to watch it: kvserver status %s%s", job.address, flag)

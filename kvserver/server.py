@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvserver.core.coordinator import Coordinator, Phase
+from kvserver.core.membership import Elasticity
 from kvserver.core.relay import Relay
 from kvserver.core.shard import Shard
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
@@ -22,7 +23,7 @@ from kvserver.transport.data import ClientPort, ServerPort
 from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
 from kvserver.updates import TorchUpdates, load_updater
-from kvserver.wire.control import Control, Fail, JoinServer, Serve, Start, Stop, Terms
+from kvserver.wire.control import Control, Fail, JoinServer, Left, Serve, Start, Stop, Terms
 from kvserver.wire.data import Batch
 
 logger = logging.getLogger("kvserver")
@@ -35,6 +36,7 @@ class Settings:
     bind: Address | None = None
     join: Address | None = None
     workers: int = 1
+    elasticity: Elasticity | None = None
     servers: int = 1
     data_port: int = 0
     advertise: Address | None = None
@@ -52,7 +54,7 @@ class Settings:
 
 class _Coordination:
     def __init__(self, loop: Loop, address: Address, keys: CurveKeys, settings: Settings) -> None:
-        self.core = Coordinator(settings.workers, settings.servers)
+        self.core = Coordinator(settings.workers, settings.servers, elasticity=settings.elasticity)
         # A relay has two workers or more.
         peers = settings.workers + settings.workers // 2 + settings.servers
         self.listener = Listener(loop, address, keys, self.core.receive, Terms(settings.encrypt), peers)
@@ -198,6 +200,8 @@ class Server:
             self._connect_upstream(self._shard, message)
         elif (answer := self._shard.receive_control(message)) is not None:
             self._control.send(answer)
+        if isinstance(message, Left) and message.rank not in self._shard.links:
+            self._port.forget(message.rank)
 
     def _connect_upstream(self, relay: Relay, start: Start) -> None:
         def receive(server: int, batch: Batch) -> None:

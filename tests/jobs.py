@@ -85,9 +85,9 @@ class Worker:
 class Job(contextlib.ExitStack):
     """Servers, and workers that the test starts when it likes. All are gone after the `with` statement."""
 
-    def __init__(self, workers=2, servers=1):
+    def __init__(self, workers=2, servers=1, workers_min=None):
         super().__init__()
-        self.servers = self.enter_context(LocalServers(workers, servers))
+        self.servers = self.enter_context(LocalServers(workers, servers, workers_min=workers_min))
 
     def spawn(self, body, rank, **env):
         worker = Worker(body, {**self.servers.env(rank), **env})

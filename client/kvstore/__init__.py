@@ -7,6 +7,7 @@ from kvserver import __version__
 from kvserver.errors import (
     AuthError,
     Deadlock,
+    JobEnded,
     KVStoreError,
     Mismatch,
     ServerLost,
@@ -18,6 +19,7 @@ from kvstore import model
 from kvstore.checkpoint.errors import CheckpointError, CheckpointNotFound
 from kvstore.engine.handle import Handle
 from kvstore.factory import create
+from kvstore.sampler import ElasticSampler
 from kvstore.store import KVStore
 from kvstore.timer import StopTimer
 
@@ -32,9 +34,11 @@ __all__ = [
     "Deadlock",
     "DistributedDataParallel",
     "DistributedOptimizer",
+    "ElasticSampler",
     "Embedding",
     "EmbeddingBag",
     "Handle",
+    "JobEnded",
     "KVStore",
     "KVStoreError",
     "Mismatch",

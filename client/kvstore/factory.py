@@ -82,6 +82,7 @@ def create(
     *,
     address: str | None = None,
     rank: int | None = None,
+    token: str | None = None,
     deterministic: bool = False,
     max_staleness: int | None = None,
     timeout: float = TIMEOUT_S,
@@ -94,6 +95,7 @@ def create(
 
     Args:
         rank: Default: `KV_RANK`, then the launcher's, then one that is assigned.
+        token: The secret of the job at that address. Default: `KV_TOKEN`.
         deterministic: Add in order of rank, so that runs repeat bit for bit. Costs the servers memory.
         max_staleness: For "dist_async": hold back a worker more than this many pushes ahead of the slowest.
         timeout: The limit in seconds on this call as a whole, and on every later wait.
@@ -134,7 +136,7 @@ def create(
             return _own.store(kind)
     engine: Engine
     deadline = Deadline(timeout_s)
-    with discover(address, rank, deadline, heartbeat_s) as job:
+    with discover(address, rank, token, deadline, heartbeat_s) as job:
         if job is None:
             engine = LocalEngine(hello, timeout_s)
         else:

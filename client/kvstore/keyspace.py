@@ -5,7 +5,7 @@ from typing import Any
 
 from kvserver.core.names import mismatch_text
 from kvserver.core.operations import Call, Key, Operation, Parcels
-from kvserver.core.worker import Values
+from kvserver.core.rehearsal import Values
 from kvserver.errors import Mismatch
 from kvserver.limits import PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
 from kvserver.wire.control import Intent, Name, Scope, Spec
@@ -34,9 +34,12 @@ class Keyspace:
         self._scope = scope
         with engine.core() as worker:
             assert worker.start is not None
-            self._rank = worker.rank
             self.keys = worker.keys.setdefault(scope, {})
             self.rules = rules_of(engine).setdefault(scope, Rules(worker.start.updater and not scope))
+
+    @property
+    def _rank(self) -> int:
+        return self._engine.worker.rank
 
     def describe(self, name: Name, value: Any) -> Spec:
         return self._buffers().describe(name, value)
@@ -46,7 +49,7 @@ class Keyspace:
         for name, value in zip(rows.names, rows.values, strict=True):
             spec = buffers.describe(name, value)
             specs.append(spec._replace(sparse=sparse or spec.sparse))
-            if self._rank == 0 and name not in self.keys:
+            if self._engine.worker.offers_values and name not in self.keys:
                 values[name] = buffers.source(spec, value.to_dense() if is_sparse(value) else value)
         if ready := buffers.commit():
             ready()
@@ -59,6 +62,9 @@ class Keyspace:
             if spec.name in self.keys and spec != (known := self.keys[spec.name].spec):
                 raise Mismatch(mismatch_text(self._scope, self._rank, known, spec))
         self._declare(Intent.INIT, specs, values)
+
+    def introduce(self, specs: list[Spec]) -> None:
+        self._declare(Intent.INTRODUCE, specs)
 
     def look_up(self, rows: Columns) -> None:
         """Make sure that keys which others have initialised are known here."""
@@ -105,7 +111,7 @@ class Keyspace:
             cost = sum(map(self._push_cost, rows.names, rows.values))
             copy = self._engine.worker.buffer_bytes + cost <= PUSH_BUFFER_BYTES
             call.buffer_bytes = cost if copy else 0
-        silent = weight == 0 or (op is Op.BROADCAST and self._rank != 0)
+        silent = weight == 0 or (op is Op.BROADCAST and not self._engine.worker.offers_values)
         memory = [
             self._rows(buffers, spec, value, out, silent)
             if spec.sparse and combines
@@ -191,6 +197,9 @@ class Keyspace:
 
     def _start(self, call: Call, buffers: Buffers, operations: list[Operation], signature: str = "") -> None:
         ready = buffers.commit()
+        if ready is not None and self._engine.worker.rehearsal:
+            ready()
+            ready = None
         call.gated = ready is not None
         with self._engine.core() as worker:
             worker.submit(call, operations)

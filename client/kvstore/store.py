@@ -1,5 +1,6 @@
 """`KVStore`: the calls that users make."""
 
+import functools
 import logging
 import math
 import os
@@ -22,12 +23,14 @@ from kvstore.arguments import (
     checked_dtype,
     checked_name,
     checked_op,
+    checked_seconds,
     checked_weight,
     columns,
 )
 from kvstore.checkpoint import loading, optimizer_state, saving
 from kvstore.checkpoint.registry import Stateful, registry_of
-from kvstore.checkpoint.team import Team
+from kvstore.checkpoint.team import together
+from kvstore.elastic.steps import steps_of
 from kvstore.engine.base import Engine
 from kvstore.engine.handle import Handle
 from kvstore.engine.local import LocalEngine
@@ -57,7 +60,7 @@ class KVStore:
     ) -> None:
         assert engine.worker.start is not None
         self._engine = engine
-        self._start = engine.worker.start
+        self._steps = steps_of(engine)
         self._type = type
         self._scope = scope
         self._release = release
@@ -68,20 +71,41 @@ class KVStore:
 
     @property
     def rank(self) -> int:
-        return self._start.rank
+        return self._engine.worker.rank
 
     @property
     def local_rank(self) -> int:
         """This worker's place among those of its host."""
-        return self._start.local_rank
+        return self._engine.worker.roster.local_rank
 
     @property
     def num_workers(self) -> int:
-        return self._start.workers
+        return len(self._engine.worker.roster.members)
 
     @property
     def is_main(self) -> bool:
-        return self.rank == 0
+        return self.rank == 0 and not self._steps.withdrawn
+
+    @property
+    def elastic(self) -> bool:
+        """Whether the job goes on without lost workers, and takes newcomers."""
+        return self._engine.worker.elastic
+
+    @property
+    def joined_late(self) -> bool:
+        """Whether the job was already running when this worker came."""
+        start = self._engine.worker.start
+        return start is not None and start.late
+
+    @property
+    def generation(self) -> int:
+        """How often the set of workers has changed."""
+        return self._engine.worker.roster.generation
+
+    @property
+    def step(self) -> int:
+        """The steps that the job has finished, also before its checkpoint or this worker's entry."""
+        return self._engine.step
 
     @property
     def type(self) -> str:
@@ -138,6 +162,7 @@ class KVStore:
         """
         rows = columns(key, value, None, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
+        self._steps.require_entry()
         self._keys.look_up(rows)
         call = Call(self._scope, push_only=True)
         copied = self._keys.submit(call, rows, *checked, copy=not async_op)
@@ -167,6 +192,7 @@ class KVStore:
         """
         rows = columns(key, value, out, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
+        self._steps.require_entry()
         if self._keys.rules.optimizes:
             self._keys.look_up(rows)
         return self._exchange(rows, value if out is None else out, *checked, async_op)
@@ -224,8 +250,10 @@ class KVStore:
 
     def set_optimizer_state(self, key: int | str, state: Mapping[str, Any]) -> None:
         """Replace a key's optimizer state by rank 0's, and leave its value alone. All workers call it."""
-        team = Team(self._engine, self._scope, "set_optimizer_state")
-        optimizer_state.put(team, self._key(key), self._keys.rules.optimizer, state)
+        put = functools.partial(
+            optimizer_state.put, key=self._key(key), optimizer=self._keys.rules.optimizer, state=state
+        )
+        together(self._engine, self._scope, "set_optimizer_state", put)
 
     def set_updater(self, updater: Callable[[Any, Any, Any], object]) -> None:
         """In a store of this process alone: update this scope's keys by `updater(key, gradient, weight)`.
@@ -254,19 +282,44 @@ class KVStore:
         return self._conclude(call, value, rows, async_op)
 
     def all_gather_object(self, obj: Any) -> list[Any]:
-        """Return every worker's `obj`, in order of rank. It must be small, plain data."""
-        return [plain.loads(payload) for payload in self._gather("all_gather_object", plain.dumps(obj))]
+        """Return every worker's `obj`, which must be small, plain data: by rank, and None for a lost one."""
+        payloads = self._gather("all_gather_object", plain.dumps(obj))
+        return [None if payload is None else plain.loads(payload) for payload in payloads]
 
     def broadcast_object(self, obj: Any = None) -> Any:
         """Return rank 0's `obj`, which must be small, plain data."""
-        return plain.loads(self._gather("broadcast_object", plain.dumps(obj) if self.is_main else b"")[0])
+        offer = plain.dumps(obj) if self._engine.worker.offers_values else b""
+        return plain.loads(next(filter(None, self._gather("broadcast_object", offer))))
 
-    def barrier(self) -> None:
-        """Wait until all workers have got here, and their earlier pushes have reached the servers."""
+    def barrier(self, *, drop_after: float | None = None) -> None:
+        """Wait until all workers have got here, and their earlier pushes have reached the servers.
+
+        An elastic job drops those who have not within `drop_after` seconds.
+        """
+        drop_after_s = None if drop_after is None else checked_seconds("drop_after", drop_after)
+        if drop_after_s and not self.elastic:
+            raise Mismatch("drop_after needs an elastic job: start the servers with --workers MIN:MAX")
         with self._engine.core() as worker:
             flush = worker.flush()
         self._engine.wait(flush)
-        self._gather("barrier", b"")
+        self._gather("barrier", b"", drop_after_s)
+
+    def enter(self) -> None:
+        """Call it after building and registering the state. Only a newcomer to an elastic job has to wait.
+
+        That returns at the job's next step boundary, with the others' registered state loaded. Raises
+        `JobEnded` if the job finishes first.
+        """
+        self._engine.check()
+        self._steps.enter()
+
+    def next_step(self) -> None:
+        """End a step. In an elastic job all workers meet here, ranks change and newcomers enter.
+
+        Our optimizers do it themselves, until the script does. Call it last in the loop.
+        """
+        self._engine.check()
+        self._steps.next_step()
 
     def wait(self) -> None:
         """Wait for this worker's transfers, in this scope and those within it."""
@@ -287,7 +340,7 @@ class KVStore:
         It holds their keys, optimizers and registered state, and the main worker's `extra`. All workers call
         it after the same step, and only the main one touches `path`. If it fails, all raise.
         """
-        saving.save(Team(self._engine, self._scope, "save_checkpoint"), path, extra)
+        together(self._engine, self._scope, "save_checkpoint", lambda team: saving.save(team, path, extra))
 
     def load_checkpoint(self, path: str | os.PathLike[str], missing_ok: bool = False) -> Any:
         """Load what `save_checkpoint` wrote, under any number of workers and servers, and return `extra`.
@@ -295,7 +348,7 @@ class KVStore:
         All workers call it, after registering their state. If it is refused, all raise and nothing has
         changed. With `missing_ok`, a path without a checkpoint gives None.
         """
-        extra = loading.load(Team(self._engine, self._scope, "load_checkpoint"), path, bool(missing_ok))
+        extra = loading.load(self._engine, self._scope, path, bool(missing_ok))
         # What compression still owed belongs to the steps that have just been undone.
         for scope, rules in list(rules_of(self._engine).items()):
             if scope[: len(self._scope)] == self._scope:
@@ -363,10 +416,12 @@ class KVStore:
         handle = Handle(self._engine, call, result, rows.rows)
         return handle if async_op else handle.wait()
 
-    def _gather(self, channel: str, payload: bytes) -> tuple[bytes, ...]:
+    def _gather(
+        self, channel: str, payload: bytes, drop_after_s: float | None = None
+    ) -> tuple[bytes | None, ...]:
         call = Call(self._scope)
         with self._engine.core() as worker:
-            worker.gather(call, channel, payload=payload)
+            worker.gather(call, channel, payload=payload, drop_after_s=drop_after_s)
         self._engine.wait(call)
         return call.answer
 

@@ -15,6 +15,7 @@ from kvstore.arguments import checked_weight
 from kvstore.store import KVStore
 
 _NAME = "stop_timer"
+_SIGNALS_APART_S = 0.1
 
 
 class StopTimer:
@@ -25,6 +26,8 @@ class StopTimer:
     Args:
         hours: 0 or None: no limit.
         on_sigterm: Have SIGTERM to any one worker stop all, and no longer end the process, until `close`.
+            In an elastic job only the workers that got it stop. Unless that is all of them, they have then
+            left the job, and their `save_checkpoint` does nothing.
     """
 
     def __init__(self, kv: KVStore, hours: float | None = None, *, on_sigterm: bool = False) -> None:
@@ -62,12 +65,19 @@ class StopTimer:
         """
         if not self._asks:
             return False
-        elapsed_s = self.elapsed
-        votes = np.array([elapsed_s, elapsed_s >= self._limit_s, self._signalled], np.float64)
-        self._kv.all_reduce(votes, op="max")
+        elapsed_s, expired, terminated, spared = self._vote()
+        if self._kv.elastic and terminated and spared and not expired:
+            # A launcher signals its workers one after another, and then they should stop as one.
+            time.sleep(_SIGNALS_APART_S)
+            signalled = self._signalled
+            elapsed_s, expired, terminated, spared = self._vote()
+            if spared and not expired:
+                terminated = signalled
+                if signalled:
+                    self._kv._steps.withdraw()
         # A checkpoint holds the main worker's time, which must be past the limit if anyone's was.
-        self._zero_s -= max(0.0, float(votes[0]) - self.elapsed)
-        self._expired, self._terminated = bool(votes[1]), bool(votes[2])
+        self._zero_s -= max(0.0, elapsed_s - self.elapsed)
+        self._expired, self._terminated = bool(expired), bool(terminated)
         return self._expired or self._terminated
 
     def state_dict(self) -> dict[str, float]:
@@ -83,6 +93,12 @@ class StopTimer:
         """Give SIGTERM its earlier meaning back."""
         if signal.getsignal(signal.SIGTERM) == self._note_signal:
             signal.signal(signal.SIGTERM, self._previous or signal.SIG_DFL)
+
+    def _vote(self) -> list[float]:
+        elapsed_s, signalled = self.elapsed, self._signalled
+        votes = np.array([elapsed_s, elapsed_s >= self._limit_s, signalled, not signalled], np.float64)
+        outcome: list[float] = self._kv.all_reduce(votes, op="max").tolist()
+        return outcome
 
     def _note_signal(self, number: int, frame: object) -> None:
         self._signalled = True

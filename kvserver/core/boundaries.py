@@ -1,11 +1,11 @@
 """The step boundaries of an elastic job: the only places where ranks change and newcomers get in.
 
-A worker that is lost stops counting at once, but keeps its rank until the next boundary. Letting a newcomer in
-takes two moves, so that a script can finish its step between them:
+A worker that is lost stops counting at once, but keeps its rank until the next boundary. Letting a newcomer
+in takes two moves, so that a script can finish its step between them:
 
 1. When all who take part have sent `Step`, they and the newcomers that have sent one get the new `Roster`.
-2. If it has newcomers, each on it sends `Resume` once its rounds have closed. The servers are told to count the
-   newcomers from now on, and when all have confirmed that, everyone gets `Resumed`.
+2. If it has newcomers, each on it sends `Resume` once its rounds have closed. The servers are told to
+   count the newcomers from now on, and when all have confirmed that, everyone gets `Resumed`.
 
 Since no round is open when the servers hear of a newcomer, a push need not say which workers it expects.
 """

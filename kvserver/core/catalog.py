@@ -41,7 +41,7 @@ class Catalog:
         # Before they start to wait for rank 0, so that all ranks are refused alike.
         if new and self.placer.limits_bytes:
             self._check_room(scope, new)
-        if new and intent is Intent.INIT and rank != 0:
+        if new and intent is Intent.INIT and rank != first:
             return None
         for spec in new:
             layout = Layout(spec, intent is Intent.INIT, self.placer.place(scope, spec))

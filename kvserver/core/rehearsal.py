@@ -1,4 +1,4 @@
-"""The calls of a worker that stands apart from its elastic job: they act as in a job of one, and send nothing.
+"""The calls of a worker that stands apart from its elastic job: they act as in a job of one.
 
 So a newcomer can run the start of the same script as the others did, long after them.
 """

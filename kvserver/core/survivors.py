@@ -1,13 +1,16 @@
 """A segment of an elastic job: a round closes when all who are still there have contributed.
 
-Each stretch lives on one server and closes once, so the survivors get the same bytes whatever a dying worker had
-delivered. Nobody is indispensable: all offer their value in an `init` or a `broadcast`, and the lowest rank's wins.
+Each stretch lives on one server and closes once, so the survivors get the same bytes whatever a dying
+worker had delivered. Nobody is indispensable: all offer their value in an `init` or a `broadcast`, and the
+lowest rank's wins.
 """
 
 from kvserver.core.rounds import Kept, Segment, check_push
+from kvserver.wire.codecs import Coding
 from kvserver.wire.data import INIT_ROUND, Op, Push
 
 _CHOICES = (Op.BROADCAST, Op.SEED)
+_NOTHING = Push(0, 0, 0, 0, 0, 0, 0.0, Op.SUM, b"", 0.0, 0.0, False, Coding.RAW, None)
 
 
 class ElasticSegment(Segment):
@@ -48,12 +51,12 @@ class ElasticSegment(Segment):
 
     def _close_if_complete(self, index: int) -> None:
         state, (lo, hi) = self._stretches.states[index], self._stretches.edges[index : index + 2]
-        if state.op is None or self._needed(state.round) & ~state.ranks:
+        if (op := state.op) is None or self._needed(state.round) & ~state.ranks:
             return
         chosen = None
-        if state.op in _CHOICES and state.kept:
+        if op in _CHOICES and state.kept:
             chosen, state = state.kept[0].term, state._replace(kept=())
-        abstention = Push(0, 0, lo, hi, state.round, 0, 0.0, state.op or Op.SUM, b"", 0.0, 0.0, None)
+        abstention = _NOTHING._replace(round=state.round, op=op)
         self._stretches.states[index] = self._complete(lo, hi, state, abstention, chosen)
 
     def _needed(self, round: int) -> int:

@@ -26,7 +26,7 @@ class Worker:
         self.roster = control.Roster(0, 0, 0, 0, ())
         """In an elastic job it changes at step boundaries."""
         self.rehearsal: Rehearsal | None = None
-        """While it stands apart from an elastic job: before it has got in step, and after it has withdrawn."""
+        """While it stands apart from an elastic job: before it is in step, and after it has withdrawn."""
         self.error: KVStoreError | None = None
         """Once set, every call fails with it."""
         self.dismissed = False

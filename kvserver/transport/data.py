@@ -45,6 +45,7 @@ class DataPort:
         self._arrived: Callable[[int], None] | None = None
         self._pack = msgpack.Packer().pack
         self._rings: dict[int, shared_memory.Rings] = {}
+        self._forgotten: set[int] = set()
         self._sent: Counter[int] = Counter()
         loop.callback(self._rings.clear)
         self._channel = loop.watch(self._socket, self._read, DATA_FRAME_BYTES_MAX)
@@ -67,6 +68,11 @@ class DataPort:
         # If this fails, the connecting end reports a broken connection, and the coordinator a dead peer.
         self._channel.send(b"%d" % peer, header, *frames)
 
+    def forget(self, peer: int) -> None:
+        """Free the shared memory of a peer that was dropped, and ignore what it still sends."""
+        self._rings.pop(peer, None)
+        self._forgotten.add(peer)
+
     def _read(self) -> None:
         if not (frames := self._channel.receive(self._arrived)):
             return
@@ -74,7 +80,8 @@ class DataPort:
         if not identity.isdigit() or len(frames) < 2:
             self._fault(ProtocolError("refused a message on a data connection without a rank"))
             return
-        peer = int(identity)
+        if (peer := int(identity)) in self._forgotten:
+            return
         rings = self._rings.get(peer)
 
         def fetch(place: int, size: int) -> Buffer:

@@ -21,9 +21,10 @@ from kvstore.checkpoint.directory import Json, checked_path, read_manifest
 from kvstore.checkpoint.errors import CheckpointError, CheckpointNotFound
 from kvstore.checkpoint.keys import load_keys
 from kvstore.checkpoint.registry import Stateful
-from kvstore.checkpoint.team import Team
+from kvstore.checkpoint.team import Team, together
 from kvstore.checkpoint.tensor_files import File, Reader
 from kvstore.checkpoint.trees import Tree, decode
+from kvstore.engine.base import Engine
 from kvstore.keyspace import Keyspace
 from kvstore.state import refresh
 from kvstore.tensors import NUMPY
@@ -35,17 +36,25 @@ Place = tuple[Scope, str]
 _NAMES_SHOWN_MAX = 5
 
 
-def load(team: Team, path: Any, missing_ok: bool) -> Any:
-    with contextlib.ExitStack() as cleanup:
-        loading = _Loading(team, cleanup)
-        team.each(loading.coverage.settle)
-        found = team.lead(lambda: loading.open(checked_path(path), missing_ok))
-        contents = json.loads(team.share_bytes(json.dumps(found).encode()))
-        if contents is None:
-            return None
-        extra = loading.load_states(contents)
-        loading.load_keys(contents)
-        return extra
+def load(engine: Engine, scope: Scope, path: Any, missing_ok: bool) -> Any:
+    def attempt(team: Team) -> Any:
+        nonlocal missing_ok
+        with contextlib.ExitStack() as cleanup:
+            loading = _Loading(team, cleanup)
+            team.each(loading.coverage.settle)
+            found = team.lead(lambda: loading.open(checked_path(path), missing_ok))
+            contents = json.loads(team.share_bytes(json.dumps(found).encode()))
+            if contents is None:
+                return None
+            # If the leader is lost from here on, the next must not pass over a half-loaded checkpoint.
+            missing_ok = False
+            extra = loading.load_states(contents)
+            loading.load_keys(contents)
+            if not scope:
+                engine.step = contents.get("step", 0)
+            return extra
+
+    return together(engine, scope, "load_checkpoint", attempt)
 
 
 class _Loading:
@@ -84,7 +93,7 @@ class _Loading:
         """Returns `extra`."""
         team, mine = self._team, self.coverage.states()
         saved = {(self._scope(entry), entry["name"]): entry for entry in contents["states"]}
-        wanted = {place: None for places in team.gather(list(mine)) for place in places}
+        wanted = {place: None for places in team.gather(list(mine)).values() for place in places}
         if team.is_main:
             lacking = (state_text(*place) for place in wanted if place not in saved)
             self._warn("does not have, so it leaves as it is,", lacking)

@@ -16,6 +16,11 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
+def brief_state(obj: Stateful) -> Any:
+    """Its state for use within the running job: it may leave out what the servers hold."""
+    return getattr(obj, "brief_state_dict", obj.state_dict)()
+
+
 @dataclass
 class Registry:
     states: dict[tuple[Scope, str], Stateful] = field(default_factory=dict)

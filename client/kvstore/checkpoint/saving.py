@@ -7,6 +7,7 @@ from kvserver.wire.rules import OPTIMIZERS, unpack_rule
 from kvstore.checkpoint.coverage import Coverage, state_text
 from kvstore.checkpoint.directory import Json, checked_path, replacing
 from kvstore.checkpoint.keys import Progress, save_keys
+from kvstore.checkpoint.registry import brief_state
 from kvstore.checkpoint.team import Team
 from kvstore.checkpoint.tensor_files import FILE_BYTES, Writer
 from kvstore.checkpoint.trees import Tree, dtype_name, raw_bytes
@@ -21,7 +22,7 @@ def save(team: Team, path: Any, extra: Any) -> None:
         trees = [
             (
                 {"scope": coverage.relative(scope), "name": name},
-                Tree(obj.state_dict(), state_text(scope, name)),
+                Tree(obj.state_dict() if team.is_main else brief_state(obj), state_text(scope, name)),
             )
             for (scope, name), obj in coverage.states().items()
         ]
@@ -47,6 +48,7 @@ def save(team: Team, path: Any, extra: Any) -> None:
                 for key, own in zip(keys, parts, strict=True)
             ]
             contents["optimizers"] = _optimizers(coverage)
+            contents["step"] = team.engine.step
 
     trees = team.each(collect)
     team.lead(write)

@@ -28,6 +28,7 @@ class Engine(ABC):
         self.hello = hello
         self.timeout_s = timeout_s
         self.closed = False
+        self.step = 0
         self._reported = False
         self._pid = os.getpid()
         self._thread: threading.Thread | None = None
@@ -228,7 +229,8 @@ class Engine(ABC):
         self._kick()
         with self._lock:
             self._lock.wait_for(lambda: not call.asked, _INQUIRY_S)
-            whom = f", which needs {ranks_text(call.missing)}," if call.missing else ""
+            missing = [rank for rank, one in enumerate(self.worker.roster.members) if one in call.missing]
+            whom = f", which needs {ranks_text(missing)}," if missing else ""
             return f"rank {self.worker.rank}'s wait for {call}{whom}"
 
     def _answer_probe(self) -> None:

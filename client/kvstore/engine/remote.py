@@ -12,7 +12,7 @@ from kvserver.transport.control import Dialer
 from kvserver.transport.data import ClientPort
 from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
-from kvserver.wire.control import Control, JoinWorker, Probe, Start, Summon
+from kvserver.wire.control import Control, JoinWorker, Pending, Probe, Start, Summon
 from kvserver.wire.data import Batch
 from kvstore.engine.base import Engine, logger
 from kvstore.job.deadline import Deadline
@@ -117,6 +117,10 @@ class RemoteEngine(Engine):
                 self._answer_probe()
             else:
                 self.worker.receive_control(message)
+        if isinstance(message, Pending) and self.worker.start:
+            logger.warning(
+                "rank %d waits, for up to %g s, for %s", self.worker.rank, self.timeout_s, message.text
+            )
         if isinstance(message, Start):
             self._port.connect(message.rank, f"rank {message.rank}", message.routes, self._control)
 

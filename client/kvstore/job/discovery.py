@@ -28,7 +28,7 @@ class Job(NamedTuple):
 
 @contextlib.contextmanager
 def discover(
-    address: str | None, rank: int | None, deadline: Deadline, heartbeat_s: float
+    address: str | None, rank: int | None, token: str | None, deadline: Deadline, heartbeat_s: float
 ) -> Iterator[Job | None]:
     """Give the job for the body to join. None: there is no job but this process."""
     if rank is None:
@@ -37,6 +37,8 @@ def discover(
         raise Mismatch(f"rank must be a whole number from 0 to {WORKERS_MAX - 1}, not {rank!r}")
     else:
         rank = int(rank)
+    if not isinstance(token, str | None):
+        raise Mismatch(f"a token is a str, not a {type(token).__name__}")
     if address is None:
         address = variable("KV_ADDRESS") or None
 
@@ -44,10 +46,10 @@ def discover(
         # Whoever numbers the workers by hand may be making one job out of several launches.
         launch = find_launch() if rank is None else None
         rank, workers = (launch.rank, launch.workers) if launch else (rank, None)
-        yield Job(Address.parse(address), read_token(), rank, workers)
+        yield Job(Address.parse(address), read_token() if token is None else token.strip(), rank, workers)
     elif (launch := find_launch()) and launch.workers > 1:
-        with embed(launch, deadline, heartbeat_s) as (coordinator, token):
-            yield Job(coordinator, token, launch.rank if rank is None else rank, launch.workers)
+        with embed(launch, deadline, heartbeat_s) as (coordinator, shared):
+            yield Job(coordinator, shared, launch.rank if rank is None else rank, launch.workers)
     elif rank:
         raise Mismatch(f"this is rank {rank}, but of which job? Set KV_ADDRESS, or pass address=.")
     else:

@@ -48,7 +48,10 @@ class TableOptimizer(optim.Optimizer):
         given = [tables] if isinstance(tables, nn.Module) else list(tables)
         groups: list[Any] = given if given and isinstance(given[0], dict) else [{"params": given}]
         super().__init__(groups, defaults)
-        next(iter(self._tables.values())).scope.register_state("optimizer", self)
+        scope = next(iter(self._tables.values())).scope
+        scope.register_state("optimizer", self)
+        self._steps = scope._steps
+        self._steps.attach(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         tables = _tables_in(param_group["params"])
@@ -77,12 +80,14 @@ class TableOptimizer(optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._steps.begin()
         # A setting that is refused must leave every table in the same round.
         for group in self.param_groups:
             for stand_in in group["params"]:
                 self._configure(self._tables[stand_in], group)
         for table in self._tables.values():
             table._push()
+        self._steps.stepped(self)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

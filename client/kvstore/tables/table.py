@@ -120,6 +120,8 @@ class Table(nn.Module):
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
             kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise Mismatch(f"{self.name!r} takes a tensor of int64 or int32 ids, not {kind}")
+        if torch.is_grad_enabled():
+            self.kv._steps.begin()
         distinct, places = (ids.values() if ids.is_nested else ids).unique(return_inverse=True)
         distinct, places = distinct.to("cpu", torch.int64), places.to(ids.dtype)
         if ids.is_nested:
@@ -191,7 +193,7 @@ def _claim(kv: KVStore, name: str) -> str:
     counts = kv.scope("table counts", checkpoint=False)
     count = np.zeros(1, np.int64)
     counts.init(name, count)
-    counts.broadcast(name, counts.pull(name) + 1 if kv.is_main else None, count)
+    counts.broadcast(name, counts.pull(name) + 1, count)
     return f"{name}#{count[0]}"
 
 

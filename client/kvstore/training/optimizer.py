@@ -95,7 +95,8 @@ class DistributedOptimizer(Optimizer):
         name = f"optimizer#{owner._optimizer_count + 1}"
         self._servers = owner._synchronizer.assign(optimizer, name, on_servers=update_on_kvstore)
         owner._optimizer_count += 1
-        self._is_main = owner.kv.is_main
+        self._steps = owner.kv._steps
+        self._steps.attach(self)
         self.optimizer = optimizer
         self._model = model
         self._exchanges = [wrapper._synchronizer.exchange for wrapper in wrappers]
@@ -156,8 +157,8 @@ class DistributedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()
 
-    def _state_for_checkpoint(self) -> dict[str, Any]:
-        if self._servers is not None and not self._is_main:
+    def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
+        if self._servers is not None and brief:
             return self._servers.state_dict_of_groups()
         return self.state_dict()
 
@@ -168,6 +169,11 @@ class DistributedOptimizer(Optimizer):
     @lazy.uncompiled
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """Update the parameters with the present hyperparameters, without waiting for gradients in flight."""
+        loss = self._step(closure, options)
+        self._steps.stepped(self)
+        return loss
+
+    def _step(self, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
         inner = self.optimizer
         if (
             options

@@ -160,7 +160,7 @@ class DistributedDataParallel(nn.Module):
         """Wait for the gradients in flight, and apply every pending update. Workers may call it alone."""
         self._synchronizer.settle()
 
-    def _state_for_checkpoint(self) -> dict[str, Any]:
+    def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
         if self._synchronizer.exchange.asynchronous:
             self._synchronizer.reunite()
         return self.state_dict()

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 class _Wrapper(Protocol):
-    def _state_for_checkpoint(self) -> dict[str, Any]:
-        """All workers call it together, and the main worker's is saved."""
+    def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
+        """All workers call it together. A `brief` one leaves out what the servers hold."""
 
     def load_state_dict(self, state: Any, /) -> object: ...
 
@@ -25,9 +25,12 @@ class _WeakState:
     def __init__(self, wrapper: _Wrapper) -> None:
         self._wrapper = weakref.ref(wrapper)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, brief: bool = False) -> dict[str, Any]:
         wrapper = self._wrapper()
-        return {} if wrapper is None else wrapper._state_for_checkpoint()
+        return {} if wrapper is None else wrapper._state_for_checkpoint(brief)
+
+    def brief_state_dict(self) -> dict[str, Any]:
+        return self.state_dict(brief=True)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if (wrapper := self._wrapper()) is not None:

@@ -27,17 +27,20 @@ def check_same_model(kv: KVStore, parameters: Mapping[str, Tensor], buffers: Map
     lines = [_describe("parameter", name, tensor) for name, tensor in parameters.items()]
     lines += [_describe("buffer", name, tensor) for name, tensor in buffers.items()]
     digests = kv.all_gather_object(hashlib.sha256("\n".join(lines).encode()).hexdigest())
-    other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    first = next(rank for rank, digest in enumerate(digests) if digest is not None)
+    other = next((rank for rank, digest in enumerate(digests) if digest not in (None, digests[first])), None)
     if other is None:
         return
     for start in itertools.count(0, _LINES_PER_MESSAGE):
         pages = kv.all_gather_object(
-            lines[start : start + _LINES_PER_MESSAGE] if kv.rank in (0, other) else []
+            lines[start : start + _LINES_PER_MESSAGE] if kv.rank in (first, other) else []
         )
-        for expected, found in itertools.zip_longest(pages[0], pages[other], fillvalue="nothing more"):
+        for expected, found in itertools.zip_longest(
+            pages[first] or [], pages[other] or [], fillvalue="nothing more"
+        ):
             if expected != found:
                 raise Mismatch(
-                    f"the models differ: rank 0 has {expected} where rank {other} has {found}. "
+                    f"the models differ: rank {first} has {expected} where rank {other} has {found}. "
                     "Build the same model on every rank."
                 )
 
@@ -121,13 +124,14 @@ class Buffers:
             self._handle.wait()
         pairs = self._pairs()
         is_source = self._kv.rank == source
-        if is_source and pairs:
+        # In an elastic job the lowest rank that is still there is the source, so each makes an offer.
+        offers = is_source or self._kv.elastic
+        if offers and pairs:
             with torch.no_grad():
                 torch._foreach_copy_([view for _, view in pairs], [buffer for buffer, _ in pairs])
         self._awaiting = [] if is_source else [(buffer, view, buffer._version) for buffer, view in pairs]
-        # An asynchronous store would add to the last copy. There the source is always rank 0.
-        transfer = self._kv.broadcast if self._kv.type == "dist_async" else self._kv.pushpull
-        self._handle = transfer(_BUFFERS_KEY, self._words if is_source else None, self._words, async_op=True)
+        transfer = self._kv.pushpull if source else self._kv.broadcast
+        self._handle = transfer(_BUFFERS_KEY, self._words if offers else None, self._words, async_op=True)
 
     def receive(self) -> None:
         """Finish the last copy. A buffer that the script has changed or loaded since is left alone."""

@@ -88,6 +88,8 @@ class Synchronizer:
         self._kv.barrier()  # Or a fast worker's next step could reach a slow one's pull.
 
     def before_forward(self) -> None:
+        if torch.is_grad_enabled():
+            self._kv._steps.begin()
         self.hooks.before_forward()
         self._buffers.receive()
         self._forward_was_seen = True
@@ -98,6 +100,8 @@ class Synchronizer:
 
     @contextlib.contextmanager
     def join(self, *, divide_by_initial_world_size: bool, throw_on_early_termination: bool) -> Iterator[None]:
+        if self._kv.elastic:
+            raise RuntimeError("an elastic job needs no join(): a worker that runs out of data just leaves")
         if self._join is not None:
             raise RuntimeError("this model is already inside join()")
         if throw_on_early_termination and self.exchange.asynchronous:
@@ -134,6 +138,7 @@ class Synchronizer:
         return True
 
     def _on_round_begin(self) -> None:
+        self._kv._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
         self._census.check()
         for servers in self._servers:
             servers.reconcile()
