@@ -104,7 +104,7 @@ def test_a_load_replaces_the_copies_that_a_hosts_relay_keeps(site, tmp_path):
 
     def body():
         with kvstore.create(address=str(address), timeout=60) as kv:
-            assert kv._start.relayed
+            assert kv._engine.worker.start.relayed
             kv.register_state("box", box := Box(kv.rank))
             kv.pushpull("w", np.ones(100_000))
             kv.save_checkpoint(tmp_path)

@@ -69,6 +69,9 @@ class Handover:
                 f"only {who} registered {state_text(*place)}. Every worker must build and register the same "
                 "state before kv.enter()."
             )
+        for scope, default, overrides in own["rules"]:
+            rules = Keyspace(self._engine, scope).rules
+            rules.default, rules.overrides = default, overrides
         for place, obj in mine.items():
             try:
                 obj.load_state_dict(given[place])
@@ -76,8 +79,5 @@ class Handover:
                 raise Mismatch(
                     f"{state_text(*place)} was refused with {type(error).__name__}: {error}"
                 ) from error
-        for scope, default, overrides in own["rules"]:
-            rules = Keyspace(self._engine, scope).rules
-            rules.default, rules.overrides = default, overrides
         steps: dict[str, Any] = own["steps"]
         return steps

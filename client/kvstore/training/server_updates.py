@@ -206,6 +206,7 @@ class ServerUpdates:
 
     def _store_loaded_state(self, _: Optimizer) -> None:
         loaded, self._loaded = self._loaded, {}
+        self._sent_settings = []  # A newcomer has been given the scope's settings too.
         self.reconcile()
         self._store_state(loaded)
 
