@@ -182,6 +182,18 @@ CASES = (
         (t.models_sent().at_most(1.1), t.speedup("gloo")),
     ),
     Case(
+        "compression",
+        "exchange only at 100 Mbit, 4 workers and 4 dedicated servers, with 1 and 2 bits a value",
+        {"": replace(EXCHANGE, rate_mbit=100, steps=2)},
+        ("kvstore-1bit", "kvstore-2bit", "gloo"),
+        (
+            t.speedup_of("kvstore-1bit", "gloo").at_least(6),
+            t.speedup_of("kvstore-2bit", "gloo"),
+            *(target.at_least(25) for target in t.savings("kvstore-1bit")),
+            *(target.at_least(14) for target in t.savings("kvstore-2bit")),
+        ),
+    ),
+    Case(
         "urgent",
         "1 KB behind 100 MB of low priority; and behind 8 workers that send 12 MB each to one server",
         {"behind 100 MB": URGENT, "many senders": replace(URGENT, model="1x3000000", hosts=8, dedicated=1)},

@@ -1,6 +1,7 @@
 """Measurements, and the folder of JSON files, one for each case, in which separate runs merge."""
 
 import json
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -26,6 +27,7 @@ class Record:
     worker_peak_bytes: float
     worker_growth_bytes: float  # From a tenth of the way through to the end.
     server_peak_bytes: float
+    host_received_bytes: float = math.nan  # As `host_sent_bytes`. Older files lack it.
 
     @property
     def median_s(self) -> float:

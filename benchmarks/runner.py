@@ -60,8 +60,16 @@ def _record(
     best = min(medians, key=medians.__getitem__)
     outcomes = by_bucket[best]
     workers = [samples for outcome in outcomes for samples in outcome.samples]
-    sent_before = [w[scenario.warmup - 1]["sent_bytes"] if scenario.warmup else 0 for w in workers]
-    sent_bytes = max(w[-1]["sent_bytes"] - before for w, before in zip(workers, sent_before, strict=True))
+    # The limit is that of float32 on the wire.
+    exact = CONTENDERS[name].compression == "none"
+    limit_s = [limits.limit_s(scenario, step) if exact else 0 for step in range(scenario.steps)]
+
+    def bytes_a_step(counter: str) -> float:
+        most = max(
+            w[-1][counter] - (w[scenario.warmup - 1][counter] if scenario.warmup else 0) for w in workers
+        )
+        return most / scenario.steps
+
     return Record(
         point=point,
         contender=name,
@@ -71,9 +79,10 @@ def _record(
         bucket_mb=best,
         median_s_by_bucket={f"{bucket:g}": median for bucket, median in medians.items() if bucket},
         step_s=_step_s(scenario, outcomes),
-        limit_s=[limits.limit_s(scenario, step) for step in range(scenario.steps)] * len(outcomes),
+        limit_s=limit_s * len(outcomes),
         urgent_s=_step_s(scenario, outcomes, "urgent_s"),
-        host_sent_bytes=sent_bytes / scenario.steps,
+        host_sent_bytes=bytes_a_step("sent_bytes"),
+        host_received_bytes=bytes_a_step("received_bytes"),
         worker_peak_bytes=max(w[-1]["peak_bytes"] for w in workers),
         worker_growth_bytes=max(w[-1]["now_bytes"] - w[len(w) // 10]["now_bytes"] for w in workers),
         server_peak_bytes=max(outcome.server_peak_bytes for outcome in outcomes),

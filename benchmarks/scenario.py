@@ -46,6 +46,7 @@ class Contender:
     lazy_step: bool = True
     server_adam: bool = False  # In place of SGD on the workers. Needs emulated compute.
     bucketed: bool = False
+    compression: Literal["none", "1bit", "2bit"] = "none"  # Only in an exchange.
 
 
 CONTENDERS = {
@@ -54,6 +55,8 @@ CONTENDERS = {
     "kvstore-no-lazy-step": Contender("kvstore", lazy_step=False),
     "kvstore-neither": Contender("kvstore", priority=False, lazy_step=False),
     "kvstore-server-adam": Contender("kvstore", server_adam=True),
+    "kvstore-1bit": Contender("kvstore", compression="1bit"),
+    "kvstore-2bit": Contender("kvstore", compression="2bit"),
     "ddp": Contender("gloo", bucketed=True),
     "gloo": Contender("gloo", bucketed=True),
     "gloo-per-tensor": Contender("gloo"),

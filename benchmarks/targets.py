@@ -44,6 +44,18 @@ def speedup(peer: str, point: str = "") -> Target:
     return _against(peer, f"speed, times that of {peer}", point, lambda ours, theirs: _ratio(theirs, ours))
 
 
+def speedup_of(variant: str, peer: str) -> Target:
+    return Target(f"speed of {variant}, times that of {peer}", (("", peer), ("", variant)), _ratio)
+
+
+def savings(variant: str) -> tuple[Target, Target]:
+    figure, inputs = f"the model's bytes, times those that a host {{}} with {variant}", (("", variant),)
+    return (
+        Target(figure.format("sends"), inputs, lambda ours: ours.model_bytes / ours.host_sent_bytes),
+        Target(figure.format("receives"), inputs, lambda ours: ours.model_bytes / ours.host_received_bytes),
+    )
+
+
 def slowdown(peer: str, point: str = "") -> Target:
     return _against(peer, f"step time, times that of {peer}", point, _ratio)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.workers.task import Task
-from benchmarks.workers.values import Array, Values
+from benchmarks.workers.values import Array, Signs, Values
 
 
 class Exchange(NamedTuple):
@@ -35,6 +35,7 @@ def with_kvstore(task: Task) -> Iterator[Exchange]:
     keys = list(range(len(arrays)))
     priorities = [-key for key in keys]
     with kvstore.create() as kv:
+        kv.set_gradient_compression({"type": task.contender.compression})
         yield Exchange(arrays, lambda: kv.pushpull(keys, tensors, priority=priorities), kv.barrier)
 
 
@@ -80,7 +81,8 @@ def with_mxnet(task: Task) -> Iterator[Exchange]:
 
 
 def run(task: Task) -> None:
-    values = Values(task.sizes, task.scenario.workers)
+    kind = Values if task.contender.compression == "none" else Signs
+    values = kind(task.sizes, task.scenario.workers)
     join = {"kvstore": with_kvstore, "gloo": with_gloo, "mxnet": with_mxnet}[task.contender.library]
     with join(task) as exchange:
         for step in task.steps:

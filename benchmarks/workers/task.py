@@ -39,7 +39,7 @@ class Task:
     def report(self, step_s: float, **figures: float) -> None:
         """Record a step, with this worker's memory and its host's traffic so far."""
         memory = read_memory(os.getpid())
-        sample = {"step_s": step_s, "sent_bytes": read_counters(os.getpid()).sent_bytes}
+        sample = {"step_s": step_s, **read_counters(os.getpid())._asdict()}
         with self._samples_path(self.rank).open("a") as file:
             print(json.dumps(sample | memory._asdict() | figures), file=file)
 

@@ -30,10 +30,29 @@ class Values:
 
     def check_sums(self, arrays: Sequence[Array], step: int) -> None:
         for key, array in enumerate(arrays):
-            expected = self.base(key, array.size, step) * self._workers
-            expected += sum(range(self._workers))
+            expected = self._sum(self.base(key, array.size, step))
             if not np.array_equal(array, expected):
                 at = int(np.argmax(array != expected))
                 raise WrongValues(
                     f"step {step}, tensor {key}[{at}]: expected {expected[at]}, got {array[at]}"
                 )
+
+    def _sum(self, base: Array) -> Array:
+        total = base * self._workers
+        total += sum(range(self._workers))
+        return total
+
+
+class Signs(Values):
+    """Plus or minus a half at random, the same on every worker. One and two bits carry that without loss."""
+
+    def __init__(self, sizes: Sequence[int], workers: int) -> None:
+        super().__init__(sizes, workers)
+        signs = np.random.default_rng(0).choice(np.array([-0.5, 0.5], np.float32), PERIOD)
+        self._ramp = np.resize(signs, self._ramp.size)
+
+    def fill(self, arrays: Sequence[Array], rank: int, step: int) -> None:
+        super().fill(arrays, 0, step)
+
+    def _sum(self, base: Array) -> Array:
+        return base * self._workers

@@ -7,6 +7,7 @@ how a key was sliced. Decoding uses only exactly rounded operations: every machi
 Callers silence NumPy's warnings, since Inf and NaN are values like any other here.
 """
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ BLOCK_VALUES = 1024
 """It divides a chunk. A block's two numbers add a sixteenth to one bit a value."""
 _HEADER_BYTES = 8
 _TINY = float(np.finfo(np.float32).tiny)
+_FLOAT16_OVERFLOW = 65520
+_FLOAT16_LEAST_NORMAL = 0x38800000  # The bits of 2**-14 as a float32.
 # The many passes over this many values stay in a core's cache.
 _TILE_VALUES = 64 * BLOCK_VALUES
 
@@ -74,18 +77,48 @@ class Codec(ABC):
         return values
 
 
-class _Cast(Codec):
-    def __init__(self, dtype: str) -> None:
-        self._dtype = dtype
+class _BFloat16(Codec):
+    def size_bytes(self, count: int) -> int:
+        return 2 * count
+
+    def encode_tile(self, values: Array, threshold: Threshold, data: Array) -> None:
+        data.view(dtype_named("bfloat16"))[:] = values
+
+    def decode_tile(self, data: Array, values: Array) -> None:
+        values[:] = data.view(dtype_named("bfloat16"))
+
+
+class _Float16(Codec):
+    """NumPy's own casts go value by value, and crawl on the subnormal numbers that small gradients become."""
+
+    @functools.cached_property
+    def _meanings(self) -> Array:
+        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
     def size_bytes(self, count: int) -> int:
         return 2 * count
 
     def encode_tile(self, values: Array, threshold: Threshold, data: Array) -> None:
-        data.view(dtype_named(self._dtype))[:] = values
+        sizes = np.abs(values)
+        if not sizes.max() < _FLOAT16_OVERFLOW:
+            data.view(np.float16)[:] = values
+            return
+        # Adding a power of two that is 13 bits larger rounds a size, and leaves the result in the low bits.
+        exponents = sizes.view(np.uint32) & 0x7F800000
+        exponents.clip(np.uint32(_FLOAT16_LEAST_NORMAL), np.uint32(0x7F800000), out=exponents)
+        exponents += 13 << 23
+        sizes += exponents.view(np.float32)
+        bits = sizes.view(np.uint32)
+        exponents -= _FLOAT16_LEAST_NORMAL + (13 << 23)
+        exponents >>= 13
+        bits += exponents
+        signs = np.right_shift(values.view(np.uint32), 16, out=exponents)
+        signs &= 0x8000
+        bits |= signs
+        data.view(np.uint16)[:] = bits
 
     def decode_tile(self, data: Array, values: Array) -> None:
-        values[:] = data.view(dtype_named(self._dtype))
+        self._meanings.take(data.view(np.uint16), out=values, mode="clip")
 
 
 class _Quantizer(Codec):
@@ -247,8 +280,8 @@ def _not_finite(blocks: Array) -> Array:
 
 
 CODECS: dict[Coding, Codec] = {
-    Coding.FP16: _Cast("float16"),
-    Coding.BF16: _Cast("bfloat16"),
+    Coding.FP16: _Float16(),
+    Coding.BF16: _BFloat16(),
     Coding.THRESHOLD: _Threshold(),
     Coding.SIGN: _Sign(),
     Coding.LEVELS_2: _Levels(2),
