@@ -122,11 +122,12 @@ class Request(Stream):
     def _push(self, hi: int, data: Buffer | None) -> Push:
         first, lo, self._sent_to = self.operations[0], self._sent_to, hi
         assert first.op is not None
-        when = first.round, first.clock, self.priority
-        how = first.op, first.rule, first.weight, first.scale
         fresh = first.encoder is not None and first.encoder.fresh
         coding = Coding.RAW if self.encoder is None else self.encoder.coding
-        return Push(self.id, self.piece.segment, lo, hi, *when, *how, fresh, coding, data)
+        return Push(
+            self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority,
+            first.op, first.rule, first.weight, first.scale, fresh, coding, data,
+        )  # fmt: skip
 
 
 class ParcelRequest(Request):

@@ -67,8 +67,8 @@ def checked_compression(given: Any) -> Compression:
     if (
         isinstance(threshold, bool)
         or not isinstance(threshold, numbers.Real)
-        or threshold > _THRESHOLD_MAX
-        or not float(threshold) >= _THRESHOLD_MIN
+        or not threshold <= _THRESHOLD_MAX
+        or threshold < _THRESHOLD_MIN
     ):
         raise Mismatch(
             f"a threshold is a positive number, {_THRESHOLD_MIN} to {_THRESHOLD_MAX}, not {threshold!r:.80}"

@@ -1,5 +1,7 @@
 """Compression in jobs that end, or are of a special kind."""
 
+import math
+
 import pytest
 import torch
 
@@ -9,18 +11,9 @@ from benchmarks.runner import measure
 from benchmarks.scenario import Scenario
 from tests.jobs import Job, outcomes, run_job, successes
 from tests.server.test_neighbours import start_on_hosts
-from tests.store.test_compression import (
-    ONE_BIT,
-    TWO_BIT,
-)
-from tests.store.test_compression import (
-    test_a_servers_optimizer_gets_compressed_gradients_and_returns_exact_weights as optimizer_story,
-)
-from tests.store.test_compression import (
-    test_an_overflow_reaches_all_and_leaves_nothing_behind as overflow_story,
-)
-from tests.store.test_compression import test_other_floats_are_compressed_and_keep_their_dtype as dtype_story
-from tests.store.test_compression import test_two_bits_give_the_reference_values as reference_story
+from tests.store import test_compression as stories
+from tests.store.relay import run_behind_relays
+from tests.store.test_compression import ONE_BIT, TWO_BIT
 
 
 @pytest.mark.parametrize("other", [None, {"type": "2bit", "threshold": 0.25}])
@@ -36,15 +29,37 @@ def test_workers_that_disagree_get_an_error_with_both_settings(other):
 
 def test_behind_relays_the_same_values_hold():
     def body(kv):
-        reference_story(kv.scope("reference"), size=70_001, sign=1)
-        overflow_story(kv.scope("overflow"), ONE_BIT, bad=torch.inf)
-        dtype_story(kv.scope("half"), torch.bfloat16)
-        optimizer_story(kv.scope("optimizer"), compression_first=True)
+        stories.test_two_bits_give_the_reference_values(kv.scope("reference"), size=70_001, sign=1)
+        stories.test_an_overflow_reaches_all_and_leaves_nothing_behind(
+            kv.scope("overflow"), ONE_BIT, bad=torch.inf
+        )
+        stories.test_other_floats_are_compressed_and_keep_their_dtype(kv.scope("half"), torch.bfloat16)
+        stories.test_a_servers_optimizer_gets_compressed_gradients_and_returns_exact_weights(
+            kv.scope("optimizer"), compression_first=True
+        )
         kv.set_gradient_compression({"type": "fp16"})
         assert kv.pushpull("near the top", torch.tensor(60_000.0), op="mean", weight=8).item() == 60_000
 
     with Job(workers=4) as job:
         successes([worker.outcome() for worker in start_on_hosts(job, body, "aaab")])
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_an_urgent_key_overtakes_a_compressed_one_that_is_under_way(site, direction):
+    def body(kv, data, _):
+        kv.set_gradient_compression({"type": "qbit", "bits": 8})
+        bulk, small, lane = torch.ones(16_000_000), torch.ones(100_000), getattr(data, direction)
+        lane.allow(500_000)
+        handle = kv.pushpull("bulk", bulk, priority=-1, async_op=True)
+        lane.wait_until_stalled()
+        urgent = kv.pushpull("small", small, async_op=True)
+        lane.allow(12_000_000)
+        assert urgent.wait().unique().tolist() == [1]
+        assert not handle.is_completed()
+        lane.allow(math.inf)
+        assert (handle.wait() == 1).all()
+
+    run_behind_relays(site, body)
 
 
 def test_an_asynchronous_store_adds_compressed_pushes_and_returns_exact_values():
