@@ -5,18 +5,26 @@ ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
+UNHURRIED := --numprocesses auto --quiet --timeout 0 -o faulthandler_timeout=0
 # Workers that the launcher starts as `python` must be this environment's.
 export PATH := $(BIN):$(PATH)
 # Tests start hundreds of servers, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow demo lint bench bench-quick install clean
+.PHONY: test test-slow fuzz soak demo lint bench bench-quick install clean
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# Both start from seed 0, so a failure replays. `make test` runs the first few hundred.
+fuzz: $(INSTALLED)
+	FUZZ_SEEDS=$(or $(SEEDS),20000) $(BIN)/python -m pytest $(UNHURRIED) tests/fuzz $(ARGS)
+
+soak: $(INSTALLED)
+	SIMULATOR_SEEDS=$(or $(SEEDS),20000) $(BIN)/python -m pytest $(UNHURRIED) tests/core/test_simulated*.py $(ARGS)
 
 demo: $(INSTALLED)
 	$(BIN)/kvserver launch --workers 2 --servers 2 -- python examples/digits.py $(ARGS)

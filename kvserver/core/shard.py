@@ -13,7 +13,7 @@ from kvserver.core.tables import Table
 from kvserver.core.values import Values
 from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
-from kvserver.limits import CHUNK_VALUES
+from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
 from kvserver.wire.control import Admit, Control, Fail, Left, Missing, Probe, Serve, Serving, Who
 from kvserver.wire.data import INIT_ROUND, Batch, Entry, Match, Open, Promote, Pull, Push, Rejected
 
@@ -121,11 +121,15 @@ class Shard:
                 # A sender on this host is always ahead, and no measure for those that cross the network.
                 if sender not in self._near:
                     self._follow(sender, entry)
+            case Pull(id=id) if id in readers:
+                raise ProtocolError(f"a second pull with id {id}")
             case Pull():
                 segment = self._segment(entry.segment)
                 segment.read(reader_class(entry.want)(sender, entry, segment.values, link, readers))
                 if self._gone:
                     segment.abandon(self._gone)
+            case Open(size=size) if size > KEY_VALUES_MAX:
+                raise ProtocolError(f"a segment of {size} values")
             case Open():
                 if entry.segment not in self.segments:
                     self.segments[entry.segment] = self._open(entry)

@@ -97,6 +97,8 @@ class DataPort:
                 rings.free(batch.acknowledged)
             self._receive(peer, batch)
         except ProtocolError as error:
+            # Its later messages may rest on this one.
+            self._forgotten.add(peer)
             self._fault(ProtocolError(f"refused a message on data connection {peer}: {error}"))
 
 

@@ -12,7 +12,7 @@ from kvserver.limits import KIB
 from kvserver.wire.control import Control
 from kvserver.wire.data import Batch, Carrier, Entry
 from kvserver.wire.dtypes import Buffer
-from kvserver.wire.schema import Schema
+from kvserver.wire.schema import Schema, problem_text
 
 PROTOCOL = 1
 # Every control message starts with this line. Its form must never change, so that any two versions can
@@ -72,7 +72,7 @@ def decode_batch(header: Buffer, fetch: Callable[[int, int], Buffer]) -> Batch:
             entries.append(_ENTRIES.load(plain))
         return Batch(acknowledged, arrived_s, entries)
     except (LookupError, TypeError, ValueError) as error:
-        raise ProtocolError(f"malformed batch: {error!r}") from None
+        raise ProtocolError(f"malformed batch: {problem_text(error)}") from None
 
 
 def cut_frames(frames: Sequence[Buffer], size: int) -> Sequence[Buffer]:
@@ -99,4 +99,4 @@ def _unpack(data: Buffer) -> Any:
     try:
         return msgpack.unpackb(data, use_list=False)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise ProtocolError(f"malformed msgpack: {error!r}") from None
+        raise ProtocolError(f"malformed msgpack: {type(error).__name__}") from None

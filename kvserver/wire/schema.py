@@ -26,7 +26,13 @@ class Schema:
         try:
             return self._readers[plain[0]](plain[1:])
         except (LookupError, TypeError, ValueError) as error:
-            raise ProtocolError(f"malformed message {reprlib.repr(plain)}: {error!r}") from None
+            raise ProtocolError(f"malformed message {reprlib.repr(plain)}: {problem_text(error)}") from None
+
+
+def problem_text(error: Exception) -> str:
+    """An error may hold the peer's data, which can be of any size and depth."""
+    reason = error.args[0] if error.args else ""
+    return f"{type(error).__name__}: {reason[:200] if isinstance(error, TypeError) else reprlib.repr(reason)}"
 
 
 def _reader(annotation: Any) -> _Reader:

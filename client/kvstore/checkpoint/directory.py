@@ -17,6 +17,7 @@ from typing import Any
 
 from kvserver import __version__
 from kvserver.errors import Mismatch
+from kvstore.checkpoint.contents import Sizes, check_coverage, check_form
 from kvstore.checkpoint.errors import CheckpointError, CheckpointNotFound
 from kvstore.checkpoint.tensor_files import Writer, write_new
 
@@ -62,9 +63,25 @@ def read_manifest(directory: Path) -> Json:
         )
     if version != VERSION or not isinstance(contents, dict) or manifest.get("crc32") != _checksum(contents):
         raise _Damaged(f"{path} is damaged: its version or its checksum is wrong")
-    if not all(_OWN_NAME.fullmatch(file["name"]) for file in contents["files"]):
+    with _blamed_on(path):
+        check_form(contents)
+    if not all(_OWN_NAME.fullmatch(file["name"]) and len(file) == 3 for file in contents["files"]):
         raise _Damaged(f"{path} is damaged: it lists a file that no checkpoint has")
     return contents
+
+
+def check_tensors(directory: Path, contents: Json, sizes: Sizes) -> None:
+    """That the files hold what the manifest says they do."""
+    with _blamed_on(directory / MANIFEST):
+        check_coverage(contents, sizes)
+
+
+@contextlib.contextmanager
+def _blamed_on(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OverflowError) as error:
+        raise _Damaged(f"{path} is damaged: {error}") from None
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from kvserver.errors import KVStoreError, Mismatch
 from kvserver.wire.control import Listing, Scope, Spec
 from kvserver.wire.dtypes import Array
 from kvstore.checkpoint.coverage import Coverage, by_scope, state_text
-from kvstore.checkpoint.directory import Json, checked_path, read_manifest
+from kvstore.checkpoint.directory import Json, check_tensors, checked_path, read_manifest
 from kvstore.checkpoint.errors import CheckpointError, CheckpointNotFound
 from kvstore.checkpoint.keys import load_keys
 from kvstore.checkpoint.registry import Stateful
@@ -84,9 +84,11 @@ class _Loading:
                 one for one in contents[section] if self.coverage.has_keys_of(self._scope(one))
             ]
         self._check_keys(saved)
+        sizes: dict[tuple[int, str], int] = {}
         for number in range(len(self._reader.files)):
-            self._reader.tensors(number)
+            sizes |= {(number, name): data.size for name, data in self._reader.tensors(number).items()}
             self._team.progress(f"checking {directory}", number + 1, len(self._reader.files))
+        check_tensors(directory, contents, sizes)
         return contents
 
     def load_states(self, contents: Json) -> Any:

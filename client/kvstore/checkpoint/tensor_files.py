@@ -142,7 +142,10 @@ def _read(directory: Path, file: File) -> dict[str, Array]:
         raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
     if zlib.crc32(data) != file.crc32:
         raise CheckpointError(f"{path} is damaged: its checksum is not the one in the manifest")
-    start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-    body = np.frombuffer(data, np.uint8)[start:]
-    header = json.loads(data[_LENGTH.size : start])
-    return {name: body[slice(*entry["data_offsets"])] for name, entry in header.items()}
+    try:
+        start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        body = np.frombuffer(data, np.uint8)[start:]
+        header = json.loads(data[_LENGTH.size : start])
+        return {name: body[slice(*entry["data_offsets"])] for name, entry in header.items()}
+    except (struct.error, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        raise CheckpointError(f"{path} is damaged: its header is malformed") from None
