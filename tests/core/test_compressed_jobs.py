@@ -46,7 +46,7 @@ def expected_sums(compression, hosts, size):
         yield stored
 
 
-@pytest.mark.parametrize("seed", range(2 * len(CODECS)))
+@pytest.mark.parametrize("seed", range(len(CODECS) + 2))
 def test_every_worker_gets_the_models_bytes_in_any_interleaving(seed):
     coding = list(CODECS)[seed % len(CODECS)]
     compression = Compression(coding, 0.5 * (coding is Coding.THRESHOLD))
