@@ -1,6 +1,5 @@
 """The arithmetic of a round, on ranges of one segment."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from kvserver.core.feedback import Encoder
 from kvserver.core.optimizing import OptimizerState, Updates
 from kvserver.core.ranges import RangeMap
 from kvserver.errors import ProtocolError
-from kvserver.wire.codecs import BLOCK_VALUES, CODECS, Coding
+from kvserver.wire.codecs import CODECS, Coding
 from kvserver.wire.data import Op, Open, Push
 from kvserver.wire.dtypes import Array, Buffer, accumulator, dtype_named, from_bytes
 from kvserver.wire.parcels import State
@@ -53,7 +52,7 @@ class Coded:
     data: memoryview
 
     def can_cut(self, position: int) -> bool:
-        return position == self.hi or not (position - self.lo) % BLOCK_VALUES
+        return position == self.hi or not (position - self.lo) % CODECS[self.coding].block_values
 
     def part(self, lo: int, hi: int) -> memoryview:
         size_bytes = CODECS[self.coding].size_bytes
@@ -103,13 +102,14 @@ class Values:
             self._residual[push.lo : push.hi] = 0
         return Term(push.lo, CODECS[push.coding].decode(data, push.hi - push.lo), push.scale)
 
-    def forms(self, lo: int, hi: int) -> Iterator[tuple[int, int, Coded | None]]:
+    def forms(self, lo: int, hi: int) -> list[tuple[int, int, Coded | None]]:
         """The parts of `lo:hi`, each with its compressed form if it has one."""
         if self._coded is None:
-            yield lo, hi, None
-            return
-        for start, end, coded in self._coded.stretches(lo, hi):
-            yield start, end, coded if coded and coded.can_cut(start) and coded.can_cut(end) else None
+            return [(lo, hi, None)]
+        return [
+            (start, end, coded if coded and coded.can_cut(start) and coded.can_cut(end) else None)
+            for start, end, coded in self._coded.stretches(lo, hi)
+        ]
 
     def add(self, lo: int, hi: int, op: Op, term: Term, begun: bool) -> None:
         """`begun`: the total already holds a term of this round."""

@@ -17,16 +17,18 @@ from typing import NamedTuple
 import numpy as np
 
 from kvserver.errors import ProtocolError
+from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.dtypes import Array, Buffer, dtype_named
 
-BLOCK_VALUES = 1024
-"""It divides a chunk. A block's two numbers add a sixteenth to one bit a value."""
 _HEADER_BYTES = 8
 _TINY = float(np.finfo(np.float32).tiny)
 _FLOAT16_OVERFLOW = 65520
 _FLOAT16_LEAST_NORMAL = 0x38800000  # The bits of 2**-14 as a float32.
+_GROUP = 128
+# A share counts down from the bits of 1.0 as a float32, in 16 steps for each halving. The last one is zero.
+_ONE_BITS, _SHARE_SHIFT = 0x3F800000, 19
 # The many passes over this many values stay in a core's cache.
-_TILE_VALUES = 64 * BLOCK_VALUES
+_TILE_VALUES = 16 * CHUNK_VALUES
 
 
 class Coding(IntEnum):
@@ -48,6 +50,9 @@ class Threshold(NamedTuple):
 
 
 class Codec(ABC):
+    block_values = 1024
+    """It divides a chunk."""
+
     @abstractmethod
     def size_bytes(self, count: int) -> int:
         """The length of `count` values once encoded."""
@@ -62,7 +67,7 @@ class Codec(ABC):
 
     def tiles(self, count: int) -> Iterator[tuple[slice, slice]]:
         """Places in the values and in their bytes. A tile is some whole blocks, or the short one."""
-        whole = count - count % BLOCK_VALUES
+        whole = count - count % self.block_values
         edges = [*range(0, whole, _TILE_VALUES), whole, count]
         for lo, hi in itertools.pairwise(edges):
             if lo < hi:
@@ -121,14 +126,84 @@ class _Float16(Codec):
         self._meanings.take(data.view(np.uint16), out=values, mode="clip")
 
 
+class _Sign(Codec):
+    """Each value becomes the mean of those on its side of zero, in its group. Zero counts as positive.
+
+    Groups must be small, or the busy rows of a matrix lag far behind at the pace of the quiet ones. So a mean
+    takes only a byte, as a share of its block's level for that side. That level keeps the side's total.
+    A block is the two levels, the groups' shares for one side and then the other, and a bit for each value.
+    """
+
+    block_values = CHUNK_VALUES
+
+    def __init__(self) -> None:
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+        self._masks_of_byte = -bits.astype(np.int32)
+        self._ones_of_byte = bits.sum(axis=1).astype(np.float32)
+        self._shares = (_ONE_BITS - (np.arange(256, dtype=np.int32) << _SHARE_SHIFT)).view(np.float32)
+        self._shares[-1] = 0
+
+    def size_bytes(self, count: int) -> int:
+        return _parts(count, self.block_values) * _HEADER_BYTES + 2 * _parts(count, _GROUP) + _parts(count, 8)
+
+    def encode_tile(self, values: Array, threshold: Threshold, data: Array) -> None:
+        levels, shares, signs = self._fields(data, values.size)
+        spare = -values.size % _GROUP
+        groups = (np.concatenate([values, np.zeros(spare, np.float32)]) if spare else values).reshape(
+            -1, _GROUP
+        )
+        packed = np.packbits(groups < 0, bitorder="little")
+        signs[:] = packed[: signs.size].reshape(signs.shape)
+
+        # By block, side and group.
+        counts, totals = np.empty((2, *shares.shape), np.float32)
+        by_group = len(shares), -1
+        counts[:, 1] = _sums(self._ones_of_byte.take(packed).reshape(len(groups), -1)).reshape(by_group)
+        counts[:, 0] = _GROUP - counts[:, 1]
+        counts[-1, 0, -1] -= spare
+        side = np.maximum(groups, np.zeros(_GROUP, np.float32))
+        totals[:, 0] = _sums(side).reshape(by_group)
+        totals[:, 1] = _sums(np.subtract(groups, side, out=side)).reshape(by_group)
+
+        means = np.abs(totals) / np.maximum(counts, 1)
+        peaks = means.max(axis=2, keepdims=True)
+        below_one = _ONE_BITS - (means / np.where(peaks, peaks, np.float32(1))).view(np.int32)
+        shares[:] = (below_one + (1 << _SHARE_SHIFT - 1) >> _SHARE_SHIFT).clip(0, 255)
+        levels[:] = totals.sum(axis=2) / np.maximum((counts * self._shares[shares]).sum(axis=2), 1)
+        if (lost := ~np.isfinite(levels).all(axis=1)).any():
+            levels[lost], shares[lost] = _not_finite(values.reshape(by_group)[lost])[:, None], 0
+
+    def decode_tile(self, data: Array, values: Array) -> None:
+        levels, shares, signs = self._fields(data, values.size)
+        means = (levels[:, :, None] * self._shares.take(shares)).view(np.int32)
+        above, below = means[:, 0].reshape(-1, 1), means[:, 1].reshape(-1, 1)
+        short = values.size % _GROUP
+        bits = np.empty(len(above) * _GROUP, np.int32) if short else values.view(np.int32)
+        masks = bits[: 8 * signs.size].reshape(*signs.shape, 8)
+        self._masks_of_byte.take(signs, axis=0, out=masks, mode="clip")
+        # The masks choose between the bits of the two means.
+        groups = bits.reshape(-1, _GROUP)
+        groups &= above ^ below
+        groups ^= above
+        if short:
+            values[:] = bits[: values.size].view(np.float32)
+
+    def _fields(self, data: Array, count: int) -> tuple[Array, Array, Array]:
+        """Views of the levels, the shares and the signs, each with a row for every block."""
+        records = data.reshape(_parts(count, self.block_values), -1)
+        signs_start = _HEADER_BYTES + 2 * _parts(min(count, self.block_values), _GROUP)
+        shares = records[:, _HEADER_BYTES:signs_start].reshape(len(records), 2, -1)
+        return records[:, :_HEADER_BYTES].view(np.float32), shares, records[:, signs_start:]
+
+
 class _Quantizer(Codec):
     """A block is two float32 numbers, and then a code for each value, from the low bits of a byte up."""
 
     def __init__(self, bits: int, meanings: Array) -> None:
         """`meanings` has an entry for each code, from which `_restore` starts."""
         self._bits = bits
-        self._codes_of_byte = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
-        self._meanings_of_byte = meanings[self._codes_of_byte]
+        codes_of_byte = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+        self._meanings_of_byte = meanings[codes_of_byte]
 
     @abstractmethod
     def _quantize(self, blocks: Array, threshold: Threshold) -> tuple[Array, Array, Array]:
@@ -139,20 +214,20 @@ class _Quantizer(Codec):
         """Turn the meanings of codes into values, in place. The numbers come as columns."""
 
     def size_bytes(self, count: int) -> int:
-        return -(-count // BLOCK_VALUES) * _HEADER_BYTES + -(-count * self._bits // 8)
+        return _parts(count, self.block_values) * _HEADER_BYTES + _parts(count * self._bits, 8)
 
     def encode_tile(self, values: Array, threshold: Threshold, data: Array) -> None:
-        blocks = values.reshape(-1, min(values.size, BLOCK_VALUES))
+        blocks = values.reshape(-1, min(values.size, self.block_values))
         records = data.reshape(len(blocks), -1)
         numbers = records[:, :_HEADER_BYTES].view(np.float32)
         numbers[:, 0], numbers[:, 1], records[:, _HEADER_BYTES:] = self._quantize(blocks, threshold)
 
     def decode_tile(self, data: Array, values: Array) -> None:
-        blocks = values.reshape(-1, min(values.size, BLOCK_VALUES))
+        blocks = values.reshape(-1, min(values.size, self.block_values))
         records = data.reshape(len(blocks), -1)
         numbers, codes = records[:, :_HEADER_BYTES].copy().view(np.float32), records[:, _HEADER_BYTES:]
         table = self._meanings_of_byte
-        if blocks.shape[1] == BLOCK_VALUES:
+        if blocks.shape[1] == self.block_values:
             # With "clip", which no byte needs, NumPy writes straight into `out`.
             table.take(codes, axis=0, out=blocks.reshape(*codes.shape, -1), mode="clip")
         else:
@@ -193,30 +268,6 @@ class _Threshold(_Quantizer):
         blocks *= first
         if second.any():
             np.copyto(blocks, second, where=np.isnan(blocks))
-
-
-class _Sign(_Quantizer):
-    """Each value becomes the mean of those on its side of zero. Zero itself counts as positive."""
-
-    def __init__(self) -> None:
-        super().__init__(1, np.array([0, -1], np.int32).view(np.float32))
-        self._ones_of_byte = self._codes_of_byte.sum(axis=1).astype(np.float32)
-
-    def _quantize(self, blocks: Array, threshold: Threshold) -> tuple[Array, Array, Array]:
-        codes = np.packbits(blocks < 0, axis=1, bitorder="little")
-        negatives = _sums(self._ones_of_byte.take(codes))
-        side = np.maximum(blocks, np.zeros(blocks.shape[1], np.float32))
-        above = _sums(side) / np.maximum(blocks.shape[1] - negatives, 1)
-        below = _sums(np.subtract(blocks, side, out=side)) / np.maximum(negatives, 1)
-        if (lost := ~np.isfinite(above - below)).any():
-            above[lost] = below[lost] = _not_finite(blocks[lost])
-        return above, below, codes
-
-    def _restore(self, first: Array, second: Array, blocks: Array) -> None:
-        # The meanings are masks, which choose between the bits of the two numbers.
-        bits, above = blocks.view(np.int32), first.view(np.int32)
-        bits &= above ^ second.view(np.int32)
-        bits ^= above
 
 
 class _Levels(_Quantizer):
@@ -260,6 +311,10 @@ def _fit_four_levels(places: Array) -> tuple[Array, Array, Array]:
     total = _sums(codes)
     step = _dots(codes, places) / np.maximum(_dots(codes, codes) - total * total / count, np.float32(0.25))
     return codes, mean - step * total / count, step
+
+
+def _parts(count: int, size: int) -> int:
+    return -(-count // size)
 
 
 def _sums(blocks: Array) -> Array:

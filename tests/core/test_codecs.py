@@ -5,7 +5,8 @@ import pytest
 
 from kvserver.core.feedback import Encoder
 from kvserver.errors import ProtocolError
-from kvserver.wire.codecs import BLOCK_VALUES, CODECS, Coding, Threshold
+from kvserver.limits import CHUNK_VALUES
+from kvserver.wire.codecs import CODECS, Coding, Threshold
 from kvserver.wire.dtypes import dtype_named
 from kvserver.wire.rules import Rule, unpack_rule
 
@@ -27,8 +28,8 @@ def noise(size):
     return np.random.default_rng(size).standard_normal(size, np.float32)
 
 
-def blocks(*arrays):
-    return ([one[lo : lo + BLOCK_VALUES] for one in arrays] for lo in range(0, len(arrays[0]), BLOCK_VALUES))
+def blocks(*arrays, size=1024):
+    return ([one[lo : lo + size] for one in arrays] for lo in range(0, len(arrays[0]), size))
 
 
 @every_coding
@@ -46,7 +47,7 @@ def test_the_bytes_do_not_depend_on_where_the_values_are_cut(coding):
     values, choose = noise(200_007), np.random.default_rng(0)
     whole = bytes(new_encoder(coding, values.size).encode(values))
     for _ in range(3):
-        edges = [0, *sorted(choose.choice(np.arange(1, 196), 40, replace=False) * BLOCK_VALUES)]
+        edges = [0, *sorted(choose.choice(np.arange(1, 49), 20, replace=False) * CHUNK_VALUES)]
         encoder = new_encoder(coding, values.size)
         parts = [
             encoder.encode(part, lo) for lo, part in zip(edges, np.split(values, edges[1:]), strict=True)
@@ -59,15 +60,23 @@ def test_each_quantizer_follows_its_rule(size):
     values = noise(size)
     values[::7] = 0.5
     assert np.array_equal(round_trip(Coding.THRESHOLD, values)[0], np.sign(values) * (abs(values) >= 0.5) / 2)
-    for block, decoded in blocks(values, round_trip(Coding.SIGN, values)[0]):
-        for side in filter(np.any, (block < 0, block >= 0)):
-            np.testing.assert_allclose(decoded[side], block[side].mean(), rtol=1e-5)
     for coding, levels in ((Coding.LEVELS_4, 16), (Coding.LEVELS_8, 256)):
         for block, decoded in blocks(values, round_trip(coding, values)[0]):
             assert abs(decoded - block).max() <= np.ptp(block) / (levels - 1) / 2 + 1e-6
     for block, decoded in blocks(values, round_trip(Coding.LEVELS_2, values)[0]):
         assert len(np.unique(decoded)) <= 4
         assert np.square(decoded - block).mean() <= block.var() + 1e-6
+
+
+@pytest.mark.parametrize("size", [*SIZES, 128, 129, 4096])
+def test_one_bit_keeps_the_mean_of_each_side_in_rows_of_different_scales(size):
+    values = noise(size) * np.resize(np.repeat(np.float32([1, 0.01, 0, 30, 0.3]), 128), size)
+    decoded, _ = round_trip(Coding.SIGN, values)
+    for length, rtol in ((128, 0.065), (4096, 1e-5)):
+        for block, arrived in blocks(values, decoded, size=length):
+            for side in filter(np.any, (block < 0, block >= 0)):
+                np.testing.assert_allclose(arrived[side].mean(), block[side].mean(), rtol=rtol)
+                assert length > 128 or len(np.unique(arrived[side])) == 1
 
 
 def test_more_bits_lose_less():
@@ -102,12 +111,12 @@ def test_a_block_adapts_to_any_scale(coding):
 @every_coding
 @pytest.mark.parametrize("bad", [[np.inf], [-np.inf], [np.nan], [np.inf, -np.inf], [3e38, -3e38, 3e38]])
 def test_what_is_not_finite_arrives_so_and_never_stays(coding, bad):
-    for place in (0, 2050):
-        values = noise(2100)
+    for place in (0, 8200):
+        values = noise(8300)
         values[place : place + len(bad)] = bad
         decoded, residual = round_trip(coding, values)
         assert not np.isfinite(decoded[~np.isfinite(values)]).any()
-        assert np.isfinite(decoded[1024:2048]).all()
+        assert np.isfinite(decoded[4096:8192]).all()
         assert np.isfinite(residual).all()
 
 

@@ -105,7 +105,7 @@ def test_other_floats_are_compressed_and_keep_their_dtype(kv, dtype):
     outcome = kv.pushpull("w", torch.tensor([[3, -1], [1, -5]], dtype=dtype).T, op="mean")
     assert (outcome.dtype, outcome.tolist()) == (dtype, [[2, 2], [-3, -3]])
     assert agreed(kv, outcome := kv.pushpull("long", noise(kv.rank, 50_000, dtype)))
-    assert len(outcome[:1024].unique()) == 2
+    assert len(outcome[:128].unique()) == 2
     assert kv.pushpull("empty", torch.zeros(0, 3, dtype=dtype)).shape == (0, 3)
 
 
