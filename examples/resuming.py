@@ -1,4 +1,4 @@
-"""What lets the examples stop in time, save, and go on by themselves when they are started again."""
+"""What lets the examples stop in time, save, go on when they are started again, and join an elastic job."""
 
 import argparse
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def hours(text: str) -> float:
 
 
 class Run:
-    """Loads the checkpoint, if there is one. Make it once the model and the optimizer exist.
+    """Loads the checkpoint, or a running job's state. Make it once the model and the optimizer exist.
 
     kvstore's wrappers register themselves. Pass whatever else has a `state_dict` by name.
     """
@@ -42,11 +42,21 @@ class Run:
         self._path: Path | None = arguments.checkpoint
         for name, state in states.items():
             kv.register_state(name, state)
-        self._timer = kvstore.StopTimer(kv, arguments.stop_time_hours, on_sigterm=self._path is not None)
-        extra = kv.load_checkpoint(self._path, missing_ok=True) if self._path else None
-        self.steps_done: int = extra["steps_done"] if extra else 0
-        if extra:
+        on_sigterm = self._path is not None or kv.elastic
+        self._timer = kvstore.StopTimer(kv, arguments.stop_time_hours, on_sigterm=on_sigterm)
+        self.steps_done = 0
+        kv.register_state("run", self)
+        if self._path:
+            kv.load_checkpoint(self._path, missing_ok=True)
+        kv.enter()
+        if self.steps_done:
             self._say(f"resumed from {self._path} after step {self.steps_done}")
+
+    def state_dict(self) -> dict[str, int]:
+        return {"steps_done": self.steps_done}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.steps_done = state["steps_done"]
 
     def steps(self, total: int) -> Iterator[int]:
         """The numbers, from 0, of the steps that remain. It ends early, on all workers, when time is up."""
@@ -55,11 +65,13 @@ class Run:
             yield self.steps_done
             self.steps_done += 1
             stop = self._timer.should_stop()
+            if self.steps_done < total and not stop:
+                self._kv.next_step()  # In an elastic job, a newcomer starts from here.
         if self.steps_done < total:
             reason = "SIGTERM" if self._timer.terminated else "the time limit"
             self._say(f"stopped by {reason} after step {self.steps_done} of {total}")
         if self._path and self.steps_done > first:
-            self._kv.save_checkpoint(self._path, extra={"steps_done": self.steps_done})
+            self._kv.save_checkpoint(self._path)
             self._say(f"saved to {self._path}")
         self._timer.close()
 

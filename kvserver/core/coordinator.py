@@ -63,6 +63,13 @@ class Coordinator:
         self._due_s = math.inf
         """When the next probe is due or, at the start and the end, the next phase."""
 
+    @property
+    def waiting_for(self) -> str:
+        """Whom the job lacks, if it cannot start or go on without them."""
+        if self.phase is Phase.FORMING:
+            return self.members.absent_text()
+        return self._boundaries.shortage if self._boundaries else ""
+
     def drain(self) -> list[tuple[Peer, Control]]:
         messages, self._outbox = self._outbox, []
         return messages
@@ -382,7 +389,7 @@ class Coordinator:
         elif self.phase is Phase.RUNNING:
             wave = [member.report for member in self.members.present.values() if member.report]
             # A newcomer can end a shortage, and time a call that has a deadline.
-            if self._shortage() or self._collectives.overdue(math.inf):
+            if self.waiting_for or self._collectives.overdue(math.inf):
                 self._deadlock.reset()
             elif self._deadlock.proven_by(wave):
                 waits = [
@@ -391,9 +398,6 @@ class Coordinator:
                     if worker.number in self.members.active and worker.report
                 ]
                 self.fail(Deadlock(f"the workers wait for one another: {'; '.join(waits)}"))
-
-    def _shortage(self) -> str:
-        return self._boundaries.shortage if self._boundaries else ""
 
     def _status(self) -> dict[str, Any]:
         def row(member: AnyMember, **more: Any) -> dict[str, Any]:
@@ -405,7 +409,7 @@ class Coordinator:
         return {
             "state": self.phase.value,
             "error": self.failure and self.failure.text,
-            "waiting_for": members.absent_text() if self.phase is Phase.FORMING else self._shortage() or None,
+            "waiting_for": self.waiting_for or None,
             "generation": self._boundaries.generation if self._boundaries else 0,
             "keys": len(self._catalog),
             "workers": [

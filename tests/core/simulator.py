@@ -10,31 +10,32 @@ import random
 from collections import defaultdict, deque
 
 from kvserver.core.coordinator import Coordinator, Phase
+from kvserver.core.membership import Elasticity
 from kvserver.core.relay import Relay
 from kvserver.core.shard import Shard
 from kvserver.core.worker import Worker
-from kvserver.errors import KVStoreError
-from kvserver.limits import TICK_S
+from kvserver.errors import KVStoreError, Timeout
+from kvserver.limits import CHUNK_VALUES, MESSAGE_BYTES_MAX, TICK_S, WINDOW_BYTES_MAX
 from kvserver.updates import TorchUpdates
 from kvserver.wire import control
+from kvserver.wire.data import Push
 from kvserver.wire.framing import decode_batch, decode_control, encode_batch, encode_control
 
 COORDINATOR = "coordinator"
 _STEPS_MAX = 500_000
+_PATIENCE_TICKS = 100
 
 
 class Simulator:
-    def __init__(self, seed, hosts, servers=1, deterministic=False):
-        """`hosts` names the host of each worker. Servers have hosts of their own."""
+    def __init__(self, seed, hosts, servers=1, deterministic=False, elastic=None):
+        """`hosts` names the host of each worker. Servers have hosts of their own. `elastic` is (MIN, MAX)."""
         self.random = random.Random(seed)
-        self.coordinator = Coordinator(len(hosts), servers)
-        self.workers = [
-            Worker(control.JoinWorker(rank, host, "simulated", 1.0, deterministic, None))
-            for rank, host in enumerate(hosts)
-        ]
-        self.machines = {f"worker {rank}": worker for rank, worker in enumerate(self.workers)}
+        elasticity = elastic and Elasticity(elastic[0], start_wait_s=TICK_S)
+        self.coordinator = Coordinator(elastic[1] if elastic else len(hosts), servers, elasticity=elasticity)
+        self.workers = []
+        self.machines = {}
         self.outcomes = {}
-        """By rank: what its script returned or raised."""
+        """By place in `workers`: what its script returned or raised."""
         self.trace = []
         self.steps = 0
         self.frozen = set()
@@ -42,43 +43,92 @@ class Simulator:
         self._queues = defaultdict(deque)
         self._routes = {}
         self._senders = {}
-        self._active = dict.fromkeys(self.machines)
+        self._active = {}
+        self._deterministic = deterministic
+        self._script = None
+        self._ticks = 0
         self._scripts = {}
         self._waits = {}
-        self._faults = {}
+        self._faults = defaultdict(list)
         # Some machines and connections are far slower than others, which is what brings out races.
         self._speeds = defaultdict(lambda: self.random.choice([1, 10, 100]))
+        for host in hosts:
+            self.join(host)
         for number in range(servers):
             self._add_server(
                 f"server {number}", Shard(TorchUpdates()), f"server host {number}", coordinates=number == 0
             )
 
     def at(self, step, fault):
-        self._faults[step] = fault
+        self._faults[step].append(fault)
+
+    def join(self, host):
+        rank = len(self.workers)
+        worker = Worker(control.JoinWorker(rank, host, "simulated", 1.0, self._deterministic, None))
+        self.workers.append(worker)
+        self.machines[f"worker {rank}"] = worker
+        self._scripts[rank] = _life(worker, lambda worker: self._script(worker))
+        self._active[f"worker {rank}"] = None
+
+    def is_pushing(self, name):
+        """Whether part of a push of this worker has yet to arrive."""
+        batches = (
+            batch for ends, queue in self._queues.items() if ends[0::2] == (name, "up") for batch in queue
+        )
+        return any(isinstance(entry, Push) and entry.round for batch in batches for entry in batch.entries)
 
     def kill(self, name):
+        """Some of what it has sent is lost with it, and the rest may arrive after the news of its death."""
         self.frozen.add(name)
+        for (source, _, plane), queue in self._queues.items():
+            for _ in range(self.random.randint(0, len(queue)) if source == name else 0):
+                queue.pop()
+            if source == name and plane == "control":
+                queue.clear()
         self.coordinator.disconnected(name.encode())
         self._active[COORDINATOR] = None
 
     def run(self, script):
         """Run `script(worker)` on every worker, until the job is over."""
-        self._scripts = {rank: _life(worker, script) for rank, worker in enumerate(self.workers)}
-        while self.coordinator.phase is not Phase.OVER or self._choices():
+        self._script = script
+        while not self._is_over():
             self.steps += 1
             assert self.steps < _STEPS_MAX, (
                 f"the job hangs, in {[str(call) for call in self._waits.values()]}"
             )
-            self._faults.pop(self.steps, lambda: None)()
+            for fault in self._faults.pop(self.steps, ()):
+                fault()
             if choices := self._choices():
                 self._now_s += self.random.expovariate(1000)
                 choice = self.random.choices(choices, [self._speeds[choice] for choice in choices])[0]
                 self.trace.append(choice)
                 getattr(self, choice[0])(*choice[1:])
             else:
-                self.coordinator.tick(TICK_S)
-                self._active[COORDINATOR] = None
+                self._tick()
         return [self.outcomes.get(rank) for rank in range(len(self.workers))]
+
+    def _is_over(self):
+        phase = self.coordinator.phase
+        if phase not in (Phase.OVER, Phase.FORMING) or self._choices():
+            return False
+        waiting = [rank for rank in self._scripts if f"worker {rank}" not in self.frozen]
+        # A worker that comes when the servers have gone finds nobody to connect to.
+        assert phase is Phase.FORMING or not any(self.workers[rank].start for rank in waiting), "a call hangs"
+        return phase is Phase.OVER or not waiting
+
+    def _tick(self):
+        """Time passes when nothing else can happen. Only a wait for more workers may end in `Timeout`."""
+        self.coordinator.tick(TICK_S)
+        self._active[COORDINATOR] = None
+        self._ticks += 1
+        if self._ticks % _PATIENCE_TICKS:
+            return
+        assert self.coordinator.waiting_for, (
+            f"the job hangs, in {[str(call) for call in self._waits.values()]}"
+        )
+        for rank in self._scripts:
+            self.workers[rank].fail(Timeout(f"waited for {self.coordinator.waiting_for}"))
+            self._active[f"worker {rank}"] = None
 
     def _choices(self):
         choices = [
@@ -119,6 +169,7 @@ class Simulator:
         else:
             for sender, batch in machine.drain(self._now_s):
                 self._queues[name, self._senders[sender], "down"].append(batch)
+            _check_memory(machine, len(self.workers))
         if isinstance(machine, Relay) and name in self._routes:
             upward = machine.drain_upstream(self._now_s)
         for link, batch in upward:
@@ -165,6 +216,20 @@ class Simulator:
             answer = machine.receive_control(message)
         if answer is not None:
             self._queues[name, COORDINATOR, "control"].append(answer)
+
+
+def _check_memory(shard, workers):
+    """A server keeps at most one round of each range, and nothing for a worker that it has dropped."""
+    for link in shard.links.values():
+        assert link.window.inflight_bytes <= WINDOW_BYTES_MAX + MESSAGE_BYTES_MAX, "unbounded: a window"
+    if shard._job and shard._job.elastic:
+        assert not any(shard._gone >> sender & 1 for sender in shard._readers), "unbounded: the dropped"
+    for segment in shard.segments.values():
+        states = segment._stretches.states
+        assert len(states) <= segment.values.stored.size // CHUNK_VALUES + 16, "unbounded: ranges"
+        for state in states:
+            assert max(len(state.kept), len(state.weights)) <= workers, "unbounded: terms"
+            assert len(state.readers) <= 2 * workers, "unbounded: readers"
 
 
 def _life(worker, script):
