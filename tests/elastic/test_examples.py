@@ -7,26 +7,30 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import Job, finish
+from tests.jobs import Job, eventually, finish
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize("example", ["digits_elastic.py", pytest.param("digits.py", marks=pytest.mark.slow)])
 def test_sigterm_ends_one_worker_and_a_newcomer_takes_its_place(example, site):
-    with Job(2, workers_min=2) as job:
+    with Job(2, workers_min=1) as job:
 
         def start(rank):
             env = {**job.servers.env(rank), "OMP_NUM_THREADS": "1"}
-            return site.start(sys.executable, EXAMPLES / example, "--epochs=8", env=env)
+            return site.start(sys.executable, EXAMPLES / example, "--epochs=100000", env=env)
+
+        def end_after_an_epoch(main):
+            """Only the main worker prints epochs."""
+            while not (epoch := re.match(rb"epoch +(\d+)/", line := main.stdout.readline())):
+                assert line, finish(main).stderr
+            main.send_signal(signal.SIGTERM)
+            assert finish(main).returncode == 0
+            return int(epoch[1])
 
         first, second = start(0), start(1)
-        while b"epoch" not in (line := first.stdout.readline()):
-            assert line, finish(first).stderr
-        first.send_signal(signal.SIGTERM)
-        assert finish(first).returncode == 0
-        newcomer, survivor = finish(start(0)), finish(second)
-
-    assert (newcomer.returncode, survivor.returncode) == (0, 0), newcomer.stderr + survivor.stderr
-    assert "1 more to join" in survivor.stderr
-    assert float(re.findall(r"epoch  8/8.*accuracy +([\d.]+)%", survivor.stdout)[0]) > 90
+        before = end_after_an_epoch(first)
+        newcomer = start(0)
+        eventually(lambda: job.status()["generation"] == 2, "the newcomer enters")
+        assert before < end_after_an_epoch(second) < end_after_an_epoch(newcomer)
+        assert job.exit_codes() == [0]
