@@ -77,6 +77,7 @@ def _serve(args: argparse.Namespace) -> int:
         memory_bytes_max=args.max_memory,
         relay=args.relay,
         parent=args.parent,
+        journal=args.journal,
     )
     if args.updater:
         # As under `python -m`, modules in the working directory can be named.
@@ -98,7 +99,7 @@ def _launch(args: argparse.Namespace) -> int:
     if args.encrypt:
         # The servers and the workers inherit it.
         os.environ["KV_ENCRYPT"] = "1"
-    return launch(command, args.workers[1], args.servers, args.port, args.workers[0])
+    return launch(command, args.workers[1], args.servers, args.port, args.workers[0], args.max_restarts)
 
 
 def _status(args: argparse.Namespace) -> int:
@@ -195,6 +196,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--relay", default="", help=argparse.SUPPRESS)
     add("--anchored", action="store_true", help=argparse.SUPPRESS)
     add("--parent", type=int, help=argparse.SUPPRESS)
+    add("--journal", type=int, help=argparse.SUPPRESS)
 
     add = command("launch", _launch, "run a whole job on this machine").add_argument
     add(
@@ -206,6 +208,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--servers", type=servers, default=1, metavar="N", help="how many servers to start (default: 1)")
     add("--port", type=port, default=0, help="the coordinator's port (default: a free one)")
+    add(
+        "--max-restarts",
+        type=_integer(0, 10**9),
+        default=0,
+        metavar="N",
+        help="how often to replace a lost worker of an elastic job, or to restart a failed job (default: 0)",
+    )
     add("--encrypt", action="store_true", help=_ENCRYPT)
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...", help="what each worker runs")
 

@@ -44,14 +44,17 @@ class Children:
         """Send SIGTERM to those that still run, and SIGKILL after `grace_s`."""
         signal_all(self._running, signal.SIGTERM)
         wait_all(self._running, grace_s)
-        for child in self._running:
-            # The whole group, also if its leader has ended: a DataLoader's processes may be left.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-            self._tell_reaper(f"-{child.pid}")
-        self._running.clear()
+        for child in self._running.copy():
+            self.end(child)
         self._reaper.communicate()
+
+    def end(self, child: Process) -> None:
+        """Kill its whole group, also if the child itself has ended: a DataLoader's processes may be left."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+        self._running.remove(child)
+        self._tell_reaper(f"-{child.pid}")
 
     def _tell_reaper(self, line: str) -> None:
         assert self._reaper.stdin is not None

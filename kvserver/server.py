@@ -23,7 +23,18 @@ from kvserver.transport.data import ClientPort, ServerPort
 from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
 from kvserver.updates import TorchUpdates, load_updater
-from kvserver.wire.control import Control, Fail, JoinServer, Left, Serve, Start, Stop, Terms
+from kvserver.wire.control import (
+    Control,
+    Fail,
+    JoinServer,
+    JoinWorker,
+    Leave,
+    Left,
+    Serve,
+    Start,
+    Stop,
+    Terms,
+)
 from kvserver.wire.data import Batch
 
 logger = logging.getLogger("kvserver")
@@ -50,6 +61,8 @@ class Settings:
     """The host whose workers' pushes to sum, in place of holding a shard."""
     parent: int | None = None
     """If this process ends before the job has started, so does the server."""
+    journal: int | None = None
+    """A descriptor that gets a line for each worker that leaves in good order: the rank it had asked for."""
 
 
 class _Coordination:
@@ -57,7 +70,9 @@ class _Coordination:
         self.core = Coordinator(settings.workers, settings.servers, elasticity=settings.elasticity)
         # A relay has two workers or more.
         peers = settings.workers + settings.workers // 2 + settings.servers
-        self.listener = Listener(loop, address, keys, self.core.receive, Terms(settings.encrypt), peers)
+        terms = Terms(settings.encrypt, settings.workers)
+        self.listener = Listener(loop, address, keys, self._receive, terms, peers)
+        self._journal = settings.journal
         loop.every(TICK_S, self.core.tick)
 
     def act(self) -> None:
@@ -65,6 +80,13 @@ class _Coordination:
             for peer, message in messages:
                 if not self.listener.send(peer, message):
                     self.core.disconnected(peer)
+
+    def _receive(self, peer: bytes, message: Control) -> None:
+        if self._journal is not None and isinstance(message, Leave):
+            member = self.core.members.present.get(peer)
+            if member and isinstance(member.hello, JoinWorker) and member.hello.rank is not None:
+                os.write(self._journal, b"%d\n" % member.hello.rank)
+        self.core.receive(peer, message)
 
 
 class Server:
@@ -192,8 +214,9 @@ class Server:
         self._control.send(Fail.of(error))
 
     def _receive_control(self, message: Control) -> None:
-        if isinstance(message, Serve):
-            self._port.expect(message.workers + len(message.relays))
+        if isinstance(message, Serve) and (terms := self._control.terms):
+            # The connection of a worker that froze is still open when its replacement comes.
+            self._port.expect(terms.workers_max * (2 if message.elastic else 1) + len(message.relays))
         if isinstance(message, Stop | Fail):
             self._dismiss(message.error() if isinstance(message, Fail) else None)
         elif isinstance(message, Start) and isinstance(self._shard, Relay):

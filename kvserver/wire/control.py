@@ -298,6 +298,7 @@ class Terms(NamedTuple):
     """What a peer insists on or, from the coordinator, what holds for the job."""
 
     encrypted: bool
+    workers_max: int = 0
 
 
 class AskStatus(NamedTuple):

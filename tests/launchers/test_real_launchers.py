@@ -58,7 +58,7 @@ def test_torchrun_on_one_host_beside_a_process_group(tmp_path):
 
 
 @needs_namespaces
-def test_two_torchrun_nodes_meet_again_after_a_restart_on_the_same_ports(tmp_path):
+def test_two_torchrun_nodes_resume_after_a_restart_on_the_same_ports(tmp_path):
     command = [*TORCHRUN, "--nnodes=2", "--nproc-per-node=1", "--max-restarts=2", "--master-addr=host0"]
     with Network(2) as network:
         # As on Debian, where a machine's own name stands for loopback.
@@ -76,7 +76,7 @@ def test_two_torchrun_nodes_meet_again_after_a_restart_on_the_same_ports(tmp_pat
 
     assert (tmp_path / "killed").exists()
     seen = reports(tmp_path, 2)
-    assert [one["local_rank"] for one in seen] == [0, 0]
+    assert [(one["local_rank"], one["progress"]) for one in seen] == [(0, 2), (0, 2)]
     assert sorted(server["listening"] for server in seen[0]["servers"]) == [
         [["10.77.0.1", 7000], ["10.77.0.1", 7001]],
         [["10.77.0.2", 7001]],

@@ -69,11 +69,15 @@ def with_process_groups(_):
 
 def killed_once(directory):
     with kvstore.create(timeout=90) as kv:
-        first_life = kv.broadcast_object(not (directory / "killed").exists())
-        if first_life and kv.rank == kv.num_workers - 1:
-            (directory / "killed").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return look(kv)
+        kv.init("progress", np.zeros(1))
+        if not kv.load_checkpoint(directory / "checkpoint", missing_ok=True):
+            kv.push("progress", np.ones(1))
+            kv.save_checkpoint(directory / "checkpoint", extra="saved")
+            if kv.rank == kv.num_workers - 1:
+                (directory / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            kv.barrier()
+        return {**look(kv), "progress": kv.pull("progress").item()}
 
 
 def until_told(directory):

@@ -15,7 +15,7 @@ class Lane:
 
     def __init__(self):
         self.passed = bytearray()
-        self.resetting = False
+        self.passes_end = True
         self.flip_at = None
         """The place of a byte to corrupt."""
         self._limit = math.inf
@@ -48,7 +48,7 @@ class Lane:
                     sink.sendall(data[:count])
                     data = data[count:]
         with contextlib.suppress(OSError):
-            if not self.resetting:
+            if self.passes_end:
                 sink.shutdown(socket.SHUT_WR)
 
 
@@ -62,14 +62,13 @@ class Relay:
         threading.Thread(target=self._accept, args=(listener, target), daemon=True).start()
 
     def reset(self):
-        """End each connection with a TCP reset, which also discards what is on its way."""
-        self.up.resetting = self.down.resetting = True
-        for connection in self._connections:
-            with contextlib.suppress(OSError):
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                # Closing alone would wait for the thread that reads it.
-                connection.shutdown(socket.SHUT_RD)
-                connection.close()
+        """End the first connection with a TCP reset at both ends, and lose what is on its way."""
+        self.up.passes_end = self.down.passes_end = False
+        for connection in self._connections[:2]:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            # Closing alone would wait for the thread that reads it.
+            connection.shutdown(socket.SHUT_RD)
+            connection.close()
 
     def cut(self):
         for connection in self._connections:
