@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from kvserver import __version__
 from kvserver.errors import KVStoreError
-from kvstore.cli import bench
+from kvstore.cli import aggregate, bench
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kvstore", description="Tools that take part in a job as workers.")
     parser.add_argument("--version", action="version", version=f"kvstore {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    aggregate.add_parser(commands)
     bench.add_parser(commands)
     args = parser.parse_args(argv)
     try:

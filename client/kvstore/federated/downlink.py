@@ -1,0 +1,152 @@
+"""An aggregator's side of its tier: hosts the job, lets members in, and runs their rounds."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kvserver.errors import Mismatch
+from kvserver.limits import FAREWELL_S, WORKERS_MAX
+from kvserver.transport.address import Address
+from kvstore.arguments import checked_count, checked_seconds
+from kvstore.factory import create
+from kvstore.federated.protocol import AVERAGING, LAYOUT_STATE, Access, Announcement, Report
+from kvstore.federated.replica import Replica
+from kvstore.job.deadline import Deadline
+from kvstore.job.hosting import HostedServer, await_ports
+from kvstore.store import KVStore
+from kvstore.training.averaging import SharedModel
+
+# Newcomers enter only at a step boundary, so an aggregator that waits for some holds one this often.
+_ADMIT_S = 0.1
+_PORT_MAX = 65535
+
+
+class Downlink:
+    """Close it with a `with` statement."""
+
+    shared: SharedModel
+    _kv: KVStore
+
+    def __init__(
+        self,
+        bind: str,
+        access: Access,
+        *,
+        top: bool,
+        round_timeout: float | None,
+        compression: Mapping[str, Any] | None,
+        encrypt: bool,
+        data_port: int,
+        advertise: str | None,
+    ) -> None:
+        self._bind = Address.parse(bind)
+        self._access = access
+        self._top = top
+        self._round_timeout_s = None
+        if round_timeout is not None:
+            self._round_timeout_s = checked_seconds("round_timeout", round_timeout)
+            if self._round_timeout_s >= access.timeout_s:
+                raise Mismatch(
+                    f"round_timeout ({self._round_timeout_s:g} s) must be less than timeout "
+                    f"({access.timeout_s:g} s), which bounds every wait"
+                )
+        self._compression = compression
+        if compression is not None:
+            with create("local") as trial:
+                trial.set_gradient_compression(compression)
+        if checked_count("data_port", data_port) > _PORT_MAX:
+            raise Mismatch(f"data_port must be at most {_PORT_MAX}, not {data_port}")
+        self._data_port = int(data_port)
+        self._advertise = None if advertise is None else Address.parse(advertise, 0)
+        self._encrypt = bool(encrypt)
+        self._server: HostedServer | None = None
+        self._address = ""
+        self._between_rounds = False
+        """Whether the members have passed a boundary, and wait for an announcement."""
+        self._held: int | None = None
+        """The version of the model that the server holds."""
+
+    @property
+    def members(self) -> int:
+        """How many there were at the last `admit`."""
+        return self._kv.num_workers - 1
+
+    def listen(self) -> str:
+        """Start the job, unless it has been, and return its address."""
+        if self._server is None:
+            deadline = Deadline(self._access.timeout_s)
+            await_ports([self._bind, self._bind._replace(port=self._data_port)], deadline)
+            flags = [f"--bind={self._bind}", f"--data-port={self._data_port}"]
+            flags += [f"--workers=1:{WORKERS_MAX}", "--start-wait=0", "--anchored"]
+            flags += [f"--advertise={self._advertise}"] if self._advertise else []
+            flags += ["--encrypt"] * self._encrypt
+            server = HostedServer(flags, self._access.token, os.getpid())
+            try:
+                address = server.address(deadline)
+                self._kv = self._access.join(str(address.reachable()), rank=0)
+            except BaseException:
+                server.stop()
+                raise
+            self._server, self._address = server, str(address)
+        return self._address
+
+    def serve(self, replica: Replica, version: int = 0) -> None:
+        """Put the model on the server. Call it once, before the first `admit`."""
+        self.shared = replica.shared_in(self._kv)
+        self.shared.init()
+        self._held = version
+        if self._compression is not None:
+            self.shared.kv.set_gradient_compression(self._compression)
+        self._kv.register_state(LAYOUT_STATE, replica.layout)
+        self._kv.enter()
+
+    def admit(self, wanted: int = 0, patience_s: float = 0, give_up: Callable[[], bool] = bool) -> int:
+        """Let newcomers in until there are `wanted` members or patience runs out. Return their number."""
+        until_s = time.monotonic() + patience_s
+        while True:
+            if self._between_rounds:
+                self._kv.broadcast_object(None)
+            self._kv.next_step()
+            self._between_rounds = True
+            if self.members >= wanted or time.monotonic() >= until_s or give_up():
+                return self.members
+            time.sleep(_ADMIT_S)
+
+    def announce(
+        self, round: int | None, version: int = 0, optimizer: tuple[str, dict[str, Any]] = AVERAGING
+    ) -> None:
+        """After `admit`: begin a round with the replica's model, whose `version` tells a new one."""
+        broadcast, timed = self._held != version, self._round_timeout_s is not None
+        self._kv.broadcast_object(tuple(Announcement(round, optimizer, broadcast, self._top, timed)))
+        self._between_rounds = False
+        if broadcast:
+            self.shared.broadcast()
+            self._held = version
+
+    def collect(self) -> Report | None:
+        """Wait for the members' reports, and return their total. None if there are none."""
+        self._kv.barrier(drop_after=self._round_timeout_s)
+        return Report.total(self._kv.all_gather_object(None))
+
+    def average(self) -> float:
+        """If `collect` found samples: apply the members' changes to the replica, and return their weight."""
+        if not self._top:
+            self._held = None
+        return self.shared.pushpull(weight=0)
+
+    def dismiss(self, version: int = 0) -> None:
+        """Hand out the last model, and tell the members that training is over."""
+        self.admit()
+        self.announce(None, version)
+        self._kv.barrier(drop_after=self._round_timeout_s)
+
+    def __enter__(self) -> "Downlink":
+        return self
+
+    def __exit__(self, *cause: Any) -> None:
+        server, self._server = self._server, None
+        if server is not None:
+            # The server ends with its job, once it has told those who were still waiting to enter.
+            server.await_end_at_exit(self._access.heartbeat_timeout_s + FAREWELL_S)
+            self._kv.__exit__(*cause)

@@ -1,0 +1,135 @@
+"""`MiddleAggregator`: a member of the tier above, which trains by holding a round of the tier below."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from kvserver.errors import Mismatch
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
+from kvstore.arguments import checked_count, checked_weight
+from kvstore.federated.downlink import Downlink
+from kvstore.federated.protocol import JOIN_TIMEOUT_S, REJOIN_TIMEOUT_S, Access, Report
+from kvstore.federated.tasklets import Composer, Loop, Tasklet
+from kvstore.federated.uplink import Uplink
+
+logger = logging.getLogger("kvstore")
+
+
+class MiddleAggregator:
+    """Averages a site's changes, so that one copy of the model crosses the link upward. It needs no model.
+
+    Args:
+        upstream: The address of the top, or of another middle aggregator.
+        bind: Where trainers, or lower aggregators, find this one.
+        join_timeout: How many seconds to wait for a trainer, before sending a dummy update.
+        trainers: How many to wait for before the first round, for up to `join_timeout`.
+        round_timeout: Close a round after this many seconds, with those who have reported.
+        compression: For the changes that come to this aggregator, as in `set_gradient_compression`.
+        token: The secret of the tier below. Default: `KV_TOKEN`.
+        upstream_token: That of the tier above. Default: `KV_TOKEN`.
+        encrypt, data_port, advertise: For the tier below, as in `kvserver serve`.
+        rejoin_timeout, timeout, heartbeat_timeout: As for `Trainer`.
+    """
+
+    def __init__(
+        self,
+        upstream: str,
+        bind: str,
+        join_timeout: float = JOIN_TIMEOUT_S,
+        *,
+        trainers: int = 1,
+        round_timeout: float | None = None,
+        compression: Mapping[str, Any] | None = None,
+        token: str | None = None,
+        upstream_token: str | None = None,
+        encrypt: bool = False,
+        data_port: int = 0,
+        advertise: str | None = None,
+        rejoin_timeout: float = REJOIN_TIMEOUT_S,
+        timeout: float = TIMEOUT_S,
+        heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S,
+    ) -> None:
+        self.join_timeout = checked_weight(join_timeout, "join_timeout")
+        self.round = 0
+        self.done = False
+        self.nobody_came = False
+        if checked_count("trainers", trainers) < 1:
+            raise Mismatch("trainers must be at least 1")
+        self._wanted = trainers
+        self._empty = False
+        """Whether the site has been given up on, and nobody has reported since."""
+        self._serving = False
+        self._report = Report(0)
+        self._touched = False
+        above = Access.checked(upstream_token, timeout, heartbeat_timeout)
+        self._above = Uplink(upstream, above, rejoin_timeout, replica=None)
+        self._below = Downlink(
+            bind,
+            Access.checked(token, timeout, heartbeat_timeout),
+            top=False,
+            round_timeout=round_timeout,
+            compression=compression,
+            encrypt=encrypt,
+            data_port=data_port,
+            advertise=advertise,
+        )
+
+    def compose(self) -> Composer:
+        with Composer() as composer:
+            steps = self.fetch, self.wait_for_trainers, self.distribute, self.gather, self.upload, self.finish
+            fetch, wait_for_trainers, distribute, gather, upload, finish = map(Tasklet, steps)
+            wait_for_trainers.set_continue_fn(lambda: self.nobody_came)
+            Loop(lambda: self.done)(fetch >> wait_for_trainers >> distribute >> gather >> upload) >> finish
+        return composer
+
+    def listen(self) -> str:
+        """Open the port, if `run` has not yet, and return the address. That tells what port 0 became."""
+        return self._below.listen()
+
+    def run(self) -> None:
+        """Serve the site until the top stops."""
+        with self._below, self._above:
+            self.listen()
+            self.compose().run()
+
+    def fetch(self) -> None:
+        """Wait for the next round above, and its model."""
+        round = self._above.fetch()
+        self.round, self.done = round or self.round, round is None
+        if not self._serving and not self._above.missed_the_end:
+            assert self._above.replica is not None
+            self._below.serve(self._above.replica, self._above.version)
+            self._serving = True
+
+    def wait_for_trainers(self) -> None:
+        """Let in those who have come. If none has in time, send a dummy so that the tier above goes on."""
+        self.nobody_came = not self._below.admit(self._wanted, 0 if self._empty else self.join_timeout)
+        self._wanted = 1
+        if self.nobody_came:
+            if not self._empty:
+                logger.warning("no trainer came in %g s: sending dummies until one does", self.join_timeout)
+            self._empty = True
+            self._above.send(Report(0, self.join_timeout), touched=False)
+
+    def distribute(self) -> None:
+        """Hand the model to the trainers who are present."""
+        self._below.announce(self.round, self._above.version)
+
+    def gather(self) -> None:
+        """Wait for their changes, and average them by sample count."""
+        report = self._below.collect()
+        self._empty &= report is None
+        self._report = report or Report(0)
+        self._touched = bool(self._report.samples)
+        if self._touched:
+            self._report = Report(self._below.average())
+            logger.info("round %d: %.15g samples", self.round, self._report.samples)
+
+    def upload(self) -> None:
+        """Send the average up, with the total count."""
+        self._above.send(self._report, self._touched)
+
+    def finish(self) -> None:
+        """Pass the last model and the stop on. Without that model just leave, which tells the members so."""
+        if not self._above.missed_the_end:
+            self._below.dismiss(self._above.version)

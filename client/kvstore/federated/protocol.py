@@ -1,0 +1,86 @@
+"""What an aggregator and the members of its tier, trainers or lower aggregators, say to each other.
+
+A tier is one elastic job. Its aggregator hosts the server and is rank 0, and everybody else joins late.
+All of them make these calls, over and over:
+
+1. `next_step`, at which newcomers enter and get the `Layout` and the compression.
+2. `broadcast_object`: an `Announcement`, or None if the aggregator is still waiting, and then back to 1.
+3. The model goes down: by a broadcast if that is announced, and else by a pull for those who lack it.
+4. The members train. A `barrier` drops those who are late, before they have sent anything.
+5. `all_gather_object`: each member's `Report`.
+6. Unless no report has samples, all push their change, weighted by their samples. The aggregator abstains.
+
+The last announcement has no round: everybody takes the model, and leaves after the barrier.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kvserver.errors import Mismatch
+from kvserver.transport.auth import read_token
+from kvstore.arguments import checked_seconds
+from kvstore.factory import create
+from kvstore.store import KVStore
+
+MODEL_SCOPE = "model"
+LAYOUT_STATE = "layout"
+AVERAGING = "sgd", {"lr": 1.0}
+
+JOIN_TIMEOUT_S = 60.0
+REJOIN_TIMEOUT_S = 300.0
+
+
+class Announcement(NamedTuple):
+    round: int | None
+    """None: training is over."""
+    optimizer: tuple[str, dict[str, Any]]
+    """The name and the settings of what the server applies to the mean change. They go with each push."""
+    broadcast: bool
+    """Whether the aggregator has a new model, which it now broadcasts."""
+    top: bool
+    """Whether the outcome of the pushes is the next model, so that it can come down while they go up."""
+    timed: bool
+    """Whether a member may be dropped for being late."""
+
+
+class Report(NamedTuple):
+    samples: float
+    patience_s: float = 0.0
+    """For a dummy of an empty site: how long the top should hold the round open, if all sites are empty."""
+
+    @classmethod
+    def total(cls, reports: Iterable[Any]) -> "Report | None":
+        """The sum of what `all_gather_object` has returned. None if no member has reported."""
+        present = [cls(*report) for report in reports if report is not None]
+        if not present:
+            return None
+        return cls(sum(one.samples for one in present), min(one.patience_s for one in present))
+
+
+@dataclass(frozen=True)
+class Access:
+    """The token and the time limits of one connection to a tier."""
+
+    token: str = field(repr=False)
+    timeout_s: float
+    heartbeat_timeout_s: float
+
+    @classmethod
+    def checked(cls, token: str | None, timeout: float, heartbeat_timeout: float) -> "Access":
+        if not isinstance(token, str | None):
+            raise Mismatch(f"a token is a str, not a {type(token).__name__}")
+        return cls(
+            read_token() if token is None else token.strip(),
+            checked_seconds("timeout", timeout),
+            checked_seconds("heartbeat_timeout", heartbeat_timeout),
+        )
+
+    def join(self, address: str, rank: int) -> KVStore:
+        return create(
+            address=address,
+            token=self.token,
+            rank=rank,
+            timeout=self.timeout_s,
+            heartbeat_timeout=self.heartbeat_timeout_s,
+        )

@@ -1,0 +1,84 @@
+"""`Trainer`: trains the global model on its own data, round after round."""
+
+import logging
+
+from torch import nn
+
+from kvserver.errors import Mismatch
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
+from kvstore.arguments import checked_weight
+from kvstore.federated.protocol import REJOIN_TIMEOUT_S, Access, Report
+from kvstore.federated.replica import Replica
+from kvstore.federated.tasklets import Composer, Loop, Tasklet
+from kvstore.federated.uplink import Uplink
+
+logger = logging.getLogger("kvstore")
+
+
+class Trainer:
+    """Override `train`, and call `run`.
+
+    Args:
+        model: It must have the top aggregator's tensors, and is filled with the global model in place.
+        address: That of a middle aggregator, or of the top.
+        token: That tier's secret. Default: `KV_TOKEN`.
+        rejoin_timeout: How many seconds a lost aggregator has to come back.
+        timeout: The limit in seconds on every other wait, such as that for the next round.
+        heartbeat_timeout: How many seconds a silent peer counts as alive.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        address: str,
+        *,
+        token: str | None = None,
+        rejoin_timeout: float = REJOIN_TIMEOUT_S,
+        timeout: float = TIMEOUT_S,
+        heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S,
+    ) -> None:
+        self.model = model
+        self.round = 0
+        """The top's number for the present round, from 1."""
+        self.sample_count = 0.0
+        self.done = False
+        """Set when training is over. A trainer that sets it leaves."""
+        access = Access.checked(token, timeout, heartbeat_timeout)
+        self._replica = Replica.of(model)
+        self._above = Uplink(address, access, rejoin_timeout, self._replica)
+
+    def compose(self) -> Composer:
+        with Composer() as composer:
+            fetch, train, upload = map(Tasklet, (self.fetch, self.train_and_count, self.upload))
+            Loop(lambda: self.done)(fetch >> train >> upload)
+        return composer
+
+    def run(self) -> None:
+        """Take part in rounds until the top stops. `model` is then the last global model."""
+        with self._above:
+            self.compose().run()
+
+    def fetch(self) -> None:
+        """Wait for the next round, and put the global model into `model`."""
+        round = self._above.fetch()
+        self.round, self.done = round or self.round, round is None
+
+    def train(self) -> float:
+        """Train `model`, and return on how many samples. That is its weight in the average; 0 abstains."""
+        raise NotImplementedError(f"{type(self).__name__} must override train() and return a sample count")
+
+    def train_and_count(self) -> None:
+        """Call `train`, and keep its answer in `sample_count`."""
+        self.sample_count = checked_weight(self.train(), "the sample count that train() returns")
+
+    def upload(self) -> None:
+        """Send the change in `model`, with `sample_count`."""
+        broken = None
+        for name, parameter in self.model.named_parameters():
+            if parameter is not self._replica.parameters.get(name):
+                raise Mismatch(f"parameter {name!r} has been replaced or added. Change the model in place.")
+            if self.sample_count and not broken and not parameter.isfinite().all():
+                broken = name
+        if broken:
+            logger.warning("round %d: %r has inf or NaN, so this trainer abstains", self.round, broken)
+        self._above.send(Report(0 if broken else self.sample_count))

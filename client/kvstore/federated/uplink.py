@@ -1,0 +1,151 @@
+"""A member's side of a tier: fetches models, sends changes, and joins anew after any loss."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from kvserver.errors import JobEnded, KVStoreError, ServerLost, Timeout, WorkerLost
+from kvserver.transport.address import Address
+from kvserver.transport.reach import find
+from kvstore.arguments import checked_seconds
+from kvstore.federated.protocol import LAYOUT_STATE, Access, Announcement, Report
+from kvstore.federated.replica import Layout, Replica
+from kvstore.store import KVStore
+from kvstore.training.averaging import SharedModel
+
+logger = logging.getLogger("kvstore")
+
+# The server of a failed aggregator answers for a few seconds more, and turns everybody away.
+_ATTEMPTS_MAX = 30
+_RETRY_PAUSE_S = 0.5
+# Any rank but 0, which is the aggregator's. Without one, `create` would take the launcher's.
+_MEMBER_RANK = 1
+
+
+class Uplink:
+    """Close it with a `with` statement. Its `replica` is the one given, or else made to the top's layout."""
+
+    _shared: SharedModel
+    _announced: Announcement
+
+    def __init__(self, address: str, access: Access, rejoin_timeout: float, replica: Replica | None) -> None:
+        self.replica = replica
+        self.version = 0
+        """Counts the models that have come into the replica."""
+        self.missed_the_end = False
+        """Training is over, and the replica does not hold its last model."""
+        self._address = Address.parse(address)
+        self._access = access
+        self._rejoin_timeout_s = min(checked_seconds("rejoin_timeout", rejoin_timeout), access.timeout_s)
+        self._kv: KVStore | None = None
+        self._standby: KVStore | None = None
+        """A second connection, which has not entered. It hears of the job's end while we are dropped."""
+        self._losses = 0
+        """Since the job was last entered."""
+        self._stale = True
+
+    def fetch(self) -> int | None:
+        """Wait for the next round, fill the replica with its model, and return its number. None: the end."""
+        while True:
+            try:
+                with self._surviving():
+                    return self._fetch()
+            except JobEnded:
+                logger.warning("training at %s has ended, and its last model is out of reach", self._address)
+                self.missed_the_end = True
+                return None
+
+    def send(self, report: Report, touched: bool = True) -> None:
+        """End the round. `touched`: the replica may differ from what was fetched."""
+        self._stale = touched
+        with self._surviving():
+            assert self._kv is not None
+            self._kv.barrier()
+            total = Report.total(self._kv.all_gather_object(tuple(report)))
+            if total and total.samples and self._announced.top:
+                self._shared.pushpull(report.samples)
+                self._renewed()
+            elif total and total.samples:
+                self._shared.push(report.samples).wait()
+
+    def __enter__(self) -> "Uplink":
+        return self
+
+    def __exit__(self, *cause: Any) -> None:
+        for kv in (self._standby, self._kv):
+            if kv is not None:
+                with contextlib.suppress(KVStoreError):
+                    kv.__exit__(*cause)
+        self._standby = self._kv = None
+
+    def _fetch(self) -> int | None:
+        kv = self._kv
+        if kv is None:
+            kv = self._enter()
+        else:
+            kv.next_step()
+        while (announced := kv.broadcast_object()) is None:
+            if kv.is_main:
+                raise JobEnded("the aggregator has left")
+            kv.next_step()
+        self._announced = Announcement(*announced)
+        name, settings = self._announced.optimizer
+        self._shared.kv.set_optimizer(name, **settings)
+        if self._announced.timed and self._announced.round is not None and self._standby is None:
+            self._standby = self._connect()
+        if self._announced.broadcast:
+            self._shared.broadcast()
+            self._renewed()
+        elif self._stale:
+            self._shared.pull()
+            self._renewed()
+        if self._announced.round is None:
+            with contextlib.suppress(WorkerLost, ServerLost):
+                kv.barrier()
+        return self._announced.round
+
+    def _enter(self) -> KVStore:
+        kv = self._kv = self._standby or self._connect()
+        self._standby = None
+        kv.register_state(LAYOUT_STATE, layout := Layout())
+        kv.enter()
+        self.replica = self.replica or Replica.blank(layout)
+        self.replica.layout.check(layout)
+        self._shared = self.replica.shared_in(kv)
+        self._stale, self._losses = True, 0
+        return kv
+
+    def _connect(self) -> KVStore:
+        if self._losses:
+            time.sleep(_RETRY_PAUSE_S)
+            try:
+                find(self._address, self._rejoin_timeout_s, time.monotonic())
+            except Timeout as error:
+                raise Timeout(f"the aggregator did not come back, or training has ended: {error}") from None
+        kv = self._access.join(str(self._address), _MEMBER_RANK)
+        if not kv.joined_late:
+            # We came before the aggregator itself. Only a latecomer is given the layout.
+            kv.close()
+            kv = self._access.join(str(self._address), _MEMBER_RANK)
+        return kv
+
+    def _renewed(self) -> None:
+        self._stale, self.version = False, self.version + 1
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """After a loss, the next `fetch` joins anew."""
+        try:
+            yield
+        except (WorkerLost, ServerLost) as error:
+            self._losses += 1
+            if self._losses > _ATTEMPTS_MAX:
+                raise
+            if self._losses == 1:
+                logger.warning("joining the aggregator at %s anew: %s", self._address, error)
+            kv, self._kv = self._kv, None
+            if kv is not None:
+                with contextlib.suppress(KVStoreError):
+                    kv.close()

@@ -1,0 +1,221 @@
+"""Trainers, middle aggregators and a top, each a real process."""
+
+import functools
+import sys
+import time
+
+import pytest
+import torch
+from torch import nn
+
+from kvserver.processes import read_address
+from kvstore.federated import MiddleAggregator, TopAggregator, Trainer
+from tests.federated.roles import (
+    ANY_PORT,
+    NEVER_S,
+    Point,
+    Remote,
+    SteeredTop,
+    await_wait,
+    flat_round,
+    start_middle,
+    start_top,
+    start_trainer,
+    walked,
+)
+from tests.jobs import SOCKETS_ONLY, finish
+from tests.store.relay import Relay
+
+
+class Network(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.frozen, self.first, self.tied = (
+            nn.Linear(8, 8).requires_grad_(False),
+            nn.Linear(8, 8),
+            nn.Linear(8, 8),
+        )
+        self.tied.weight = self.first.weight
+        self.norm = nn.BatchNorm1d(8)
+        self.register_buffer("mask", torch.rand(8) < 0.5)
+        self.register_buffer("serial", torch.tensor(2**60 + 1 + seed))
+        self.register_buffer("rows", torch.zeros(1, dtype=torch.int32))
+
+    def forward(self, x):
+        self.rows = self.rows + len(x)
+        return self.tied(self.norm(self.first(self.frozen(x))).tanh()) * self.mask
+
+
+def train_on(count, model):
+    data = torch.randn(count, 8, generator=torch.Generator().manual_seed(count)) + count / 20
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in data.split(5):
+        optimizer.zero_grad()
+        (model(batch) - batch).square().mean().backward()
+        optimizer.step()
+    return count
+
+
+def test_stacked_tiers_with_uneven_counts_equal_flat_averaging(site):
+    def start(count, address, token):
+        class Learner(Trainer):
+            def train(self):
+                return train_on(count, self.model)
+
+        def body(_):
+            trainer = Learner(Network(seed=count), address, token=token)
+            trainer.run()
+            return trainer.model.state_dict()
+
+        return Remote(site, body, KV_TOKEN="not this tier's", RANK="0", WORLD_SIZE="9")
+
+    top = start_top(site, 2, kind=TopAggregator, model=Network(seed=0), rounds=3, token="top", encrypt=True)
+    north = start_middle(site, top.address, trainers=2, token="north", upstream_token="top")
+    south = start_middle(site, top.address, trainers=2, token="south", upstream_token="top")
+    lab = start_middle(site, south.address, trainers=2, token="lab", upstream_token="south")
+    places = {
+        5: (north, "north"),
+        18: (north, "north"),
+        10: (south, "south"),
+        47: (lab, "lab"),
+        3: (lab, "lab"),
+    }
+    trainers = [start(count, middle.address, token) for count, (middle, token) in places.items()]
+
+    flat = Network(seed=0)
+    for _ in range(3):
+        flat_round(flat, [functools.partial(train_on, count) for count in places])
+    outcome = top.result()
+    torch.testing.assert_close(outcome, flat.state_dict())
+    assert (outcome["serial"], outcome["norm.num_batches_tracked"]) == (2**60 + 1, 21)
+    for trainer in trainers:
+        torch.testing.assert_close(trainer.result(), outcome, rtol=0, atol=0)
+    assert [middle.result() for middle in (north, south, lab)] == [None] * 3
+
+
+class HastyAtFirst(MiddleAggregator):
+    """If it ever waited for trainers a second time, the test would hang."""
+
+    def wait_for_trainers(self):
+        super().wait_for_trainers()
+        self.join_timeout = NEVER_S
+
+
+class CountingTop(SteeredTop):
+    offers = 0
+
+    def gather(self):
+        super().gather()
+        if self.still_open:
+            self.offers += 1
+            if self.offers == 3:
+                self.line.ask("still open")
+
+
+def test_sites_and_trainers_come_and_go(site):
+    ann, bob, cat = (8, 1), (-16, 2), (32, 4)
+    port = str(site.reserve()[1])
+    top = start_top(site, 2, kind=CountingTop)
+    north = start_middle(site, top.address, kind=HastyAtFirst, join_timeout=0)
+    south = start_middle(site, top.address, port, kind=HastyAtFirst, join_timeout=0)
+
+    # A round in which every site is empty changes nothing, and the next is held open without spinning.
+    assert top.hear() == (1, 0, 0)
+    began_s = time.monotonic()
+    assert top.ask() == "still open"
+    assert time.monotonic() - began_s > 1
+
+    # The empty south sends dummies, which neither delay the rounds nor move the average.
+    first = start_trainer(site, north.address, *ann)
+    await_wait(north.address, first.pid)
+    assert top.ask() == (2, 1, 4)
+    assert top.ask() == (3, 1, 6)
+
+    # A trainer that arrives later gets the newest model, and counts in the next round.
+    second = start_trainer(site, south.address, *bob, steered=True)
+    await_wait(south.address, second.pid)
+    top.say()
+    assert second.hear() == 4
+    doomed = start_trainer(site, south.address, *cat, steered=True)
+    await_wait(south.address, doomed.pid)
+    second.say(2)
+    assert top.hear() == (4, 3, pytest.approx(value := walked(6, ann, bob)))
+
+    # A killed trainer blocks nobody.
+    top.say()
+    assert (second.hear(), doomed.hear()) == (5, 5)
+    doomed.kill()
+    second.say(2)
+    assert top.hear() == (5, 3, pytest.approx(value := walked(value, ann, bob)))
+
+    # It can come back. Nor does a killed middle aggregator block anybody.
+    third = start_trainer(site, north.address, *cat)
+    await_wait(north.address, third.pid)
+    top.say()
+    assert second.hear() == 6
+    south.kill()
+    second.say(2)
+    assert top.hear() == (6, 5, pytest.approx(value := walked(value, ann, cat)))
+
+    # When that is back, its trainer finds it again.
+    south = start_middle(site, top.address, port, join_timeout=NEVER_S)
+    await_wait(top.address, south.pid)
+    top.say()
+    assert second.hear() == 7
+    second.say(2)
+    assert top.hear() == (7, 7, pytest.approx(last := walked(value, ann, bob, cat)))
+
+    top.say("stop")
+    assert top.result()["w"] == pytest.approx(last)
+    assert (north.result(), south.result()) == (None, None)
+    assert list(first.result()) == [2, 3, 4, 5, 6, 7, "last"]
+    assert list(third.result()) == [6, 7, "last"]
+    seen = second.result()
+    assert (seen[4], seen[7], seen["last"]) == (6, pytest.approx(value), pytest.approx(last))
+
+
+@pytest.mark.parametrize(
+    ("compression", "share_up"), [(None, 1), pytest.param({"type": "1bit"}, 1 / 30, marks=pytest.mark.slow)]
+)
+def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compression, share_up):
+    size, rounds = 500_000, 4
+    (data_door, advertised), (control_door, upstream) = site.reserve(), site.reserve()
+    data_port, control_port = site.reserve()[1], site.reserve()[1]
+
+    def run_top(line):
+        relays, totals = (Relay(data_door, data_port), Relay(control_door, control_port)), []
+
+        class Metered(TopAggregator):
+            def update(self):
+                # The site has reported, so all of the last round has crossed, and nothing of this one.
+                totals.append(
+                    [sum(len(getattr(one, way).passed) for one in relays) for way in ("up", "down")]
+                )
+                super().update()
+                assert self.sample_count == 10
+
+        ports = {"data_port": data_port.port, "advertise": str(advertised)}
+        Metered(
+            Point(size), str(control_port), 1, rounds, token="top", compression=compression, **ports
+        ).run()
+        return totals
+
+    top = Remote(site, run_top)
+    (tmp_path / "top.token").write_text("top\n")
+    flags = ["--upstream", upstream, "--upstream-token-file", tmp_path / "top.token", "--bind", ANY_PORT]
+    command = sys.executable, "-m", "kvstore", "aggregate", *flags, "--trainers", 4, "--join-timeout", NEVER_S
+    middle = site.start(*command, env={"KV_TOKEN": "site", **SOCKETS_ONLY})
+    address = str(read_address(middle))
+    trainers = [start_trainer(site, address, 16, count, size=size, token="site") for count in (1, 2, 3, 4)]
+
+    totals = torch.tensor(top.result()) / (4 * size)
+    up, down = totals.diff(dim=0).T
+    print(f"models a round: up {up.max():.4f}, down {down.max():.4f}")
+    assert 0.9 * share_up < up.min() <= up.max() < 1.1 * share_up
+    assert 1 < down.min() <= down.max() < 1.1
+    assert 1 < totals[0, 1] < 1.1, "the first model comes down once"
+    assert [trainer.result()["last"] for trainer in trainers] == [pytest.approx(15)] * 4
+    ended = finish(middle)
+    assert ended.returncode == 0, ended.stderr
+    assert "kvstore aggregate: round 4: 10 samples" in ended.stderr
