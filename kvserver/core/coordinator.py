@@ -218,6 +218,11 @@ class Coordinator:
             return False
         return members.active != {member.number} and not (members.elasticity.anchored and member.number == 0)
 
+    def _fails_alone(self, member: AnyMember, failure: Fail) -> bool:
+        """Only its anchor speaks for an anchored job: another's impatience must not end it for all."""
+        anchored = self.members.elasticity is not None and self.members.elasticity.anchored
+        return anchored or failure.kind in _OWN_FAULTS or member.number not in self.members.active
+
     def _remove(self, member: AnyMember, error: KVStoreError | None) -> None:
         """Before the start a member's place becomes free again. Afterwards its loss ends a fixed job."""
         forming = self.phase is Phase.FORMING
@@ -284,9 +289,7 @@ class Coordinator:
             case Fail() if self.phase is Phase.FORMING:
                 self._send(member.peer, message)
                 self._remove(member, None)
-            case Fail() if self._can_spare(member) and (
-                message.kind in _OWN_FAULTS or member.number not in self.members.active
-            ):
+            case Fail() if self._can_spare(member) and self._fails_alone(member, message):
                 self._send(member.peer, message)
                 self._remove(member, message.error())
             case Fail():

@@ -167,6 +167,18 @@ def test_late_wrong_and_broken_trainers_harm_nobody(site):
     assert list(slow.result()) == [1, 2, 3, "last"]
 
 
+def test_a_trainer_that_times_out_does_not_end_the_tier(site):
+    class Impatient(Trainer):
+        def train(self):
+            self._above._kv._engine.timeout_s = 0.1
+            return 1
+
+    top = start_top(site, 1, kind=Gated)
+    trainer = site.spawn(lambda: Impatient(Point(), top.address).run())
+    assert isinstance(trainer.outcome(), kvstore.Timeout)
+    assert (top.hear(), top.ask()) == ("gathering", (1, 0, 0))
+
+
 def test_the_stop_reaches_a_site_that_is_late_for_the_last_round(site):
     top = start_top(site, 1, kind=Gated, rounds=1, round_timeout=0.1)
     middle = start_middle(site, top.address)
