@@ -184,14 +184,17 @@ def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compres
     data_port, control_port = site.reserve()[1], site.reserve()[1]
 
     def run_top(line):
-        relays, totals = (Relay(data_door, data_port), Relay(control_door, control_port)), []
+        relays, ups, downs = (Relay(data_door, data_port), Relay(control_door, control_port)), [], []
 
         class Metered(TopAggregator):
+            def gather(self):
+                # The last change has arrived, and the next cannot leave before this.
+                ups.append(sum(len(relay.up.passed) for relay in relays))
+                super().gather()
+
             def update(self):
-                # The site has reported, so all of the last round has crossed, and nothing of this one.
-                totals.append(
-                    [sum(len(getattr(one, way).passed) for one in relays) for way in ("up", "down")]
-                )
+                # The same holds here for the model.
+                downs.append(sum(len(relay.down.passed) for relay in relays))
                 super().update()
                 assert self.sample_count == 10
 
@@ -199,7 +202,7 @@ def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compres
         Metered(
             Point(size), str(control_port), 1, rounds, token="top", compression=compression, **ports
         ).run()
-        return totals
+        return ups, downs
 
     top = Remote(site, run_top)
     (tmp_path / "top.token").write_text("top\n")
@@ -210,11 +213,11 @@ def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compres
     trainers = [start_trainer(site, address, 16, count, size=size, token="site") for count in (1, 2, 3, 4)]
 
     totals = torch.tensor(top.result()) / (4 * size)
-    up, down = totals.diff(dim=0).T
+    up, down = totals.diff()
     print(f"models a round: up {up.max():.4f}, down {down.max():.4f}")
     assert 0.9 * share_up < up.min() <= up.max() < 1.1 * share_up
     assert 1 < down.min() <= down.max() < 1.1
-    assert 1 < totals[0, 1] < 1.1, "the first model comes down once"
+    assert 1 < totals[1, 0] < 1.1, "the first model comes down once"
     assert [trainer.result()["last"] for trainer in trainers] == [pytest.approx(15)] * 4
     ended = finish(middle)
     assert ended.returncode == 0, ended.stderr
