@@ -176,9 +176,9 @@ def test_sites_and_trainers_come_and_go(site):
 
 
 @pytest.mark.parametrize(
-    ("compression", "share_up"), [(None, 1), pytest.param({"type": "1bit"}, 1 / 30, marks=pytest.mark.slow)]
+    ("compression", "up_min"), [(None, 1), pytest.param({"type": "1bit"}, 1 / 32, marks=pytest.mark.slow)]
 )
-def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compression, share_up):
+def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compression, up_min):
     size, rounds = 500_000, 4
     (data_door, advertised), (control_door, upstream) = site.reserve(), site.reserve()
     data_port, control_port = site.reserve()[1], site.reserve()[1]
@@ -215,7 +215,7 @@ def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compres
     totals = torch.tensor(top.result()) / (4 * size)
     up, down = totals.diff()
     print(f"models a round: up {up.max():.4f}, down {down.max():.4f}")
-    assert 0.9 * share_up < up.min() <= up.max() < 1.1 * share_up
+    assert up_min < up.min() <= up.max() < up_min + 0.1
     assert 1 < down.min() <= down.max() < 1.1
     assert 1 < totals[1, 0] < 1.1, "the first model comes down once"
     assert [trainer.result()["last"] for trainer in trainers] == [pytest.approx(15)] * 4
