@@ -187,7 +187,7 @@ class BlockMomentumLearner(DistributedLearner):
             "servers": [self._shared.kv.get_optimizer_state(name) for name in self._parameters],
         }
 
-    def _state_for_checkpoint(self) -> State:
+    def _state_for_checkpoint(self, brief: bool) -> State:
         own = {
             "optimizer": self.optimizer.state_dict(),
             "block_samples": self._block_samples,
@@ -197,7 +197,8 @@ class BlockMomentumLearner(DistributedLearner):
         }
         return {
             "distributed": {**self._progress(), "start": values(self._shared.start)},
-            "workers": self._courier.collect(own),
+            # In an elastic job nobody keeps a rank, and this is also what a newcomer gets.
+            "workers": [own] if self._kv.elastic else self._courier.collect(own),
             "frozen": values(self._frozen),
         }
 
@@ -216,9 +217,7 @@ class BlockMomentumLearner(DistributedLearner):
 
     def _load_checkpoint(self, state: State) -> State:
         start, workers = state["distributed"]["start"], state["workers"]
-        present = [worker for worker in workers if worker is not None]
-        same_job = len(workers) == self._kv.num_workers
-        own: State = (same_job and workers[self._kv.rank]) or present[self._kv.rank % len(present)]
+        own: State = workers[self._kv.rank % len(workers)]
         self.optimizer.load_state_dict(own["optimizer"])
         fill(self._shared.start, start)
         fill(self._parameters, own["parameters"] or start)

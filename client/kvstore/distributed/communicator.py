@@ -47,11 +47,12 @@ class Communicator:
         """The store, for checkpoints and for whatever else a script shares."""
         self._calls = kv.scope("communicator", checkpoint=False)
         self._finalized = False
-        self._hosts = self._calls.all_gather_object(socket.gethostname())
+        self._hosts = self._ask_for_hosts()
 
     def workers(self) -> list[WorkerDescriptor]:
-        """Every worker, in order of rank."""
-        return [WorkerDescriptor(rank, host) for rank, host in enumerate(self._hosts) if host is not None]
+        """Every worker, in order of rank. In an elastic job, all workers call it together."""
+        hosts = self._ask_for_hosts() if self.kv.elastic else self._hosts
+        return [WorkerDescriptor(rank, host) for rank, host in enumerate(hosts) if host is not None]
 
     def current_worker(self) -> WorkerDescriptor:
         return WorkerDescriptor(self.kv.rank, socket.gethostname())
@@ -76,6 +77,9 @@ class Communicator:
         """Close the store. One that the script had made before `mpi_communicator()` is left to the script."""
         self._finalized = True
         self.kv.close()
+
+    def _ask_for_hosts(self) -> list[str | None]:
+        return self._calls.all_gather_object(socket.gethostname())
 
 
 def mpi_communicator() -> Communicator:

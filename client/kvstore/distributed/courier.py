@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
-import zlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +21,7 @@ _PIECE_BYTES_MAX = 4 * 1024 * 1024
 
 
 class Courier:
-    """All workers call its methods together. A checksum exposes a sender that was lost on the way."""
+    """All workers call its methods together. A digest exposes a sender that was lost on the way."""
 
     def __init__(self, kv: KVStore) -> None:
         self._kv = kv
@@ -31,12 +31,15 @@ class Courier:
         """The value of the lowest rank that lives to deliver it."""
         data = _packed(value)
         while True:  # Each further turn takes the loss of a worker.
-            source, label = next(iter(self._labels(data).items()))
-            if (received := self._carry(data, source, label, listen=True)) is not None:
+            labels = self._labels(data)
+            source = min(labels)
+            if len(set(labels.values())) == 1:  # All have it already, as they have a pretrained model.
+                return value
+            if (received := self._carry(data, source, labels[source], listen=True)) is not None:
                 return value if source == self._kv.rank else _unpacked(received)
 
     def collect(self, value: Any) -> list[Any]:
-        """A list by rank. The main worker's has None only for lost workers, another's for all but itself."""
+        """In a fixed job: all values by rank, on the main worker. Another's list has only its own."""
         data, values = _packed(value), [None] * self._kv.num_workers
         values[self._kv.rank] = value
         for source, label in self._labels(data).items():
@@ -45,14 +48,14 @@ class Courier:
                 values[source] = _unpacked(received)
         return values
 
-    def _labels(self, data: NDArray[np.uint8]) -> dict[int, tuple[int, int]]:
-        labels = self._kv.all_gather_object((data.size, zlib.crc32(data.data)))
+    def _labels(self, data: NDArray[np.uint8]) -> dict[int, tuple[int, bytes]]:
+        labels = self._kv.all_gather_object((data.size, _digest(data)))
         return {rank: label for rank, label in enumerate(labels) if label is not None}
 
     def _carry(
-        self, own: NDArray[np.uint8], source: int, label: tuple[int, int], *, listen: bool
+        self, own: NDArray[np.uint8], source: int, label: tuple[int, bytes], *, listen: bool
     ) -> NDArray[np.uint8] | None:
-        size, checksum = label
+        size, digest = label
         sends = source == self._kv.rank
         data = own.copy() if sends else np.empty(size, np.uint8)
         start, handles = 0, []
@@ -68,7 +71,11 @@ class Courier:
             start += key
         for handle in handles:
             handle.wait()
-        return data if listen and zlib.crc32(data.data) == checksum else None
+        return data if listen and _digest(data) == digest else None
+
+
+def _digest(data: NDArray[np.uint8]) -> bytes:
+    return hashlib.sha256(data.data).digest()
 
 
 def _packed(value: Any) -> NDArray[np.uint8]:

@@ -88,7 +88,7 @@ class DataParallelLearner(DistributedLearner):
         overflowed = self._round_is_void = any(flag for _, flag in calls.values())
         with_data = [rank for rank, (samples, _) in calls.items() if samples]
         if with_data and self._buffer_copy is not None:
-            self._buffer_copy.send(with_data[0])
+            self._buffer_copy.send(0 if self._kv.elastic else with_data[0])
             self._buffer_copy.receive()
         means = previous if self._late else self._take_means()
         for parameter, mean in zip(self._parameters.values(), means, strict=True):
@@ -133,7 +133,7 @@ class DataParallelLearner(DistributedLearner):
     def _own_state(self) -> State:
         return {"late_gradients": [None if mean is None else mean.clone() for mean in self._land()]}
 
-    def _state_for_checkpoint(self) -> State:
+    def _state_for_checkpoint(self, brief: bool) -> State:
         return {**self.state_dict(), "weights": [values(tensors) for tensors in self._weights()]}
 
     def _load(self, state: State) -> None:

@@ -136,6 +136,7 @@ class DistributedLearner(Optimizer, abc.ABC):
             max_grad_norm = checked_weight(max_grad_norm, "max_grad_norm")
         if sum(len(group["params"]) for group in self.param_groups) != len(self._parameters):
             raise Mismatch(_FIXED_PARAMETERS)
+        self._kv._steps.begin()
         if not samples:
             self.zero_grad()
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -145,6 +146,8 @@ class DistributedLearner(Optimizer, abc.ABC):
         outcome = self._warm_step(step) if self._warming else self._distributed_step(step)
         if scaler is not None:
             self._scaling.report(scaler, overflowed=outcome.overflowed)
+        if outcome.goes_on and self._synchronized:
+            self._kv._steps.stepped(self)
         return outcome.goes_on
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -210,8 +213,8 @@ class DistributedLearner(Optimizer, abc.ABC):
         """The subclass's part of `state_dict()`."""
 
     @abc.abstractmethod
-    def _state_for_checkpoint(self) -> State:
-        """With the weights, and without what the servers hold, which a checkpoint has anyway."""
+    def _state_for_checkpoint(self, brief: bool) -> State:
+        """With the weights, but not what the servers hold, which a checkpoint or a newcomer has anyway."""
 
     @abc.abstractmethod
     def _load(self, state: State) -> None:
@@ -222,6 +225,7 @@ class DistributedLearner(Optimizer, abc.ABC):
         if self._frozen:
             fill(self._frozen, self._courier.broadcast(values(self._frozen)))
         registration.register(self._kv, self._label, self)
+        self._kv._steps.attach(self)
 
     def _warm_step(self, step: Step) -> Outcome:
         self._update_alone(step)

@@ -180,5 +180,6 @@ def _widened(buffer: Tensor) -> Tensor:
 def _narrowed(mean: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype is torch.int64:
         high, low = mean
-        return (high.floor().long() << _HALF_BITS) + (high % 1 * 2**_HALF_BITS + low).round().long()
+        whole: Tensor = high.floor().long() << _HALF_BITS
+        return whole + torch.round(high % 1 * 2**_HALF_BITS + low).long()
     return mean if dtype.is_floating_point or dtype.is_complex else mean.round()
