@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from kvserver.core.coordinator import Coordinator
+from kvserver.core.membership import Elasticity
 from kvserver.core.shard import Shard
 from kvserver.errors import Mismatch, ProtocolError
 from kvserver.limits import TICK_S
 from kvserver.status import status_text
 from kvserver.updates import TorchUpdates
-from kvserver.wire.control import AskStatus, JoinServer, Serve, Serving, Status
+from kvserver.wire.control import AskStatus, JoinServer, JoinWorker, Resume, Serve, Serving, Status, Step
 from kvserver.wire.data import Batch, Push, Rejected
 from kvserver.wire.framing import (
     BANNER,
@@ -151,7 +152,8 @@ def test_an_absurd_batch_does_not_crash_a_shard_and_a_refused_one_changes_no_val
     for choose, seed in seeded():
         with seed, np.errstate(all="ignore"):
             workers = choose.choice((1, 2))
-            replay = Replay(serve._replace(workers=workers, deterministic=choose.random() < 0.3))
+            deterministic, elastic = choose.random() < 0.3, choose.random() < 0.3 and not serve.asynchronous
+            replay = Replay(serve._replace(workers=workers, deterministic=deterministic, elastic=elastic))
             steps = [(sender, batch) for batch in batches for sender in range(workers)]
             moment = choose.randrange(len(steps))
             for step in steps[:moment]:
@@ -173,21 +175,26 @@ def test_an_absurd_batch_does_not_crash_a_shard_and_a_refused_one_changes_no_val
 
 
 def test_an_absurd_control_message_does_not_crash_the_coordinator(traffic):
+    hello = next(one for one in traffic.coordinator if isinstance(one, JoinWorker))
+    newcomer = [(b"c", hello)] + [
+        (peer, one) for one in (Step(99), Resume(100, ())) for peer in (b"c", b"a", b"b")
+    ]
     for choose, seed in seeded(2 * SEEDS):
         with seed:
-            coordinator = Coordinator(workers=2, servers=1)
+            elastic = choose.random() < 0.5
+            coordinator = Coordinator(2 + elastic, 1, elasticity=Elasticity(2, 0) if elastic else None)
             steps = [
                 (peer, message)
                 for message in traffic.coordinator
                 for peer in ([b"server"] if isinstance(message, JoinServer | Serving) else [b"a", b"b"])
             ]
-            # Joining has the most fields.
-            moment = int(len(steps) * choose.random() ** 2)
-            peer, message = choose.choice([steps[moment]] * 9 + [choose.choice(steps)])
-            steps[moment] = (
-                peer,
-                absurd_control(choose, choose.choice([message] * 9 + controls(traffic.worker)[:3])),
-            )
+            steps[4:4] = [*newcomer, (b"server", Serving())] if elastic else []
+            for _ in range(choose.choice((1, 1, 3))):
+                # Joining has the most fields.
+                moment = int(len(steps) * choose.random() ** 3)
+                peer, message = steps[moment]
+                misplaced = choose.choice([choose.choice(steps)[1], choose.choice(controls(traffic.worker))])
+                steps[moment] = peer, absurd_control(choose, message) if choose.random() < 0.7 else misplaced
             for step in [*steps, (b"anyone", AskStatus())]:
                 coordinator.receive(*step)
                 if choose.random() < 0.1:
