@@ -12,7 +12,7 @@ from kvserver.core.survivors import ElasticSegment
 from kvserver.core.tables import Table
 from kvserver.core.values import Values
 from kvserver.core.window import Window
-from kvserver.errors import KVStoreError, Mismatch, ProtocolError
+from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
 from kvserver.wire.control import Admit, Control, Fail, Left, Missing, Probe, Serve, Serving, Who
 from kvserver.wire.data import INIT_ROUND, Batch, Entry, Match, Open, Promote, Pull, Push, Rejected
@@ -110,7 +110,7 @@ class Shard:
                 try:
                     segment = self._segment(push.segment)
                     if not abs(push.scale) < 2.0**63 and segment.values.stored.dtype.kind in "iu":
-                        raise Mismatch(f"a weight of {push.scale:g} is too large for integers")
+                        raise ProtocolError(f"a scale of {push.scale:g} for integers")
                     segment.contribute(self._ranks[sender], push)
                 except KVStoreError as error:
                     rejection = Rejected(push.id, push.lo, push.hi, *Fail.of(error))

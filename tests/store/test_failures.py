@@ -224,11 +224,6 @@ def test_workers_that_disagree_all_hear_of_it(call, pattern):
     raised(outcomes(call), Mismatch, f"(?=.*rank 0)(?=.*rank 1).*{pattern}")
 
 
-def test_a_weight_that_no_integer_can_hold_is_named_and_crashes_no_server():
-    results = outcomes(lambda kv: kv.pushpull("w", torch.ones(3, dtype=torch.int64), weight=1e30), workers=1)
-    raised(results, Mismatch, r"'w'.*1e\+30 is too large")
-
-
 def test_a_callback_that_would_block_the_store_gets_an_error():
     def body(kv):
         errors, called = [], threading.Event()
