@@ -18,7 +18,7 @@ from kvserver.transport.auth import CurveKeys, Tickets
 from kvserver.transport.control import CONNECTION_EVENTS, Dialer
 from kvserver.transport.door import Door
 from kvserver.transport.loop import Loop
-from kvserver.transport.tcp import unpace
+from kvserver.transport.tcp import Congestion
 from kvserver.wire.control import Route
 from kvserver.wire.data import Batch
 from kvserver.wire.dtypes import Buffer
@@ -43,6 +43,7 @@ class DataPort:
         self._socket.tcp_keepalive_idle = self._socket.tcp_keepalive_intvl = 5
         self._socket.tcp_keepalive_cnt = 6
         self._arrived: Callable[[int], None] | None = None
+        self._congestion = Congestion(loop)
         self._pack = msgpack.Packer().pack
         self._rings: dict[int, shared_memory.Rings] = {}
         self._forgotten: set[int] = set()
@@ -114,7 +115,7 @@ class ServerPort(DataPort):
             admits = keys.admits
         else:
             self._socket.plain_server = True
-        self._door = Door(self._loop, self._socket, address, admits, unpace)
+        self._door = Door(self._loop, self._socket, address, admits, self._congestion.adopt)
         self._arrived = self._door.prove
         if shared_memory.enabled():
             with contextlib.suppress(OSError):
@@ -134,7 +135,7 @@ class ClientPort(DataPort):
 
         def event(event: int, endpoint: str, value: int) -> None:
             if event == zmq.EVENT_CONNECTED:
-                unpace(value)
+                self._congestion.adopt(value)
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 connected.add(endpoint)
             elif endpoint in connected:
