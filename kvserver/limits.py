@@ -34,8 +34,9 @@ CONTROL_FRAME_BYTES_MAX = 16 * KIB
 DATA_FRAME_BYTES_MAX = MESSAGE_BYTES_MAX + 128 * KIB
 # Such connections at each port, beyond those that the job's members have yet to make.
 STRANGERS_MAX = 16
-# Shared memory, for each direction between two processes of one host.
-RING_BYTES = 4 * MIB
+# Shared memory, for each direction between two processes of one host. Few neighbours get more each.
+RING_BYTES_MIN = 4 * MIB
+RING_BYTES_MAX = 16 * MIB
 
 # Copies that blocking pushes leave behind. Each counts at least `PUSH_COST_BYTES_MIN`.
 PUSH_BUFFER_BYTES = 1024 * MIB

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from kvserver.core.names import ranks_text
+from kvserver.core.window import ring_bytes
 from kvserver.errors import KVStoreError, Mismatch, ServerLost, WorkerLost
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, JOINS_MAX, START_WAIT_S
 from kvserver.wire.control import JoinServer, JoinWorker, Report, Route
@@ -179,6 +180,7 @@ class Membership:
     def routes(self, client: AnyMember, sender: int) -> tuple[Route, ...]:
         """The ways to every server and, for a worker with a relay, to that."""
         relay = self.relay_of(client) if isinstance(client.hello, JoinWorker) else None
+        neighbours = sum(one.hello.host == client.hello.host for one in (*self.present_workers, *self.relays))
         return tuple(
             Route(
                 "its host's relay" if server is relay else f"server {server.number}",
@@ -187,6 +189,7 @@ class Membership:
                 server.hello.host == client.hello.host,
                 server.hello.mailbox,
                 key_material(server.hello.secret),
+                ring_bytes(neighbours),
             )
             for server in [*self.servers, *([relay] if relay else [])]
         )

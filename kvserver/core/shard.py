@@ -11,7 +11,7 @@ from kvserver.core.rounds import Segment
 from kvserver.core.survivors import ElasticSegment
 from kvserver.core.tables import Table
 from kvserver.core.values import Values
-from kvserver.core.window import Window
+from kvserver.core.window import Window, ring_bytes
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
 from kvserver.wire.control import Admit, Control, Fail, Left, Missing, Probe, Serve, Serving, Who
@@ -80,7 +80,8 @@ class Shard:
         self._ranks |= senders
         self._near.update(near)
         for sender, ranks in senders.items():
-            self.links[sender] = Link(Window(bool(self._near), len(self._ranks)))
+            ring = ring_bytes(len(self._near)) if sender in near else 0
+            self.links[sender] = Link(Window(bool(self._near), len(self._ranks), ring))
             self._readers[sender] = {}
             self._everyone |= ranks
         self._expect()

@@ -40,7 +40,8 @@ class Transfers:
         """Comes before the first `drain`."""
         network = Window(colocated=any(route.near for route in start.routes))
         self.links = {
-            peer: Link(Window() if route.near else network) for peer, route in enumerate(start.routes)
+            peer: Link(Window(ring_bytes=route.ring_bytes) if route.near else network)
+            for peer, route in enumerate(start.routes)
         }
         self._relay = self.links[len(self.links) - 1] if start.relayed else None
 

@@ -11,7 +11,7 @@ that the other had built.
 
 import math
 
-from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
+from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, RING_BYTES_MAX, RING_BYTES_MIN, WINDOW_BYTES_MAX
 
 # It must hold several messages, and cover the pauses of a Python thread on a busy host.
 _QUEUE_S = 0.025
@@ -28,6 +28,11 @@ _WINDOW_BYTES_FIRST = 256 * KIB
 _WINDOW_BYTES_MIN = 32 * KIB
 # The least delay is forgotten after this long, since routes change and clocks drift apart.
 _BASE_AGE_S = 20.0
+
+
+def ring_bytes(neighbours: int) -> int:
+    """The shared memory, each way, between a server and each of the workers on its host."""
+    return max(RING_BYTES_MIN, 2 * RING_BYTES_MAX // MIB // max(neighbours, 2) * MIB)
 
 
 class Delay:
@@ -50,8 +55,12 @@ class Delay:
 
 
 class Window:
-    def __init__(self, colocated: bool = False, siblings: int = 1) -> None:
-        """`siblings` windows, this one included, share the sender's link."""
+    def __init__(self, colocated: bool = False, siblings: int = 1, ring_bytes: int = 0) -> None:
+        """`siblings` windows, this one included, share the sender's link. Within a host, that is a ring."""
+        self._message_bytes_max = max(MESSAGE_BYTES_MAX, ring_bytes // 8)
+        # What does not fit a ring goes by TCP. One message may overshoot, and one be skipped at its end.
+        self._size_bytes_max = ring_bytes - 2 * self._message_bytes_max if ring_bytes else WINDOW_BYTES_MAX
+        self._queue_bytes_max = max(_QUEUE_BYTES_MAX, ring_bytes)
         self.inflight_bytes = 0
         self.size_bytes = float(_WINDOW_BYTES_FIRST)
         self.message_bytes = _WINDOW_BYTES_FIRST // 4
@@ -84,10 +93,10 @@ class Window:
         rate = self.size_bytes / trip_s
         way_s = max(trip_s - queued_s, 0.0)
         # A long link gets a longer queue, so that its window grows at a useful pace.
-        queue_bytes = max(min(rate * self._queue_s, _QUEUE_BYTES_MAX), rate * way_s / 4)
+        queue_bytes = max(min(rate * self._queue_s, self._queue_bytes_max), rate * way_s / 4)
         target = rate * way_s + queue_bytes + math.sqrt(self.size_bytes * _CLAIM_BYTES)
         size = min((self.size_bytes + target) / 2, 2 * self.size_bytes)
-        self.size_bytes = min(max(size, _WINDOW_BYTES_MIN), WINDOW_BYTES_MAX)
+        self.size_bytes = min(max(size, _WINDOW_BYTES_MIN), self._size_bytes_max)
         self.message_bytes = int(
-            min(rate * _MESSAGE_S * self._siblings, self.size_bytes / 2, MESSAGE_BYTES_MAX)
+            min(rate * _MESSAGE_S * self._siblings, self.size_bytes / 2, self._message_bytes_max)
         )

@@ -160,7 +160,7 @@ class ClientPort(DataPort):
                 return
             names[address.endpoint] = f"{route.name} at {address}"
             if route.near and route.mailbox and shared_memory.enabled():
-                rings = shared_memory.offer(route.mailbox, sender, route.ticket)
+                rings = shared_memory.offer(route.mailbox, sender, route.ticket, route.ring_bytes)
                 self._rings.update({peer: rings} if rings else {})
             # Each connection keeps the options as they stand when it is made.
             if control.terms.encrypted:

@@ -18,7 +18,6 @@ from collections.abc import Callable
 import numpy as np
 
 from kvserver.errors import ProtocolError
-from kvserver.limits import RING_BYTES
 from kvserver.transport.auth import Tickets
 from kvserver.transport.loop import Loop
 from kvserver.wire.dtypes import Buffer
@@ -27,7 +26,6 @@ logger = logging.getLogger("kvserver")
 
 # The first byte says whether the server has mapped the file. The worker's ring follows, then the server's.
 _HEAD_BYTES = mmap.PAGESIZE
-_FILE_BYTES = _HEAD_BYTES + 2 * RING_BYTES
 _ALIGNMENT = 64
 _CREDENTIALS = struct.Struct("iII")
 _DESCRIPTOR = struct.Struct("i")
@@ -42,8 +40,9 @@ class Rings:
     """One end's view: a ring that it writes, and one that it reads."""
 
     def __init__(self, descriptor: int, is_server: bool) -> None:
-        memory = np.frombuffer(mmap.mmap(descriptor, _FILE_BYTES), np.uint8)
-        rings = memory[_HEAD_BYTES:].reshape(2, RING_BYTES)
+        memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        rings = memory[_HEAD_BYTES:].reshape(2, -1)
+        self._ring_bytes = rings.shape[1]
         self._head = memory[:1]
         self._outgoing = rings[int(is_server)]
         self._incoming: memoryview = rings[int(not is_server)].data
@@ -56,11 +55,11 @@ class Rings:
     def write(self, payload: Buffer, batch: int) -> int | None:
         """Copy a payload of the `batch`-th batch in, and return its place. None if that cannot be done."""
         size, start = len(payload), self._written
-        if start % RING_BYTES + size > RING_BYTES:
-            start += -start % RING_BYTES
-        if start + size - self._freed > RING_BYTES or not self._head[0]:
+        if start % self._ring_bytes + size > self._ring_bytes:
+            start += -start % self._ring_bytes
+        if start + size - self._freed > self._ring_bytes or not self._head[0]:
             return None
-        place = start % RING_BYTES
+        place = start % self._ring_bytes
         # NumPy, unlike a memoryview, lets go of the GIL while it copies.
         self._outgoing[place : place + size] = np.frombuffer(payload, np.uint8)
         self._written = start + size + -size % _ALIGNMENT
@@ -75,12 +74,12 @@ class Rings:
             self._written = self._freed = 0
 
     def read(self, place: int, size: int) -> Buffer:
-        if not 0 <= place <= place + size <= RING_BYTES:
+        if not 0 <= place <= place + size <= self._ring_bytes:
             raise ProtocolError(f"a payload of {size} bytes at {place} of shared memory")
         return self._incoming[place : place + size]
 
 
-def offer(mailbox: str, rank: int, ticket: bytes) -> Rings | None:
+def offer(mailbox: str, rank: int, ticket: bytes, ring_bytes: int) -> Rings | None:
     """The worker's side. The rings start to take payloads once the server has mapped them."""
     try:
         with contextlib.ExitStack() as stack:
@@ -88,7 +87,7 @@ def offer(mailbox: str, rank: int, ticket: bytes) -> Rings | None:
             stack.callback(os.close, descriptor)
             os.fchmod(descriptor, 0o600)
             # Reserved now, a lack of memory is an error here and not a SIGBUS later.
-            os.posix_fallocate(descriptor, 0, _FILE_BYTES)
+            os.posix_fallocate(descriptor, 0, _HEAD_BYTES + 2 * ring_bytes)
             rings = Rings(descriptor, is_server=False)
             channel = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
             channel.settimeout(_OFFER_S)

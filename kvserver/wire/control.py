@@ -91,6 +91,7 @@ class Route(NamedTuple):
     """The server is on the same host."""
     mailbox: str
     key_material: bytes = b""
+    ring_bytes: int = 0
 
 
 class Start(NamedTuple):

@@ -1,5 +1,6 @@
 """Processes of one host: shared memory between them, and the relay that sums their pushes."""
 
+import mmap
 import os
 import random
 import signal
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.limits import RING_BYTES
+from kvserver.limits import RING_BYTES_MIN
 from kvserver.transport import shared_memory
 from kvstore import factory
 from tests.jobs import FORK, Job, eventually, run_job, successes
@@ -57,7 +58,7 @@ def test_without_shared_memory_the_values_travel_by_socket(monkeypatch):
 
 def test_a_ring_never_overwrites_what_is_not_acknowledged():
     descriptor = os.memfd_create("test")
-    os.ftruncate(descriptor, 3 * RING_BYTES)
+    os.ftruncate(descriptor, mmap.PAGESIZE + 2 * RING_BYTES_MIN)
     writer = shared_memory.Rings(descriptor, is_server=False)
     assert writer.write(b"too early", 1) is None
     reader, choose, under_way, refused = (
@@ -68,7 +69,7 @@ def test_a_ring_never_overwrites_what_is_not_acknowledged():
     )
     os.close(descriptor)
     for batch in range(1, 300):
-        payload = bytes([batch % 256]) * choose.randint(1, RING_BYTES // 3)
+        payload = bytes([batch % 256]) * choose.randint(1, RING_BYTES_MIN // 3)
         if (place := writer.write(payload, batch)) is None:
             refused += 1
         else:
