@@ -11,6 +11,16 @@ from kvserver.wire.dtypes import Array
 Updater = Callable[[Any, Any, Any], object]
 """Called as `updater(key, gradient, weight)`, to change `weight` in place."""
 
+# With these, SGD is one subtraction, with torch's bits. A server that only averages changes needs no torch.
+_AVERAGING = {
+    "lr": 1,
+    "momentum": 0,
+    "weight_decay": 0,
+    "maximize": False,
+    "rescale_grad": 1,
+    "clip_gradient": None,
+}
+
 
 class TorchUpdates:
     """The `kvserver.core.optimizing.Updates` of real jobs."""
@@ -28,6 +38,9 @@ class TorchUpdates:
         gradient: Array,
         slots: dict[str, Array],
     ) -> None:
+        if name == "sgd" and all(settings[setting] == value for setting, value in _AVERAGING.items()):
+            weights -= gradient
+            return
         from kvserver.updates import kernels
 
         if self._threads is not None:
