@@ -57,6 +57,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Load the names that need torch on first use, which spares NumPy workers two seconds and 200 MB."""
+    if name in ("distributed", "federated"):
+        return importlib.import_module(f"kvstore.{name}")
     if name in __all__:
         package = "tables" if name in ("Embedding", "EmbeddingBag", "TableOptimizer") else "training"
         return getattr(importlib.import_module(f"kvstore.{package}"), name)

@@ -111,7 +111,7 @@ class Boundaries:
             near = tuple(
                 one for one in self._newcomers if members.workers[one].hello.host == server.hello.host
             )
-            self._send(server.peer, Admit(self._newcomers, near))
+            self._send(server.peer, Admit(self._newcomers, near, members.ring_bytes(server)))
 
     def _release(self) -> None:
         resuming, self._resuming = self._resuming, {}

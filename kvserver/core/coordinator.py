@@ -192,7 +192,12 @@ class Coordinator:
         self._due_s, self._unanswered = math.inf, {server.peer for server in servers + relays}
         for number, server in enumerate(servers + relays):
             near = tuple(sender for sender, host in enumerate(hosts) if host == server.hello.host)
-            self._send(server.peer, control.Serve(number, len(workers), len(servers), groups, near, *mode))
+            self._send(
+                server.peer,
+                control.Serve(
+                    number, len(workers), len(servers), groups, near, *mode, self.members.ring_bytes(server)
+                ),
+            )
 
     def _start(self) -> None:
         self.phase, self._due_s = Phase.RUNNING, self._now_s

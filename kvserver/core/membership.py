@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from kvserver.core.names import ranks_text
-from kvserver.core.window import ring_bytes
 from kvserver.errors import KVStoreError, Mismatch, ServerLost, WorkerLost
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, JOINS_MAX, START_WAIT_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, JOINS_MAX, MIB, RING_BYTES_MAX, RING_BYTES_MIN, START_WAIT_S
 from kvserver.wire.control import JoinServer, JoinWorker, Report, Route
 from kvserver.wire.tickets import key_material, ticket
 
@@ -177,10 +176,15 @@ class Membership:
                 host: ranks for host, ranks in hosts.items() if len(ranks) > 1 and serving != {host}
             }
 
+    def ring_bytes(self, server: Member[JoinServer]) -> int:
+        """The shared memory, each way, between a server and each of the workers on its host."""
+        neighbours = sum(worker.hello.host == server.hello.host for worker in self.present_workers)
+        share_bytes = 2 * RING_BYTES_MAX // MIB // max(neighbours, 2) * MIB
+        return max(share_bytes, RING_BYTES_MIN) if server.hello.mailbox else 0
+
     def routes(self, client: AnyMember, sender: int) -> tuple[Route, ...]:
         """The ways to every server and, for a worker with a relay, to that."""
         relay = self.relay_of(client) if isinstance(client.hello, JoinWorker) else None
-        neighbours = sum(one.hello.host == client.hello.host for one in (*self.present_workers, *self.relays))
         return tuple(
             Route(
                 "its host's relay" if server is relay else f"server {server.number}",
@@ -189,7 +193,7 @@ class Membership:
                 server.hello.host == client.hello.host,
                 server.hello.mailbox,
                 key_material(server.hello.secret),
-                ring_bytes(neighbours),
+                self.ring_bytes(server),
             )
             for server in [*self.servers, *([relay] if relay else [])]
         )

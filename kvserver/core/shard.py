@@ -11,7 +11,7 @@ from kvserver.core.rounds import Segment
 from kvserver.core.survivors import ElasticSegment
 from kvserver.core.tables import Table
 from kvserver.core.values import Values
-from kvserver.core.window import Window, ring_bytes
+from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
 from kvserver.wire.control import Admit, Control, Fail, Left, Missing, Probe, Serve, Serving, Who
@@ -42,10 +42,10 @@ class Shard:
         match message:
             case Serve():
                 self._job = message
-                self._add_senders(self._senders(message), message.near)
+                self._add_senders(self._senders(message), message.near, message.ring_bytes)
                 return Serving()
-            case Admit(newcomers, near):
-                self._add_senders({sender: 1 << sender for sender in newcomers}, near)
+            case Admit(newcomers, near, ring_bytes):
+                self._add_senders({sender: 1 << sender for sender in newcomers}, near, ring_bytes)
                 return Serving()
             case Left(rank) if self._job and self._job.elastic:
                 self._drop(rank)
@@ -76,11 +76,11 @@ class Shard:
             self._work()
         return drain(self.links, now_s)
 
-    def _add_senders(self, senders: dict[int, int], near: tuple[int, ...]) -> None:
+    def _add_senders(self, senders: dict[int, int], near: tuple[int, ...], ring_bytes: int) -> None:
         self._ranks |= senders
         self._near.update(near)
         for sender, ranks in senders.items():
-            ring = ring_bytes(len(self._near)) if sender in near else 0
+            ring = ring_bytes if sender in near else 0
             self.links[sender] = Link(Window(bool(self._near), len(self._ranks), ring))
             self._readers[sender] = {}
             self._everyone |= ranks

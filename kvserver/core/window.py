@@ -11,7 +11,7 @@ that the other had built.
 
 import math
 
-from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, RING_BYTES_MAX, RING_BYTES_MIN, WINDOW_BYTES_MAX
+from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 
 # It must hold several messages, and cover the pauses of a Python thread on a busy host.
 _QUEUE_S = 0.025
@@ -28,11 +28,6 @@ _WINDOW_BYTES_FIRST = 256 * KIB
 _WINDOW_BYTES_MIN = 32 * KIB
 # The least delay is forgotten after this long, since routes change and clocks drift apart.
 _BASE_AGE_S = 20.0
-
-
-def ring_bytes(neighbours: int) -> int:
-    """The shared memory, each way, between a server and each of the workers on its host."""
-    return max(RING_BYTES_MIN, 2 * RING_BYTES_MAX // MIB // max(neighbours, 2) * MIB)
 
 
 class Delay:

@@ -77,6 +77,7 @@ class Serve(NamedTuple):
     asynchronous: bool
     max_staleness: int | None
     elastic: bool = False
+    ring_bytes: int = 0
 
 
 class Serving(NamedTuple):
@@ -222,6 +223,7 @@ class Resume(NamedTuple):
 class Admit(NamedTuple):
     newcomers: tuple[int, ...]
     near: tuple[int, ...]
+    ring_bytes: int = 0
 
 
 class Resumed(NamedTuple):
