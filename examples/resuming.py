@@ -13,7 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--checkpoint",
         type=Path,
         metavar="DIR",
-        help="resume from here if it has a checkpoint; save here at the end, the time limit or SIGTERM",
+        help="resume from here if it has a checkpoint; save here regularly, and when the run stops",
+    )
+    parser.add_argument(
+        "--checkpoint-every",
+        type=int,
+        default=100,
+        metavar="STEPS",
+        help="how often to save on the way; 0 for never (default: %(default)s)",
     )
     parser.add_argument(
         "--stop-time-hours",
@@ -40,6 +47,7 @@ class Run:
     def __init__(self, kv: kvstore.KVStore, arguments: argparse.Namespace, **states: Any) -> None:
         self._kv = kv
         self._path: Path | None = arguments.checkpoint
+        self._every: int = arguments.checkpoint_every
         for name, state in states.items():
             kv.register_state(name, state)
         on_sigterm = self._path is not None or kv.elastic
@@ -66,6 +74,8 @@ class Run:
             self.steps_done += 1
             stop = self._timer.should_stop()
             if self.steps_done < total and not stop:
+                if self._path and self._every > 0 and self.steps_done % self._every == 0:
+                    self._kv.save_checkpoint(self._path)
                 self._kv.next_step()  # In an elastic job, a newcomer starts from here.
         if self.steps_done < total:
             reason = "SIGTERM" if self._timer.terminated else "the time limit"

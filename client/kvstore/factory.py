@@ -5,6 +5,7 @@ import logging
 import multiprocessing.util
 import sys
 import threading
+from typing import Any
 
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
@@ -145,6 +146,16 @@ def create(
     with _lock:
         _own = _Connection(engine)
         return _own.store(kind)
+
+
+def create_aside(**options: Any) -> KVStore:
+    """As `create`, for a second job: the process's own store stays what it was."""
+    global _own
+    own = _own
+    try:
+        return create(**options)
+    finally:
+        _own = own
 
 
 def default_store() -> KVStore:

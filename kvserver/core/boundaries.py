@@ -40,6 +40,9 @@ class Boundaries:
         self._news: list[str] = []
 
     def step(self, number: int, id: int) -> None:
+        present = [other for other in self._roster if self._members.workers[other].present]
+        if number in self._roster and (self._unconfirmed or not self._members.active.issuperset(present)):
+            raise ProtocolError(f"{self._members.workers[number]} steps on, and has not let the newcomers in")
         self._stepping[number] = id
         self._advance()
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from kvserver.errors import Mismatch
 from kvserver.transport.auth import read_token
 from kvstore.arguments import checked_seconds
-from kvstore.factory import create
+from kvstore.factory import create_aside
 from kvstore.store import KVStore
 
 MODEL_SCOPE = "model"
@@ -77,7 +77,7 @@ class Access:
         )
 
     def join(self, address: str, rank: int) -> KVStore:
-        return create(
+        return create_aside(
             address=address,
             token=self.token,
             rank=rank,
