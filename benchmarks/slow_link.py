@@ -92,25 +92,29 @@ def reaching(curve: list[Point], loss: float) -> Point:
 
 
 def spread(values: list[float], digits: int) -> str:
+    """The median and the range. A dash stands for a run that ended before it got there."""
     median, least, most = (
-        f"{value:.{digits}f}" if 0 < value < math.inf else "never"
+        f"{value:.{digits}f}" if 0 < value < math.inf else "-"
         for value in (statistics.median(values), min(values), max(values))
     )
     return median if least == most else f"{median} ({least} to {most})"
 
 
 def text_table(runs: list[Curves]) -> list[str]:
-    lines = ["| method | ms a step | steps to DDP's loss | seconds to it | times sooner |", "|---" * 5 + "|"]
+    lines = [
+        "| method | ms a step | loss after DDP's steps | seconds to DDP's last loss | times sooner |",
+        "|---" * 5 + "|",
+    ]
     for name in _in_all(runs):
         step_ms = statistics.median(1000 * run[name][-1].seconds / run[name][-1].step for run in runs)
         cells = ["", "", ""]
         if name != ALONE and DDP in _in_all(runs):
-            points, ddp = ([reaching(run[one], run[DDP][-1].verdict) for run in runs] for one in (name, DDP))
-            cells = [
-                spread([point.step for point in points], 0),
-                spread([point.seconds for point in points], 1),
-                spread([theirs.seconds / ours.seconds for ours, theirs in zip(points, ddp, strict=True)], 1),
-            ]
+            ours, ddp = (
+                [reaching(run[one], run[DDP][-1].verdict).seconds for run in runs] for one in (name, DDP)
+            )
+            losses = [point.verdict for run in runs for point in run[name] if point.step == run[DDP][-1].step]
+            gains = [theirs / own for own, theirs in zip(ours, ddp, strict=True)]
+            cells = [spread(losses or [math.inf], 2), spread(ours, 1), spread(gains, 1)]
         lines.append(f"| {name} | {step_ms:.0f} | {' | '.join(cells)} |")
     return lines
 

@@ -18,7 +18,7 @@ from kvstore.distributed import (
 )
 from kvstore.distributed.courier import Courier
 from tests.distributed.helpers import METHODS, Network, Weight, all_equal, fresh
-from tests.jobs import Job, successes
+from tests.jobs import Job, outcomes, successes
 
 BOTH = pytest.mark.parametrize(
     ("factory", "options"),
@@ -115,6 +115,12 @@ def test_wrong_objects_and_differing_models_are_refused(kv, factory, options):
             factory(learner, **options, **more)
     with pytest.raises(kvstore.Mismatch, match=r"rank 0 has parameter 'weight' of shape \(1, 1\)"):
         factory(sgd, communicator=fresh(kv), model=model, **options)
+
+
+def test_an_asynchronous_store_is_refused():
+    (error,) = outcomes(lambda kv: Weight(kv, data_parallel_distributed_learner), 1, type="dist_async")
+    assert isinstance(error, kvstore.Mismatch)
+    assert "not dist_async" in str(error)
 
 
 def test_the_courier_carries_state_of_any_size(kv):

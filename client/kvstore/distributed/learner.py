@@ -49,12 +49,12 @@ class Outcome(NamedTuple):
 class DistributedLearner(Optimizer, abc.ABC):
     """A torch optimizer that trains together with those of the other workers.
 
-        while True:
+        for batch in loader:
             learner.zero_grad()
-            if batch := next(batches, None):
-                loss(model, batch).backward()
-            if not learner.step(len(batch) if batch else 0):
-                break
+            loss(model, batch).backward()
+            learner.step(len(batch))
+        while learner.step(0):
+            pass
 
     It shares `param_groups` and `state` with the optimizer that it wraps, and a scheduler may be built on
     either. `data_parallel_distributed_learner` and `block_momentum_distributed_learner` make one.
