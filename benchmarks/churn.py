@@ -28,7 +28,7 @@ COMPUTE_S = 0.1
 KILL_EVERY_S = 15.0
 
 
-def work(steps: int, env: dict[str, str], path: Path) -> None:
+def work(seconds: float, env: dict[str, str], path: Path) -> None:
     """Writes a line for each step, and at the end a digest of the weights and the accuracy."""
     os.environ.update(env)
     torch.manual_seed(0)
@@ -37,7 +37,9 @@ def work(steps: int, env: dict[str, str], path: Path) -> None:
         model = kvstore.DistributedDataParallel(digits_task.network())
         adam = torch.optim.Adam(model.parameters(), digits_task.LEARNING_RATE)
         optimizer = kvstore.DistributedOptimizer(adam, model)
-        kv.register_state("scheduler", scheduler := torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps))
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, int(seconds / COMPUTE_S / 2))
+        kv.register_state("scheduler", scheduler)
+        timer = kvstore.StopTimer(kv, hours=seconds / 3600)
         sampler = kvstore.ElasticSampler(len(digits.labels), digits_task.BATCH_SIZE // WORKERS)
         kv.enter()
         for indices in itertools.chain.from_iterable(itertools.repeat(sampler)):
@@ -48,7 +50,7 @@ def work(steps: int, env: dict[str, str], path: Path) -> None:
             optimizer.step()
             scheduler.step()
             print(kv.step, kv.num_workers, time.monotonic(), file=log)
-            if kv.step == steps:
+            if timer.should_stop():
                 break
         weights = b"".join(weight.detach().numpy().tobytes() for weight in model.parameters())
         path.with_suffix(".end").write_text(f"{hashlib.sha256(weights).hexdigest()} {digits.accuracy(model)}")
@@ -57,13 +59,12 @@ def work(steps: int, env: dict[str, str], path: Path) -> None:
 def run(seconds: int, folder: Path) -> int:
     """Returns the number of kills."""
     numbers, kills = itertools.count(), int(seconds // KILL_EVERY_S)
-    # Steps are never shorter than their sleep, so the job outlasts the last replacement.
-    steps = round((seconds + KILL_EVERY_S) / COMPUTE_S)
+    life_s = seconds + KILL_EVERY_S / 2  # The job must outlast the last replacement.
     with LocalServers(WORKERS, 2, workers_min=2) as servers:
 
         def start() -> BaseProcess:
             number = next(numbers)
-            worker = FORK.Process(target=work, args=(steps, servers.env(number), folder / f"{number}.log"))
+            worker = FORK.Process(target=work, args=(life_s, servers.env(number), folder / f"{number}.log"))
             worker.start()
             return worker
 
