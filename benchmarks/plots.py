@@ -38,7 +38,8 @@ def _lines(
     axes.set_xticks([], minor=True)
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
-    axes.legend()
+    if records:
+        axes.legend()
 
 
 def link_rate(axes: Axes, records: Sequence[Record]) -> None:

@@ -104,6 +104,25 @@ def test_a_newcomer_runs_the_same_script_and_gets_the_state(victim, tmp_path):
     assert [result[4] for result in results] == [(rank, 3, rank == 0, 2) for rank in range(3)]
 
 
+def test_compression_follows_the_number_of_workers_and_reaches_a_newcomer():
+    def body(kv, door):
+        kv.enter()
+        sums = {}
+        while kv.step < 4:
+            if kv.step == 0:
+                kv.set_gradient_compression({"type": "2bit", "threshold": 0.5})
+            if kv.step == 1 and kv.rank == 0:
+                die()
+            if kv.step == 2:
+                door.wait()
+            sums[kv.step] = {*kv.pushpull("g", np.full(SIZE, 0.9, np.float32)).tolist()}
+            kv.next_step()
+        return sums
+
+    everything = {0: {1.5}, 1: {1}, 2: {1}, 3: {1.5}}
+    assert replaced(body) == [everything, everything, {3: {1.5}}]
+
+
 def test_a_frozen_worker_is_told_that_it_was_dropped_and_changes_nothing():
     door = Door()
 

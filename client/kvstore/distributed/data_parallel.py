@@ -12,7 +12,7 @@ from kvstore.distributed.communicator import Communicator
 from kvstore.distributed.learner import DistributedLearner, Outcome, State, Step, checked_flag, fill, values
 from kvstore.training import replicas
 from kvstore.training.exchange import GradientExchange
-from kvstore.training.synchronizer import _with_sparse_gradients
+from kvstore.training.synchronizer import with_sparse_gradients
 
 _COMPRESSION: dict[int, dict[str, Any] | None] = {
     1: {"type": "1bit"},
@@ -73,7 +73,7 @@ class DataParallelLearner(DistributedLearner):
             gradients.set_gradient_compression(_COMPRESSION[bits])
         # The exchange works on twins, so a gradient in flight is out of reach of the script's next pass.
         self._twins = {name: nn.Parameter(p.detach(), False) for name, p in self._parameters.items()}
-        sparse = set() if model is None else _with_sparse_gradients(model)
+        sparse = set() if model is None else with_sparse_gradients(model)
         self._exchange = GradientExchange(
             gradients, self._twins, sparse=self._twins if isinstance(learner, SparseAdam) else sparse
         )

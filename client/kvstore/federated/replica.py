@@ -10,7 +10,7 @@ from kvserver.errors import Mismatch
 from kvstore.arguments import checked_dtype
 from kvstore.federated.protocol import MODEL_SCOPE
 from kvstore.store import KVStore
-from kvstore.training.averaging import ModuleBuffers, SharedModel, _widened
+from kvstore.training.averaging import ModuleBuffers, SharedModel, widened
 
 
 class Entry(NamedTuple):
@@ -75,7 +75,7 @@ class Replica(NamedTuple):
                 # Frozen, so that one which no trainer has changed is not sent upward.
                 parameters[name] = nn.Parameter(zeros, requires_grad=False)
             else:
-                buffers[name] = _widened(zeros)
+                buffers[name] = widened(zeros)
         return cls(Layout(layout), parameters, buffers)
 
     def shared_in(self, kv: KVStore) -> SharedModel:

@@ -152,7 +152,7 @@ class SharedModel:
         ]
 
     def _wide_buffers(self) -> list[Tensor]:
-        return [_widened(buffer.detach()) for buffer in self.buffers.values()]
+        return [widened(buffer.detach()) for buffer in self.buffers.values()]
 
     def _install(self, handle: Handle, wide: list[Tensor]) -> None:
         handle.wait()
@@ -170,7 +170,7 @@ def _change(start: Tensor, present: Tensor) -> Tensor | None:
     return start - present.detach()
 
 
-def _widened(buffer: Tensor) -> Tensor:
+def widened(buffer: Tensor) -> Tensor:
     """A copy in a form that has means, and in which the mean of equal values rounds back to that value."""
     if buffer.dtype is torch.int64:  # Too long for one float64.
         return torch.stack([buffer >> _HALF_BITS, buffer & (2**_HALF_BITS - 1)]).double()

@@ -44,7 +44,7 @@ class Synchronizer:
             name: b for name, b in module.named_buffers() if name not in ignored and b.layout is torch.strided
         }
         self._census = replicas.Census(module)
-        sparse = _with_sparse_gradients(module)
+        sparse = with_sparse_gradients(module)
         self.sync_buffers = sync_buffers
         self.exchange = GradientExchange(kv, self._parameters, sparse=sparse, prioritize=prioritize)
         self.hooks = BackwardHooks(self.exchange, self._on_round_begin, self._on_round_end)
@@ -166,7 +166,7 @@ class Synchronizer:
         self._buffers.receive()
 
 
-def _with_sparse_gradients(module: nn.Module) -> set[str]:
+def with_sparse_gradients(module: nn.Module) -> set[str]:
     """The weights of sparse embeddings. One that is tied to another kind of layer gets a dense gradient."""
     dense = {
         id(parameter)
