@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import math
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +20,7 @@ from kvstore.distributed.courier import Courier
 from kvstore.distributed.scaling import LossScaling
 from kvstore.training import DistributedDataParallel, DistributedOptimizer, registration, replicas
 from kvstore.training.averaging import ModuleBuffers
+from kvstore.training.wrapping import WrappingOptimizer
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
@@ -46,7 +47,7 @@ class Outcome(NamedTuple):
     """Whether this worker's loss scale is to fall."""
 
 
-class DistributedLearner(Optimizer, abc.ABC):
+class DistributedLearner(WrappingOptimizer, abc.ABC):
     """A torch optimizer that trains together with those of the other workers.
 
         for batch in loader:
@@ -150,9 +151,6 @@ class DistributedLearner(Optimizer, abc.ABC):
             self._kv._steps.stepped(self)
         return outcome.goes_on
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none)
-
     def state_dict(self) -> State:
         """The wrapped optimizer's, with ours under "distributed". As in torch, the weights are not in it.
 
@@ -170,30 +168,6 @@ class DistributedLearner(Optimizer, abc.ABC):
         self._load(state_dict)
         self._samples_seen, self._warming = ours["samples_seen"], ours["warming"]
         self._synchronized = ours["synchronized"]
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = groups
-
-    @property
-    def state(self) -> defaultdict[Tensor, Any]:
-        return self.optimizer.state
-
-    @state.setter
-    def state(self, state: defaultdict[Tensor, Any]) -> None:
-        self.optimizer.state = state
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return self.optimizer.defaults
-
-    @defaults.setter
-    def defaults(self, defaults: dict[str, Any]) -> None:
-        self.optimizer.defaults = defaults
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise Mismatch(_FIXED_PARAMETERS)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from kvstore.training import aliases, lazy, registration
 from kvstore.training.exchange import GradientExchange, Slot, logger, too_late
 from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.wrapping import WrappingOptimizer
 
 # Each of these updates a parameter from its own gradient and state alone. A subclass might not.
 _INDEPENDENT = frozenset(
@@ -65,7 +66,7 @@ class _GroupStep:
                 state[parameter] = twin_state[twin]
 
 
-class DistributedOptimizer(Optimizer):
+class DistributedOptimizer(WrappingOptimizer):
     """Makes `optimizer` update each parameter of `model` when its gradient has arrived.
 
         optimizer = kvstore.DistributedOptimizer(optimizer, model)
@@ -112,30 +113,6 @@ class DistributedOptimizer(Optimizer):
         if owner._in_checkpoints:
             registration.register(owner.kv, f"{owner._label} {name}", self)
 
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = groups
-
-    @property
-    def state(self) -> defaultdict[Tensor, Any]:
-        return self.optimizer.state
-
-    @state.setter
-    def state(self, state: defaultdict[Tensor, Any]) -> None:
-        self.optimizer.state = state
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return self.optimizer.defaults
-
-    @defaults.setter
-    def defaults(self, defaults: dict[str, Any]) -> None:
-        self.optimizer.defaults = defaults
-
     def __getattr__(self, name: str) -> Any:
         # Private names stay behind. Seeing `_step_supports_amp_scaling`, a GradScaler would hand the scale
         # to us, and a fused optimizer would apply gradients that are still scaled.
@@ -150,9 +127,6 @@ class DistributedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()
