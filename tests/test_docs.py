@@ -177,7 +177,9 @@ def jobs():
     for page in PAGES:
         by_type = {}
         for block in scripts(page) if page != FEDERATED else []:
-            by_type.setdefault("dist_async" if '"dist_async"' in block.text else "dist_sync", []).append(block)
+            by_type.setdefault("dist_async" if '"dist_async"' in block.text else "dist_sync", []).append(
+                block
+            )
         for type, group in by_type.items():
             yield pytest.param(type, group, id=f"{page.name}-{type}")
 
