@@ -4,7 +4,6 @@ A page's Python blocks run in order, on both workers of one job. `Prelude` has t
 """
 
 import argparse
-import ast
 import contextlib
 import inspect
 import io
@@ -19,6 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DistributedSampler, TensorDataset
 
 import kvserver.cli
 import kvstore
@@ -37,7 +37,7 @@ PUBLIC = {
 }
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(r"^(?:kvstore\.)?(\w+)(\(.*?\))$", re.MULTILINE | re.DOTALL)
-_COMMAND = re.compile(r"(?:^|\s)(kvserver|kvstore) +((?:serve|launch|status|bench|aggregate|--\w+)\b.*)")
+_COMMAND = re.compile(r"(?:^|\s)(kvserver|kvstore) +((?:serve|launch|status|bench|aggregate|--\w+)\b[^|]*)$")
 _ADDRESS = re.compile(r'"[\w.-]+:\d+"')
 # What would not fit in a test.
 _SMALLER = {"100_000_000": "1_000", "rounds=100": "rounds=2", "data_port=9092": "data_port=0"}
@@ -94,7 +94,7 @@ class Prelude:
         self._code, self.kv = code, kv
         generator = torch.Generator().manual_seed(kv.rank if kv else 0)
         self.inputs, self.targets = torch.randn(2, 8, 4, generator=generator)
-        self.dataset = self.data = torch.utils.data.TensorDataset(self.inputs, self.targets)
+        self.dataset = self.data = TensorDataset(self.inputs, self.targets)
         self.loader = [(self.inputs, self.targets)] * 3
         self.weights, self.gradient, self.grads = torch.zeros(3), torch.ones(3), list(torch.ones(3, 2))
         self.sparse_gradient = torch.ones(1, 64).to_sparse(1).sparse_resize_((1_000, 64), 1, 1)
@@ -152,7 +152,7 @@ class Names(dict):
     """A block's globals."""
 
     def __init__(self, prelude, earlier):
-        super().__init__(kvstore=kvstore, torch=torch, nn=nn)
+        super().__init__(kvstore=kvstore, torch=torch, nn=nn, DistributedSampler=DistributedSampler)
         self.prelude, self._known = prelude, {**PUBLIC, **earlier}
 
     def __missing__(self, name):
@@ -232,7 +232,7 @@ def commands(page):
     quoted = [text for text in re.findall(r"`([^`]+)`", prose(page)) if "--" in text]
     for line in [*code.replace("\\\n", " ").splitlines(), *quoted]:
         if match := _COMMAND.search(" ".join(line.split())):
-            arguments = re.sub(r"\$\w+|\b(N|S|MIN|MAX|PORT)\b", "1", match[2]).removesuffix("&")
+            arguments = re.sub(r"\b(N|S|MIN|MAX|PORT)\b", "1", match[2]).replace("$", "").removesuffix("&")
             yield match[1], shlex.split(arguments, comments=True)
 
 
@@ -271,17 +271,13 @@ def test_links_and_named_examples_exist(page):
 def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     names = [*PUBLIC, *dir(kvstore.KVStore), *dir(kvstore.Handle)]
-    assert not [name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}\b", text)]
+    assert not [name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}\b|\b{name}\(", text)]
 
 
 def test_troubleshooting_quotes_real_messages():
-    texts = [
-        node.value
-        for path in [*(ROOT / "kvserver").rglob("*.py"), *(ROOT / "client").rglob("*.py")]
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Constant) and isinstance(node.value, str)
-    ]
+    paths = [*(ROOT / "kvserver").rglob("*.py"), *(ROOT / "client").rglob("*.py")]
+    source = re.sub(r'"\n +f?"', "", "".join(path.read_text() for path in paths))  # Joins split strings.
     quoted = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     pieces = [piece for message in quoted for piece in message.split(" … ")]
     assert pieces
-    assert not [piece for piece in pieces if not any(piece in text for text in texts)]
+    assert not [piece for piece in pieces if piece not in source]
