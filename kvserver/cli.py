@@ -18,7 +18,7 @@ from kvserver.launch import launch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, SERVERS_MAX, START_WAIT_S, TIMEOUT_S, WORKERS_MAX
 from kvserver.processes import READY_PREFIX
 from kvserver.server import Server, Settings
-from kvserver.status import fetch_status, status_text
+from kvserver.status import fetch_status, status_text, watch
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 from kvserver.transport.auth import read_token, wants_encryption
 
@@ -60,6 +60,9 @@ def _serve(args: argparse.Namespace) -> int:
         bind = None if args.bind is None else Address.parse(args.bind, 0 if args.join else DEFAULT_PORT)
     except Mismatch as error:
         args.parser.error(f"argument --bind: {error}")
+    if args.metrics_host and args.metrics_port is None:
+        args.parser.error("--metrics-host needs --metrics-port")
+    metrics_host = args.metrics_host or LOOPBACK
     workers_min, workers = args.workers or (None, 1)
     settings = Settings(
         bind=bind,
@@ -75,6 +78,7 @@ def _serve(args: argparse.Namespace) -> int:
         updater=args.updater,
         encrypt=args.encrypt or wants_encryption(),
         memory_bytes_max=args.max_memory,
+        metrics=None if args.metrics_port is None else Address(metrics_host, args.metrics_port),
         relay=args.relay,
         parent=args.parent,
         journal=args.journal,
@@ -103,7 +107,10 @@ def _launch(args: argparse.Namespace) -> int:
 
 
 def _status(args: argparse.Namespace) -> int:
-    job = fetch_status(args.address, read_token(args.token_file))
+    token = read_token(args.token_file)
+    if args.watch:
+        return watch(args.address, token, args.json)
+    job = fetch_status(args.address, token)
     print(json.dumps(job, indent=2) if args.json else status_text(job))
     return 0
 
@@ -191,6 +198,15 @@ def _parser() -> argparse.ArgumentParser:
         help="refuse keys whose values and running totals would take more than this on this server, such as "
         "8G or 512M; an optimizer's state comes on top (default: no limit)",
     )
+    add(
+        "--metrics-port", type=port, metavar="PORT", help="serve Prometheus metrics there; 0 picks a free one"
+    )
+    add(
+        "--metrics-host",
+        type=_host,
+        metavar="HOST",
+        help=f"where to serve them, to anyone who can reach it (default: {LOOPBACK})",
+    )
     # For servers that we start ourselves: the workers report why a job failed, and a parent may die.
     add("--quiet", action="store_true", help=argparse.SUPPRESS)
     add("--relay", default="", help=argparse.SUPPRESS)
@@ -227,7 +243,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="HOST:PORT",
         help=f"the coordinator (default: KV_ADDRESS, or {LOOPBACK}:{DEFAULT_PORT})",
     )
-    add("--json", action="store_true", help="print JSON")
+    add("--watch", action="store_true", help="show it anew each second, until the job ends")
+    add("--json", action="store_true", help="print JSON; with --watch, one object a line")
     add("--token-file", metavar=token["metavar"], help=token["help"])
     return parser
 
@@ -273,6 +290,13 @@ def _seconds(text: str) -> float:
     if not 0 < seconds < math.inf:
         raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")
     return seconds
+
+
+def _host(text: str) -> str:
+    address = _address(0)(text)
+    if address.port:
+        raise argparse.ArgumentTypeError(f"expected a host without a port, got {text!r}")
+    return address.host
 
 
 def _address(default_port: int) -> Callable[[str], Address]:

@@ -15,7 +15,11 @@ from kvserver.core.membership import Elasticity
 from kvserver.core.relay import Relay
 from kvserver.core.shard import Shard
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, PROBE_S, TICK_S, TIMEOUT_S
+from kvserver.observe import logs
+from kvserver.observe.memory import resident_bytes
+from kvserver.observe.timeline import JobClock, Timeline
+from kvserver.observe.tracers import FIRST_SERVER, ShardTracer
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address, host_id, process_label
 from kvserver.transport.auth import CurveKeys, Tickets
 from kvserver.transport.control import Dialer, Listener
@@ -24,12 +28,15 @@ from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
 from kvserver.updates import TorchUpdates, load_updater
 from kvserver.wire.control import (
+    AskClock,
+    Clock,
     Control,
     Fail,
     JoinServer,
     JoinWorker,
     Leave,
     Left,
+    Report,
     Serve,
     Start,
     Stop,
@@ -57,6 +64,7 @@ class Settings:
     updater: str = ""
     encrypt: bool = False
     memory_bytes_max: int | None = None
+    metrics: Address | None = None
     relay: str = ""
     """The host whose workers' pushes to sum, in place of holding a shard."""
     parent: int | None = None
@@ -73,6 +81,7 @@ class _Coordination:
         terms = Terms(settings.encrypt, settings.workers)
         self.listener = Listener(loop, address, keys, self._receive, terms, peers)
         self._journal = settings.journal
+        self._clock = JobClock()
         loop.every(TICK_S, self.core.tick)
 
     def act(self) -> None:
@@ -82,6 +91,9 @@ class _Coordination:
                     self.core.disconnected(peer)
 
     def _receive(self, peer: bytes, message: Control) -> None:
+        if isinstance(message, AskClock):
+            self.listener.send(peer, self._clock.read(message))
+            return
         if self._journal is not None and isinstance(message, Leave):
             member = self.core.members.present.get(peer)
             if member and isinstance(member.hello, JoinWorker) and member.hello.rank is not None:
@@ -102,9 +114,12 @@ class Server:
         self._coordination: _Coordination | None = None
         self._error: KVStoreError | None = None
         self._dismissed = False
+        self._number: int | None = None
+        self._timeline = Timeline.if_wanted()
         self._loop = Loop(self._act)
         try:
             self._open(settings)
+            self._observe(settings)
         except BaseException:
             self._loop.close()
             raise
@@ -143,6 +158,30 @@ class Server:
             memory_bytes_max=settings.memory_bytes_max,
         )
         self._control.send(hello)
+
+    def _observe(self, settings: Settings) -> None:
+        logs.sign_in(self._identity)
+        self._loop.callback(logs.sign_out, self._identity)
+        if (timeline := self._timeline) is not None:
+            self._shard.observer = ShardTracer(timeline)
+            self._loop.callback(timeline.close)
+            self._control.send(timeline.ask_clock())
+            self._loop.every(PROBE_S, lambda _: self._control.send(timeline.ask_clock()))
+        if settings.metrics is not None:
+            from kvserver.observe.metrics import Metrics
+
+            metrics, coordination = Metrics(settings.metrics), self._coordination
+            self._loop.callback(metrics.close)
+            logger.info("metrics at http://%s/metrics", metrics.address)
+
+            def update(_: float) -> None:
+                metrics.update(self._shard.report(), coordination.core.status() if coordination else None)
+
+            update(0)
+            self._loop.every(PROBE_S, update)
+
+    def _identity(self) -> tuple[str, int | None]:
+        return "relay" if self._settings.relay else "server", self._number
 
     def _dial(self, coordinator: Address, keys: CurveKeys) -> None:
         patience_s, encrypt = self._settings.heartbeat_timeout_s, self._settings.encrypt
@@ -217,11 +256,21 @@ class Server:
         if isinstance(message, Serve) and (terms := self._control.terms):
             # The connection of a worker that froze is still open when its replacement comes.
             self._port.expect(terms.workers_max * (2 if message.elastic else 1) + len(message.relays))
-        if isinstance(message, Stop | Fail):
+        if isinstance(message, Serve):
+            self._number = message.number
+            if self._timeline is not None:
+                name = f"{self._identity()[0]} {message.number} ({process_label()})"
+                self._timeline.begin(FIRST_SERVER + message.number, name)
+        if isinstance(message, Clock) and self._timeline is not None:
+            if self._timeline.set_clock(message):
+                self._control.send(self._timeline.ask_clock())
+        elif isinstance(message, Stop | Fail):
             self._dismiss(message.error() if isinstance(message, Fail) else None)
         elif isinstance(message, Start) and isinstance(self._shard, Relay):
             self._connect_upstream(self._shard, message)
         elif (answer := self._shard.receive_control(message)) is not None:
+            if isinstance(answer, Report):
+                answer = answer._replace(now_s=time.monotonic(), memory_bytes=resident_bytes())
             self._control.send(answer)
         if isinstance(message, Left) and message.rank not in self._shard.links:
             self._port.forget(message.rank)

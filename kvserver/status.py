@@ -1,9 +1,15 @@
-"""Asking a coordinator how its job is doing, and showing the answer."""
+"""Asking a coordinator how its job is doing, once or for as long as it runs."""
 
-from typing import Any
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
 
 from kvserver.errors import KVStoreError, ServerLost, Timeout
 from kvserver.limits import HEARTBEAT_TIMEOUT_S
+from kvserver.observe.tables import Job, status_text
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.control import Dialer
@@ -11,71 +17,75 @@ from kvserver.transport.loop import Loop
 from kvserver.transport.reach import knock
 from kvserver.wire.control import AskStatus, Control, Status
 
+__all__ = ["fetch_status", "status_text", "watch"]
 
-def fetch_status(address: Address, token: str, timeout_s: float = HEARTBEAT_TIMEOUT_S) -> dict[str, Any]:
+_WATCH_S = 1.0
+
+
+def fetch_status(address: Address, token: str, timeout_s: float = HEARTBEAT_TIMEOUT_S) -> Job:
+    return _follow(address, token, timeout_s, None)
+
+
+def watch(address: Address, token: str, as_json: bool) -> int:
+    """Show the status once a second until the job has ended. Returns 1 if it failed."""
+
+    def write(job: Job) -> None:
+        print(json.dumps(job) if as_json else f"{status_text(job)}\n", flush=True)
+
+    try:
+        if as_json or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+            job = _follow(address, token, HEARTBEAT_TIMEOUT_S, write)
+        else:
+            from kvserver.observe.live import live_view
+
+            with live_view() as show:
+                job = _follow(address, token, HEARTBEAT_TIMEOUT_S, show)
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return 1 if job["error"] else 0
+
+
+def _follow(address: Address, token: str, timeout_s: float, show: Callable[[Job], None] | None) -> Job:
     try:
         coordinator = knock(address, timeout_s).coordinator
     except OSError as error:
         raise ServerLost(f"no coordinator answers at {address}: {error.strerror or error}") from None
-    outcomes: list[Control | KVStoreError] = []
-    keys = CurveKeys.derive(token)
-    late = Timeout(f"the coordinator at {address} did not answer within {timeout_s:g} s")
+    outcomes: list[Job | KVStoreError | KeyboardInterrupt] = []
+    question, answered = AskStatus(watching=show is not None), False
+
+    def receive(message: Control) -> None:
+        nonlocal answered
+        if isinstance(message, Status) and not outcomes:
+            assert dialer.terms is not None
+            job, answered = {**message.job, "encrypted": dialer.terms.encrypted}, True
+            if show is not None:
+                show(job)
+            if show is None or job["state"] in ("stopping", "over"):
+                outcomes.append(job)
+            else:
+                loop.events.call_later(_WATCH_S, dialer.send, question)
+
+    def check_answered(_: float) -> None:
+        nonlocal answered
+        if not answered:
+            outcomes.append(Timeout(f"the coordinator at {address} did not answer within {timeout_s:g} s"))
+        answered = False
+
+    def interrupt() -> None:
+        outcomes.append(KeyboardInterrupt())
+        loop.wake()
+
     with Loop(lambda: None) as loop:
-        loop.every(timeout_s, lambda _: outcomes.append(late))
-        dialer = Dialer(loop, coordinator, keys, timeout_s, outcomes.append, outcomes.append)
-        dialer.send(AskStatus())
+        if show is not None and threading.current_thread() is threading.main_thread():
+            # Raised at just any moment, it could leave a socket or the terminal half way.
+            loop.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+            loop.events.add_signal_handler(signal.SIGINT, interrupt)
+        loop.every(timeout_s, check_answered)
+        dialer = Dialer(loop, coordinator, CurveKeys.derive(token), timeout_s, receive, outcomes.append)
+        dialer.send(question)
         loop.run(until=lambda: bool(outcomes))
-    if isinstance(outcomes[0], KVStoreError):
+    if isinstance(outcomes[0], BaseException):
         raise outcomes[0]
-    assert isinstance(outcomes[0], Status)
-    assert dialer.terms is not None
-    return {**outcomes[0].job, "encrypted": dialer.terms.encrypted}
-
-
-def status_text(job: dict[str, Any]) -> str:
-    headline = f"{job['state']}, {job['keys']:,} keys"
-    if job["encrypted"]:
-        headline += ", encrypted"
-    if job["waiting_for"]:
-        headline += f", waiting for {job['waiting_for']}"
-    if job["error"]:
-        headline += f": {job['error']}"
-    workers = [["rank", "process", "sent", "received", "waiting for"]] + [
-        [
-            _number(one["rank"]),
-            one["process"],
-            *_traffic(one),
-            one["waiting_for"] or ("" if one["present"] else "(gone)"),
-        ]
-        for one in job["workers"]
-    ]
-    servers = [["server", "process", "sent", "received", "stores", "address"]] + [
-        [
-            _number(one["index"]),
-            one["process"],
-            *_traffic(one),
-            _megabytes(one["stored_bytes"]),
-            one["address"],
-        ]
-        for one in job["servers"]
-    ]
-    lines = [headline, "", *_table(workers), "", *_table(servers)]
-    # Keys and host names are users' text, and must not steer the terminal.
-    return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
-
-
-def _number(number: int | None) -> str:
-    return "-" if number is None else str(number)
-
-
-def _megabytes(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB"
-
-
-def _traffic(member: dict[str, Any]) -> list[str]:
-    return [_megabytes(member["sent_bytes"]), _megabytes(member["received_bytes"])]
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return outcomes[0]

@@ -11,6 +11,7 @@ from typing import Any
 from kvserver.core.names import COLLECTIVES, spec_text
 from kvserver.core.operations import Call, Key
 from kvserver.errors import Mismatch
+from kvserver.observe.stats import Stats
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.control import Scope, Spec
 from kvserver.wire.data import Op
@@ -324,6 +325,14 @@ class KVStore:
     def wait(self) -> None:
         """Wait for this worker's transfers, in this scope and those within it."""
         self._engine.wait_all(self._scope)
+
+    def stats(self, *, reset: bool = False) -> Stats:
+        """Where this worker's time goes in a step, over all scopes. `print` it for a summary with advice.
+
+        It covers the steps since the first, or since the last call with `reset`, and sends nothing.
+        """
+        compressed = any(rules.compression.coding for rules in list(rules_of(self._engine).values()))
+        return self._engine.stats(compressed, bool(reset))
 
     def register_state(self, name: str, obj: Stateful | None) -> None:
         """Have checkpoints hold the main worker's `obj.state_dict()`, which every worker then loads.

@@ -4,8 +4,9 @@ It alone names the cause of a failure. Whoever notices one tells it, and it tell
 heard of, so that all workers raise the same error.
 """
 
+import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from enum import Enum
 from typing import Any
 
@@ -15,6 +16,7 @@ from kvserver.core.collectives import Call, Collectives, gather_text
 from kvserver.core.deadlock import DeadlockDetector
 from kvserver.core.membership import AnyMember, Elasticity, Membership, Peer
 from kvserver.core.names import key_text, left_text
+from kvserver.core.overview import Overview, crowding
 from kvserver.core.placement import Placer, server_shares
 from kvserver.errors import Deadlock, JobEnded, KVStoreError, Mismatch, ProtocolError, ServerLost, WorkerLost
 from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S, TICK_S
@@ -36,6 +38,8 @@ class Phase(Enum):
 _UNDER_WAY = (Phase.STARTING, Phase.RUNNING)
 # A worker that reports one of these has failed, or been cut off, by itself. If a server has, we will notice.
 _OWN_FAULTS = (WorkerLost.__name__, ServerLost.__name__)
+_CALLS_SAMPLED_MAX = 16
+_WATCHERS_MAX = 64
 _ENDED = "the job finished before this worker could enter it"
 
 
@@ -56,6 +60,9 @@ class Coordinator:
         self._inits: list[tuple[int, Declare]] = []
         """Declarations that wait for rank 0's."""
         self._deadlock = DeadlockDetector()
+        self._overview = Overview(self.members)
+        self._watchers: deque[Peer] = deque(maxlen=_WATCHERS_MAX)
+        self._shares = [1 / servers] * servers
         self._unanswered: set[Peer] = set()
         """Who still owes a `Serving`, or a `Report` in this wave."""
         self._outbox: list[tuple[Peer, Control]] = []
@@ -70,6 +77,16 @@ class Coordinator:
             return self.members.absent_text()
         return self._boundaries.shortage if self._boundaries else ""
 
+    def status(self) -> dict[str, Any]:
+        return {
+            "state": self.phase.value,
+            "error": self.failure and self.failure.text,
+            "waiting_for": self.waiting_for or None,
+            "generation": self._boundaries.generation if self._boundaries else 0,
+            "keys": len(self._catalog),
+            **self._overview.describe(self._catalog.placer.loads_bytes),
+        }
+
     def drain(self) -> list[tuple[Peer, Control]]:
         messages, self._outbox = self._outbox, []
         return messages
@@ -77,7 +94,9 @@ class Coordinator:
     def receive(self, peer: Peer, message: Control) -> None:
         member = self.members.present.get(peer)
         if isinstance(message, control.AskStatus):
-            self._send(peer, control.Status(self._status()))
+            self._send(peer, control.Status(self.status()))
+            if message.watching and peer not in self._watchers:
+                self._watchers.append(peer)
         elif member is not None:
             member.silent_s = 0.0
             self._receive_from(member, message)
@@ -85,6 +104,8 @@ class Coordinator:
             self._admit(peer, message)
 
     def disconnected(self, peer: Peer, how: str = "died or lost its connection") -> None:
+        if peer in self._watchers:
+            self._watchers.remove(peer)
         if member := self.members.present.get(peer):
             self._remove(member, member.lost(how))
 
@@ -178,11 +199,13 @@ class Coordinator:
         start = control.Start(
             number, neighbours, len(present), routes, False, updater, elastic=True, late=True
         )
-        self._send(newcomer.peer, start)
+        self._send(newcomer.peer, start._replace(crowding=crowding(members, self._shares)))
 
     def _prepare_servers(self) -> None:
         workers, servers, relays = self.members.workers, self.members.servers, self.members.relays
-        shares = server_shares([one.hello.host for one in workers], [one.hello.host for one in servers])
+        self._shares = shares = server_shares(
+            [one.hello.host for one in workers], [one.hello.host for one in servers]
+        )
         limits = [one.hello.memory_bytes_max for one in servers]
         self._catalog = Catalog(Placer(shares, self._whole_keys or bool(servers[0].hello.updater), limits))
         groups = tuple(self.members.relayed[relay.hello.host] for relay in relays)
@@ -204,11 +227,12 @@ class Coordinator:
         members, on_host = self.members, Counter[str]()
         clients: list[AnyMember] = [*members.workers[: self._founders], *members.relays]
         updater = bool(members.servers[0].hello.updater)
+        elastic, crowded = bool(self._boundaries), crowding(members, self._shares)
         for sender, client in enumerate(clients):
             routes, host = members.routes(client, sender), client.hello.host
             relayed = len(routes) > len(members.servers)
             place = sender, on_host[host], self._founders
-            self._tell([client], control.Start(*place, routes, relayed, updater, bool(self._boundaries)))
+            self._tell([client], control.Start(*place, routes, relayed, updater, elastic, crowding=crowded))
             on_host[host] += 1
 
     def _expel(self, member: AnyMember, how: str) -> None:
@@ -270,6 +294,7 @@ class Coordinator:
     def _stop_servers(self) -> None:
         self.phase, self._due_s = Phase.STOPPING, self._now_s + FAREWELL_S
         self._tell(self.members.relays + self.members.servers, self.failure or control.Stop())
+        self._outbox += [(peer, control.Status(self.status())) for peer in self._watchers]
 
     # The running job
 
@@ -374,6 +399,14 @@ class Coordinator:
             return (min(self.members.active),)
         return self._boundaries.missing(rank) if self._boundaries else ()
 
+    def _awaited(self) -> set[int]:
+        """The workers that a barrier, an object call or a step boundary lacks."""
+        calls = itertools.islice(self._collectives, _CALLS_SAMPLED_MAX)
+        awaited = {number for call in calls for number in self._collectives.missing(call)}
+        if self._boundaries:
+            awaited.update(next(filter(None, map(self._boundaries.missing, self.members.active)), ()))
+        return awaited
+
     def _check_abandoned(self) -> None:
         """Raise if a call waits for a worker that has left."""
         if self._boundaries:
@@ -396,6 +429,7 @@ class Coordinator:
             self._start()
         elif self.phase is Phase.RUNNING:
             wave = [member.report for member in self.members.present.values() if member.report]
+            self._overview.note_wave(self._awaited())
             # A newcomer can end a shortage, and time a call that has a deadline.
             if self.waiting_for or self._collectives.overdue(math.inf):
                 self._deadlock.reset()
@@ -406,33 +440,6 @@ class Coordinator:
                     if worker.number in self.members.active and worker.report
                 ]
                 self.fail(Deadlock(f"the workers wait for one another: {'; '.join(waits)}"))
-
-    def _status(self) -> dict[str, Any]:
-        def row(member: AnyMember, **more: Any) -> dict[str, Any]:
-            report = member.report or control.Report(False, 0, "", 0, 0)
-            traffic = {"sent_bytes": report.sent_bytes, "received_bytes": report.received_bytes}
-            return {**more, "process": member.hello.label, "present": member.present, **traffic}
-
-        members, loads = self.members, self._catalog.placer.loads_bytes
-        return {
-            "state": self.phase.value,
-            "error": self.failure and self.failure.text,
-            "waiting_for": self.waiting_for or None,
-            "generation": self._boundaries.generation if self._boundaries else 0,
-            "keys": len(self._catalog),
-            "workers": [
-                row(
-                    one,
-                    rank=one.rank,
-                    waiting_for=(one.present and one.report and one.report.waiting) or None,
-                )
-                for one in (members.present_workers if self._boundaries else members.workers)
-            ],
-            "servers": [
-                row(one, index=one.number, address=one.hello.address, stored_bytes=load)
-                for one, load in zip(members.servers, loads, strict=False)
-            ],
-        }
 
     def _tell(self, members: list[Any], message: Control) -> None:
         self._outbox += [(member.peer, message) for member in members if member.present]

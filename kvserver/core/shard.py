@@ -1,10 +1,13 @@
 """A server's share of the values: takes the workers' batches, and answers in order of priority."""
 
+import itertools
+
 import numpy as np
 
 from kvserver.core.arrivals import AsyncSegment
 from kvserver.core.flow import Link, drain, report
 from kvserver.core.names import mask_of, ranks_in
+from kvserver.core.observers import ShardObserver
 from kvserver.core.optimizing import Updates
 from kvserver.core.readers import Reader, reader_class
 from kvserver.core.rounds import Segment
@@ -14,10 +17,11 @@ from kvserver.core.values import Values
 from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
-from kvserver.wire.control import Admit, Control, Fail, Left, Missing, Probe, Serve, Serving, Who
+from kvserver.wire.control import Admit, Control, Fail, Left, Missing, Probe, Report, Serve, Serving, Who
 from kvserver.wire.data import INIT_ROUND, Batch, Entry, Match, Open, Promote, Pull, Push, Rejected
 
 _MATCHES_MAX = 4
+_READERS_SAMPLED_MAX = 64
 
 
 class Shard:
@@ -26,6 +30,8 @@ class Shard:
         self.links: dict[int, Link] = {}
         """By sender: a worker's rank or, counting on from the last rank, a relay."""
         self.segments: dict[int, Segment] = {}
+        self.observer: ShardObserver | None = None
+        self._opened: dict[int, Open] = {}
         self._ranks: dict[int, int] = {}
         """For each sender, a bit for each rank that it speaks for."""
         self._everyone = 0
@@ -54,10 +60,13 @@ class Shard:
                 for segment in self.segments.values():
                     segment.abandon(self._gone)
             case Probe():
-                return report(self._present(), blocked=not self._pushes)
+                return self.report()
             case _:
                 raise ProtocolError(f"a server does not take {type(message).__name__}")
         return None
+
+    def report(self) -> Report:
+        return report(self._present(), blocked=not self._pushes)._replace(awaited=ranks_in(self._awaited()))
 
     def receive(self, sender: int, batch: Batch, now_s: float) -> None:
         """Take a batch. Its payloads must stay as they are until `drain` has returned."""
@@ -75,6 +84,17 @@ class Shard:
         if self._pushes:
             self._work()
         return drain(self.links, now_s)
+
+    def _awaited(self) -> int:
+        """The ranks awaited by those who have done their part, going by a sample of the oldest pulls."""
+        waiting = [readers for readers in self._readers.values() if readers][:_READERS_SAMPLED_MAX]
+        awaited = 0
+        for readers in waiting:
+            for reader in itertools.islice(readers.values(), _READERS_SAMPLED_MAX // len(waiting)):
+                missing = self.segments[reader.pull.segment].awaited(reader.pull)
+                if not missing & self._ranks[reader.sender]:
+                    awaited |= missing
+        return awaited
 
     def _add_senders(self, senders: dict[int, int], near: tuple[int, ...], ring_bytes: int) -> None:
         self._ranks |= senders
@@ -105,6 +125,8 @@ class Shard:
     def _work(self) -> None:
         pushes, self._pushes = self._pushes, []
         pushes.sort(key=lambda item: -item[1].priority)
+        if (observer := self.observer) is not None:
+            observer.working()
         # Inf and NaN are values like any other here: a loss scaler relies on getting them back.
         with np.errstate(all="ignore"):
             for sender, push in pushes:
@@ -113,6 +135,8 @@ class Shard:
                     if not abs(push.scale) < 2.0**63 and segment.values.stored.dtype.kind in "iu":
                         raise ProtocolError(f"a scale of {push.scale:g} for integers")
                     segment.contribute(self._ranks[sender], push)
+                    if observer is not None:
+                        observer.added(sender, push, self._opened[push.segment])
                 except KVStoreError as error:
                     rejection = Rejected(push.id, push.lo, push.hi, *Fail.of(error))
                     self.links[sender].notify(rejection)
@@ -137,6 +161,7 @@ class Shard:
             case Open():
                 if entry.segment not in self.segments:
                     self.segments[entry.segment] = self._open(entry)
+                    self._opened[entry.segment] = entry
             case Promote():
                 if reader := readers.get(entry.id):
                     self._promote(link, reader, entry.priority)

@@ -10,6 +10,7 @@ import itertools
 import numpy as np
 
 from kvserver.core.flow import Link, drain
+from kvserver.core.observers import TransferObserver
 from kvserver.core.operations import Call, Key, Operation
 from kvserver.core.requests import CatchUp, ParcelRequest, Request, plan
 from kvserver.core.window import Window
@@ -17,7 +18,20 @@ from kvserver.errors import ProtocolError, rebuild
 from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.codecs import CODECS
 from kvserver.wire.control import Missing, Start, Who
-from kvserver.wire.data import NO_ROUND, Batch, Match, Op, Open, Promote, Rejected, Result, Want
+from kvserver.wire.data import (
+    NO_ROUND,
+    Batch,
+    Match,
+    Op,
+    Open,
+    Part,
+    Promote,
+    Pull,
+    Push,
+    Rejected,
+    Result,
+    Want,
+)
 from kvserver.wire.dtypes import from_bytes
 
 
@@ -25,6 +39,12 @@ class Transfers:
     def __init__(self, changed: list[Call]) -> None:
         """Calls are appended to `changed` when they become done or settled, or an inquiry is answered."""
         self.links: dict[int, Link] = {}
+        self.observer: TransferObserver | None = None
+        self.round = 0
+        """The highest that has been pushed, going by the first key of each call."""
+        self._windows: set[Window] = set()
+        self._sending_s = 0.0
+        self._sending_since_s: float | None = None
         self._relay: Link | None = None
         self._changed = changed
         self._ids = itertools.count()
@@ -43,11 +63,16 @@ class Transfers:
             peer: Link(Window(ring_bytes=route.ring_bytes) if route.near else network)
             for peer, route in enumerate(start.routes)
         }
+        self._windows = {link.window for link in self.links.values()}
         self._relay = self.links[len(self.links) - 1] if start.relayed else None
 
     @property
     def has_work(self) -> bool:
         return bool(self._startable)
+
+    def sending_s(self, now_s: float) -> float:
+        """For how long, in all, something that was sent has been unacknowledged."""
+        return self._sending_s + (0.0 if self._sending_since_s is None else now_s - self._sending_since_s)
 
     def submit(self, call: Call, operations: list[Operation], advance_round: bool = True) -> None:
         call.operations = operations
@@ -70,6 +95,10 @@ class Transfers:
                 key.queue.append(operation)
                 operation.started = True
                 self._startable.append(operation)
+        if operations:
+            self.round = max(self.round, operations[0].round, operations[0].clock)
+        if self.observer is not None:
+            self.observer.submitted(operations)
 
     def release(self, call: Call) -> None:
         call.gated = False
@@ -113,13 +142,23 @@ class Transfers:
                     self._catch_up(piece.segment)
             else:
                 link.notify(request.announce())
-        return drain(self.links, now_s)
+        batches = drain(self.links, now_s)
+        # Only a batch that leaves can begin a spell of sending, and only one that arrives can end it.
+        if batches and self._sending_since_s is None and self._sending():
+            self._sending_since_s = now_s
+        if self.observer is not None:
+            for entry in (entry for _, batch in batches for entry in batch.entries):
+                if isinstance(entry, Push | Pull | Part) and entry.id in self._requests:
+                    self.observer.sent(self._requests[entry.id])
+        return batches
 
     def receive(self, server: int, batch: Batch, now_s: float) -> None:
         link = self.links[server]
         for request in link.receive(batch, now_s):
             assert isinstance(request, Request)
             self._delivered(request)
+        if self._sending_since_s is not None and not (link.window.inflight_bytes or self._sending()):
+            self._sending_s, self._sending_since_s = self.sending_s(now_s), None
         for entry in link.entries(batch):
             match entry:
                 case Result():
@@ -136,6 +175,9 @@ class Transfers:
                         self._changed.append(call)
                 case _:
                     raise ProtocolError(f"a worker does not take {type(entry).__name__}")
+
+    def _sending(self) -> bool:
+        return any(window.inflight_bytes for window in self._windows)
 
     def _link(self, request: Request) -> Link:
         # A relay holds a copy of all that passes through it, which a table is too large for.
@@ -185,6 +227,8 @@ class Transfers:
                     call.undelivered -= 1
                     if not call.undelivered:
                         self._changed.append(call)
+        if self.observer is not None:
+            self.observer.delivered(request)
 
     def _answer(self, entry: Result | Rejected) -> Request:
         request = self._requests.get(entry.id)
@@ -222,6 +266,8 @@ class Transfers:
             operation.has_data &= result.has_data
             if not operation.unreceived:
                 self._finish(operation)
+        if self.observer is not None:
+            self.observer.answered(request)
 
     def _finish(self, operation: Operation) -> None:
         if operation.fill is not None:

@@ -1,7 +1,7 @@
 """A worker's protocol: joining, declaring keys, collective calls, leaving and failing."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvserver.core.catalog import unknown_key
 from kvserver.core.collectives import gather_text
@@ -13,7 +13,7 @@ from kvserver.core.transfers import Transfers
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost, rebuild
 from kvserver.limits import CALLS_MAX
 from kvserver.wire import control
-from kvserver.wire.control import Control, Declare, Fail, Gather, Intent, Name, Scope, Spec
+from kvserver.wire.control import Control, Declare, Fail, Gather, Intent, Name, Report, Scope, Spec
 from kvserver.wire.data import Batch, Op
 from kvserver.wire.dtypes import Array
 
@@ -247,13 +247,22 @@ class Worker:
             case _:
                 self.fail(ProtocolError(f"a worker does not take {type(message).__name__}"))
 
-    def report(self, waits: Iterable[Call], all_threads_wait: bool) -> None:
-        """Answer a probe. `waits` are the calls in which the user's threads are blocked."""
+    def report(
+        self,
+        waits: Iterable[Call],
+        all_threads_wait: bool,
+        complete: Callable[[Report], Report] = lambda answer: answer,
+    ) -> None:
+        """Answer a probe. `waits` are the calls in which the user's threads are blocked.
+
+        `complete` adds what takes a clock, or the system, to know.
+        """
         waits = list(waits)
         busy = self.transfers.has_work or any(call.gated for call in self.calls)
         blocked = all_threads_wait and not busy
         waiting = " and ".join(map(str, waits))
-        self._outbox.append(report(self.transfers.links.values(), blocked, self._activity, waiting))
+        answer = report(self.transfers.links.values(), blocked, self._activity, waiting)
+        self._outbox.append(complete(answer._replace(round=self.transfers.round)))
 
     def receive(self, server: int, batch: Batch, now_s: float) -> None:
         # After a failure the targets are the user's again, and nothing may be written to them.

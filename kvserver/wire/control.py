@@ -12,6 +12,7 @@ Step, Resume                    ->     Roster, Resumed, at an elastic job's step
 Serving                         <-     Admit, to the servers, before Resumed
 Who                             ->     Missing
 Report                          <-     Probe, twice a second
+AskClock                        ->     Clock, for those who write a timeline
 Leave                           ->     Stop to that worker, Left to the servers, and after the last, Stop
 Fail                            <->    Fail, with the first cause it heard of, to all
 """
@@ -108,6 +109,8 @@ class Start(NamedTuple):
     elastic: bool = False
     late: bool = False
     """The job is running, and this worker has no part in it until it has entered."""
+    crowding: float = 0.0
+    """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""
 
 
 class Intent(IntEnum):
@@ -263,6 +266,15 @@ class Report(NamedTuple):
     waiting: str
     sent_bytes: int
     received_bytes: int
+    now_s: float = 0.0
+    """By the peer's own clock."""
+    memory_bytes: int = 0
+    step: int = 0
+    round: int = 0
+    """The highest that a worker has pushed."""
+    waited_s: float = 0.0
+    awaited: tuple[int, ...] = ()
+    """From a server: the workers that keep others waiting who have done their part."""
 
 
 class Leave(NamedTuple):
@@ -304,8 +316,21 @@ class Terms(NamedTuple):
     workers_max: int = 0
 
 
+class AskClock(NamedTuple):
+    asked_s: float
+
+
+class Clock(NamedTuple):
+    asked_s: float
+    now_s: float
+    began_s: float
+    """When the coordinator started: by the same clock, and in `began_unix_us` by the calendar."""
+    began_unix_us: int
+
+
 class AskStatus(NamedTuple):
-    pass
+    watching: bool = False
+    """The peer also wants a `Status` when the job ends."""
 
 
 class Status(NamedTuple):
@@ -344,4 +369,6 @@ Control = (
     | Terms
     | AskStatus
     | Status
+    | AskClock
+    | Clock
 )

@@ -123,7 +123,7 @@ class Steps:
         engine = self._engine
         if engine.worker.elastic and not self.withdrawn:
             self._reach_boundary()
-        engine.step += 1
+        engine.end_step()
         self._between = True
 
     def _reach_boundary(self) -> None:

@@ -15,7 +15,9 @@ from kvserver.core.operations import Call
 from kvserver.core.worker import Worker
 from kvserver.errors import KVStoreError, Timeout, WorkerLost, rebuild
 from kvserver.limits import WAIT_LOG_S
+from kvserver.observe.stats import Stats
 from kvserver.wire.control import JoinWorker, Scope
+from kvstore.engine.observing import Observer, profiled
 
 logger = logging.getLogger("kvstore")
 
@@ -29,6 +31,7 @@ class Engine(ABC):
         self.timeout_s = timeout_s
         self.closed = False
         self.step = 0
+        self._observer = Observer(self.worker)
         self._reported = False
         self._pid = os.getpid()
         self._thread: threading.Thread | None = None
@@ -75,6 +78,17 @@ class Engine(ABC):
         finally:
             self._kick()
 
+    def end_step(self) -> None:
+        with self._lock:
+            self._observer.stepped(self.step)
+            self.step += 1
+
+    def stats(self, compressed: bool, reset: bool) -> Stats:
+        if self.forked:
+            self.check()
+        with self._lock:
+            return self._observer.stats(compressed, reset)
+
     def release_after(self, ready: Callable[[], None], call: Call) -> None:
         """Start a gated call once `ready` has returned, which it waits for on another thread."""
 
@@ -94,7 +108,8 @@ class Engine(ABC):
         if not _reached(call, settled):
             if self.forked:
                 self.check()
-            self._block(call, settled, began_s or time.monotonic())
+            with profiled(call):
+                self._block(call, settled, began_s or time.monotonic())
         if call.failed or (settled and call.unfinished):
             error = call.error or self.worker.error
             assert error is not None
@@ -181,6 +196,8 @@ class Engine(ABC):
         self.closed = True
         self._stager.shutdown(wait=False)
         self._disconnect()
+        if self._observer.timeline is not None:
+            self._observer.timeline.close()
 
     def _fail(self, error: KVStoreError) -> None:
         with self._lock:
@@ -201,6 +218,7 @@ class Engine(ABC):
         with self._lock:
             self._users.add(thread)
             self._waits[thread] = (call, settled)
+            wait = self._observer.begin_wait(call, thread)
         try:
             while True:
                 until_s = min(log_s, self.timeout_s)
@@ -218,6 +236,7 @@ class Engine(ABC):
         finally:
             with self._lock:
                 del self._waits[thread]
+                self._observer.end_wait(wait)
         if not _reached(call, settled) and self.worker.error is None:
             raise KVStoreError(f"the store was closed during the wait for {call}")
 
@@ -243,7 +262,8 @@ class Engine(ABC):
             for thread in self._users
             if thread not in waits and not isinstance(thread, threading._DummyThread) and thread.is_alive()
         ]
-        self.worker.report(waits.values(), bool(waits) and set(others) <= {self._thread})
+        blocked = bool(waits) and set(others) <= {self._thread}
+        self.worker.report(waits.values(), blocked, lambda report: self._observer.complete(report, self.step))
 
     def _expire_callbacks(self) -> None:
         for call, (deadline_s, _) in self._callbacks.items():

@@ -4,6 +4,8 @@ import time
 
 from kvserver.core.coordinator import Coordinator
 from kvserver.core.shard import Shard
+from kvserver.observe.timeline import JobClock
+from kvserver.observe.tracers import ShardTracer
 from kvserver.updates import TorchUpdates
 from kvserver.wire.control import Fail, JoinServer, JoinWorker, Stop
 from kvstore.engine.base import Engine
@@ -19,6 +21,10 @@ class LocalEngine(Engine):
         self._shard = Shard(self.updates)
         self._coordinator.receive(_SERVER, JoinServer(hello.host, hello.label, "this process", b"", True))
         self._kick()
+        self._observer.begin(hello.label)
+        if (timeline := self._observer.timeline) is not None:
+            timeline.set_clock(JobClock().read(timeline.ask_clock()))
+            self._shard.observer = ShardTracer(timeline)
 
     def _kick(self) -> None:
         with self._lock:

@@ -6,13 +6,14 @@ import time
 
 from kvserver.errors import KVStoreError, ServerLost, WorkerLost
 from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S
+from kvserver.observe import logs
 from kvserver.transport.address import LOOPBACK, Address
 from kvserver.transport.auth import CurveKeys, wants_encryption
 from kvserver.transport.control import Dialer
 from kvserver.transport.data import ClientPort
 from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
-from kvserver.wire.control import Control, JoinWorker, Pending, Probe, Start, Summon
+from kvserver.wire.control import Clock, Control, JoinWorker, Pending, Probe, Start, Summon
 from kvserver.wire.data import Batch
 from kvstore.engine.base import Engine, logger
 from kvstore.job.deadline import Deadline
@@ -29,6 +30,7 @@ class RemoteEngine(Engine):
         self._token = token
         self._loop = Loop(self._act)
         self._thread = threading.Thread(target=self._serve, name="kvstore", daemon=True)
+        logs.sign_in(self._identity)
         try:
             self._thread.start()
             self.wait(self.worker.joining, began_s=deadline.began_s)
@@ -40,7 +42,11 @@ class RemoteEngine(Engine):
     def _kick(self) -> None:
         self._loop.wake()
 
+    def _identity(self) -> tuple[str, int | None]:
+        return "worker", self.worker.rank if self.worker.start else self.hello.rank
+
     def _disconnect(self) -> None:
+        logs.sign_out(self._identity)
         if not (self._thread and self._thread.is_alive()):
             return
         # A worker that leaves in good order must be heard, or the others would take it for dead.
@@ -70,6 +76,7 @@ class RemoteEngine(Engine):
             self._loop.close()
             return
         self._loop.every(PROBE_S, self._tick)
+        self._ask_clock()
         self._kick()
         try:
             self._loop.run()
@@ -99,6 +106,11 @@ class RemoteEngine(Engine):
     def _tick(self, _: float) -> None:
         with self._lock:
             self._expire_callbacks()
+        self._ask_clock()
+
+    def _ask_clock(self) -> None:
+        if self._observer.timeline is not None:
+            self._control.send(self._observer.timeline.ask_clock())
 
     def _receive(self, server: int, batch: Batch) -> None:
         with self._lock:
@@ -112,11 +124,17 @@ class RemoteEngine(Engine):
         if isinstance(message, Summon):
             self._start_relay()
             return
+        if isinstance(message, Clock) and self._observer.timeline is not None:
+            if self._observer.timeline.set_clock(message):
+                self._ask_clock()
+            return
         with self._lock:
             if isinstance(message, Probe):
                 self._answer_probe()
             else:
                 self.worker.receive_control(message)
+            if isinstance(message, Start):
+                self._observer.begin(self.hello.label)
         if isinstance(message, Pending) and self.worker.start:
             logger.warning(
                 "rank %d waits, for up to %g s, for %s", self.worker.rank, self.timeout_s, message.text

@@ -1,0 +1,106 @@
+"""What the coordinator knows of its members' progress, for `kvserver status` and the metrics."""
+
+import statistics
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kvserver.core.membership import AnyMember, Membership
+from kvserver.wire.control import Report
+
+# In waves of probes, of which there are about two a second.
+_RATE_WAVES = 5
+_STRAGGLER_WAVES = 20
+# A straggler is waited for in this many waves at least, and twice as often as the typical worker.
+_STRAGGLER_WAVES_MIN = 3
+_NO_REPORT = Report(False, 0, "", 0, 0)
+
+
+class Overview:
+    def __init__(self, members: Membership) -> None:
+        self._members = members
+        self._reports: deque[dict[AnyMember, Report]] = deque(maxlen=_RATE_WAVES)
+        self._awaited: deque[set[int]] = deque(maxlen=_STRAGGLER_WAVES)
+        """For each wave, the numbers of the workers for whom others were waiting."""
+
+    def note_wave(self, awaited_here: Iterable[int]) -> None:
+        """All have answered a probe. `awaited_here` are those that the coordinator's own calls lack."""
+        reports = {member: member.report for member in self._members.present.values() if member.report}
+        awaited = set(awaited_here).union(*(report.awaited for report in reports.values()))
+        # A server only sees that a host's sum is late. Its relay sees whose fault that is.
+        for relay in self._members.relays:
+            if relay in reports and (late := reports[relay].awaited):
+                awaited -= set(self._members.relayed[relay.hello.host]).difference(late, awaited_here)
+        self._reports.append(reports)
+        self._awaited.append(awaited)
+
+    def describe(self, loads_bytes: Sequence[int]) -> dict[str, Any]:
+        members = self._members
+        counts = Counter[int | None](number for wave in self._awaited for number in wave)
+        workers = members.present_workers if members.elasticity else members.workers
+        return {
+            "straggler": self._straggler(counts),
+            "workers": [
+                {
+                    "rank": one.rank,
+                    **self._row(one),
+                    "step": (report := one.report or _NO_REPORT).step,
+                    "round": report.round,
+                    "waiting_for": (one.present and report.waiting) or None,
+                    "waited_s": report.waited_s,
+                    "waiting_share": min(self._rate(one, "waited_s"), 1.0),
+                    "awaited_share": counts[one.number] / max(len(self._awaited), 1),
+                }
+                for one in workers
+            ],
+            "servers": [
+                {"index": one.number, **self._row(one), "address": one.hello.address, "stored_bytes": load}
+                for one, load in zip(members.servers, loads_bytes, strict=False)
+            ],
+        }
+
+    def _straggler(self, counts: Counter[int | None]) -> int | None:
+        ranked = sorted(
+            (counts[one.number], one.rank) for one in self._members.present_workers if one.rank is not None
+        )
+        if len(ranked) < 2:
+            return None
+        most, rank = ranked.pop()
+        typical = statistics.median_low(count for count, _ in ranked)
+        return rank if most >= max(_STRAGGLER_WAVES_MIN, 2 * typical + 1) else None
+
+    def _row(self, member: AnyMember) -> dict[str, Any]:
+        report = member.report or _NO_REPORT
+        return {
+            "process": member.hello.label,
+            "present": member.present,
+            "sent_bytes": report.sent_bytes,
+            "received_bytes": report.received_bytes,
+            "sent_bytes_per_s": self._rate(member, "sent_bytes"),
+            "received_bytes_per_s": self._rate(member, "received_bytes"),
+            "memory_bytes": report.memory_bytes,
+        }
+
+    def _rate(self, member: AnyMember, counter: str) -> float:
+        reports = [wave[member] for wave in self._reports if member in wave]
+        if not (member.present and reports and (elapsed_s := reports[-1].now_s - reports[0].now_s) > 0):
+            return 0.0
+        # A server's totals fall when a worker's link goes.
+        return max(0.0, float(getattr(reports[-1], counter) - getattr(reports[0], counter)) / elapsed_s)
+
+
+def crowding(members: Membership, shares: Sequence[float]) -> float:
+    """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""
+    pushes = Counter(worker.hello.host for worker in members.present_workers)
+    pushes.update({host: 1 - pushes[host] for host in members.relayed})
+    held: dict[str, float] = {}
+    for server, share in zip(members.servers, shares, strict=True):
+        held[server.hello.host] = held.get(server.hello.host, 0.0) + share
+    if len(hosts := pushes.keys() | held.keys()) < 2:
+        return 0.0
+    total = pushes.total()
+    loads = [
+        pushes[host] * (1 - held.get(host, 0.0)) + (total - pushes[host]) * held.get(host, 0.0)
+        for host in hosts
+    ]
+    return max(loads) / max(pushes.values(), default=1)

@@ -1,0 +1,34 @@
+"""Has each of our log records say who wrote it: in its text, and as `record.role` and `record.rank`."""
+
+import logging
+import os
+from collections.abc import Callable
+
+Identity = Callable[[], tuple[str, int | None]]
+"""Gives the role and the present rank, or a server's index."""
+
+_LOGGERS = ("kvserver", "kvstore", "kvstore.distributed", "kvstore.training")
+_identities: list[Identity] = []
+
+
+def sign_in(identity: Identity) -> None:
+    """A process that is in several jobs goes by the first."""
+    _identities.append(identity)
+
+
+def sign_out(identity: Identity) -> None:
+    if identity in _identities:
+        _identities.remove(identity)
+
+
+def _stamp(record: logging.LogRecord) -> bool:
+    role, rank = next((identity() for identity in _identities[:1]), (None, None))
+    record.role, record.rank = role, rank
+    if rank is not None:
+        record.msg = f"[{role} {rank}] {record.msg}"
+    return True
+
+
+for _name in _LOGGERS:
+    logging.getLogger(_name).addFilter(_stamp)
+os.register_at_fork(after_in_child=_identities.clear)

@@ -1,0 +1,74 @@
+"""Prometheus metrics. Import it only on use: it takes a fair part of a server's time to start."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvserver.errors import KVStoreError
+from kvserver.transport.address import Address
+from kvserver.wire.control import Report
+
+# A metric's name, the field of a status row that it shows, and its help. Names in `_total` are counters.
+_OF_MEMBERS = (
+    ("sent_bytes_total", "sent_bytes", "Payload sent."),
+    ("received_bytes_total", "received_bytes", "Payload received."),
+    ("memory_bytes", "memory_bytes", "Resident memory."),
+    ("up", "present", "1 while it is in the job."),
+)
+_OF_WORKERS = (
+    ("step", "step", "Its kv.step."),
+    ("round", "round", "The highest round that it has pushed."),
+    ("wait_seconds_total", "waited_s", "Time for which its training thread was blocked in the store."),
+    ("awaited_ratio", "awaited_share", "The share of recent probes that found others waiting for it."),
+)
+_OF_SERVERS = (("stored_bytes", "stored_bytes", "The values that it holds."),)
+
+
+class Metrics(Collector):
+    """Serves the figures that it was last given, from threads that never touch the server's state."""
+
+    def __init__(self, address: Address) -> None:
+        self._figures: tuple[Report, dict[str, Any] | None] | None = None
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        try:
+            self._http, _ = start_http_server(address.port, address.resolve().host, registry)
+        except OSError as error:
+            raise KVStoreError(f"cannot serve metrics on {address}: {error.strerror or error}") from None
+        self.address = Address(address.host, self._http.server_port)
+
+    def update(self, own: Report, job: dict[str, Any] | None) -> None:
+        """Only the coordinator knows the `job`."""
+        self._figures = own, job
+
+    def close(self) -> None:
+        self._http.shutdown()
+        self._http.server_close()
+
+    def collect(self) -> Iterator[Metric]:
+        if self._figures is None:
+            return
+        own, job = self._figures
+        yield CounterMetricFamily("kvserver_sent_bytes", "Payload that this server sent.", own.sent_bytes)
+        yield CounterMetricFamily("kvserver_received_bytes", "Payload that it received.", own.received_bytes)
+        if job is None:
+            return
+        state = GaugeMetricFamily("kvserver_job_state", "1 for the job's present state.", labels=["state"])
+        state.add_metric([job["state"]], 1)
+        yield state
+        yield GaugeMetricFamily("kvserver_job_keys", "Keys in the job.", job["keys"])
+        yield GaugeMetricFamily("kvserver_job_generation", "Changes of the workers.", job["generation"])
+        straggler = -1 if job["straggler"] is None else job["straggler"]
+        yield GaugeMetricFamily("kvserver_job_straggler", "The rank that holds others up, or -1.", straggler)
+        for role, label, table in (("worker", "rank", _OF_WORKERS), ("server", "index", _OF_SERVERS)):
+            for name, field, text in (*_OF_MEMBERS, *table):
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = kind(f"kvserver_{role}_{name}", text, labels=[label])
+                for row in job[f"{role}s"]:
+                    if row[label] is not None:
+                        family.add_metric([str(row[label])], float(row[field]))
+                yield family

@@ -1,0 +1,80 @@
+"""A job's status as a headline and two tables of plain text."""
+
+from typing import Any
+
+from kvserver.observe.stats import size_text
+
+Job = dict[str, Any]
+Rows = list[list[str]]
+"""The first has the titles."""
+
+
+def status_text(job: Job) -> str:
+    return "\n".join([headline(job), "", *_aligned(worker_rows(job)), "", *_aligned(server_rows(job))])
+
+
+def headline(job: Job) -> str:
+    parts = [job["state"], f"{job['keys']:,} keys"]
+    if job["encrypted"]:
+        parts.append("encrypted")
+    if job["waiting_for"]:
+        parts.append(f"waiting for {job['waiting_for']}")
+    if job["straggler"] is not None:
+        parts.append(f"the straggler is rank {job['straggler']}")
+    return _printable(", ".join(parts) + (f": {job['error']}" if job["error"] else ""))
+
+
+def worker_rows(job: Job, totals: bool = True) -> Rows:
+    titles = ["rank", "process", "step", "round", *_use_titles(totals), "waits", "awaited", "waiting for"]
+    return [titles] + [
+        [
+            _number(one["rank"]),
+            _printable(one["process"]),
+            str(one["step"]),
+            str(one["round"]),
+            *_use(one, totals),
+            f"{one['waiting_share']:.0%}",
+            f"{one['awaited_share']:.0%}",
+            _printable(one["waiting_for"] or ("" if one["present"] else "(gone)")),
+        ]
+        for one in job["workers"]
+    ]
+
+
+def server_rows(job: Job, totals: bool = True) -> Rows:
+    stored_bytes = sum(one["stored_bytes"] for one in job["servers"])
+    return [["server", "process", *_use_titles(totals), "stores", "share", "address"]] + [
+        [
+            _number(one["index"]),
+            _printable(one["process"]),
+            *_use(one, totals),
+            size_text(one["stored_bytes"]),
+            f"{one['stored_bytes'] / max(stored_bytes, 1):.0%}",
+            _printable(one["address"]),
+        ]
+        for one in job["servers"]
+    ]
+
+
+def _use_titles(totals: bool) -> list[str]:
+    return ["sent", "received"] * totals + ["out/s", "in/s", "memory"]
+
+
+def _use(member: dict[str, Any], totals: bool) -> list[str]:
+    fields = ["sent_bytes", "received_bytes"] * totals
+    fields += ["sent_bytes_per_s", "received_bytes_per_s", "memory_bytes"]
+    return [size_text(member[field]) for field in fields]
+
+
+def _number(number: int | None) -> str:
+    return "-" if number is None else str(number)
+
+
+def _printable(text: str) -> str:
+    """Keys and host names are users' text, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _aligned(rows: Rows) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
