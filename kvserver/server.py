@@ -256,6 +256,8 @@ class Server:
         if isinstance(message, Serve) and (terms := self._control.terms):
             # The connection of a worker that froze is still open when its replacement comes.
             self._port.expect(terms.workers_max * (2 if message.elastic else 1) + len(message.relays))
+            if message.elastic:
+                self._port.lend_nothing()
         if isinstance(message, Serve):
             self._number = message.number
             if self._timeline is not None:

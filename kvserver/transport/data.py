@@ -1,6 +1,7 @@
 """Data connections. Each end has one ROUTER socket, on which a peer is a number."""
 
 import contextlib
+import sys
 from collections import Counter
 from collections.abc import Callable
 
@@ -121,6 +122,14 @@ class ServerPort(DataPort):
             with contextlib.suppress(OSError):
                 self.mailbox = shared_memory.Mailbox(self._loop, tickets, self._rings.__setitem__).name
         return self._door.address
+
+    def lend_nothing(self) -> None:
+        """Copy every payload as it is sent.
+
+        An elastic job's rounds go on while replies to a frozen worker are still queued. Sent from where they
+        lie, they would reach it as a mix of rounds.
+        """
+        self._socket.copy_threshold = sys.maxsize
 
     def expect(self, senders: int) -> None:
         self._door.expected = senders

@@ -168,7 +168,9 @@ class Simulator:
             machine.drain_changes()
         else:
             for sender, batch in machine.drain(self._now_s):
-                self._queues[name, self._senders[sender], "down"].append(batch)
+                # An elastic job's server lends no memory to its sockets.
+                sent = _through_the_wire(batch) if self.coordinator.members.elasticity else batch
+                self._queues[name, self._senders[sender], "down"].append(sent)
             _check_memory(machine, len(self.workers))
         if isinstance(machine, Relay) and name in self._routes:
             upward = machine.drain_upstream(self._now_s)
@@ -183,9 +185,7 @@ class Simulator:
         if plane == "control":
             self._deliver_control(source, name, decode_control(encode_control(message)))
             return
-        frames = []
-        header = encode_batch(message, lambda payload: frames.append(bytes(payload)) or len(frames) - 1)
-        batch, machine = decode_batch(header, lambda place, _: frames[place]), self.machines[name]
+        batch, machine = _through_the_wire(message), self.machines[name]
         if plane == "up":
             sender = next(sender for sender, other in self._senders.items() if other == source)
             machine.receive(sender, batch, self._now_s)
@@ -216,6 +216,12 @@ class Simulator:
             answer = machine.receive_control(message)
         if answer is not None:
             self._queues[name, COORDINATOR, "control"].append(answer)
+
+
+def _through_the_wire(batch):
+    frames = []
+    header = encode_batch(batch, lambda payload: frames.append(bytes(payload)) or len(frames) - 1)
+    return decode_batch(header, lambda place, _: frames[place])
 
 
 def _check_memory(shard, workers):

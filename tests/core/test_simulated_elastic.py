@@ -79,3 +79,8 @@ def a_term_is_added_again_after_a_loss(monkeypatch):
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     with pytest.raises(Exception, match=plant(monkeypatch)):
         list(map(Churn.run, map(Churn, range(300))))
+
+
+@pytest.mark.parametrize("seed", [441, 662])
+def test_replies_that_wait_for_a_frozen_worker_do_not_change(seed):
+    Churn(seed).run()
