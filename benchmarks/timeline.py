@@ -1,4 +1,4 @@
-"""Trace the headline training job with and without priority, and draw one step of rank 0 from each trace.
+"""Trace a training job with and without priority, and draw one step of rank 0 from each trace.
 
     python -m benchmarks.timeline FOLDER
 
@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from benchmarks.cases import HEADLINE
 from benchmarks.job import run_job
-from benchmarks.scenario import CONTENDERS
+from benchmarks.scenario import CONTENDERS, Scenario
 
-SCENARIO = replace(HEADLINE, compute_s=1.7, warmup=1, steps=3)
+# On so slow a link the processes need little of the CPU, and the picture shows the link alone.
+SCENARIO = Scenario("training", hosts=2, dedicated=2, rate_mbit=100, warmup=1, steps=3)
 PANELS = {"kvstore-no-priority": "first in, first out", "kvstore": "with priority"}
 COLOURS = {"queued": "gainsboro", "push": "tab:blue", "round": "tab:orange", "pull": "tab:green"}
 WAIT_COLOUR = "tab:red"

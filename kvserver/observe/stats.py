@@ -143,10 +143,10 @@ class Meter:
 
 
 def cause_of(call: Call) -> Cause:
-    for operation in call.operations:
-        if not operation.finished:
-            return operation.key, len(call.operations) - 1
-    return call.text, 0
+    if not (operations := call.operations):
+        return call.text, 0
+    awaited = next((operation for operation in operations if not operation.finished), operations[-1])
+    return awaited.key, len(operations) - 1
 
 
 def cause_text(cause: Cause) -> str:
