@@ -16,6 +16,7 @@ from kvserver.core.membership import Elasticity
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.launch import launch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, SERVERS_MAX, START_WAIT_S, TIMEOUT_S, WORKERS_MAX
+from kvserver.observe.logs import log_to_stderr
 from kvserver.processes import READY_PREFIX
 from kvserver.server import Server, Settings
 from kvserver.status import fetch_status, status_text, watch
@@ -38,7 +39,7 @@ _SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(?:i?b)?|b)?", r
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    logging.basicConfig(level=logging.INFO, format=f"kvserver {args.name}: %(message)s")
+    log_to_stderr(f"kvserver {args.name}")
     try:
         status: int = args.run(args)
     except KVStoreError as error:

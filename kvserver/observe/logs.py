@@ -1,4 +1,4 @@
-"""Has each of our log records say who wrote it: in its text, and as `record.role` and `record.rank`."""
+"""Has each of our log records say who wrote it: as `role` and `rank`, and as `writer` for formats."""
 
 import logging
 import os
@@ -21,11 +21,20 @@ def sign_out(identity: Identity) -> None:
         _identities.remove(identity)
 
 
+def log_to_stderr(command: str) -> None:
+    """For our own commands."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"{command}: %(writer)s%(message)s", defaults={"writer": ""}))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+
+
 def _stamp(record: logging.LogRecord) -> bool:
     role, rank = next((identity() for identity in _identities[:1]), (None, None))
     record.role, record.rank = role, rank
-    if rank is not None:
-        record.msg = f"[{role} {rank}] {record.msg}"
+    record.writer = writer = "" if rank is None else f"[{role} {rank}] "
+    # Without a handler, `logging` prints the bare message.
+    if writer and not logging.getLogger(record.name).hasHandlers():
+        record.msg = f"{writer}{record.msg}"
     return True
 
 

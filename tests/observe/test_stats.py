@@ -82,6 +82,8 @@ def test_the_key_that_a_late_worker_holds_up_shows_in_the_stats_and_the_profiler
         records = []
         logging.getLogger("kvstore").addFilter(lambda record: records.append(record))
         logging.getLogger("kvstore").warning("100%% %s", "sure")
+        logging.getLogger("kvstore").propagate = False
+        logging.getLogger("kvstore").warning("100%% %s", "sure")
         kv.pushpull("late", np.ones(50_000, np.float32))
         kv.next_step()
         with torch.autograd.profiler.profile() as profile:
@@ -107,4 +109,4 @@ def test_the_key_that_a_late_worker_holds_up_shows_in_the_stats_and_the_profiler
     assert stats.wait_s == pytest.approx(sum(dict(stats.longest_waits).values()))
     assert 0 < stats.link_use < 1
     assert "kvstore: wait for key 'late'" in names
-    assert said[0] == ("[worker 1] 100% sure", "worker", 1)
+    assert said[:2] == [("100% sure", "worker", 1), ("[worker 1] 100% sure", "worker", 1)]

@@ -163,7 +163,7 @@ def test_bad_control_messages_are_refused_and_logged_and_outsiders_command_nothi
 
     reasons = "not from kvserver", "malformed msgpack", "malformed message (999,)", "2 frames", "0.0.1"
     for line, reason in zip(job.finish().splitlines(), reasons, strict=True):
-        assert line.startswith("kvserver serve: refused")
+        assert line.startswith("kvserver serve: [server 0] refused")
         assert reason in line
 
 
