@@ -1,7 +1,6 @@
 """Data connections. Each end has one ROUTER socket, on which a peer is a number."""
 
 import contextlib
-import sys
 from collections import Counter
 from collections.abc import Callable
 
@@ -129,7 +128,7 @@ class ServerPort(DataPort):
         An elastic job's rounds go on while replies to a frozen worker are still queued. Sent from where they
         lie, they would reach it as a mix of rounds.
         """
-        self._socket.copy_threshold = sys.maxsize
+        self._socket.copy_threshold = 2**30
 
     def expect(self, senders: int) -> None:
         self._door.expected = senders
