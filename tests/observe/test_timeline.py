@@ -11,6 +11,7 @@ import pytest
 import kvstore
 from kvserver.observe import timeline
 from kvserver.observe.timeline import Offset
+from tests.elastic.helpers import die, replaced
 from tests.jobs import Job, successes
 
 ODD = 'a "quoted"\nname'
@@ -60,6 +61,23 @@ def test_a_job_writes_one_timeline_on_one_clock_though_a_workers_is_far_off(tmp_
     for spans in tracks.values():
         assert all(one["ts"] + one["dur"] <= after["ts"] for one, after in itertools.pairwise(spans))
         assert all(abs(span["ts"]) < 1000e6 for span in spans)
+
+
+def test_a_timeline_outlives_a_killed_worker_and_takes_in_a_newcomer(tmp_path, monkeypatch):
+    def body(kv, door):
+        kv.enter()
+        while kv.step < 4:
+            if kv.step == 1 and kv.rank == 2:
+                die()
+            kv.pushpull("w", np.ones(3))
+            if kv.step == 2:
+                door.wait()
+            kv.next_step()
+        return kv.stats().steps
+
+    monkeypatch.setenv("KV_TRACE", str(tmp_path))
+    assert replaced(body, servers=1) == [3, 3, 1]
+    assert [span["name"] for span in read(tmp_path)["worker 3", "steps"]] == ["step 3"]
 
 
 @pytest.mark.parametrize("seed", range(20))
