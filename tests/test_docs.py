@@ -212,7 +212,8 @@ def test_the_federated_pages_top_and_trainers_train_one_model(site, tmp_path, mo
         return any(not torch.equal(model.weight, Prelude("", None).net.weight) for model in models)
 
     roles = [site.spawn(body, KV_TOKEN="docs") for body in (lead, follow, follow)]
-    assert successes([role.outcome() for role in roles]) == [None, True, True]
+    # One by one, since trainers would wait for a top that has failed.
+    assert [successes([role.outcome()]) for role in roles] == [[None], [True], [True]]
     assert successes([site.spawn(read_on).outcome()]) == [True], "the checkpoint has a trained model"
 
 
