@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test test-slow fuzz soak demo lint bench bench-quick install clean
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal --durations 15 $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -43,9 +43,10 @@ bench-quick: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# Compiling all of torch would take a minute, and little of it is ever imported.
 $(INSTALLED): setup.cfg pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 # The environment stays, since it takes minutes to rebuild.

@@ -2,10 +2,13 @@
 
 import math
 
+import pytest
+
 from benchmarks.slow_link import Point, reaching, text_table
 from tests.training.test_examples import figures, launched
 
 
+@pytest.mark.slow
 def test_the_digits_are_learnt_in_blocks_and_the_run_is_saved(tmp_path):
     job = launched("digits_slow_link.py", "--method", "diloco", "--epochs", "5", "--checkpoint", tmp_path)
     accuracies = figures(job, "held-out accuracy")

@@ -12,7 +12,8 @@ from tests.jobs import Job, finish
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.parametrize("example", ["digits_elastic.py", pytest.param("digits.py", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["digits_elastic.py", "digits.py"])
 def test_sigterm_ends_one_worker_and_a_newcomer_takes_its_place(example, site):
     with Job(2, workers_min=2) as job:
 

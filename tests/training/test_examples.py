@@ -22,7 +22,7 @@ def figures(job, label):
     return [float(figure) for figure in re.findall(rf"{label} +([\d.]+)", job.stdout)]
 
 
-@pytest.mark.parametrize("script", ["digits.py", "digits_push_pull.py"])
+@pytest.mark.parametrize("script", ["digits.py", pytest.param("digits_push_pull.py", marks=pytest.mark.slow)])
 def test_the_digits_are_learnt(script):
     accuracies = figures(launched(script), "held-out accuracy")
     assert len(accuracies) == 15
