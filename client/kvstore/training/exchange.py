@@ -290,7 +290,8 @@ class GradientExchange:
             logger.warning(
                 "compiled code takes its parameters all at once, so backward() waits for their gradients"
             )
-            for slot in guarded:
+            # Outside a trial, chance decides which gradients have landed and left their guards by now.
+            for slot in guarded if on_trial else self.slots:
                 slot.reads_are_seen = False
 
     def _launch_batch(self) -> None:
