@@ -7,6 +7,8 @@ from tests.jobs import Site
 
 # Workers are forked from this process, and OpenMP's threads would not survive that.
 torch.set_num_threads(1)
+# Tests start hundreds of processes, and in each NumPy's idle threads would spin for a while.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 _JOB_VARIABLES = (
     "KV_",

@@ -4,6 +4,8 @@ import re
 import signal
 import sys
 
+import pytest
+
 from tests.jobs import KVSERVER, finish
 from tests.training.test_examples import EXAMPLES
 
@@ -13,6 +15,7 @@ def start(site, servers, *arguments):
     return site.start(*launch, sys.executable, EXAMPLES / "digits.py", *arguments)
 
 
+@pytest.mark.slow
 def test_the_digits_stop_on_sigterm_and_resume_where_they_were(site, tmp_path):
     first = start(site, 1, "--epochs", 10_000, "--checkpoint", tmp_path)
     while b"epoch  2/" not in (line := first.stdout.readline()):

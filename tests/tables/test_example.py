@@ -1,8 +1,11 @@
 """The recommender, started as its docstring says."""
 
+import pytest
+
 from tests.training.test_examples import figures, launched
 
 
+@pytest.mark.slow
 def test_the_recommender_learns_and_resumes(tmp_path):
     first = launched("recommender.py", "--steps", "100", "--checkpoint", tmp_path)
     losses = figures(first, "held-out loss")
