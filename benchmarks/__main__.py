@@ -40,7 +40,7 @@ from kvstore.cli.shapes import MODELS
 
 EFFORT = ("steps", "warmup", "buckets_mb")
 EXPERIMENTS = ("rate_mbit", "delay_ms", "congestion", "model")
-LEFT_OUT_WHEN_QUICK = (*ABLATIONS, "mxnet-p3", "gloo-per-tensor")
+LEFT_OUT_WHEN_QUICK = (*ABLATIONS, "kvstore-server-adam", "mxnet", "mxnet-p3", "gloo-per-tensor")
 
 
 def named_case(name: str) -> Case:
