@@ -256,6 +256,19 @@ def test_encryption_across_hosts_does_not_pass_its_secret_in_the_clear(run, monk
         assert "KV_ENCRYPT needs KV_TOKEN" in str(error)
 
 
+def test_a_rank_0_that_fails_keeps_its_store_open_until_the_others_have_read_why(run, monkeypatch):
+    def body():
+        if os.environ["SLURM_PROCID"] == "1":
+            monkeypatch.setattr("kvstore.job.deadline._PAUSE_S_MIN", 1.0)
+        return join()
+
+    envs = slurm(2, nodes=2, **master())
+    envs[0]["KV_TOKEN"] = secrets.token_hex()
+    for error in run(body, envs):
+        assert isinstance(error, kvstore.AuthError)
+        assert "not for rank 1" in str(error)
+
+
 def test_a_meeting_place_that_others_can_read_is_refused(run, tmp_path):
     (tmp_path / f"kvstore-{os.getuid()}").mkdir()
     (tmp_path / f"kvstore-{os.getuid()}").chmod(0o755)

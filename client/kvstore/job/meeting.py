@@ -22,6 +22,9 @@ from kvserver.errors import KVStoreError, ProtocolError, rebuild
 from kvstore.job.boards import Board
 from kvstore.job.deadline import Deadline
 
+# How long a rank 0 that has failed waits for the others to read why.
+_LINGER_S = 5.0
+
 
 class Answer(NamedTuple):
     host: str
@@ -71,10 +74,19 @@ class Roll:
                 self._withdraw()
                 for answer in self._answers.values():
                     self._board.set(f"reply.{answer.nonce}", _encode(failure))
+                if self._board.master and isinstance(error, Exception):
+                    self._await_readers()
             raise
 
     def reply(self, answer: Answer, reply: Reply) -> None:
         self._board.set(f"reply.{answer.nonce}", _encode(reply))
+
+    def _await_readers(self) -> None:
+        """A board on the network may live in this process, and would take the replies with it."""
+        replies = [f"reply.{answer.nonce}" for answer in self._answers.values()]
+        Deadline(_LINGER_S).poll(
+            lambda: not any(map(self._board.get, replies)) or None, lambda: "the others to read the error"
+        )
 
     def _absent(self) -> list[int]:
         return [rank for rank in self._others if rank not in self._answers]
