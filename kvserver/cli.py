@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from kvserver import __version__
-from kvserver.core.membership import Elasticity
+from kvserver.core.control.membership import Elasticity
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.launch import launch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, SERVERS_MAX, START_WAIT_S, TIMEOUT_S, WORKERS_MAX

@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvserver.core.coordinator import Coordinator, Phase
-from kvserver.core.membership import Elasticity
+from kvserver.core.control.coordinator import Coordinator, Phase
+from kvserver.core.control.membership import Elasticity
 from kvserver.core.relay import Relay
-from kvserver.core.shard import Shard
+from kvserver.core.server.shard import Shard
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, PROBE_S, TICK_S, TIMEOUT_S
 from kvserver.observe import logs
@@ -253,35 +253,41 @@ class Server:
         self._control.send(Fail.of(error))
 
     def _receive_control(self, message: Control) -> None:
-        if isinstance(message, Serve) and (terms := self._control.terms):
-            # The connection of a worker that froze is still open when its replacement comes.
-            self._port.expect(terms.workers_max * (2 if message.elastic else 1) + len(message.relays))
-            if message.elastic:
-                self._port.lend_nothing()
-        if isinstance(message, Serve):
-            self._number = message.number
-            if self._timeline is not None:
-                name = f"{self._identity()[0]} {message.number} ({process_label()})"
-                self._timeline.begin(FIRST_SERVER + message.number, name)
-        if isinstance(message, Clock) and self._timeline is not None:
-            if self._timeline.set_clock(message):
-                self._control.send(self._timeline.ask_clock())
-        elif isinstance(message, Stop | Fail):
-            self._dismiss(message.error() if isinstance(message, Fail) else None)
-        elif isinstance(message, Start) and isinstance(self._shard, Relay):
-            self._connect_upstream(self._shard, message)
-        elif (answer := self._shard.receive_control(message)) is not None:
-            if isinstance(answer, Report):
-                answer = answer._replace(now_s=time.monotonic(), memory_bytes=resident_bytes())
+        match message:
+            case Clock() if self._timeline is not None:
+                if self._timeline.set_clock(message):
+                    self._control.send(self._timeline.ask_clock())
+                return
+            case Stop() | Fail():
+                self._dismiss(message.error() if isinstance(message, Fail) else None)
+                return
+            case Start() if isinstance(self._shard, Relay):
+                self._connect_upstream(message, self._shard)
+            case Serve():
+                self._begin(message)
+        answer = self._shard.receive_control(message)
+        if isinstance(answer, Report):
+            answer = answer._replace(now_s=time.monotonic(), memory_bytes=resident_bytes())
+        if answer is not None:
             self._control.send(answer)
         if isinstance(message, Left) and message.rank not in self._shard.links:
             self._port.forget(message.rank)
 
-    def _connect_upstream(self, relay: Relay, start: Start) -> None:
+    def _begin(self, job: Serve) -> None:
+        assert self._control.terms is not None
+        self._number = job.number
+        # The connection of a worker that froze is still open when its replacement comes.
+        self._port.expect(self._control.terms.workers_max * (2 if job.elastic else 1) + len(job.relays))
+        if job.elastic:
+            self._port.lend_nothing()
+        if self._timeline is not None:
+            name = f"{self._identity()[0]} {job.number} ({process_label()})"
+            self._timeline.begin(FIRST_SERVER + job.number, name)
+
+    def _connect_upstream(self, start: Start, relay: Relay) -> None:
         def receive(server: int, batch: Batch) -> None:
             relay.receive_upstream(server, batch, time.monotonic())
 
-        relay.receive_control(start)
         self._upstream = ClientPort(self._loop, receive, self._fault)
         self._upstream.connect(start.rank, f"a host's relay ({process_label()})", start.routes, self._control)
 

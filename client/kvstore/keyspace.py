@@ -3,9 +3,9 @@
 import weakref
 from typing import Any
 
+from kvserver.core.client.operations import Call, Key, Operation, Parcels
+from kvserver.core.client.rehearsal import Values
 from kvserver.core.names import mismatch_text
-from kvserver.core.operations import Call, Key, Operation, Parcels
-from kvserver.core.rehearsal import Values
 from kvserver.errors import Mismatch
 from kvserver.limits import PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
 from kvserver.wire.control import Intent, Name, Scope, Spec

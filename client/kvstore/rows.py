@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from kvserver.core.operations import Key, Parcels
+from kvserver.core.client.operations import Key, Parcels
 from kvserver.core.placement import row_values
-from kvserver.core.tables import sum_rows
+from kvserver.core.server.tables import sum_rows
 from kvserver.wire.control import Piece, Spec
 from kvserver.wire.data import Want
 from kvserver.wire.dtypes import Array, dtype_named, to_bytes

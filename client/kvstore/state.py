@@ -6,8 +6,8 @@ It is only meaningful while no round is open: after `settle` on every worker, an
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from kvserver.core.client.operations import Call, Key, Operation, Parcels
 from kvserver.core.names import COLLECTIVES
-from kvserver.core.operations import Call, Key, Operation, Parcels
 from kvserver.wire.control import Listing, Piece
 from kvserver.wire.data import NO_ROUND, Op, Want
 from kvserver.wire.parcels import State

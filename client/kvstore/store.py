@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
+from kvserver.core.client.operations import Call, Key
 from kvserver.core.names import COLLECTIVES, spec_text
-from kvserver.core.operations import Call, Key
 from kvserver.errors import Mismatch
 from kvserver.observe.stats import Stats
 from kvserver.wire.compression import checked_compression

@@ -13,7 +13,7 @@ from kvserver.wire.compression import Compression
 from kvserver.wire.dtypes import Array
 
 if TYPE_CHECKING:
-    from kvserver.core.operations import Key
+    from kvserver.core.client.operations import Key
 
 # When all of n workers send t, rounding may leave their sum just short of n·t.
 _SUM_SLACK = 2.0**-14

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from kvserver.wire.control import Name, Scope, Spec
+from kvserver.errors import UnknownKey
+from kvserver.wire.control import Gather, Name, Scope, Spec
 
 COLLECTIVES = ""
 """Ends the scope of the keys behind `all_reduce`. Users cannot give a scope this name."""
@@ -34,6 +35,16 @@ def mismatch_text(scope: Scope, rank: int, expected: Spec, got: Spec) -> str:
             else ""
         )
     )
+
+
+def unknown_key(scope: Scope, name: Name, rank: int) -> UnknownKey:
+    return UnknownKey(
+        f"{key_text(scope, name)}, rank {rank}: it has no value yet. Call init, broadcast or pushpull first."
+    )
+
+
+def gather_text(request: Gather) -> str:
+    return request.channel + in_scope(request.scope)
 
 
 def ranks_text(ranks: Iterable[int]) -> str:

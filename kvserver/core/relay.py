@@ -11,16 +11,16 @@ from functools import cached_property
 
 import numpy as np
 
+from kvserver.core.client.operations import Call, Key, Operation
+from kvserver.core.client.transfers import Transfers
 from kvserver.core.feedback import Encoder
 from kvserver.core.flow import Link
-from kvserver.core.operations import Call, Key, Operation
-from kvserver.core.optimizing import Updates
 from kvserver.core.ranges import RangeMap
-from kvserver.core.readers import Outcome, Reader
-from kvserver.core.rounds import Segment, Stretch
-from kvserver.core.shard import Shard
-from kvserver.core.transfers import Transfers
-from kvserver.core.values import Term, Values
+from kvserver.core.server.optimizing import Updates
+from kvserver.core.server.readers import Outcome, Reader
+from kvserver.core.server.rounds import Segment, Stretch
+from kvserver.core.server.shard import Shard
+from kvserver.core.server.values import Term, Values
 from kvserver.wire.compression import Compression
 from kvserver.wire.control import Control, Left, Missing, Piece, Serve, Start
 from kvserver.wire.data import Batch, Op, Open, Pull, Push, Rejected
@@ -31,19 +31,16 @@ from kvserver.wire.rules import Rule, unpack_rule
 class Mirror(Segment):
     """A host's copy of a segment. A stretch stays open while its sum is on the way there and back."""
 
-    def __init__(
-        self, spec: Open, values: Values, local: int, send: Callable[["Mirror", Operation], None]
-    ) -> None:
+    def __init__(self, values: Values, local: int, send: Callable[["Mirror", Operation], None]) -> None:
         super().__init__(values, local, deterministic=False)
         self.forwards: dict[Call, Piece] = {}
-        self._spec = spec
         self._send = send
-        self._fresh = RangeMap(spec.size, False)
+        self._fresh = RangeMap(values.spec.size, False)
         """Where a worker has asked for the residuals to be dropped before the open round's sum leaves."""
 
     @cached_property
     def _residual(self) -> Array:
-        return np.zeros(self._spec.size, np.float32)
+        return np.zeros(self.values.spec.size, np.float32)
 
     def contribute(self, ranks: int, push: Push) -> None:
         if push.fresh:
@@ -112,7 +109,7 @@ class Mirror(Segment):
         return Encoder.of_sum(compression, weight, residual, fresh)
 
     def _operation(self, lo: int, hi: int, round: int, priority: float) -> Operation:
-        spec = self._spec
+        spec = self.values.spec
         key = Key.part(spec.scope, spec.key, Piece(spec.server, spec.segment, spec.size, lo, hi, 0), round)
         return Operation(key, priority, target=self.values.stored[lo:hi])
 
@@ -166,7 +163,7 @@ class Relay(Shard):
         return {rank: 1 << rank for rank in job.relays[job.number - job.servers]}
 
     def _open(self, spec: Open) -> Segment:
-        return Mirror(spec, Values(spec, self._updates), self._everyone, self._forward)
+        return Mirror(Values(spec, self._updates), self._everyone, self._forward)
 
     def _present(self) -> list[Link]:
         return [*super()._present(), *self._upstream.links.values()]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvserver.core.operations import Call, Operation
+from kvserver.core.client.operations import Call, Operation
 from kvserver.wire.control import Intent, Spec
 from kvserver.wire.data import Op
 

@@ -9,11 +9,11 @@ Messages pass through the real encoding only on delivery, so a payload that chan
 import random
 from collections import defaultdict, deque
 
-from kvserver.core.coordinator import Coordinator, Phase
-from kvserver.core.membership import Elasticity
+from kvserver.core.client.worker import Worker
+from kvserver.core.control.coordinator import Coordinator, Phase
+from kvserver.core.control.membership import Elasticity
 from kvserver.core.relay import Relay
-from kvserver.core.shard import Shard
-from kvserver.core.worker import Worker
+from kvserver.core.server.shard import Shard
 from kvserver.errors import KVStoreError, Timeout
 from kvserver.limits import CHUNK_VALUES, MESSAGE_BYTES_MAX, TICK_S, WINDOW_BYTES_MAX
 from kvserver.updates import TorchUpdates

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from kvserver.core.operations import Call, Key, Operation
-from kvserver.core.shard import Shard
-from kvserver.core.transfers import Transfers
+from kvserver.core.client.operations import Call, Key, Operation
+from kvserver.core.client.transfers import Transfers
+from kvserver.core.server.shard import Shard
 from kvserver.wire.codecs import Coding
 from kvserver.wire.control import Layout, Piece, Route, Serve, Spec, Start
 from kvserver.wire.data import Batch, Match, Op, Open, Push, Rejected

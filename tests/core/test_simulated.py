@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core import rounds
-from kvserver.core.operations import Operation
+from kvserver.core.client.operations import Operation
+from kvserver.core.server import rounds
 from kvserver.errors import Deadlock, Mismatch, ServerLost, WorkerLost
 from kvserver.wire.data import Op
 from tests.core.scripts import Workload, barrier, init, pushpull, submit

@@ -2,7 +2,9 @@
 
 import pytest
 
-from kvserver.core import boundaries, shard, survivors, transfers
+from kvserver.core.client import transfers
+from kvserver.core.control import boundaries
+from kvserver.core.server import shard, survivors
 from tests.core.churn import Churn
 from tests.core.test_simulated import SEEDS
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.core.coordinator import Coordinator
-from kvserver.core.shard import Shard
-from kvserver.core.worker import Worker
+from kvserver.core.client.worker import Worker
+from kvserver.core.control.coordinator import Coordinator
+from kvserver.core.server.shard import Shard
 from kvserver.wire.data import Batch
 from kvserver.wire.framing import decode_batch, encode_batch
 from tests.checkpoint.helpers import Box

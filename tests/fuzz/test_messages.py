@@ -6,9 +6,9 @@ import msgpack
 import numpy as np
 import pytest
 
-from kvserver.core.coordinator import Coordinator
-from kvserver.core.membership import Elasticity
-from kvserver.core.shard import Shard
+from kvserver.core.control.coordinator import Coordinator
+from kvserver.core.control.membership import Elasticity
+from kvserver.core.server.shard import Shard
 from kvserver.errors import Mismatch, ProtocolError
 from kvserver.limits import TICK_S
 from kvserver.status import status_text

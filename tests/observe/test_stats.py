@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.core.membership import Membership
-from kvserver.core.overview import crowding
+from kvserver.core.control.membership import Membership
+from kvserver.core.control.overview import crowding
 from kvserver.core.placement import server_shares
 from kvserver.observe.stats import Meter, Setup, Totals, advise
 from kvserver.wire.control import JoinServer, JoinWorker

@@ -5,7 +5,7 @@ import pytest
 
 import kvstore
 from kvserver.cli import _parser
-from kvserver.core.catalog import Catalog
+from kvserver.core.control.catalog import Catalog
 from kvserver.core.placement import Placer
 from kvserver.limits import MIB
 from kvserver.wire.control import Declare, Intent, Spec

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.core.tables import sum_rows
+from kvserver.core.server.tables import sum_rows
 from kvstore import state
 from tests.jobs import run_job
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from kvserver.core.client.operations import Key
 from kvserver.core.names import COLLECTIVES, in_scope
-from kvserver.core.operations import Key
 from kvserver.wire.control import Listing, Name, Scope, Spec
 from kvstore.arguments import columns
 from kvstore.checkpoint.registry import Stateful, registry_of

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kvserver.core.operations import Key
+from kvserver.core.client.operations import Key
 from kvserver.wire.dtypes import dtype_named
 from kvserver.wire.parcels import State
 from kvstore.checkpoint.tensor_files import Reader, Writer

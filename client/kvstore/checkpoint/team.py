@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from kvserver.core.client.operations import Call
 from kvserver.core.names import COLLECTIVES
-from kvserver.core.operations import Call
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.limits import ERROR_CHARS_MAX, KIB, MIB
 from kvserver.wire.control import Scope

@@ -1,1 +1,1 @@
-"""The drivers of `kvserver.core.worker`: within this process, or over sockets from a background thread."""
+"""Drives the core's `Worker`: in the caller's thread for a local store, or over sockets."""

@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from kvserver.core.client.operations import Call
+from kvserver.core.client.worker import Worker
 from kvserver.core.names import ranks_text
-from kvserver.core.operations import Call
-from kvserver.core.worker import Worker
 from kvserver.errors import KVStoreError, Timeout, WorkerLost, rebuild
 from kvserver.limits import WAIT_LOG_S
 from kvserver.observe.stats import Stats

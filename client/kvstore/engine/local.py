@@ -2,8 +2,8 @@
 
 import time
 
-from kvserver.core.coordinator import Coordinator
-from kvserver.core.shard import Shard
+from kvserver.core.control.coordinator import Coordinator
+from kvserver.core.server.shard import Shard
 from kvserver.observe.timeline import JobClock
 from kvserver.observe.tracers import ShardTracer
 from kvserver.updates import TorchUpdates

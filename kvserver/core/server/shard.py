@@ -1,19 +1,19 @@
 """A server's share of the values: takes the workers' batches, and answers in order of priority."""
 
 import itertools
+from typing import Protocol
 
 import numpy as np
 
-from kvserver.core.arrivals import AsyncSegment
 from kvserver.core.flow import Link, drain, report
 from kvserver.core.names import mask_of, ranks_in
-from kvserver.core.observers import ShardObserver
-from kvserver.core.optimizing import Updates
-from kvserver.core.readers import Reader, reader_class
-from kvserver.core.rounds import Segment
-from kvserver.core.survivors import ElasticSegment
-from kvserver.core.tables import Table
-from kvserver.core.values import Values
+from kvserver.core.server.arrivals import AsyncSegment
+from kvserver.core.server.optimizing import Updates
+from kvserver.core.server.readers import Reader, reader_class
+from kvserver.core.server.rounds import Segment
+from kvserver.core.server.survivors import ElasticSegment
+from kvserver.core.server.tables import Table
+from kvserver.core.server.values import Values
 from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
@@ -24,6 +24,16 @@ _MATCHES_MAX = 4
 _READERS_SAMPLED_MAX = 64
 
 
+class ShardObserver(Protocol):
+    """Times the work, with a clock of its own."""
+
+    def working(self) -> None:
+        """The shard turns to the pushes that have come in."""
+
+    def added(self, sender: int, push: Push, segment: Open) -> None:
+        """It has dealt with the next of them."""
+
+
 class Shard:
     def __init__(self, updates: Updates) -> None:
         self._updates = updates
@@ -31,7 +41,6 @@ class Shard:
         """By sender: a worker's rank or, counting on from the last rank, a relay."""
         self.segments: dict[int, Segment] = {}
         self.observer: ShardObserver | None = None
-        self._opened: dict[int, Open] = {}
         self._ranks: dict[int, int] = {}
         """For each sender, a bit for each rank that it speaks for."""
         self._everyone = 0
@@ -136,7 +145,7 @@ class Shard:
                         raise ProtocolError(f"a scale of {push.scale:g} for integers")
                     segment.contribute(self._ranks[sender], push)
                     if observer is not None:
-                        observer.added(sender, push, self._opened[push.segment])
+                        observer.added(sender, push, segment.values.spec)
                 except KVStoreError as error:
                     rejection = Rejected(push.id, push.lo, push.hi, *Fail.of(error))
                     self.links[sender].notify(rejection)
@@ -161,7 +170,6 @@ class Shard:
             case Open():
                 if entry.segment not in self.segments:
                     self.segments[entry.segment] = self._open(entry)
-                    self._opened[entry.segment] = entry
             case Promote():
                 if reader := readers.get(entry.id):
                     self._promote(link, reader, entry.priority)

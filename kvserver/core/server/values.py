@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvserver.core.feedback import Encoder
-from kvserver.core.optimizing import OptimizerState, Updates
 from kvserver.core.ranges import RangeMap
+from kvserver.core.server.optimizing import OptimizerState, Updates
 from kvserver.errors import ProtocolError
 from kvserver.wire.codecs import CODECS, Coding
 from kvserver.wire.data import Op, Open, Push
@@ -66,7 +66,7 @@ class Values:
         if spec.size < 1:
             raise ProtocolError(f"a segment of {spec.size} values")
         self.stored: Array = np.zeros(spec.size, dtype_named(spec.key.dtype))
-        self._spec = spec
+        self.spec = spec
         self._updates = updates
         self._wide_dtype = accumulator(self.stored.dtype)
         self._master: Array | None = None
@@ -170,7 +170,7 @@ class Values:
 
     def _optimize(self, lo: int, hi: int, rule: Rule, gradient: Array) -> None:
         if rule.optimizer == UPDATER:
-            self._updates.update(self._spec.scope, self._spec.key, self._weights[lo:hi], gradient)
+            self._updates.update(self.spec.scope, self.spec.key, self._weights[lo:hi], gradient)
         elif self._wide_dtype.kind in "fc":
             self._optimizer.step(lo, hi, rule, gradient)
         else:

@@ -3,13 +3,11 @@
 import itertools
 from collections.abc import Callable, Iterable
 
-from kvserver.core.catalog import unknown_key
-from kvserver.core.collectives import gather_text
+from kvserver.core.client.operations import Call, Key, Operation, Parcels
+from kvserver.core.client.rehearsal import Rehearsal, Values
+from kvserver.core.client.transfers import Transfers
 from kvserver.core.flow import report
-from kvserver.core.names import COLLECTIVES, key_text, mismatch_text
-from kvserver.core.operations import Call, Key, Operation, Parcels
-from kvserver.core.rehearsal import Rehearsal, Values
-from kvserver.core.transfers import Transfers
+from kvserver.core.names import COLLECTIVES, gather_text, key_text, mismatch_text, unknown_key
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost, rebuild
 from kvserver.limits import CALLS_MAX
 from kvserver.wire import control

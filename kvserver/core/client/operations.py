@@ -14,7 +14,7 @@ from kvserver.wire.data import INIT_ROUND, NO_ROUND, Op, Rejected, Want
 from kvserver.wire.dtypes import Array, Buffer, dtype_named
 
 if TYPE_CHECKING:
-    from kvserver.core.requests import Request
+    from kvserver.core.client.requests import Request
 
 
 class Key:

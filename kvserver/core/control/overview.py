@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kvserver.core.membership import AnyMember, Membership
+from kvserver.core.control.membership import AnyMember, Membership
 from kvserver.wire.control import Report
 
 # In waves of probes, of which there are about two a second.
@@ -87,20 +87,3 @@ class Overview:
             return 0.0
         # A server's totals fall when a worker's link goes.
         return max(0.0, float(getattr(reports[-1], counter) - getattr(reports[0], counter)) / elapsed_s)
-
-
-def crowding(members: Membership, shares: Sequence[float]) -> float:
-    """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""
-    pushes = Counter(worker.hello.host for worker in members.present_workers)
-    pushes.update({host: 1 - pushes[host] for host in members.relayed})
-    held: dict[str, float] = {}
-    for server, share in zip(members.servers, shares, strict=True):
-        held[server.hello.host] = held.get(server.hello.host, 0.0) + share
-    if len(hosts := pushes.keys() | held.keys()) < 2:
-        return 0.0
-    total = pushes.total()
-    loads = [
-        pushes[host] * (1 - held.get(host, 0.0)) + (total - pushes[host]) * held.get(host, 0.0)
-        for host in hosts
-    ]
-    return max(loads) / max(pushes.values(), default=1)

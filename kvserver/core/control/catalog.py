@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from kvserver.core.names import key_text, mismatch_text, spec_text
+from kvserver.core.names import key_text, mismatch_text, spec_text, unknown_key
 from kvserver.core.placement import Placer, slots
-from kvserver.errors import KVStoreError, Mismatch, ProtocolError, UnknownKey
+from kvserver.errors import KVStoreError, Mismatch, ProtocolError
 from kvserver.limits import KEY_DIMENSIONS_MAX, KEY_VALUES_MAX, KEYS_MAX
 from kvserver.wire.control import Declare, Intent, Layout, Listing, Name, Scope, Spec
 from kvserver.wire.dtypes import DTYPE_NAMES
@@ -89,9 +89,3 @@ class Catalog:
                 )
             raise Mismatch(mismatch_text(scope, rank, known, spec))
         return True
-
-
-def unknown_key(scope: Scope, name: Name, rank: int) -> UnknownKey:
-    return UnknownKey(
-        f"{key_text(scope, name)}, rank {rank}: it has no value yet. Call init, broadcast or pushpull first."
-    )

@@ -5,7 +5,7 @@ worker had delivered. Nobody is indispensable: all offer their value in an `init
 lowest rank's wins.
 """
 
-from kvserver.core.rounds import Kept, Segment, check_push
+from kvserver.core.server.rounds import Kept, Segment, check_push
 from kvserver.wire.codecs import Coding
 from kvserver.wire.data import INIT_ROUND, Op, Push
 

@@ -4,21 +4,21 @@ It alone names the cause of a failure. Whoever notices one tells it, and it tell
 heard of, so that all workers raise the same error.
 """
 
-import itertools
 import math
-from collections import Counter, deque
+from collections import deque
 from enum import Enum
 from typing import Any
 
-from kvserver.core.boundaries import Boundaries
-from kvserver.core.catalog import Catalog, Conflict
-from kvserver.core.collectives import Call, Collectives, gather_text
-from kvserver.core.deadlock import DeadlockDetector
-from kvserver.core.membership import AnyMember, Elasticity, Membership, Peer
-from kvserver.core.names import key_text, left_text
-from kvserver.core.overview import Overview, crowding
-from kvserver.core.placement import Placer, server_shares
-from kvserver.errors import Deadlock, JobEnded, KVStoreError, Mismatch, ProtocolError, ServerLost, WorkerLost
+from kvserver.core.control.boundaries import Boundaries
+from kvserver.core.control.briefing import Briefing
+from kvserver.core.control.catalog import Catalog
+from kvserver.core.control.deadlock import DeadlockDetector
+from kvserver.core.control.desk import Desk
+from kvserver.core.control.membership import AnyMember, Elasticity, Membership, Peer
+from kvserver.core.control.overview import Overview
+from kvserver.core.names import gather_text
+from kvserver.core.placement import Placer
+from kvserver.errors import Deadlock, JobEnded, KVStoreError, ProtocolError, ServerLost, WorkerLost
 from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S, TICK_S
 from kvserver.wire import control
 from kvserver.wire.control import Control, Declare, Fail, Gather, JoinServer, JoinWorker
@@ -38,12 +38,14 @@ class Phase(Enum):
 _UNDER_WAY = (Phase.STARTING, Phase.RUNNING)
 # A worker that reports one of these has failed, or been cut off, by itself. If a server has, we will notice.
 _OWN_FAULTS = (WorkerLost.__name__, ServerLost.__name__)
-_CALLS_SAMPLED_MAX = 16
 _WATCHERS_MAX = 64
 _ENDED = "the job finished before this worker could enter it"
 
 
 class Coordinator:
+    _briefing: Briefing
+    """Once the roll is closed."""
+
     def __init__(
         self, workers: int, servers: int, whole_keys: bool = False, elasticity: Elasticity | None = None
     ) -> None:
@@ -52,17 +54,12 @@ class Coordinator:
         self.phase = Phase.FORMING
         self.failure: Fail | None = None
         self.members = Membership(workers, servers, elasticity)
-        self._catalog = Catalog(Placer([1 / servers] * servers))
-        self._collectives = Collectives(self.members.active)
+        self._desk = Desk(self.members, self._send)
         self._boundaries: Boundaries | None = None
         """In an elastic job, once it has started."""
-        self._founders = workers
-        self._inits: list[tuple[int, Declare]] = []
-        """Declarations that wait for rank 0's."""
         self._deadlock = DeadlockDetector()
         self._overview = Overview(self.members)
         self._watchers: deque[Peer] = deque(maxlen=_WATCHERS_MAX)
-        self._shares = [1 / servers] * servers
         self._unanswered: set[Peer] = set()
         """Who still owes a `Serving`, or a `Report` in this wave."""
         self._outbox: list[tuple[Peer, Control]] = []
@@ -83,8 +80,8 @@ class Coordinator:
             "error": self.failure and self.failure.text,
             "waiting_for": self.waiting_for or None,
             "generation": self._boundaries.generation if self._boundaries else 0,
-            "keys": len(self._catalog),
-            **self._overview.describe(self._catalog.placer.loads_bytes),
+            "keys": len(self._desk.catalog),
+            **self._overview.describe(self._desk.catalog.placer.loads_bytes),
         }
 
     def drain(self) -> list[tuple[Peer, Control]]:
@@ -119,8 +116,8 @@ class Coordinator:
             else:
                 member.silent_s += elapsed_s
                 self._send(member.peer, control.Ping())
-        while self.phase is Phase.RUNNING and (overdue := self._collectives.overdue(self._now_s)):
-            late = self.members.workers[self._collectives.missing(overdue[0])[0]]
+        while self.phase is Phase.RUNNING and (overdue := self._desk.collectives.overdue(self._now_s)):
+            late = self.members.workers[self._desk.collectives.missing(overdue[0])[0]]
             self._expel(late, f"came too late for {gather_text(next(iter(overdue[0].values())))}")
         if self._now_s < self._due_s:
             return
@@ -164,7 +161,7 @@ class Coordinator:
         if self.phase is Phase.FORMING:
             self._review_roll()
         elif self._boundaries:
-            self._greet_newcomer()
+            self._greet_newcomer(members.workers[-1])
         elif len(members.relays) == len(members.relayed):
             self._prepare_servers()
 
@@ -182,58 +179,30 @@ class Coordinator:
     def _close_roll(self) -> None:
         members = self.members
         members.close_roll()
-        self._founders = len(members.workers)
-        self._boundaries = Boundaries(members, self._collectives, self._send) if members.elasticity else None
+        self._briefing = briefing = Briefing(members)
+        limits = [server.hello.memory_bytes_max for server in members.servers]
+        self._desk.catalog = Catalog(Placer(briefing.shares, self._whole_keys or briefing.updater, limits))
+        if members.elasticity:
+            self._boundaries = Boundaries(members, self._desk.collectives, self._send)
         self.phase, self._due_s = Phase.STARTING, self._now_s + RELAY_START_S
         self._tell([members.workers[ranks[0]] for ranks in members.relayed.values()], control.Summon())
         if not members.relayed:
             self._prepare_servers()
 
-    def _greet_newcomer(self) -> None:
-        """Until it has entered, it passes for the last rank."""
-        members = self.members
-        newcomer, present = members.workers[-1], members.present_workers
-        newcomer.number = number = len(members.workers) - 1
-        neighbours = sum(one.hello.host == newcomer.hello.host for one in present) - 1
-        routes, updater = members.routes(newcomer, number), bool(members.servers[0].hello.updater)
-        start = control.Start(
-            number, neighbours, len(present), routes, False, updater, elastic=True, late=True
-        )
-        self._send(newcomer.peer, start._replace(crowding=crowding(members, self._shares)))
+    def _greet_newcomer(self, newcomer: AnyMember) -> None:
+        newcomer.number = len(self.members.workers) - 1
+        self._send(newcomer.peer, self._briefing.for_newcomer(newcomer, newcomer.number))
 
     def _prepare_servers(self) -> None:
-        workers, servers, relays = self.members.workers, self.members.servers, self.members.relays
-        self._shares = shares = server_shares(
-            [one.hello.host for one in workers], [one.hello.host for one in servers]
-        )
-        limits = [one.hello.memory_bytes_max for one in servers]
-        self._catalog = Catalog(Placer(shares, self._whole_keys or bool(servers[0].hello.updater), limits))
-        groups = tuple(self.members.relayed[relay.hello.host] for relay in relays)
-        hosts = [one.hello.host for one in workers] + [one.hello.host for one in relays]
-        job = workers[0].hello
-        mode = job.deterministic, job.asynchronous, job.max_staleness, bool(self._boundaries)
-        self._due_s, self._unanswered = math.inf, {server.peer for server in servers + relays}
-        for number, server in enumerate(servers + relays):
-            near = tuple(sender for sender, host in enumerate(hosts) if host == server.hello.host)
-            self._send(
-                server.peer,
-                control.Serve(
-                    number, len(workers), len(servers), groups, near, *mode, self.members.ring_bytes(server)
-                ),
-            )
+        self._due_s = math.inf
+        for server, serve in self._briefing.for_servers():
+            self._unanswered.add(server.peer)
+            self._send(server.peer, serve)
 
     def _start(self) -> None:
         self.phase, self._due_s = Phase.RUNNING, self._now_s
-        members, on_host = self.members, Counter[str]()
-        clients: list[AnyMember] = [*members.workers[: self._founders], *members.relays]
-        updater = bool(members.servers[0].hello.updater)
-        elastic, crowded = bool(self._boundaries), crowding(members, self._shares)
-        for sender, client in enumerate(clients):
-            routes, host = members.routes(client, sender), client.hello.host
-            relayed = len(routes) > len(members.servers)
-            place = sender, on_host[host], self._founders
-            self._tell([client], control.Start(*place, routes, relayed, updater, elastic, crowding=crowded))
-            on_host[host] += 1
+        for client, start in self._briefing.for_clients():
+            self._tell([client], start)
 
     def _expel(self, member: AnyMember, how: str) -> None:
         error = member.lost(how)
@@ -275,10 +244,7 @@ class Coordinator:
                 self._send(newcomer.peer, Fail.of(JobEnded(_ENDED)))
                 members.remove(newcomer, free_place=False)
             return
-        for call in self._collectives.forget(number):
-            self._answer(call)
-        self._inits = [(rank, request) for rank, request in self._inits if rank != number]
-        self._retry_inits()
+        self._desk.forget(number)
         boundaries.note_gone(number, news)
 
     def _wind_down(self) -> None:
@@ -339,11 +305,11 @@ class Coordinator:
                     self._send(member.peer, control.Stop())
                     self._remove(member, None)
                 case Declare():
-                    self._declare(rank, message)
+                    self._desk.declare(rank, message)
                 case Gather():
-                    self._gather(rank, message)
+                    self._desk.gather(rank, message, self._now_s)
                 case control.Inventory(id):
-                    self._send(member.peer, control.Listed(id, self._catalog.listing()))
+                    self._send(member.peer, control.Listed(id, self._desk.catalog.listing()))
                 case control.Who(id):
                     self._send(member.peer, control.Missing(id, self._missing(rank, id)))
                 case control.Leave():
@@ -354,72 +320,20 @@ class Coordinator:
                     self._remove(member, None)
                 case _:
                     raise ProtocolError(f"{member} sent {type(message).__name__} to the coordinator")
-            self._check_abandoned()
-        except Conflict as conflict:
-            self.fail(Mismatch(str(conflict)))
+            if not self._boundaries:
+                self._desk.check_abandoned()
         except KVStoreError as error:
             self.fail(error)
 
-    def _declare(self, rank: int, request: Declare) -> None:
-        peer, known = self.members.workers[rank].peer, len(self._catalog)
-        try:
-            layouts = self._catalog.declare(rank, request, min(self.members.active))
-        except KVStoreError as error:
-            self._send(peer, control.Refused(request.id, *Fail.of(error)))
-            return
-        if layouts is None:
-            self._inits.append((rank, request))
-            return
-        self._send(peer, control.Placed(request.id, layouts))
-        if len(self._catalog) > known:
-            self._retry_inits()
-
-    def _retry_inits(self) -> None:
-        waiting, self._inits = self._inits, []
-        for rank, request in waiting:
-            self._declare(rank, request)
-
-    def _gather(self, rank: int, request: Gather) -> None:
-        if request.drop_after_s is not None and not self._boundaries:
-            raise ProtocolError(f"rank {rank} asked to drop workers from a fixed job")
-        if call := self._collectives.add(rank, request, self._now_s):
-            self._answer(call)
-
-    def _answer(self, call: Call) -> None:
-        senders = tuple(sorted(call))
-        payloads = tuple(call[rank].payload for rank in senders)
-        for rank in senders:
-            self._tell([self.members.workers[rank]], control.Gathered(call[rank].id, senders, payloads))
-
     def _missing(self, rank: int, id: int) -> tuple[int, ...]:
-        for call in self._collectives:
-            if rank in call and call[rank].id == id:
-                return self._collectives.missing(call)
-        if any((rank, id) == (waiter, request.id) for waiter, request in self._inits):
-            return (min(self.members.active),)
-        return self._boundaries.missing(rank) if self._boundaries else ()
+        return self._desk.missing(rank, id) or (self._boundaries.missing(rank) if self._boundaries else ())
 
     def _awaited(self) -> set[int]:
         """The workers that a barrier, an object call or a step boundary lacks."""
-        calls = itertools.islice(self._collectives, _CALLS_SAMPLED_MAX)
-        awaited = {number for call in calls for number in self._collectives.missing(call)}
+        awaited = self._desk.awaited()
         if self._boundaries:
             awaited.update(next(filter(None, map(self._boundaries.missing, self.members.active)), ()))
         return awaited
-
-    def _check_abandoned(self) -> None:
-        """Raise if a call waits for a worker that has left."""
-        if self._boundaries:
-            return
-        gone = {rank for rank, worker in enumerate(self.members.workers) if not worker.present}
-        if not gone:
-            return
-        for call in self._collectives:
-            if lacking := gone - call.keys():
-                raise WorkerLost(f"{gather_text(next(iter(call.values())))}: {left_text(lacking)}")
-        if self._inits and 0 in gone:
-            request = self._inits[0][1]
-            raise WorkerLost(f"init of {key_text(request.scope, request.specs[0].name)}: {left_text([0])}")
 
     def _answered(self, member: AnyMember) -> None:
         self._unanswered.discard(member.peer)
@@ -431,7 +345,7 @@ class Coordinator:
             wave = [member.report for member in self.members.present.values() if member.report]
             self._overview.note_wave(self._awaited())
             # A newcomer can end a shortage, and time a call that has a deadline.
-            if self.waiting_for or self._collectives.overdue(math.inf):
+            if self.waiting_for or self._desk.collectives.overdue(math.inf):
                 self._deadlock.reset()
             elif self._deadlock.proven_by(wave):
                 waits = [

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from kvserver.core.names import mask_of
 from kvserver.core.ranges import RangeMap
-from kvserver.core.readers import Outcome, Reader
-from kvserver.core.rounds import Segment
-from kvserver.core.values import Values
+from kvserver.core.server.readers import Outcome, Reader
+from kvserver.core.server.rounds import Segment
+from kvserver.core.server.values import Values
 from kvserver.errors import ProtocolError
 from kvserver.wire.data import NO_ROUND, Op, Pull, Push
 from kvserver.wire.rules import unpack_rule

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from kvserver.core.names import in_scope
+from kvserver.core.names import gather_text
 from kvserver.errors import Mismatch
 from kvserver.wire.control import Gather, Scope
 
@@ -63,7 +63,3 @@ class Collectives:
     def _take(self, place: Place) -> Call:
         self._deadlines_s.pop(place, None)
         return self._open.pop(place)
-
-
-def gather_text(request: Gather) -> str:
-    return request.channel + in_scope(request.scope)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from kvserver.core.names import left_text, ranks_in
 from kvserver.core.ranges import RangeMap
-from kvserver.core.readers import Outcome, Reader
-from kvserver.core.values import Term, Values
+from kvserver.core.server.readers import Outcome, Reader
+from kvserver.core.server.values import Term, Values
 from kvserver.errors import Mismatch, ProtocolError, WorkerLost
 from kvserver.wire.data import INIT_ROUND, NO_ROUND, Op, Pull, Push
 from kvserver.wire.parcels import State

@@ -3,8 +3,8 @@
 So a newcomer can run the start of the same script as the others did, long after them.
 """
 
-from kvserver.core.catalog import unknown_key
-from kvserver.core.operations import Call, Key, Operation
+from kvserver.core.client.operations import Call, Key, Operation
+from kvserver.core.names import unknown_key
 from kvserver.core.placement import slots
 from kvserver.errors import KVStoreError, UnknownKey
 from kvserver.wire.control import Layout, Name, Piece, Scope, Spec

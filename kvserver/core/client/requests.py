@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kvserver.core.client.operations import Operation
 from kvserver.core.flow import Parcel, Stream, cut, cut_coded
-from kvserver.core.operations import Operation
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, RUN_BYTES_MAX
 from kvserver.wire.codecs import CODECS, Coding

@@ -6,13 +6,13 @@ before it has, and waits on the server. Without rounds to bind to, in `dist_asyn
 """
 
 import itertools
+from typing import Protocol
 
 import numpy as np
 
+from kvserver.core.client.operations import Call, Key, Operation
+from kvserver.core.client.requests import CatchUp, ParcelRequest, Request, plan
 from kvserver.core.flow import Link, drain
-from kvserver.core.observers import TransferObserver
-from kvserver.core.operations import Call, Key, Operation
-from kvserver.core.requests import CatchUp, ParcelRequest, Request, plan
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError, rebuild
 from kvserver.limits import CHUNK_VALUES
@@ -33,6 +33,21 @@ from kvserver.wire.data import (
     Want,
 )
 from kvserver.wire.dtypes import from_bytes
+
+
+class TransferObserver(Protocol):
+    """Times the transfers, with a clock of its own."""
+
+    def submitted(self, operations: list[Operation]) -> None: ...
+
+    def sent(self, request: Request) -> None:
+        """Some of it is about to leave."""
+
+    def delivered(self, request: Request) -> None:
+        """The server has all of its push."""
+
+    def answered(self, request: Request) -> None:
+        """Some of its outcome has been stored."""
 
 
 class Transfers:

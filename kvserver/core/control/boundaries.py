@@ -13,8 +13,8 @@ Since no round is open when the servers hear of a newcomer, a push need not say 
 from collections import Counter
 from collections.abc import Callable
 
-from kvserver.core.collectives import Collectives
-from kvserver.core.membership import Membership, Peer
+from kvserver.core.control.collectives import Collectives
+from kvserver.core.control.membership import Membership, Peer
 from kvserver.errors import ProtocolError
 from kvserver.wire.control import Admit, Control, KeyState, Pending, Resume, Resumed, Roster
 

@@ -4,8 +4,8 @@ from collections import deque
 from typing import NamedTuple
 
 from kvserver.core.flow import Link, Parcel, Stream, cut, cut_coded
-from kvserver.core.tables import Table
-from kvserver.core.values import Coded, Values
+from kvserver.core.server.tables import Table
+from kvserver.core.server.values import Coded, Values
 from kvserver.errors import ProtocolError
 from kvserver.wire.codecs import Coding
 from kvserver.wire.data import Entry, Pull, Rejected, Result, Want

@@ -1,13 +1,13 @@
 """Who is in the job: admission, ranks, and signs of life."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from kvserver.core.names import ranks_text
 from kvserver.errors import KVStoreError, Mismatch, ServerLost, WorkerLost
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, JOINS_MAX, MIB, RING_BYTES_MAX, RING_BYTES_MIN, START_WAIT_S
-from kvserver.wire.control import JoinServer, JoinWorker, Report, Route
-from kvserver.wire.tickets import key_material, ticket
+from kvserver.wire.control import JoinServer, JoinWorker, Report
 
 Peer = bytes
 """The transport's name for a connection."""
@@ -69,6 +69,8 @@ class Membership:
         self.relayed: dict[str, tuple[int, ...]] = {}
         """The ranks on each host that is to have a relay."""
         self.present: dict[Peer, AnyMember] = {}
+        self.on_host = Counter[str]()
+        """How many workers are present on each."""
         self.active: set[int] = set()
         """The numbers of the workers that rounds and collective calls need."""
 
@@ -90,7 +92,7 @@ class Membership:
     def present_workers(self) -> list[Member[JoinWorker]]:
         return [worker for worker in self.workers if worker.present]
 
-    def admit_worker(self, peer: Peer, hello: JoinWorker) -> Member[JoinWorker]:
+    def admit_worker(self, peer: Peer, hello: JoinWorker) -> None:
         others = self.present_workers
         (self._check_elastic if self.elasticity else self._check_fixed)(hello, others)
         for other in others[:1]:
@@ -100,7 +102,7 @@ class Membership:
         rank = None if self.elasticity else hello.rank
         self.present[peer] = worker = Member(peer, hello, rank, rank)
         self.workers.append(worker)
-        return worker
+        self.on_host[hello.host] += 1
 
     def _check_elastic(self, hello: JoinWorker, others: list[Member[JoinWorker]]) -> None:
         """A rank that is asked for only orders those who start the job."""
@@ -178,29 +180,14 @@ class Membership:
 
     def ring_bytes(self, server: Member[JoinServer]) -> int:
         """The shared memory, each way, between a server and each of the workers on its host."""
-        neighbours = sum(worker.hello.host == server.hello.host for worker in self.present_workers)
+        neighbours = self.on_host[server.hello.host]
         share_bytes = 2 * RING_BYTES_MAX // MIB // max(neighbours, 2) * MIB
         return max(share_bytes, RING_BYTES_MIN) if server.hello.mailbox else 0
-
-    def routes(self, client: AnyMember, sender: int) -> tuple[Route, ...]:
-        """The ways to every server and, for a worker with a relay, to that."""
-        relay = self.relay_of(client) if isinstance(client.hello, JoinWorker) else None
-        return tuple(
-            Route(
-                "its host's relay" if server is relay else f"server {server.number}",
-                server.hello.address,
-                ticket(server.hello.secret, sender),
-                server.hello.host == client.hello.host,
-                server.hello.mailbox,
-                key_material(server.hello.secret),
-                self.ring_bytes(server),
-            )
-            for server in [*self.servers, *([relay] if relay else [])]
-        )
 
     def remove(self, member: AnyMember, free_place: bool) -> None:
         member.present = False
         del self.present[member.peer]
+        self.on_host[member.hello.host] -= isinstance(member.hello, JoinWorker)
         if free_place:
             self.workers = [worker for worker in self.workers if worker is not member]
             self.servers = [server for server in self.servers if server is not member]

@@ -3,9 +3,9 @@ round for the table, whose cost follows the rows touched."""
 
 import numpy as np
 
-from kvserver.core.optimizing import Updates
 from kvserver.core.placement import block_values, row_values
-from kvserver.core.values import Term, Values
+from kvserver.core.server.optimizing import Updates
+from kvserver.core.server.values import Term, Values
 from kvserver.errors import ProtocolError
 from kvserver.wire.data import Op, Open, Push
 from kvserver.wire.dtypes import Array, Buffer, accumulator
@@ -107,8 +107,8 @@ class Table(Values):
 
     def _draw(self, seed: int, std: float) -> None:
         """Each block of the grid has a generator of its own, so the values do not depend on the servers."""
-        block = block_values(self._spec.key)
+        block = block_values(self.spec.key)
         for lo in range(0, self.stored.size if std else 0, block):
             values = self.stored[lo : lo + block]
-            generator = np.random.default_rng([seed, (self._spec.offset + lo) // block])
+            generator = np.random.default_rng([seed, (self.spec.offset + lo) // block])
             values[:] = generator.standard_normal(values.size, np.float32) * np.float32(std)

@@ -1,0 +1,1 @@
+"""A worker's protocol and transfers. Start at `worker.py`."""

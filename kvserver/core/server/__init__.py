@@ -1,0 +1,1 @@
+"""A server's share of the values, and its rounds. Start at `shard.py`."""
