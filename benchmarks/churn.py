@@ -22,7 +22,7 @@ from torch.nn.functional import cross_entropy
 import kvstore
 from benchmarks.__main__ import describe_run, positive
 from benchmarks.slow_worker import FORK, WAIT_S, WORKERS, digits_task
-from kvserver.launch import LocalServers
+from kvserver.launch.servers import LocalServers
 
 COMPUTE_S = 0.1
 KILL_EVERY_S = 15.0

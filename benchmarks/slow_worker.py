@@ -24,7 +24,7 @@ from torch.nn.functional import cross_entropy
 import kvstore
 from benchmarks.__main__ import describe_run, positive
 from benchmarks.job import ROOT
-from kvserver.launch import LocalServers
+from kvserver.launch.servers import LocalServers
 
 sys.path.append(str(ROOT / "examples"))
 digits_task = importlib.import_module("digits_task")

@@ -11,7 +11,7 @@ import struct
 import time
 from pathlib import Path
 
-from kvserver.launch import LocalServers
+from kvserver.launch.servers import LocalServers
 from kvserver.limits import CONTROL_FRAME_BYTES_MAX, DATA_FRAME_BYTES_MAX, KIB
 from kvserver.transport.address import Address
 

@@ -18,9 +18,9 @@ import time
 import traceback
 
 import kvstore
-from kvserver.launch import LocalServers
-from kvserver.processes import read_address
-from kvserver.status import fetch_status
+from kvserver.launch.processes import read_address
+from kvserver.launch.servers import LocalServers
+from kvserver.observe.status import fetch_status
 from kvserver.transport.address import LOOPBACK, Address
 
 FORK = multiprocessing.get_context("fork")

@@ -10,7 +10,7 @@ import pytest
 
 import kvserver
 import kvstore
-from kvserver.launch import LocalServers
+from kvserver.launch.servers import LocalServers
 from kvstore.cli import main
 from kvstore.cli.bench import parse_size
 from kvstore.cli.measure import measure
@@ -102,9 +102,9 @@ def test_sizes_may_be_spelled_in_the_usual_ways(text, size):
     ("arguments", "complaint"),
     [
         ("", "required: COMMAND"),
-        ("bench --sizes big", "such as 512, 4K"),
+        ("bench --sizes big", "expected a size such as"),
         ("bench --sizes 6", "multiple of 4 bytes"),
-        ("bench --sizes 0", "multiple of 4 bytes"),
+        ("bench --sizes 0", "expected a size such as"),
         ("bench --sizes 999G", "up to 16G"),
         ("bench --model alexnet", "resnet50"),
         ("bench --model gpt2 --sizes 4K", "not allowed with"),

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import kvstore
-from kvserver.processes import read_address
+from kvserver.launch.processes import read_address
 from kvstore.checkpoint import team, tensor_files
 from tests.checkpoint.helpers import Box, assert_same
 from tests.jobs import logged, run_job, successes

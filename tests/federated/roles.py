@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 
-from kvserver.status import fetch_status
+from kvserver.observe.status import fetch_status
 from kvserver.transport.address import Address
 from kvstore.federated import MiddleAggregator, TopAggregator, Trainer
 from tests.jobs import FORK, PATIENCE_S, eventually, successes

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from kvserver.processes import read_address
+from kvserver.launch.processes import read_address
 from kvstore.federated import MiddleAggregator, TopAggregator, Trainer
 from tests.federated.roles import (
     ANY_PORT,

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from benchmarks.network import INTERFACE, Network
-from kvserver.processes import read_address
+from kvserver.launch.processes import read_address
 from tests.jobs import KVSERVER, finish
 from tests.launchers.test_real_launchers import needs_namespaces
 

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import kvstore
-from kvserver.launch import LocalServers
+from kvserver.launch.servers import LocalServers
 from tests.jobs import FORK, Worker, eventually, successes
 from tests.launchers.watch import assert_servers_end, free_ports, listening, servers
 

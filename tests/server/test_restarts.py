@@ -17,7 +17,7 @@ def say(*things):
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 def kill_server(index):
-    from kvserver.status import fetch_status, Address
+    from kvserver.observe.status import fetch_status, Address
     status = fetch_status(Address.parse(os.environ["KV_ADDRESS"]), os.environ["KV_TOKEN"])
     os.kill(int(status["servers"][index]["process"].split()[1]), signal.SIGKILL)
 def step(kv):

@@ -14,7 +14,7 @@ from zmq.utils.monitor import recv_monitor_message
 import kvserver
 import kvstore
 from kvserver.cli import main
-from kvserver.processes import read_address
+from kvserver.launch.processes import read_address
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from tests.jobs import FORK, KVSERVER, PATIENCE_S, Job, eventually, finish, logged, successes

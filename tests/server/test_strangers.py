@@ -13,7 +13,7 @@ import zmq
 import kvstore
 from kvserver.errors import ProtocolError
 from kvserver.limits import CONTROL_FRAME_BYTES_MAX, DATA_FRAME_BYTES_MAX, MIB, STRANGERS_MAX
-from kvserver.status import fetch_status
+from kvserver.observe.status import fetch_status
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.wire.control import AskStatus, Fail, Gather, Leave, Status, Stop

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.processes import SERVE, read_address
+from kvserver.launch.processes import SERVE, read_address
 from tests.jobs import Worker, outcomes, run_job, successes
 
 SHAPES = [(3,), (5, 7), (4096,), (130, 301), ()]

@@ -12,12 +12,12 @@ examples:
 import argparse
 import json
 import logging
-from functools import partial
 from typing import Any
 
+from kvserver.cli import flags
 from kvserver.errors import Mismatch
+from kvserver.launch.processes import READY_PREFIX
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
-from kvserver.processes import READY_PREFIX
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK
 from kvserver.transport.auth import read_token
 
@@ -30,14 +30,8 @@ _SECONDS = {
 }
 
 
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "aggregate",
-        help="run a site's middle aggregator",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+def add_parser(commands: flags.Commands) -> None:
+    parser = flags.add_command(commands, "aggregate", _run, "run a site's middle aggregator", __doc__)
     add = parser.add_argument
     add("--upstream", required=True, metavar="HOST:PORT", help="the top, or another middle aggregator")
     add(
@@ -61,7 +55,6 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     add("--data-port", type=int, metavar="PORT", help="the port for values (default: a free one)")
     add("--advertise", metavar="HOST[:PORT]", help="where trainers find that port, behind NAT")
     add("--quiet", action="store_true", help="log only warnings, and no line for each round")
-    parser.set_defaults(run=partial(_run, parser))
 
 
 def _compression(text: str) -> Any:

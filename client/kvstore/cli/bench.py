@@ -16,13 +16,13 @@ examples:
 
 import argparse
 import json
-import re
 import sys
 from dataclasses import asdict
 from functools import partial
 
+from kvserver.cli import flags
 from kvserver.errors import Mismatch
-from kvserver.launch import launch
+from kvserver.launch.launcher import launch
 from kvserver.limits import SERVERS_MAX, WORKERS_MAX
 from kvstore.cli.measure import Measurement, measure
 from kvstore.cli.shapes import MODELS, Shape, parameter_shapes
@@ -39,11 +39,8 @@ HEADER = f"{'':<10}{'tensors':>8}{'bytes':>15}{'median ms':>12}{'min ms':>12}{'m
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,12})\s*(?:([KMG])I?)?B?", text.strip().upper())
-    if not match:
-        raise argparse.ArgumentTypeError(f"expected bytes, such as 512, 4K, 16M or 1G, got {text!r}")
-    size = int(match[1]) * UNITS[match[2] or ""]
-    if size % VALUE_BYTES or not 0 < size <= SIZE_BYTES_MAX:
+    size = flags.size(text)
+    if size % VALUE_BYTES or size > SIZE_BYTES_MAX:
         raise argparse.ArgumentTypeError(
             f"expected a multiple of {VALUE_BYTES} bytes (one float32), up to 16G, got {text!r}"
         )
@@ -55,19 +52,8 @@ def format_size(size: int) -> str:
     return f"{size // UNITS[unit]} {unit}{'i' if unit else ''}B"
 
 
-def _count(most: int, text: str) -> int:
-    if not text.strip().isdecimal() or not 1 <= int(text) <= most:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most}, got {text!r}")
-    return int(text)
-
-
-def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "bench",
-        help="measure latency and throughput",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+def add_parser(commands: flags.Commands) -> None:
+    parser = flags.add_command(commands, "bench", _run, "measure latency and throughput", __doc__)
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
         "--sizes",
@@ -79,15 +65,23 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     )
     what.add_argument("--model", choices=MODELS, help="all of this model's parameters in one call")
     add = partial(parser.add_argument, metavar="N")
-    add("--rounds", type=partial(_count, ROUNDS_MAX), default=10, help="timed rounds (default: %(default)s)")
+    add(
+        "--rounds",
+        type=flags.whole_number(1, ROUNDS_MAX),
+        default=10,
+        help="timed rounds (default: %(default)s)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--address", metavar="HOST:PORT", help="join this running job")
     for name, most, default in (
         ("workers", WORKERS_MAX, DEFAULT_WORKERS),
         ("servers", SERVERS_MAX, DEFAULT_SERVERS),
     ):
-        add(f"--{name}", type=partial(_count, most), help=f"start a job with N {name} (default: {default})")
-    parser.set_defaults(run=partial(_run, parser))
+        add(
+            f"--{name}",
+            type=flags.whole_number(1, most),
+            help=f"start a job with N {name} (default: {default})",
+        )
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:

@@ -13,8 +13,8 @@ import time
 from collections.abc import Iterator
 
 from kvserver.errors import Timeout
+from kvserver.launch.processes import SERVE, read_address
 from kvserver.limits import FAREWELL_S, HEARTBEAT_TIMEOUT_S
-from kvserver.processes import SERVE, read_address
 from kvserver.transport.address import Address
 from kvstore.job.deadline import Deadline
 from kvstore.job.interfaces import is_free

@@ -3,11 +3,12 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from kvserver.core.names import ranks_text
+from kvserver.launch.processes import Process, wait_all
+from kvserver.launch.servers import LocalServers
 from kvserver.limits import FAREWELL_S
-from kvserver.processes import Children, Process, wait_all
 
 logger = logging.getLogger("kvserver")
 
@@ -15,14 +16,6 @@ POLL_S = 0.1
 # After a failure, the others get this long to raise their own errors before they are ended.
 _AFTER_FAILURE_S = 5.0
 _SHORTAGE_POLL_S = 1.0
-
-
-class Servers(Protocol):
-    children: Children
-    processes: list[Process]
-
-    def status(self) -> dict[str, Any] | None: ...
-    def leavers(self) -> list[int]: ...
 
 
 class Restarts:
@@ -45,7 +38,7 @@ class Restarts:
 class Supervisor:
     """For a fixed job, which fails with any of its processes."""
 
-    def __init__(self, servers: Servers, workers: list[Process]) -> None:
+    def __init__(self, servers: LocalServers, workers: list[Process]) -> None:
         self.workers = workers
         self._servers = servers
         self._started = False
@@ -106,7 +99,7 @@ class ElasticSupervisor(Supervisor):
 
     def __init__(
         self,
-        servers: Servers,
+        servers: LocalServers,
         workers: list[Process],
         workers_min: int,
         restarts: Restarts,

@@ -1,15 +1,12 @@
 """Asking a coordinator how its job is doing, once or for as long as it runs."""
 
-import json
-import os
 import signal
-import sys
 import threading
 from collections.abc import Callable
 
 from kvserver.errors import KVStoreError, ServerLost, Timeout
 from kvserver.limits import HEARTBEAT_TIMEOUT_S
-from kvserver.observe.tables import Job, status_text
+from kvserver.observe.tables import Job
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.control import Dialer
@@ -17,37 +14,19 @@ from kvserver.transport.loop import Loop
 from kvserver.transport.reach import knock
 from kvserver.wire.control import AskStatus, Control, Status
 
-__all__ = ["fetch_status", "status_text", "watch"]
-
 _WATCH_S = 1.0
 
 
 def fetch_status(address: Address, token: str, timeout_s: float = HEARTBEAT_TIMEOUT_S) -> Job:
-    return _follow(address, token, timeout_s, None)
+    return _ask(address, token, timeout_s, None)
 
 
-def watch(address: Address, token: str, as_json: bool) -> int:
-    """Show the status once a second until the job has ended. Returns 1 if it failed."""
-
-    def write(job: Job) -> None:
-        print(json.dumps(job) if as_json else f"{status_text(job)}\n", flush=True)
-
-    try:
-        if as_json or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
-            job = _follow(address, token, HEARTBEAT_TIMEOUT_S, write)
-        else:
-            from kvserver.observe.live import live_view
-
-            with live_view() as show:
-                job = _follow(address, token, HEARTBEAT_TIMEOUT_S, show)
-    except BrokenPipeError:
-        # The reader has seen enough, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    return 1 if job["error"] else 0
+def follow_status(address: Address, token: str, show: Callable[[Job], None]) -> Job:
+    """Call `show` once a second until the job has ended, and return its last status."""
+    return _ask(address, token, HEARTBEAT_TIMEOUT_S, show)
 
 
-def _follow(address: Address, token: str, timeout_s: float, show: Callable[[Job], None] | None) -> Job:
+def _ask(address: Address, token: str, timeout_s: float, show: Callable[[Job], None] | None) -> Job:
     try:
         coordinator = knock(address, timeout_s).coordinator
     except OSError as error:

@@ -3,22 +3,17 @@
 import contextlib
 import logging
 import os
-import secrets
 import signal
 import socket
-import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from kvserver.errors import KVStoreError
-from kvserver.limits import FAREWELL_S
-from kvserver.processes import SERVE, Children, Process, read_address, signal_all
-from kvserver.status import fetch_status
-from kvserver.supervision import POLL_S, ElasticSupervisor, Restarts, Supervisor
-from kvserver.transport.address import LOOPBACK, Address
+from kvserver.launch.processes import Process, signal_all
+from kvserver.launch.servers import LocalServers
+from kvserver.launch.supervision import POLL_S, ElasticSupervisor, Restarts, Supervisor
+from kvserver.transport.address import LOOPBACK
 from kvserver.transport.auth import read_token
 
 logger = logging.getLogger("kvserver")
@@ -26,63 +21,6 @@ logger = logging.getLogger("kvserver")
 _AFTER_SIGINT_S = 3.0
 # A scheduler sends SIGTERM before it preempts, and workers may save a checkpoint on it.
 _AFTER_SIGTERM_S = 30.0
-# A coordinator that does not answer within this long counts as lost.
-_STATUS_S = 30.0
-
-
-class LocalServers:
-    """A job's servers, as child processes on loopback. Use it in a `with` statement."""
-
-    def __init__(self, workers: int, servers: int, port: int = 0, workers_min: int | None = None) -> None:
-        self.workers = workers
-        self.token = read_token() or secrets.token_hex()
-        size = f"{workers_min}:{workers}" if workers_min else workers
-        self.children = Children()
-        self.processes: list[Process] = []
-        self._journal = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._read_bytes = 0
-        try:
-            flags = f"--bind={LOOPBACK}:{port}", f"--workers={size}", f"--servers={servers}"
-            journal = self._journal.fileno()
-            first = self._serve(*flags, f"--journal={journal}", pass_fds=[journal])
-            self.address = str(read_address(first))
-            for server in [self._serve("--join", self.address) for _ in range(servers - 1)]:
-                read_address(server)
-        except BaseException:
-            self._journal.close()
-            self.children.close(0)
-            raise
-
-    def __enter__(self) -> "LocalServers":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._journal.close()
-        self.children.close(FAREWELL_S)
-
-    def env(self, rank: int) -> dict[str, str]:
-        """The variables by which a worker finds the job."""
-        return {"KV_ADDRESS": self.address, "KV_TOKEN": self.token, "KV_RANK": str(rank)}
-
-    def status(self) -> dict[str, Any] | None:
-        """None if the coordinator has ended, or does not answer."""
-        with contextlib.suppress(KVStoreError):
-            return fetch_status(Address.parse(self.address), self.token, _STATUS_S)
-        return None
-
-    def leavers(self) -> list[int]:
-        """The `KV_RANK` of each worker that has left the job in good order since the last call."""
-        journal = self._journal.fileno()
-        lines = os.pread(journal, os.fstat(journal).st_size - self._read_bytes, self._read_bytes)
-        lines = lines[: lines.rfind(b"\n") + 1]
-        self._read_bytes += len(lines)
-        return list(map(int, lines.split()))
-
-    def _serve(self, *flags: str, **options: Any) -> Process:
-        command = [*SERVE, "--quiet", *flags]
-        options |= {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
-        self.processes.append(self.children.start(command, {"KV_TOKEN": self.token}, **options))
-        return self.processes[-1]
 
 
 def launch(

@@ -1,0 +1,111 @@
+"""What the commands share: the forms of their flags' values, and the flags that several have."""
+
+import argparse
+import contextlib
+import math
+import re
+from collections.abc import Callable
+from typing import TypeAlias
+
+from kvserver.errors import Mismatch
+from kvserver.limits import SERVERS_MAX, WORKERS_MAX
+from kvserver.transport.address import Address
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Run = Callable[[argparse.ArgumentParser, argparse.Namespace], int]
+
+_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(?:i?b)?|b)?", re.IGNORECASE)
+
+
+def add_command(
+    commands: Commands, name: str, run: Run, summary: str, text: str | None = None
+) -> argparse.ArgumentParser:
+    """`args.run(args)` will call `run` with the command's parser, for its `error`."""
+    parser = commands.add_parser(
+        name,
+        help=summary,
+        description=text or f"{summary.capitalize()}.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        # Without abbreviations, a flag added later cannot break a command line that works today.
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=lambda args: run(parser, args))
+    return parser
+
+
+def add_encrypt(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encrypt",
+        action="store_true",
+        help="encrypt the job's values on the network; its other processes follow suit (default: KV_ENCRYPT)",
+    )
+
+
+def add_token_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--token-file", metavar="PATH", help="a file that holds the job's secret (default: KV_TOKEN)"
+    )
+
+
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {low} to {high}, got {text!r}")
+        return int(text)
+
+    return parse
+
+
+port = whole_number(0, 65535)
+servers = whole_number(1, SERVERS_MAX)
+
+
+def size(text: str) -> int:
+    """As for Docker and Slurm, each unit is 1,024 of the last, however it is spelled."""
+    match = _SIZE.fullmatch(text.strip())
+    size_bytes = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())) if match else 0
+    if not 0 < size_bytes < 2**63:
+        raise argparse.ArgumentTypeError(f"expected a size such as 8G, 1.5GiB or 512M, got {text!r}")
+    return size_bytes
+
+
+def workers(text: str) -> tuple[int | None, int]:
+    """The least number, if the job is elastic, and the greatest."""
+    *least, most = map(whole_number(1, WORKERS_MAX), text.split(":", 1))
+    if least and least[0] > most:
+        raise argparse.ArgumentTypeError(f"MIN must not be above MAX, got {text!r}")
+    return (least[0] if least else None), most
+
+
+def seconds_or_zero(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) == 0:
+            return 0.0
+    return seconds(text)
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")
+    return value
+
+
+def host(text: str) -> str:
+    parsed = address(0)(text)
+    if parsed.port:
+        raise argparse.ArgumentTypeError(f"expected a host without a port, got {text!r}")
+    return parsed.host
+
+
+def address(default_port: int) -> Callable[[str], Address]:
+    def parse(text: str) -> Address:
+        try:
+            return Address.parse(text, default_port)
+        except Mismatch as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse

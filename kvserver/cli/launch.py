@@ -1,0 +1,42 @@
+"""`kvserver launch`."""
+
+import argparse
+import os
+
+from kvserver.cli import flags
+from kvserver.launch.launcher import launch
+
+
+def add_parser(commands: flags.Commands) -> None:
+    parser = flags.add_command(commands, "launch", _run, "run a whole job on this machine")
+    add = parser.add_argument
+    add(
+        "--workers",
+        type=flags.workers,
+        default=(None, 1),
+        metavar="N|MIN:MAX",
+        help="how many times to run the command; MIN:MAX starts MAX, as an elastic job (default: 1)",
+    )
+    add(
+        "--servers", type=flags.servers, default=1, metavar="N", help="how many servers to start (default: 1)"
+    )
+    add("--port", type=flags.port, default=0, help="the coordinator's port (default: a free one)")
+    add(
+        "--max-restarts",
+        type=flags.whole_number(0, 10**9),
+        default=0,
+        metavar="N",
+        help="how often to replace a lost worker of an elastic job, or to restart a failed job (default: 0)",
+    )
+    flags.add_encrypt(parser)
+    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...", help="what each worker runs")
+
+
+def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        parser.error("name the workers' command, as in: kvserver launch --workers 2 -- python train.py")
+    if args.encrypt:
+        # The servers and the workers inherit it.
+        os.environ["KV_ENCRYPT"] = "1"
+    return launch(command, args.workers[1], args.servers, args.port, args.workers[0], args.max_restarts)

@@ -1,0 +1,160 @@
+"""`kvserver serve`."""
+
+import argparse
+import os
+import sys
+
+from kvserver.cli import flags
+from kvserver.core.control.membership import Elasticity
+from kvserver.errors import KVStoreError, Mismatch
+from kvserver.launch.processes import READY_PREFIX
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, START_WAIT_S, TIMEOUT_S
+from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
+from kvserver.transport.auth import read_token, wants_encryption
+
+
+def add_parser(commands: flags.Commands) -> None:
+    parser = flags.add_command(commands, "serve", _run, "run one server until its job ends")
+    add = parser.add_argument
+    add(
+        "--workers",
+        type=flags.workers,
+        metavar="N|MIN:MAX",
+        help="coordinate a job of N workers, or an elastic one that outlives lost workers and takes more",
+    )
+    add(
+        "--start-wait",
+        type=flags.seconds_or_zero,
+        default=START_WAIT_S,
+        metavar="S",
+        help="how long an elastic job that has MIN workers waits for MAX (default: %(default)g)",
+    )
+    add(
+        "--servers",
+        type=flags.servers,
+        metavar="N",
+        help="servers in the job, this one included (default: 1)",
+    )
+    add(
+        "--join",
+        type=flags.address(DEFAULT_PORT),
+        metavar="HOST:PORT",
+        help="join the coordinator at this address",
+    )
+    add(
+        "--bind",
+        metavar="HOST:PORT",
+        help=f"where to listen; port 0 picks a free one (default: {LOOPBACK}:{DEFAULT_PORT}, or with --join "
+        "a free port on the interface that leads to the coordinator)",
+    )
+    add(
+        "--data-port",
+        type=flags.port,
+        default=0,
+        metavar="PORT",
+        help="the port for values (default: a free one)",
+    )
+    add(
+        "--advertise",
+        type=flags.address(0),
+        metavar="HOST[:PORT]",
+        help="where workers find that port, behind NAT",
+    )
+    flags.add_token_file(parser)
+    add(
+        "--timeout",
+        type=flags.seconds,
+        default=TIMEOUT_S,
+        metavar="S",
+        help="how long --join waits for the coordinator to appear (default: %(default)g)",
+    )
+    add(
+        "--heartbeat-timeout",
+        type=flags.seconds,
+        default=HEARTBEAT_TIMEOUT_S,
+        metavar="S",
+        help="how long a silent coordinator counts as alive (default: %(default)g)",
+    )
+    add(
+        "--updater",
+        default="",
+        metavar="MODULE:FUNCTION",
+        help="update keys outside any scope by function(key, gradient, weight), which changes weight in "
+        "place; give it to every server",
+    )
+    flags.add_encrypt(parser)
+    add(
+        "--max-memory",
+        type=flags.size,
+        metavar="SIZE",
+        help="refuse keys whose values and running totals would take more than this on this server, such as "
+        "8G or 512M; an optimizer's state comes on top (default: no limit)",
+    )
+    add(
+        "--metrics-port",
+        type=flags.port,
+        metavar="PORT",
+        help="serve Prometheus metrics there; 0 picks a free one",
+    )
+    add(
+        "--metrics-host",
+        type=flags.host,
+        metavar="HOST",
+        help=f"where to serve them, to anyone who can reach it (default: {LOOPBACK})",
+    )
+    # For servers that we start ourselves: the workers report why a job failed, and a parent may die.
+    add("--quiet", action="store_true", help=argparse.SUPPRESS)
+    add("--relay", default="", help=argparse.SUPPRESS)
+    add("--anchored", action="store_true", help=argparse.SUPPRESS)
+    add("--parent", type=int, help=argparse.SUPPRESS)
+    add("--journal", type=int, help=argparse.SUPPRESS)
+
+
+def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    # It brings all of the core, which the other commands do without.
+    from kvserver.server import Server, Settings
+
+    if args.join and (args.workers or args.servers):
+        parser.error("--workers and --servers belong to the coordinator, not to a server that joins it")
+    if args.join and args.bind and args.data_port:
+        parser.error("a joining server has one port: give it in --bind or in --data-port")
+    if not args.join and not args.workers:
+        parser.error("pass --workers N to coordinate a job, or --join HOST:PORT to join one")
+    try:
+        bind = None if args.bind is None else Address.parse(args.bind, 0 if args.join else DEFAULT_PORT)
+    except Mismatch as error:
+        parser.error(f"argument --bind: {error}")
+    if args.metrics_host and args.metrics_port is None:
+        parser.error("--metrics-host needs --metrics-port")
+    metrics_host = args.metrics_host or LOOPBACK
+    workers_min, workers = args.workers or (None, 1)
+    settings = Settings(
+        bind=bind,
+        join=args.join,
+        workers=workers,
+        elasticity=Elasticity(workers_min, args.start_wait, args.anchored) if workers_min else None,
+        servers=args.servers or 1,
+        data_port=args.data_port,
+        advertise=args.advertise,
+        token=read_token(args.token_file),
+        timeout_s=args.timeout,
+        heartbeat_timeout_s=args.heartbeat_timeout,
+        updater=args.updater,
+        encrypt=args.encrypt or wants_encryption(),
+        memory_bytes_max=args.max_memory,
+        metrics=None if args.metrics_port is None else Address(metrics_host, args.metrics_port),
+        relay=args.relay,
+        parent=args.parent,
+        journal=args.journal,
+    )
+    if args.updater:
+        # As under `python -m`, modules in the working directory can be named.
+        sys.path.append(os.getcwd())
+    server = Server(settings)
+    try:
+        server.run(lambda address: print(f"{READY_PREFIX}{address}", flush=True))
+    except KVStoreError:
+        if args.quiet:
+            return 1
+        raise
+    return 0

@@ -1,0 +1,60 @@
+"""`kvserver status`."""
+
+import argparse
+import json
+import os
+import sys
+
+from kvserver.cli import flags
+from kvserver.observe.status import fetch_status, follow_status
+from kvserver.observe.tables import Job, status_text
+from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
+from kvserver.transport.auth import read_token
+
+
+def add_parser(commands: flags.Commands) -> None:
+    parser = flags.add_command(
+        commands, "status", _run, "show a job's workers and servers, and what they wait for"
+    )
+    add = parser.add_argument
+    add(
+        "address",
+        type=flags.address(DEFAULT_PORT),
+        nargs="?",
+        default=os.environ.get("KV_ADDRESS") or LOOPBACK,
+        metavar="HOST:PORT",
+        help=f"the coordinator (default: KV_ADDRESS, or {LOOPBACK}:{DEFAULT_PORT})",
+    )
+    add("--watch", action="store_true", help="show it anew each second, until the job ends")
+    add("--json", action="store_true", help="print JSON; with --watch, one object a line")
+    flags.add_token_file(parser)
+
+
+def _run(_: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    token = read_token(args.token_file)
+    if args.watch:
+        return _watch(args.address, token, args.json)
+    job = fetch_status(args.address, token)
+    print(json.dumps(job, indent=2) if args.json else status_text(job))
+    return 0
+
+
+def _watch(address: Address, token: str, as_json: bool) -> int:
+    """Show the status once a second until the job has ended. Returns 1 if it failed."""
+
+    def write(job: Job) -> None:
+        print(json.dumps(job) if as_json else f"{status_text(job)}\n", flush=True)
+
+    try:
+        if as_json or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+            job = follow_status(address, token, write)
+        else:
+            from kvserver.observe.live import live_view
+
+            with live_view() as show:
+                job = follow_status(address, token, show)
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return 1 if job["error"] else 0
