@@ -16,12 +16,11 @@ from kvserver.errors import (
     WorkerLost,
 )
 from kvstore import model
-from kvstore.checkpoint.errors import CheckpointError, CheckpointNotFound
 from kvstore.engine.handle import Handle
-from kvstore.factory import create
-from kvstore.sampler import ElasticSampler
-from kvstore.store import KVStore
-from kvstore.timer import StopTimer
+from kvstore.errors import CheckpointError, CheckpointNotFound
+from kvstore.loop.sampler import ElasticSampler
+from kvstore.loop.timer import StopTimer
+from kvstore.store import KVStore, create
 
 if TYPE_CHECKING:
     from kvstore.tables import Embedding, EmbeddingBag, TableOptimizer

@@ -1,14 +1,14 @@
 """Saving in one job of real processes, and going on in another."""
 
 import sys
-import time
+from unittest import mock
 
 import numpy as np
 import torch
 
 import kvstore
 from kvserver.launch.processes import read_address
-from kvstore.checkpoint import team, tensor_files
+from kvstore.state import team
 from tests.checkpoint.helpers import Box, assert_same
 from tests.jobs import logged, run_job, successes
 
@@ -116,20 +116,17 @@ def test_a_load_replaces_the_copies_that_a_hosts_relay_keeps(site, tmp_path):
     assert successes([worker.outcome() for worker in workers]) == [({2}, 0)] * 2
 
 
-def test_a_long_save_shows_progress_and_may_outlast_the_timeout(tmp_path, monkeypatch):
-    write_new = tensor_files.write_new
-    monkeypatch.setattr(tensor_files, "write_new", lambda *args: (time.sleep(0.3), write_new(*args)))
-    monkeypatch.setattr(tensor_files, "FILE_BYTES", 1)
-    monkeypatch.setattr(team, "PROGRESS_S", 0.5)
+def test_a_long_save_shows_progress_and_keeps_restarting_the_others_timeout(tmp_path, monkeypatch):
+    monkeypatch.setattr(team, "PROGRESS_S", 0)
 
     def body(kv):
         kv.init(list(range(14)), [np.ones(3)] * 14)
-        kv.barrier()
-        lines, kv._engine.timeout_s = logged(), 3
-        kv.save_checkpoint(tmp_path)
-        return lines
+        lines = logged()
+        with mock.patch.object(kv._engine, "wait", wraps=kv._engine.wait) as wait:
+            kv.save_checkpoint(tmp_path)
+        return lines, wait.call_count
 
-    main, other = run_job(body)
-    assert main[0].startswith(f"saving keys to {tmp_path}: ")
-    assert main[0].endswith("%")
+    (main, _), (other, waits) = run_job(body)
+    assert (main[0], main[-1]) == (f"saving keys to {tmp_path}: 7%", f"saving keys to {tmp_path}: 100%")
     assert not other
+    assert waits > 14, "each wait has the whole timeout, and the main worker's every sign of life ends one"

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kvstore
-from kvstore import timer as timer_module
+from kvstore.loop import timer as timer_module
 from tests.jobs import FORK, run_job
 
 

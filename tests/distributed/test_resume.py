@@ -8,9 +8,9 @@ import torch
 
 import kvstore
 from kvstore.distributed import Communicator, data_parallel_distributed_learner
-from kvstore.distributed.courier import Courier
+from kvstore.store import broadcast_state
 from tests.distributed.helpers import METHODS, Network, Weight, all_equal, fresh
-from tests.jobs import logged, run_job
+from tests.jobs import run_job
 
 STEPS = 10
 
@@ -67,23 +67,23 @@ def test_all_resume_from_what_rank_0_has_saved_alone(kv, method):
     first, second = Network(fresh(kv), method), Network(fresh(kv), method, seed=1)
     before = first.train(range(6))
     saved = (first.model.state_dict(), first.learner.state_dict()) if kv.is_main else None
-    weights, state = Courier(fresh(kv).kv).broadcast(saved)
+    weights, state = broadcast_state(kv, saved)
     second.model.load_state_dict(weights)
     second.learner.load_state_dict(state)
     assert second.snapshot() == before
     assert all_equal(kv, second.train(range(6, 9)))
 
 
-def test_a_model_that_overwrites_the_workers_own_weights_is_pointed_out(kv):
+def test_a_model_that_is_registered_too_does_not_overwrite_the_workers_own_weights(kv):
     network = Network(fresh(kv), "block momentum")
     network.kv.register_state("model", network.model)
-    network.step(0)
+    own = network.train([0])
+    assert not all_equal(kv, own)
     with tempfile.TemporaryDirectory() as folder:
         network.kv.save_checkpoint(folder)
+        network.step(1)
         network.kv.load_checkpoint(folder)
-    lines = logged()
-    network.train([1, 2])
-    assert len([line for line in lines if "register it before making the learner" in line]) == 1
+    assert network.snapshot() == own
 
 
 def test_the_state_of_another_learner_is_refused(kv):

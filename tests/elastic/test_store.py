@@ -4,6 +4,7 @@ import os
 import signal
 
 import numpy as np
+import psutil
 import pytest
 
 import kvstore
@@ -136,10 +137,12 @@ def test_a_frozen_worker_is_told_that_it_was_dropped_and_changes_nothing():
         return {*first.tolist(), *kv.pushpull("g", np.ones(SIZE)).tolist()}
 
     with Job(3, workers_min=1) as job:
-        frozen = job.spawn(joining(body, heartbeat_timeout=3), 0)
+        frozen = job.spawn(joining(body, heartbeat_timeout=5), 0)
         others = [job.spawn(joining(body), rank) for rank in (1, 2)]
         with door.held():
-            os.kill(frozen.process.pid, signal.SIGCONT)
+            process = psutil.Process(frozen.process.pid)
+            eventually(lambda: process.status() == psutil.STATUS_STOPPED, "it freezes")
+            process.resume()
             error = frozen.outcome()
         assert type(error) is kvstore.WorkerLost
         assert "was dropped from the job" in str(error)
@@ -165,10 +168,12 @@ def test_below_the_minimum_the_job_waits_and_says_so():
         assert [job.spawn(joining(body), 1).outcome(), survivor.outcome()] == [(1, 2), (1, 2)]
 
 
-def test_the_wait_below_the_minimum_ends_at_the_timeout():
+def test_the_wait_below_the_minimum_ends_at_the_timeout(monkeypatch):
+    monkeypatch.setattr("kvstore.engine.base.WAIT_LOG_S", 0.2)  # How often a wait looks at its limit.
+
     def body(kv):
-        kv.barrier()
-        kv._engine.timeout_s = 3  # Longer than the proof of a deadlock, which this is not.
+        # It falls once the shortage is known, but outlasts the proof of a deadlock, which this is not.
+        logged(lambda text: "1 more to join" in text and setattr(kv._engine, "timeout_s", 3))
         return kv.rank or kv.next_step()
 
     with Job(2, workers_min=2) as job:
@@ -284,7 +289,7 @@ def test_the_state_comes_from_the_next_rank_if_its_sender_dies(monkeypatch):
     def body(kv):
         if kv.rank == 2 and not kv.joined_late:
             return None
-        kv.register_state("state", state := Fatal(kv, monkeypatch, "elastic.handover"))
+        kv.register_state("state", state := Fatal(kv, monkeypatch, "state.courier"))
         kv.enter()
         if not kv.joined_late:
             kv.next_step()

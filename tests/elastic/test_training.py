@@ -50,6 +50,8 @@ def test_training_goes_on_as_if_the_workers_had_always_been_those(mode, victim):
         timer = kvstore.StopTimer(kv, hours=1)
         kv.enter()
         while kv.step < STEPS and not timer.should_stop():
+            if (kv.step, kv.rank) == (2, victim):
+                model.synchronize()  # Or its last gradients might die with it.
             fate(kv, door, victim)
             optimizer.zero_grad()
             loss = model(batch(kv.step, kv.rank)).square().mean()

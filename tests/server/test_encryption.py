@@ -51,7 +51,7 @@ def test_joining_servers_relays_and_workers_follow_the_coordinator(site, monkeyp
     second, _ = site.serve("--join", address)
     assert status_text(fetch_status(Address.parse(address), "")).startswith("forming, 0 keys, encrypted")
     # Two workers on a host without a server get a relay.
-    monkeypatch.setattr("kvstore.factory.host_id", lambda: "another host")
+    monkeypatch.setattr("kvstore.store.factory.host_id", lambda: "another host")
 
     def body():
         with kvstore.create(address=address, timeout=PATIENCE_S / 2) as kv:

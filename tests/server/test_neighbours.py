@@ -15,7 +15,7 @@ import torch
 import kvstore
 from kvserver.limits import RING_BYTES_MIN
 from kvserver.transport import shared_memory
-from kvstore import factory
+from kvstore.store import factory
 from tests.jobs import FORK, Job, eventually, run_job, successes
 
 VALUES = 3_000_000

@@ -6,7 +6,7 @@ import torch
 
 import kvstore
 from kvserver.core.server.tables import sum_rows
-from kvstore import state
+from kvstore.keys import parts as state
 from tests.jobs import run_job
 
 ROWS, WIDTH = 30_000, 8

@@ -30,6 +30,7 @@ def _serve(pipe, rendezvous):
         test, arguments = pipe.recv()
         try:
             test(kv=kv, **arguments)
+            kv.wait()  # Or its last gradients would travel during the next test.
         except BaseException:
             pipe.send(f"on rank {kv.rank}:\n{traceback.format_exc()}")
         else:

@@ -10,7 +10,7 @@ from typing import Any
 from kvserver.limits import KEY_DIMENSIONS_MAX
 from kvserver.wire.dtypes import DTYPE_NAMES, accumulator, dtype_named
 from kvserver.wire.rules import OPTIMIZERS, checked_settings
-from kvstore.arguments import check_sendable
+from kvstore.data.arguments import check_sendable
 
 Json = dict[str, Any]
 Sizes = Mapping[tuple[int, str], int]

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from kvserver.core.client.operations import Key
-from kvserver.core.names import COLLECTIVES, in_scope
+from kvserver.core.names import COLLECTIVES
 from kvserver.wire.control import Listing, Name, Scope, Spec
-from kvstore.arguments import columns
-from kvstore.checkpoint.registry import Stateful, registry_of
+from kvstore.data.arguments import columns
 from kvstore.engine.base import Engine
-from kvstore.keyspace import Keyspace, rules_of
-from kvstore.rules import Rules
-from kvstore.state import inventory, settle
+from kvstore.keys.keyspace import Keyspace, rules_of
+from kvstore.keys.parts import inventory, settle
+from kvstore.keys.rules import Rules
+from kvstore.state.registry import Place, Stateful, registry_of
 
 
 class Coverage:
@@ -31,11 +31,17 @@ class Coverage:
     def has_keys_of(self, scope: Scope) -> bool:
         return self._within(scope) and scope[-1:] != (COLLECTIVES,) and not self._registry.is_scratch(scope)
 
-    def states(self) -> dict[tuple[Scope, str], Stateful]:
-        return {place: obj for place, obj in self._registry.states.items() if self._within(place[0])}
+    def states(self) -> dict[Place, Stateful]:
+        return {place: obj for place, obj in self._registry.in_order().items() if self._within(place[0])}
 
     def rules(self) -> dict[Scope, Rules]:
         return {scope: rules for scope, rules in rules_of(self._engine).items() if self.has_keys_of(scope)}
+
+    def drop_residuals(self) -> None:
+        """Those of scratch scopes too, which is where a wrapped model's gradients travel."""
+        for scope, rules in list(rules_of(self._engine).items()):
+            if self._within(scope):
+                rules.residuals.drop()
 
     def listings(self) -> list[Listing]:
         """The job's keys, whether or not this worker has used them."""
@@ -63,7 +69,3 @@ def by_scope(listings: Iterable[Listing]) -> dict[Scope, list[Spec]]:
     for scope, spec in listings:
         groups[scope].append(spec)
     return groups
-
-
-def state_text(scope: Scope, name: str) -> str:
-    return f"state {name!r}{in_scope(scope)}"

@@ -18,8 +18,8 @@ from typing import Any
 from kvserver import __version__
 from kvserver.errors import Mismatch
 from kvstore.checkpoint.contents import Sizes, check_coverage, check_form
-from kvstore.checkpoint.errors import CheckpointError, CheckpointNotFound
 from kvstore.checkpoint.tensor_files import Writer, write_new
+from kvstore.errors import CheckpointError, CheckpointNotFound
 
 logger = logging.getLogger("kvstore")
 

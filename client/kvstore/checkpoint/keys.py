@@ -11,7 +11,7 @@ from kvserver.wire.dtypes import dtype_named
 from kvserver.wire.parcels import State
 from kvstore.checkpoint.tensor_files import Reader, Writer
 from kvstore.engine.base import Engine
-from kvstore.state import PART_VALUES, Span, begin_read, begin_write
+from kvstore.keys.parts import PART_VALUES, Span, begin_read, begin_write
 
 T = TypeVar("T")
 Part = dict[str, Any]

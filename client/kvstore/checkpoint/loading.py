@@ -4,7 +4,6 @@ put back if any worker refuses it, and only then do the keys change."""
 import contextlib
 import copy
 import functools
-import json
 import logging
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,22 +15,21 @@ from kvserver.core.names import key_text, spec_text
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.wire.control import Listing, Scope, Spec
 from kvserver.wire.dtypes import Array
-from kvstore.checkpoint.coverage import Coverage, by_scope, state_text
+from kvstore.checkpoint.coverage import Coverage, by_scope
 from kvstore.checkpoint.directory import Json, check_tensors, checked_path, read_manifest
-from kvstore.checkpoint.errors import CheckpointError, CheckpointNotFound
 from kvstore.checkpoint.keys import load_keys
-from kvstore.checkpoint.registry import Stateful
-from kvstore.checkpoint.team import Team, together
 from kvstore.checkpoint.tensor_files import File, Reader
-from kvstore.checkpoint.trees import Tree, decode
 from kvstore.engine.base import Engine
-from kvstore.keyspace import Keyspace
-from kvstore.state import refresh
+from kvstore.errors import CheckpointError, CheckpointNotFound
+from kvstore.keys.keyspace import Keyspace
+from kvstore.keys.parts import refresh
+from kvstore.state.courier import Courier
+from kvstore.state.registry import Place, Stateful, load_state, state_text
+from kvstore.state.team import Team, together
+from kvstore.state.trees import Tree, decode
 from kvstore.tensors import NUMPY
 
 logger = logging.getLogger("kvstore")
-
-Place = tuple[Scope, str]
 
 _NAMES_SHOWN_MAX = 5
 
@@ -43,13 +41,15 @@ def load(engine: Engine, scope: Scope, path: Any, missing_ok: bool) -> Any:
             loading = _Loading(team, cleanup)
             team.each(loading.coverage.settle)
             found = team.lead(lambda: loading.open(checked_path(path), missing_ok))
-            contents = json.loads(team.share_bytes(json.dumps(found).encode()))
+            contents = Courier(team).share_json(found)
             if contents is None:
                 return None
             # If the leader is lost from here on, the next must not pass over a half-loaded checkpoint.
             missing_ok = False
             extra = loading.load_states(contents)
             loading.load_keys(contents)
+            # What compression still owed belongs to the steps that have just been undone.
+            loading.coverage.drop_residuals()
             if not scope:
                 engine.step = contents.get("step", 0)
             return extra
@@ -108,7 +108,7 @@ class _Loading:
             lambda: [[np.empty(one["bytes"], np.uint8) for one in entry["arrays"]] for entry in everything]
         )
         team.lead(lambda: self._read_arrays(everything, arrays))
-        team.share([array for own in arrays for array in own])
+        Courier(team).share([array for own in arrays for array in own])
         *values, extra = team.each(
             lambda: [decode(entry["value"], own) for entry, own in zip(everything, arrays, strict=True)]
         )
@@ -179,11 +179,7 @@ class _Loading:
 
         def apply(states: dict[Place, Any]) -> None:
             for place, obj in objects.items():
-                try:
-                    obj.load_state_dict(states[place])
-                except Exception as error:
-                    text = f"{state_text(*place)} was refused with {type(error).__name__}: {error}"
-                    raise Mismatch(text) from error
+                load_state(place, obj, states[place])
             self.coverage.settle()
 
         try:

@@ -10,9 +10,9 @@ from kvserver.core.client.operations import Key
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array, accumulator
 from kvserver.wire.parcels import State
-from kvstore.checkpoint.team import Team
 from kvstore.engine.base import Engine
-from kvstore.state import PART_VALUES, read_state, settle, write_state
+from kvstore.keys.parts import PART_VALUES, read_state, settle, write_state
+from kvstore.state.team import Team, together
 from kvstore.tensors import to_array, to_tensor
 
 _ADAM = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
@@ -44,7 +44,11 @@ def get(engine: Engine, key: Key) -> dict[str, Any]:
     return {name: to_tensor(one) for name, one in {"step": np.array(steps, np.float32), **shaped}.items()}
 
 
-def put(team: Team, key: Key, optimizer: str, state: Mapping[str, Any]) -> None:
+def put(engine: Engine, key: Key, optimizer: str, state: Mapping[str, Any]) -> None:
+    together(engine, key.scope, "set_optimizer_state", lambda team: _put(team, key, optimizer, state))
+
+
+def _put(team: Team, key: Key, optimizer: str, state: Mapping[str, Any]) -> None:
     def write() -> None:
         new, done = _checked(key, optimizer, state), 0
         while done < key.size:

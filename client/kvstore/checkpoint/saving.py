@@ -3,18 +3,24 @@
 import functools
 from typing import Any
 
+from kvserver.wire.control import Scope
 from kvserver.wire.rules import OPTIMIZERS, unpack_rule
-from kvstore.checkpoint.coverage import Coverage, state_text
+from kvstore.checkpoint.coverage import Coverage
 from kvstore.checkpoint.directory import Json, checked_path, replacing
 from kvstore.checkpoint.keys import Progress, save_keys
-from kvstore.checkpoint.registry import brief_state
-from kvstore.checkpoint.team import Team
 from kvstore.checkpoint.tensor_files import FILE_BYTES, Writer
-from kvstore.checkpoint.trees import Tree, dtype_name, raw_bytes
+from kvstore.engine.base import Engine
+from kvstore.state.registry import brief_state, state_text
+from kvstore.state.team import Team, together
+from kvstore.state.trees import Tree, dtype_name, raw_bytes
 from kvstore.tensors import NUMPY
 
 
-def save(team: Team, path: Any, extra: Any) -> None:
+def save(engine: Engine, scope: Scope, path: Any, extra: Any) -> None:
+    together(engine, scope, "save_checkpoint", lambda team: _save(team, path, extra))
+
+
+def _save(team: Team, path: Any, extra: Any) -> None:
     coverage = Coverage(team.engine, team.scope)
 
     def collect() -> list[tuple[Json, Tree]]:

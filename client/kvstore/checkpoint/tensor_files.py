@@ -17,7 +17,7 @@ import numpy as np
 
 from kvserver.limits import MIB
 from kvserver.wire.dtypes import Array
-from kvstore.checkpoint.errors import CheckpointError
+from kvstore.errors import CheckpointError
 
 FILE_BYTES = 16 * MIB
 """A file is closed once it has this much."""

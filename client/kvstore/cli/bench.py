@@ -26,8 +26,8 @@ from kvserver.launch.launcher import launch
 from kvserver.limits import SERVERS_MAX, WORKERS_MAX
 from kvstore.cli.measure import Measurement, measure
 from kvstore.cli.shapes import MODELS, Shape, parameter_shapes
-from kvstore.factory import create
 from kvstore.job.launchers import find_launch, variable
+from kvstore.store import create
 
 DEFAULT_SIZES = ("1K", "16K", "256K", "4M", "64M")
 DEFAULT_WORKERS, DEFAULT_SERVERS = 2, 1

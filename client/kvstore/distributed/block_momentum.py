@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import zlib
 from collections.abc import Mapping
@@ -14,14 +13,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kvserver.errors import Mismatch
-from kvstore.arguments import checked_count, checked_weight
-from kvstore.checkpoint.trees import raw_bytes
+from kvstore.data.arguments import checked_count, checked_weight
 from kvstore.distributed.communicator import Communicator
 from kvstore.distributed.learner import DistributedLearner, Outcome, State, Step, checked_flag, fill, values
-from kvstore.store import KVStore
+from kvstore.state.trees import raw_bytes
+from kvstore.store import KVStore, collect_states
 from kvstore.training.averaging import SharedModel, block_momentum_settings
-
-logger = logging.getLogger("kvstore.distributed")
 
 OuterOptimizer = Optimizer | str | tuple[str, Mapping[str, Any]]
 
@@ -130,7 +127,6 @@ class BlockMomentumLearner(DistributedLearner):
         self._block_samples = 0
         self._loaded_weights: list[Tensor] | None = None
         """What the first block started from, if a script has changed the weights since making the learner."""
-        self._versions_at_resume: list[int] | None = None
         self._open()
 
     def _distributed_step(self, step: Step) -> Outcome:
@@ -160,18 +156,9 @@ class BlockMomentumLearner(DistributedLearner):
     def _notice_changed_weights(self) -> None:
         if not (self._samples_seen or self._block_samples or self._is_at_start()):
             self._loaded_weights = [value.clone() for value in values(self._parameters)]
-        if self._versions_at_resume not in (None, self._versions()):
-            logger.warning(
-                "the checkpoint held each worker's own weights, which were overwritten after the learner had "
-                "loaded them. Do not register the model, or register it before making the learner."
-            )
-        self._versions_at_resume = None
 
     def _is_at_start(self) -> bool:
         return all(map(torch.equal, self._shared.start.values(), self._parameters.values()))
-
-    def _versions(self) -> list[int]:
-        return [parameter._version for parameter in self._parameters.values()]
 
     def _set_start(self, start: list[Tensor]) -> None:
         self._shared.kv.broadcast(list(self._parameters), start, list(self._shared.start.values()))
@@ -198,7 +185,7 @@ class BlockMomentumLearner(DistributedLearner):
         return {
             "distributed": {**self._progress(), "start": values(self._shared.start)},
             # In an elastic job nobody keeps a rank, and this is also what a newcomer gets.
-            "workers": [own] if self._kv.elastic else self._courier.collect(own),
+            "workers": [own] if self._kv.elastic else collect_states(self._scratch, own),
             "frozen": values(self._frozen),
         }
 
@@ -223,7 +210,6 @@ class BlockMomentumLearner(DistributedLearner):
         fill(self._parameters, own["parameters"] or start)
         fill(self._buffers, own["buffers"])
         fill(self._frozen, state["frozen"])
-        self._versions_at_resume = self._versions() if own["block_samples"] else None
         return own
 
 

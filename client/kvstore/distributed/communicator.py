@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from kvserver.errors import Mismatch
-from kvstore.factory import default_store
-from kvstore.store import KVStore
+from kvstore.store import KVStore, default_store, same_job
 
 T = TypeVar("T")
 
@@ -89,6 +88,6 @@ def mpi_communicator() -> Communicator:
     """
     global _own
     kv = default_store()
-    if _own is None or _own.kv._engine is not kv._engine:
+    if _own is None or not same_job(_own.kv, kv):
         _own = Communicator(kv)
     return _own

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import abc
 import math
-import weakref
-from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,10 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kvserver.errors import Mismatch
-from kvstore.arguments import checked_count, checked_weight
+from kvstore.data.arguments import checked_count, checked_weight
 from kvstore.distributed.communicator import Communicator, mpi_communicator
-from kvstore.distributed.courier import Courier
 from kvstore.distributed.scaling import LossScaling
+from kvstore.store import broadcast_state, load_last, numbered, steps_of
 from kvstore.training import DistributedDataParallel, DistributedOptimizer, registration, replicas
 from kvstore.training.averaging import ModuleBuffers
 from kvstore.training.wrapping import WrappingOptimizer
@@ -28,9 +26,6 @@ if TYPE_CHECKING:
 State = dict[str, Any]
 
 _FIXED_PARAMETERS = "a learner's parameters are fixed. Add the group to the optimizer, and wrap that again."
-
-# How many learners each scope of each connection has had. They are matched in order of creation.
-_made: weakref.WeakKeyDictionary[object, Counter[tuple[str, ...]]] = weakref.WeakKeyDictionary()
 
 
 class Step(NamedTuple):
@@ -89,11 +84,8 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._warming = self._distributed_after > 0
         self._synchronized = True
 
-        made = _made.setdefault(kv._engine, Counter())
-        made[kv._scope] += 1
-        self._label = f"learner#{made[kv._scope]}"
+        self._label = numbered(kv, "learner")
         self._scratch = kv.scope(f"{self._label} scratch", checkpoint=False)
-        self._courier = Courier(self._scratch.scope("courier"))
         self._check_agreement({"distributed_after": self._distributed_after, **settings})
         replicas.check_same_model(self._scratch, {**self._parameters, **self._frozen}, self._buffers)
 
@@ -137,7 +129,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
             max_grad_norm = checked_weight(max_grad_norm, "max_grad_norm")
         if sum(len(group["params"]) for group in self.param_groups) != len(self._parameters):
             raise Mismatch(_FIXED_PARAMETERS)
-        self._kv._steps.begin()
+        steps_of(self._kv).begin()
         if not samples:
             self.zero_grad()
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -148,7 +140,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         if scaler is not None:
             self._scaling.report(scaler, overflowed=outcome.overflowed)
         if outcome.goes_on and self._synchronized:
-            self._kv._steps.stepped(self)
+            steps_of(self._kv).stepped(self)
         return outcome.goes_on
 
     def state_dict(self) -> State:
@@ -197,9 +189,11 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
     def _open(self) -> None:
         self._take_main_model()
         if self._frozen:
-            fill(self._frozen, self._courier.broadcast(values(self._frozen)))
+            fill(self._frozen, broadcast_state(self._scratch, values(self._frozen)))
         registration.register(self._kv, self._label, self)
-        self._kv._steps.attach(self)
+        # A model that the script registers too has only rank 0's weights, and we may have each worker's own.
+        load_last(self._kv, self._label)
+        steps_of(self._kv).attach(self)
 
     def _warm_step(self, step: Step) -> Outcome:
         self._update_alone(step)
@@ -213,7 +207,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._take_main_model()
         # Or equal gradients would give unequal updates.
         own = self.optimizer.state_dict()
-        self.optimizer.load_state_dict({**own, "state": self._courier.broadcast(own["state"])})
+        self.optimizer.load_state_dict({**own, "state": broadcast_state(self._scratch, own["state"])})
         return Outcome(goes_on, step.overflowed)
 
     def _update_alone(self, step: Step) -> None:

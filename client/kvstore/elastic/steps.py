@@ -13,7 +13,7 @@ from typing import Any
 from kvserver.errors import KVStoreError
 from kvstore.elastic.handover import Handover
 from kvstore.engine.base import Engine, logger
-from kvstore.state import settle
+from kvstore.keys.parts import settle
 
 # An optimizer that has sat out this many steps of others has been retired, and is no longer waited for.
 _IDLE_STEPS_MAX = 32

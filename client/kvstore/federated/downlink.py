@@ -8,13 +8,12 @@ from typing import Any
 from kvserver.errors import Mismatch
 from kvserver.limits import FAREWELL_S, WORKERS_MAX
 from kvserver.transport.address import Address
-from kvstore.arguments import checked_count, checked_seconds
-from kvstore.factory import create
+from kvstore.data.arguments import checked_count, checked_seconds
 from kvstore.federated.protocol import AVERAGING, LAYOUT_STATE, Access, Announcement, Report
 from kvstore.federated.replica import Replica
 from kvstore.job.deadline import Deadline
 from kvstore.job.hosting import HostedServer, await_ports
-from kvstore.store import KVStore
+from kvstore.store import KVStore, create
 from kvstore.training.averaging import SharedModel
 
 # Newcomers enter only at a step boundary, so an aggregator that waits for some holds one this often.

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
-from kvstore.arguments import checked_count, checked_weight
+from kvstore.data.arguments import checked_count, checked_weight
 from kvstore.federated.downlink import Downlink
 from kvstore.federated.protocol import JOIN_TIMEOUT_S, REJOIN_TIMEOUT_S, Access, Report
 from kvstore.federated.tasklets import Composer, Loop, Tasklet

@@ -19,9 +19,8 @@ from typing import Any, NamedTuple
 
 from kvserver.errors import Mismatch
 from kvserver.transport.auth import read_token
-from kvstore.arguments import checked_seconds
-from kvstore.factory import create_aside
-from kvstore.store import KVStore
+from kvstore.data.arguments import checked_seconds
+from kvstore.store import KVStore, join_another
 
 MODEL_SCOPE = "model"
 LAYOUT_STATE = "layout"
@@ -77,10 +76,4 @@ class Access:
         )
 
     def join(self, address: str, rank: int) -> KVStore:
-        return create_aside(
-            address=address,
-            token=self.token,
-            rank=rank,
-            timeout=self.timeout_s,
-            heartbeat_timeout=self.heartbeat_timeout_s,
-        )
+        return join_another(address, rank, self.token, self.timeout_s, self.heartbeat_timeout_s)

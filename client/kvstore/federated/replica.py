@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kvserver.errors import Mismatch
-from kvstore.arguments import checked_dtype
+from kvstore.data.arguments import checked_dtype
 from kvstore.federated.protocol import MODEL_SCOPE
 from kvstore.store import KVStore
 from kvstore.training.averaging import ModuleBuffers, SharedModel, widened

@@ -12,17 +12,16 @@ from torch import nn
 
 from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S, WORKERS_MAX
-from kvstore.arguments import checked_count, checked_weight
-from kvstore.checkpoint.registry import Stateful
-from kvstore.factory import create
+from kvstore.data.arguments import checked_count, checked_weight
 from kvstore.federated.downlink import Downlink
 from kvstore.federated.protocol import JOIN_TIMEOUT_S, Access, Report
 from kvstore.federated.replica import Replica
 from kvstore.federated.tasklets import Composer, Loop, Tasklet
 from kvstore.federated.updates import ServerOptimizer
 from kvstore.job.deadline import Deadline
-from kvstore.store import KVStore
-from kvstore.timer import StopTimer
+from kvstore.loop.timer import StopTimer
+from kvstore.state.registry import Stateful
+from kvstore.store import KVStore, create
 
 logger = logging.getLogger("kvstore")
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
-from kvstore.arguments import checked_weight
+from kvstore.data.arguments import checked_weight
 from kvstore.federated.protocol import REJOIN_TIMEOUT_S, Access, Report
 from kvstore.federated.replica import Replica
 from kvstore.federated.tasklets import Composer, Loop, Tasklet

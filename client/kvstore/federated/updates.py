@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvserver.errors import Mismatch
-from kvserver.wire.rules import unpack_rule
-from kvstore.arguments import checked_weight
+from kvstore.data.arguments import checked_weight
 from kvstore.federated.protocol import AVERAGING
-from kvstore.rules import Rules
+from kvstore.store import read_optimizer
 from kvstore.training.averaging import SharedModel, block_momentum_settings
 
 _BLOCK_MOMENTUM = {"momentum": None, "lr": 1.0, "nesterov": True}
@@ -32,9 +31,7 @@ class ServerOptimizer:
             raise Mismatch('the optimizer needs a "type", as in {"type": "adam", "lr": 0.01}')
         if kind == "block_momentum":
             kind, settings = "sgd", _block_momentum(settings)
-        rules = Rules(servers_have_updater=False)
-        rules.set_optimizer(kind, settings)
-        return rules.optimizer, dict(unpack_rule(rules.default).settings)
+        return read_optimizer(kind, settings)
 
     def start(self, shared: SharedModel) -> None:
         """Call it while the top is alone in its job."""

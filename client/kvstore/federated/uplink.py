@@ -9,7 +9,7 @@ from typing import Any
 from kvserver.errors import JobEnded, KVStoreError, ServerLost, Timeout, WorkerLost
 from kvserver.transport.address import Address
 from kvserver.transport.reach import find
-from kvstore.arguments import checked_seconds
+from kvstore.data.arguments import checked_seconds
 from kvstore.federated.protocol import LAYOUT_STATE, Access, Announcement, Report
 from kvstore.federated.replica import Layout, Replica
 from kvstore.store import KVStore

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from kvserver.errors import Mismatch
+from kvstore.store import steps_of
 from kvstore.tables.table import Table
 
 _CLASSES = {
@@ -50,7 +51,7 @@ class TableOptimizer(optim.Optimizer):
         super().__init__(groups, defaults)
         scope = next(iter(self._tables.values())).scope
         scope.register_state("optimizer", self)
-        self._steps = scope._steps
+        self._steps = steps_of(scope)
         self._steps.attach(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

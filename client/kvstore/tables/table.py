@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kvserver.errors import Mismatch
-from kvstore.factory import default_store
+from kvstore.data.arguments import checked_label
+from kvstore.store import default_store, numbered, steps_of
 
 if TYPE_CHECKING:
     from kvstore import KVStore
@@ -47,11 +47,11 @@ class Table(nn.Module):
         shape = (num_embeddings, embedding_dim)
         self._like = torch.empty(0, device=device, dtype=dtype) if weight is None else weight.new_empty(0)
         """Has the device and the dtype of a lookup's result."""
-        _check_arguments(shape, padding_idx, max_norm, weight, self._like.dtype, name)
+        _check_arguments(shape, padding_idx, max_norm, weight, self._like.dtype)
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.kv = default_store() if kv is None else kv
-        self.name = _claim(self.kv, "table" if name is None else name)
+        self.name = numbered(self.kv, "table" if name is None else checked_label("table", name))
         self.scope = self.kv.scope(self.name)
         if weight is None:
             # From torch's generator, so that `torch.manual_seed` settles it and two tables differ.
@@ -121,7 +121,7 @@ class Table(nn.Module):
             kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise Mismatch(f"{self.name!r} takes a tensor of int64 or int32 ids, not {kind}")
         if torch.is_grad_enabled():
-            self.kv._steps.begin()
+            steps_of(self.kv).begin()
         distinct, places = (ids.values() if ids.is_nested else ids).unique(return_inverse=True)
         distinct, places = distinct.to("cpu", torch.int64), places.to(ids.dtype)
         if ids.is_nested:
@@ -184,26 +184,12 @@ def _place_of(row: int | None, ids: Tensor) -> int | None:
     return place if place < len(ids) and ids[place] == row else None
 
 
-def _claim(kv: KVStore, name: str) -> str:
-    """Number the tables of one name in order of creation.
-
-    The count is in the job, since one process may hold many stores for the same keys. It is not saved, so a
-    restart counts from 1 again.
-    """
-    counts = kv.scope("table counts", checkpoint=False)
-    count = np.zeros(1, np.int64)
-    counts.init(name, count)
-    counts.broadcast(name, counts.pull(name) + 1, count)
-    return f"{name}#{count[0]}"
-
-
 def _check_arguments(
     shape: tuple[int, int],
     padding_idx: int | None,
     max_norm: float | None,
     weight: Tensor | None,
     dtype: torch.dtype,
-    name: str | None,
 ) -> None:
     if min(shape) < 1:
         raise Mismatch(f"num_embeddings and embedding_dim must be at least 1, got {shape}")
@@ -218,5 +204,3 @@ def _check_arguments(
         raise Mismatch(f"the weight has shape {tuple(weight.shape)}, and the table {shape}")
     if not dtype.is_floating_point:
         raise Mismatch(f"dtype must be a floating-point type, not {dtype}")
-    if name is not None and not (isinstance(name, str) and name):
-        raise Mismatch(f"a table's name is a non-empty str, not {name!r}")

@@ -12,8 +12,7 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.futures import Future
 from torch.utils.weak import WeakIdKeyDictionary
 
-from kvstore.factory import default_store
-from kvstore.store import KVStore
+from kvstore.store import KVStore, default_store
 
 
 @dataclass

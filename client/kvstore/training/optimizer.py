@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from kvstore.store import steps_of
 from kvstore.training import aliases, lazy, registration
 from kvstore.training.exchange import GradientExchange, Slot, logger, too_late
 from kvstore.training.parallel import DistributedDataParallel
@@ -96,7 +97,7 @@ class DistributedOptimizer(WrappingOptimizer):
         name = f"optimizer#{owner._optimizer_count + 1}"
         self._servers = owner._synchronizer.assign(optimizer, name, on_servers=update_on_kvstore)
         owner._optimizer_count += 1
-        self._steps = owner.kv._steps
+        self._steps = steps_of(owner.kv)
         self._steps.attach(self)
         self.optimizer = optimizer
         self._model = model

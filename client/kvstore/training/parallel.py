@@ -7,7 +7,6 @@ import copy
 import inspect
 import itertools
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from kvstore.factory import default_store
+from kvstore.store import default_store, numbered
 from kvstore.training import lazy, registration
 from kvstore.training.synchronizer import Synchronizer
 
@@ -28,10 +27,6 @@ _UNSUPPORTED = {
     "device_mesh": "pass the store of those workers as kv=",
     "mixed_precision": "use torch.autocast",
 }
-
-# How often each name was used in each scope of a job. Every use gets a scope of its own. It goes by the
-# connection, because `default_store()` and `scope()` make a new store for the same keys each time.
-_names_used: weakref.WeakKeyDictionary[object, Counter[tuple[str, ...]]] = weakref.WeakKeyDictionary()
 
 
 class DistributedDataParallel(nn.Module):
@@ -89,9 +84,7 @@ class DistributedDataParallel(nn.Module):
 
     def _attach(self, kv: KVStore | None, sync_buffers: bool) -> None:
         self.kv = default_store() if kv is None else kv
-        used, path = _names_used.setdefault(self.kv._engine, Counter()), (*self.kv._scope, self.name)
-        used[path] += 1
-        self._label = f"{self.name}#{used[path]}"
+        self._label = numbered(self.kv, self.name)
         self._in_checkpoints = False  # A copy stays out: a resumed script may not have made it yet.
         self._optimizer_count = 0
         scope = self.kv.scope(self._label, checkpoint=False, inherit_compression=True)

@@ -124,8 +124,8 @@ class Buffers:
             self._handle.wait()
         pairs = self._pairs()
         is_source = self._kv.rank == source
-        # In an elastic job the lowest rank that is still there is the source, so each makes an offer.
-        offers = is_source or self._kv.elastic
+        # An elastic job broadcasts from the lowest rank that is still there, so each makes an offer.
+        offers = is_source or (self._kv.elastic and not source)
         if offers and pairs:
             with torch.no_grad():
                 torch._foreach_copy_([view for _, view in pairs], [buffer for buffer, _ in pairs])

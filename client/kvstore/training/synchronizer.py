@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from kvstore.store import steps_of
 from kvstore.training import lazy, replicas
 from kvstore.training.backward import BackwardHooks
 from kvstore.training.exchange import GradientExchange
@@ -39,6 +40,7 @@ class Synchronizer:
         """Communicates nothing yet. `kv` is the model's own scope."""
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._kv = kv
+        self._steps = steps_of(kv)
         self._parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
         self._named_buffers = {
             name: b for name, b in module.named_buffers() if name not in ignored and b.layout is torch.strided
@@ -89,7 +91,7 @@ class Synchronizer:
 
     def before_forward(self) -> None:
         if torch.is_grad_enabled():
-            self._kv._steps.begin()
+            self._steps.begin()
         self.hooks.before_forward()
         self._buffers.receive()
         self._forward_was_seen = True
@@ -138,7 +140,7 @@ class Synchronizer:
         return True
 
     def _on_round_begin(self) -> None:
-        self._kv._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
+        self._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
         self._census.check()
         for servers in self._servers:
             servers.reconcile()

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from kvserver.errors import Mismatch
-from kvstore.arguments import checked_weight
-from kvstore.store import KVStore
+from kvstore.data.arguments import checked_weight
+from kvstore.store import KVStore, steps_of
 
 _NAME = "stop_timer"
 _SIGNALS_APART_S = 0.1
@@ -74,7 +74,7 @@ class StopTimer:
             if spared and not expired:
                 terminated = signalled
                 if signalled:
-                    self._kv._steps.withdraw()
+                    steps_of(self._kv).withdraw()
         # A checkpoint holds the main worker's time, which must be past the limit if anyone's was.
         self._zero_s -= max(0.0, elapsed_s - self.elapsed)
         self._expired, self._terminated = bool(expired), bool(terminated)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from kvserver.errors import Mismatch
-from kvstore.arguments import checked_count
-from kvstore.factory import default_store
-from kvstore.store import KVStore
+from kvstore.data.arguments import checked_count
+from kvstore.store import KVStore, default_store, steps_of
 
 
 class ElasticSampler:
@@ -109,7 +108,7 @@ class ElasticSampler:
         if self._position == self._size and not self._owed:
             self._turn_to(self._epoch + 1, 0, [])
             return None
-        steps = self._kv._steps
+        steps = steps_of(self._kv)
         steps.begin()
         batches, self._position, self._owed = self._deal(self._position, self._owed)
         if self._kv.elastic:
@@ -137,7 +136,7 @@ class ElasticSampler:
         return batches
 
     def _reclaim(self) -> None:
-        members = set(self._kv._steps.members)
+        members = set(steps_of(self._kv).members)
         for _, batches in self._dealt:
             for lost in sorted(batches.keys() - members):
                 self._owed = self._owed + batches.pop(lost)

@@ -1,48 +1,36 @@
 """`KVStore`: the calls that users make."""
 
-import functools
-import logging
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
-from kvserver.core.client.operations import Call, Key
-from kvserver.core.names import COLLECTIVES, spec_text
 from kvserver.errors import Mismatch
 from kvserver.observe.stats import Stats
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.control import Scope, Spec
 from kvserver.wire.data import Op
 from kvserver.wire.parcels import SEED
-from kvstore import plain
-from kvstore.arguments import (
-    Columns,
-    check_sendable,
+from kvstore.checkpoint import loading, optimizer_state, saving
+from kvstore.data.arguments import (
     checked_count,
     checked_dtype,
+    checked_label,
     checked_name,
     checked_op,
-    checked_seconds,
     checked_weight,
     columns,
 )
-from kvstore.checkpoint import loading, optimizer_state, saving
-from kvstore.checkpoint.registry import Stateful, registry_of
-from kvstore.checkpoint.team import together
 from kvstore.elastic.steps import steps_of
 from kvstore.engine.base import Engine
-from kvstore.engine.handle import Handle
 from kvstore.engine.local import LocalEngine
-from kvstore.keyspace import Keyspace, rules_of
-
-logger = logging.getLogger("kvstore")
+from kvstore.keys.collectives import Collectives
+from kvstore.keys.keyspace import Keyspace, rules_of
+from kvstore.state.registry import Stateful, registry_of
+from kvstore.store.transfers import Transfers
 
 Keys = int | str | Sequence[int | str]
 Priorities = float | Sequence[float]
-
-_HINT_AFTER_CHANGES = 2
 
 
 class KVStore:
@@ -59,16 +47,14 @@ class KVStore:
     def __init__(
         self, engine: Engine, type: str, scope: Scope = (), release: Callable[[], None] | None = None
     ) -> None:
-        assert engine.worker.start is not None
         self._engine = engine
         self._steps = steps_of(engine)
         self._type = type
         self._scope = scope
         self._release = release
         self._keys = Keyspace(engine, scope)
-        self._reductions = Keyspace(engine, (*scope, COLLECTIVES))
-        self._last_priority: float | None = None
-        self._priority_changes = 0
+        self._transfers = Transfers(engine, scope, self._keys)
+        self._collectives = Collectives(engine, scope)
 
     @property
     def rank(self) -> int:
@@ -144,7 +130,7 @@ class KVStore:
         rows = columns(key, value, out, priority)
         if self.is_main and any(one is None for one in rows.values):
             raise Mismatch(f"broadcast of key {key!r:.80}: rank 0 must pass a value")
-        return self._exchange(rows, value if out is None else out, Op.BROADCAST, 1.0, async_op)
+        return self._transfers.exchange(rows, value if out is None else out, Op.BROADCAST, 1.0, async_op)
 
     def push(
         self,
@@ -164,17 +150,13 @@ class KVStore:
         rows = columns(key, value, None, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
         self._steps.require_entry()
-        self._keys.look_up(rows)
-        call = Call(self._scope, push_only=True)
-        copied = self._keys.submit(call, rows, *checked, copy=not async_op)
-        self._note_priority(rows, async_op)
-        return None if copied else self._conclude(call, None, rows, async_op)
+        return self._transfers.push(rows, *checked, async_op)
 
     def pull(self, key: Keys, out: Any = None, priority: Priorities = 0, *, async_op: bool = False) -> Any:
         """Fill `out`, or a new tensor, with the outcome of this worker's latest push, and return it."""
         rows = columns(key, None, out, priority)
         self._keys.look_up(rows)
-        return self._exchange(rows, out, None, 1.0, async_op)
+        return self._transfers.exchange(rows, out, None, 1.0, async_op)
 
     def pushpull(
         self,
@@ -196,7 +178,7 @@ class KVStore:
         self._steps.require_entry()
         if self._keys.rules.optimizes:
             self._keys.look_up(rows)
-        return self._exchange(rows, value if out is None else out, *checked, async_op)
+        return self._transfers.exchange(rows, value if out is None else out, *checked, async_op)
 
     def row_sparse_pull(
         self,
@@ -211,12 +193,7 @@ class KVStore:
 
         A dense `out` has its other rows zeroed. Without `out`, the result is a sparse COO tensor.
         """
-        rows = columns(key, None, out, priority)
-        self._keys.look_up(rows)
-        outs = self._keys.new_outs(rows, sparse=True)
-        call = Call(self._scope)
-        self._keys.submit_rows(call, rows._replace(outs=outs), row_ids)
-        return self._conclude(call, _shaped(outs, rows) if out is None else out, rows, async_op)
+        return self._transfers.pull_rows(columns(key, None, out, priority), out, row_ids, async_op)
 
     def set_optimizer(self, optimizer: Any, **settings: Any) -> None:
         """From the next push on, have the servers treat this scope's sums as gradients. All workers call it.
@@ -247,14 +224,11 @@ class KVStore:
         It has "step" and tensors of the key's shape, or is empty before the first step. For half precision
         they are float32, and "master" is the value in that precision. One worker may ask alone.
         """
-        return optimizer_state.get(self._engine, self._key(key))
+        return optimizer_state.get(self._engine, self._keys.key(key))
 
     def set_optimizer_state(self, key: int | str, state: Mapping[str, Any]) -> None:
         """Replace a key's optimizer state by rank 0's, and leave its value alone. All workers call it."""
-        put = functools.partial(
-            optimizer_state.put, key=self._key(key), optimizer=self._keys.rules.optimizer, state=state
-        )
-        together(self._engine, self._scope, "set_optimizer_state", put)
+        optimizer_state.put(self._engine, self._keys.key(key), self._keys.rules.optimizer, state)
 
     def set_updater(self, updater: Callable[[Any, Any, Any], object]) -> None:
         """In a store of this process alone: update this scope's keys by `updater(key, gradient, weight)`.
@@ -273,37 +247,24 @@ class KVStore:
 
         Calls are matched by their order within the scope.
         """
-        checked = checked_op(op, Op.SUM, Op.MEAN, Op.MAX, Op.MIN)
-        tensors = columns("all_reduce", value, None, 0).values
-        name = spec_text(self._reductions.describe("a value", tensors[0]))
-        rows = Columns([name], tensors, tensors, [math.inf], None)
-        # Different shapes would go to different keys, so the coordinator compares them.
-        call = Call(self._scope)
-        self._reductions.submit(call, rows, checked, signature=f"{op} of {name}")
-        return self._conclude(call, value, rows, async_op)
+        handle = self._collectives.all_reduce(value, op)
+        return handle if async_op else handle.wait()
 
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Return every worker's `obj`, which must be small, plain data: by rank, and None for a lost one."""
-        payloads = self._gather("all_gather_object", plain.dumps(obj))
-        return [None if payload is None else plain.loads(payload) for payload in payloads]
+        objects = self._collectives.all_gather("all_gather_object", obj)
+        return [objects.get(rank) for rank in range(self.num_workers)]
 
     def broadcast_object(self, obj: Any = None) -> Any:
         """Return rank 0's `obj`, which must be small, plain data."""
-        offer = plain.dumps(obj) if self._engine.worker.offers_values else b""
-        return plain.loads(next(filter(None, self._gather("broadcast_object", offer))))
+        return self._collectives.broadcast(obj)
 
     def barrier(self, *, drop_after: float | None = None) -> None:
         """Wait until all workers have got here, and their earlier pushes have reached the servers.
 
         An elastic job drops those who have not within `drop_after` seconds.
         """
-        drop_after_s = None if drop_after is None else checked_seconds("drop_after", drop_after)
-        if drop_after_s and not self.elastic:
-            raise Mismatch("drop_after needs an elastic job: start the servers with --workers MIN:MAX")
-        with self._engine.core() as worker:
-            flush = worker.flush()
-        self._engine.wait(flush)
-        self._gather("barrier", b"", drop_after_s)
+        self._collectives.barrier(drop_after)
 
     def enter(self) -> None:
         """Call it after building and registering the state. Only a newcomer to an elastic job has to wait.
@@ -341,7 +302,7 @@ class KVStore:
         the new object, or with None is given up.
         """
         self._engine.check()
-        registry_of(self._engine).register(self._scope, _checked_label("state", name), obj)
+        registry_of(self._engine).register(self._scope, checked_label("state", name), obj)
 
     def save_checkpoint(self, path: str | os.PathLike[str], extra: Any = None) -> None:
         """Write this scope and those within it to a directory, replacing its checkpoint atomically.
@@ -349,7 +310,7 @@ class KVStore:
         It holds their keys, optimizers and registered state, and the main worker's `extra`. All workers call
         it after the same step, and only the main one touches `path`. If it fails, all raise.
         """
-        together(self._engine, self._scope, "save_checkpoint", lambda team: saving.save(team, path, extra))
+        saving.save(self._engine, self._scope, path, extra)
 
     def load_checkpoint(self, path: str | os.PathLike[str], missing_ok: bool = False) -> Any:
         """Load what `save_checkpoint` wrote, under any number of workers and servers, and return `extra`.
@@ -357,12 +318,7 @@ class KVStore:
         All workers call it, after registering their state. If it is refused, all raise and nothing has
         changed. With `missing_ok`, a path without a checkpoint gives None.
         """
-        extra = loading.load(self._engine, self._scope, path, bool(missing_ok))
-        # What compression still owed belongs to the steps that have just been undone.
-        for scope, rules in list(rules_of(self._engine).items()):
-            if scope[: len(self._scope)] == self._scope:
-                rules.residuals.drop()
-        return extra
+        return loading.load(self._engine, self._scope, path, bool(missing_ok))
 
     def scope(self, name: str, *, checkpoint: bool = True, inherit_compression: bool = False) -> "KVStore":
         """A store with keys and collective calls of its own, on the same connections and priority queue.
@@ -370,7 +326,7 @@ class KVStore:
         After `checkpoint=False`, its keys and those of scopes within it are scratch, and are never saved.
         After `inherit_compression=True`, it takes this store's compression, now and whenever that is set.
         """
-        scope = (*self._scope, _checked_label("scope", name))
+        scope = (*self._scope, checked_label("scope", name))
         if not checkpoint:
             registry_of(self._engine).scratch.add(scope)
         store = KVStore(self._engine, self._type, scope)
@@ -404,58 +360,3 @@ class KVStore:
     def __repr__(self) -> str:
         scope = f", scope {'/'.join(self._scope)!r}" if self._scope else ""
         return f"<KVStore {self._type}, rank {self.rank} of {self.num_workers}{scope}>"
-
-    def _key(self, key: int | str) -> Key:
-        name = checked_name(key)
-        self._keys.look_up(columns(name, None, None, 0))
-        return self._keys.keys[name]
-
-    def _exchange(self, rows: Columns, result: Any, op: Op | None, weight: float, async_op: bool) -> Any:
-        """A transfer that ends in outs. A missing out is the value or, without one, a new tensor."""
-        outs = [value if out is None else out for value, out in zip(rows.values, rows.outs, strict=True)]
-        if result is None or any(out is None for out in outs):
-            outs = self._keys.new_outs(rows._replace(outs=outs))
-            result = _shaped(outs, rows)
-        call = Call(self._scope)
-        self._keys.submit(call, rows._replace(outs=outs), op, weight)
-        self._note_priority(rows, async_op)
-        return self._conclude(call, result, rows, async_op)
-
-    def _conclude(self, call: Call, result: Any, rows: Columns, async_op: bool) -> Any:
-        handle = Handle(self._engine, call, result, rows.rows)
-        return handle if async_op else handle.wait()
-
-    def _gather(
-        self, channel: str, payload: bytes, drop_after_s: float | None = None
-    ) -> tuple[bytes | None, ...]:
-        call = Call(self._scope)
-        with self._engine.core() as worker:
-            worker.gather(call, channel, payload=payload, drop_after_s=drop_after_s)
-        self._engine.wait(call)
-        return call.answer
-
-    def _note_priority(self, rows: Columns, async_op: bool) -> None:
-        if self._priority_changes >= _HINT_AFTER_CHANGES:
-            return
-        if async_op or rows.rows is not None:
-            self._last_priority, self._priority_changes = None, 0
-            return
-        self._priority_changes += self._last_priority not in (None, rows.priorities[0])
-        self._last_priority = rows.priorities[0]
-        if self._priority_changes == _HINT_AFTER_CHANGES:
-            logger.warning(
-                "blocking calls with different priorities: priority only orders transfers that are under way "
-                "together. Pass a list of keys, or async_op=True."
-            )
-
-
-def _checked_label(what: str, name: str) -> str:
-    if not isinstance(name, str) or not name:
-        raise Mismatch(f"a {what}'s name is a non-empty str, not {name!r}")
-    check_sendable(name)
-    return str.__str__(name)
-
-
-def _shaped(outs: list[Any], rows: Columns) -> Any:
-    """One out for each key, as the keys were given."""
-    return outs[0] if rows.rows is None else [outs[row] for row in rows.rows]

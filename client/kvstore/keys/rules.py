@@ -63,15 +63,7 @@ class Rules:
     def set_optimizer(self, optimizer: Any, settings: Mapping[str, Any]) -> None:
         if optimizer is None and settings:
             raise Mismatch(f"there is no optimizer for the setting {min(settings)!r}")
-        if optimizer is None:
-            self._reset(self._base)
-            return
-        if not isinstance(optimizer, str):
-            optimizer, own = _read(optimizer)
-            settings = {**own, **settings}
-        name = optimizer.strip().lower()
-        _check_sliceable(name)
-        self._reset(Rule(name, checked_settings(name, settings)))
+        self._reset(self._base if optimizer is None else Rule(*read_optimizer(optimizer, settings)))
 
     def use_updater(self) -> None:
         self._reset(Rule(UPDATER))
@@ -98,6 +90,16 @@ class Rules:
     def _reset(self, rule: Rule) -> None:
         self.default = rule._replace(compression=self.compression).pack()
         self.overrides.clear()
+
+
+def read_optimizer(optimizer: Any, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name and all settings of a server optimizer, given as `set_optimizer` takes one."""
+    if not isinstance(optimizer, str):
+        optimizer, own = _read(optimizer)
+        settings = {**own, **settings}
+    name = optimizer.strip().lower()
+    _check_sliceable(name)
+    return name, checked_settings(name, settings)
 
 
 def _compressed(rule: bytes, compression: Compression) -> bytes:

@@ -1,4 +1,4 @@
-"""The errors of checkpoints. Every worker raises them, and the store stays usable."""
+"""The errors that no server knows of: those of checkpoints, which leave the store usable."""
 
 from kvserver.errors import KVStoreError
 

@@ -12,10 +12,10 @@ from kvserver.wire.control import Intent, Name, Scope, Spec
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.rules import UPDATER
-from kvstore import rows as table_rows
-from kvstore.arguments import Columns, check_sendable
+from kvstore.data.arguments import Columns, check_sendable, checked_name, columns
 from kvstore.engine.base import Engine
-from kvstore.rules import Rules
+from kvstore.keys import rows as table_rows
+from kvstore.keys.rules import Rules
 from kvstore.tensors import Buffers, is_sparse, new_tensor, place_of
 
 _RULES: weakref.WeakKeyDictionary[Engine, dict[Scope, Rules]] = weakref.WeakKeyDictionary()
@@ -40,6 +40,12 @@ class Keyspace:
     @property
     def _rank(self) -> int:
         return self._engine.worker.rank
+
+    def key(self, name: Any) -> Key:
+        """The record of a key that exists."""
+        name = checked_name(name)
+        self.look_up(columns(name, None, None, 0))
+        return self.keys[name]
 
     def describe(self, name: Name, value: Any) -> Spec:
         return self._buffers().describe(name, value)

@@ -67,6 +67,13 @@ def checked_name(key: Any) -> Name:
     raise Mismatch(f"a key is an int or a str, but {key!r:.80} is a {type(key).__name__}")
 
 
+def checked_label(what: str, name: Any) -> str:
+    if not isinstance(name, str) or not name:
+        raise Mismatch(f"a {what}'s name is a non-empty str, not {name!r}")
+    check_sendable(name)
+    return str.__str__(name)
+
+
 def check_sendable(name: Name) -> None:
     if isinstance(name, int):
         if not -(2**63) <= name < 2**64:

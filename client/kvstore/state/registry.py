@@ -5,9 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from kvserver.core.names import in_scope
 from kvserver.errors import Mismatch
 from kvserver.wire.control import Scope
 from kvstore.engine.base import Engine
+
+Place = tuple[Scope, str]
+"""A state's scope and name."""
 
 
 class Stateful(Protocol):
@@ -21,10 +25,22 @@ def brief_state(obj: Stateful) -> Any:
     return getattr(obj, "brief_state_dict", obj.state_dict)()
 
 
+def load_state(place: Place, obj: Stateful, state: Any) -> None:
+    try:
+        obj.load_state_dict(state)
+    except Exception as error:
+        raise Mismatch(f"{state_text(*place)} was refused with {type(error).__name__}: {error}") from error
+
+
+def state_text(scope: Scope, name: str) -> str:
+    return f"state {name!r}{in_scope(scope)}"
+
+
 @dataclass
 class Registry:
-    states: dict[tuple[Scope, str], Stateful] = field(default_factory=dict)
-    """In order of registration, which is the order of loading."""
+    states: dict[Place, Stateful] = field(default_factory=dict)
+    last: set[Place] = field(default_factory=set)
+    """The states that load after the others."""
     scratch: set[Scope] = field(default_factory=set)
 
     def register(self, scope: Scope, name: str, obj: Stateful | None) -> None:
@@ -35,6 +51,10 @@ class Registry:
             if not callable(getattr(obj, method, None)):
                 raise Mismatch(f"state {name!r}: a {type(obj).__name__} has no {method}()")
         self.states[scope, name] = obj
+
+    def in_order(self) -> dict[Place, Stateful]:
+        """The order of loading. It is a copy, since the garbage collector may give up a name at any time."""
+        return dict(sorted(self.states.copy().items(), key=lambda item: item[0] in self.last))
 
     def is_scratch(self, scope: Scope) -> bool:
         return any(scope[:length] in self.scratch for length in range(len(scope) + 1))

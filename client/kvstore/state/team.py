@@ -6,28 +6,18 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
-from kvserver.core.client.operations import Call
-from kvserver.core.names import COLLECTIVES
 from kvserver.errors import KVStoreError, Mismatch
-from kvserver.limits import ERROR_CHARS_MAX, KIB, MIB
+from kvserver.limits import ERROR_CHARS_MAX
 from kvserver.wire.control import Scope
-from kvserver.wire.data import Op
-from kvserver.wire.dtypes import Array
-from kvstore import plain
-from kvstore.arguments import Columns
-from kvstore.checkpoint.errors import CheckpointError, CheckpointNotFound
 from kvstore.engine.base import Engine
-from kvstore.keyspace import Keyspace
+from kvstore.errors import CheckpointError, CheckpointNotFound
+from kvstore.keys.collectives import Collectives
 
 logger = logging.getLogger("kvstore")
 
 T = TypeVar("T")
 
 PROGRESS_S = 10.0
-# A key stays on the servers for good, so bytes of any length pass through one of these two.
-_PIPES_BYTES = (64 * KIB, 8 * MIB)
 _KINDS = (CheckpointNotFound, CheckpointError, Mismatch, KVStoreError)
 
 
@@ -52,8 +42,9 @@ class Team:
         """`name` is that of the user's call."""
         self.engine = engine
         self.scope = scope
+        self.collectives = Collectives(engine, scope)
         self._name = name
-        self.leader = min(self._exchange(None)) if engine.worker.elastic else 0
+        self.leader = min(self.collectives.all_gather(self._name, None)) if engine.worker.elastic else 0
         self.is_main = engine.worker.rank == self.leader
         self._shown_s = self._pulse_s = time.monotonic()
 
@@ -86,64 +77,12 @@ class Team:
 
     def gather(self, obj: object) -> dict[int, Any]:
         """By rank, without the lost. All survivors miss the leader in the same call, or in none."""
-        if self.leader not in (answers := self._exchange(obj)):
+        if self.leader not in (answers := self.collectives.all_gather(self._name, obj)):
             raise _LeaderLost
         return answers
 
-    def _exchange(self, obj: object) -> dict[int, Any]:
-        call = Call(self.scope)
-        with self.engine.core() as worker:
-            worker.gather(call, self._name, payload=plain.dumps(obj))
-        self.engine.wait(call)
-        return {rank: plain.loads(payload) for rank, payload in enumerate(call.answer) if payload is not None}
-
-    def share_bytes(self, data: bytes) -> bytes:
-        """The main worker's `data`, of any length."""
-        size = self.gather(len(data))[self.leader]
-        buffer = np.frombuffer(data, np.uint8) if self.is_main else np.empty(size, np.uint8)
-        self.share([buffer])
-        return buffer.tobytes()
-
-    def share(self, buffers: list[Array]) -> None:
-        """Fill flat arrays of uint8 with the main worker's, which have the same lengths."""
-        if len(self.engine.worker.roster.members) == 1:
-            return
-        pipe = _pipe(sum(buffer.size for buffer in buffers))
-        pairs: list[tuple[Array, Array]] = []
-        used = 0
-        for rest in buffers:
-            while rest.size:
-                count = min(rest.size, pipe.size - used)
-                pairs.append((rest[:count], pipe[used : used + count]))
-                rest, used = rest[count:], (used + count) % pipe.size
-                if not used:
-                    self._broadcast(pipe, pairs)
-                    pairs = []
-        if pairs:
-            self._broadcast(pipe, pairs)
-        self._confirm()
-
-    def attend(self, size_bytes: int) -> None:
-        """Take part in the others' `share` of this many bytes, and get none of them."""
-        pipe = _pipe(size_bytes)
-        for _ in range(0, size_bytes, pipe.size):
-            self._broadcast(pipe, [])
-        self._confirm()
-
-    def _broadcast(self, pipe: Array, pairs: list[tuple[Array, Array]]) -> None:
-        for own, in_pipe in pairs if self.is_main else ():
-            in_pipe[:] = own
-        keys, name = Keyspace(self.engine, (*self.scope, COLLECTIVES)), f"{pipe.size} bytes of a checkpoint"
-        keys.introduce([keys.describe(name, pipe)])
-        call = Call(self.scope)
-        value, out = (pipe, None) if self.is_main else (None, pipe if pairs else None)
-        keys.submit(call, Columns([name], [value], [out], [0.0], None), Op.BROADCAST)
-        self.engine.wait(call)
-        for own, in_pipe in () if self.is_main else pairs:
-            own[:] = in_pipe
-
-    def _confirm(self) -> None:
-        """What came is whole only if the leader is still there."""
+    def confirm(self) -> None:
+        """What the leader has sent is whole only if it is still there."""
         if self.engine.worker.elastic:
             self.gather(None)
 
@@ -161,8 +100,3 @@ class Team:
                 place: int = outcome[0]
                 return _KINDS[place](f"{self._name}, rank {rank}: {outcome[1]}")
         return None
-
-
-def _pipe(size_bytes: int) -> Array:
-    small, large = _PIPES_BYTES
-    return np.zeros(small if size_bytes <= 8 * small else large, np.uint8)

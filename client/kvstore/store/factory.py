@@ -5,19 +5,18 @@ import logging
 import multiprocessing.util
 import sys
 import threading
-from typing import Any
 
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
 from kvserver.transport.address import host_id, process_label
 from kvserver.wire.control import JoinWorker
-from kvstore.arguments import checked_count, checked_seconds
+from kvstore.data.arguments import checked_count, checked_seconds
 from kvstore.engine.base import Engine
 from kvstore.engine.local import LocalEngine
 from kvstore.engine.remote import RemoteEngine
 from kvstore.job.deadline import Deadline
 from kvstore.job.discovery import discover
-from kvstore.store import KVStore
+from kvstore.store.api import KVStore
 
 logger = logging.getLogger("kvstore")
 
@@ -49,6 +48,22 @@ class _Connection:
     @property
     def usable(self) -> bool:
         return not (self.engine.closed or self.engine.forked)
+
+    @property
+    def in_a_job(self) -> bool:
+        return isinstance(self.engine, RemoteEngine) and not self.engine.closed
+
+    def check_fits(self, wanted: JoinWorker) -> None:
+        """That a second store with these settings can share it."""
+        self.engine.check()
+        joined = self.engine.hello
+        if wanted.deterministic and not joined.deterministic:
+            raise Mismatch("this process has already joined its job, without deterministic=True")
+        if wanted.asynchronous != joined.asynchronous or wanted.max_staleness not in (
+            None,
+            joined.max_staleness,
+        ):
+            raise Mismatch("this process has already joined its job, with another type or max_staleness")
 
     def store(self, type: str) -> KVStore:
         self._stores += 1
@@ -107,55 +122,26 @@ def create(
     if kind is None:
         raise Mismatch(f"unknown store type {type!r}. The known ones are {', '.join(_TYPES)}.")
     timeout_s = checked_seconds("timeout", timeout)
-    heartbeat_s = max(checked_seconds("heartbeat_timeout", heartbeat_timeout), 2 * TICK_S)
-    asynchronous = kind == "dist_async"
-    if max_staleness is not None and not asynchronous:
-        raise Mismatch(f"max_staleness is for dist_async, and this is {kind}")
-    if deterministic and asynchronous:
-        raise Mismatch("dist_async cannot be deterministic: it applies pushes in order of arrival")
-    staleness = None if max_staleness is None else checked_count("max_staleness", max_staleness)
-    hello = JoinWorker(None, host_id(), process_label(), heartbeat_s, bool(deterministic), None)
-    hello = hello._replace(asynchronous=asynchronous, max_staleness=staleness)
+    hello = _hello(kind, heartbeat_timeout, deterministic, max_staleness)
     if kind in ("local", "device"):
         return _Connection(LocalEngine(hello, timeout_s)).store(kind)
-
     with _lock:
         # A process is one worker, however many parts of it ask for a store.
-        if (
-            address is None
-            and rank is None
-            and _own
-            and not _own.engine.closed
-            and isinstance(_own.engine, RemoteEngine)
-        ):
-            _own.engine.check()
-            joined = _own.engine.hello
-            if deterministic and not joined.deterministic:
-                raise Mismatch("this process has already joined its job, without deterministic=True")
-            if asynchronous != joined.asynchronous or staleness not in (None, joined.max_staleness):
-                raise Mismatch("this process has already joined its job, with another type or max_staleness")
+        if address is None and rank is None and _own and _own.in_a_job:
+            _own.check_fits(hello)
             return _own.store(kind)
-    engine: Engine
-    deadline = Deadline(timeout_s)
-    with discover(address, rank, token, deadline, heartbeat_s) as job:
-        if job is None:
-            engine = LocalEngine(hello, timeout_s)
-        else:
-            hello = hello._replace(rank=job.rank, expected_workers=job.workers)
-            engine = RemoteEngine(hello, job.address, job.token, deadline)
+    connection = _Connection(_join(hello, address, rank, token, timeout_s))
     with _lock:
-        _own = _Connection(engine)
-        return _own.store(kind)
+        _own = connection
+        return connection.store(kind)
 
 
-def create_aside(**options: Any) -> KVStore:
-    """As `create`, for a second job: the process's own store stays what it was."""
-    global _own
-    own = _own
-    try:
-        return create(**options)
-    finally:
-        _own = own
+def join_another(
+    address: str, rank: int, token: str, timeout_s: float, heartbeat_timeout_s: float
+) -> KVStore:
+    """A "dist_sync" store of the job at `address`, which does not become the process's own."""
+    hello = _hello("dist_sync", heartbeat_timeout_s, deterministic=False, max_staleness=None)
+    return _Connection(_join(hello, address, rank, token, timeout_s)).store("dist_sync")
 
 
 def default_store() -> KVStore:
@@ -164,3 +150,26 @@ def default_store() -> KVStore:
         if _own and _own.usable:
             return KVStore(_own.engine, "dist_async" if _own.engine.hello.asynchronous else "dist_sync")
     return create()
+
+
+def _hello(kind: str, heartbeat_timeout: float, deterministic: bool, max_staleness: int | None) -> JoinWorker:
+    heartbeat_s = max(checked_seconds("heartbeat_timeout", heartbeat_timeout), 2 * TICK_S)
+    asynchronous = kind == "dist_async"
+    if max_staleness is not None and not asynchronous:
+        raise Mismatch(f"max_staleness is for dist_async, and this is {kind}")
+    if deterministic and asynchronous:
+        raise Mismatch("dist_async cannot be deterministic: it applies pushes in order of arrival")
+    staleness = None if max_staleness is None else checked_count("max_staleness", max_staleness)
+    hello = JoinWorker(None, host_id(), process_label(), heartbeat_s, bool(deterministic), None)
+    return hello._replace(asynchronous=asynchronous, max_staleness=staleness)
+
+
+def _join(
+    hello: JoinWorker, address: str | None, rank: int | None, token: str | None, timeout_s: float
+) -> Engine:
+    deadline = Deadline(timeout_s)
+    with discover(address, rank, token, deadline, hello.heartbeat_timeout_s) as job:
+        if job is None:
+            return LocalEngine(hello, timeout_s)
+        hello = hello._replace(rank=job.rank, expected_workers=job.workers)
+        return RemoteEngine(hello, job.address, job.token, deadline)

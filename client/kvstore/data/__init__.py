@@ -1,0 +1,1 @@
+"""What users pass to a call, checked and brought to one form."""

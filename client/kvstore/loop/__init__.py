@@ -1,0 +1,1 @@
+"""What steers a training loop, with or without torch: when to stop, and which samples come next."""

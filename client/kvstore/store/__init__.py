@@ -1,0 +1,27 @@
+"""`KVStore` and `create`, and all else that the layers above may use."""
+
+from kvstore.keys.rules import read_optimizer
+from kvstore.store.api import KVStore
+from kvstore.store.factory import create, default_store, join_another
+from kvstore.store.internal import (
+    broadcast_state,
+    collect_states,
+    load_last,
+    numbered,
+    same_job,
+    steps_of,
+)
+
+__all__ = [
+    "KVStore",
+    "broadcast_state",
+    "collect_states",
+    "create",
+    "default_store",
+    "join_another",
+    "load_last",
+    "numbered",
+    "read_optimizer",
+    "same_job",
+    "steps_of",
+]

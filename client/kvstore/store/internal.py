@@ -1,0 +1,46 @@
+"""What our own front ends need of a store, beyond the calls that users have."""
+
+import weakref
+from collections import Counter
+from typing import Any
+
+from kvserver.wire.control import Scope
+from kvstore.elastic.steps import Steps
+from kvstore.engine.base import Engine
+from kvstore.state import courier
+from kvstore.state.registry import registry_of
+from kvstore.store.api import KVStore
+
+# By engine, because `default_store()` and `scope()` make a new store for the same keys each time.
+_USES: weakref.WeakKeyDictionary[Engine, Counter[Scope]] = weakref.WeakKeyDictionary()
+
+
+def steps_of(kv: KVStore) -> Steps:
+    """The step boundaries, which all stores of a job share."""
+    return kv._steps
+
+
+def same_job(first: KVStore, second: KVStore) -> bool:
+    return first._engine is second._engine
+
+
+def numbered(kv: KVStore, name: str) -> str:
+    """`name#1`, then `name#2`, and so on within a scope. Workers so match things by order of creation."""
+    uses, place = _USES.setdefault(kv._engine, Counter()), (*kv._scope, name)
+    uses[place] += 1
+    return f"{name}#{uses[place]}"
+
+
+def load_last(kv: KVStore, name: str) -> None:
+    """Have the registered state `name` load after the others, so that it decides what they share."""
+    registry_of(kv._engine).last.add((kv._scope, name))
+
+
+def broadcast_state(kv: KVStore, value: Any) -> Any:
+    """As `broadcast_object`, for all that a checkpoint can hold, of any size."""
+    return courier.broadcast(kv._engine, kv._scope, value)
+
+
+def collect_states(kv: KVStore, value: Any) -> list[Any]:
+    """In a fixed job: every worker's such value by rank, on the main one. Another's list has only its own."""
+    return courier.collect(kv._engine, kv._scope, value)

@@ -1,0 +1,73 @@
+"""The calls on keys: chooses their outs, starts them, and returns a result or a handle."""
+
+import logging
+from typing import Any
+
+from kvserver.core.client.operations import Call
+from kvserver.wire.control import Scope
+from kvserver.wire.data import Op
+from kvstore.data.arguments import Columns
+from kvstore.engine.base import Engine
+from kvstore.engine.handle import Handle
+from kvstore.keys.keyspace import Keyspace
+
+logger = logging.getLogger("kvstore")
+
+_HINT_AFTER_CHANGES = 2
+
+
+class Transfers:
+    def __init__(self, engine: Engine, scope: Scope, keys: Keyspace) -> None:
+        self._engine = engine
+        self._scope = scope
+        self._keys = keys
+        self._last_priority: float | None = None
+        self._priority_changes = 0
+
+    def push(self, rows: Columns, op: Op, weight: float, async_op: bool) -> Any:
+        self._keys.look_up(rows)
+        call = Call(self._scope, push_only=True)
+        copied = self._keys.submit(call, rows, op, weight, copy=not async_op)
+        self._note_priority(rows, async_op)
+        return None if copied else self._conclude(call, None, rows, async_op)
+
+    def exchange(self, rows: Columns, result: Any, op: Op | None, weight: float, async_op: bool) -> Any:
+        """A transfer that ends in outs. A missing out is the value or, without one, a new tensor."""
+        outs = [value if out is None else out for value, out in zip(rows.values, rows.outs, strict=True)]
+        if result is None or any(out is None for out in outs):
+            outs = self._keys.new_outs(rows._replace(outs=outs))
+            result = _shaped(outs, rows)
+        call = Call(self._scope)
+        self._keys.submit(call, rows._replace(outs=outs), op, weight)
+        self._note_priority(rows, async_op)
+        return self._conclude(call, result, rows, async_op)
+
+    def pull_rows(self, rows: Columns, result: Any, row_ids: Any, async_op: bool) -> Any:
+        self._keys.look_up(rows)
+        outs = self._keys.new_outs(rows, sparse=True)
+        call = Call(self._scope)
+        self._keys.submit_rows(call, rows._replace(outs=outs), row_ids)
+        return self._conclude(call, _shaped(outs, rows) if result is None else result, rows, async_op)
+
+    def _conclude(self, call: Call, result: Any, rows: Columns, async_op: bool) -> Any:
+        handle = Handle(self._engine, call, result, rows.rows)
+        return handle if async_op else handle.wait()
+
+    def _note_priority(self, rows: Columns, async_op: bool) -> None:
+        if self._priority_changes >= _HINT_AFTER_CHANGES:
+            return
+        if async_op or rows.rows is not None:
+            self._last_priority, self._priority_changes = None, 0
+            return
+        self._priority_changes += self._last_priority not in (None, rows.priorities[0])
+        self._last_priority = rows.priorities[0]
+        if self._priority_changes == _HINT_AFTER_CHANGES:
+            logger.warning(
+                "blocking calls with different priorities: priority only orders transfers that are under way "
+                "together. Pass a list of keys, or async_op=True."
+            )
+
+
+def _shaped(outs: list[Any], rows: Columns) -> Any:
+    """One out for each key, as the keys were given."""
+    return outs[0] if rows.rows is None else [outs[row] for row in rows.rows]
