@@ -130,13 +130,13 @@ def half_formed(start, tmp_path, body):
     eventually(lambda: list(tmp_path.glob("kvstore-*/*.answer.*.1")), "rank 1 answers")
     psutil.Process(frozen.process.pid).suspend()
     (last,) = start(body, envs[2:])
-    eventually(lambda: any(map(listening, servers())), "the server listens")
+    eventually(lambda: list(tmp_path.glob("kvstore-*/*.reply.*")), "rank 0 replies")
+    assert any(map(listening, servers()))
     return first, last
 
 
 def test_the_server_ends_when_its_worker_is_killed_before_the_job_has_begun(start, tmp_path):
     first, last = half_formed(start, tmp_path, join)
-    eventually(lambda: list(tmp_path.glob("kvstore-*/*.reply.*")), "rank 0 replies")
     first.kill()
     last.kill()
     assert_servers_end()
@@ -221,14 +221,12 @@ def test_a_store_that_never_answers_is_a_timeout(run):
     assert "an answer from the store at 127.0.0.1" in str(error)
 
 
-def test_a_taken_port_is_named_to_every_worker(start):
-    def body():
-        return join(timeout=3 if os.environ["SLURM_PROCID"] == "0" else 60)
-
+def test_a_taken_port_is_named_to_every_worker(run, monkeypatch):
+    monkeypatch.setattr("kvstore.job.hosting._PORT_PATIENCE_S", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        for worker in start(body, slurm(2, KV_PORT=str(port))):
-            assert f"127.0.0.1:{port}" in str(worker.outcome())
+        for error in run(join, slurm(2, KV_PORT=str(port))):
+            assert f"cannot listen on 127.0.0.1:{port}: Address already in use" in str(error)
 
 
 def test_a_token_that_only_some_workers_have_is_an_error_for_all(run):

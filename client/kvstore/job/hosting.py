@@ -4,6 +4,7 @@ Until the job has begun, the server ends with that worker. From then on it ends 
 """
 
 import contextlib
+import errno
 import logging
 import multiprocessing.util
 import os
@@ -12,12 +13,12 @@ import threading
 import time
 from collections.abc import Iterator
 
-from kvserver.errors import Timeout
+from kvserver.errors import KVStoreError, Timeout
 from kvserver.launch.processes import SERVE, read_address
 from kvserver.limits import FAREWELL_S, HEARTBEAT_TIMEOUT_S
 from kvserver.transport.address import Address
 from kvstore.job.deadline import Deadline
-from kvstore.job.interfaces import is_free
+from kvstore.job.interfaces import bind_error
 
 logger = logging.getLogger("kvstore")
 
@@ -63,16 +64,18 @@ class HostedServer:
 
 
 def await_ports(addresses: list[Address], deadline: Deadline) -> None:
-    """Give fixed ports a while to become free. If they do not, the server says so and fails."""
+    """Give fixed ports a while to become free. Any other obstacle is for the server to name."""
     until_s = time.monotonic() + _PORT_PATIENCE_S
+    taken: list[str] = []
 
-    def taken() -> list[str]:
-        return [str(address) for address in addresses if address.port and not is_free(address)]
+    def attempt() -> bool | None:
+        errors = {str(address): bind_error(address) for address in addresses if address.port}
+        taken[:] = [name for name, error in errors.items() if error and error.errno == errno.EADDRINUSE]
+        if taken and time.monotonic() > until_s:
+            raise KVStoreError(f"cannot listen on {taken[0]}: {os.strerror(errno.EADDRINUSE)}")
+        return None if taken else True
 
-    deadline.poll(
-        lambda: not taken() or time.monotonic() > until_s or None,
-        lambda: f"{' and '.join(taken())} (KV_PORT) to become free",
-    )
+    deadline.poll(attempt, lambda: f"{' and '.join(taken)} to become free")
 
 
 @contextlib.contextmanager

@@ -43,12 +43,13 @@ def toward(host: str | None) -> str:
     return "" if here.is_loopback else here.host
 
 
-def is_free(address: Address) -> bool:
+def bind_error(address: Address) -> OSError | None:
+    """What stands in the way of listening there."""
     try:
         socket.create_server(address, family=_family(address.host)).close()
-    except OSError:
-        return False
-    return True
+    except OSError as error:
+        return error
+    return None
 
 
 def _family(host: str) -> socket.AddressFamily:
@@ -58,7 +59,7 @@ def _family(host: str) -> socket.AddressFamily:
 def _address_of(interface: str) -> str:
     try:
         address = ipaddress.ip_address(interface)
-        if not address.is_unspecified and is_free(Address(str(address), 0)):
+        if not address.is_unspecified and not bind_error(Address(str(address), 0)):
             return str(address)
     except ValueError:
         try:

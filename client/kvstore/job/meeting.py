@@ -19,11 +19,9 @@ from typing import Any, NamedTuple
 
 from kvserver.core.names import ranks_text
 from kvserver.errors import KVStoreError, ProtocolError, rebuild
+from kvserver.limits import HEARTBEAT_TIMEOUT_S
 from kvstore.job.boards import Board
 from kvstore.job.deadline import Deadline
-
-# How long a rank 0 that has failed waits for the others to read why.
-_LINGER_S = 5.0
 
 
 class Answer(NamedTuple):
@@ -84,7 +82,7 @@ class Roll:
     def _await_readers(self) -> None:
         """A board on the network may live in this process, and would take the replies with it."""
         replies = [f"reply.{answer.nonce}" for answer in self._answers.values()]
-        Deadline(_LINGER_S).poll(
+        Deadline(HEARTBEAT_TIMEOUT_S).poll(
             lambda: not any(map(self._board.get, replies)) or None, lambda: "the others to read the error"
         )
 
