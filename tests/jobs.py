@@ -1,6 +1,7 @@
 """Runs a function on the workers of a job of real processes.
 
-Workers are forked, so they start in milliseconds with torch loaded, and the function may be a closure.
+Workers are forked, so they start in milliseconds with torch loaded, and the function may be a closure. So are
+the servers of a `Job`, while a `Site` starts them as a user does.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -17,18 +19,32 @@ import sys
 import time
 import traceback
 
+import kvserver.cli
+import kvserver.server
 import kvstore
 from kvserver.launch.processes import read_address
-from kvserver.launch.servers import LocalServers
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import LOOPBACK, Address
+from kvstore.engine import base as engine
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE_S = 120
+# For tests that wait for a silence to be noticed. On a crowded machine, a healthy process may pause for 3 s.
+HEARTBEAT_S = 6
 KVSERVER = (sys.executable, "-m", "kvserver")
 SOCKETS_ONLY = {"KV_SHM": "0"}
 _SHOW_STACKS = signal.SIGUSR2
 _STDERR = 2
+
+
+def _leave_pytest(env):
+    """In a process that has just been forked."""
+    # The test process's garbage is not ours to finalize, and a finalizer would swallow a Ctrl-C.
+    gc.freeze()
+    # A shell ignores SIGINT in what it runs in the background.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.register(_SHOW_STACKS, file=_STDERR)
+    os.environ.update(env)
 
 
 class Worker:
@@ -42,12 +58,7 @@ class Worker:
 
     @staticmethod
     def _main(body, env, pipe):
-        # The test process's garbage is not ours to finalize, and a finalizer would swallow a Ctrl-C.
-        gc.freeze()
-        # A shell ignores SIGINT in what it runs in the background.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        faulthandler.register(_SHOW_STACKS, file=_STDERR)
-        os.environ.update(env)
+        _leave_pytest(env)
         try:
             outcome = body()
         except BaseException as error:
@@ -82,12 +93,62 @@ class Worker:
         self.process.join()
 
 
+class ForkedServer:
+    """`kvserver serve` without the cost of its imports. It stands in for a `subprocess.Popen`."""
+
+    def __init__(self, token, *flags):
+        ours, theirs = os.pipe()
+        self._process = FORK.Process(target=self._main, args=(token, flags, theirs))
+        self._process.start()
+        os.close(theirs)
+        self.pid, self.kill, self.stdout = self._process.pid, self._process.kill, os.fdopen(ours, "rb")
+
+    @staticmethod
+    def _main(token, flags, stdout):
+        _leave_pytest({"KV_TOKEN": token})
+        logging.root.handlers.clear()
+        sys.stdout = os.fdopen(stdout, "w")
+        sys.exit(kvserver.cli.main(["serve", "--quiet", f"--parent={os.getppid()}", *flags]))
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def wait(self):
+        self._process.join(PATIENCE_S)
+        assert self._process.exitcode is not None, f"server {self.pid} does not end"
+        return self._process.exitcode
+
+
+class Servers:
+    """They end with the `job`."""
+
+    def __init__(self, job, workers, servers, workers_min):
+        self.workers, self.token, self.processes, self._job = workers, secrets.token_hex(), [], job
+        size = f"{workers_min}:{workers}" if workers_min else workers
+        self.address = self._serve(f"--bind={LOOPBACK}:0", f"--workers={size}", f"--servers={servers}")
+        for _ in range(servers - 1):
+            self._serve(f"--join={self.address}")
+
+    def env(self, rank):
+        return {"KV_ADDRESS": self.address, "KV_TOKEN": self.token, "KV_RANK": str(rank)}
+
+    def _serve(self, *flags):
+        self.processes.append(server := ForkedServer(self.token, *flags))
+        self._job.callback(server.wait)
+        self._job.callback(server.kill)
+        return str(read_address(server))
+
+
 class Job(contextlib.ExitStack):
     """Servers, and workers that the test starts when it likes. All are gone after the `with` statement."""
 
     def __init__(self, workers=2, servers=1, workers_min=None):
         super().__init__()
-        self.servers = self.enter_context(LocalServers(workers, servers, workers_min=workers_min))
+        try:
+            self.servers = Servers(self, workers, servers, workers_min)
+        except BaseException:
+            self.close()
+            raise
 
     def spawn(self, body, rank, **env):
         worker = Worker(body, {**self.servers.env(rank), **env})
@@ -108,7 +169,7 @@ class Job(contextlib.ExitStack):
 
     def exit_codes(self):
         """The servers', once they have ended of their own accord."""
-        return [server.wait(PATIENCE_S) for server in self.servers.processes]
+        return [server.wait() for server in self.servers.processes]
 
 
 class Site(contextlib.ExitStack):
@@ -170,6 +231,17 @@ def logged(notify=lambda text: None):
     for name in ("kvstore", "kvserver"):
         logging.getLogger(name).addHandler(Collector())
     return lines
+
+
+def time_out_once_logged(words):
+    """In a worker: make a wait time out once its log line has these words, however long that takes."""
+
+    def notify(line):
+        if words in line:
+            engine.Engine.timeout_s = property(lambda _: 0.01)
+
+    engine.WAIT_LOG_S, engine._INQUIRY_S = 0.1, PATIENCE_S
+    logged(notify)
 
 
 def outcomes(body, workers=2, servers=1, **options):
