@@ -9,13 +9,13 @@ import pytest
 
 from benchmarks.network import INTERFACE, Network
 from kvserver.launch.processes import read_address
-from tests.jobs import KVSERVER, finish
+from tests.jobs import HEARTBEAT_S, KVSERVER, finish
 from tests.launchers.test_real_launchers import needs_namespaces
 
 WORKER = """
-import json, numpy, kvstore
+import json, sys, numpy, kvstore
 try:
-    with kvstore.create(timeout=90, heartbeat_timeout=3) as kv:
+    with kvstore.create(timeout=90, heartbeat_timeout=float(sys.argv[1])) as kv:
         while kv.num_workers == 2:
             total = kv.pushpull("w", numpy.ones(500_000))
             assert set(total.tolist()) <= ({1, 2} if kv.elastic else {2})
@@ -33,7 +33,7 @@ COORDINATOR_LOST = ("ServerLost", "the coordinator at 10.77.0.1:9091, died, froz
 @pytest.mark.parametrize(
     ("workers", "cut", "expected", "code"),
     [
-        ("2", 2, [("WorkerLost", "on host2) was silent for 3 s"), COORDINATOR_LOST], 1),
+        ("2", 2, [("WorkerLost", f"on host2) was silent for {HEARTBEAT_S} s"), COORDINATOR_LOST], 1),
         ("2", 0, [COORDINATOR_LOST, COORDINATOR_LOST], 1),
         ("1:2", 2, [("went on", "with a sum of 1.0"), COORDINATOR_LOST], 0),
     ],
@@ -46,7 +46,7 @@ def test_a_cut_link_ends_in_the_promised_errors_on_both_sides(workers, cut, expe
         first, *others = network.hosts
         server = first.popen([*KVSERVER, "serve", "--bind=host0", f"--workers={workers}"], **options)
         read_address(server)
-        team = [host.popen([sys.executable, "-c", WORKER], **options) for host in others]
+        team = [host.popen([sys.executable, "-c", WORKER, str(HEARTBEAT_S)], **options) for host in others]
         for worker in team:
             assert worker.stdout.readline() == b"running\n", finish(worker).stderr
 

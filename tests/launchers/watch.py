@@ -47,14 +47,22 @@ def listening(process):
     return sorted([socket.inet_ntoa(bytes.fromhex(host)[::-1]), int(port, 16)] for host, port in addresses)
 
 
-def describe(server):
-    return {
-        "listening": listening(server),
-        "cores": server.cpu_affinity(),
-        "has_torch": any("libtorch" in part.path for part in server.memory_maps()),
-        "command": " ".join(server.cmdline()),
-        "token": server.environ()["KV_TOKEN"],
-    }
+def describe_servers():
+    """Those that listen. The servers of an earlier attempt may still be on their way out."""
+    found = []
+    for server in servers():
+        with contextlib.suppress(psutil.Error, OSError):
+            if addresses := listening(server):
+                found.append(
+                    {
+                        "listening": addresses,
+                        "cores": server.cpu_affinity(),
+                        "has_torch": any("libtorch" in part.path for part in server.memory_maps()),
+                        "command": " ".join(server.cmdline()),
+                        "token": server.environ()["KV_TOKEN"],
+                    }
+                )
+    return found
 
 
 def free_ports(count=1):

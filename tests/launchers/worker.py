@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import kvstore
-from tests.launchers.watch import describe, servers
+from tests.launchers.watch import describe_servers
 
 
 def wait_for(path):
@@ -18,7 +18,7 @@ def wait_for(path):
         time.sleep(0.01)
 
 
-def look(kv, at_servers=True):
+def look(kv):
     # Large enough to be spread over every server.
     total = kv.pushpull("ranks", np.full(100_000, kv.rank + 1.0))
     seen = {
@@ -27,7 +27,7 @@ def look(kv, at_servers=True):
         "workers": kv.num_workers,
         "total": sorted(set(total.tolist())),
         "cores": sorted(os.sched_getaffinity(0)),
-        "servers": [describe(server) for server in servers() if at_servers],
+        "servers": describe_servers(),
     }
     kv.barrier()
     return seen
@@ -47,8 +47,7 @@ def beside_another_job(directory):
             time.sleep(0.01)
         (directory / "../go").touch()
     with kvstore.create(timeout=90) as kv:
-        # The other job's server may be ending.
-        return {**look(kv, at_servers=False), "jobs": kv.all_gather_object(directory.name)}
+        return {**look(kv), "jobs": kv.all_gather_object(directory.name)}
 
 
 def with_process_groups(_):

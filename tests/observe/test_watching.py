@@ -67,17 +67,29 @@ def test_every_view_names_the_straggler_and_ends_with_the_job(site):
     os.close(theirs)
 
     def is_held_up(job):
-        return job["straggler"] == 1 and "round 2" in (job["workers"][0]["waiting_for"] or "")
+        """Rank 1 may have been late for round 1 as well, and the reports of a wave differ in age."""
+        places = [(one["step"], one["round"]) for one in job["workers"]]
+        return (
+            job["straggler"] == 1
+            and places == [(1, 2), (1, 1), (1, 2)]
+            and "round 2" in (job["workers"][0]["waiting_for"] or "")
+        )
 
     job = next(filter(is_held_up, map(json.loads, lines.stdout)))
-    assert [(one["step"], one["round"]) for one in job["workers"][:2]] == [(1, 2), (1, 1)]
     assert job["workers"][0]["waited_s"] > 0
     assert all(one["memory_bytes"] > 1e7 for one in job["workers"] + job["servers"])
 
-    figures = eventually(lambda: (seen := scrape(port))["kvserver_job_straggler",] == 1 and seen, "metrics")
+    def once_all_pushes_show():
+        seen = scrape(port)
+        return (
+            seen["kvserver_job_straggler",] == 1
+            and seen["kvserver_received_bytes_total",] == 5 * 400_000
+            and seen
+        )
+
+    figures = eventually(once_all_pushes_show, "the metrics catch up")
     assert figures["kvserver_worker_received_bytes_total", "1"] in (0, 400_000)
     assert figures["kvserver_server_stored_bytes", "0"] == 400_000
-    assert figures["kvserver_received_bytes_total",] >= 800_000
 
     shown = read_terminal(terminal, rb"[bold]:smile:[/oops]\x1b[2J")
     assert b"\x1b[2J" not in shown

@@ -75,7 +75,7 @@ def test_status_shows_who_waits_for_what_and_where_the_bytes_are(monkeypatch, ca
 
     def once_rank_0_waits():
         state = json.loads(status(job.servers.address, "--json"))
-        return any("late" in (worker["waiting_for"] or "") for worker in state["workers"]) and state
+        return any("round 1 of key" in (worker["waiting_for"] or "") for worker in state["workers"]) and state
 
     with Job(2, 3) as job:
         assert main(["status", job.servers.address]) == 1

@@ -19,10 +19,20 @@ rank = int(os.environ["RANK"])
 def say(thing):
     os.write(1, json.dumps(thing).encode() + b"\\n")
 """
+CAUSE_ENDS_LAST = """
+try:
+    with kvstore.create() as kv:
+        other = kv.all_gather_object(os.getpid())[0]
+        sys.exit(3) if rank else kv.barrier()
+finally:
+    # A process is listed until the launcher has seen it end.
+    while rank and os.path.exists(f"/proc/{other}"):
+        time.sleep(0.01)
+"""
 
 
-def launch(site, script, servers=1, **env):
-    flags = "--workers=2", f"--servers={servers}"
+def launch(site, script, servers=1, port=0, **env):
+    flags = "--workers=2", f"--servers={servers}", f"--port={port}"
     return site.start(*KVSERVER, "launch", *flags, "--", sys.executable, "-c", PRELUDE + script, env=env)
 
 
@@ -63,12 +73,7 @@ say([kv.rank, total, dict(os.environ)])
             "rank 1 was killed",
         ),
         ("kv = kvstore.create(); kv.barrier(); os._exit(0)", 1, "ended without leaving the job"),
-        (
-            "try:\n with kvstore.create() as kv: sys.exit(3) if rank else kv.barrier()\n"
-            "finally: time.sleep(rank)",
-            3,
-            "failed: rank 1 exited with status 3",
-        ),
+        (CAUSE_ENDS_LAST, 3, "failed: rank 1 exited with status 3"),
     ],
     ids=["no store", "no close", "fails first", "never joins", "killed", "vanishes", "the cause ends last"],
 )
@@ -93,7 +98,8 @@ kv.pushpull("w", numpy.ones(100_000))
 say([os.environ["KV_ADDRESS"], os.environ["KV_TOKEN"]])
 kv.barrier() if rank else time.sleep(600)
 """
-    launcher = launch(site, script, servers=2)
+    # Once free, a port that is not reserved could go to another test.
+    launcher = launch(site, script, servers=2, port=site.reserve()[1].port)
     (address, token), _ = (json.loads(launcher.stdout.readline()) for _ in range(2))
     family = psutil.Process(launcher.pid).children(recursive=True)
     site.callback(lambda: [process.kill() for process in family if alive(process)])

@@ -143,7 +143,9 @@ def test_a_relays_death_is_named_and_it_outlives_no_job(victim, error):
 
     def body(kv):
         kv.barrier()
-        running.set()
+        # Not rank 0, which could be killed while it holds the event's lock.
+        if kv.rank == 2:
+            running.set()
         while True:
             kv.pushpull("w", torch.ones(10))
             time.sleep(0.01)

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from tests.jobs import KVSERVER, finish
+from tests.jobs import HEARTBEAT_S, KVSERVER, finish
 
 PRELUDE = """
 import json, os, signal, sys, time
@@ -47,6 +47,8 @@ with kvstore.create() as kv:
     for done in range(first, 4):
         if (life, slot, done) == (0, 1, 2):
             {strike}
+            # A server can take a while to die, and no further checkpoint may be saved meanwhile.
+            kv.scope("never").barrier()
         kv.push("total", kv.pull("total") / 2 + 1)
         kv.save_checkpoint(sys.argv[1], extra=done + 1)
     say(life, first, kv.pull("total").item())
@@ -86,13 +88,13 @@ with kvstore.create() as kv:
 
 
 def test_a_job_that_finishes_without_some_workers_has_succeeded(launch):
-    script = """
+    script = f"""
 marker = sys.argv[1] + "/replaced"
 if life:
     say("starting", os.getpid())
     open(marker, "w").close()
     time.sleep(600)
-with kvstore.create(heartbeat_timeout=2) as kv:
+with kvstore.create(heartbeat_timeout={HEARTBEAT_S}) as kv:
     step(kv)
     if slot == 1:
         die()

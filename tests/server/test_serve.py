@@ -17,7 +17,17 @@ from kvserver.cli import main
 from kvserver.launch.processes import read_address
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
-from tests.jobs import FORK, KVSERVER, PATIENCE_S, Job, eventually, finish, logged, successes
+from tests.jobs import (
+    FORK,
+    KVSERVER,
+    PATIENCE_S,
+    Job,
+    eventually,
+    finish,
+    logged,
+    successes,
+    time_out_once_logged,
+)
 
 ANY_PORT = "--bind=127.0.0.1:0"
 
@@ -117,11 +127,17 @@ def test_a_forming_job_turns_away_misfits_and_outlives_those_who_give_up():
     def refusal(rank, **options):
         return repr(job.spawn(lambda: take_part(**options), rank).outcome())
 
+    def impatient():
+        time_out_once_logged("1 of 2 workers")
+        take_part()
+
     def joined(count):
         eventually(lambda: len(job.status()["workers"]) == count, f"{count} workers wait")
 
     with Job(2) as job:
-        assert "Timeout('the wait for 1 of 2 workers (rank 1) to join" in refusal(0, timeout=1.5)
+        assert "Timeout('the wait for 1 of 2 workers (rank 1) to join" in repr(
+            job.spawn(impatient, 0).outcome()
+        )
         joined(0)
         killed = job.spawn(take_part, 0)
         joined(1)
@@ -252,13 +268,15 @@ def test_a_data_port_that_cannot_be_reached_is_named_with_the_remedy(site):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
-def test_a_server_that_only_sums_never_loads_torch():
-    def body(kv):
-        for dtype in (torch.float32, torch.bfloat16):
-            kv.pushpull(str(dtype), torch.ones(100_000, dtype=dtype), op="mean")
-        return [Path(f"/proc/{pid}/maps").read_text() for pid in ("self", job.servers.processes[0].pid)]
+def test_a_server_that_only_sums_never_loads_torch(site):
+    process, address = site.serve(ANY_PORT, "--workers=1")
 
-    with Job(1) as job:
-        [(worker, server)] = successes([job.start(body)[0].outcome()])
+    def body():
+        with kvstore.create(address=address, timeout=PATIENCE_S / 2) as kv:
+            for dtype in (torch.float32, torch.bfloat16):
+                kv.pushpull(str(dtype), torch.ones(100_000, dtype=dtype), op="mean")
+            return [Path(f"/proc/{pid}/maps").read_text() for pid in ("self", process.pid)]
+
+    [(worker, server)] = successes([site.spawn(body).outcome()])
     assert "libtorch" in worker
     assert "libtorch" not in server

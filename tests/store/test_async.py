@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kvstore
-from tests.jobs import FORK, Job, eventually, outcomes, run_job, successes
+from tests.jobs import FORK, Job, eventually, outcomes, run_job, time_out_once_logged
 
 
 def test_pushes_are_added_as_they_arrive_and_a_barrier_covers_them():
@@ -69,10 +69,11 @@ def test_a_timeout_names_the_slow_worker():
     def body(kv):
         kv.init("w", torch.zeros(3))
         if kv.rank == 0:
+            time_out_once_logged("needs rank 1")
             kv.pushpull("w", torch.ones(3))
         eventually(lambda: kv.pull("w") is None, "the job failed")
 
-    for error in outcomes(body, type="dist_async", max_staleness=0, timeout=3):
+    for error in outcomes(body, type="dist_async", max_staleness=0):
         assert isinstance(error, kvstore.Timeout)
         assert "push 1 of key 'w', which needs rank 1" in str(error)
 
@@ -87,14 +88,12 @@ def test_rows_and_half_precision_add_up():
 
 
 def test_workers_must_agree_on_the_type():
-    def join(type):
-        with pytest.raises((kvstore.Mismatch, kvstore.Timeout)) as error:
-            kvstore.create(type, timeout=3)
-        return str(error.value)
-
     with Job() as job:
-        workers = [job.spawn(lambda: join("dist_sync"), 0), job.spawn(lambda: join("dist_async"), 1)]
-        assert any("has dist_async=" in text for text in successes([worker.outcome() for worker in workers]))
+        job.spawn(lambda: kvstore.create("dist_sync"), 0)
+        eventually(lambda: job.status()["workers"], "rank 0 joins")
+        error = job.spawn(lambda: kvstore.create("dist_async"), 1).outcome()
+    assert type(error) is kvstore.Mismatch
+    assert "this worker has dist_async=True, but rank 0" in str(error)
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,8 @@ import torch
 
 import kvstore
 from kvstore import Deadlock, Mismatch, ServerLost, Timeout, WorkerLost
-from tests.jobs import FORK, PATIENCE_S, Job, eventually, logged, outcomes, run_job, successes
+from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, Job, outcomes, run_job, successes, time_out_once_logged
 from tests.store.tensors import LARGE, full, same
-
-# Long enough for a live process on a crowded machine.
-HEARTBEAT_S = 2
 
 
 def raised(results, kind, pattern):
@@ -78,7 +75,7 @@ def test_a_worker_that_holds_the_gil_stays_alive():
     def body(kv):
         if kv.rank == 1:
             # Unlike CDLL, PyDLL keeps the GIL during a call.
-            ctypes.PyDLL(None).sleep(2 * HEARTBEAT_S)
+            ctypes.PyDLL(None).sleep(HEARTBEAT_S + 2)
         same(kv.pushpull("w", full(1, LARGE)), 2)
 
     run_job(body, heartbeat_timeout=HEARTBEAT_S)
@@ -166,48 +163,47 @@ def test_a_thread_that_has_yet_to_push_is_no_deadlock():
         if kv.rank == 0:
             return kv.pushpull("b", kv.pushpull("a", full(1)))
 
+        known = threading.Event()
+
         def slowly():
             kv.wait()
+            known.set()
             # Longer than the proof of a deadlock takes.
             time.sleep(3.5)
             kv.pushpull("a", full(1))
 
         threading.Thread(target=slowly).start()
+        assert known.wait(PATIENCE_S)
         return kv.pushpull("b", full(1))
 
     same(run_job(body), [full(3)] * 2)
 
 
 @pytest.mark.parametrize("wait", ["round", "barrier"])
-def test_a_long_wait_logs_whom_it_needs_and_then_times_out(monkeypatch, wait):
-    monkeypatch.setattr("kvstore.engine.base.WAIT_LOG_S", 0.7)
+def test_a_long_wait_logs_whom_it_needs_and_then_times_out(wait):
     over = FORK.Event()
 
     def body(kv):
         kv.init("w", full(0, LARGE))
+        if kv.rank == 0:
+            time_out_once_logged("needs rank 1, has lasted")
         if kv.rank == 1:
             over.wait(PATIENCE_S)
-        lines = logged()
+            # In its turn it waits for something that cannot come, and so has to hear of the timeout.
+            kv.scope("late").barrier()
         try:
             WAITS[wait](kv)
         finally:
-            # Only once rank 2 has heard of the timeout is rank 1 sure to come too late.
-            if kv.rank == 2:
-                over.set()
-            if kv.rank == 0:
-                assert re.search(r"wait for .*needs rank 1,.* has lasted 0.7 s", lines[0]), lines
+            over.set()
 
-    def join(timeout):
-        with kvstore.create(timeout=timeout) as kv:
-            body(kv)
+    what = {"round": "'w'", "barrier": "barrier"}[wait]
+    raised(outcomes(body, workers=3), Timeout, f"{what}.*needs rank 1, timed out after 0.01 s")
 
-    with Job(3) as job:
-        patient = [job.spawn(lambda: join(PATIENCE_S), rank) for rank in (1, 2)]
-        eventually(lambda: len(job.status()["workers"]) == 2, "two workers join")
-        workers = [job.spawn(lambda: join(3), 0), *patient]
-        what = {"round": "'w'", "barrier": "barrier"}[wait]
+
+def test_the_limit_of_a_wait_is_the_timeout_that_was_given():
+    with Job() as job:
         raised(
-            [worker.outcome() for worker in workers], Timeout, f"{what}.*needs rank 1, timed out after 3 s"
+            [job.spawn(lambda: kvstore.create(timeout=0.5), 0).outcome()], Timeout, r"(after|within) 0\.5 s"
         )
 
 
@@ -243,4 +239,4 @@ def test_a_callback_that_would_block_the_store_gets_an_error():
         kv.barrier()
         return errors
 
-    raised(run_job(body, timeout=10)[0], kvstore.KVStoreError, "callback")
+    raised(run_job(body)[0], kvstore.KVStoreError, "callback")
