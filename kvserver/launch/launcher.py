@@ -35,9 +35,13 @@ def launch(
     restarts = Restarts(max_restarts)
     with _caught_signals() as signals:
         while True:
-            with LocalServers(workers, servers, port, workers_min) as job, _token_flag(job.token) as flag:
+            with (
+                LocalServers(workers, servers, port, workers_min) as job,
+                _token_flag(job.token) as flag,
+                _reserved_port() as master_port,
+            ):
                 logger.info("started a job; to watch it: kvserver status %s%s", job.address, flag)
-                supervisor = _start_workers(job, command, workers_min, restarts)
+                supervisor = _start_workers(job, command, master_port, workers_min, restarts)
                 while not signals and (code := supervisor.check()) is None:
                     time.sleep(POLL_S)
                 if signals:
@@ -48,13 +52,13 @@ def launch(
 
 
 def _start_workers(
-    job: LocalServers, command: list[str], workers_min: int | None, restarts: Restarts
+    job: LocalServers, command: list[str], master_port: int, workers_min: int | None, restarts: Restarts
 ) -> Supervisor:
     shared = {
         "WORLD_SIZE": str(job.workers),
         "LOCAL_WORLD_SIZE": str(job.workers),
         "MASTER_ADDR": LOOPBACK,
-        "MASTER_PORT": str(_free_port()),
+        "MASTER_PORT": str(master_port),
         # Left alone, each worker would start a thread for every core.
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, _cores() // job.workers))),
     }
@@ -112,10 +116,13 @@ def _token_flag(token: str) -> Iterator[str]:
         yield f" --token-file {f'/proc/{os.getpid()}/fd/{file.fileno()}' if nameless else file.name}"
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+@contextlib.contextmanager
+def _reserved_port() -> Iterator[int]:
+    """A port on which torch's store can listen, and which the kernel gives to nobody else meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, 0))
+        yield holder.getsockname()[1]
 
 
 def _cores() -> int:

@@ -15,6 +15,8 @@ logger = logging.getLogger("kvserver")
 POLL_S = 0.1
 # After a failure, the others get this long to raise their own errors before they are ended.
 _AFTER_FAILURE_S = 5.0
+# Once the workers have ended, the servers follow within seconds.
+_AFTER_WORKERS_S = 30.0
 _SHORTAGE_POLL_S = 1.0
 
 
@@ -42,9 +44,23 @@ class Supervisor:
         self.workers = workers
         self._servers = servers
         self._started = False
+        self._deserted_s: float | None = None
 
     def check(self) -> int | None:
         """Call it every `POLL_S`. Once the job is over, it returns the status to exit with."""
+        if (code := self._judge()) is not None:
+            return code
+        if any(worker.returncode is None for worker in self.workers):
+            self._deserted_s = None
+        elif self._deserted_s is None:
+            self._deserted_s = time.monotonic()
+        elif time.monotonic() - self._deserted_s > _AFTER_WORKERS_S:
+            stuck = ", ".join(self._name(one) for one in self._servers.processes if one.returncode is None)
+            logger.error("the job failed: its workers have ended, and a server is frozen (%s)", stuck)
+            return 1
+        return None
+
+    def _judge(self) -> int | None:
         everyone = self.workers + self._servers.processes
         if failed := [process for process in everyone if process.poll()]:
             return self._fail(failed)
@@ -116,7 +132,7 @@ class ElasticSupervisor(Supervisor):
         self._ending_s: float | None = None
         self._asked_s = 0.0
 
-    def check(self) -> int | None:
+    def _judge(self) -> int | None:
         codes = [server.poll() for server in self._servers.processes]
         failed = [worker for worker in self.workers if worker.poll() and worker not in self._lost]
         self._left.update(self.workers[rank] for rank in self._servers.leavers() if rank < len(self.workers))

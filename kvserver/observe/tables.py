@@ -14,7 +14,7 @@ def status_text(job: Job) -> str:
 
 
 def headline(job: Job) -> str:
-    parts = [job["state"], f"{job['keys']:,} keys"]
+    parts = [job["state"], f"{job['keys']:,} key{'s' * (job['keys'] != 1)}"]
     if job["encrypted"]:
         parts.append("encrypted")
     if job["waiting_for"]:

@@ -9,11 +9,12 @@ import sys
 import psutil
 import pytest
 
+import kvserver.cli
 from kvserver.transport.address import Address
-from tests.jobs import KVSERVER, eventually, finish
+from tests.jobs import KVSERVER, eventually, finish, logged
 
 PRELUDE = """
-import json, os, subprocess, sys, time
+import json, os, signal, socket, subprocess, sys, time
 import numpy, kvstore
 rank = int(os.environ["RANK"])
 def say(thing):
@@ -47,6 +48,8 @@ def test_workers_get_their_job_and_the_variables_of_torchrun(site):
     script = """
 with kvstore.create() as kv:
     total = kv.all_reduce(numpy.array(kv.rank + 1)).item()
+    # As torch's store does.
+    rank or socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"]))).close()
 say([kv.rank, total, dict(os.environ)])
 """
     result = finish(launch(site, script, servers=2))
@@ -81,6 +84,26 @@ def test_it_exits_0_only_if_the_job_succeeded(site, script, code, words):
     result = finish(launch(site, script))
     assert result.returncode == code, result.stderr
     assert words in result.stderr
+
+
+def test_a_server_that_freezes_at_the_end_does_not_hold_the_launcher(site, monkeypatch):
+    monkeypatch.setattr("kvserver.launch.supervision._AFTER_WORKERS_S", 0.1)
+    script = """
+from kvserver.observe.status import Address, fetch_status
+with kvstore.create():
+    status = fetch_status(Address.parse(os.environ["KV_ADDRESS"]), os.environ["KV_TOKEN"])
+    os.kill(int(status["servers"][1]["process"].split()[1]), signal.SIGSTOP)
+"""
+
+    def body():
+        lines = logged()
+        return kvserver.cli.main(
+            ["launch", "--servers=2", "--", sys.executable, "-c", PRELUDE + script]
+        ), lines
+
+    code, lines = site.spawn(body).outcome()
+    assert code == 1
+    assert lines[-1].endswith("server 1)")
 
 
 def test_a_command_that_does_not_exist(site):
