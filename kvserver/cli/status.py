@@ -6,8 +6,8 @@ import os
 import sys
 
 from kvserver.cli import flags
+from kvserver.observe.display import Job, status_text
 from kvserver.observe.status import fetch_status, follow_status
-from kvserver.observe.tables import Job, status_text
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 from kvserver.transport.auth import read_token
 

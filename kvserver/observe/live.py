@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvserver.observe.tables import Job, Rows, headline, server_rows, worker_rows
+from kvserver.observe.display import Job, Rows, headline, server_rows, worker_rows
 
 _WRAPPED = ("process", "waiting for", "address")
 # The headline, the tables' titles, the gaps and the notes on rows that were left out.

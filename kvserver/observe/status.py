@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from kvserver.errors import KVStoreError, ServerLost, Timeout
 from kvserver.limits import HEARTBEAT_TIMEOUT_S
-from kvserver.observe.tables import Job
+from kvserver.observe.display import Job
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.control import Dialer

@@ -11,7 +11,7 @@ from kvserver.core.control.membership import Elasticity
 from kvserver.core.server.shard import Shard
 from kvserver.errors import Mismatch, ProtocolError
 from kvserver.limits import TICK_S
-from kvserver.observe.tables import status_text
+from kvserver.observe.display import status_text
 from kvserver.updates import TorchUpdates
 from kvserver.wire.control import AskStatus, JoinServer, JoinWorker, Resume, Serve, Serving, Status, Step
 from kvserver.wire.data import Batch, Push, Rejected

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import kvstore
+from kvserver.observe.display import status_text
 from kvserver.observe.status import fetch_status
-from kvserver.observe.tables import status_text
 from kvserver.transport.address import Address
 from tests.jobs import PATIENCE_S, SOCKETS_ONLY, finish, successes
 from tests.store.relay import run_behind_relays
