@@ -7,7 +7,7 @@ from collections.abc import Callable
 Identity = Callable[[], tuple[str, int | None]]
 """Gives the role and the present rank, or a server's index."""
 
-_LOGGERS = ("kvserver", "kvstore", "kvstore.distributed", "kvstore.training")
+_LOGGERS = ("kvserver", "kvstore", "kvstore.training")
 _identities: list[Identity] = []
 
 
