@@ -86,7 +86,7 @@ def site(name: str, upstream: str) -> Iterator[None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=30, help="(default: %(default)s)")
-    resuming.add_arguments(parser)
+    resuming.add_arguments(parser, by_steps=False)  # The top saves after each round.
     arguments = parser.parse_args()
     # On one machine a single secret will do. Every process started from here inherits it.
     os.environ["KV_TOKEN"] = secrets.token_hex()

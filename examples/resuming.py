@@ -8,20 +8,21 @@ from typing import Any
 import kvstore
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, by_steps: bool = True) -> None:
     parser.add_argument(
         "--checkpoint",
         type=Path,
         metavar="DIR",
         help="resume from here if it has a checkpoint; save here regularly, and when the run stops",
     )
-    parser.add_argument(
-        "--checkpoint-every",
-        type=int,
-        default=100,
-        metavar="STEPS",
-        help="how often to save on the way; 0 for never (default: %(default)s)",
-    )
+    if by_steps:
+        parser.add_argument(
+            "--checkpoint-every",
+            type=int,
+            default=100,
+            metavar="STEPS",
+            help="how often to save on the way; 0 for never (default: %(default)s)",
+        )
     parser.add_argument(
         "--stop-time-hours",
         "--stop-time-hr",

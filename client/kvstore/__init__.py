@@ -23,6 +23,7 @@ from kvstore.loop.timer import StopTimer
 from kvstore.store import KVStore, create
 
 if TYPE_CHECKING:
+    from kvstore import distributed, federated
     from kvstore.tables import Embedding, EmbeddingBag, TableOptimizer
     from kvstore.training import DistributedDataParallel, DistributedOptimizer, ddp_comm_hook
 
@@ -50,6 +51,8 @@ __all__ = [
     "__version__",
     "create",
     "ddp_comm_hook",
+    "distributed",
+    "federated",
     "model",
 ]
 

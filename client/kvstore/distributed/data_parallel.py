@@ -12,7 +12,7 @@ from kvstore.distributed.communicator import Communicator
 from kvstore.distributed.learner import DistributedLearner, Outcome, State, Step, checked_flag, fill, values
 from kvstore.training import replicas
 from kvstore.training.exchange import GradientExchange
-from kvstore.training.synchronizer import with_sparse_gradients
+from kvstore.training.structure import with_sparse_gradients
 
 _COMPRESSION: dict[int, dict[str, Any] | None] = {
     1: {"type": "1bit"},
@@ -38,7 +38,7 @@ def data_parallel_distributed_learner(
         distributed_after: train alone on this many samples first, and then take rank 0's model.
         num_quantization_bits: 1, 2, 4, 8, 16 or 32 for each value, both ways, with error feedback.
         async_parameter_update: apply each gradient one step late, so that it travels during the next pass.
-        use_async_parameter_update: CNTK's other name for that.
+        use_async_parameter_update: another name for that.
         communicator: by default `mpi_communicator()`.
         model: after each step, all workers have the buffers of the lowest rank that had samples.
     """
@@ -77,7 +77,9 @@ class DataParallelLearner(DistributedLearner):
         self._exchange = GradientExchange(
             gradients, self._twins, sparse=self._twins if isinstance(learner, SparseAdam) else sparse
         )
-        self._buffer_copy = None if model is None else replicas.Buffers(self._scratch, model, self._buffers)
+        self._buffer_copy = (
+            None if model is None else replicas.BufferCopy(self._scratch, model, self._buffers)
+        )
         self._round_is_void = False
         self._open()
 

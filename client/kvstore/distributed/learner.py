@@ -16,7 +16,7 @@ from kvstore.data.arguments import checked_count, checked_weight
 from kvstore.distributed.communicator import Communicator, mpi_communicator
 from kvstore.distributed.scaling import LossScaling
 from kvstore.store import broadcast_state, load_last, numbered, steps_of
-from kvstore.training import DistributedDataParallel, DistributedOptimizer, registration, replicas
+from kvstore.training import DistributedDataParallel, DistributedOptimizer, registration, structure
 from kvstore.training.averaging import ModuleBuffers
 from kvstore.training.wrapping import WrappingOptimizer
 
@@ -87,7 +87,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._label = numbered(kv, "learner")
         self._scratch = kv.scope(f"{self._label} scratch", checkpoint=False)
         self._check_agreement({"distributed_after": self._distributed_after, **settings})
-        replicas.check_same_model(self._scratch, {**self._parameters, **self._frozen}, self._buffers)
+        structure.check_same_model(self._scratch, {**self._parameters, **self._frozen}, self._buffers)
 
     def communicator(self) -> Communicator:
         return self._communicator

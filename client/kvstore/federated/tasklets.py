@@ -29,13 +29,13 @@ _open: ContextVar[tuple[Composer, ...]] = ContextVar("composers", default=())
 class _Link:
     """What may stand beside `>>`: a run of steps, known by its two ends."""
 
-    first: _Step
-    last: _Step
+    _first: _Step
+    _last: _Step
 
     def __rshift__(self, other: _Link) -> _Link:
-        _composer()._join(self.last, _checked_link(other).first)
+        _composer()._join(self._last, _checked_link(other)._first)
         run = _Link()
-        run.first, run.last = self.first, other.last
+        run._first, run._last = self._first, other._last
         return run
 
 
@@ -43,16 +43,16 @@ class Tasklet(_Link):
     """One step: a call of `function()`. It goes by `name`, or else by the function's."""
 
     def __init__(self, function: Callable[[], object], name: str | None = None) -> None:
-        self.function = _checked_function("a tasklet", function)
+        self._function = _checked_function("a tasklet", function)
         self.name = name or _name_of(function)
-        self.continue_fn: Check | None = None
-        self.first = self.last = self
+        self._continue_fn: Check | None = None
+        self._first = self._last = self
         if composers := _open.get():
             composers[-1]._chains.append([self])
 
     def set_continue_fn(self, cont_fn: Check) -> Tasklet:
         """Ask `cont_fn()` after this tasklet. If it is true, go back to the start of the innermost loop."""
-        self.continue_fn = _checked_function("a continue function", cont_fn)
+        self._continue_fn = _checked_function("a continue function", cont_fn)
         return self
 
     def __str__(self) -> str:
@@ -78,7 +78,7 @@ class _Repetition(_Link):
     steps: list[_Step]
 
     def __post_init__(self) -> None:
-        self.first = self.last = self
+        self._first = self._last = self
         _composer()._chains.append([self])
 
     def __str__(self) -> str:
@@ -107,7 +107,7 @@ class Composer:
         """Run the chain. An error keeps its class, and gains the name of the tasklet that raised it."""
         chain = self._chain()
         for step in chain:
-            if isinstance(step, Tasklet) and step.continue_fn is not None:
+            if isinstance(step, Tasklet) and step._continue_fn is not None:
                 raise Mismatch(f"{step} has a continue function, but is in no loop")
         for other in self._chains:
             if other is not chain:
@@ -145,8 +145,8 @@ class Composer:
         head += tail
 
     def _enclose(self, body: _Link) -> list[_Step]:
-        chain = self._chain_of(body.first)
-        if (chain[0], chain[-1]) != (body.first, body.last):
+        chain = self._chain_of(body._first)
+        if (chain[0], chain[-1]) != (body._first, body._last):
             raise Mismatch(f"a loop takes a whole chain, and this one runs from {chain[0]} to {chain[-1]}")
         self._chains.remove(chain)
         self._enclosed.update(chain)
@@ -166,9 +166,9 @@ def _run(step: _Step) -> bool:
     """Return whether the loop around the step is to start over."""
     if isinstance(step, Tasklet):
         with _blaming(str(step)):
-            step.function()
+            step._function()
         with _blaming(f"the continue function of {step}"):
-            return step.continue_fn is not None and bool(step.continue_fn())
+            return step._continue_fn is not None and bool(step._continue_fn())
     while True:
         for inner in step.steps:
             if _run(inner):
@@ -194,7 +194,7 @@ def _blaming(culprit: str) -> Iterator[None]:
 def _lines(steps: list[_Step]) -> Iterator[str]:
     for step in steps:
         if isinstance(step, Tasklet):
-            yield step.name + ("" if step.continue_fn is None else " (may continue)")
+            yield step.name + ("" if step._continue_fn is None else " (may continue)")
         else:
             yield "loop:"
             yield from (f"  {line}" for line in _lines(step.steps))

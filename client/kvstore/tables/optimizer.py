@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,11 +11,11 @@ from torch import Tensor, nn, optim
 from kvserver.errors import Mismatch
 from kvstore.store import steps_of
 from kvstore.tables.table import Table
+from kvstore.training.wrapping import setting_defaults
 
 _CLASSES = {
     kind.__name__.lower(): kind for kind in (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
 }
-_NOT_SETTINGS = {"params", "foreach", "fused", "capturable", "differentiable"}
 
 
 class TableOptimizer(optim.Optimizer):
@@ -41,29 +40,28 @@ class TableOptimizer(optim.Optimizer):
         if self._name not in _CLASSES:
             raise Mismatch(f"unknown optimizer {optimizer!r}. The servers have {', '.join(_CLASSES)}.")
         # Schedulers look for "momentum" and "betas" among the defaults.
-        arguments = inspect.signature(_CLASSES[self._name]).parameters
-        defaults = {name: one.default for name, one in arguments.items() if name not in _NOT_SETTINGS}
+        defaults = setting_defaults(_CLASSES[self._name])
         defaults |= {"rescale_grad": 1.0, "clip_gradient": None, **settings}
         self._setting_names = list(defaults)
         self._tables: dict[Tensor, Table] = {}
         given = [tables] if isinstance(tables, nn.Module) else list(tables)
         groups: list[Any] = given if given and isinstance(given[0], dict) else [{"params": given}]
         super().__init__(groups, defaults)
-        scope = next(iter(self._tables.values())).scope
+        scope = next(iter(self._tables.values()))._store
         scope.register_state("optimizer", self)
         self._steps = steps_of(scope)
         self._steps.attach(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         tables = _tables_in(param_group["params"])
-        group = {**self.defaults, **param_group, "params": [table.stand_in for table in tables]}
+        group = {**self.defaults, **param_group, "params": [table._stand_in for table in tables]}
         for table in tables:
-            if table.stand_in in self._tables:
+            if table._stand_in in self._tables:
                 raise Mismatch(f"{table.name!r} is in more than one parameter group")
         for table in tables:
             self._configure(table, group)
         super().add_param_group(group)
-        self._tables.update({table.stand_in: table for table in tables})
+        self._tables.update({table._stand_in: table for table in tables})
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -25,8 +25,8 @@ class Table(nn.Module):
     """What `Embedding` and `EmbeddingBag` share.
 
     A lookup fetches the distinct rows that it needs, and runs torch's own function on those. To autograd the
-    table is `stand_in`, a sparse tensor of its shape with no values, whose `.grad` collects the rows touched.
-    It is no registered parameter, so that wrappers and dense optimizers leave the table alone.
+    table is `_stand_in`, a sparse tensor of its shape with no values, whose `.grad` collects the touched
+    rows. It is no registered parameter, so that wrappers and dense optimizers leave the table alone.
     """
 
     def __init__(
@@ -50,15 +50,15 @@ class Table(nn.Module):
         _check_arguments(shape, padding_idx, max_norm, weight, self._like.dtype)
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.kv = default_store() if kv is None else kv
-        self.name = numbered(self.kv, "table" if name is None else checked_label("table", name))
-        self.scope = self.kv.scope(self.name)
+        kv = default_store() if kv is None else kv
+        self.name = numbered(kv, "table" if name is None else checked_label("table", name))
+        self._store = kv.scope(self.name)
         if weight is None:
             # From torch's generator, so that `torch.manual_seed` settles it and two tables differ.
             seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-            self.scope.init_table(_KEY, shape, self._like.dtype, seed=seed, std=std)
+            self._store.init_table(_KEY, shape, self._like.dtype, seed=seed, std=std)
         else:
-            self.scope.init(_KEY, weight.detach(), sparse=True)
+            self._store.init(_KEY, weight.detach(), sparse=True)
         # The servers draw the padding row like any other. It is never pushed, so we can read it as zeros.
         self._blank_row = self.padding_idx if weight is None else None
         self._stored_dtype = self._like.dtype
@@ -66,13 +66,13 @@ class Table(nn.Module):
         wide = torch.promote_types(self._stored_dtype, torch.float32)
         no_rows = torch.empty(0, embedding_dim, dtype=wide, device="cpu")
         no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
-        self.stand_in = _sparse(no_ids, no_rows, shape).requires_grad_()
+        self._stand_in = _sparse(no_ids, no_rows, shape).requires_grad_()
         self._has_optimizer = self._warned = False
 
     @property
     def grad(self) -> Tensor | None:
         """This worker's gradient since the last step, as a sparse tensor on the CPU."""
-        return self.stand_in.grad
+        return self._stand_in.grad
 
     def read_rows(self, ids: Any) -> Tensor:
         """The rows `ids` after this worker's last step, of shape `(*ids.shape, embedding_dim)`.
@@ -86,11 +86,11 @@ class Table(nn.Module):
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         """Freeze or unfreeze the table. The same call on a module around it does not reach it."""
-        self.stand_in.requires_grad_(requires_grad)
+        self._stand_in.requires_grad_(requires_grad)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.stand_in.grad = None
+        self._stand_in.grad = None
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -121,17 +121,17 @@ class Table(nn.Module):
             kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise Mismatch(f"{self.name!r} takes a tensor of int64 or int32 ids, not {kind}")
         if torch.is_grad_enabled():
-            steps_of(self.kv).begin()
+            steps_of(self._store).begin()
         distinct, places = (ids.values() if ids.is_nested else ids).unique(return_inverse=True)
         distinct, places = distinct.to("cpu", torch.int64), places.to(ids.dtype)
         if ids.is_nested:
             places = torch.nested.nested_tensor_from_jagged(places, ids.offsets(), ids.lengths())  # type: ignore[attr-defined]
-        rows = _Rows.apply(self.stand_in, self, distinct).to(self._like)  # type: ignore[no-untyped-call]
+        rows = _Rows.apply(self._stand_in, self, distinct).to(self._like)  # type: ignore[no-untyped-call]
         return places, rows, _place_of(self.padding_idx, distinct)
 
     def _fetch(self, ids: Tensor) -> Tensor:
         """`ids` rise."""
-        rows: Tensor = self.scope.row_sparse_pull(_KEY, row_ids=ids).values().cpu()
+        rows: Tensor = self._store.row_sparse_pull(_KEY, row_ids=ids).values().cpu()
         if (place := _place_of(self._blank_row, ids)) is not None:
             rows[place] = 0
         return rows
@@ -150,12 +150,12 @@ class Table(nn.Module):
         return _sparse(ids, rows, (self.num_embeddings, self.embedding_dim))
 
     def _set_optimizer(self, optimizer: str, settings: Mapping[str, Any]) -> None:
-        self.scope.set_optimizer(optimizer, **settings)
+        self._store.set_optimizer(optimizer, **settings)
         self._has_optimizer = True
 
     def _push(self) -> None:
         # Without a gradient it is still a round, as other workers may have one.
-        self.scope.push(_KEY, None if self.grad is None else self.grad.to(self._stored_dtype), op="mean")
+        self._store.push(_KEY, None if self.grad is None else self.grad.to(self._stored_dtype), op="mean")
         # `model.zero_grad()` cannot reach it, and would leave it to be applied again at every step.
         self.zero_grad()
 

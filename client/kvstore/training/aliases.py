@@ -47,7 +47,7 @@ def gradient_is_kept(gradient: Tensor) -> bool:
 
 def state_is_kept(state: Mapping[Tensor, object], parameter: Tensor) -> bool:
     """Whether the script holds on to an optimizer's `state[parameter]`, as a kept `state_dict()` does."""
-    return parameter in state and sys.getrefcount(state[parameter]) > 2  # The mapping's, and the argument.
+    return sys.getrefcount(state.get(parameter, [])) > 2  # The mapping's, and the argument.
 
 
 def _holders(tensor: Any) -> int:

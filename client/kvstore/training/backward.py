@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import sys
 import threading
 import weakref
@@ -19,7 +20,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from kvstore.training import aliases, lazy
-from kvstore.training.exchange import GradientExchange, Slot, logger
+from kvstore.training.exchange import GradientExchange
+from kvstore.training.slot import Slot
+
+logger = logging.getLogger("kvstore.training")
 
 _CUSTOM_FUNCTION_FILE = inspect.getfile(torch.autograd.Function)
 
@@ -70,7 +74,7 @@ class BackwardHooks:
     def remove(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1][1].remove()
-        self._exchange.end_trials()
+        self._exchange.trials.end()
 
     def before_forward(self) -> None:
         if torch._C._current_graph_task_id() != -1:
@@ -83,7 +87,7 @@ class BackwardHooks:
         # As in DDP, what counts is the setting during the forward pass.
         self._enabled_at_forward = self.enabled
         if self.overlap:
-            self._exchange.begin_trials()
+            self._exchange.trials.begin()
 
     def after_forward(self, output: Any) -> None:
         """Make sure of a round even if this worker's pass reaches no parameter: the others' may."""
@@ -217,7 +221,7 @@ class BackwardHooks:
                 if successors:
                     return
             self._pass = self._enabled_at_forward = None
-            self._exchange.end_trials()
+            self._exchange.trials.end()
             if this.sends:
                 self._exchange.finish()
                 self._on_end()

@@ -12,12 +12,9 @@ Parameters are matched by name, so workers may produce their gradients in any or
 from __future__ import annotations
 
 import contextlib
-import enum
-import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -26,131 +23,15 @@ from torch import Tensor
 from kvserver.errors import Deadlock, WorkerLost
 from kvstore.training import lazy
 from kvstore.training.roll_call import RollCall
+from kvstore.training.slot import Fate, Flight, Slot, Update
+from kvstore.training.trials import Trials
 
 if TYPE_CHECKING:
-    from kvstore import Handle, KVStore
-
-logger = logging.getLogger("kvstore.training")
+    from kvstore import KVStore
 
 # Smaller gradients wait for company, since a call costs far more than their bytes do. The last batch of a
 # round travels ahead of the first layer's gradient, which is why it is not larger: 2 ms at 500 Mbit.
 BATCH_BYTES = 128 * 1024
-
-# Applies what came back to parameters. One call serves all parameters that share it and have arrived.
-Update = Callable[[list[Tensor], list[Tensor]], None]
-
-
-def too_late(what: str) -> RuntimeError:
-    return RuntimeError(
-        f"with update_on_kvstore=True the servers update during backward(), which rules out {what}. "
-        "Use the default mode, update_on_kvstore=False."
-    )
-
-
-class _Fate(enum.Enum):
-    """What `.grad` is to hold once the mean has landed."""
-
-    MEAN = enum.auto()
-    ZEROS = enum.auto()
-    NOTHING = enum.auto()
-
-
-@dataclass(eq=False)
-class _Flight:
-    """One call to the store."""
-
-    handle: Handle
-    slots: list[Slot]
-    outs: list[Tensor]
-
-
-class Slot:
-    """One parameter's place in the exchange. It is also the `lazy.Watcher` of that parameter."""
-
-    def __init__(
-        self, exchange: GradientExchange, name: str, parameter: Tensor, position: int, sparse: bool
-    ) -> None:
-        self.exchange = exchange
-        self.name = name
-        self.key = f"parameter {name}"
-        self.parameter = parameter
-        self.position = position
-        self.size_bytes = parameter.nbytes
-        self.priority = -1 - position
-        self.sparse = sparse  # Whether the last gradient was.
-        # A key is sparse or dense for good, so only a gradient known in advance to be sparse travels so.
-        self.by_rows = sparse and parameter.is_contiguous() and parameter.numel() > 0
-        self.round_key = f"rows of {name}" if self.by_rows else self.key
-        self.updated_in: KVStore | None = None  # The scope whose optimizer updates it on the servers.
-        # Seen in this order of dimensions, a channels-last gradient is contiguous and needs no copy.
-        self.dimension_order = None if parameter.is_contiguous() else parameter.dim_order()
-        # Whether reads pass through the guard. None: not known yet. False: each round waits for this mean.
-        self.reads_are_seen: bool | None = None if lazy.can_guard(parameter) else False
-        self.on_trial = False
-        # From sending to landing:
-        self.flight: _Flight | None = None
-        self.gradient: Tensor | None = None
-        self.fate = _Fate.MEAN
-        self.update: Update | None = None
-        # On the servers, from sending to `step()`:
-        self.awaits_step = False
-        self.early_weights: Tensor | None = None
-
-    def on_wire(self, tensor: Tensor) -> Tensor:
-        return tensor if self.dimension_order is None else tensor.permute(self.dimension_order)
-
-    def off_wire(self, tensor: Tensor) -> Tensor:
-        order = self.dimension_order
-        return tensor if order is None else tensor.movedim(tuple(range(len(order))), order)
-
-    def no_rows(self) -> Tensor:
-        return self.parameter.new_empty(self.parameter.shape, layout=torch.sparse_coo)
-
-    @property
-    def can_defer(self) -> bool:
-        return self.flight is not None and self.fate is _Fate.MEAN and self.update is None
-
-    def defer(self, update: Update) -> None:
-        """Run `update` when the mean has arrived, and before anything reads the parameter."""
-        self.update = update
-        self.adjust_guard()
-
-    def adjust_guard(self) -> None:
-        if self.update is not None or self.on_trial:
-            guard = lazy.Guard.VALUE_AND_GRADIENT
-        elif self.awaits_step or (self.flight is not None and self.reads_are_seen is not False):
-            guard = lazy.Guard.GRADIENT
-        else:
-            guard = lazy.Guard.NOTHING
-        lazy.set_guard(self.parameter, guard, self)
-
-    def end_trial(self, reads_are_seen: bool | None) -> None:
-        if self.on_trial:
-            self.on_trial = False
-            self.reads_are_seen = reads_are_seen
-            self.adjust_guard()
-
-    def before_value_read(self) -> None:
-        self.end_trial(True)
-        if self.update is not None:
-            self.exchange.land([self])
-
-    def before_gradient_read(self) -> None:
-        if self.awaits_step:
-            raise too_late(f"reading the gradient of {self.name!r}, as clipping and a GradScaler do")
-        if self.flight is not None and self.fate is not _Fate.NOTHING:
-            self.exchange.gradient_was_read = True
-            self.exchange.land([self])
-
-    def on_gradient_cleared(self, *, to_zeros: bool) -> None:
-        if self.awaits_step:
-            raise too_late(f"skipping step(), or replacing the gradient of {self.name!r} before it")
-        if self.fate is not _Fate.NOTHING:
-            self.fate = _Fate.ZEROS if to_zeros else _Fate.NOTHING
-
-    def settle(self) -> None:
-        self.end_trial(None)
-        self.exchange.land([self])
 
 
 class GradientExchange:
@@ -171,14 +52,12 @@ class GradientExchange:
             Slot(self, name, parameter, position, name in sparse)
             for position, (name, parameter) in enumerate(parameters.items())
         ]
+        self.trials = Trials(self.slots, self.land)
         self._names = list(parameters)
         self._prioritize = prioritize
         self._lock = threading.RLock()  # Any thread may read a parameter.
-        self._arrived: deque[_Flight] = deque()  # Filled by the store's thread.
+        self._arrived: deque[Flight] = deque()  # Filled by the store's thread.
         self._roll_call: RollCall | None = None
-        self._untried = list(self.slots)
-        self._rounds = 0
-        self._round_of_last_compile: int | None = None
         # Of the open round:
         self.gradient_was_read = False
         self._weight: float = 1
@@ -189,8 +68,7 @@ class GradientExchange:
     def begin(self, trained: Collection[Slot], weight: float = 1) -> None:
         """Open a round for `trained`, which must be the same on all workers, once the last one has landed."""
         self.land(self.slots)
-        lazy.enlist(self)
-        self._rounds += 1
+        self.trials.note_round()
         self.gradient_was_read = False
         self._weight = weight
         self._due = dict.fromkeys(trained)
@@ -259,40 +137,7 @@ class GradientExchange:
 
     def settle(self) -> None:
         """Finish all transfers and updates, and leave every parameter plain."""
-        self.end_trials()
-        self.land(self.slots)
-
-    def begin_trials(self) -> None:
-        """Guard each parameter that was never seen in use, with nothing at stake, to learn whether we would
-        see it. One that gets its gradient while still on trial is read behind Python's back."""
-        if self._untried:
-            lazy.enlist(self)
-            self._untried = [slot for slot in self._untried if slot.reads_are_seen is None]
-            with lazy.unguarded():
-                for slot in self._untried:
-                    slot.on_trial = slot.parameter.requires_grad
-                    slot.adjust_guard()
-
-    def end_trials(self) -> None:
-        for slot in self._untried:
-            slot.end_trial(None)
-
-    def before_compile(self) -> None:
-        guarded = [slot for slot in self.slots if lazy.watcher_of(slot.parameter) is slot]
-        if not guarded:
-            return
-        # A lone compilation may concern other code. If it is this model's, our guards make it recur.
-        on_trial = any(slot.on_trial for slot in guarded)
-        repeated = self._round_of_last_compile not in (None, self._rounds)
-        self._round_of_last_compile = self._rounds
-        self.settle()
-        if on_trial or repeated:
-            logger.warning(
-                "compiled code takes its parameters all at once, so backward() waits for their gradients"
-            )
-            # Outside a trial, chance decides which gradients have landed and left their guards by now.
-            for slot in guarded if on_trial else self.slots:
-                slot.reads_are_seen = False
+        self.trials.settle()
 
     def _launch_batch(self) -> None:
         batch, self._batch, self._batch_bytes = self._batch, [], 0
@@ -312,9 +157,9 @@ class GradientExchange:
         outs: list[Tensor] = []
         with self._lock, lazy.unguarded():
             for slot in slots:
-                gradient = lazy.get_gradient(slot.parameter)
+                gradient = lazy.GRAD.__get__(slot.parameter)
                 if gradient is not None:
-                    lazy.set_gradient(slot.parameter, None)
+                    lazy.GRAD.__set__(slot.parameter, None)
                     slot.sparse = gradient.is_sparse
                     if gradient.requires_grad:  # `create_graph=True`: the graph still needs these values.
                         gradient = gradient.detach().clone()
@@ -334,14 +179,14 @@ class GradientExchange:
             handle = (servers or self.kv).pushpull(
                 keys, values, outs, priority, op="mean", weight=self._weight, async_op=True
             )
-            flight = _Flight(handle, slots, outs)
+            flight = Flight(handle, slots, outs)
             for slot in slots:
                 slot.flight, slot.awaits_step = flight, servers is not None
-                slot.fate = _Fate.NOTHING if slot.awaits_step else _Fate.MEAN
+                slot.fate = Fate.NOTHING if slot.awaits_step else Fate.MEAN
                 slot.adjust_guard()
         handle.add_done_callback(lambda _: self._arrived.append(flight))
 
-    def _land_arrived(self, flights: list[_Flight]) -> None:
+    def _land_arrived(self, flights: list[Flight]) -> None:
         while self._arrived:
             flights.append(self._arrived.popleft())
         flights = [flight for flight in dict.fromkeys(flights) if flight.slots]
@@ -353,10 +198,10 @@ class GradientExchange:
                 self._roll_call = None
             for flight in flights:
                 flight.handle.wait()
-        with _outside_the_readers_modes():
+        with lazy.outside_the_readers_modes():
             self._deliver(flights)
 
-    def _deliver(self, flights: list[_Flight]) -> None:
+    def _deliver(self, flights: list[Flight]) -> None:
         means: dict[Slot, Tensor | None] = {}
         updates: dict[Update, tuple[list[Tensor], list[Tensor]]] = {}
         for flight in flights:
@@ -381,11 +226,11 @@ class GradientExchange:
                 update(parameters, gradients)
         finally:
             for slot, mean in means.items():
-                if mean is not None and slot.fate is not _Fate.NOTHING:
-                    if slot.fate is _Fate.ZEROS:
+                if mean is not None and slot.fate is not Fate.NOTHING:
+                    if slot.fate is Fate.ZEROS:
                         mean.zero_()
-                    since = lazy.get_gradient(slot.parameter)  # From a backward pass that has just begun.
-                    lazy.set_gradient(slot.parameter, mean if since is None else mean.add_(since))
+                    since = lazy.GRAD.__get__(slot.parameter)  # From a backward pass that has just begun.
+                    lazy.GRAD.__set__(slot.parameter, mean if since is None else mean.add_(since))
                 slot.flight = slot.gradient = slot.update = None
                 slot.adjust_guard()
 
@@ -400,17 +245,3 @@ def _pointing_to_join() -> Iterator[None]:
                 f"{error} If workers have different numbers of batches, train inside `model.join()`.",
             )
         raise
-
-
-@contextlib.contextmanager
-def _outside_the_readers_modes() -> Iterator[None]:
-    """A read can come from anywhere, but an update must not be cast, traced, counted or differentiated."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch._C._DisableAutocast(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-    ):
-        yield

@@ -8,6 +8,7 @@ ones, run on the plain object at full speed. Module hooks could not do this: `Mu
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
@@ -26,8 +27,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _WATCHER = "_kvstore_watcher"
 _PLAIN = "_kvstore_plain_class"
 
-# torch's own descriptor, which our property hides on a guarded parameter.
-_GRAD: Any = inspect.getattr_static(Tensor, "grad")
+# torch's own descriptor, which our property hides on a guarded parameter. Use it only while `unguarded`.
+GRAD: Any = inspect.getattr_static(Tensor, "grad")
 
 # Both test `p.grad is not None` before they clear it, which looks like any other read.
 _ZERO_GRAD_CODE = (inspect.unwrap(nn.Module.zero_grad).__code__, inspect.unwrap(Optimizer.zero_grad).__code__)
@@ -52,12 +53,12 @@ _METADATA = frozenset(
 )
 
 
-class Guard(enum.Enum):
+class Guard(enum.IntEnum):
     """Which reads of a parameter its watcher hears about."""
 
-    NOTHING = enum.auto()
-    GRADIENT = enum.auto()
-    VALUE_AND_GRADIENT = enum.auto()
+    NOTHING = 0
+    GRADIENT = 1
+    VALUE_AND_GRADIENT = 2
 
 
 class Watcher(Protocol):
@@ -108,13 +109,13 @@ def can_guard(parameter: Tensor) -> bool:
 
 
 def set_guard(parameter: Tensor, guard: Guard, watcher: Watcher) -> None:
-    plain = plain_class(parameter)
-    if guard is Guard.NOTHING:
-        parameter.__class__ = plain
-        parameter.__dict__.pop(_WATCHER, None)
-    else:
+    kind = _family(type(parameter))[guard]
+    if guard:
         parameter.__dict__[_WATCHER] = watcher
-        parameter.__class__ = _guarded_parameter_class(plain, guard)
+        parameter.__class__ = kind
+    else:
+        parameter.__class__ = kind
+        parameter.__dict__.pop(_WATCHER, None)
 
 
 def watcher_of(parameter: Tensor) -> Watcher | None:
@@ -126,16 +127,30 @@ def unguarded() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+@contextlib.contextmanager
+def outside_the_readers_modes() -> Iterator[None]:
+    """A read can come from anywhere, but an update must not be cast, traced, counted or differentiated."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+    ):
+        yield
+
+
 def get_gradient(parameter: Tensor) -> Tensor | None:
     """What autograd holds in `.grad` now, without waiting."""
     with unguarded():
-        gradient: Tensor | None = _GRAD.__get__(parameter)
+        gradient: Tensor | None = GRAD.__get__(parameter)
     return gradient
 
 
 def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
     with unguarded():
-        _GRAD.__set__(parameter, gradient)
+        GRAD.__set__(parameter, gradient)
 
 
 def guard_state(optimizer: Optimizer, before_read: Callable[[], None]) -> None:
@@ -231,7 +246,14 @@ def _subclass(plain: type, namespace: dict[str, Any]) -> type:
 
 
 @functools.cache
-def _guarded_parameter_class(plain: type, guard: Guard) -> Any:
+def _family(kind: type) -> tuple[Any, ...]:
+    """By guard, the classes between which a parameter of this class moves."""
+    if (plain := getattr(kind, _PLAIN, kind)) is not kind:
+        return _family(plain)
+    return tuple(_guarded_parameter_class(plain, guard) if guard else plain for guard in Guard)
+
+
+def _guarded_parameter_class(plain: type, guard: Guard) -> type:
     gradient = property(_read_gradient, _write_gradient, _write_gradient)
     namespace: dict[str, Any] = {
         "grad": gradient,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +15,12 @@ from torch.optim import Optimizer
 
 from kvstore.store import steps_of
 from kvstore.training import aliases, lazy, registration
-from kvstore.training.exchange import GradientExchange, Slot, logger, too_late
+from kvstore.training.exchange import GradientExchange
 from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.slot import Slot, too_late
 from kvstore.training.wrapping import WrappingOptimizer
+
+logger = logging.getLogger("kvstore.training")
 
 # Each of these updates a parameter from its own gradient and state alone. A subclass might not.
 _INDEPENDENT = frozenset(
@@ -51,18 +55,21 @@ class _GroupStep:
         # A stand-in optimizer steps stand-in tensors on the same memory. The user's objects stay as they are,
         # and the parameters stay guarded until their values are final.
         state = self._attributes["state"]
-        twins = [parameter.detach() for parameter in parameters]
+        twins = list(map(Tensor.detach, parameters))
         twin_state: defaultdict[Tensor, Any] = defaultdict(dict)
+        stateless = []
         for parameter, twin, gradient in zip(parameters, twins, gradients, strict=True):
             twin.grad = gradient
-            if parameter in state:
-                twin_state[twin] = state[parameter]
+            if (own := state.get(parameter)) is None:
+                stateless.append((parameter, twin))
+            else:
+                twin_state[twin] = own
         stand_in = object.__new__(self._class)
         stand_in.__dict__.update(
             self._attributes, state=twin_state, param_groups=[{**self._settings, "params": twins}]
         )
         self._class.step.__wrapped__(stand_in)  # Without the step hooks: they ran once, in `step()`.
-        for parameter, twin in zip(parameters, twins, strict=True):
+        for parameter, twin in stateless if twin_state else ():
             if twin in twin_state:
                 state[parameter] = twin_state[twin]
 

@@ -6,7 +6,7 @@ into the parameters, by the same deferred update that otherwise runs the optimiz
 
 from __future__ import annotations
 
-import inspect
+import logging
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,12 +15,14 @@ from torch.optim import Optimizer
 
 from kvserver.errors import KVStoreError
 from kvstore.training import aliases, lazy
-from kvstore.training.exchange import GradientExchange, Slot, logger, too_late
+from kvstore.training.exchange import GradientExchange
+from kvstore.training.slot import Slot, too_late
+from kvstore.training.wrapping import setting_defaults
 
 if TYPE_CHECKING:
     from kvstore import KVStore
 
-_NOT_SETTINGS = {"params", "foreach", "fused", "capturable", "differentiable"}
+logger = logging.getLogger("kvstore.training")
 
 
 class ServerUpdates:
@@ -31,7 +33,7 @@ class ServerUpdates:
         self.optimizer = optimizer
         self._kv = kv
         self._exchange = exchange
-        self._setting_names = sorted(inspect.signature(type(optimizer)).parameters.keys() - _NOT_SETTINGS)
+        self._setting_names = sorted(setting_defaults(type(optimizer)))
         self._members: list[list[int]] = []  # By `id`, as `param_groups` had them when last looked at.
         self._groups: list[list[Slot]] = []
         self._sent_settings: list[dict[str, Any]] = []

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from kvstore.store import steps_of
-from kvstore.training import lazy, replicas
+from kvstore.training import lazy, replicas, structure
 from kvstore.training.backward import BackwardHooks
 from kvstore.training.exchange import GradientExchange
 from kvstore.training.server_updates import ServerUpdates
@@ -21,7 +21,7 @@ from kvstore.training.server_updates import ServerUpdates
 if TYPE_CHECKING:
     from kvstore import KVStore
 
-ASYNC_NEEDS_SERVERS = (
+_ASYNC_NEEDS_SERVERS = (
     "a dist_async store has no rounds in which to average gradients. Have the servers update every trained "
     "parameter, with DistributedOptimizer(optimizer, model, update_on_kvstore=True), or use dist_sync."
 )
@@ -45,19 +45,19 @@ class Synchronizer:
         self._named_buffers = {
             name: b for name, b in module.named_buffers() if name not in ignored and b.layout is torch.strided
         }
-        self._census = replicas.Census(module)
-        sparse = with_sparse_gradients(module)
+        self._census = structure.Census(module)
+        sparse = structure.with_sparse_gradients(module)
         self.sync_buffers = sync_buffers
         self.exchange = GradientExchange(kv, self._parameters, sparse=sparse, prioritize=prioritize)
         self.hooks = BackwardHooks(self.exchange, self._on_round_begin, self._on_round_end)
-        self._buffers = replicas.Buffers(kv, module, self._named_buffers)
+        self._buffers = replicas.BufferCopy(kv, module, self._named_buffers)
         self._servers: list[ServerUpdates] = []
         self._join: _Join | None = None
         self._forward_was_seen = False
 
     def start(self, *, with_buffers: bool) -> None:
         """Check that all workers have this model, and give them rank 0's values."""
-        replicas.check_same_model(self._kv, self._parameters, self._named_buffers if with_buffers else {})
+        structure.check_same_model(self._kv, self._parameters, self._named_buffers if with_buffers else {})
         self._copy_model(0, with_buffers=with_buffers)
 
     def assign(self, optimizer: Optimizer, name: str, *, on_servers: bool) -> ServerUpdates | None:
@@ -65,7 +65,7 @@ class Synchronizer:
         if any(servers.optimizer is optimizer for servers in self._servers):
             raise ValueError("this optimizer's state is already on the servers. Wrap a new optimizer.")
         if self.exchange.asynchronous and not on_servers:
-            raise ValueError(ASYNC_NEEDS_SERVERS)
+            raise ValueError(_ASYNC_NEEDS_SERVERS)
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         slots = [slot for slot in self.exchange.slots if id(slot.parameter) in held]
         if any(slot.awaits_step for slot in slots):
@@ -147,7 +147,7 @@ class Synchronizer:
         if self.exchange.asynchronous:
             with lazy.unguarded():
                 if any(s.updated_in is None and s.parameter.requires_grad for s in self.exchange.slots):
-                    raise RuntimeError(ASYNC_NEEDS_SERVERS)
+                    raise RuntimeError(_ASYNC_NEEDS_SERVERS)
         elif self._join is not None:
             self._poll(self._join, has_data=True)
 
@@ -166,14 +166,3 @@ class Synchronizer:
     def _copy_buffers(self, source: int) -> None:
         self._buffers.send(source)
         self._buffers.receive()
-
-
-def with_sparse_gradients(module: nn.Module) -> set[str]:
-    """The weights of sparse embeddings. One that is tied to another kind of layer gets a dense gradient."""
-    dense = {
-        id(parameter)
-        for child in module.modules()
-        for name, parameter in child.named_parameters(recurse=False)
-        if not (name == "weight" and isinstance(child, (nn.Embedding, nn.EmbeddingBag)) and child.sparse)
-    }
-    return {name for name, parameter in module.named_parameters() if id(parameter) not in dense}

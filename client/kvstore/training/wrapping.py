@@ -1,10 +1,19 @@
-"""The base of optimizers that stand in for the user's own."""
+"""What the optimizers that stand in for one of torch's have in common."""
 
+import inspect
 from collections import defaultdict
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+
+_NOT_SETTINGS = {"params", "foreach", "fused", "capturable", "differentiable"}
+
+
+def setting_defaults(kind: type[Optimizer]) -> dict[str, Any]:
+    """The arguments that decide the numbers, unlike those that only choose a kernel."""
+    arguments = inspect.signature(kind).parameters
+    return {name: one.default for name, one in arguments.items() if name not in _NOT_SETTINGS}
 
 
 class WrappingOptimizer(Optimizer):
