@@ -155,3 +155,11 @@ def test_all_workers_raise_and_go_on_with_nothing_changed(tmp_path):
         assert (box.value, kv.pull("w")[-1]) == (1, 1)
 
     run_job(body, workers=2, servers=2)
+
+
+def test_a_checkpoint_that_is_missing_leaves_what_compression_still_owes(tmp_path):
+    kv = kvstore.create("local")
+    kv.set_gradient_compression({"type": "2bit", "threshold": 0.5})
+    assert kv.pushpull("g", torch.full([4], 0.3)).tolist() == [0] * 4
+    assert kv.load_checkpoint(tmp_path, missing_ok=True) is None
+    assert kv.pushpull("g", torch.full([4], 0.3)).tolist() == [0.5] * 4

@@ -14,6 +14,7 @@ from kvstore.cli import main
 from kvstore.federated import MiddleAggregator, TopAggregator, Trainer
 from kvstore.federated.replica import Replica
 from kvstore.federated.updates import ServerOptimizer
+from kvstore.store import default_store
 from tests.federated.roles import (
     ANY_PORT,
     Point,
@@ -225,6 +226,23 @@ def test_a_trainer_gives_up_on_an_aggregator_that_does_not_come_back(site):
     trainer.say(1)
     assert isinstance(error := trainer.worker.outcome(), kvstore.Timeout)
     assert "did not come back" in str(error)
+
+
+def test_a_role_leaves_the_store_of_its_process_alone(site):
+    def body():
+        class Counting(Trainer):
+            def train(self):
+                return default_store().pull("mine").item()
+
+        with kvstore.create() as kv:
+            kv.init("mine", torch.tensor(5))
+            Counting(Point(), top.address).run()
+
+    top = start_top(site, 1)
+    trainer = site.spawn(body)
+    assert top.hear() == (1, 5, 0)
+    top.say("stop")
+    assert trainer.outcome() is None
 
 
 def test_a_trainer_that_replaces_a_parameter_is_told_that_it_would_not_be_sent():

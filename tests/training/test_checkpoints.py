@@ -82,3 +82,11 @@ def test_a_checkpoint_has_the_living_wrappers_and_no_gradients(tmp_path, on_serv
         del first, average
         assert dropped() is None
         assert saved(kv, tmp_path) == (names[2:], [])
+
+
+def test_a_table_that_shares_its_name_with_a_model_is_saved_all_the_same(tmp_path):
+    with kvstore.create("local") as kv:
+        table = kvstore.Embedding(3, 2, kv=kv, name="users")
+        model = kvstore.DistributedDataParallel(nn.Linear(2, 2), kv, name="users")
+        states, (key,) = saved(kv, tmp_path)
+        assert (states, key["scope"]) == ([f"{model.name}#2"], [table.name])

@@ -12,6 +12,10 @@ from kvserver.wire.dtypes import DTYPE_NAMES
 
 # A weight travels as a float, which beyond this no longer holds every whole number.
 _WEIGHT_MAX = 2**53
+_OPS = {op.name.lower(): op for op in Op}
+# Written as `list | tuple`, each would be built anew at every call.
+_SEQUENCES = (list, tuple)
+_LISTS = (list, tuple, range)
 
 
 class Columns(NamedTuple):
@@ -26,14 +30,14 @@ class Columns(NamedTuple):
 
 
 def columns(key: Any, value: Any, out: Any, priority: Any) -> Columns:
-    if not isinstance(key, list | tuple | range):
+    if not isinstance(key, _LISTS):
         name = checked_name(key)
         return Columns([name], [_devices(name, value)], [_devices(name, out)], [_priority(priority)], None)
 
     names = list(key)
     if not set(map(type, names)) <= {int, str}:
         names = [checked_name(name) for name in names]
-    if isinstance(priority, list | tuple | range):
+    if isinstance(priority, _LISTS):
         priorities = [_priority(one) for one in _column("priorities", priority, len(names))]
     else:
         priorities = [_priority(priority)] * len(names)
@@ -88,9 +92,8 @@ def check_sendable(name: Name) -> None:
 
 
 def checked_op(op: Any, *allowed: Op) -> Op:
-    for candidate in allowed:
-        if op == candidate.name.lower():
-            return candidate
+    if isinstance(op, str) and (found := _OPS.get(op)) in allowed:
+        return found
     raise Mismatch(f"op must be one of {', '.join(repr(one.name.lower()) for one in allowed)}, not {op!r}")
 
 
@@ -137,7 +140,7 @@ def _number(value: Any) -> float:
 
 
 def _column(what: str, given: Any, count: int) -> list[Any]:
-    if not isinstance(given, list | tuple | range):
+    if not isinstance(given, _LISTS):
         raise Mismatch(f"a list of {count} keys needs a list of {what}, not a {type(given).__name__}")
     if len(given) != count:
         raise Mismatch(f"a list of {count} keys needs {count} {what}, not {len(given)}")
@@ -148,18 +151,20 @@ def _tensors(what: str, names: list[Name], given: Any) -> list[Any]:
     if given is None:
         return [None] * len(names)
     column = _column(what, given, len(names))
-    if any(issubclass(kind, list | tuple) for kind in set(map(type, column))):
+    if any(issubclass(kind, _SEQUENCES) for kind in set(map(type, column))):
         return [_devices(name, one) for name, one in zip(names, column, strict=True)]
     return column
 
 
 def _devices(name: Name, given: Any) -> Any:
-    if not isinstance(given, list | tuple):
+    if not isinstance(given, _SEQUENCES):
         return given
     if not given:
         raise Mismatch(f"key {name!r} was given an empty list, where one tensor for each device belongs")
     tensors = []
     for one in given:
-        one = _devices(name, one)
-        tensors += one if type(one) is list else [] if one is None else [one]
+        if isinstance(one, _SEQUENCES):
+            one = _devices(name, one)
+        if one is not None:
+            tensors += one if type(one) is list else [one]
     return tensors if len(tensors) > 1 else tensors[0] if tensors else None
