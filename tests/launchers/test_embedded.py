@@ -1,7 +1,6 @@
 """Embedded servers, with forked workers whose launcher variables are set by hand."""
 
 import contextlib
-import datetime
 import json
 import os
 import secrets
@@ -179,15 +178,19 @@ def test_the_notes_of_an_earlier_attempt_mislead_nobody_and_no_token_stays_in_th
     store = dist.TCPStore("127.0.0.1", int(where["MASTER_PORT"]), is_master=True, wait_for_workers=False)
     agent = {**where, "WORLD_SIZE": "3", "TORCHELASTIC_USE_AGENT_STORE": "True"}
     envs = [{**agent, "RANK": str(rank)} for rank in range(3)]
-    store.set_timeout(datetime.timedelta(seconds=60))
+
+    def note(key):
+        # The store's own `wait` and `get` also return when a worker merely looks for the key.
+        eventually(lambda: store.check([f"kvstore//{key}"]), key)
+        return json.loads(store.get(f"kvstore//{key}"))
 
     earlier = start(join, envs[:2])
-    old = f"kvstore//answer.{json.loads(store.get('kvstore//call'))}"
-    store.wait([f"{old}.1"])
+    old = f"answer.{note('call')}"
+    note(f"{old}.1")
     for worker in earlier:
         worker.kill()
     followers = start(join, envs[1:])
-    store.wait([f"{old}.2"])
+    note(f"{old}.2")
     workers = start(join, envs[:1]) + followers
 
     assert [worker.outcome() for worker in workers] == [(rank, 3, 3) for rank in range(3)]
