@@ -15,7 +15,8 @@ from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 
 # It must hold several messages, and cover the pauses of a Python thread on a busy host.
 _QUEUE_S = 0.025
-# A worker and a server that share a link cannot overtake each other's queue, so they keep it shorter.
+# A worker and a server that share a link cannot overtake each other's queue, so they keep it shorter. Then
+# the whole job does: where two flows meet, the one that aims at the shorter queue is starved.
 _COLOCATED_QUEUE_S = 0.014
 # On a fast link that time is a lot of memory, and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MIB

@@ -73,7 +73,7 @@ class Transfers:
 
     def connect(self, start: Start) -> None:
         """Comes before the first `drain`."""
-        network = Window(colocated=any(route.near for route in start.routes))
+        network = Window(start.colocated)
         self.links = {
             peer: Link(Window(ring_bytes=route.ring_bytes) if route.near else network)
             for peer, route in enumerate(start.routes)

@@ -15,9 +15,9 @@ class Briefing:
         self._members = members
         self._founders = list(members.workers)
         self.updater = bool(members.servers[0].hello.updater)
-        self.shares = server_shares(
-            [one.hello.host for one in members.workers], [one.hello.host for one in members.servers]
-        )
+        server_hosts = [server.hello.host for server in members.servers]
+        self.shares = server_shares([worker.hello.host for worker in members.workers], server_hosts)
+        self._colocated = any(members.on_host[host] for host in server_hosts)
 
     def for_servers(self) -> Iterator[tuple[AnyMember, Serve]]:
         """Relays are among them."""
@@ -29,7 +29,7 @@ class Briefing:
         for number, server in enumerate(members.servers + members.relays):
             near = tuple(sender for sender, host in enumerate(hosts) if host == server.hello.host)
             ring_bytes = members.ring_bytes(server)
-            yield server, Serve(number, workers, servers, groups, near, *mode, ring_bytes)
+            yield server, Serve(number, workers, servers, groups, near, *mode, ring_bytes, self._colocated)
 
     def for_clients(self) -> Iterator[tuple[AnyMember, Start]]:
         """Relays are among these too."""
@@ -63,7 +63,8 @@ class Briefing:
             )
             for server in [*members.servers, *([relay] if relay else [])]
         )
-        return Start(sender, local_rank, workers, routes, bool(relay), self.updater, bool(members.elasticity))
+        job = self.updater, bool(members.elasticity)
+        return Start(sender, local_rank, workers, routes, bool(relay), *job, colocated=self._colocated)
 
     def _crowding(self) -> float:
         """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""
