@@ -156,8 +156,8 @@ class Shard:
         match entry:
             case Push():
                 self._pushes.append((sender, entry))
-                # A sender on this host is always ahead, and no measure for those that cross the network.
-                if sender not in self._near:
+                # A link that the server shares with a worker never idles: pushes fill what replies leave.
+                if not self._near:
                     self._follow(sender, entry)
             case Pull(id=id) if id in readers:
                 raise ProtocolError(f"a second pull with id {id}")
