@@ -77,9 +77,13 @@ class Request(Stream):
         return Pull(self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority, want, ids)
 
     def turn(self) -> tuple[float, ...]:
-        """The pieces of a key advance side by side, so that all servers get a share of every moment."""
+        """The pieces of a key advance side by side, so that all servers get a share of every moment.
+
+        Ties go by the order of the pieces, which differs from key to key. If one server always went first,
+        it would get more of each key that is interrupted, while the links of the others idled.
+        """
         lo, hi = self.edges[0], self.edges[-1]
-        return -self.priority, self._first_id, (self._sent_to - lo) / (hi - lo)
+        return -self.priority, self._first_id, (self._sent_to - lo) / (hi - lo), self.id
 
     def pending(self) -> bool:
         return self._sent_to < self.edges[-1]
