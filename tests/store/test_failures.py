@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import kvstore
+from kvserver.limits import FAREWELL_S
 from kvstore import Deadlock, Mismatch, ServerLost, Timeout, WorkerLost
 from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, Job, outcomes, run_job, successes, time_out_once_logged
 from tests.store.tensors import LARGE, full, same
@@ -101,6 +102,26 @@ def test_after_a_failure_every_handle_callback_and_call_has_the_error():
     survivor, failed = outcomes(body)
     successes([survivor])
     assert type(failed) is ZeroDivisionError
+
+
+def test_the_cause_of_a_failure_outlasts_a_pause_of_the_coordinator():
+    paused = FORK.Event()
+
+    def body(kv):
+        kv.barrier()
+        if kv.rank == 1:
+            job.servers.processes[0].send_signal(signal.SIGSTOP)
+            paused.set()
+            raise ZeroDivisionError("no samples")
+        kv.barrier()
+
+    with Job() as job:
+        survivor, failing = job.start(body, heartbeat_timeout=PATIENCE_S)
+        assert paused.wait(PATIENCE_S)
+        failing.process.join(FAREWELL_S + 0.5)
+        assert failing.process.is_alive(), "it went before it was heard"
+        job.servers.processes[0].send_signal(signal.SIGCONT)
+        raised([survivor.outcome()], WorkerLost, "ZeroDivisionError: no samples")
 
 
 def test_close_raises_if_work_was_lost_and_no_call_has_said_so():

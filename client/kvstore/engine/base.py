@@ -21,7 +21,7 @@ from kvstore.engine.observing import Observer, profiled
 
 logger = logging.getLogger("kvstore")
 
-_INQUIRY_S = 0.5
+_INQUIRY_S = 2.0
 
 
 class Engine(ABC):

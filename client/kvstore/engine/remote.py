@@ -5,7 +5,7 @@ import threading
 import time
 
 from kvserver.errors import KVStoreError, ServerLost, WorkerLost
-from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S
+from kvserver.limits import FAREWELL_S, HEARTBEAT_TIMEOUT_S, PROBE_S, RELAY_START_S
 from kvserver.observe import logs
 from kvserver.transport.address import LOOPBACK, Address
 from kvserver.transport.auth import CurveKeys, wants_encryption
@@ -49,8 +49,8 @@ class RemoteEngine(Engine):
         logs.sign_out(self._identity)
         if not (self._thread and self._thread.is_alive()):
             return
-        # A worker that leaves in good order must be heard, or the others would take it for dead.
-        self._thread.join(FAREWELL_S if self.worker.error else self.hello.heartbeat_timeout_s)
+        # A worker that leaves, or fails, must be heard, or the others would only learn that it died.
+        self._thread.join(HEARTBEAT_TIMEOUT_S if self.worker.error else self.hello.heartbeat_timeout_s)
         self._lose(None)
         self._kick()
         self._thread.join(FAREWELL_S)
