@@ -57,6 +57,7 @@ LINKS = {
     "500 Mbit": TRAINING,
     "1 Gbit": replace(TRAINING, rate_mbit=1000, warmup=2, steps=5),
     "100 Mbit, 20 ms": replace(LONG, rate_mbit=100, delay_ms=20),
+    "100 Mbit, colocated": replace(colocated(LONG), rate_mbit=100),
 }
 SIZES = {"1 KB": 250, "100 KB": 25_000, "1 MB": 250_000, "10 MB": 2_500_000, "100 MB": 25_000_000}
 
@@ -141,7 +142,7 @@ CASES = (
     ),
     Case(
         "link-rate",
-        "step time against the link, emulated compute equal to wire time, dedicated servers",
+        "step time against the link, emulated compute equal to wire time",
         LINKS,
         WITH_DDP,
         (*(t.times_limit(link).at_most(1.15) for link in LINKS), *(t.speedup("ddp", link) for link in LINKS)),

@@ -43,7 +43,8 @@ def _lines(
 
 
 def link_rate(axes: Axes, records: Sequence[Record]) -> None:
-    _lines(axes, [r for r in records if not r.scenario["delay_ms"]], lambda r: r.scenario["rate_mbit"])
+    plain = [r for r in records if not (r.scenario["delay_ms"] or r.scenario["colocated"])]
+    _lines(axes, plain, lambda r: r.scenario["rate_mbit"])
     title = "ResNet-50 shapes, 4 workers and 4 dedicated servers\nemulated compute equal to wire time"
     axes.set(title=title, xlabel="link rate", ylabel=STEP)
 

@@ -13,15 +13,15 @@ import math
 
 from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 
-# It must hold several messages, and cover the pauses of a Python thread on a busy host.
+# It must hold several messages, and cover the pauses of a Python thread on a busy host. It is the same for
+# all flows: where two meet, one that aimed at a shorter queue would be starved.
 _QUEUE_S = 0.025
-# A worker and a server that share a link cannot overtake each other's queue, so they keep it shorter. Then
-# the whole job does: where two flows meet, the one that aims at the shorter queue is starved.
-_COLOCATED_QUEUE_S = 0.014
 # On a fast link that time is a lot of memory, and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MIB
 # A message is this long on the sender's link, which bounds the messages a second that Python has to handle.
 _MESSAGE_S = 0.004
+# Short messages keep the links back from dedicated servers evenly full. Those shared with pushes stay full.
+_COLOCATED_MESSAGE_S = 0.008
 # Each flow also claims the geometric mean of this and its window. Small windows gain more by it than large
 # ones, so flows that share a link converge to equal rates.
 _CLAIM_BYTES = 4 * KIB
@@ -60,8 +60,7 @@ class Window:
         self.inflight_bytes = 0
         self.size_bytes = float(_WINDOW_BYTES_FIRST)
         self.message_bytes = _WINDOW_BYTES_FIRST // 4
-        self._queue_s = _COLOCATED_QUEUE_S if colocated else _QUEUE_S
-        self._siblings = siblings
+        self._message_s = siblings * (_COLOCATED_MESSAGE_S if colocated else _MESSAGE_S)
         self._start_epoch(-math.inf)
 
     def has_room(self) -> bool:
@@ -89,10 +88,8 @@ class Window:
         rate = self.size_bytes / trip_s
         way_s = max(trip_s - queued_s, 0.0)
         # A long link gets a longer queue, so that its window grows at a useful pace.
-        queue_bytes = max(min(rate * self._queue_s, self._queue_bytes_max), rate * way_s / 4)
+        queue_bytes = max(min(rate * _QUEUE_S, self._queue_bytes_max), rate * way_s / 4)
         target = rate * way_s + queue_bytes + math.sqrt(self.size_bytes * _CLAIM_BYTES)
         size = min((self.size_bytes + target) / 2, 2 * self.size_bytes)
         self.size_bytes = min(max(size, _WINDOW_BYTES_MIN), self._size_bytes_max)
-        self.message_bytes = int(
-            min(rate * _MESSAGE_S * self._siblings, self.size_bytes / 2, self._message_bytes_max)
-        )
+        self.message_bytes = int(min(rate * self._message_s, self.size_bytes / 2, self._message_bytes_max))

@@ -68,8 +68,8 @@ def test_a_refused_push_leaves_the_round_as_it_was(change):
     assert set(shard.segments[0].values.stored[:8192]) == {2}
 
 
-@pytest.mark.parametrize(("near", "told"), [((), [(2, Match(0, 1, 8192))]), ((0,), [])])
-def test_those_behind_hear_where_a_worker_on_another_host_was_interrupted(near, told):
+@pytest.mark.parametrize(("near", "told"), [((), [(2, Match(0, 1, 8192))]), ((1,), [])])
+def test_a_dedicated_server_tells_those_behind_where_a_worker_was_interrupted(near, told):
     shard = new_shard(3, near)
     send(shard, 0, push(0))
     send(shard, 1, push(0))
@@ -99,3 +99,15 @@ def test_a_worker_closes_a_small_gap_before_what_is_urgent_but_not_a_large_one(h
     assert pushes[0].segment == first[0]
     assert pushes[0].hi <= first[1]
     assert {entry.segment for entry in pushes[1:]} == {1}
+
+
+@pytest.mark.parametrize("servers", [(0, 1), (1, 0)])
+def test_a_keys_first_piece_goes_first_whichever_server_has_it(servers):
+    transfers = Transfers([])
+    transfers.connect(Start(0, 0, 2, (Route("", "", b"", False, ""),) * 2, False, False))
+    pieces = tuple(Piece(server, server, SIZE, 0, SIZE, at * SIZE) for at, server in enumerate(servers))
+    key = Key((), Layout(Spec("w", "float32", (2 * SIZE,)), True, pieces))
+
+    transfers.submit(Call(()), [Operation(key, 0, Op.SUM, source=np.ones(2 * SIZE, "f4"))])
+
+    assert tuple(server for server, _ in transfers.drain(0.0)) == servers * 2
