@@ -159,7 +159,7 @@ def test_a_staged_transfer_waits_for_its_device_and_holds_up_no_other(monkeypatc
         device_done = threading.Event()
         kv.init(["w", "other"], [staged(0), full(0)])
         if kv.rank == 0:
-            monkeypatch.setattr("kvstore.staging.fence", lambda _: lambda: device_done.wait(PATIENCE_S))
+            monkeypatch.setattr("kvstore.data.staging.fence", lambda _: lambda: device_done.wait(PATIENCE_S))
         out = staged(0)
         handle = kv.pushpull("w", staged(1j), out, async_op=True)
         behind = kv.pull("w", torch.zeros(LARGE, dtype=torch.complex64), priority=1, async_op=True)
@@ -177,7 +177,7 @@ def test_an_error_of_the_device_ends_the_job(monkeypatch):
     def broken():
         raise RuntimeError("an illegal memory access")
 
-    monkeypatch.setattr("kvstore.staging.fence", lambda _: broken)
+    monkeypatch.setattr("kvstore.data.staging.fence", lambda _: broken)
     with kvstore.create("local") as kv, pytest.raises(kvstore.WorkerLost, match="illegal memory access"):
         kv.pushpull("w", torch.ones(3, dtype=torch.complex64).conj())
 

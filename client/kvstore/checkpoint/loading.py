@@ -19,6 +19,7 @@ from kvstore.checkpoint.coverage import Coverage, by_scope
 from kvstore.checkpoint.directory import Json, check_tensors, checked_path, read_manifest
 from kvstore.checkpoint.keys import load_keys
 from kvstore.checkpoint.tensor_files import File, Reader
+from kvstore.data.tensors import NUMPY
 from kvstore.engine.base import Engine
 from kvstore.errors import CheckpointError, CheckpointNotFound
 from kvstore.keys.keyspace import Keyspace
@@ -27,7 +28,6 @@ from kvstore.state.courier import Courier
 from kvstore.state.registry import Place, Stateful, load_state, state_text
 from kvstore.state.team import Team, together
 from kvstore.state.trees import Tree, decode
-from kvstore.tensors import NUMPY
 
 logger = logging.getLogger("kvstore")
 

@@ -10,10 +10,10 @@ from kvserver.core.client.operations import Key
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array, accumulator
 from kvserver.wire.parcels import State
+from kvstore.data.tensors import to_array, to_tensor
 from kvstore.engine.base import Engine
 from kvstore.keys.parts import PART_VALUES, read_state, settle, write_state
 from kvstore.state.team import Team, together
-from kvstore.tensors import to_array, to_tensor
 
 _ADAM = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 _NAMES = {

@@ -9,11 +9,11 @@ from kvstore.checkpoint.coverage import Coverage
 from kvstore.checkpoint.directory import Json, checked_path, replacing
 from kvstore.checkpoint.keys import Progress, save_keys
 from kvstore.checkpoint.tensor_files import FILE_BYTES, Writer
+from kvstore.data.tensors import NUMPY
 from kvstore.engine.base import Engine
 from kvstore.state.registry import brief_state, state_text
 from kvstore.state.team import Team, together
 from kvstore.state.trees import Tree, dtype_name, raw_bytes
-from kvstore.tensors import NUMPY
 
 
 def save(engine: Engine, scope: Scope, path: Any, extra: Any) -> None:

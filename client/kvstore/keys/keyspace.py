@@ -13,10 +13,10 @@ from kvserver.wire.data import Op
 from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.rules import UPDATER
 from kvstore.data.arguments import Columns, check_sendable, checked_name, columns
+from kvstore.data.tensors import Buffers, is_sparse, new_tensor, place_of
 from kvstore.engine.base import Engine
 from kvstore.keys import rows as table_rows
 from kvstore.keys.rules import Rules
-from kvstore.tensors import Buffers, is_sparse, new_tensor, place_of
 
 _RULES: weakref.WeakKeyDictionary[Engine, dict[Scope, Rules]] = weakref.WeakKeyDictionary()
 

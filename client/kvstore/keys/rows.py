@@ -12,7 +12,7 @@ from kvserver.wire.control import Piece, Spec
 from kvserver.wire.data import Want
 from kvserver.wire.dtypes import Array, dtype_named, to_bytes
 from kvserver.wire.parcels import ID, pack_rows, unpack_rows
-from kvstore.tensors import Buffers, Fill, Tensor, Tensors, is_sparse, to_array, to_tensor
+from kvstore.data.tensors import Buffers, Fill, Tensor, Tensors, is_sparse, to_array, to_tensor
 
 
 def new_sparse(spec: Spec, place: Any) -> Tensor:

@@ -27,7 +27,7 @@ from kvstore.engine.local import LocalEngine
 from kvstore.keys.collectives import Collectives
 from kvstore.keys.keyspace import Keyspace, rules_of
 from kvstore.state.registry import Stateful, registry_of
-from kvstore.store.transfers import Transfers
+from kvstore.store.calls import Calls
 
 Keys = int | str | Sequence[int | str]
 Priorities = float | Sequence[float]
@@ -53,7 +53,7 @@ class KVStore:
         self._scope = scope
         self._release = release
         self._keys = Keyspace(engine, scope)
-        self._transfers = Transfers(engine, scope, self._keys)
+        self._calls = Calls(engine, scope, self._keys)
         self._collectives = Collectives(engine, scope)
 
     @property
@@ -130,7 +130,7 @@ class KVStore:
         rows = columns(key, value, out, priority)
         if self.is_main and any(one is None for one in rows.values):
             raise Mismatch(f"broadcast of key {key!r:.80}: rank 0 must pass a value")
-        return self._transfers.exchange(rows, value if out is None else out, Op.BROADCAST, 1.0, async_op)
+        return self._calls.exchange(rows, value if out is None else out, Op.BROADCAST, 1.0, async_op)
 
     def push(
         self,
@@ -150,13 +150,13 @@ class KVStore:
         rows = columns(key, value, None, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
         self._steps.require_entry()
-        return self._transfers.push(rows, *checked, async_op)
+        return self._calls.push(rows, *checked, async_op)
 
     def pull(self, key: Keys, out: Any = None, priority: Priorities = 0, *, async_op: bool = False) -> Any:
         """Fill `out`, or a new tensor, with the outcome of this worker's latest push, and return it."""
         rows = columns(key, None, out, priority)
         self._keys.look_up(rows)
-        return self._transfers.exchange(rows, out, None, 1.0, async_op)
+        return self._calls.exchange(rows, out, None, 1.0, async_op)
 
     def pushpull(
         self,
@@ -178,7 +178,7 @@ class KVStore:
         self._steps.require_entry()
         if self._keys.rules.optimizes:
             self._keys.look_up(rows)
-        return self._transfers.exchange(rows, value if out is None else out, *checked, async_op)
+        return self._calls.exchange(rows, value if out is None else out, *checked, async_op)
 
     def row_sparse_pull(
         self,
@@ -193,7 +193,7 @@ class KVStore:
 
         A dense `out` has its other rows zeroed. Without `out`, the result is a sparse COO tensor.
         """
-        return self._transfers.pull_rows(columns(key, None, out, priority), out, row_ids, async_op)
+        return self._calls.pull_rows(columns(key, None, out, priority), out, row_ids, async_op)
 
     def set_optimizer(self, optimizer: Any, **settings: Any) -> None:
         """From the next push on, have the servers treat this scope's sums as gradients. All workers call it.

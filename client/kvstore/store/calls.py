@@ -16,7 +16,7 @@ logger = logging.getLogger("kvstore")
 _HINT_AFTER_CHANGES = 2
 
 
-class Transfers:
+class Calls:
     def __init__(self, engine: Engine, scope: Scope, keys: Keyspace) -> None:
         self._engine = engine
         self._scope = scope

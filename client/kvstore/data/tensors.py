@@ -15,7 +15,7 @@ from kvserver.core.names import key_text, mismatch_text
 from kvserver.errors import Mismatch
 from kvserver.wire.control import Name, Scope, Spec
 from kvserver.wire.dtypes import DTYPE_NAMES, Array, accumulator, dtype_named
-from kvstore import staging
+from kvstore.data import staging
 
 Tensor = Any
 """A `torch.Tensor` or a `numpy.ndarray`."""
