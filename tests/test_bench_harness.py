@@ -23,7 +23,7 @@ TIED = [Layer({"tied": (4, 3)}, 1), Layer({}, 1), Layer({"weight": (3, 3), "tied
 
 def record(contender, step_s, point="", run="first", **fields):
     defaults = {
-        "scenario": {"rate_mbit": 500, "delay_ms": 0, "hosts": 4},
+        "scenario": {"rate_mbit": 500, "delay_ms": 0, "hosts": 4, "colocated": False},
         "model_bytes": 10**8,
         "bucket_mb": None,
         "median_s_by_bucket": {},

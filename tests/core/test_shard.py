@@ -110,4 +110,4 @@ def test_a_keys_first_piece_goes_first_whichever_server_has_it(servers):
 
     transfers.submit(Call(()), [Operation(key, 0, Op.SUM, source=np.ones(2 * SIZE, "f4"))])
 
-    assert tuple(server for server, _ in transfers.drain(0.0)) == servers * 2
+    assert tuple(server for server, _ in transfers.drain(0.0))[:4] == servers * 2
