@@ -66,7 +66,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("cases", nargs="*", type=named_case, metavar="CASE", help="names or letters (default: all)")
-    add("--quick", action="store_true", help="the main cases and contenders, with one turn and bucket size")
+    add(
+        "--quick",
+        action="store_true",
+        help="the main cases and contenders, with fewer turns, steps and buckets",
+    )
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="only these of %(choices)s")
     add("--points", nargs="+", metavar="LABEL", help="only these points of a case")
     add("--turns", type=positive, help="jobs for each contender")
@@ -85,6 +89,12 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def shortened(scenario: Scenario) -> Scenario:
+    """Only steps on shaped links are long enough to be worth leaving out."""
+    steps = min(scenario.steps, 3) if scenario.rate_mbit else scenario.steps
+    return replace(scenario, steps=steps, buckets_mb=scenario.buckets_mb[:1])
+
+
 def narrowed(case: Case, args: argparse.Namespace) -> Case:
     """The case as the command line asks for it."""
     changes = {name: getattr(args, name) for name in EFFORT + EXPERIMENTS if getattr(args, name)}
@@ -93,7 +103,7 @@ def narrowed(case: Case, args: argparse.Namespace) -> Case:
     if not MXNET_PYTHON.exists():
         contenders = [name for name in contenders if CONTENDERS[name].library != "mxnet"]
     if args.quick:
-        points = {label: replace(s, buckets_mb=s.buckets_mb[:1]) for label, s in points.items()}
+        points = {label: shortened(s) for label, s in points.items()}
         contenders = [name for name in contenders if name not in LEFT_OUT_WHEN_QUICK]
     return replace(
         case,
