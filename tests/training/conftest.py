@@ -23,6 +23,8 @@ TEST_S = 200
 
 
 def _serve(pipe, rendezvous):
+    # Layer by layer, as across a network. Otherwise each of these small models would travel in one call.
+    kvstore.training.exchange.ONE_HOST_BATCH_BYTES = kvstore.training.exchange.BATCH_BYTES
     kv = kvstore.create(timeout=WAIT_S)
     timeout = datetime.timedelta(seconds=WAIT_S)
     torch.distributed.init_process_group("gloo", rendezvous.as_uri(), timeout, WORKERS, kv.rank)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import kvstore
-from tests.jobs import Worker, outcomes, run_job, successes
-from tests.training.harness import mlp, sgd
+from tests.jobs import Job, Worker, outcomes, run_job, successes
+from tests.training.harness import Spy, mlp, sgd
 
 
 def wrapped(net, kv=None):
@@ -49,6 +49,22 @@ def test_a_half_updated_model_cannot_be_read_after_a_worker_died():
         return "refused"
 
     assert outcomes(body) == ["refused", None]
+
+
+@pytest.mark.parametrize(("job_is", "calls"), [("on one host", 2), ("on two hosts", 3), ("elastic", 3)])
+def test_gradients_share_large_calls_only_where_no_network_can_carry_them(job_is, calls, monkeypatch):
+    net = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(3)))  # 4 MiB each.
+
+    def body(kv):
+        spy = Spy(kv)
+        model = kvstore.DistributedDataParallel(net, spy)
+        model(torch.ones(1024)).sum().backward()
+        return sum(isinstance(keys, list) for keys, *_ in spy.calls)
+
+    with Job(workers=1, workers_min=1 if job_is == "elastic" else None) as job:
+        if job_is == "on two hosts":
+            monkeypatch.setattr("kvstore.store.factory.host_id", lambda: "another host")
+        assert successes([worker.outcome() for worker in job.start(body)]) == [calls]
 
 
 def test_three_workers_on_thirds_match_one_process_also_after_close():

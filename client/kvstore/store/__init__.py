@@ -8,6 +8,7 @@ from kvstore.store.internal import (
     collect_states,
     load_last,
     numbered,
+    on_one_host,
     same_job,
     steps_of,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "join_another",
     "load_last",
     "numbered",
+    "on_one_host",
     "read_optimizer",
     "same_job",
     "steps_of",

@@ -24,6 +24,12 @@ def same_job(first: KVStore, second: KVStore) -> bool:
     return first._engine is second._engine
 
 
+def on_one_host(kv: KVStore) -> bool:
+    """Whether no value will ever cross a network. An elastic job's newcomers may be anywhere."""
+    start = kv._engine.worker.start
+    return start is not None and not start.crowding and not start.elastic
+
+
 def numbered(kv: KVStore, name: str) -> str:
     """`name#1`, then `name#2`, and so on within a scope. Workers so match things by order of creation."""
     uses, place = _USES.setdefault(kv._engine, Counter()), (*kv._scope, name)

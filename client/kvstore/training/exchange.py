@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from kvserver.errors import Deadlock, WorkerLost
+from kvstore.store import on_one_host
 from kvstore.training import lazy
 from kvstore.training.roll_call import RollCall
 from kvstore.training.slot import Fate, Flight, Slot, Update
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 # Smaller gradients wait for company, since a call costs far more than their bytes do. The last batch of a
 # round travels ahead of the first layer's gradient, which is why it is not larger: 2 ms at 500 Mbit.
 BATCH_BYTES = 128 * 1024
+# Without a network there is no link to keep busy, and each call wakes threads that take a core from training.
+ONE_HOST_BATCH_BYTES = 8 * 1024 * 1024
 
 
 class GradientExchange:
@@ -55,6 +58,7 @@ class GradientExchange:
         self.trials = Trials(self.slots, self.land)
         self._names = list(parameters)
         self._prioritize = prioritize
+        self._full_batch_bytes = ONE_HOST_BATCH_BYTES if on_one_host(kv) else BATCH_BYTES
         self._lock = threading.RLock()  # Any thread may read a parameter.
         self._arrived: deque[Flight] = deque()  # Filled by the store's thread.
         self._roll_call: RollCall | None = None
@@ -82,12 +86,12 @@ class GradientExchange:
     def send(self, slot: Slot) -> None:
         """Send what `.grad` holds at `slot.priority`: now, or with the next batch if it is small."""
         del self._due[slot]
-        if slot.size_bytes >= BATCH_BYTES:
+        if slot.size_bytes >= self._full_batch_bytes:
             self._launch([slot])
             return
         self._batch.append(slot)
         self._batch_bytes += slot.size_bytes
-        if self._batch_bytes >= BATCH_BYTES:
+        if self._batch_bytes >= self._full_batch_bytes:
             self._launch_batch()
 
     def finish(self) -> None:
