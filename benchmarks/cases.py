@@ -214,7 +214,7 @@ CASES = (
         {"": replace(REAL, model="transformer", steps=15, buckets_mb=(5, 25))},
         WITH_DDP,
         (t.slowdown("ddp").at_most(1.05),),
-        turns=2,
+        turns=4,
         quick=True,
     ),
     Case(
