@@ -11,13 +11,18 @@ export PATH := $(BIN):$(PATH)
 # Tests start hundreds of servers, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow fuzz soak demo lint bench bench-quick install clean
+.PHONY: test test-slow test-gpu fuzz soak demo lint bench bench-quick install clean
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal --durations 15 $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# Needs one CUDA device, which its workers share. `make test` runs the same transfers on a stand-in.
+test-gpu: $(INSTALLED)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
+	$(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)
 
 # Both start from seed 0, so a failure replays. `make test` runs the first few hundred.
 fuzz: $(INSTALLED)

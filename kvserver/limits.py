@@ -5,6 +5,8 @@ MIB = 1024 * KIB
 
 WORKERS_MAX = 4096
 SERVERS_MAX = 1024
+# Processes of one server.
+SHARDS_MAX = 32
 # Workers that an elastic job may see in all its life.
 JOINS_MAX = 65_536
 KEYS_MAX = 4_000_000
@@ -25,8 +27,10 @@ PAGE_VALUES = 256 * CHUNK_VALUES
 RUN_BYTES_MAX = 64 * KIB
 # A key is spread over no more servers than can each get this much of it.
 PIECE_BYTES_MIN = 32 * KIB
+# The same among processes of one host, where spreading only shares out the work and fills no link.
+HOST_PIECE_BYTES_MIN = 1 * MIB
 
-MESSAGE_BYTES_MAX = 1 * MIB
+MESSAGE_BYTES_MAX = 4 * MIB
 WINDOW_BYTES_MAX = 64 * MIB
 # A connection can make a port hold one frame before it has shown any credentials. Longer ones travel in
 # pieces, which costs a copy, so a message's payloads are meant to fit.
@@ -38,12 +42,17 @@ STRANGERS_MAX = 16
 RING_BYTES_MIN = 4 * MIB
 RING_BYTES_MAX = 16 * MIB
 
+# Host memory through which slices pass to and from GPUs.
+PINNED_BYTES = 64 * MIB
+
 # Copies that blocking pushes leave behind. Each counts at least `PUSH_COST_BYTES_MIN`.
 PUSH_BUFFER_BYTES = 1024 * MIB
 PUSH_COST_BYTES_MIN = 2 * KIB
 # Calls that one worker may have unfinished.
 CALLS_MAX = 1_000_000
 
+# How long a slice stays in shared memory, waiting for another to be added to, before it is copied out.
+LOAN_S = 0.02
 TIMEOUT_S = 1800.0
 HEARTBEAT_TIMEOUT_S = 10.0
 # A wait says whom it is waiting for after this long, and again at that interval.

@@ -1,6 +1,6 @@
 """A server process: a shard behind a data port and, on server 0, the coordinator as well.
 
-The coordinator's own shard joins it over a control connection, as any other does.
+That process's own shard joins it over a control connection, as any other does.
 """
 
 import logging
@@ -8,34 +8,31 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from kvserver.core.control.coordinator import Coordinator, Phase
-from kvserver.core.control.membership import Elasticity
+from kvserver.coordination import Coordination
 from kvserver.core.relay import Relay
 from kvserver.core.server.shard import Shard
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, PROBE_S, TICK_S, TIMEOUT_S
+from kvserver.limits import LOAN_S, PROBE_S, TICK_S
 from kvserver.observe import logs
 from kvserver.observe.memory import resident_bytes
-from kvserver.observe.timeline import JobClock, Timeline
+from kvserver.observe.timeline import Timeline
 from kvserver.observe.tracers import FIRST_SERVER, ShardTracer
+from kvserver.settings import Settings
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address, host_id, process_label
 from kvserver.transport.auth import CurveKeys, Tickets
-from kvserver.transport.control import Dialer, Listener
+from kvserver.transport.control import Dialer
 from kvserver.transport.data import ClientPort, ServerPort
 from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
 from kvserver.updates import TorchUpdates, load_updater
 from kvserver.wire.control import (
-    AskClock,
     Clock,
     Control,
     Fail,
     JoinServer,
-    JoinWorker,
-    Leave,
     Left,
+    Probe,
     Report,
     Serve,
     Start,
@@ -45,60 +42,6 @@ from kvserver.wire.control import (
 from kvserver.wire.data import Batch
 
 logger = logging.getLogger("kvserver")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The flags of `kvserver serve`."""
-
-    bind: Address | None = None
-    join: Address | None = None
-    workers: int = 1
-    elasticity: Elasticity | None = None
-    servers: int = 1
-    data_port: int = 0
-    advertise: Address | None = None
-    token: str = field(default="", repr=False)
-    timeout_s: float = TIMEOUT_S
-    heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
-    updater: str = ""
-    encrypt: bool = False
-    memory_bytes_max: int | None = None
-    metrics: Address | None = None
-    relay: str = ""
-    """The host whose workers' pushes to sum, in place of holding a shard."""
-    parent: int | None = None
-    """If this process ends before the job has started, so does the server."""
-    journal: int | None = None
-    """A descriptor that gets a line for each worker that leaves in good order: the rank it had asked for."""
-
-
-class _Coordination:
-    def __init__(self, loop: Loop, address: Address, keys: CurveKeys, settings: Settings) -> None:
-        self.core = Coordinator(settings.workers, settings.servers, elasticity=settings.elasticity)
-        # A relay has two workers or more.
-        peers = settings.workers + settings.workers // 2 + settings.servers
-        terms = Terms(settings.encrypt, settings.workers)
-        self.listener = Listener(loop, address, keys, self._receive, terms, peers)
-        self._journal = settings.journal
-        self._clock = JobClock()
-        loop.every(TICK_S, self.core.tick)
-
-    def act(self) -> None:
-        while messages := self.core.drain():
-            for peer, message in messages:
-                if not self.listener.send(peer, message):
-                    self.core.disconnected(peer)
-
-    def _receive(self, peer: bytes, message: Control) -> None:
-        if isinstance(message, AskClock):
-            self.listener.send(peer, self._clock.read(message))
-            return
-        if self._journal is not None and isinstance(message, Leave):
-            member = self.core.members.present.get(peer)
-            if member and isinstance(member.hello, JoinWorker) and member.hello.rank is not None:
-                os.write(self._journal, b"%d\n" % member.hello.rank)
-        self.core.receive(peer, message)
 
 
 class Server:
@@ -111,10 +54,11 @@ class Server:
             updates.updaters[()] = load_updater(settings.updater)
         self._shard = (Relay if settings.relay else Shard)(updates)
         self._upstream: ClientPort | None = None
-        self._coordination: _Coordination | None = None
+        self._coordination: Coordination | None = None
         self._error: KVStoreError | None = None
         self._dismissed = False
         self._number: int | None = None
+        self._other_shards = Probe()
         self._timeline = Timeline.if_wanted()
         self._loop = Loop(self._act)
         try:
@@ -130,8 +74,9 @@ class Server:
 
         if settings.join is None:
             bind = self._permitted(settings.bind or Address(LOOPBACK, DEFAULT_PORT))
-            self._coordination = _Coordination(self._loop, bind, keys, settings)
-            self.address = self._coordination.listener.address
+            self._coordination = Coordination(bind, keys, settings, self._loop.wake)
+            self._loop.callback(self._coordination.close)
+            self.address = self._coordination.address
             coordinator = self.address.reachable()
             self._dial(coordinator, keys)
             data = self._port.listen(Address(bind.host, settings.data_port), tickets, settings.encrypt)
@@ -144,18 +89,25 @@ class Server:
             self.address = data = self._port.listen(bind, tickets, self._await_terms().encrypted)
             # Bound to every interface, it names the one that leads to the coordinator.
             host = interface if data.is_wildcard and not coordinator.is_loopback else data.host
-        advertise = settings.advertise or Address(host, 0)
+        self.coordinator, self.data_address = coordinator, data
+        advertise, (group, shard, shards, coordinates) = (
+            settings.advertise or Address(host, 0),
+            settings.shard_of,
+        )
         route = Address(advertise.host, advertise.port or data.port)
         hello = JoinServer(
             settings.relay or host_id(),
             process_label(),
             str(route),
             tickets.secret,
-            settings.join is None,
+            coordinates or settings.join is None,
             self._port.mailbox,
             bool(settings.relay),
             settings.updater,
-            memory_bytes_max=settings.memory_bytes_max,
+            settings.memory_bytes_max,
+            group,
+            shard,
+            shards,
         )
         self._control.send(hello)
 
@@ -175,7 +127,12 @@ class Server:
             logger.info("metrics at http://%s/metrics", metrics.address)
 
             def update(_: float) -> None:
-                metrics.update(self._shard.report(), coordination.core.status() if coordination else None)
+                own, others = self._shard.report(), self._other_shards
+                sent_bytes, received_bytes = (
+                    own.sent_bytes + others.sent_bytes,
+                    own.received_bytes + others.received_bytes,
+                )
+                metrics.update(sent_bytes, received_bytes, coordination.status if coordination else None)
 
             update(0)
             self._loop.every(PROBE_S, update)
@@ -200,14 +157,18 @@ class Server:
             raise self._error
         return self._control.terms
 
-    def run(self, ready: Callable[[Address], None]) -> None:
-        """Serve until the job has ended. Raises the error that ended it, if it failed."""
+    def run(self, ready: Callable[[], None], trouble: Callable[[], str]) -> None:
+        """Serve until the job has ended. Raises the error that ended it, if it failed.
+
+        Until the job begins, `trouble` is asked now and then for a reason to give up.
+        """
         with self._loop:
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._loop.events.add_signal_handler(number, self._give_up, f"was stopped by {number.name}")
-            if self._settings.parent is not None:
-                self._loop.every(TICK_S, self._check_parent)
-            ready(self.address)
+            self._loop.every(TICK_S, lambda _: self._check(trouble))
+            if self._coordination:
+                self._coordination.start()
+            ready()
             self._loop.run()
         if self._error is not None:
             raise self._error
@@ -231,19 +192,21 @@ class Server:
                 self._port.send(rank, batch)
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
+        if self._shard.loans:
+            self._loop.wake_after(LOAN_S)
         if self._upstream and isinstance(self._shard, Relay):
             for server, batch in self._shard.drain_upstream(time.monotonic()):
                 self._upstream.send(server, batch)
             for message in self._shard.drain_control():
                 self._control.send(message)
-        if self._coordination:
-            self._coordination.act()
-        if self._dismissed and (not self._coordination or self._coordination.core.phase is Phase.OVER):
+        if self._coordination and self._coordination.crash:
+            raise self._coordination.crash
+        if self._dismissed and (not self._coordination or self._coordination.over):
             self._loop.stop()
 
-    def _receive(self, rank: int, batch: Batch) -> None:
+    def _receive(self, rank: int, batch: Batch, owned: bool) -> None:
         try:
-            self._shard.receive(rank, batch, time.monotonic())
+            self._shard.receive(rank, batch, time.monotonic(), owned)
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
 
@@ -265,6 +228,8 @@ class Server:
                 self._connect_upstream(message, self._shard)
             case Serve():
                 self._begin(message)
+            case Probe():
+                self._other_shards = message
         answer = self._shard.receive_control(message)
         if isinstance(answer, Report):
             answer = answer._replace(now_s=time.monotonic(), memory_bytes=resident_bytes())
@@ -275,17 +240,17 @@ class Server:
 
     def _begin(self, job: Serve) -> None:
         assert self._control.terms is not None
-        self._number = job.number
+        self._number = job.server
         # The connection of a worker that froze is still open when its replacement comes.
         self._port.expect(self._control.terms.workers_max * (2 if job.elastic else 1) + len(job.relays))
         if job.elastic:
             self._port.lend_nothing()
         if self._timeline is not None:
-            name = f"{self._identity()[0]} {job.number} ({process_label()})"
+            name = f"{self._identity()[0]} {job.server} ({process_label()})"
             self._timeline.begin(FIRST_SERVER + job.number, name)
 
     def _connect_upstream(self, start: Start, relay: Relay) -> None:
-        def receive(server: int, batch: Batch) -> None:
+        def receive(server: int, batch: Batch, _owned: bool) -> None:
             relay.receive_upstream(server, batch, time.monotonic())
 
         self._upstream = ClientPort(self._loop, receive, self._fault)
@@ -299,11 +264,15 @@ class Server:
     def _give_up(self, how: str) -> None:
         error = ServerLost(f"the server at {self.address} ({process_label()}) {how}")
         if self._coordination:
-            self._coordination.core.fail(error)
+            self._coordination.fail(error)
         else:
             self._control.send(Fail.of(error))
         self._loop.wake()
 
-    def _check_parent(self, _: float) -> None:
-        if not self._shard.links and os.getppid() != self._settings.parent:
+    def _check(self, trouble: Callable[[], str]) -> None:
+        if self._number is not None:
+            return  # The coordinator watches over everyone now.
+        if self._settings.parent not in (None, os.getppid()):
             self._give_up("lost the worker that started it, before the job had begun")
+        elif reason := trouble():
+            self._give_up(reason)

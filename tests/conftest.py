@@ -29,6 +29,8 @@ def _outside_any_job():
         for name in list(os.environ):
             if name.startswith(_JOB_VARIABLES):
                 patch.delenv(name)
+        # Or the processes that tests count and kill would depend on the machine.
+        patch.setenv("KV_SHARDS", "1")
         yield
 
 

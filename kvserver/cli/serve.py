@@ -1,14 +1,18 @@
 """`kvserver serve`."""
 
 import argparse
+import dataclasses
 import os
+import secrets
 import sys
 
 from kvserver.cli import flags
 from kvserver.core.control.membership import Elasticity
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.launch.processes import READY_PREFIX
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, START_WAIT_S, TIMEOUT_S
+from kvserver.launch.shards import Shards, shards_asked_for, shards_for_this_machine
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, SHARDS_MAX, START_WAIT_S, TIMEOUT_S
+from kvserver.settings import Settings, ShardOf
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 from kvserver.transport.auth import read_token, wants_encryption
 
@@ -60,6 +64,14 @@ def add_parser(commands: flags.Commands) -> None:
         metavar="HOST[:PORT]",
         help="where workers find that port, behind NAT",
     )
+    add(
+        "--shards",
+        type=flags.whole_number(1, SHARDS_MAX),
+        metavar="N",
+        help="processes that share this server's work, each with a port for values; after a chosen port they "
+        "take the next ones (default: KV_SHARDS, or as many as the cores and the link call for, but 1 with a "
+        "chosen port or an updater)",
+    )
     flags.add_token_file(parser)
     add(
         "--timeout",
@@ -106,13 +118,15 @@ def add_parser(commands: flags.Commands) -> None:
     add("--quiet", action="store_true", help=argparse.SUPPRESS)
     add("--relay", default="", help=argparse.SUPPRESS)
     add("--anchored", action="store_true", help=argparse.SUPPRESS)
+    add("--shard-of", nargs=4, help=argparse.SUPPRESS)
     add("--parent", type=int, help=argparse.SUPPRESS)
     add("--journal", type=int, help=argparse.SUPPRESS)
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     # It brings all of the core, which the other commands do without.
-    from kvserver.server import Server, Settings
+    from kvserver.server import Server
+    from kvserver.transport.heap import keep_freed_memory
 
     if args.join and (args.workers or args.servers):
         parser.error("--workers and --servers belong to the coordinator, not to a server that joins it")
@@ -147,14 +161,43 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parent=args.parent,
         journal=args.journal,
     )
+    settings = dataclasses.replace(settings, shard_of=_place(parser, args, settings))
     if args.updater:
         # As under `python -m`, modules in the working directory can be named.
         sys.path.append(os.getcwd())
+    keep_freed_memory()
     server = Server(settings)
+
+    def ready() -> None:
+        if not args.shard_of:
+            shards.start(server.coordinator, server.data_address)
+        print(f"{READY_PREFIX}{server.address}", flush=True)
+
     try:
-        server.run(lambda address: print(f"{READY_PREFIX}{address}", flush=True))
+        with Shards(settings) as shards:
+            server.run(ready, shards.trouble)
     except KVStoreError:
         if args.quiet:
             return 1
         raise
     return 0
+
+
+def _place(parser: argparse.ArgumentParser, args: argparse.Namespace, settings: Settings) -> ShardOf:
+    if args.shard_of:
+        group, shard, shards, coordinates = args.shard_of
+        return ShardOf(group, int(shard), int(shards), coordinates == "1")
+    if args.relay:
+        return ShardOf()
+    # A firewall may let only the chosen port through, and an updater may keep state for all keys together.
+    ports = settings.chosen_port, settings.advertise.port if settings.advertise else 0
+    shards = (
+        args.shards or shards_asked_for() or (1 if any(ports) or args.updater else shards_for_this_machine())
+    )
+    if max(ports) + shards > 2**16:
+        parser.error(f"{shards} shards need as many ports, and there are fewer from {max(ports)} on")
+    if shards > 1 and ports[1] and not ports[0]:
+        parser.error(
+            "shards behind an advertised port need ports of their own to forward to: pass --data-port"
+        )
+    return ShardOf(secrets.token_hex(8), 0, shards)

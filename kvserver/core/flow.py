@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from kvserver.core.window import Delay, Window
 from kvserver.errors import ProtocolError
-from kvserver.limits import CHUNK_VALUES, MESSAGE_BYTES_MAX
+from kvserver.limits import CHUNK_VALUES, MIB
 from kvserver.wire.codecs import CODECS, Coding
 from kvserver.wire.control import Report
 from kvserver.wire.data import Batch, Entry, Part, Pull, Push, Result
@@ -28,8 +28,8 @@ _ENTRY_BYTES = 64
 _NOTICES_PER_BATCH_MAX = 4096
 # A batch goes once it is this full, rather than end with a sliver.
 _FULL = 0.75
-# A compressed slice decodes to no more than a raw one may hold.
-_CODED_CHUNKS_MAX = MESSAGE_BYTES_MAX // (4 * CHUNK_VALUES)
+# A compressed slice decodes to 1 MiB at most, so that a codec's passes over it stay in the cache.
+_CODED_CHUNKS_MAX = MIB // (4 * CHUNK_VALUES)
 _CARRIERS = (Result, Push, Pull, Part)
 
 
@@ -104,9 +104,14 @@ class Link:
         self._notices: list[Entry] = []
         self._flights: deque[_Flight] = deque()
         self._acknowledged_by_peer = 0
-        self._received = 0
+        self.received = 0
+        """How many batches with entries have come."""
+        self.held_from: int | None = None
+        """The first of those whose payloads are still in use, and which may not be acknowledged yet."""
         self._acknowledged = 0
-        self._received_s = 0.0
+        self._arrivals_s: deque[float] = deque()
+        """Of the batches after that one."""
+        self._arrived_s = 0.0
         self._delay = Delay()
         self._parts: dict[int, bytearray] = {}
 
@@ -116,11 +121,15 @@ class Link:
 
     @property
     def has_leftovers(self) -> bool:
-        return bool(self._notices) or self._acknowledged != self._received
+        return bool(self._notices) or self._acknowledged != self._dealt_with
 
     @property
     def activity(self) -> int:
-        return self._received + self._acknowledged_by_peer
+        return self.received + self._acknowledged_by_peer
+
+    @property
+    def _dealt_with(self) -> int:
+        return self.received if self.held_from is None else self.held_from - 1
 
     def notify(self, entry: Entry) -> None:
         """Send an entry without a payload ahead of the queue, whatever the window."""
@@ -137,7 +146,8 @@ class Link:
             raise ProtocolError(f"{landed} batches acknowledged, with {len(self._flights)} under way")
         self._acknowledged_by_peer = batch.acknowledged
         if batch.entries:
-            self._received, self._received_s = self._received + 1, now_s
+            self.received += 1
+            self._arrivals_s.append(now_s)
         delivered: list[Stream] = []
         for _ in range(landed):
             flight = self._flights.popleft()
@@ -187,16 +197,19 @@ class Link:
                 break
         self._flights.append(_Flight(size_bytes, now_s, not self._flights, emptied))
         self.window.inflight_bytes += size_bytes
-        self._acknowledged = self._received
-        return Batch(self._received, self._received_s, entries)
+        return self._batch(entries)
 
     def leftovers(self, now_s: float) -> Iterator[Batch]:
         """The notices and the acknowledgement that found no data to travel with."""
         while self._notices:
             yield self.next_batch(now_s)
-        if self._acknowledged != self._received:
-            self._acknowledged = self._received
-            yield Batch(self._received, self._received_s, [])
+        if self._acknowledged != self._dealt_with:
+            yield self._batch([])
+
+    def _batch(self, entries: list[Entry]) -> Batch:
+        for _ in range(self._dealt_with - self._acknowledged):
+            self._acknowledged, self._arrived_s = self._acknowledged + 1, self._arrivals_s.popleft()
+        return Batch(self._acknowledged, self._arrived_s, entries)
 
 
 def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:

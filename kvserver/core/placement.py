@@ -4,9 +4,15 @@ import copy
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from kvserver.limits import CHUNK_VALUES, PAGE_VALUES, PIECE_BYTES_MIN, TABLE_BLOCK_VALUES
+from kvserver.limits import (
+    CHUNK_VALUES,
+    HOST_PIECE_BYTES_MIN,
+    PAGE_VALUES,
+    PIECE_BYTES_MIN,
+    TABLE_BLOCK_VALUES,
+)
 from kvserver.wire.control import Piece, Scope, Spec
 from kvserver.wire.dtypes import accumulator, dtype_named
 
@@ -52,15 +58,28 @@ def memory_bytes(spec: Spec, values: int) -> int:
 
 class Placer:
     def __init__(
-        self, shares: Sequence[float], whole_keys: bool = False, limits_bytes: Sequence[int | None] = ()
+        self,
+        shares: Sequence[float],
+        whole_keys: bool = False,
+        limits_bytes: Sequence[int | None] = (),
+        shards: Sequence[Sequence[int]] = (),
+        networked: bool = True,
     ) -> None:
-        """With `whole_keys`, each dense key is a segment by itself, as a user's updater needs."""
+        """With `whole_keys`, each dense key is a segment by itself, as a user's updater needs.
+
+        `shards` has the numbers of each server's. `networked`: the servers are not all on one host.
+        """
         self._whole_keys = whole_keys
         self.loads_bytes = [0] * len(shares)
         self.memory_bytes = [0] * len(shares)
         self.limits_bytes = {server: limit for server, limit in enumerate(limits_bytes) if limit is not None}
         """The memory of those servers that have a limit."""
         self._shares = shares
+        self._shards = shards or [[server] for server in range(len(shares))]
+        self.server_of = {shard: server for server, own in enumerate(self._shards) for shard in own}
+        self._shard_loads_bytes = dict.fromkeys(self.server_of, 0)
+        # A server with a limit must not be given more than its share of a key.
+        self._piece_bytes_min = PIECE_BYTES_MIN if networked or self.limits_bytes else HOST_PIECE_BYTES_MIN
         self._segments = 0
         self._pages: dict[tuple[int, Scope, str], Piece] = {}
         """The piece that was last put on each page that is being filled."""
@@ -69,7 +88,7 @@ class Placer:
         """A copy that places keys just as this one would."""
         twin = copy.copy(self)
         twin.loads_bytes, twin.memory_bytes = self.loads_bytes.copy(), self.memory_bytes.copy()
-        twin._pages = self._pages.copy()
+        twin._pages, twin._shard_loads_bytes = self._pages.copy(), self._shard_loads_bytes.copy()
         return twin
 
     def place(self, scope: Scope, spec: Spec) -> tuple[Piece, ...]:
@@ -81,36 +100,47 @@ class Placer:
         ]
         servers = sorted((server for server in range(len(owed)) if owed[server] > 0), key=lambda s: -owed[s])
         if self._whole_keys and not spec.sparse:
-            pieces = self._spread(size, size, {servers[0]: 1.0})
+            pieces = [self._alone(self._idlest(servers[0])[0], 0, size)]
         elif size <= CHUNK_VALUES and not spec.sparse:
             pieces = [self._on_page(servers[0], scope, spec.dtype, size)]
         else:
-            chosen = servers[: max(1, size * itemsize // PIECE_BYTES_MIN)]
-            pieces = self._spread(size, block_values(spec), {server: owed[server] for server in chosen})
+            chosen, block = servers[: max(1, size * itemsize // self._piece_bytes_min)], block_values(spec)
+            pieces = []
+            for server, start, end in _cut(0, size, block, {server: owed[server] for server in chosen}):
+                shards = self._idlest(server)[: max(1, (end - start) * itemsize // HOST_PIECE_BYTES_MIN)]
+                pieces += itertools.starmap(self._alone, _cut(start, end, block, dict.fromkeys(shards, 1.0)))
         for piece in pieces:
-            self.loads_bytes[piece.server] += (piece.hi - piece.lo) * itemsize
-            self.memory_bytes[piece.server] += memory_bytes(spec, piece.hi - piece.lo)
+            server, values = self.server_of[piece.server], piece.hi - piece.lo
+            self._shard_loads_bytes[piece.server] += values * itemsize
+            self.loads_bytes[server] += values * itemsize
+            self.memory_bytes[server] += memory_bytes(spec, values)
         return tuple(pieces)
+
+    def _idlest(self, server: int) -> list[int]:
+        return sorted(self._shards[server], key=self._shard_loads_bytes.__getitem__)
 
     def _new_segment(self) -> int:
         self._segments += 1
         return self._segments - 1
 
+    def _alone(self, shard: int, start: int, end: int) -> Piece:
+        return Piece(shard, self._new_segment(), end - start, 0, end - start, start)
+
     def _on_page(self, server: int, scope: Scope, dtype: str, size: int) -> Piece:
         last = self._pages.get((server, scope, dtype))
         if last is None or last.hi + size > PAGE_VALUES:
-            segment, lo = self._new_segment(), 0
+            shard, segment, lo = self._idlest(server)[0], self._new_segment(), 0
         else:
-            segment, lo = last.segment, last.hi
-        piece = self._pages[server, scope, dtype] = Piece(server, segment, PAGE_VALUES, lo, lo + size, 0)
+            shard, segment, lo = last.server, last.segment, last.hi
+        piece = self._pages[server, scope, dtype] = Piece(shard, segment, PAGE_VALUES, lo, lo + size, 0)
         return piece
 
-    def _spread(self, size: int, block: int, owed: dict[int, float]) -> list[Piece]:
-        chunks, total = math.ceil(size / block), sum(owed.values())
-        pieces, offset = [], 0
-        for server, so_far in zip(owed, itertools.accumulate(owed.values()), strict=True):
-            end = min(size, round(chunks * so_far / total) * block)
-            if end > offset:
-                pieces.append(Piece(server, self._new_segment(), end - offset, 0, end - offset, offset))
-                offset = end
-        return pieces
+
+def _cut(start: int, stop: int, block: int, weights: dict[int, float]) -> Iterator[tuple[int, int, int]]:
+    """Share `start:stop` out in whole blocks. Gives each owner that gets any, with its range."""
+    blocks, total, first = math.ceil((stop - start) / block), sum(weights.values()), start
+    for owner, so_far in zip(weights, itertools.accumulate(weights.values()), strict=True):
+        end = min(stop, first + round(blocks * so_far / total) * block)
+        if end > start:
+            yield owner, start, end
+            start = end

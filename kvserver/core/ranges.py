@@ -19,9 +19,12 @@ class RangeMap(Generic[T]):
     def within(self, lo: int, hi: int) -> list[T]:
         return self.states[bisect_right(self.edges, lo) - 1 : bisect_left(self.edges, hi)]
 
+    def overlapping(self, lo: int, hi: int) -> range:
+        return range(bisect_right(self.edges, lo) - 1, bisect_left(self.edges, hi))
+
     def stretches(self, lo: int, hi: int) -> Iterator[tuple[int, int, T]]:
         """The parts of `lo:hi`, each with its state."""
-        for index in range(bisect_right(self.edges, lo) - 1, bisect_left(self.edges, hi)):
+        for index in self.overlapping(lo, hi):
             yield max(lo, self.edges[index]), min(hi, self.edges[index + 1]), self.states[index]
 
     def assign(self, lo: int, hi: int, state: T) -> None:

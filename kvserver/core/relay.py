@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from kvserver.core.client.operations import Call, Key, Operation
+from kvserver.core.client.replies import Reply
 from kvserver.core.client.transfers import Transfers
 from kvserver.core.feedback import Encoder
 from kvserver.core.flow import Link
@@ -42,11 +43,11 @@ class Mirror(Segment):
     def _residual(self) -> Array:
         return np.zeros(self.values.spec.size, np.float32)
 
-    def contribute(self, ranks: int, push: Push) -> None:
+    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
         if push.fresh:
             self._check_range(push.lo, push.hi)
             self._fresh.assign(push.lo, push.hi, True)
-        super().contribute(ranks, push)
+        super().contribute(ranks, push, owned)
 
     def read(self, reader: Reader) -> None:
         super().read(reader)
@@ -93,13 +94,13 @@ class Mirror(Segment):
             # A sum might overflow half precision, where the mean cannot.
             operation.scale = operation.weight
         if state.rule is not None:
-            self.values.close(lo, hi, local_op, Rule(), last, state.begun, operation.weight)
+            self.values.close(lo, hi, local_op, Rule(), last, state.total, operation.weight)
             operation.source, operation.rule = operation.target, state.rule
             if compression.coding:
                 weight = 1 if push.op is Op.MEAN else operation.weight
                 operation.encoder = self._encoder(lo, hi, compression, weight)
         self._send(self, operation)
-        return state
+        return state._replace(total=None)
 
     def _encoder(self, lo: int, hi: int, compression: Compression, weight: float) -> Encoder:
         residual, fresh = self._residual[lo:hi], any(self._fresh.within(lo, hi))
@@ -133,7 +134,9 @@ class Relay(Shard):
         return super().receive_control(message)
 
     def receive_upstream(self, server: int, batch: Batch, now_s: float) -> None:
-        self._upstream.receive(server, batch, now_s)
+        replies = [Reply(server, batch, now_s)]
+        self._upstream.write(replies)
+        self._upstream.book(replies)
         changed, self._changed[:] = self._changed[:], []
         for call in changed:
             if not call.asked or call.settled:
@@ -149,7 +152,9 @@ class Relay(Shard):
                     )
 
     def drain_upstream(self, now_s: float) -> list[tuple[int, Batch]]:
-        return self._upstream.drain(now_s)
+        batches = self._upstream.schedule(now_s)
+        self._upstream.load()
+        return batches
 
     def drain_control(self) -> list[Control]:
         if not self._leaving or any(call.undelivered for call in self._forwards):

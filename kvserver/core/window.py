@@ -17,7 +17,7 @@ from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 # all flows: where two meet, one that aimed at a shorter queue would be starved.
 _QUEUE_S = 0.025
 # On a fast link that time is a lot of memory, and the CPU is the limit anyway.
-_QUEUE_BYTES_MAX = 2 * MIB
+_QUEUE_BYTES_MAX = 4 * MESSAGE_BYTES_MAX
 # A message is this long on the sender's link, which bounds the messages a second that Python has to handle.
 _MESSAGE_S = 0.004
 # Short messages keep the links back from dedicated servers evenly full. Those shared with pushes stay full.
@@ -53,10 +53,10 @@ class Delay:
 class Window:
     def __init__(self, colocated: bool = False, siblings: int = 1, ring_bytes: int = 0) -> None:
         """`siblings` windows, this one included, share the sender's link. Within a host, that is a ring."""
-        self._message_bytes_max = max(MESSAGE_BYTES_MAX, ring_bytes // 8)
-        # What does not fit a ring goes by TCP. One message may overshoot, and one be skipped at its end.
+        self._message_bytes_max = max(MIB, ring_bytes // 8) if ring_bytes else MESSAGE_BYTES_MAX
+        # What does not fit a ring goes by socket. One message may overshoot, and one be skipped at its end.
         self._size_bytes_max = ring_bytes - 2 * self._message_bytes_max if ring_bytes else WINDOW_BYTES_MAX
-        self._queue_bytes_max = max(_QUEUE_BYTES_MAX, ring_bytes)
+        self.in_shared_memory = bool(ring_bytes)
         self.inflight_bytes = 0
         self.size_bytes = float(_WINDOW_BYTES_FIRST)
         self.message_bytes = _WINDOW_BYTES_FIRST // 4
@@ -88,7 +88,7 @@ class Window:
         rate = self.size_bytes / trip_s
         way_s = max(trip_s - queued_s, 0.0)
         # A long link gets a longer queue, so that its window grows at a useful pace.
-        queue_bytes = max(min(rate * _QUEUE_S, self._queue_bytes_max), rate * way_s / 4)
+        queue_bytes = max(min(rate * _QUEUE_S, _QUEUE_BYTES_MAX), rate * way_s / 4)
         target = rate * way_s + queue_bytes + math.sqrt(self.size_bytes * _CLAIM_BYTES)
         size = min((self.size_bytes + target) / 2, 2 * self.size_bytes)
         self.size_bytes = min(max(size, _WINDOW_BYTES_MIN), self._size_bytes_max)

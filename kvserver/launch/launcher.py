@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from kvserver.launch.processes import Process, signal_all
+from kvserver.launch.processes import Process, cores, signal_all
 from kvserver.launch.servers import LocalServers
 from kvserver.launch.supervision import POLL_S, ElasticSupervisor, Restarts, Supervisor
 from kvserver.transport.address import LOOPBACK
@@ -60,7 +60,7 @@ def _start_workers(
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(master_port),
         # Left alone, each worker would start a thread for every core.
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, _cores() // job.workers))),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // job.workers))),
     }
 
     def start(rank: int) -> Process:
@@ -123,7 +123,3 @@ def _reserved_port() -> Iterator[int]:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((LOOPBACK, 0))
         yield holder.getsockname()[1]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

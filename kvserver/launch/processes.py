@@ -61,6 +61,11 @@ class Children:
         self._reaper.stdin.write(line.encode() + b"\n")
 
 
+def cores() -> int:
+    """Those that this process and its children may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def signal_all(children: Iterable[Process], number: int) -> None:
     for child in children:
         if child.poll() is None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from kvserver.errors import KVStoreError
 from kvserver.launch.processes import SERVE, Children, Process, read_address
+from kvserver.launch.shards import shards_asked_for, shards_for_this_machine
 from kvserver.limits import FAREWELL_S
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import LOOPBACK, Address
@@ -25,6 +26,7 @@ class LocalServers:
         self.workers = workers
         self.token = read_token() or secrets.token_hex()
         size = f"{workers_min}:{workers}" if workers_min else workers
+        self._shards = shards_asked_for() or shards_for_this_machine(servers)
         self.children = Children()
         self.processes: list[Process] = []
         self._journal = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -67,7 +69,7 @@ class LocalServers:
         return list(map(int, lines.split()))
 
     def _serve(self, *flags: str, **options: Any) -> Process:
-        command = [*SERVE, "--quiet", *flags]
+        command = [*SERVE, "--quiet", f"--shards={self._shards}", *flags]
         options |= {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
         self.processes.append(self.children.start(command, {"KV_TOKEN": self.token}, **options))
         return self.processes[-1]

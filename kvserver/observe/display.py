@@ -43,10 +43,11 @@ def worker_rows(job: Job, totals: bool = True) -> Rows:
 
 def server_rows(job: Job, totals: bool = True) -> Rows:
     stored_bytes = sum(one["stored_bytes"] for one in job["servers"])
-    return [["server", "process", *_use_titles(totals), "stores", "share", "address"]] + [
+    return [["server", "process", "shards", *_use_titles(totals), "stores", "share", "address"]] + [
         [
             _number(one["index"]),
             _printable(one["process"]),
+            str(one["shards"]),
             *_use(one, totals),
             size_text(one["stored_bytes"]),
             f"{one['stored_bytes'] / max(stored_bytes, 1):.0%}",

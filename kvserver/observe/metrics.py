@@ -9,7 +9,6 @@ from prometheus_client.registry import Collector
 
 from kvserver.errors import KVStoreError
 from kvserver.transport.address import Address
-from kvserver.wire.control import Report
 
 # A metric's name, the field of a status row that it shows, and its help. Names in `_total` are counters.
 _OF_MEMBERS = (
@@ -31,7 +30,7 @@ class Metrics(Collector):
     """Serves the figures that it was last given, from threads that never touch the server's state."""
 
     def __init__(self, address: Address) -> None:
-        self._figures: tuple[Report, dict[str, Any] | None] | None = None
+        self._figures: tuple[int, int, dict[str, Any] | None] | None = None
         registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -41,9 +40,9 @@ class Metrics(Collector):
             raise KVStoreError(f"cannot serve metrics on {address}: {error.strerror or error}") from None
         self.address = Address(address.host, self._http.server_port)
 
-    def update(self, own: Report, job: dict[str, Any] | None) -> None:
+    def update(self, sent_bytes: int, received_bytes: int, job: dict[str, Any] | None) -> None:
         """Only the coordinator knows the `job`."""
-        self._figures = own, job
+        self._figures = sent_bytes, received_bytes, job
 
     def close(self) -> None:
         self._http.shutdown()
@@ -52,9 +51,9 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         if self._figures is None:
             return
-        own, job = self._figures
-        yield CounterMetricFamily("kvserver_sent_bytes", "Payload that this server sent.", own.sent_bytes)
-        yield CounterMetricFamily("kvserver_received_bytes", "Payload that it received.", own.received_bytes)
+        sent_bytes, received_bytes, job = self._figures
+        yield CounterMetricFamily("kvserver_sent_bytes", "Payload that this server sent.", sent_bytes)
+        yield CounterMetricFamily("kvserver_received_bytes", "Payload that it received.", received_bytes)
         if job is None:
             return
         state = GaugeMetricFamily("kvserver_job_state", "1 for the job's present state.", labels=["state"])

@@ -57,8 +57,12 @@ class Listener:
         keys.serve(socket)
         self._channel = loop.watch(socket, self._read, CONTROL_FRAME_BYTES_MAX)
         self._door = Door(loop, socket, address, keys.admits)
-        self._door.expected = peers * _CONNECTIONS_PER_PEER
+        self.expect(peers)
         self.address = self._door.address
+
+    def expect(self, peers: int) -> None:
+        """That many more may be joining at once."""
+        self._door.expected += peers * _CONNECTIONS_PER_PEER
 
     def send(self, peer: bytes, message: Control) -> bool:
         """Return False if the peer's connection is gone."""

@@ -1,7 +1,9 @@
-"""Data connections. Each end has one ROUTER socket, on which a peer is a number."""
+"""Data connections. Each end has one ROUTER socket, on which a peer is a number.
+
+A peer on the same host is connected too, but its batches go through shared memory.
+"""
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable
 
 import msgpack
@@ -18,6 +20,7 @@ from kvserver.transport.auth import CurveKeys, Tickets
 from kvserver.transport.control import CONNECTION_EVENTS, Dialer
 from kvserver.transport.door import Door
 from kvserver.transport.loop import Loop
+from kvserver.transport.shared_memory import Neighbour
 from kvserver.transport.tcp import Congestion
 from kvserver.wire.control import Route
 from kvserver.wire.data import Batch
@@ -31,9 +34,12 @@ _PATIENCE_S_MIN = 30.0
 
 class DataPort:
     def __init__(
-        self, loop: Loop, receive: Callable[[int, Batch], None], fault: Callable[[KVStoreError], None]
+        self, loop: Loop, receive: Callable[[int, Batch, bool], None], fault: Callable[[KVStoreError], None]
     ) -> None:
-        """A batch's payloads are valid until it is acknowledged. `fault` hears of broken peers and links."""
+        """`receive` is told whether it may keep the payloads. If not, they last until they are acknowledged.
+
+        `fault` hears of broken peers and links.
+        """
         self._loop = loop
         self._receive = receive
         self._fault = fault
@@ -45,25 +51,21 @@ class DataPort:
         self._arrived: Callable[[int], None] | None = None
         self._congestion = Congestion(loop)
         self._pack = msgpack.Packer().pack
-        self._rings: dict[int, shared_memory.Rings] = {}
+        self._neighbours: dict[int, Neighbour] = {}
         self._forgotten: set[int] = set()
-        self._sent: Counter[int] = Counter()
-        loop.callback(self._rings.clear)
+        loop.callback(self._close)
         self._channel = loop.watch(self._socket, self._read, DATA_FRAME_BYTES_MAX)
 
     def send(self, peer: int, batch: Batch) -> None:
         """Large payloads may be sent from where they lie, so they must not change until acknowledged."""
+        if neighbour := self._neighbours.get(peer):
+            neighbour.send(batch)
+            return
         frames: list[Buffer] = []
-        rings = self._rings.get(peer)
-        if batch.entries:
-            self._sent[peer] += 1
 
         def attach(payload: Buffer) -> int:
-            """A place in shared memory, or else a frame: −1 for the first."""
-            if rings is not None and (place := rings.write(payload, self._sent[peer])) is not None:
-                return place
             frames.append(payload)
-            return -len(frames)
+            return len(frames) - 1
 
         header = encode_batch(batch, attach, self._pack)
         # If this fails, the connecting end reports a broken connection, and the coordinator a dead peer.
@@ -71,8 +73,31 @@ class DataPort:
 
     def forget(self, peer: int) -> None:
         """Free the shared memory of a peer that was dropped, and ignore what it still sends."""
-        self._rings.pop(peer, None)
+        self._part_from(peer)
         self._forgotten.add(peer)
+
+    def _adopt(self, peer: int, neighbour: Neighbour) -> None:
+        def read() -> None:
+            try:
+                for batch in neighbour.receive():
+                    self._receive(peer, batch, False)
+            except ProtocolError as error:
+                self._refuse(peer, error)
+
+        self._part_from(peer)
+        if peer in self._forgotten:
+            neighbour.close()
+        else:
+            self._neighbours[peer] = neighbour
+            neighbour.watch(read)
+
+    def _part_from(self, peer: int) -> None:
+        if neighbour := self._neighbours.pop(peer, None):
+            neighbour.close()
+
+    def _close(self) -> None:
+        for peer in list(self._neighbours):
+            self._part_from(peer)
 
     def _read(self) -> None:
         if not (frames := self._channel.receive(self._arrived)):
@@ -83,24 +108,23 @@ class DataPort:
             return
         if (peer := int(identity)) in self._forgotten:
             return
-        rings = self._rings.get(peer)
+        if peer in self._neighbours:
+            self._part_from(peer)  # It gave up on its offer just as we took it.
 
         def fetch(place: int, size: int) -> Buffer:
-            if place >= 0 and rings is not None:
-                return rings.read(place, size)
-            if not 0 < -place < len(frames) - 1 or len(frames[1 - place]) != size:
+            if not 0 <= place < len(frames) - 2 or len(frames[place + 2]) != size:
                 raise ProtocolError(f"a payload of {size} bytes is missing, or has another size")
-            return frames[1 - place]
+            return frames[place + 2]
 
         try:
-            batch = decode_batch(frames[1], fetch)
-            if rings is not None:
-                rings.free(batch.acknowledged)
-            self._receive(peer, batch)
+            self._receive(peer, decode_batch(frames[1], fetch), True)
         except ProtocolError as error:
-            # Its later messages may rest on this one.
-            self._forgotten.add(peer)
-            self._fault(ProtocolError(f"refused a message on data connection {peer}: {error}"))
+            self._refuse(peer, error)
+
+    def _refuse(self, peer: int, error: ProtocolError) -> None:
+        # Its later messages may rest on this one.
+        self.forget(peer)
+        self._fault(ProtocolError(f"refused a message on data connection {peer}: {error}"))
 
 
 class ServerPort(DataPort):
@@ -119,7 +143,7 @@ class ServerPort(DataPort):
         self._arrived = self._door.prove
         if shared_memory.enabled():
             with contextlib.suppress(OSError):
-                self.mailbox = shared_memory.Mailbox(self._loop, tickets, self._rings.__setitem__).name
+                self.mailbox = shared_memory.Mailbox(self._loop, tickets, self._adopt).name
         return self._door.address
 
     def lend_nothing(self) -> None:
@@ -168,8 +192,9 @@ class ClientPort(DataPort):
                 return
             names[address.endpoint] = f"{route.name} at {address}"
             if route.near and route.mailbox and shared_memory.enabled():
-                rings = shared_memory.offer(route.mailbox, sender, route.ticket, route.ring_bytes)
-                self._rings.update({peer: rings} if rings else {})
+                offer = self._loop, route.mailbox, sender, route.ticket, route.ring_bytes
+                if neighbour := shared_memory.offer(*offer):
+                    self._adopt(peer, neighbour)
             # Each connection keeps the options as they stand when it is made.
             if control.terms.encrypted:
                 CurveKeys.of(route.key_material).dial(self._socket)

@@ -146,6 +146,7 @@ class Loop(contextlib.ExitStack):
         self._error: BaseException | None = None
         self._until: Callable[[], bool] | None = None
         self._woken = False
+        self._alarmed = False
 
     def context(self) -> Context:
         context: Context = zmq.Context()
@@ -173,6 +174,15 @@ class Loop(contextlib.ExitStack):
 
         return self.watch(monitor, read)
 
+    def on_readable(self, descriptor: int, read: Callable[[], None]) -> None:
+        """As `watch`, for a socket that is not ZeroMQ's."""
+
+        def turn() -> None:
+            read()
+            self._finish_turn()
+
+        self.events.add_reader(descriptor, turn)
+
     def every(self, interval_s: float, tick: Callable[[float], None]) -> None:
         """Call `tick` with the time that has really passed, and then act."""
 
@@ -191,6 +201,12 @@ class Loop(contextlib.ExitStack):
             with contextlib.suppress(RuntimeError):
                 self.events.call_soon_threadsafe(self._wake_up)
 
+    def wake_after(self, delay_s: float) -> None:
+        """Act after this time, or sooner if that has been asked for already."""
+        if not self._alarmed:
+            self._alarmed = True
+            self.events.call_later(delay_s, self._ring)
+
     def run(self, until: Callable[[], bool] | None = None) -> None:
         """Run until `stop` is called, or `until` holds after a turn."""
         self._until = until
@@ -203,6 +219,10 @@ class Loop(contextlib.ExitStack):
 
     def _wake_up(self) -> None:
         self._woken = False
+        self._finish_turn()
+
+    def _ring(self) -> None:
+        self._alarmed = False
         self._finish_turn()
 
     def _turn(self, channel: Channel) -> None:

@@ -1,8 +1,8 @@
-"""Payloads between processes of one host, through memory that both map. Headers still go by socket.
+"""Batches between processes of one host: payloads in memory that both map, headers by Unix socket.
 
-The worker makes a nameless file and hands its descriptor to the server, over an abstract Unix socket. So
-nothing exists in any file system, not even after SIGKILL; the size of /dev/shm does not matter; and no other
-user can open it. If any step fails, or a ring is full, payloads simply travel as frames.
+The worker makes a nameless file and a pair of sockets, and hands them to the server over an abstract Unix
+socket. So nothing exists in any file system, not even after SIGKILL; the size of /dev/shm does not matter;
+and no other user can open it. If any step fails, the two use ZeroMQ, as between hosts.
 """
 
 import contextlib
@@ -13,51 +13,67 @@ import socket
 import struct
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+import msgpack
 import numpy as np
 
 from kvserver.errors import ProtocolError
+from kvserver.limits import KIB, WINDOW_BYTES_MAX
 from kvserver.transport.auth import Tickets
 from kvserver.transport.loop import Loop
+from kvserver.wire.data import Batch
 from kvserver.wire.dtypes import Buffer
+from kvserver.wire.framing import encode_batch, load_batch
 
 logger = logging.getLogger("kvserver")
 
-# The first byte says whether the server has mapped the file. The worker's ring follows, then the server's.
-_HEAD_BYTES = mmap.PAGESIZE
+# Large arrays begin just after the start of a page. A copy to a few bytes further into a page than its source
+# is four times slower on some processors, so the rings begin in the middle of one.
+_LEAD_BYTES = 2112
 _ALIGNMENT = 64
 _CREDENTIALS = struct.Struct("iII")
-_DESCRIPTOR = struct.Struct("i")
-_OFFER_S = 1.0
+_DESCRIPTORS = struct.Struct("ii")
+_OFFER_S = 5.0
+_READ_BYTES = 64 * KIB
 
 
 def enabled() -> bool:
     return sys.platform == "linux" and os.environ.get("KV_SHM", "").strip() != "0"
 
 
+def new_file(ring_bytes: int) -> int:
+    """The descriptor of memory for the worker's ring and then the server's."""
+    descriptor = os.memfd_create("kvserver")
+    try:
+        os.fchmod(descriptor, 0o600)
+        # Reserved now, a lack of memory is an error here and not a SIGBUS later.
+        os.posix_fallocate(descriptor, 0, _LEAD_BYTES + 2 * ring_bytes)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
 class Rings:
     """One end's view: a ring that it writes, and one that it reads."""
 
     def __init__(self, descriptor: int, is_server: bool) -> None:
-        memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
-        rings = memory[_HEAD_BYTES:].reshape(2, -1)
+        rings = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)[_LEAD_BYTES:].reshape(2, -1)
         self._ring_bytes = rings.shape[1]
-        self._head = memory[:1]
         self._outgoing = rings[int(is_server)]
         self._incoming: memoryview = rings[int(not is_server)].data
-        self._head |= is_server
         # Positions count on for ever, and wrap only when used.
         self._written = 0
         self._freed = 0
         self._leases: deque[tuple[int, int]] = deque()
 
     def write(self, payload: Buffer, batch: int) -> int | None:
-        """Copy a payload of the `batch`-th batch in, and return its place. None if that cannot be done."""
+        """Copy a payload of the `batch`-th batch in, and return its place. None if the ring is full."""
         size, start = len(payload), self._written
         if start % self._ring_bytes + size > self._ring_bytes:
             start += -start % self._ring_bytes
-        if start + size - self._freed > self._ring_bytes or not self._head[0]:
+        if start + size - self._freed > self._ring_bytes:
             return None
         place = start % self._ring_bytes
         # NumPy, unlike a memoryview, lets go of the GIL while it copies.
@@ -79,31 +95,106 @@ class Rings:
         return self._incoming[place : place + size]
 
 
-def offer(mailbox: str, rank: int, ticket: bytes, ring_bytes: int) -> Rings | None:
-    """The worker's side. The rings start to take payloads once the server has mapped them."""
+class Neighbour:
+    """The connection to another process of this host. That it has ended is for ZeroMQ's to report."""
+
+    def __init__(self, loop: Loop, connection: socket.socket, rings: Rings) -> None:
+        connection.setblocking(False)
+        self._loop = loop
+        self._connection = connection
+        self._rings = rings
+        self._sent = 0
+        self._unsent = bytearray()
+        """What the socket had no room for. The link's window bounds it."""
+        self._pack = msgpack.Packer().pack
+        self._headers = msgpack.Unpacker(use_list=False, max_buffer_size=WINDOW_BYTES_MAX)
+
+    def watch(self, read: Callable[[], None]) -> None:
+        self._loop.on_readable(self._connection.fileno(), read)
+
+    def send(self, batch: Batch) -> None:
+        """A payload for which the ring has no room travels in the header."""
+        self._sent += bool(batch.entries)
+        waiting = bool(self._unsent)
+        self._unsent += encode_batch(batch, self._attach, self._pack)
+        if not waiting and not self._flush():
+            self._loop.events.add_writer(self._connection.fileno(), self._resume)
+
+    def receive(self) -> Iterator[Batch]:
+        """The batches that have arrived. Their payloads are valid until they are acknowledged."""
+        try:
+            data = self._connection.recv(_READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+        try:
+            self._headers.feed(data)
+            headers = list(self._headers)
+        except (ValueError, TypeError, msgpack.UnpackException) as error:
+            raise ProtocolError(f"malformed msgpack: {type(error).__name__}") from None
+        for header in headers:
+            batch = load_batch(header, self._rings.read)
+            self._rings.free(batch.acknowledged)
+            yield batch
+
+    def close(self) -> None:
+        if (descriptor := self._connection.fileno()) >= 0:
+            self._loop.events.remove_reader(descriptor)
+            self._loop.events.remove_writer(descriptor)
+            self._connection.close()
+
+    def _attach(self, payload: Buffer) -> int | None:
+        return self._rings.write(payload, self._sent)
+
+    def _flush(self) -> bool:
+        """Return whether nothing is left."""
+        try:
+            del self._unsent[: self._connection.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()
+        return not self._unsent
+
+    def _resume(self) -> None:
+        if self._flush():
+            self._loop.events.remove_writer(self._connection.fileno())
+
+
+def offer(loop: Loop, mailbox: str, rank: int, ticket: bytes, ring_bytes: int) -> Neighbour | None:
+    """The worker's side. It returns once the server has mapped the memory, or failed to."""
     try:
-        with contextlib.ExitStack() as stack:
-            descriptor = os.memfd_create("kvserver")
-            stack.callback(os.close, descriptor)
-            os.fchmod(descriptor, 0o600)
-            # Reserved now, a lack of memory is an error here and not a SIGBUS later.
-            os.posix_fallocate(descriptor, 0, _HEAD_BYTES + 2 * ring_bytes)
-            rings = Rings(descriptor, is_server=False)
-            channel = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-            channel.settimeout(_OFFER_S)
-            channel.connect("\0" + mailbox)
-            socket.send_fds(channel, [b"%d %b" % (rank, ticket)], [descriptor])
-            return rings
+        with contextlib.ExitStack() as failure:
+            with contextlib.ExitStack() as handed_over:
+                ours, theirs = socket.socketpair()
+                failure.enter_context(ours)
+                handed_over.enter_context(theirs)
+                descriptor = new_file(ring_bytes)
+                handed_over.callback(os.close, descriptor)
+                rings = Rings(descriptor, is_server=False)
+                channel = handed_over.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+                channel.settimeout(_OFFER_S)
+                channel.connect("\0" + mailbox)
+                socket.send_fds(channel, [b"%d %b" % (rank, ticket)], [descriptor, theirs.fileno()])
+            ours.settimeout(_OFFER_S)
+            if not ours.recv(1):
+                raise OSError("it declined")
+            failure.pop_all()
+            return Neighbour(loop, ours, rings)
     except (OSError, AttributeError) as error:
         logger.info("no shared memory with a server on this host (%s): using sockets", error)
         return None
 
 
 class Mailbox:
-    """The server's side: takes the files of workers that run as the same user and have a ticket."""
+    """The server's side: takes the offers of workers that run as the same user and have a ticket."""
 
-    def __init__(self, loop: Loop, tickets: Tickets, accept: Callable[[int, Rings], None]) -> None:
+    def __init__(self, loop: Loop, tickets: Tickets, accept: Callable[[int, Neighbour], None]) -> None:
         self.name = f"kvserver-{os.urandom(16).hex()}"
+        self._loop = loop
         self._tickets = tickets
         self._accept = accept
         self._socket = loop.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
@@ -113,18 +204,20 @@ class Mailbox:
         loop.events.add_reader(self._socket.fileno(), self._read)
 
     def _read(self) -> None:
-        room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_LEN(_DESCRIPTOR.size)
-        text, ancillary, _, _ = self._socket.recvmsg(256, room)
+        room = socket.CMSG_SPACE(_CREDENTIALS.size) + socket.CMSG_LEN(_DESCRIPTORS.size)
+        text, ancillary, _, _ = self._socket.recvmsg(256, room, socket.MSG_CMSG_CLOEXEC)
         attached = {kind: data for _, kind, data in ancillary}
-        if len(attached.get(socket.SCM_RIGHTS, b"")) != _DESCRIPTOR.size:
-            return
-        (descriptor,) = _DESCRIPTOR.unpack(attached[socket.SCM_RIGHTS])
+        descriptors = memoryview(attached.get(socket.SCM_RIGHTS, b"")).cast("i").tolist()
         try:
             name, _, ticket = text.partition(b" ")
             user = _CREDENTIALS.unpack(attached[socket.SCM_CREDENTIALS])[1]
-            if user == os.getuid() and self._tickets.genuine(name, ticket):
-                self._accept(int(name), Rings(descriptor, is_server=True))
+            if len(descriptors) == 2 and user == os.getuid() and self._tickets.genuine(name, ticket):
+                rings = Rings(descriptors[0], is_server=True)
+                with socket.socket(fileno=descriptors.pop()) as connection:
+                    connection.send(b"!", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+                    self._accept(int(name), Neighbour(self._loop, connection.dup(), rings))
         except (OSError, ValueError) as error:
             logger.info("no shared memory with a worker on this host (%s): using sockets", error)
         finally:
-            os.close(descriptor)
+            for descriptor in descriptors:
+                os.close(descriptor)

@@ -1,7 +1,9 @@
-"""The update rules that need torch. A server loads them on first use, so one that only sums never does."""
+"""The arithmetic that needs torch. A server loads it on first use, so one that sums float32 never does."""
 
 import importlib
 from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 from kvserver.errors import KVStoreError
@@ -29,6 +31,14 @@ class TorchUpdates:
         self.updaters: dict[Scope, Updater] = {}
         self._threads = threads
 
+    @cached_property
+    def _kernels(self) -> ModuleType:
+        from kvserver.updates import kernels
+
+        if self._threads is not None:
+            kernels.use_threads(self._threads)
+        return kernels
+
     def step(
         self,
         name: str,
@@ -41,18 +51,14 @@ class TorchUpdates:
         if name == "sgd" and all(settings[setting] == value for setting, value in _AVERAGING.items()):
             weights -= gradient
             return
-        from kvserver.updates import kernels
+        self._kernels.step(name, settings, step, weights, gradient, slots)
 
-        if self._threads is not None:
-            kernels.use_threads(self._threads)
-            self._threads = None
-        kernels.step(name, settings, step, weights, gradient, slots)
+    def convert(self, out: Array, values: Array) -> None:
+        self._kernels.convert(out, values)
 
     def update(self, scope: Scope, spec: Spec, weights: Array, gradient: Array) -> None:
-        from kvserver.updates import kernels
-
         try:
-            kernels.call(self.updaters[scope], spec, weights, gradient)
+            self._kernels.call(self.updaters[scope], spec, weights, gradient)
         except Exception as error:
             raise KVStoreError(f"the updater raised {type(error).__name__}: {error}") from error
 

@@ -1,4 +1,4 @@
-"""Torch's optimizer kernels, applied to slices that NumPy owns."""
+"""Torch's kernels, applied to slices that NumPy owns."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -46,6 +46,11 @@ def step(
         run(list(padded))
         for array, row in zip(arrays, padded, strict=True):
             array[body:] = row[:rest]
+
+
+def convert(out: Array, values: Array) -> None:
+    # Torch warns of a read-only array even if it is only read.
+    torch.from_numpy(out).copy_(torch.from_numpy(np.require(values, requirements=["A", "W"])))
 
 
 def call(updater: Callable[..., object], spec: Spec, weights: Array, gradient: Array) -> None:

@@ -55,6 +55,11 @@ class JoinServer(NamedTuple):
     relays: bool = False
     updater: str = ""
     memory_bytes_max: int | None = None
+    """For all shards of the server together."""
+    group: str = ""
+    """Equal for the processes of a server that has several."""
+    shard: int = 0
+    shards: int = 1
 
 
 class Pending(NamedTuple):
@@ -67,9 +72,10 @@ class Summon(NamedTuple):
 
 class Serve(NamedTuple):
     number: int
-    """The server's index. Relays count on from the last server."""
+    """Each server's first shard has that server's index. Further shards count on, and then relays."""
     workers: int
     servers: int
+    """Their shards, in all."""
     relays: tuple[tuple[int, ...], ...]
     """The ranks that each relay speaks for."""
     near: tuple[int, ...]
@@ -81,6 +87,8 @@ class Serve(NamedTuple):
     ring_bytes: int = 0
     colocated: bool = False
     """Some server shares a host with a worker."""
+    server: int = 0
+    """The index of the server that this is a shard of."""
 
 
 class Serving(NamedTuple):
@@ -141,7 +149,7 @@ class Declare(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The values of a key from `offset` on lie at `lo:hi` of a segment, a flat array on one server."""
+    """The values of a key from `offset` on lie at `lo:hi` of a segment, a flat array on one shard."""
 
     server: int
     segment: int
@@ -258,7 +266,10 @@ class Missing(NamedTuple):
 
 
 class Probe(NamedTuple):
-    pass
+    """A server's first shard, which serves its metrics, is told the traffic of the others."""
+
+    sent_bytes: int = 0
+    received_bytes: int = 0
 
 
 class Report(NamedTuple):

@@ -46,14 +46,15 @@ def decode_control(frame: bytes) -> Control:
 
 
 def encode_batch(
-    batch: Batch, attach: Callable[[Buffer], int], pack: Callable[[Any], bytes] = msgpack.packb
+    batch: Batch, attach: Callable[[Buffer], int | None], pack: Callable[[Any], bytes] = msgpack.packb
 ) -> bytes:
-    """Return the header. Each large payload goes to `attach`, and the number it returns takes its place."""
+    """Return the header. Each large payload goes to `attach`. If that gives a number, it takes its place."""
     entries = []
     for entry in batch.entries:
         plain = _ENTRIES.dump(entry)
         if plain[0] in _CARRIERS and plain[-1] is not None and len(plain[-1]) > _INLINE_BYTES_MAX:
-            plain[-1] = (attach(plain[-1]), len(plain[-1]))
+            place = attach(plain[-1])
+            plain[-1] = plain[-1] if place is None else (place, len(plain[-1]))
         entries.append(plain)
     header: bytes = pack((batch.acknowledged, batch.arrived_s, entries))
     return header
@@ -61,9 +62,14 @@ def encode_batch(
 
 def decode_batch(header: Buffer, fetch: Callable[[int, int], Buffer]) -> Batch:
     """`fetch` gets a number that `attach` returned and a length, and returns that payload."""
+    return load_batch(_unpack(header), fetch)
+
+
+def load_batch(header: Any, fetch: Callable[[int, int], Buffer]) -> Batch:
+    """As `decode_batch`, for a header that msgpack has already read."""
     entries = []
     try:
-        acknowledged, arrived_s, plains = _unpack(header)
+        acknowledged, arrived_s, plains = header
         if type(acknowledged) is not int or not math.isfinite(arrived_s):
             raise ValueError("its counters are not numbers")
         for plain in plains:

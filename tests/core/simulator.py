@@ -9,6 +9,7 @@ Messages pass through the real encoding only on delivery, so a payload that chan
 import random
 from collections import defaultdict, deque
 
+from kvserver.core.client.replies import Reply
 from kvserver.core.client.worker import Worker
 from kvserver.core.control.coordinator import Coordinator, Phase
 from kvserver.core.control.membership import Elasticity
@@ -164,7 +165,8 @@ class Simulator:
             return
         machine, upward = self.machines[name], []
         if isinstance(machine, Worker):
-            upward = machine.drain(self._now_s)
+            upward = machine.schedule(self._now_s)
+            machine.load()
             machine.drain_changes()
         else:
             for sender, batch in machine.drain(self._now_s):
@@ -189,9 +191,12 @@ class Simulator:
         if plane == "up":
             sender = next(sender for sender, other in self._senders.items() if other == source)
             machine.receive(sender, batch, self._now_s)
+        elif isinstance(machine, Relay):
+            machine.receive_upstream(self._routes[name].index(source), batch, self._now_s)
         else:
-            receive = machine.receive_upstream if isinstance(machine, Relay) else machine.receive
-            receive(self._routes[name].index(source), batch, self._now_s)
+            replies = [Reply(self._routes[name].index(source), batch, self._now_s)]
+            machine.write(replies)
+            machine.book(replies)
 
     def _deliver_control(self, source, name, message):
         if name == COORDINATOR:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kvserver.core.client.operations import Call, Key, Operation
+from kvserver.core.client.replies import Reply
 from kvserver.core.client.transfers import Transfers
 from kvserver.core.server.shard import Shard
 from kvserver.wire.codecs import Coding
@@ -87,14 +88,14 @@ def test_a_worker_closes_a_small_gap_before_what_is_urgent_but_not_a_large_one(h
     keys = [
         Key((), Layout(Spec(n, "float32", (SIZE,)), True, (Piece(0, n, SIZE, 0, SIZE, 0),))) for n in (0, 1)
     ]
-    transfers.receive(0, Batch(0, 0.0, [Match(0, 1, hi)]), 0.0)
+    transfers.book([Reply(0, Batch(0, 0.0, [Match(0, 1, hi)]), 0.0)])
 
     transfers.submit(
         Call(()), [Operation(key, key.spec.name, Op.SUM, source=np.ones(SIZE, "f4")) for key in keys]
     )
 
     pushes = [
-        entry for _, batch in transfers.drain(0.0) for entry in batch.entries if isinstance(entry, Push)
+        entry for _, batch in transfers.schedule(0.0) for entry in batch.entries if isinstance(entry, Push)
     ]
     assert pushes[0].segment == first[0]
     assert pushes[0].hi <= first[1]
@@ -110,4 +111,4 @@ def test_a_keys_first_piece_goes_first_whichever_server_has_it(servers):
 
     transfers.submit(Call(()), [Operation(key, 0, Op.SUM, source=np.ones(2 * SIZE, "f4"))])
 
-    assert tuple(server for server, _ in transfers.drain(0.0))[:4] == servers * 2
+    assert tuple(server for server, _ in transfers.schedule(0.0))[:4] == servers * 2

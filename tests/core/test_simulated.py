@@ -65,8 +65,8 @@ def test_a_seed_replays_exactly():
 
 
 def test_the_simulator_notices_a_round_that_forgets_its_running_total(monkeypatch):
-    def forgetful(self, lo, hi, state, *rest):
-        return complete(self, lo, hi, state._replace(begun=False), *rest)
+    def forgetful(self, lo, hi, state, push, last):
+        return complete(self, lo, hi, state._replace(total=last or state.total), push, None)
 
     complete = rounds.Segment._complete
     monkeypatch.setattr(rounds.Segment, "_complete", forgetful)

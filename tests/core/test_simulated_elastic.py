@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvserver.core.client import transfers
+from kvserver.core.client import replies
 from kvserver.core.control import boundaries
 from kvserver.core.server import shard, survivors
 from tests.core.churn import Churn
@@ -46,21 +46,21 @@ def newcomers_do_not_wait_for_the_servers(monkeypatch):
 
 
 def the_last_range_to_arrive_gives_the_weight(monkeypatch):
-    def store(self, request, result):
+    def write(request, result, *rest):
         for operation in request.operations:
             operation.total_weight = operation.total_weight if operation.finished else result.weight
-        real(self, request, result)
+        real(request, result, *rest)
 
-    real = transfers.Transfers._store
-    monkeypatch.setattr(transfers.Transfers, "_store", store)
+    real = replies._write
+    monkeypatch.setattr(replies, "_write", write)
     return "the weight is wrong"
 
 
 def a_term_is_added_again_after_a_loss(monkeypatch):
     def drop(self, sender):
         for segment in self.segments.values():
-            if any(state.begun for state in segment._stretches.states):
-                segment.values._total *= 2
+            for total in {state.total for state in segment._stretches.states} - {None}:
+                total.values = total.values * 2
         real(self, sender)
 
     real = shard.Shard._drop

@@ -70,11 +70,16 @@ def traffic(request, tmp_path_factory):
 
         patch.setattr(kind, method, tapped)
 
+    def write(worker, replies, original=Worker.write):
+        traffic.worker.extend(_copy(reply.batch) for reply in replies)
+        original(worker, replies)
+
     with pytest.MonkeyPatch.context() as patch:
         tap(Coordinator, "receive", traffic.coordinator)
-        for kind, log in ((Shard, traffic.shard), (Worker, traffic.worker)):
-            tap(kind, "receive", log)
-            tap(kind, "receive_control", log)
+        tap(Shard, "receive", traffic.shard)
+        tap(Shard, "receive_control", traffic.shard)
+        tap(Worker, "receive_control", traffic.worker)
+        patch.setattr(Worker, "write", write)
         with kvstore.create("dist_async" if request.param == "asynchronous" else "dist_sync") as kv:
             workload(kv, tmp_path_factory.mktemp("traffic"))
     return traffic

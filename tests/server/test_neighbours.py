@@ -1,6 +1,5 @@
 """Processes of one host: shared memory between them, and the relay that sums their pushes."""
 
-import mmap
 import os
 import random
 import signal
@@ -56,17 +55,18 @@ def test_without_shared_memory_the_values_travel_by_socket(monkeypatch):
     assert run_job(exchange) == [0, 0]
 
 
+def test_what_a_full_ring_has_no_room_for_goes_with_the_header(monkeypatch):
+    def every_other(rings, payload, batch, write=shared_memory.Rings.write):
+        return write(rings, payload, batch) if batch % 2 else None
+
+    monkeypatch.setattr(shared_memory.Rings, "write", every_other)
+    assert all(0.2 < share < 0.8 for share in run_job(exchange))
+
+
 def test_a_ring_never_overwrites_what_is_not_acknowledged():
-    descriptor = os.memfd_create("test")
-    os.ftruncate(descriptor, mmap.PAGESIZE + 2 * RING_BYTES_MIN)
-    writer = shared_memory.Rings(descriptor, is_server=False)
-    assert writer.write(b"too early", 1) is None
-    reader, choose, under_way, refused = (
-        shared_memory.Rings(descriptor, is_server=True),
-        random.Random(0),
-        [],
-        0,
-    )
+    descriptor = shared_memory.new_file(RING_BYTES_MIN)
+    writer, reader = (shared_memory.Rings(descriptor, is_server) for is_server in (False, True))
+    choose, under_way, refused = random.Random(0), [], 0
     os.close(descriptor)
     for batch in range(1, 300):
         payload = bytes([batch % 256]) * choose.randint(1, RING_BYTES_MIN // 3)

@@ -3,7 +3,6 @@
 import os
 import queue
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -151,35 +150,21 @@ def test_a_key_of_over_2_gib():
     assert run_job(body, workers=1) == [((size,), [2, 4, 6, 8], 4)]
 
 
-def test_a_staged_transfer_waits_for_its_device_and_holds_up_no_other(monkeypatch):
-    def staged(value):
-        return torch.full((LARGE,), value, dtype=torch.complex64).conj()
-
+def test_threads_switch_more_often_only_while_the_store_is_in_use():
     def body(kv):
-        device_done = threading.Event()
-        kv.init(["w", "other"], [staged(0), full(0)])
-        if kv.rank == 0:
-            monkeypatch.setattr("kvstore.data.staging.fence", lambda _: lambda: device_done.wait(PATIENCE_S))
-        out = staged(0)
-        handle = kv.pushpull("w", staged(1j), out, async_op=True)
-        behind = kv.pull("w", torch.zeros(LARGE, dtype=torch.complex64), priority=1, async_op=True)
-        same(kv.pushpull("other", full(1, 3), priority=-1), 2)
-        assert not handle.is_completed()
+        usual_s = sys.getswitchinterval()
+        handle = kv.pushpull("w", full(1), async_op=True) if kv.rank else None
+        if handle:
+            assert sys.getswitchinterval() < usual_s / 10
         kv.barrier()
-        device_done.set()
-        assert handle.wait() is out
-        same([out.resolve_conj(), behind.wait()], [staged(2j).resolve_conj()] * 2)
+        (handle or kv.pushpull("w", full(1), async_op=True)).wait()
+        eventually(lambda: sys.getswitchinterval() == usual_s, "the usual interval is back")
+        kv.pushpull("w", full(1))
+        sys.setswitchinterval(0.25)
+        kv.close()
+        return sys.getswitchinterval()
 
-    run_job(body)
-
-
-def test_an_error_of_the_device_ends_the_job(monkeypatch):
-    def broken():
-        raise RuntimeError("an illegal memory access")
-
-    monkeypatch.setattr("kvstore.data.staging.fence", lambda _: broken)
-    with kvstore.create("local") as kv, pytest.raises(kvstore.WorkerLost, match="illegal memory access"):
-        kv.pushpull("w", torch.ones(3, dtype=torch.complex64).conj())
+    assert run_job(body) == [0.25, 0.25]
 
 
 def test_a_callback_that_raises_is_logged_and_harms_nothing():

@@ -1,6 +1,6 @@
-"""Torch tensors and NumPy arrays as the flat host arrays that the core sends and fills.
+"""Torch tensors and NumPy arrays as the flat arrays that the core sends and fills.
 
-A contiguous CPU tensor is used where it lies. Others go through a copy, pinned if they are on an accelerator.
+A contiguous tensor is used where it lies, on the CPU or on a CUDA device. Others go through a copy.
 Torch is imported only once the user has passed, or asked for, a tensor.
 """
 
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from kvserver.core.client.operations import Memory
 from kvserver.core.names import key_text, mismatch_text
 from kvserver.errors import Mismatch
 from kvserver.wire.control import Name, Scope, Spec
@@ -67,13 +68,13 @@ def _is_torch(value: object) -> bool:
 
 
 class Buffers:
-    """The host memory of one call. Nothing that the user can see changes before `commit`."""
+    """The memory of one call. Nothing that the user can see changes before `commit`."""
 
     def __init__(self, scope: Scope, rank: int) -> None:
         self._scope = scope
         self._rank = rank
         self._written: list[Tensor] = []
-        self._devices: set[Any] = set()
+        self._gpus: set[Any] = set()
 
     def describe(self, name: Name, value: Tensors) -> Spec:
         tensor: Tensor = value[0] if type(value) is list else value
@@ -99,57 +100,61 @@ class Buffers:
         for tensor in value if type(value) is list else [value]:
             if (got := self.describe(spec.name, tensor))[:3] != spec[:3] or got.sparse > sparse:
                 raise Mismatch(mismatch_text(self._scope, self._rank, spec._replace(sparse=False), got))
+            if getattr(tensor, "is_cuda", False):
+                self._gpus.add(tensor.device)
 
-    def source(self, spec: Spec, value: Tensors, snapshot: bool = False) -> Array:
-        """What to send for `value`. A `snapshot` stays as it is when the user changes `value`."""
+    def source(self, spec: Spec, value: Tensors, snapshot: bool = False) -> Memory:
+        """What to send for `value`. A `snapshot` is on the host, and stays as it is when `value` changes."""
         if type(value) is list:
-            return self._sum(spec, value)
+            return self._sum(spec, value, snapshot)
         array = self._view(spec, value)
         if array is None:
-            return self._download(value)
+            return _staged(spec, value, snapshot)
         if not array.size:
             return np.zeros(1, array.dtype)
         return array.flatten() if snapshot else array.ravel()
 
-    def target(self, spec: Spec, out: Tensors) -> tuple[Array, Fill | None]:
+    def target(self, spec: Spec, out: Tensors) -> tuple[Memory, Fill | None]:
         """Where to receive for `out`, and what remains to be done afterwards."""
+        if type(out) is list or not getattr(out, "is_cuda", False) or not out.numel():
+            return self.host_target(spec, out)
+        self._writable_view(spec, out)
+        if staging.is_flat(out):
+            return staging.GpuArray(out, dtype_named(spec.dtype)), None
+        flat = out.new_empty(out.shape)
+        return staging.GpuArray(flat, dtype_named(spec.dtype)), functools.partial(staging.write, flat, out)
+
+    def host_target(self, spec: Spec, out: Tensors) -> tuple[Array, Fill | None]:
+        """As `target`, but always on the host."""
         outs: list[Tensor] = out if type(out) is list else [out]
         views = [self._writable_view(spec, one) for one in outs]
         direct = next((view for view in views if view is not None and view.flags.c_contiguous), None)
         if direct is not None and not direct.size:
             return np.empty(1, direct.dtype), None
-        if any(view is None for view in views):
-            direct = None
-            host = staging.host_buffer(
-                next(one for one, view in zip(outs, views, strict=True) if view is None)
-            )
-            array = _numpy(host)
-        elif direct is None:
-            host, array = None, np.empty(spec.shape, dtype_named(spec.dtype))
-        elif len(outs) == 1:
+        if direct is not None and len(outs) == 1:
             return direct.ravel(), None
-        else:
-            host, array = None, direct
-        copies = [
-            (one, view) for one, view in zip(outs, views, strict=True) if view is None or view is not direct
-        ]
-        return array.ravel(), functools.partial(_copy_out, array, host, copies)
+        array = np.empty(spec.shape, dtype_named(spec.dtype)) if direct is None else direct
+        copies = [(one, view) for one, view in zip(outs, views, strict=True) if view is not array]
+        return array.ravel(), functools.partial(_copy_out, array, copies)
 
-    def in_place(self, spec: Spec, value: Tensors) -> tuple[Array, Array, Fill | None]:
+    def in_place(self, spec: Spec, value: Tensors) -> tuple[Memory, Memory, Fill | None]:
         """`source` and `target` in one. It is safe to share them: a result comes after its push has gone."""
         if type(value) is not list:
             array = self._writable_view(spec, value)
             if array is not None and array.flags.c_contiguous and array.size:
                 flat = array.ravel()
                 return flat, flat, None
+            if array is None and value.is_cuda and staging.is_flat(value):
+                on_gpu = staging.GpuArray(value, dtype_named(spec.dtype))
+                return on_gpu, on_gpu, None
         return (self.source(spec, value), *self.target(spec, value))
 
     def commit(self) -> Callable[[], None] | None:
-        """Return what to wait for before the buffers are touched, if an accelerator may still be busy."""
+        """Return what to wait for before the buffers are touched, if a GPU may still be using them."""
         if self._written:
             # Writing through NumPy would hide from autograd that a saved tensor has changed.
             sys.modules["torch"].autograd.graph.increment_version(self._written)
-        return staging.fence(self._devices) if self._devices else None
+        return staging.fence(self._gpus) if self._gpus else None
 
     def _view(self, spec: Spec, tensor: Tensor) -> Array | None:
         """Check a tensor against its key, and return its own memory as an array if the host can use that."""
@@ -165,7 +170,6 @@ class Buffers:
             return np.asarray(tensor)
         if not tensor.numel():
             return np.empty(spec.shape, dtype_named(spec.dtype))
-        self._devices.add(tensor.device)
         return None
 
     def _writable_view(self, spec: Spec, out: Tensor) -> Array | None:
@@ -184,10 +188,7 @@ class Buffers:
                 raise self.refusal(spec.name, text)
         return array
 
-    def _download(self, tensor: Tensor) -> Array:
-        return _numpy(staging.download(tensor)).ravel()
-
-    def _sum(self, spec: Spec, values: list[Tensor]) -> Array:
+    def _sum(self, spec: Spec, values: list[Tensor], snapshot: bool) -> Memory:
         views = [self._view(spec, value) for value in values]
         dtype = dtype_named(spec.dtype)
         if any(view is None for view in views):
@@ -196,7 +197,7 @@ class Buffers:
             first = next(value for value, view in zip(values, views, strict=True) if view is None)
             wide = getattr(sys.modules["torch"], accumulator(dtype).name)
             terms = [value.detach().to(first.device, wide) for value in values]
-            return self._download(sum(terms[1:], terms[0]).to(first.dtype))
+            return _staged(spec, sum(terms[1:], terms[0]).to(first.dtype), snapshot)
         total = np.array(views[0], accumulator(dtype), order="C")
         with np.errstate(all="ignore"):
             for view in views[1:]:
@@ -219,9 +220,17 @@ def _numpy(tensor: Tensor) -> Array:
     return array
 
 
-def _copy_out(array: Array, host: Tensor, outs: list[tuple[Tensor, Array | None]]) -> None:
+def _staged(spec: Spec, tensor: Tensor, snapshot: bool) -> Memory:
+    """For a tensor that NumPy cannot view. Only CUDA's are copied in the background."""
+    if snapshot or not tensor.is_cuda:
+        return to_array(tensor).ravel()
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return staging.GpuArray(flat, dtype_named(spec.dtype))
+
+
+def _copy_out(array: Array, outs: list[tuple[Tensor, Array | None]]) -> None:
     for out, view in outs:
         if view is None:
-            staging.upload(host, out)
+            staging.write(to_tensor(array), out)
         else:
             view[...] = array

@@ -11,15 +11,19 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from kvserver.core.client.operations import Call
+from kvserver.core.client.replies import Reply
 from kvserver.core.client.worker import Worker
 from kvserver.core.names import ranks_text
 from kvserver.errors import KVStoreError, Timeout, WorkerLost, rebuild
-from kvserver.limits import WAIT_LOG_S
+from kvserver.limits import FAREWELL_S, WAIT_LOG_S
 from kvserver.observe.stats import Stats
-from kvserver.wire.control import JoinWorker, Scope
+from kvserver.wire.control import Control, JoinWorker, Scope
+from kvserver.wire.data import Batch
 from kvstore.engine.observing import Observer, profiled
 
 logger = logging.getLogger("kvstore")
+
+Callback = Callable[[], None]
 
 _INQUIRY_S = 2.0
 
@@ -37,9 +41,11 @@ class Engine(ABC):
         self._thread: threading.Thread | None = None
         """The background thread, if there is one."""
         self._lock = threading.Condition(threading.RLock())
+        self._moving = threading.RLock()
+        """Held through a turn, and so while users' tensors are read or written. It comes before `_lock`."""
         self._users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._waits: dict[threading.Thread, tuple[Call, bool]] = {}
-        self._callbacks: dict[Call, tuple[float, list[Callable[[], None]]]] = {}
+        self._callbacks: dict[Call, tuple[float, list[Callback]]] = {}
         """With their deadlines, since whoever waits for a callback does not wait in here."""
         self._stager = ThreadPoolExecutor(1, "kvstore-stager")
 
@@ -116,6 +122,7 @@ class Engine(ABC):
             if isinstance(error, WorkerLost):
                 self._fail(error)
             self._reported = self.worker.error is not None
+            self._await_turn()
             # A fresh one each time, since an exception keeps the frames, and the tensors, of its raising.
             raise rebuild(type(error).__name__, str(error))
 
@@ -127,7 +134,7 @@ class Engine(ABC):
         for call in calls:
             self.wait(call, began_s=began_s)
 
-    def add_callback(self, call: Call, callback: Callable[[], None]) -> None:
+    def add_callback(self, call: Call, callback: Callback) -> None:
         if self.forked:
             self.check()
         with self._lock:
@@ -204,7 +211,26 @@ class Engine(ABC):
             self.worker.fail(error)
             callbacks = self._collect()
         self._kick()
+        self._await_turn()
         self._run(callbacks)
+
+    def _turn(self, replies: list[Reply]) -> tuple[list[tuple[int, Batch]], list[Control], list[Callback]]:
+        """Take in what has come, and return what to send and what to run. Bytes move outside the lock."""
+        worker = self.worker
+        with self._moving:
+            if replies:
+                worker.write(replies)
+            with self._lock:
+                if replies:
+                    worker.book(replies)
+                due = worker.schedule(time.monotonic()), worker.drain_control(), self._collect()
+            worker.load()
+        return due
+
+    def _await_turn(self) -> None:
+        """A call that has failed gives its tensors back, so a copy that began before must be over."""
+        if not self.forked and self._moving.acquire(timeout=FAREWELL_S):
+            self._moving.release()
 
     def _block(self, call: Call, settled: bool, began_s: float) -> None:
         def over() -> bool:
@@ -272,7 +298,7 @@ class Engine(ABC):
                 self.worker.fail(Timeout(text))
             return
 
-    def _collect(self) -> list[Callable[[], None]]:
+    def _collect(self) -> list[Callback]:
         """With the lock held: wake the waiters that have a reason, and return the callbacks to run."""
         changed = self.worker.drain_changes()
         if self._waits and (
@@ -288,7 +314,7 @@ class Engine(ABC):
         ]
 
     @staticmethod
-    def _run(callbacks: list[Callable[[], None]]) -> None:
+    def _run(callbacks: list[Callback]) -> None:
         for callback in callbacks:
             try:
                 callback()

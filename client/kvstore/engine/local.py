@@ -2,13 +2,16 @@
 
 import time
 
+from kvserver.core.client.replies import Reply
 from kvserver.core.control.coordinator import Coordinator
 from kvserver.core.server.shard import Shard
+from kvserver.errors import KVStoreError
 from kvserver.observe.timeline import JobClock
 from kvserver.observe.tracers import ShardTracer
 from kvserver.updates import TorchUpdates
-from kvserver.wire.control import Fail, JoinServer, JoinWorker, Stop
-from kvstore.engine.base import Engine
+from kvserver.wire.control import Control, Fail, JoinServer, JoinWorker, Stop
+from kvserver.wire.data import Batch
+from kvstore.engine.base import Callback, Engine
 
 _WORKER, _SERVER = b"worker", b"server"
 
@@ -27,39 +30,44 @@ class LocalEngine(Engine):
             self._shard.observer = ShardTracer(timeline)
 
     def _kick(self) -> None:
-        with self._lock:
+        callbacks: list[Callback] = []
+        with self._moving:
             try:
-                while self._exchange_control() | self._exchange_data():
-                    pass
+                replies: list[Reply] = []
+                while True:
+                    batches, messages, due = self._turn(replies)
+                    callbacks += due
+                    answered = self._coordinate(messages)
+                    replies = self._serve(batches)
+                    if not (answered or batches or replies):
+                        break
             except BaseException as error:
                 # Ctrl-C or a failed allocation has left a message half handled.
-                self.worker.dismiss(Fail("KVStoreError", f"a call was broken off by {error!r}").error())
+                with self._lock:
+                    self.worker.dismiss(KVStoreError(f"a call was broken off by {error!r}"))
                 raise
-            callbacks = self._collect()
         self._run(callbacks)
 
     def _disconnect(self) -> None:
         self._shard = Shard(self.updates)
 
-    def _exchange_control(self) -> bool:
-        for message in self.worker.drain_control():
+    def _coordinate(self, messages: list[Control]) -> bool:
+        """Return whether the coordinator had anything to say."""
+        for message in messages:
             self._coordinator.receive(_WORKER, message)
-        messages = self._coordinator.drain()
-        for peer, message in messages:
+        answers = self._coordinator.drain()
+        for peer, message in answers:
             if peer == _WORKER:
-                self.worker.receive_control(message)
+                with self._lock:
+                    self.worker.receive_control(message)
             elif (
                 not isinstance(message, Stop | Fail)
                 and (answer := self._shard.receive_control(message)) is not None
             ):
                 self._coordinator.receive(_SERVER, answer)
-        return bool(messages)
+        return bool(answers)
 
-    def _exchange_data(self) -> bool:
-        batches = self.worker.drain(time.monotonic())
+    def _serve(self, batches: list[tuple[int, Batch]]) -> list[Reply]:
         for _, batch in batches:
             self._shard.receive(0, batch, time.monotonic())
-        answers = self._shard.drain(time.monotonic())
-        for _, batch in answers:
-            self.worker.receive(0, batch, time.monotonic())
-        return bool(batches or answers)
+        return [Reply(0, batch, time.monotonic()) for _, batch in self._shard.drain(time.monotonic())]

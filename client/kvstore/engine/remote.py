@@ -4,6 +4,7 @@ import os
 import threading
 import time
 
+from kvserver.core.client.replies import Reply
 from kvserver.errors import KVStoreError, ServerLost, WorkerLost
 from kvserver.limits import FAREWELL_S, HEARTBEAT_TIMEOUT_S, PROBE_S, RELAY_START_S
 from kvserver.observe import logs
@@ -11,11 +12,13 @@ from kvserver.transport.address import LOOPBACK, Address
 from kvserver.transport.auth import CurveKeys, wants_encryption
 from kvserver.transport.control import Dialer
 from kvserver.transport.data import ClientPort
+from kvserver.transport.heap import expect_large_blocks
 from kvserver.transport.loop import Loop
 from kvserver.transport.reach import find
 from kvserver.wire.control import Clock, Control, JoinWorker, Pending, Probe, Start, Summon
 from kvserver.wire.data import Batch
 from kvstore.engine.base import Engine, logger
+from kvstore.engine.gil import switch_interval
 from kvstore.job.deadline import Deadline
 from kvstore.job.hosting import HostedServer
 
@@ -28,8 +31,12 @@ class RemoteEngine(Engine):
         self._encrypt = wants_encryption()
         self._coordinator = find(address, deadline.timeout_s, deadline.began_s).coordinator
         self._token = token
+        self._replies: list[Reply] = []
+        self._used = False
+        """Whether a transfer has begun since the last tick."""
         self._loop = Loop(self._act)
         self._thread = threading.Thread(target=self._serve, name="kvstore", daemon=True)
+        expect_large_blocks()
         logs.sign_in(self._identity)
         try:
             self._thread.start()
@@ -40,6 +47,9 @@ class RemoteEngine(Engine):
             raise
 
     def _kick(self) -> None:
+        if self.worker.transfers.has_work and not self.worker.dismissed:
+            self._used = True
+            switch_interval.shorten(self)
         self._loop.wake()
 
     def _identity(self) -> tuple[str, int | None]:
@@ -87,14 +97,12 @@ class RemoteEngine(Engine):
                 self._control.send(message)
             self._lose(WorkerLost(f"this worker's background thread failed with {error!r}"))
         finally:
+            switch_interval.restore(self)
             self._loop.close()
 
     def _act(self) -> None:
-        with self._lock:
-            batches = self.worker.drain(time.monotonic())
-            messages = self.worker.drain_control()
-            callbacks = self._collect()
-            dismissed = self.worker.dismissed
+        replies, self._replies, dismissed = self._replies, [], self.worker.dismissed
+        batches, messages, callbacks = self._turn(replies)
         for server, batch in batches:
             self._port.send(server, batch)
         for message in messages:
@@ -106,15 +114,17 @@ class RemoteEngine(Engine):
     def _tick(self, _: float) -> None:
         with self._lock:
             self._expire_callbacks()
+        used, self._used = self._used, False
+        if not used and not self.worker.transfers.under_way:
+            switch_interval.restore(self)
         self._ask_clock()
 
     def _ask_clock(self) -> None:
         if self._observer.timeline is not None:
             self._control.send(self._observer.timeline.ask_clock())
 
-    def _receive(self, server: int, batch: Batch) -> None:
-        with self._lock:
-            self.worker.receive(server, batch, time.monotonic())
+    def _receive(self, server: int, batch: Batch, _owned: bool) -> None:
+        self._replies.append(Reply(server, batch, time.monotonic()))
 
     def _suspect(self, error: KVStoreError) -> None:
         with self._lock:

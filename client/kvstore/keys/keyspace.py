@@ -3,6 +3,8 @@
 import weakref
 from typing import Any
 
+import numpy as np
+
 from kvserver.core.client.operations import Call, Key, Operation, Parcels
 from kvserver.core.client.rehearsal import Values
 from kvserver.core.names import mismatch_text
@@ -118,10 +120,12 @@ class Keyspace:
             copy = self._engine.worker.buffer_bytes + cost <= PUSH_BUFFER_BYTES
             call.buffer_bytes = cost if copy else 0
         silent = weight == 0 or (op is Op.BROADCAST and not self._engine.worker.offers_values)
+        # An updater takes a key whole, so its values must be on the host from the start.
+        snapshot = copy or (combines and self.rules.optimizer == UPDATER)
         memory = [
             self._rows(buffers, spec, value, out, silent)
             if spec.sparse and combines
-            else self._memory(buffers, spec, value, out, silent, copy)
+            else self._memory(buffers, spec, value, out, silent, snapshot)
             for spec, value, out in zip(specs, rows.values, rows.outs, strict=True)
         ]
         if self._declare(Intent.INTRODUCE, specs):
@@ -172,16 +176,16 @@ class Keyspace:
 
     @staticmethod
     def _memory(
-        buffers: Buffers, spec: Spec, value: Any, out: Any, silent: bool, copy: bool
+        buffers: Buffers, spec: Spec, value: Any, out: Any, silent: bool, snapshot: bool
     ) -> tuple[Any, ...]:
         """An operation's source, target and fill, and no parcels."""
-        if out is value and value is not None and not silent:
+        if out is value and value is not None and not silent and not snapshot:
             return (*buffers.in_place(spec, value), None)
         source = None
         if value is not None and silent:
             buffers.check(spec, value)
         elif value is not None:
-            source = buffers.source(spec, value, copy)
+            source = buffers.source(spec, value, snapshot)
         return (source, None, None, None) if out is None else (source, *buffers.target(spec, out), None)
 
     @staticmethod
@@ -199,6 +203,7 @@ class Keyspace:
             self.rules.attach(operation)
             if whole:
                 source, (piece,) = operation.source, operation.key.pieces
+                assert source is None or isinstance(source, np.ndarray)
                 operation.parcels = Parcels(pushes={} if source is None else {piece: to_bytes(source)})
 
     def _start(self, call: Call, buffers: Buffers, operations: list[Operation], signature: str = "") -> None:

@@ -12,6 +12,7 @@ from kvserver.wire.control import Piece, Spec
 from kvserver.wire.data import Want
 from kvserver.wire.dtypes import Array, dtype_named, to_bytes
 from kvserver.wire.parcels import ID, pack_rows, unpack_rows
+from kvstore.data import staging
 from kvstore.data.tensors import Buffers, Fill, Tensor, Tensors, is_sparse, to_array, to_tensor
 
 
@@ -114,16 +115,9 @@ def _collect(key: Key, parcels: Parcels) -> tuple[Array, Array]:
 def _writer(buffers: Buffers, spec: Spec, out: Tensor) -> Callable[[Array, Array], None]:
     if is_sparse(out):
         buffers.check(spec, out, sparse=True)
-
-        def write_sparse(ids: Array, rows: Array) -> None:
-            import torch
-
-            # The mode belongs to the caller's thread, and an out made in it takes only tensors of its kind.
-            with torch.inference_mode(out.is_inference()):
-                out.data = _coo(spec, ids, rows).to(out.device)
-
-        return write_sparse
-    target, fill = buffers.target(spec, out)
+        write = staging.sparse_writer(out)
+        return lambda ids, rows: write(_coo(spec, ids, rows))
+    target, fill = buffers.host_target(spec, out)
 
     def write_dense(ids: Array, rows: Array) -> None:
         target[:] = 0

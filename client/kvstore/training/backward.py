@@ -86,6 +86,7 @@ class BackwardHooks:
             return
         # As in DDP, what counts is the setting during the forward pass.
         self._enabled_at_forward = self.enabled
+        self._exchange.streams.note()
         if self.overlap:
             self._exchange.trials.begin()
 

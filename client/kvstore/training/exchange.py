@@ -25,6 +25,7 @@ from kvstore.store import on_one_host
 from kvstore.training import lazy
 from kvstore.training.roll_call import RollCall
 from kvstore.training.slot import Fate, Flight, Slot, Update
+from kvstore.training.streams import TrainingStreams
 from kvstore.training.trials import Trials
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class GradientExchange:
             for position, (name, parameter) in enumerate(parameters.items())
         ]
         self.trials = Trials(self.slots, self.land)
+        self.streams = TrainingStreams(parameters.values())
         self._names = list(parameters)
         self._prioritize = prioritize
         self._full_batch_bytes = ONE_HOST_BATCH_BYTES if on_one_host(kv) else BATCH_BYTES
@@ -202,7 +204,7 @@ class GradientExchange:
                 self._roll_call = None
             for flight in flights:
                 flight.handle.wait()
-        with lazy.outside_the_readers_modes():
+        with lazy.outside_the_readers_modes(), self.streams.entered():
             self._deliver(flights)
 
     def _deliver(self, flights: list[Flight]) -> None:

@@ -151,6 +151,8 @@ class DistributedOptimizer(WrappingOptimizer):
     @lazy.uncompiled
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """Update the parameters with the present hyperparameters, without waiting for gradients in flight."""
+        for exchange in self._exchanges:
+            exchange.streams.note()
         loss = self._step(closure, options)
         self._steps.stepped(self)
         return loss

@@ -111,7 +111,9 @@ class Slot:
             self.adjust_guard()
 
     def before_value_read(self) -> None:
-        self.end_trial(True)
+        if self.on_trial:
+            # A stream that the model has branched off would not wait for an update queued after that.
+            self.end_trial(self.exchange.streams.are_current())
         if self.update is not None:
             self.exchange.land([self])
 

@@ -1,10 +1,11 @@
 """A worker's records: keys, the operations queued on them, and the calls that those belong to."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
 
 from kvserver.core.feedback import Encoder, Residuals
 from kvserver.core.names import key_text
@@ -15,6 +16,42 @@ from kvserver.wire.dtypes import Array, Buffer, dtype_named
 
 if TYPE_CHECKING:
     from kvserver.core.client.requests import Request
+
+
+class Copies(Protocol):
+    """The copies between one accelerator and the host."""
+
+    def wait(self) -> None:
+        """Return when those that this thread has asked for have been made."""
+
+
+class DeviceArray(Protocol):
+    """A flat array on an accelerator. Both methods only ask for a copy, which `copies` can wait for."""
+
+    @property
+    def copies(self) -> Copies: ...
+
+    def __getitem__(self, where: slice) -> Array: ...
+
+    def __setitem__(self, where: slice, values: Array) -> None:
+        """`values` may be reused at once."""
+
+
+Memory = Array | DeviceArray
+
+
+def read_all(memory: Memory, size: int) -> Array:
+    """A copy of the values, now."""
+    values = memory[0:size]
+    if not isinstance(memory, np.ndarray):
+        memory.copies.wait()
+    return values.copy()
+
+
+def write_all(memory: Memory, values: Array) -> None:
+    memory[0 : values.size] = values
+    if not isinstance(memory, np.ndarray):
+        memory.copies.wait()
 
 
 class Key:
@@ -35,7 +72,7 @@ class Key:
         """The round of this worker's latest push."""
         self.clock = 0
         """How many asynchronous pushes this worker has made."""
-        self.queue: deque[Operation] = deque()
+        self.queue: list[Operation] = []
         """Unfinished operations in order of issue. Their priorities never rise from front to back."""
         self.error: KVStoreError | None = None
         """Set once a round of this key can never close."""
@@ -79,6 +116,7 @@ class Operation:
     )  # fmt: skip
 
     call: "Call"
+    """Until it is finished and delivered. Then the two form no cycle, and need no garbage collector."""
     round: int
 
     def __init__(
@@ -87,8 +125,8 @@ class Operation:
         priority: float,
         op: Op | None = None,
         weight: float = 1.0,
-        source: Array | None = None,
-        target: Array | None = None,
+        source: Memory | None = None,
+        target: Memory | None = None,
         fill: Callable[[], None] | None = None,
         parcels: Parcels | None = None,
         rule: bytes = b"",

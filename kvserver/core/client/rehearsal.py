@@ -3,7 +3,7 @@
 So a newcomer can run the start of the same script as the others did, long after them.
 """
 
-from kvserver.core.client.operations import Call, Key, Operation
+from kvserver.core.client.operations import Call, Key, Memory, Operation, read_all, write_all
 from kvserver.core.names import unknown_key
 from kvserver.core.placement import slots
 from kvserver.errors import KVStoreError, UnknownKey
@@ -11,7 +11,7 @@ from kvserver.wire.control import Layout, Name, Piece, Scope, Spec
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import Array
 
-Values = dict[Name, Array | bytes | None]
+Values = dict[Name, Memory | bytes | None]
 """First values: an array, a packed seed for a table, or None for zeros."""
 
 ENTER_FIRST = "This worker joined an elastic job that was running, and must call kv.enter() first."
@@ -30,7 +30,7 @@ class Rehearsal:
             size, value = slots(spec), values.get(spec.name)
             key = Key(scope, Layout(spec, True, (Piece(0, 0, size, 0, size, 0),)))
             self._keys.setdefault(scope, {})[spec.name] = key
-            self._values[key] = None if value is None or isinstance(value, bytes) else value.copy()
+            self._values[key] = None if value is None or isinstance(value, bytes) else read_all(value, size)
 
     def covers(self, operations: list[Operation]) -> bool:
         """Pulls of the job's own keys change nothing, and are left to the servers."""
@@ -43,13 +43,12 @@ class Rehearsal:
                 raise KVStoreError(f"{operation.key} cannot be read yet. {ENTER_FIRST}")
         call.operations = operations
         for operation in operations:
-            key, value = operation.key, operation.source
-            if value is None:
-                value = self._values.get(key)
-            elif operation.op is Op.BROADCAST and key in self._values:
-                self._values[key] = value.copy()
+            key, source = operation.key, operation.source
+            value = self._values.get(key) if source is None else read_all(source, key.size)
+            if operation.op is Op.BROADCAST and key in self._values:
+                self._values[key] = value
             if operation.target is not None and value is not None:
-                operation.target[:] = value
+                write_all(operation.target, value)
                 if operation.fill is not None:
                     operation.fill()
             operation.total_weight, operation.has_data = operation.weight, operation.source is not None

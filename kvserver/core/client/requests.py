@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kvserver.core.client.loads import Load
 from kvserver.core.client.operations import Operation
 from kvserver.core.flow import Parcel, Stream, cut, cut_coded
 from kvserver.errors import ProtocolError
@@ -22,6 +23,7 @@ class Request(Stream):
     __slots__ = (
         "_first_id",
         "_sent_to",
+        "_unloaded",
         "announced",
         "edges",
         "encoder",
@@ -30,8 +32,10 @@ class Request(Stream):
         "unanswered",
     )
 
-    def __init__(self, id: int, operation: Operation, piece: Piece) -> None:
+    def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[Load]) -> None:
+        """Slices that cannot be sent from where they lie go without data, and are noted in `unloaded`."""
         super().__init__(id, operation.priority)
+        self._unloaded = unloaded
         self._first_id = id - operation.key.pieces.index(piece)
         self.piece = piece
         self.operations = [operation]
@@ -96,21 +100,27 @@ class Request(Stream):
 
     def take(self, room_bytes: int, entries: list[Entry]) -> int:
         first, lo, hi = self.operations[0], self._sent_to, self.edges[-1]
-        shift = self.piece.offset - self.piece.lo
+        source, itemsize, shift = first.source, first.key.dtype.itemsize, self.piece.offset - self.piece.lo
         if not self.announced:
             entries.append(self.announce())
-        if first.source is None:
-            data = None
-        elif len(self.operations) > 1:
-            data = to_bytes(np.concatenate([operation.source for operation in self.operations]))
-        elif self.encoder is None:
-            hi = cut(lo, hi, room_bytes, first.source.itemsize)
-            data = to_bytes(first.source[lo + shift : hi + shift])
-        else:
+        if source is None:
+            entries.append(self._push(hi, None))
+            return 0
+        if self.encoder is not None:
             hi = cut_coded(lo, hi, room_bytes, self.encoder.coding)
-            data = self.encoder.encode(first.source[lo + shift : hi + shift], lo + shift)
-        entries.append(self._push(hi, data))
-        return 0 if data is None else len(data)
+        elif len(self.operations) == 1:
+            hi = cut(lo, hi, room_bytes, itemsize)
+            if isinstance(source, np.ndarray):
+                entries.append(self._push(hi, to_bytes(source[lo + shift : hi + shift])))
+                return (hi - lo) * itemsize
+        if len(self.operations) == 1:
+            parts = [(source, lo + shift, hi + shift)]
+        else:
+            parts = [(one.source, 0, one.key.size) for one in self.operations if one.source is not None]
+        size_bytes = self.unsent_bytes(hi)
+        self._unloaded.append(Load(parts, self.encoder, entries, len(entries)))
+        entries.append(self._push(hi, None))
+        return size_bytes
 
     def overlaps(self, lo: int, hi: int) -> Iterator[tuple[Operation, int, int, int]]:
         """For each operation within `lo:hi`: its part of that range, and where that starts in its key."""
@@ -139,12 +149,13 @@ class ParcelRequest(Request):
 
     __slots__ = ("_ids", "_payload", "_want")
 
-    def __init__(self, id: int, operation: Operation, piece: Piece) -> None:
-        super().__init__(id, operation, piece)
+    def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[Load]) -> None:
+        super().__init__(id, operation, piece, unloaded)
         assert operation.parcels is not None
         payload, ids = operation.parcels.pushes.get(piece), operation.parcels.ids.get(piece)
         if self.encoder is not None and operation.source is not None:
-            payload = self.encoder.encode(operation.source)
+            payload = np.empty(CODECS[self.encoder.coding].size_bytes(operation.key.size), np.uint8).data
+            unloaded.append(Load([(operation.source, 0, operation.key.size)], self.encoder, out=payload))
         self._payload = None if payload is None else Parcel(id, payload)
         self._ids = Parcel(id, ids or b"")
         self._want = operation.parcels.want
@@ -187,7 +198,7 @@ class CatchUp(Stream):
         return self._request.emptied()
 
 
-def plan(operations: list[Operation], ids: Iterator[int]) -> list[Request]:
+def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[Load]) -> list[Request]:
     """Turn operations that may start into requests, most urgent first."""
     requests: list[Request] = []
     runs: dict[int, Request] = {}
@@ -197,13 +208,16 @@ def plan(operations: list[Operation], ids: Iterator[int]) -> list[Request]:
             # A small key that is less urgent than this one must not ride along with one that is more so.
             runs.clear()
             kind = ParcelRequest if operation.parcels else Request
-            operation.requests = tuple(kind(next(ids), operation, piece) for piece in key.pieces)
+            operation.requests = tuple(kind(next(ids), operation, piece, unloaded) for piece in key.pieces)
             requests += operation.requests
             continue
         piece = key.pieces[0]
         run = runs.get(piece.segment)
         if run is None or not run.extend(operation, piece):
-            run = runs[piece.segment] = Request(next(ids), operation, piece)
+            run = runs[piece.segment] = Request(next(ids), operation, piece, unloaded)
             requests.append(run)
-        operation.requests = (run,)
+            operation.requests = (run,)
+        else:
+            # One tuple for all, since a call may have thousands of keys.
+            operation.requests = run.operations[0].requests
     return requests

@@ -3,24 +3,29 @@
 The operations on a key run in order. A push starts when all before it have finished, so a server has one
 open round of it and later rounds wait here, without holding up other keys. A pull starts as soon as the push
 before it has, and waits on the server. Without rounds to bind to, in `dist_async`, it waits its turn too.
+
+Users' threads submit, and one thread drives. All methods need the lock that they share, except `load` and
+`write`, which do all the copying and coding and touch only what belongs to the driver:
+
+    write(replies)    book(replies)    schedule()    load()    send the batches
 """
 
 import itertools
 from typing import Protocol
 
-import numpy as np
-
+from kvserver.core.client.loads import Load, run_loads
 from kvserver.core.client.operations import Call, Key, Operation
+from kvserver.core.client.replies import Reply, open_request, write_results
 from kvserver.core.client.requests import CatchUp, ParcelRequest, Request, plan
 from kvserver.core.flow import Link, drain
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError, rebuild
 from kvserver.limits import CHUNK_VALUES
-from kvserver.wire.codecs import CODECS
 from kvserver.wire.control import Missing, Start, Who
 from kvserver.wire.data import (
     NO_ROUND,
     Batch,
+    Entry,
     Match,
     Op,
     Open,
@@ -30,9 +35,7 @@ from kvserver.wire.data import (
     Push,
     Rejected,
     Result,
-    Want,
 )
-from kvserver.wire.dtypes import from_bytes
 
 
 class TransferObserver(Protocol):
@@ -70,9 +73,11 @@ class Transfers:
         self._matches: dict[int, Match] = {}
         self._opened: set[tuple[Link, int]] = set()
         self._inquiries: dict[int, list[Call]] = {}
+        self._unloaded: list[Load] = []
+        self._written: list[Operation] = []
 
     def connect(self, start: Start) -> None:
-        """Comes before the first `drain`."""
+        """Comes before the first `schedule`."""
         network = Window(start.colocated)
         self.links = {
             peer: Link(Window(ring_bytes=route.ring_bytes) if route.near else network)
@@ -84,6 +89,10 @@ class Transfers:
     @property
     def has_work(self) -> bool:
         return bool(self._startable)
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self._requests)
 
     def sending_s(self, now_s: float) -> float:
         """For how long, in all, something that was sent has been unacknowledged."""
@@ -130,9 +139,10 @@ class Transfers:
                     self._inquiries.setdefault(request.id, []).append(call)
                     self._link(request).notify(Who(request.id))
 
-    def drain(self, now_s: float) -> list[tuple[int, Batch]]:
+    def schedule(self, now_s: float) -> list[tuple[int, Batch]]:
+        """What to send now, and to whom. The batches are whole after `load`."""
         startable, self._startable = self._startable, []
-        for request in plan(startable, self._ids) if startable else ():
+        for request in plan(startable, self._ids, self._unloaded) if startable else ():
             self._requests[request.id] = request
             piece, first = request.piece, request.operations[0]
             link = self._link(request)
@@ -167,17 +177,43 @@ class Transfers:
                     self.observer.sent(self._requests[entry.id])
         return batches
 
-    def receive(self, server: int, batch: Batch, now_s: float) -> None:
-        link = self.links[server]
-        for request in link.receive(batch, now_s):
-            assert isinstance(request, Request)
-            self._delivered(request)
-        if self._sending_since_s is not None and not (link.window.inflight_bytes or self._sending()):
-            self._sending_s, self._sending_since_s = self.sending_s(now_s), None
-        for entry in link.entries(batch):
+    def load(self) -> None:
+        if self._unloaded:
+            loads, self._unloaded[:] = self._unloaded[:], []
+            run_loads(loads)
+
+    def write(self, replies: list[Reply]) -> None:
+        """Copy the replies' values out. Pass the same replies to `book` next."""
+        entries: list[Entry] = []
+        for server, batch, _ in replies:
+            # A part stands in for itself until its payload is whole, so that its batch is acknowledged.
+            whole = list(self.links[server].entries(batch))
+            batch.entries[:] = whole or batch.entries[:1]
+            entries += whole
+        self._written += write_results(entries, self._requests)
+
+    def book(self, replies: list[Reply]) -> None:
+        for server, batch, arrived_s in replies:
+            for request in self.links[server].receive(batch, arrived_s):
+                assert isinstance(request, Request)
+                self._delivered(request)
+            if self._sending_since_s is not None and not self._sending():
+                self._sending_s, self._sending_since_s = self.sending_s(arrived_s), None
+        written, self._written = self._written, []
+        for operation in written:
+            self._finish(operation)
+        for reply in replies:
+            self._book_entries(reply.batch.entries)
+
+    def _book_entries(self, entries: list[Entry]) -> None:
+        for entry in entries:
             match entry:
                 case Result():
-                    self._store(self._answer(entry), entry)
+                    request = self._answer(entry)
+                    if self.observer is not None:
+                        self.observer.answered(request)
+                case Part():
+                    pass
                 case Match():
                     self._matches[entry.segment] = entry
                     self._catch_up(entry.segment)
@@ -242,55 +278,25 @@ class Transfers:
                     call.undelivered -= 1
                     if not call.undelivered:
                         self._changed.append(call)
+                if operation.finished:
+                    del operation.call
         if self.observer is not None:
             self.observer.delivered(request)
 
     def _answer(self, entry: Result | Rejected) -> Request:
-        request = self._requests.get(entry.id)
-        if request is None:
-            raise ProtocolError(f"an answer to request {entry.id}, which is not open")
+        request = open_request(self._requests, entry.id)
         request.unanswered -= entry.hi - entry.lo
         if not request.unanswered:
             del self._requests[entry.id]
         return request
 
-    def _store(self, request: Request, result: Result) -> None:
-        base, values, first = result.lo, None, request.operations[0]
-        if result.data is not None and first.parcels and first.parcels.want is not Want.NOTICE:
-            first.parcels.answers[request.piece] = bytes(result.data)
-        elif result.data is not None and result.coding:
-            with np.errstate(all="ignore"):
-                values = CODECS[result.coding].decode(result.data, result.hi - base)
-                values = values.astype(first.key.dtype, copy=False)
-        elif result.data is not None:
-            values = from_bytes(result.data, first.key.dtype, result.hi - base)
-        for operation, lo, hi, offset in request.overlaps(base, result.hi):
-            if operation.finished:
-                continue
-            if operation.target is not None:
-                if values is None:
-                    raise ProtocolError(f"{operation} came back without values")
-                operation.target[offset : offset + hi - lo] = values[lo - base : hi - base]
-                if (residuals := operation.key.residuals) is not None:
-                    residuals.watch(values[lo - base : hi - base])
-            operation.unreceived -= hi - lo
-            # The ranges differ only where a worker was lost. All survivors see the same, in whatever order.
-            weight = operation.weight if operation.round == NO_ROUND else result.weight
-            if weight < operation.total_weight:
-                operation.total_weight = weight
-            operation.has_data &= result.has_data
-            if not operation.unreceived:
-                self._finish(operation)
-        if self.observer is not None:
-            self.observer.answered(request)
-
     def _finish(self, operation: Operation) -> None:
-        if operation.fill is not None:
-            operation.fill()
         # A handle that the user keeps must not keep the memory that was lent.
         operation.target = operation.fill = operation.parcels = None
         operation.finished, operation.requests = True, ()
         key, call = operation.key, operation.call
+        if not operation.undelivered:
+            del operation.call
         key.queue.remove(operation)
         if key.queue:
             self._advance(key)
@@ -304,7 +310,7 @@ class Transfers:
             key = rejected.key
             key.error = key.error or rebuild(rejection.kind, f"{rejected}: {rejection.text}")
             while key.queue:
-                operation = key.queue.popleft()
+                operation = key.queue.pop(0)
                 operation.finished = True
                 operation.call.error, operation.call.rejection = key.error, rejection
                 operation.call.dropped |= not operation.started

@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterable
 
-from kvserver.core.client.operations import Call, Key, Operation, Parcels
+from kvserver.core.client.operations import Call, Key, Memory, Operation, Parcels
 from kvserver.core.client.rehearsal import Rehearsal, Values
+from kvserver.core.client.replies import Reply
 from kvserver.core.client.transfers import Transfers
 from kvserver.core.flow import report
 from kvserver.core.names import COLLECTIVES, gather_text, key_text, mismatch_text, unknown_key
@@ -13,7 +14,6 @@ from kvserver.limits import CALLS_MAX
 from kvserver.wire import control
 from kvserver.wire.control import Control, Declare, Fail, Gather, Intent, Name, Report, Scope, Spec
 from kvserver.wire.data import Batch, Op
-from kvserver.wire.dtypes import Array
 
 _BOUNDARY = "the next step boundary"
 
@@ -41,6 +41,7 @@ class Worker:
         self._asked: dict[int, tuple[Call, Values]] = {}
         self._outbox: list[Control] = [hello]
         self._activity = 0
+        self._write_error: KVStoreError | None = None
         self._left = False
         self._asynchronous = hello.asynchronous
 
@@ -262,11 +263,21 @@ class Worker:
         answer = report(self.transfers.links.values(), blocked, self._activity, waiting)
         self._outbox.append(complete(answer._replace(round=self.transfers.round)))
 
-    def receive(self, server: int, batch: Batch, now_s: float) -> None:
+    def write(self, replies: list[Reply]) -> None:
+        """The four steps of a turn are those of `Transfers`. This one and `load` need no lock."""
         # After a failure the targets are the user's again, and nothing may be written to them.
         if self.error is None:
             try:
-                self.transfers.receive(server, batch, now_s)
+                self.transfers.write(replies)
+            except KVStoreError as error:
+                self._write_error = error
+
+    def book(self, replies: list[Reply]) -> None:
+        if self._write_error is not None:
+            self.fail(self._write_error)
+        if self.error is None:
+            try:
+                self.transfers.book(replies)
             except KVStoreError as error:
                 self.fail(error)
             # A round that a leaver will never complete is an error only for those who wait for it.
@@ -275,8 +286,11 @@ class Worker:
                     self.fail(call.error)
                     break
 
-    def drain(self, now_s: float) -> list[tuple[int, Batch]]:
-        return [] if self.error else self.transfers.drain(now_s)
+    def schedule(self, now_s: float) -> list[tuple[int, Batch]]:
+        return [] if self.error else self.transfers.schedule(now_s)
+
+    def load(self) -> None:
+        self.transfers.load()
 
     def drain_control(self) -> list[Control]:
         messages, self._outbox = self._outbox, []
@@ -348,7 +362,7 @@ class Worker:
         return call
 
 
-def _first_push(key: Key, value: Array | bytes | None) -> Operation:
+def _first_push(key: Key, value: Memory | bytes | None) -> Operation:
     if isinstance(value, bytes):
         return Operation(key, 0, Op.SEED, parcels=Parcels(pushes=dict.fromkeys(key.pieces, value)))
     return Operation(key, 0, Op.BROADCAST, source=value)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kvserver.core.control.membership import AnyMember, Membership
-from kvserver.core.placement import server_shares
+from kvserver.core.placement import Placer, server_shares
 from kvserver.wire.control import JoinWorker, Route, Serve, Start
 from kvserver.wire.tickets import key_material, ticket
 
@@ -15,9 +15,19 @@ class Briefing:
         self._members = members
         self._founders = list(members.workers)
         self.updater = bool(members.servers[0].hello.updater)
-        server_hosts = [server.hello.host for server in members.servers]
+        self._server_hosts = server_hosts = [shards[0].hello.host for shards in members.shards]
         self.shares = server_shares([worker.hello.host for worker in members.workers], server_hosts)
         self._colocated = any(members.on_host[host] for host in server_hosts)
+
+    def placer(self, whole_keys: bool) -> Placer:
+        shards = self._members.shards
+        return Placer(
+            self.shares,
+            whole_keys or self.updater,
+            [first.hello.memory_bytes_max for first, *_ in shards],
+            [[shard.number or 0 for shard in own] for own in shards],
+            networked=len(set(self._server_hosts)) > 1,
+        )
 
     def for_servers(self) -> Iterator[tuple[AnyMember, Serve]]:
         """Relays are among them."""
@@ -28,8 +38,12 @@ class Briefing:
         mode = job.deterministic, job.asynchronous, job.max_staleness, bool(members.elasticity)
         for number, server in enumerate(members.servers + members.relays):
             near = tuple(sender for sender, host in enumerate(hosts) if host == server.hello.host)
-            ring_bytes = members.ring_bytes(server)
-            yield server, Serve(number, workers, servers, groups, near, *mode, ring_bytes, self._colocated)
+            own = (
+                members.ring_bytes(server),
+                self._colocated,
+                number if server.server is None else server.server,
+            )
+            yield server, Serve(number, workers, servers, groups, near, *mode, *own)
 
     def for_clients(self) -> Iterator[tuple[AnyMember, Start]]:
         """Relays are among these too."""
@@ -53,7 +67,7 @@ class Briefing:
         relay = members.relay_of(client) if isinstance(client.hello, JoinWorker) else None
         routes = tuple(
             Route(
-                "its host's relay" if server is relay else f"server {server.number}",
+                "its host's relay" if server is relay else server.name,
                 server.hello.address,
                 ticket(server.hello.secret, sender),
                 server.hello.host == client.hello.host,
@@ -72,8 +86,8 @@ class Briefing:
         pushes = +members.on_host
         pushes.update({host: 1 - pushes[host] for host in members.relayed})
         held: dict[str, float] = {}
-        for server, share in zip(members.servers, self.shares, strict=True):
-            held[server.hello.host] = held.get(server.hello.host, 0.0) + share
+        for host, share in zip(self._server_hosts, self.shares, strict=True):
+            held[host] = held.get(host, 0.0) + share
         if len(hosts := pushes.keys() | held.keys()) < 2:
             return 0.0
         total = pushes.total()

@@ -51,7 +51,8 @@ class Catalog:
     def _check_room(self, scope: Scope, specs: list[Spec]) -> None:
         trial = self.placer.trial()
         for spec in specs:
-            for server in {piece.server for piece in trial.place(scope, spec)} & trial.limits_bytes.keys():
+            servers = {trial.server_of[piece.server] for piece in trial.place(scope, spec)}
+            for server in servers & trial.limits_bytes.keys():
                 needed, limit = trial.memory_bytes[server], trial.limits_bytes[server]
                 if needed > limit:
                     raise KVStoreError(

@@ -17,7 +17,6 @@ from kvserver.core.control.desk import Desk
 from kvserver.core.control.membership import AnyMember, Elasticity, Membership, Peer
 from kvserver.core.control.overview import Overview
 from kvserver.core.names import gather_text
-from kvserver.core.placement import Placer
 from kvserver.errors import Deadlock, JobEnded, KVStoreError, ProtocolError, ServerLost, WorkerLost
 from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S, TICK_S
 from kvserver.wire import control
@@ -126,7 +125,8 @@ class Coordinator:
         elif self.phase is Phase.RUNNING and not self._unanswered:
             self._due_s = self._now_s + PROBE_S
             self._unanswered = set(self.members.present)
-            self._tell(list(self.members.present.values()), control.Probe())
+            probes = self._overview.probes()
+            self._outbox += [(peer, probes.get(peer, control.Probe())) for peer in self.members.present]
         elif self.phase is Phase.STARTING:
             self.fail(ServerLost("a host's relay did not start. KV_HOST_SUM=0 does without relays."))
         elif self.phase is Phase.ENDING:
@@ -180,8 +180,7 @@ class Coordinator:
         members = self.members
         members.close_roll()
         self._briefing = briefing = Briefing(members)
-        limits = [server.hello.memory_bytes_max for server in members.servers]
-        self._desk.catalog = Catalog(Placer(briefing.shares, self._whole_keys or briefing.updater, limits))
+        self._desk.catalog = Catalog(briefing.placer(self._whole_keys))
         if members.elasticity:
             self._boundaries = Boundaries(members, self._desk.collectives, self._send)
         self.phase, self._due_s = Phase.STARTING, self._now_s + RELAY_START_S
@@ -250,9 +249,10 @@ class Coordinator:
     def _wind_down(self) -> None:
         if self.phase in (Phase.RUNNING, Phase.ENDING) and not self.members.present_workers:
             self._stop_servers()
-        # The coordinator's own server ends with it.
+        # The shard in the coordinator's own process ends with it.
         joined = any(
-            one.present and not one.hello.coordinates for one in self.members.servers + self.members.relays
+            one.present and (one.hello.shard or not one.hello.coordinates)
+            for one in self.members.servers + self.members.relays
         )
         if self.phase is Phase.STOPPING and not joined:
             self.phase = Phase.OVER

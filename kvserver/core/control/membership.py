@@ -34,9 +34,11 @@ class Member(Generic[Hello]):
     peer: Peer
     hello: Hello
     number: int | None = None
-    """The rank of a worker or the index of a server. Those not asked for are given out at the start."""
+    """The rank of a worker, or a shard's `Serve.number`. Those not asked for are given out at the start."""
     rank: int | None = None
     """In an elastic job, a worker's rank since the last step boundary. Its number stays."""
+    server: int | None = None
+    """The index of a shard's server."""
     present: bool = True
     silent_s: float = 0.0
     report: Report | None = None
@@ -45,10 +47,15 @@ class Member(Generic[Hello]):
         if isinstance(self.hello, JoinServer) and self.hello.relays:
             return f"the relay that sums a host's pushes ({self.hello.label})"
         if isinstance(self.hello, JoinServer):
-            name = "a server" if self.number is None else f"server {self.number}"
-            return f"{name} at {self.hello.address} ({self.hello.label})"
-        name = "a worker" if self.rank is None else f"rank {self.rank}"
-        return f"{name} ({self.hello.label})"
+            return f"{self.name} at {self.hello.address} ({self.hello.label})"
+        return f"{self.name} ({self.hello.label})"
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.hello, JoinWorker):
+            return "a worker" if self.rank is None else f"rank {self.rank}"
+        server = "a server" if self.server is None else f"server {self.server}"
+        return f"shard {self.hello.shard} of {server}" if self.hello.shard else server
 
     def lost(self, how: str) -> KVStoreError:
         return (ServerLost if isinstance(self.hello, JoinServer) else WorkerLost)(f"{self} {how}")
@@ -65,6 +72,7 @@ class Membership:
         self.servers_wanted = servers
         self.workers: list[Member[JoinWorker]] = []
         self.servers: list[Member[JoinServer]] = []
+        """One for each shard."""
         self.relays: list[Member[JoinServer]] = []
         self.relayed: dict[str, tuple[int, ...]] = {}
         """The ranks on each host that is to have a relay."""
@@ -76,7 +84,19 @@ class Membership:
 
     @property
     def complete(self) -> bool:
-        return len(self.workers) == self.workers_wanted and len(self.servers) == self.servers_wanted
+        return len(self.workers) == self.workers_wanted and not self._servers_absent
+
+    @property
+    def shards(self) -> list[list[Member[JoinServer]]]:
+        """Those of each server."""
+        groups: dict[Peer | str, list[Member[JoinServer]]] = {}
+        for shard in self.servers:
+            groups.setdefault(shard.hello.group or shard.peer, []).append(shard)
+        return list(groups.values())
+
+    @property
+    def _servers_absent(self) -> int:
+        return self.servers_wanted - sum(len(shards) == shards[0].hello.shards for shards in self.shards)
 
     @property
     def sufficient(self) -> bool:
@@ -84,7 +104,7 @@ class Membership:
         anchored = self.elasticity and self.elasticity.anchored
         return (
             len(self.workers) >= self.workers_min
-            and len(self.servers) == self.servers_wanted
+            and not self._servers_absent
             and (not anchored or any(worker.hello.rank == 0 for worker in self.workers))
         )
 
@@ -131,9 +151,15 @@ class Membership:
 
     def admit_server(self, peer: Peer, hello: JoinServer) -> None:
         # One place is kept for the coordinator's own server.
-        joined = sum(not server.hello.coordinates for server in self.servers)
-        if len(self.servers) == self.servers_wanted or (
-            not hello.coordinates and joined == self.servers_wanted - 1
+        firsts = [shards[0].hello for shards in self.shards]
+        joined = sum(not first.coordinates for first in firsts)
+        expected = hello.group and any(first.group == hello.group for first in firsts)
+        if not self._servers_absent or (
+            not expected
+            and (
+                len(firsts) == self.servers_wanted
+                or (not hello.coordinates and joined == self.servers_wanted - 1)
+            )
         ):
             raise KVStoreError(f"the job is full: it was started with --servers {self.servers_wanted}")
         for other in self.servers:
@@ -160,7 +186,12 @@ class Membership:
             worker.rank = worker.number = next(free) if worker.number is None else worker.number
         self.active.update(range(len(self.workers)))
         self.workers.sort(key=lambda worker: worker.number or 0)
-        self.servers.sort(key=lambda server: not server.hello.coordinates)
+        for index, shards in enumerate(
+            sorted(self.shards, key=lambda shards: not shards[0].hello.coordinates)
+        ):
+            for shard in shards:
+                shard.server = index
+        self.servers.sort(key=lambda shard: (shard.hello.shard, shard.server))
         for number, server in enumerate(self.servers):
             server.number = number
         # Summing on a host changes the order of addition, makes workers wait for each other, and cuts keys.
@@ -180,7 +211,7 @@ class Membership:
 
     def ring_bytes(self, server: Member[JoinServer]) -> int:
         """The shared memory, each way, between a server and each of the workers on its host."""
-        neighbours = self.on_host[server.hello.host]
+        neighbours = self.on_host[server.hello.host] * max(server.hello.shards, 1)
         share_bytes = 2 * RING_BYTES_MAX // MIB // max(neighbours, 2) * MIB
         return max(share_bytes, RING_BYTES_MIN) if server.hello.mailbox else 0
 
@@ -211,6 +242,6 @@ class Membership:
             ranks = set(range(self.workers_wanted)) - {worker.number for worker in self.workers}
             which = f" ({ranks_text(ranks)})" if len(ranks) == workers else ""
             absent.append(f"{workers} of {self.workers_wanted} workers{which}")
-        if servers := self.servers_wanted - len(self.servers):
+        if servers := self._servers_absent:
             absent.append(f"{servers} of {self.servers_wanted} servers")
         return " and ".join(absent) + " to join"

@@ -5,8 +5,8 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kvserver.core.control.membership import AnyMember, Membership
-from kvserver.wire.control import Report
+from kvserver.core.control.membership import AnyMember, Member, Membership, Peer
+from kvserver.wire.control import JoinServer, Probe, Report
 
 # In waves of probes, of which there are about two a second.
 _RATE_WAVES = 5
@@ -54,9 +54,30 @@ class Overview:
                 for one in workers
             ],
             "servers": [
-                {"index": one.number, **self._row(one), "address": one.hello.address, "stored_bytes": load}
-                for one, load in zip(members.servers, loads_bytes, strict=False)
+                {**self._server_row(shards), "stored_bytes": load}
+                for shards, load in zip(members.shards, loads_bytes, strict=False)
             ],
+        }
+
+    def probes(self) -> dict[Peer, Probe]:
+        """For the first shard of each server."""
+        return {
+            first.peer: Probe(
+                sum(one.report.sent_bytes for one in others if one.report),
+                sum(one.report.received_bytes for one in others if one.report),
+            )
+            for first, *others in self._members.shards
+        }
+
+    def _server_row(self, shards: list[Member[JoinServer]]) -> dict[str, Any]:
+        rows, first = list(map(self._row, shards)), shards[0]
+        return {
+            "index": first.server,
+            **{field: sum(row[field] for row in rows) for field in rows[0] if "bytes" in field},
+            "process": first.hello.label,
+            "present": all(shard.present for shard in shards),
+            "shards": first.hello.shards,
+            "address": first.hello.address,
         }
 
     def _straggler(self, counts: Counter[int | None]) -> int | None:

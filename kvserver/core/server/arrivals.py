@@ -43,9 +43,9 @@ class AsyncSegment(Segment):
             self._answer(index, counts, sorted((*readers, reader), key=lambda one: (one.sender, one.id)))
         self._clocks.join(span)
 
-    def contribute(self, ranks: int, push: Push) -> None:
+    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
         if push.round != NO_ROUND or push.op is Op.RESTORE:
-            super().contribute(ranks, push)
+            super().contribute(ranks, push, owned)
             return
         self._check_range(push.lo, push.hi)
         rank, states = ranks.bit_length() - 1, self._clocks.states
@@ -54,7 +54,8 @@ class AsyncSegment(Segment):
             raise ProtocolError(f"push {push.clock} of rank {rank} is out of order")
         if push.data is not None:
             # The mean of one push is that push, whatever its weight.
-            term = self.values.term(push._replace(scale=1.0) if push.op is Op.MEAN else push, push.data)
+            alone = push._replace(scale=1.0) if push.op is Op.MEAN else push
+            term = self.values.term(alone, push.data, owned)
             self.values.absorb(push.lo, push.hi, unpack_rule(push.rule), term)
         for index in span:
             counts, readers = states[index]

@@ -12,7 +12,7 @@ from kvserver.wire.rules import Rule
 
 
 class Updates(Protocol):
-    """Both methods change `weights` in place, and may change `gradient`."""
+    """`step` and `update` change `weights` in place, and may change `gradient`."""
 
     def step(
         self,
@@ -25,6 +25,9 @@ class Updates(Protocol):
     ) -> None: ...
 
     def update(self, scope: Scope, spec: Spec, weights: Array, gradient: Array) -> None: ...
+
+    def convert(self, out: Array, values: Array) -> None:
+        """Copy between float16 and float32."""
 
 
 class OptimizerState:

@@ -38,8 +38,8 @@ class Stretch(NamedTuple):
     rule: bytes | None = None
     """That of the pushes with data, and None until there is one."""
     weights: tuple[float, ...] = ()
-    begun: bool = False
-    """Whether the running total holds a term."""
+    total: Term | None = None
+    """Of the pushes with data so far."""
     kept: tuple[Kept, ...] = ()
     refusal: tuple[str, str] | None = None
     """Why the open round can never close: an error's class and text."""
@@ -74,25 +74,28 @@ class Segment:
                 states[index] = Stretch(state.last, tuple(readers), *state[2:])
         self._stretches.join(span)
 
-    def contribute(self, ranks: int, push: Push) -> None:
-        """Raises `Mismatch` if the round was opened with another op or rule, and then changes no value."""
+    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
+        """Raises `Mismatch` if the round was opened with another op or rule, and then changes no value.
+
+        Unless the payload is `owned`, call `keep` before it is acknowledged.
+        """
         self._check_range(push.lo, push.hi)
         if push.op is Op.RESTORE:
             self.values.restore(push.lo, push.hi, State.unpack(push.data or b"", push.hi - push.lo))
             return
-        term = None if push.data is None else self.values.term(push, push.data)
+        term = None if push.data is None else self.values.term(push, push.data, owned)
         edges, states = self._stretches.edges, self._stretches.states
         span = self._stretches.split(push.lo, push.hi)
         needed, kept = self._needed(push.round), None
         for index in span:
             check_push(states[index], ranks & needed, push)
         if self._deterministic and term is not None and needed != ranks:
-            kept, term = Kept(ranks, term.copy()), None
+            kept, term = Kept(ranks, term.kept()), None
         for index in span:
             lo, hi, old = edges[index], edges[index + 1], states[index]
-            complete = not needed & ~(old.ranks | ranks)
+            complete, total = not needed & ~(old.ranks | ranks), old.total
             if term is not None and not complete:
-                self.values.add(lo, hi, push.op, term, old.begun)
+                total = self.values.add(lo, hi, push.op, term, total)
             state = Stretch(
                 old.last,
                 old.readers,
@@ -100,13 +103,25 @@ class Segment:
                 push.op,
                 old.rule if push.data is None else push.rule,
                 tuple(sorted((*old.weights, push.weight))),
-                old.begun or (term is not None and not complete),
+                total,
                 (*old.kept, kept) if kept else old.kept,
                 old.refusal,
                 push.round,
             )
             states[index] = self._complete(lo, hi, state, push, term) if complete else state
         self._stretches.join(span)
+
+    def borrows(self, lo: int, hi: int) -> bool:
+        """Whether a running total in `lo:hi` is still a push's own payload."""
+        return any(state.total and not state.total.owned for state in self._stretches.within(lo, hi))
+
+    def keep(self, lo: int, hi: int) -> None:
+        """Copy what is still needed of the payloads that were pushed to `lo:hi`."""
+        edges, states = self._stretches.edges, self._stretches.states
+        for index in self._stretches.overlapping(lo, hi):
+            if (total := states[index].total) is not None and not total.owned:
+                kept = self.values.keep(edges[index], edges[index + 1], total)
+                states[index] = states[index]._replace(total=kept)
 
     def awaited(self, pull: Pull) -> int:
         """The ranks that keep a pull waiting."""
@@ -146,12 +161,11 @@ class Segment:
     def _complete(self, lo: int, hi: int, state: Stretch, push: Push, last: Term | None) -> Stretch:
         """Close a round to which all have contributed. Only the `last` term has yet to be added."""
         # `fsum` does not depend on the order of arrival, so all stretches of a key report the same weight.
-        weight, begun = math.fsum(state.weights), state.begun
+        weight, total = math.fsum(state.weights), state.total
         for kept in sorted(state.kept, key=lambda kept: kept.ranks):
-            self.values.add(lo, hi, push.op, kept.term, begun)
-            begun = True
+            total = self.values.add(lo, hi, push.op, kept.term, total)
         if state.rule is not None:
-            self.values.close(lo, hi, push.op, unpack_rule(state.rule), last, begun, weight)
+            self.values.close(lo, hi, push.op, unpack_rule(state.rule), last, total, weight)
         return self._publish(lo, hi, state, Outcome(push.round, weight, state.rule is not None))
 
     def _publish(self, lo: int, hi: int, state: Stretch, outcome: Outcome) -> Stretch:

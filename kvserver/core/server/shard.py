@@ -8,6 +8,7 @@ import numpy as np
 from kvserver.core.flow import Link, drain, report
 from kvserver.core.names import mask_of, ranks_in
 from kvserver.core.server.arrivals import AsyncSegment
+from kvserver.core.server.loans import Loan, Loans
 from kvserver.core.server.optimizing import Updates
 from kvserver.core.server.readers import Reader, reader_class
 from kvserver.core.server.rounds import Segment
@@ -48,7 +49,10 @@ class Shard:
         self._near: set[int] = set()
         self._job: Serve | None = None
         self._readers: dict[int, dict[int, Reader]] = {}
-        self._pushes: list[tuple[int, Push]] = []
+        self._pushes: list[tuple[int, Push, tuple[int, float] | None]] = []
+        """With the number and arrival of its batch, if a payload is only lent."""
+        self.loans = Loans()
+        """While there are any, `drain` must be called again soon."""
         self._recent: dict[int, tuple[float, dict[int, Match]]] = {}
         """For each sender: the priority of its last slice, and how far it has got since that last rose."""
 
@@ -77,21 +81,26 @@ class Shard:
     def report(self) -> Report:
         return report(self._present(), blocked=not self._pushes)._replace(awaited=ranks_in(self._awaited()))
 
-    def receive(self, sender: int, batch: Batch, now_s: float) -> None:
-        """Take a batch. Its payloads must stay as they are until `drain` has returned."""
+    def receive(self, sender: int, batch: Batch, now_s: float, owned: bool = False) -> None:
+        """Take a batch. Its payloads are the shard's if `owned`, and else lent until it is acknowledged."""
         if sender not in self.links:
             if self._gone >> sender & 1:
                 return  # It was dropped, and does not know yet.
             raise ProtocolError(f"sender {sender} is not in the job")
         link = self.links[sender]
         link.receive(batch, now_s)
+        lent = None if owned else (link.received, now_s)
         for entry in link.entries(batch):
-            self._take(sender, entry)
+            self._take(sender, entry, lent)
 
     def drain(self, now_s: float) -> list[tuple[int, Batch]]:
         """Do the work that has come in, most urgent first, and return what to send to whom."""
         if self._pushes:
             self._work()
+        if self.loans:
+            # Only now, so that slices which came in together are added straight from where they lie.
+            with np.errstate(all="ignore"):
+                self.loans.settle(now_s)
         return drain(self.links, now_s)
 
     def _awaited(self) -> int:
@@ -139,23 +148,28 @@ class Shard:
             observer.working()
         # Inf and NaN are values like any other here: a loss scaler relies on getting them back.
         with np.errstate(all="ignore"):
-            for sender, push in pushes:
+            loans: dict[int, list[Loan]] = {}
+            for sender, push, lent in pushes:
                 try:
                     segment = self._segment(push.segment)
                     if not abs(push.scale) < 2.0**63 and segment.values.stored.dtype.kind in "iu":
                         raise ProtocolError(f"a scale of {push.scale:g} for integers")
-                    segment.contribute(self._ranks[sender], push)
+                    segment.contribute(self._ranks[sender], push, owned=not lent)
+                    if lent and push.data is not None:
+                        loans.setdefault(sender, []).append(Loan(*lent, segment, push.lo, push.hi))
                     if observer is not None:
                         observer.added(sender, push, segment.values.spec)
                 except KVStoreError as error:
                     rejection = Rejected(push.id, push.lo, push.hi, *Fail.of(error))
                     self.links[sender].notify(rejection)
+        for sender, new in loans.items():
+            self.loans.add(self.links[sender], new)
 
-    def _take(self, sender: int, entry: Entry) -> None:
+    def _take(self, sender: int, entry: Entry, lent: tuple[int, float] | None) -> None:
         link, readers = self.links[sender], self._readers[sender]
         match entry:
             case Push():
-                self._pushes.append((sender, entry))
+                self._pushes.append((sender, entry, lent))
                 # A link that the server shares with a worker never idles: pushes fill what replies leave.
                 if not self._near:
                     self._follow(sender, entry)

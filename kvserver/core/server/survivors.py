@@ -14,12 +14,12 @@ _NOTHING = Push(0, 0, 0, 0, 0, 0, 0.0, Op.SUM, b"", 0.0, 0.0, False, Coding.RAW,
 
 
 class ElasticSegment(Segment):
-    def contribute(self, ranks: int, push: Push) -> None:
+    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
         if push.op not in _CHOICES:
-            super().contribute(ranks, push)
+            super().contribute(ranks, push, owned)
             return
         self._check_range(push.lo, push.hi)
-        offer = () if push.data is None else (Kept(ranks, self.values.term(push, push.data).copy()),)
+        offer = () if push.data is None else (Kept(ranks, self.values.term(push, push.data, owned).kept()),)
         states, span = self._stretches.states, self._stretches.split(push.lo, push.hi)
         # An `init` closes with the lowest rank's offer, so the others' may come late.
         open = [index for index in span if not push.round == INIT_ROUND <= states[index].last.round]

@@ -46,43 +46,43 @@ class Table(Values):
         self._terms: list[Term] = []
         self._touched: Array = np.empty(0, ID)
 
-    def term(self, push: Push, data: Buffer) -> Term:
+    def term(self, push: Push, data: Buffer, owned: bool) -> Term:
         if push.coding:
             raise ProtocolError("compressed rows")
         if push.op is Op.BROADCAST:
-            return super().term(push, data)
+            return super().term(push, data, owned)
         if (push.lo, push.hi) != (0, self.stored.size) or (push.op is Op.SEED and len(data) != SEED.size):
             raise ProtocolError("a push of rows must cover the table")
         if push.op is Op.SEED:
-            return Term(0, np.frombuffer(data, np.uint8), 1.0)
+            return Term(0, np.frombuffer(data, np.uint8), 1.0, False)
         ids, rows = unpack_rows(data, self.stored.dtype, self._width, len(self._rows))
-        return Term(0, rows, push.scale, ids)
+        return Term(0, rows, push.scale, False, ids)
 
-    def add(self, lo: int, hi: int, op: Op, term: Term, begun: bool) -> None:
+    def add(self, lo: int, hi: int, op: Op, term: Term, total: Term | None) -> Term | None:
         if op is Op.BROADCAST:
-            super().add(lo, hi, op, term, begun)
-        else:
-            self._terms.append(term.copy())
+            return super().add(lo, hi, op, term, total)
+        self._terms.append(term.kept())
+        return None
 
     def close(
-        self, lo: int, hi: int, op: Op, rule: Rule, last: Term | None, begun: bool, weight: float
+        self, lo: int, hi: int, op: Op, rule: Rule, last: Term | None, so_far: Term | None, weight: float
     ) -> None:
         if op is Op.BROADCAST:
-            super().close(lo, hi, op, rule, last, begun, weight)
+            super().close(lo, hi, op, rule, last, so_far, weight)
             return
         terms, self._terms = [*self._terms, *([last] if last else [])], []
         if op is Op.SEED:
             self._draw(*SEED.unpack(terms[0].values.data))
             return
         ids = np.concatenate([term.rows for term in terms])
-        self._touched, total = sum_rows(ids, np.concatenate([term.part(lo, hi) for term in terms]))
+        self._touched, total = sum_rows(ids, np.concatenate([self._scaled(lo, hi, term) for term in terms]))
         if op is Op.MEAN:
             total /= weight
         self._apply(self._touched, total, rule, adds=False)
 
     def absorb(self, lo: int, hi: int, rule: Rule, term: Term) -> None:
         assert term.rows is not None
-        self._apply(term.rows, term.part(lo, hi).astype(self._wide_dtype), rule, adds=True)
+        self._apply(term.rows, self._scratch(lo, hi, term), rule, adds=True)
 
     def gather(self, ids: Buffer) -> Buffer:
         rows = unpack_ids(ids, len(self._rows))

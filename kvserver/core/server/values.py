@@ -1,8 +1,8 @@
 """The arithmetic of a round, on ranges of one segment."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from kvserver.core.feedback import Encoder
 from kvserver.core.ranges import RangeMap
 from kvserver.core.server.optimizing import OptimizerState, Updates
 from kvserver.errors import ProtocolError
+from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.codecs import CODECS, Coding
 from kvserver.wire.data import Op, Open, Push
 from kvserver.wire.dtypes import Array, Buffer, accumulator, dtype_named, from_bytes
@@ -19,27 +20,29 @@ from kvserver.wire.rules import UPDATER, Rule
 _FOLDS: dict[Op, np.ufunc] = {Op.MAX: np.maximum, Op.MIN: np.minimum}
 
 
-class Term(NamedTuple):
-    """The data of one push. `values[0]` belongs at `lo` or, with `rows`, `values[i]` is row `rows[i]`."""
+@dataclass(eq=False, slots=True)
+class Term:
+    """The data of one push, or the running total of several.
+
+    `values[0]` belongs at `lo` or, with `rows`, `values[i]` is row `rows[i]`.
+    """
 
     lo: int
     values: Array
     scale: float
+    owned: bool
+    """The server may keep `values` and write to them. Otherwise they are gone once they are acknowledged."""
     rows: Array | None = None
 
-    def part(self, lo: int, hi: int) -> Array:
-        """The scaled values for `lo:hi`. They may be the message's own memory."""
-        values = self.values[lo - self.lo : hi - self.lo] if self.rows is None else self.values
-        if self.scale == 1:
-            return values
-        dtype = accumulator(values.dtype)
-        scale = self.scale if dtype.kind in "fc" else np.int64(self.scale)
-        scaled: Array = np.multiply(values, scale, dtype=dtype, casting="unsafe")
-        return scaled
+    def view(self, lo: int, hi: int) -> Array:
+        return self.values[lo - self.lo : hi - self.lo] if self.rows is None else self.values
 
-    def copy(self) -> "Term":
-        """For keeping: the transport uses a message's memory again once it is acknowledged."""
-        return Term(self.lo, self.values.copy(), self.scale, None if self.rows is None else self.rows.copy())
+    def kept(self) -> "Term":
+        """This term, in memory that outlasts its message."""
+        if self.owned:
+            return self
+        rows = None if self.rows is None else self.rows.copy()
+        return Term(self.lo, self.values.copy(), self.scale, True, rows)
 
 
 @dataclass(eq=False, frozen=True, slots=True)
@@ -60,7 +63,11 @@ class Coded:
 
 
 class Values:
-    """The outcome of the last round, which pulls read, and the running total of the open one."""
+    """The outcome of the last round, which pulls read.
+
+    The open round's totals are kept by slice, and begin as the first push's own message. So a slice is not
+    copied before it is added, and the memory of a closed slice serves the next while it is in the cache.
+    """
 
     def __init__(self, spec: Open, updates: Updates) -> None:
         if spec.size < 1:
@@ -73,10 +80,6 @@ class Values:
         """Half precision that is updated, not replaced, keeps its values in float32 too."""
         self._coded: RangeMap[Coded | None] | None = None
         """Where the outcome was compressed. It is encoded once, so that every reader gets the same."""
-
-    @cached_property
-    def _total(self) -> Array:
-        return np.empty(self.stored.size, self._wide_dtype)
 
     @cached_property
     def _residual(self) -> Array:
@@ -93,14 +96,15 @@ class Values:
     def _optimizer(self) -> OptimizerState:
         return OptimizerState(self._updates, self._weights)
 
-    def term(self, push: Push, data: Buffer) -> Term:
+    def term(self, push: Push, data: Buffer, owned: bool) -> Term:
         if not push.coding:
-            return Term(push.lo, from_bytes(data, self.stored.dtype, push.hi - push.lo), push.scale)
+            values = from_bytes(data, self.stored.dtype, push.hi - push.lo)
+            return Term(push.lo, values, push.scale, owned and values.flags.writeable)
         if self._wide_dtype.kind != "f":
             raise ProtocolError(f"compressed values of {self.stored.dtype.name}")
         if push.fresh and "_residual" in vars(self):
             self._residual[push.lo : push.hi] = 0
-        return Term(push.lo, CODECS[push.coding].decode(data, push.hi - push.lo), push.scale)
+        return Term(push.lo, CODECS[push.coding].decode(data, push.hi - push.lo), push.scale, True)
 
     def forms(self, lo: int, hi: int) -> list[tuple[int, int, Coded | None]]:
         """The parts of `lo:hi`, each with its compressed form if it has one."""
@@ -111,12 +115,18 @@ class Values:
             for start, end, coded in self._coded.stretches(lo, hi)
         ]
 
-    def add(self, lo: int, hi: int, op: Op, term: Term, begun: bool) -> None:
-        """`begun`: the total already holds a term of this round."""
-        self._fold(lo, hi, op, term, begun, self._total[lo:hi])
+    def add(self, lo: int, hi: int, op: Op, term: Term, total: Term | None) -> Term | None:
+        """The total of `lo:hi` with `term` in it. It may be `term` itself."""
+        if total is None:
+            return term
+        return Term(lo, self._fold(lo, hi, op, total, term, None), 1.0, True)
+
+    def keep(self, lo: int, hi: int, total: Term) -> Term:
+        """`lo:hi` of a total, in memory that outlasts its message."""
+        return Term(lo, self._scratch(lo, hi, total), 1.0, True)
 
     def close(
-        self, lo: int, hi: int, op: Op, rule: Rule, last: Term | None, begun: bool, weight: float
+        self, lo: int, hi: int, op: Op, rule: Rule, last: Term | None, so_far: Term | None, weight: float
     ) -> None:
         """Add the last term, if it has data, and store the outcome."""
         stored = self.stored[lo:hi]
@@ -124,13 +134,17 @@ class Values:
             self._coded.assign(lo, hi, None)
         # Where it loses nothing, the outcome is made right in its place, which saves a pass.
         direct = not rule.optimizer and (stored.dtype == self._wide_dtype or op is Op.BROADCAST)
-        total = out = stored if direct else self._total[lo:hi]
-        if last is None:
-            total = self._total[lo:hi]
+        if so_far is not None and last is not None:
+            total = self._fold(lo, hi, op, so_far, last, stored if direct else None)
         else:
-            self._fold(lo, hi, op, last, begun, out)
+            only = so_far or last
+            assert only is not None
+            if not direct:
+                total = self._scratch(lo, hi, only)
+            else:
+                total = only.view(lo, hi) if op is Op.BROADCAST else self._scaled(lo, hi, only)
         if op is Op.MEAN:
-            total = np.divide(total, weight, out=out)
+            total = _divide(total, weight, stored if direct else total)
         if rule.optimizer:
             self._optimize(lo, hi, rule, total)
             return
@@ -139,16 +153,16 @@ class Values:
             self._coded = self._coded or RangeMap(self.stored.size, None)
             self._coded.assign(lo, hi, Coded(lo, hi, encoder.coding, encoder.encode(total, lo, stored)))
         elif total is not stored:
-            stored[:] = total
+            self._copy(stored, total)
         if self._master is not None:
-            self._master[lo:hi] = stored
+            self._copy(self._master[lo:hi], stored)
 
     def absorb(self, lo: int, hi: int, rule: Rule, term: Term) -> None:
         """Apply one push by itself: through the optimizer, or else by adding it."""
         if rule.optimizer:
-            self._optimize(lo, hi, rule, term.part(lo, hi).astype(self._wide_dtype))
+            self._optimize(lo, hi, rule, self._scratch(lo, hi, term))
         else:
-            self._weights[lo:hi] += term.part(lo, hi)
+            self._weights[lo:hi] += self._scaled(lo, hi, term)
             self._round(slice(lo, hi))
 
     def export(self, lo: int, hi: int) -> State:
@@ -179,10 +193,46 @@ class Values:
 
     def _round(self, where: slice) -> None:
         if self._master is not None:
-            self.stored[where] = self._master[where]
+            self._copy(self.stored[where], self._master[where])
 
-    def _fold(self, lo: int, hi: int, op: Op, term: Term, begun: bool, out: Array) -> None:
-        if begun:
-            _FOLDS.get(op, np.add)(self._total[lo:hi], term.part(lo, hi), out=out)
+    def _fold(self, lo: int, hi: int, op: Op, total: Term, term: Term, out: Array | None) -> Array:
+        first = self._scaled(lo, hi, total)
+        if out is None and self._may_overwrite(total):
+            out = first
+        folded: Array = _FOLDS.get(op, np.add)(first, self._scaled(lo, hi, term), out=out)
+        return folded
+
+    def _scaled(self, lo: int, hi: int, term: Term) -> Array:
+        """A term's values, weighted and in the dtype of sums. They may be its own memory."""
+        values = term.view(lo, hi)
+        if values.dtype != self._wide_dtype:
+            values = self._copy(np.empty(values.shape, self._wide_dtype), values)
+        if term.scale == 1:
+            return values
+        scale = term.scale if values.dtype.kind in "fc" else np.int64(term.scale)
+        scaled: Array = np.multiply(values, scale, dtype=values.dtype, casting="unsafe")
+        return scaled
+
+    def _scratch(self, lo: int, hi: int, term: Term) -> Array:
+        """As `_scaled`, in memory that may be kept and overwritten."""
+        values = self._scaled(lo, hi, term)
+        return values if self._may_overwrite(term) else values.copy()
+
+    def _may_overwrite(self, term: Term) -> bool:
+        """Whether `_scaled` gives memory of the server's own."""
+        return term.owned or term.scale != 1 or term.values.dtype != self._wide_dtype
+
+    def _copy(self, out: Array, values: Array) -> Array:
+        # NumPy converts float16 one value at a time. A job with only small keys of it need not load torch.
+        if out.dtype != values.dtype and out.size > CHUNK_VALUES and self.stored.dtype == np.float16:
+            self._updates.convert(out, values)
         else:
-            out[:] = term.part(lo, hi)
+            out[...] = values
+        return out
+
+
+def _divide(total: Array, weight: float, out: Array) -> Array:
+    # Multiplying is faster, and gives the same bits if the weight is a power of two.
+    exact = 1 <= weight <= 2**53 and math.frexp(weight)[0] == 0.5 and total.dtype.kind == "f"
+    mean: Array = np.multiply(total, 1 / weight, out=out) if exact else np.divide(total, weight, out=out)
+    return mean

@@ -1,0 +1,45 @@
+"""Gets the background thread its turns beside a Python thread that never lets go of the GIL.
+
+Each socket call and each copy gives the GIL up, and Python lets a busy thread keep it for 5 ms: a large
+transfer would wait that long hundreds of times. So that time is shortened while a store is in use.
+"""
+
+import math
+import os
+import sys
+import threading
+
+_SHORT_S = 50e-6
+
+
+class SwitchInterval:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users: set[object] = set()
+        self._usual_s = sys.getswitchinterval()
+
+    def shorten(self, user: object) -> None:
+        if user in self._users:
+            return
+        with self._lock:
+            if not self._users:
+                self._usual_s = sys.getswitchinterval()
+                sys.setswitchinterval(min(self._usual_s, _SHORT_S))
+            self._users.add(user)
+
+    def restore(self, user: object) -> None:
+        """A setting that the script has made meanwhile stays."""
+        with self._lock:
+            if self._users == {user} and math.isclose(sys.getswitchinterval(), _SHORT_S, rel_tol=0.05):
+                sys.setswitchinterval(self._usual_s)
+            self._users.discard(user)
+
+    def reset(self) -> None:
+        """In a forked child, which has none of the threads."""
+        self._lock = threading.Lock()
+        for user in list(self._users):
+            self.restore(user)
+
+
+switch_interval = SwitchInterval()
+os.register_at_fork(after_in_child=switch_interval.reset)

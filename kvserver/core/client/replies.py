@@ -1,0 +1,79 @@
+"""Writes the values that come back into their targets. It needs no lock: see `transfers`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from kvserver.core.client.operations import Copies, Operation
+from kvserver.core.client.requests import Request
+from kvserver.errors import ProtocolError
+from kvserver.wire.codecs import CODECS
+from kvserver.wire.data import NO_ROUND, Batch, Entry, Result, Want
+from kvserver.wire.dtypes import Array, from_bytes
+
+
+class Reply(NamedTuple):
+    server: int
+    batch: Batch
+    arrived_s: float
+
+
+def open_request(requests: Mapping[int, Request], id: int) -> Request:
+    if id not in requests:
+        raise ProtocolError(f"an answer to request {id}, which is not open")
+    return requests[id]
+
+
+def write_results(entries: list[Entry], requests: Mapping[int, Request]) -> list[Operation]:
+    """Return the operations whose outs are now whole."""
+    whole: list[Operation] = []
+    copying: set[Copies] = set()
+    try:
+        for entry in entries:
+            if isinstance(entry, Result):
+                _write(open_request(requests, entry.id), entry, whole, copying)
+    finally:
+        for copies in copying:
+            copies.wait()
+    for operation in whole:
+        if operation.fill is not None:
+            operation.fill()
+    return whole
+
+
+def _write(request: Request, result: Result, whole: list[Operation], copying: set[Copies]) -> None:
+    base, values = result.lo, _values(request, result)
+    for operation, lo, hi, offset in request.overlaps(base, result.hi):
+        if operation.finished:
+            continue
+        if (target := operation.target) is not None:
+            if values is None:
+                raise ProtocolError(f"{operation} came back without values")
+            if not isinstance(target, np.ndarray):
+                copying.add(target.copies)
+            target[offset : offset + hi - lo] = values[lo - base : hi - base]
+            if (residuals := operation.key.residuals) is not None:
+                residuals.watch(values[lo - base : hi - base])
+        operation.unreceived -= hi - lo
+        # The ranges differ only where a worker was lost. All survivors see the same, in whatever order.
+        weight = operation.weight if operation.round == NO_ROUND else result.weight
+        if weight < operation.total_weight:
+            operation.total_weight = weight
+        operation.has_data &= result.has_data
+        if not operation.unreceived:
+            whole.append(operation)
+
+
+def _values(request: Request, result: Result) -> Array | None:
+    first = request.operations[0]
+    if result.data is None:
+        return None
+    if first.parcels and first.parcels.want is not Want.NOTICE:
+        first.parcels.answers[request.piece] = bytes(result.data)
+        return None
+    if not result.coding:
+        return from_bytes(result.data, first.key.dtype, result.hi - result.lo)
+    with np.errstate(all="ignore"):
+        values = CODECS[result.coding].decode(result.data, result.hi - result.lo)
+        return values.astype(first.key.dtype, copy=False)

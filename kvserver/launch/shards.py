@@ -1,0 +1,86 @@
+"""The further processes of one server. Each holds a part of its keys, and joins the job as the first did."""
+
+import contextlib
+import math
+import os
+import subprocess
+from pathlib import Path
+
+from kvserver.errors import Mismatch
+from kvserver.launch.processes import SERVE, Children, Process, cores, wait_all
+from kvserver.limits import FAREWELL_S, SHARDS_MAX
+from kvserver.settings import Settings
+from kvserver.transport.address import Address
+
+# A shard keeps two cores busy, one in Python and one in ZeroMQ, and half of the cores may be the workers'.
+_CORES_PER_SHARD = 4
+_MBIT_PER_SHARD = 5000
+# Most virtual network cards do not tell.
+_UNKNOWN_MBIT = 10_000
+_CHOSEN_MAX = 8
+
+
+def shards_asked_for() -> int | None:
+    text = os.environ.get("KV_SHARDS", "").strip()
+    if text and not (text.isdecimal() and 1 <= int(text) <= SHARDS_MAX):
+        raise Mismatch(f"KV_SHARDS must be a whole number from 1 to {SHARDS_MAX}, not {text!r}")
+    return int(text) if text else None
+
+
+def shards_for(cores: int, link_mbit: int) -> int:
+    return max(1, min(cores // _CORES_PER_SHARD, math.ceil(link_mbit / _MBIT_PER_SHARD), _CHOSEN_MAX))
+
+
+def shards_for_this_machine(servers: int = 1) -> int:
+    """For each of so many servers that share it."""
+    return shards_for(cores() // servers, link_mbit())
+
+
+def link_mbit(cards: Path = Path("/sys/class/net")) -> int:
+    """The speed of the fastest network card. Bridges and the like have no device, and make theirs up."""
+    speeds = []
+    for device in cards.glob("*/device"):
+        with contextlib.suppress(OSError, ValueError):
+            speeds.append(int(device.with_name("speed").read_text()))
+    return max((speed for speed in speeds if speed > 0), default=_UNKNOWN_MBIT)
+
+
+class Shards(contextlib.ExitStack):
+    """They are gone after the `with` statement, and when this process is killed."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._processes: list[Process] = []
+
+    def start(self, coordinator: Address, data: Address) -> None:
+        """`data` is where the first shard listens. If its port was chosen, theirs are the next ones."""
+        settings = self._settings
+        group, _, shards, _ = settings.shard_of
+        if shards == 1:
+            return
+        children = Children()
+        self.callback(children.close, FAREWELL_S)
+        self.callback(wait_all, self._processes, FAREWELL_S)
+        flags = ["--quiet", f"--join={coordinator}", f"--updater={settings.updater}"]
+        flags += [f"--timeout={settings.timeout_s}", f"--heartbeat-timeout={settings.heartbeat_timeout_s}"]
+        flags += ["--encrypt"] * settings.encrypt
+        for shard in range(1, shards):
+            own = [f"--bind={Address(data.host, settings.chosen_port and data.port + shard)}"]
+            own += ["--shard-of", group, str(shard), str(shards), str(int(settings.join is None))]
+            if public := settings.advertise:
+                own.append(
+                    f"--advertise={Address(public.host, public.port + shard) if public.port else public.host}"
+                )
+            self._processes.append(
+                children.start(
+                    [*SERVE, *flags, *own],
+                    {"KV_TOKEN": settings.token},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                )
+            )
+
+    def trouble(self) -> str:
+        failed = [shard for shard, process in enumerate(self._processes, 1) if process.poll()]
+        return f"lost its shard {failed[0]} before the job had begun" if failed else ""
