@@ -168,7 +168,7 @@ def main() -> int:
             parser.error(f"no results in {args.out}")
         print(write_report(args.out))
         return 0
-    asked = args.cases or [case for case in CASES if case.quick or not args.quick]
+    asked = args.cases or [case for case in CASES if (case.quick or not args.quick) and not case.needs_gpu]
     labels = [label for case in asked for label in case.points if label]
     if unknown := set(args.points or ()) - set(labels):
         parser.error(f"no point {unknown.pop()!r}; these cases have {labels}")

@@ -20,6 +20,7 @@ class Case:
     turns: int = 1  # A shaped link repeats to a few percent. Cases that the CPU limits need more turns.
     letter: str = ""  # A short name for the command line.
     quick: bool = False
+    needs_gpu: bool = False  # It runs only when it is named.
 
 
 # Gloo reaches a ring's limit with buckets of 5 and 25 MB alike. DDP differs by 3% from 1 to 25.
@@ -40,6 +41,11 @@ ONE_HOST = Scenario(
 )
 REAL = replace(ONE_HOST, workload="training", real_compute=True)
 RUN_AHEAD = Scenario("run_ahead", "5x1000000", hosts=8, dedicated=1, rate_mbit=None, warmup=0, steps=1)
+TWO_HOSTS = Scenario("exchange", hosts=2, dedicated=2, rate_mbit=None, warmup=2, steps=7, buckets_mb=(25,))
+LARGE = replace(TWO_HOSTS, model="1x64000000", counts_cpu=True)
+BUSY = replace(ONE_HOST, model="1x8000000", busy_thread=True, steps=15)
+OPTIMIZER = replace(REAL, workload="optimizer", model="deep-mlp", steps=15)
+GPU = replace(REAL, model="large-transformer", device="cuda", buckets_mb=(25,))
 URGENT = Scenario("urgent", "1x25000000", hosts=2, dedicated=2)
 
 
@@ -134,6 +140,68 @@ CASES = (
         letter="G",
     ),
     Case(
+        "training-1gbit",
+        "0.86 s of emulated compute at 1 Gbit, dedicated servers",
+        {"": replace(HEADLINE, rate_mbit=1000, compute_s=0.86, steps=9)},
+        WITH_DDP,
+        (t.speedup("ddp").at_least(1.6),),
+        letter="H",
+    ),
+    Case(
+        "cpu-per-byte",
+        "CPU time for an exchange of 256 MB between 2 workers, over unshaped TCP",
+        {"dedicated": LARGE, "colocated": colocated(LARGE)},
+        ("kvstore", "gloo"),
+        (
+            t.cpu_against("gloo", "dedicated").at_most(1.7),
+            t.cpu_against("gloo", "colocated").at_most(1.7),
+            *t.rates_of_a_core("dedicated"),
+        ),
+        turns=2,
+        letter="I",
+    ),
+    Case(
+        "busy-thread",
+        "32 MB beside a Python thread that never rests, 2 workers on one host and over unshaped TCP",
+        {"one host": BUSY, "two hosts": replace(BUSY, hosts=2, workers_per_host=1)},
+        ("kvstore", "gloo"),
+        (t.slowdown("gloo", "one host").at_most(1.5), t.slowdown("gloo", "two hosts").at_most(1.5)),
+        turns=2,
+    ),
+    Case(
+        "half-precision",
+        "25 million values of float16 and of float32, 2 workers on one host",
+        {dtype: replace(ONE_HOST, model="1x25000000", dtype=dtype) for dtype in ("float16", "float32")},
+        ("kvstore", "gloo"),
+        (t.growth("float16", "float32"), t.speedup("gloo", "float16")),
+    ),
+    Case(
+        "optimizer-step",
+        "CPU time of AdamW for 503 small tensors, against torch's own foreach step under DDP",
+        {"one host": OPTIMIZER, "100 Mbit": replace(OPTIMIZER, hosts=2, workers_per_host=1, rate_mbit=100)},
+        WITH_DDP,
+        (t.slowdown("ddp", "one host").at_most(1.5), t.slowdown("ddp", "100 Mbit")),
+        turns=2,
+    ),
+    Case(
+        "shards",
+        "4 workers sum 256 MB on one server over unshaped TCP; it needs 16 cores to show a gain",
+        {f"{n} a server": replace(LARGE, hosts=4, dedicated=1, shards=n, steps=5) for n in (1, 4)},
+        US,
+        (t.growth("4 a server", "1 a server"),),
+    ),
+    Case(
+        "gpu",
+        "a transformer of 342 MB really computed on GPUs, 2 workers; runs only when named",
+        {"one host": GPU, "5 Gbit": replace(GPU, hosts=2, workers_per_host=1, rate_mbit=5000)},
+        WITH_DDP,
+        (
+            *(t.speedup("ddp", point) for point in ("one host", "5 Gbit")),
+            *(t.gpu_memory(point).at_most(1.05) for point in ("one host", "5 Gbit")),
+        ),
+        needs_gpu=True,
+    ),
+    Case(
         "vgg19",
         "VGG-19 shapes at 1 Gbit, emulated compute equal to wire time, dedicated servers",
         {"": replace(LONG, model="vgg19", rate_mbit=1000, buckets_mb=(5,))},
@@ -204,9 +272,12 @@ CASES = (
     Case(
         "tensor-size",
         "throughput against the size of one tensor, 2 workers on one host",
-        {size: replace(ONE_HOST, model=f"1x{values}", steps=21) for size, values in SIZES.items()},
+        {
+            size: replace(ONE_HOST, model=f"1x{values}", steps=201 if values < 10**6 else 21)
+            for size, values in SIZES.items()
+        },
         ("kvstore", "gloo", "mxnet"),
-        tuple(t.speedup("gloo", size) for size in SIZES),
+        (*(t.speedup("gloo", size) for size in SIZES), t.slowdown("gloo", "100 KB").at_most(2)),
     ),
     Case(
         "real-cpu",

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import limits
+from benchmarks.cpu import SERVER_PIDS
 from benchmarks.memory import read_memory
 from benchmarks.network import INTERFACE, Host, Network
 from benchmarks.scenario import Contender, Scenario
@@ -59,7 +60,9 @@ class _Job:
         counts = [f"--workers={self.task.scenario.workers}", f"--servers={len(self.server_hosts)}"]
         for index, host in enumerate(self.server_hosts):
             role = ["--join", address] if index else ["--bind", address, *counts]
+            role.append(f"--shards={self.task.scenario.shards}")
             self.start(f"server{index}", host, [sys.executable, "-m", "kvserver", "serve", *role])
+        self.env[SERVER_PIDS] = " ".join(str(process.pid) for process in self.processes.values())
         self.start_workers()
 
     def start_gloo(self) -> None:

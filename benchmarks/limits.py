@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from benchmarks.scenario import Scenario
 from kvstore.cli.shapes import MODELS, parameter_shapes
 
@@ -9,7 +11,7 @@ PAYLOAD_SHARE = 1448 / 1514  # Of an Ethernet frame that carries TCP with timest
 
 
 def tensor_sizes(scenario: Scenario) -> list[int]:
-    """The number of float32 values in each tensor."""
+    """The number of values in each tensor."""
     if scenario.real_compute:
         return []
     if scenario.model in MODELS:
@@ -19,7 +21,7 @@ def tensor_sizes(scenario: Scenario) -> list[int]:
 
 
 def model_bytes(scenario: Scenario) -> int:
-    return 4 * sum(tensor_sizes(scenario))
+    return np.dtype(scenario.dtype).itemsize * sum(tensor_sizes(scenario))
 
 
 def wire_s(scenario: Scenario, rate_mbit: float | None) -> float:

@@ -28,10 +28,17 @@ class Record:
     worker_growth_bytes: float  # From a tenth of the way through to the end.
     server_peak_bytes: float
     host_received_bytes: float = math.nan  # As `host_sent_bytes`. Older files lack it.
+    workers_cpu_s: float = math.nan  # Of all workers together, in the median exchange.
+    servers_cpu_s: float = math.nan
+    gpu_peak_bytes: float = math.nan
 
     @property
     def median_s(self) -> float:
         return statistics.median(self.step_s)
+
+    @property
+    def cpu_s(self) -> float:
+        return self.workers_cpu_s + self.servers_cpu_s
 
     @property
     def times_limit(self) -> float:

@@ -70,6 +70,11 @@ def _record(
         )
         return most / scenario.steps
 
+    def typical(figure: str) -> float:
+        return statistics.median(
+            sample.get(figure, math.nan) for w in workers for sample in w[scenario.warmup :]
+        )
+
     return Record(
         point=point,
         contender=name,
@@ -86,4 +91,7 @@ def _record(
         worker_peak_bytes=max(w[-1]["peak_bytes"] for w in workers),
         worker_growth_bytes=max(w[-1]["now_bytes"] - w[len(w) // 10]["now_bytes"] for w in workers),
         server_peak_bytes=max(outcome.server_peak_bytes for outcome in outcomes),
+        workers_cpu_s=typical("cpu_s") * scenario.workers,
+        servers_cpu_s=typical("servers_cpu_s"),
+        gpu_peak_bytes=max(w[-1].get("gpu_peak_bytes", math.nan) for w in workers),
     )

@@ -7,18 +7,23 @@ from typing import Literal
 @dataclass(frozen=True)
 class Scenario:
     # A module of `benchmarks.workers`.
-    workload: Literal["exchange", "training", "urgent", "run_ahead", "table"]
+    workload: Literal["exchange", "training", "urgent", "run_ahead", "table", "optimizer"]
     # Shapes: "resnet50", "vgg19", "gpt2", or "COUNTxVALUES". With real compute: a key of REAL_MODELS.
     model: str = "resnet50"
     real_compute: bool = False
     compute_s: float | None = None  # Emulated, for one step. None: equal to the time on the wire.
     clip: bool = False  # By global norm, with emulated compute.
     light: bool = False  # Workers use NumPy arrays, and never import torch.
+    dtype: str = "float32"  # In an exchange.
+    busy_thread: bool = False  # In an exchange, each worker has a Python thread that never rests.
+    counts_cpu: bool = False  # In an exchange, that of the servers too.
+    device: str = "cpu"  # With real compute. On "cuda", the workers take the machine's GPUs in turn.
 
     hosts: int = 4  # Those that run workers.
     workers_per_host: int = 1
     colocated: bool = False  # Each of those hosts also runs a server.
     dedicated: int = 0  # Further hosts, with one server each.
+    shards: int = 1  # Of each server. Left to choose, each would count this machine's cores as its own.
 
     rate_mbit: float | None = 500
     later_rates_mbit: tuple[float, ...] = ()  # The steps are split evenly among `rate_mbit` and these.

@@ -57,7 +57,7 @@ def savings(variant: str) -> tuple[Target, Target]:
 
 
 def slowdown(peer: str, point: str = "") -> Target:
-    return _against(peer, f"step time, times that of {peer}", point, _ratio)
+    return _against(peer, f"time, times that of {peer}", point, _ratio)
 
 
 def cost_of(variant: str) -> Target:
@@ -80,6 +80,29 @@ def share_of_limit() -> Target:
 def urgent_share(point: str = "") -> Target:
     figure = "time of an urgent pushpull, as a share of the large one's"
     return _own(figure, point, lambda ours: statistics.median(ours.urgent_s) / ours.median_s)
+
+
+def cpu_against(peer: str, point: str) -> Target:
+    figure = f"CPU time of all processes, times that of {peer}"
+    return _against(peer, figure, point, lambda ours, theirs: ours.cpu_s / theirs.cpu_s)
+
+
+def rates_of_a_core(point: str) -> tuple[Target, Target]:
+    """Each byte of a worker's model passes each way once, at that worker and at some server."""
+
+    def gbit(ours: Record) -> float:
+        return float(ours.scenario["hosts"] * ours.model_bytes * 8 / 1e9)
+
+    figure = "Gbit/s each way that one core of a {} keeps up"
+    return (
+        _own(figure.format("worker"), point, lambda ours: gbit(ours) / ours.workers_cpu_s),
+        _own(figure.format("server"), point, lambda ours: gbit(ours) / ours.servers_cpu_s),
+    )
+
+
+def gpu_memory(point: str) -> Target:
+    figure = "peak of GPU memory, times that of ddp"
+    return _against("ddp", figure, point, lambda ours, ddp: ours.gpu_peak_bytes / ddp.gpu_peak_bytes)
 
 
 def models_sent() -> Target:

@@ -10,11 +10,15 @@ import pytest
 
 import kvserver
 import kvstore
+from benchmarks import network
 from kvserver.launch.servers import LocalServers
 from kvstore.cli import main
 from kvstore.cli.bench import parse_size
-from kvstore.cli.measure import measure
+from kvstore.cli.gloo import Gloo, Unavailable
+from kvstore.cli.measure import measure, through_store
+from kvstore.cli.prediction import Prediction
 from kvstore.cli.shapes import MODELS, parameter_shapes
+from tests.jobs import KVSERVER, run_job
 
 BENCH = [sys.executable, "-m", "kvstore", "bench"]
 
@@ -53,13 +57,57 @@ def test_it_starts_a_job_and_prints_only_json():
     for row in document["results"]:
         assert 0 < row["min_s"] <= row["median_s"] <= row["max_s"]
         assert row["bytes_per_s"] == pytest.approx(row["bytes"] / row["median_s"])
+        assert row["gloo_median_s"] > 0
+    assert (document["path"], document["prediction"]) == ("shared memory", None)
+
+
+def test_it_predicts_a_large_model_from_a_sample():
+    arguments = ["--model-size", "4G", "--compute", "0.001", "--rounds", "1", "--no-gloo", "--json"]
+    done = subprocess.run([*BENCH, *arguments], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    (row,), prediction = map(json.loads(done.stdout).get, ("results", "prediction"))
+    assert (row["bytes"], row["gloo_median_s"], prediction["ddp_step_s"]) == (2**27, None, None)
+    assert prediction["step_s"] == pytest.approx(32 * row["median_s"])
+
+
+@pytest.mark.parametrize(
+    ("exchange_s", "gloo_s", "steps"), [(3, 4.5, (3, 4, 5.5)), (6, 6, (6, 7, 7)), (0.1, 0.1, (3, 3, 3))]
+)
+def test_we_overlap_both_passes_and_ddp_one(exchange_s, gloo_s, steps):
+    prediction = Prediction.of(1, 3, exchange_s, gloo_s)
+    assert (prediction.step_s, prediction.clipped_step_s, prediction.ddp_step_s) == pytest.approx(steps)
+
+
+def test_where_gloo_cannot_connect_all_workers_go_on_without_it():
+    def body(kv):
+        with pytest.raises(Unavailable, match=r"rank 0: .*assign"):
+            Gloo(kv, "" if kv.rank else "192.0.2.1")
+        return kv.all_gather_object(kv.rank)
+
+    assert run_job(body) == [[0, 1]] * 2
+
+
+@pytest.mark.skipif(not network.available(), reason="needs root or `unshare -Urn`")
+def test_across_hosts_gloo_takes_the_same_network():
+    with network.Network(2) as hosts:
+        address, env = f"{hosts.hosts[0].address}:9091", os.environ | {"KV_TOKEN": "a secret"}
+        hosts.hosts[0].popen([*KVSERVER, "serve", "--bind=*:9091", "--workers=2"], env=env)
+        command = [*BENCH, "--address", address, "--sizes", "1M", "--rounds", "1", "--json"]
+        workers = [host.popen(command, env=env, stdout=subprocess.PIPE) for host in hosts.hosts]
+        document = json.loads(b"".join(worker.communicate(timeout=120)[0] for worker in workers))
+    assert document["path"] == "network"
+    assert document["results"][0]["gloo_median_s"] > 0
 
 
 def test_in_a_running_job_rank_0_alone_prints_the_table():
-    arguments = ["--model", "resnet50", "--rounds", "1"]
+    arguments = ["--model", "resnet50", "--rounds", "1", "--compute", "500"]
     (status, table, errors), other = run_workers(arguments, arguments)
     assert status == 0, errors
-    assert table.splitlines()[-1].split()[:3] == ["resnet50", "161", "102,228,128"]
+    _, path, _, row, *_, ours, _, ddp = table.splitlines()
+    assert "this measures shared memory" in path
+    assert row.split()[:3] == ["resnet50", "161", "102,228,128"]
+    assert ours.split() == ["kvstore", "500", "s,", "1.00×", "DDP's", "speed"]
+    assert ddp.split() == ["DDP", "on", "Gloo", "500", "s"]
     assert other[:2] == (0, "")
 
 
@@ -87,8 +135,8 @@ def test_one_wrong_sum_fails_the_measurement(monkeypatch):
             arrays[1][2, 3] += 1
 
         monkeypatch.setattr(kv, "pushpull", corrupting_pushpull)
-        with pytest.raises(kvstore.Mismatch, match=r"'pair/1'.* 1 of 20 sums are wrong"):
-            measure(kv, "pair", [(3,), (4, 5)], rounds=1)
+        with pytest.raises(kvstore.Mismatch, match=r"tensor 1 of pair.* 1 of 20 sums are wrong"):
+            measure(kv, "pair", through_store(kv, "pair", [(3,), (4, 5)]), rounds=1)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +156,7 @@ def test_sizes_may_be_spelled_in_the_usual_ways(text, size):
         ("bench --sizes 999G", "up to 16G"),
         ("bench --model alexnet", "resnet50"),
         ("bench --model gpt2 --sizes 4K", "not allowed with"),
+        ("bench --compute 1", "needs --model or --model-size"),
         ("bench --workers 0", "from 1 to"),
         ("bench --rounds 1.5", "whole number"),
         ("bench --address localhost:1 --servers 2", "cannot go with"),

@@ -4,6 +4,7 @@ A step runs from a barrier until the slowest worker holds every sum. Filling and
 second barrier keeps them from taking the CPU from a worker that is still exchanging.
 """
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.cpu import servers_cpu_s
 from benchmarks.workers.task import Task
 from benchmarks.workers.values import Array, Signs, Values
 
@@ -26,7 +28,7 @@ def with_kvstore(task: Task) -> Iterator[Exchange]:
     """One pushpull of the whole list."""
     import kvstore
 
-    arrays = [np.empty(size, np.float32) for size in task.sizes]
+    arrays = [np.empty(size, task.scenario.dtype) for size in task.sizes]
     tensors: list[Any] = arrays
     if not task.scenario.light:
         import torch
@@ -47,9 +49,9 @@ def with_gloo(task: Task) -> Iterator[Exchange]:
 
     from benchmarks.workers.gloo import process_group
 
-    flat = torch.empty(sum(task.sizes))
+    flat = torch.empty(sum(task.sizes), dtype=getattr(torch, task.scenario.dtype))
     tensors = flat.split(task.sizes)
-    pieces = tensors if task.bucket_mb is None else flat.split(int(task.bucket_mb * 2**20 / 4))
+    pieces = tensors if task.bucket_mb is None else flat.split(int(task.bucket_mb * 2**20 / flat.itemsize))
 
     def sum_in_place() -> None:
         for work in [dist.all_reduce(piece, async_op=True) for piece in pieces]:
@@ -80,17 +82,28 @@ def with_mxnet(task: Task) -> Iterator[Exchange]:
     yield Exchange(arrays, sum_in_place, kv._barrier)
 
 
+def _spin() -> None:
+    while True:
+        pass
+
+
 def run(task: Task) -> None:
-    kind = Values if task.contender.compression == "none" else Signs
+    exact = task.contender.compression == "none" and task.scenario.dtype == "float32"
+    kind = Values if exact else Signs
     values = kind(task.sizes, task.scenario.workers)
     join = {"kvstore": with_kvstore, "gloo": with_gloo, "mxnet": with_mxnet}[task.contender.library]
     with join(task) as exchange:
+        if task.scenario.busy_thread:
+            threading.Thread(target=_spin, daemon=True).start()
         for step in task.steps:
             values.fill(exchange.arrays, task.rank, step)
+            servers_s = servers_cpu_s() if task.scenario.counts_cpu else 0
             exchange.barrier()
-            start = time.perf_counter()
+            start, start_cpu_s = time.perf_counter(), time.process_time()
             exchange.sum_in_place()
             step_s = time.perf_counter() - start
             exchange.barrier()
-            task.report(step_s)
+            cpu_s = time.process_time() - start_cpu_s
+            servers_s = servers_cpu_s() - servers_s if task.scenario.counts_cpu else 0
+            task.report(step_s, cpu_s=cpu_s, servers_cpu_s=servers_s)
             values.check_sums(exchange.arrays, step)

@@ -1,4 +1,4 @@
-"""Models that are really computed, on the CPU. Each maps a batch of random tokens to its loss."""
+"""Models that are really computed. Each maps a batch of random tokens to its loss."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -14,21 +14,26 @@ class RealModel(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(nn.Embedding(VOCABULARY, width), body, nn.Linear(width, VOCABULARY))
         self._batch_shape = batch_shape
+        self._device = torch.device("cpu")
+
+    def placed(self, device: torch.device) -> "RealModel":
+        self._device = device
+        return self.to(device)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return nn.functional.cross_entropy(self.layers(tokens).flatten(0, 1), tokens.roll(1, 1).flatten())
 
     def batch(self) -> Tensor:
-        return torch.randint(VOCABULARY, self._batch_shape)
+        return torch.randint(VOCABULARY, self._batch_shape, device=self._device)
 
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=1e-4)
 
 
-def transformer() -> RealModel:
-    """3.3 million parameters in 51 tensors, on 4 sequences of 128 tokens."""
-    blocks = [nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True) for _ in range(4)]
-    return RealModel(256, nn.Sequential(*blocks), (4, 128))
+def transformer(width: int, depth: int, batch_shape: tuple[int, int]) -> RealModel:
+    sizes = width, width // 64, 4 * width
+    blocks = [nn.TransformerEncoderLayer(*sizes, dropout=0, batch_first=True) for _ in range(depth)]
+    return RealModel(width, nn.Sequential(*blocks), batch_shape)
 
 
 def mlp(width: int, depth: int) -> RealModel:
@@ -38,7 +43,9 @@ def mlp(width: int, depth: int) -> RealModel:
 
 
 REAL_MODELS: dict[str, Callable[[], RealModel]] = {
-    "transformer": transformer,
+    "transformer": lambda: transformer(256, 4, (4, 128)),  # 3.3 million parameters in 51 tensors.
+    "large-transformer": lambda: transformer(768, 12, (32, 512)),  # 85 million.
     "large-mlp": lambda: mlp(1024, 24),  # 103 MB.
     "small-mlp": lambda: mlp(128, 4),
+    "deep-mlp": lambda: mlp(32, 250),  # 503 small tensors.
 }

@@ -42,6 +42,9 @@ def with_kvstore(
         yield model, optimizer
 
 
+WRAPPERS = {"kvstore": with_kvstore, "gloo": with_ddp}
+
+
 def build(task: Task) -> EmulatedModel | RealModel:
     """The same weights on every rank, which saves broadcasting them over a slow link."""
     if not task.scenario.real_compute:
@@ -50,6 +53,9 @@ def build(task: Task) -> EmulatedModel | RealModel:
         )
     torch.manual_seed(0)
     module = REAL_MODELS[task.scenario.model]()
+    if task.scenario.device == "cuda":
+        torch.cuda.set_device(task.rank % torch.cuda.device_count())
+        module.placed(torch.device("cuda"))
     torch.manual_seed(1 + task.rank)
     return module
 
@@ -57,9 +63,8 @@ def build(task: Task) -> EmulatedModel | RealModel:
 def run(task: Task) -> None:
     module = build(task)
     model_bytes = sum(parameter.nbytes for parameter in module.parameters())
-    wrap = {"kvstore": with_kvstore, "gloo": with_ddp}[task.contender.library]
     norms: list[float | None] = []
-    with wrap(task, module, module.optimizer()) as (model, optimizer):
+    with WRAPPERS[task.contender.library](task, module, module.optimizer()) as (model, optimizer):
         loss = model(module.batch())
         mark = time.perf_counter()
         for _ in task.steps:
@@ -71,7 +76,10 @@ def run(task: Task) -> None:
             optimizer.step()
             optimizer.zero_grad()
             loss = model(module.batch())
+            figures = {"loss": loss.item(), "model_bytes": model_bytes}
             previous, mark = mark, time.perf_counter()
-            task.report(mark - previous, loss=loss.item(), model_bytes=model_bytes)
+            if loss.is_cuda:
+                figures["gpu_peak_bytes"] = torch.cuda.max_memory_allocated()
+            task.report(mark - previous, **figures)
     if isinstance(module, EmulatedModel):
         module.check(task.scenario.workers, norms)

@@ -17,7 +17,7 @@ from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 # all flows: where two meet, one that aimed at a shorter queue would be starved.
 _QUEUE_S = 0.025
 # On a fast link that time is a lot of memory, and the CPU is the limit anyway.
-_QUEUE_BYTES_MAX = 4 * MESSAGE_BYTES_MAX
+_QUEUE_BYTES_MAX = 2 * MESSAGE_BYTES_MAX
 # A message is this long on the sender's link, which bounds the messages a second that Python has to handle.
 _MESSAGE_S = 0.004
 # Short messages keep the links back from dedicated servers evenly full. Those shared with pushes stay full.

@@ -1,5 +1,6 @@
 """A store from `create` to the end of its process."""
 
+import gc
 import os
 import queue
 import sys
@@ -165,6 +166,19 @@ def test_threads_switch_more_often_only_while_the_store_is_in_use():
         return sys.getswitchinterval()
 
     assert run_job(body) == [0.25, 0.25]
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_a_call_with_many_keys_leaves_the_garbage_collector_as_it_was(collecting):
+    def body(kv):
+        (gc.enable if collecting else gc.disable)()
+        keys = list(range(2000))
+        kv.pushpull(keys, [np.ones(1) for _ in keys])
+        with pytest.raises(Mismatch):
+            kv.pushpull(keys, [np.ones(2) for _ in keys])
+        return gc.isenabled()
+
+    assert run_job(body, workers=1) == [collecting]
 
 
 def test_a_callback_that_raises_is_logged_and_harms_nothing():

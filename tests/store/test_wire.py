@@ -11,9 +11,9 @@ from tests.store.relay import run_behind_relays
 from tests.store.tensors import full, same
 
 MB = 1_000_000
-BULK_VALUES, SMALL_VALUES = 8 * MB, MB // 4
-# A transfer that needs more than this has waited for the bulk's 32 MB.
-RATION_BYTES = 12 * MB
+BULK_VALUES, SMALL_VALUES = 16 * MB, MB // 4
+# A transfer that needs more than this has waited for the bulk's 64 MB.
+RATION_BYTES = 26 * MB
 
 directions = pytest.mark.parametrize("direction", ["up", "down"])
 

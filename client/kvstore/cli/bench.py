@@ -1,8 +1,10 @@
-"""Measure the latency and throughput of pushpull, by tensor size or for a model's shapes.
+"""Find out whether kvstore helps on your links: measure pushpull beside Gloo's all-reduce, which DDP uses.
 
 Each round sums float32 tensors over all workers, and lasts from a barrier until the slowest worker has the
 sums, which are then checked. Throughput is the tensors' bytes over the median time: each worker sends that
 much a second, and receives as much.
+
+With --compute, it also predicts a training step from the measurement, under kvstore and under DDP.
 
 With --address or KV_ADDRESS, or under a launcher, this process is one worker of that job: run the same
 command for every worker, and rank 0 prints. Otherwise it starts a job on this machine.
@@ -11,11 +13,12 @@ examples:
   kvstore bench
   kvstore bench --workers 4 --servers 2 --model resnet50 --json
   kvstore bench --address 10.0.0.1:9091 --sizes 4K 1M 64M
-  torchrun --nnodes 2 --nproc-per-node 4 ... -m kvstore bench
+  torchrun --nnodes 2 --nproc-per-node 4 ... -m kvstore bench --model-size 1.4G --compute 0.8
 """
 
 import argparse
 import json
+import math
 import sys
 from dataclasses import asdict
 from functools import partial
@@ -24,10 +27,15 @@ from kvserver.cli import flags
 from kvserver.errors import Mismatch
 from kvserver.launch.launcher import launch
 from kvserver.limits import SERVERS_MAX, WORKERS_MAX
-from kvstore.cli.measure import Measurement, measure
+from kvserver.transport import shared_memory
+from kvserver.transport.address import host_id
+from kvstore.cli.gloo import Gloo, Unavailable
+from kvstore.cli.measure import Measurement, measure, through_store
+from kvstore.cli.prediction import Prediction
 from kvstore.cli.shapes import MODELS, Shape, parameter_shapes
+from kvstore.job.interfaces import Wishes, toward
 from kvstore.job.launchers import find_launch, variable
-from kvstore.store import create
+from kvstore.store import KVStore, create, distant_servers
 
 DEFAULT_SIZES = ("1K", "16K", "256K", "4M", "64M")
 DEFAULT_WORKERS, DEFAULT_SERVERS = 2, 1
@@ -36,6 +44,15 @@ UNITS = {"G": 2**30, "M": 2**20, "K": 2**10, "": 1}
 VALUE_BYTES = 4
 SIZE_BYTES_MAX = 16 * UNITS["G"]
 HEADER = f"{'':<10}{'tensors':>8}{'bytes':>15}{'median ms':>12}{'min ms':>12}{'max ms':>12}{'MB/s':>10}"
+GLOO_HEADER = f"{'Gloo ms':>12}{'speed-up':>10}"
+# Of a larger model only this much is measured, in tensors of a usual size.
+SAMPLE_BYTES_MAX, SAMPLE_TENSOR_BYTES = 128 * UNITS["M"], 4 * UNITS["M"]
+PATHS = {
+    "network": "",
+    "shared memory": "All processes share one host: this measures shared memory, not a network.",
+    "loopback": "All processes share one host: this measures its loopback, not a network.",
+    "network to the servers": "The workers share one host: our values cross the network, but not Gloo's.",
+}
 
 
 def parse_size(text: str) -> int:
@@ -53,7 +70,9 @@ def format_size(size: int) -> str:
 
 
 def add_parser(commands: flags.Commands) -> None:
-    parser = flags.add_command(commands, "bench", _run, "measure latency and throughput", __doc__)
+    parser = flags.add_command(
+        commands, "bench", _run, "measure the links beside Gloo, and predict a step", __doc__
+    )
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
         "--sizes",
@@ -64,6 +83,19 @@ def add_parser(commands: flags.Commands) -> None:
         help=f"one tensor of each size; K is 1,024 (default: {' '.join(DEFAULT_SIZES)})",
     )
     what.add_argument("--model", choices=MODELS, help="all of this model's parameters in one call")
+    what.add_argument(
+        "--model-size",
+        type=flags.size,
+        metavar="BYTES",
+        help=f"a model with so many bytes of gradients; up to {format_size(SAMPLE_BYTES_MAX)} are measured",
+    )
+    parser.add_argument(
+        "--compute",
+        type=flags.seconds,
+        metavar="S",
+        help="predict a step of --model or --model-size whose two passes take this long on one worker alone",
+    )
+    parser.add_argument("--no-gloo", action="store_true", help="measure only kvstore")
     add = partial(parser.add_argument, metavar="N")
     add(
         "--rounds",
@@ -85,49 +117,94 @@ def add_parser(commands: flags.Commands) -> None:
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if args.compute and not (args.model or args.model_size):
+        parser.error("--compute needs --model or --model-size")
     if args.workers or args.servers:
         if args.address is not None:
             parser.error("--address joins a running job, so it cannot go with --workers or --servers")
     elif args.address is not None or variable("KV_ADDRESS") or find_launch():
         _work(args)
         return 0
-    what = ["--model", args.model] if args.model else ["--sizes", *map(str, args.sizes)]
-    command = [sys.executable, "-m", "kvstore", "bench", *what, "--rounds", str(args.rounds)]
-    if args.json:
-        command.append("--json")
+    command = [sys.executable, "-m", "kvstore", "bench", f"--rounds={args.rounds}"]
+    command += ["--json"] * args.json + ["--no-gloo"] * args.no_gloo
+    given = {"--model": args.model, "--model-size": args.model_size, "--compute": args.compute}
+    command += [f"{flag}={value}" for flag, value in given.items() if value]
+    if not (args.model or args.model_size):
+        command += ["--sizes", *map(str, args.sizes)]
     return launch(command, args.workers or DEFAULT_WORKERS, args.servers or DEFAULT_SERVERS)
 
 
 def _work(args: argparse.Namespace) -> None:
-    rows: dict[str, list[Shape]] = {format_size(size): [(size // VALUE_BYTES,)] for size in args.sizes}
-    if args.model:
-        rows = {args.model: list(parameter_shapes(MODELS[args.model]()).values())}
+    rows = _rows(args)
     with create(address=args.address) as kv:
-        plans = kv.all_gather_object(f"{args.rounds} rounds of {', '.join(rows)}")
-        for rank, plan in enumerate(plans):
-            if plan != plans[0]:
-                raise Mismatch(
-                    f"rank 0 is to measure {plans[0]}, but rank {rank} {plan}. Pass the same options."
-                )
-        prints_table = kv.is_main and not args.json
-        if prints_table:
-            print(
-                f"pushpull of float32; workers: {kv.num_workers}, rounds: {args.rounds}\n{HEADER}", flush=True
-            )
-        results = []
+
+        def say(text: str) -> None:
+            if text and kv.is_main and not args.json:
+                print(text, flush=True)
+
+        _check_plans(kv, f"{args.rounds} rounds of {', '.join(rows)}{' without Gloo' * args.no_gloo}")
+        path, gloo = _path(kv), None if args.no_gloo else _join_gloo(kv)
+        say(f"pushpull of float32; workers: {kv.num_workers}, rounds: {args.rounds}")
+        say(PATHS[path])
+        say(HEADER + (GLOO_HEADER if gloo else ""))
+        results, prediction = [], None
         for name, shapes in rows.items():
-            results.append(measure(kv, name, shapes, args.rounds))
-            if prints_table:
-                print(_table_row(results[-1]), flush=True)
+            ours = measure(kv, name, through_store(kv, name, shapes), args.rounds)
+            theirs = measure(kv, f"{name} under Gloo", gloo.exchange(shapes), args.rounds) if gloo else None
+            results.append({**asdict(ours), "gloo_median_s": theirs and theirs.median_s})
+            say(_table_row(ours, theirs))
+        if args.compute:
+            model_bytes = args.model_size or ours.bytes
+            gloo_s = model_bytes / theirs.bytes_per_s if theirs else None
+            prediction = Prediction.of(model_bytes, args.compute, model_bytes / ours.bytes_per_s, gloo_s)
+            say(f"\n{prediction}")
         if kv.is_main and args.json:
-            document = {
-                "workers": kv.num_workers,
-                "rounds": args.rounds,
-                "results": list(map(asdict, results)),
-            }
-            print(json.dumps(document))
+            job = {"workers": kv.num_workers, "rounds": args.rounds, "path": path}
+            print(json.dumps({**job, "results": results, "prediction": prediction and asdict(prediction)}))
 
 
-def _table_row(row: Measurement) -> str:
-    times = "".join(f"{1000 * seconds:>12.3f}" for seconds in (row.median_s, row.min_s, row.max_s))
-    return f"{row.name:<10}{row.tensors:>8}{row.bytes:>15,}{times}{row.bytes_per_s / 1e6:>10.1f}"
+def _rows(args: argparse.Namespace) -> dict[str, list[Shape]]:
+    if args.model:
+        return {args.model: list(parameter_shapes(MODELS[args.model]()).values())}
+    if args.model_size:
+        values = math.ceil(min(args.model_size, SAMPLE_BYTES_MAX) / VALUE_BYTES)
+        each = SAMPLE_TENSOR_BYTES // VALUE_BYTES
+        return {"model": [(min(each, values - start),) for start in range(0, values, each)]}
+    return {format_size(size): [(size // VALUE_BYTES,)] for size in args.sizes}
+
+
+def _check_plans(kv: KVStore, own: str) -> None:
+    plans = kv.all_gather_object(own)
+    for rank, plan in enumerate(plans):
+        if plan != plans[0]:
+            raise Mismatch(f"rank 0 is to measure {plans[0]}, but rank {rank} {plan}. Pass the same options.")
+
+
+def _path(kv: KVStore) -> str:
+    """What the values cross, as a key of `PATHS`."""
+    if len(set(kv.all_gather_object(host_id()))) > 1:
+        return "network"
+    if distant_servers(kv):
+        return "network to the servers"
+    return "shared memory" if shared_memory.enabled() else "loopback"
+
+
+def _join_gloo(kv: KVStore) -> Gloo | None:
+    """A worker that shares its host with all servers finds its own address by the way to another worker."""
+    ways = (toward(address.host) for address in distant_servers(kv))
+    own = Wishes.read().host or next(filter(None, ways), "")
+    others = kv.all_gather_object(own)
+    try:
+        return Gloo(kv, own or next(filter(None, map(toward, others)), ""))
+    except Unavailable as error:
+        if kv.is_main:
+            print(
+                f"kvstore: Gloo is left out, since it cannot connect the workers ({error})", file=sys.stderr
+            )
+        return None
+
+
+def _table_row(ours: Measurement, gloo: Measurement | None) -> str:
+    times = "".join(f"{1000 * seconds:>12.3f}" for seconds in (ours.median_s, ours.min_s, ours.max_s))
+    row = f"{ours.name:<10}{ours.tensors:>8}{ours.bytes:>15,}{times}{ours.bytes_per_s / 1e6:>10.1f}"
+    return row + (f"{1000 * gloo.median_s:>12.3f}{gloo.median_s / ours.median_s:>9.2f}×" if gloo else "")

@@ -1,13 +1,15 @@
-"""Time pushpulls on a store, and check what they return."""
+"""Time sums over all workers, and check what they return."""
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from kvserver.errors import Mismatch
+from kvserver.wire.dtypes import Array
 from kvstore.cli.shapes import Shape
 from kvstore.store import KVStore
 
@@ -28,14 +30,24 @@ class Measurement:
     bytes_per_s: float  # That each worker sends, and also receives, at the median.
 
 
-def measure(kv: KVStore, name: str, shapes: Sequence[Shape], rounds: int) -> Measurement:
-    """Sum float32 tensors of these shapes over all workers, `rounds` times. Every worker must call this.
+class Exchange(NamedTuple):
+    arrays: list[Array]
+    sum_in_place: Callable[[], object]
 
-    A round lasts from a barrier until the slowest worker has its sums.
-    """
+
+def through_store(kv: KVStore, name: str, shapes: Sequence[Shape]) -> Exchange:
     arrays = [np.empty(shape, np.float32) for shape in shapes]
     keys = [f"{name}/{index}" for index in range(len(arrays))]
     priorities = [-index for index in range(len(arrays))]
+    return Exchange(arrays, lambda: kv.pushpull(keys, arrays, priority=priorities))
+
+
+def measure(kv: KVStore, name: str, exchange: Exchange, rounds: int) -> Measurement:
+    """Sum the exchange's float32 tensors over all workers, `rounds` times. Every worker must call this.
+
+    A round lasts from a barrier until the slowest worker has its sums.
+    """
+    arrays = exchange.arrays
     ramp = np.resize(np.arange(PERIOD, dtype=np.float32), max(array.size for array in arrays) + PERIOD)
     own_s = []
     for round_number in range(WARMUP_ROUNDS + rounds):
@@ -47,12 +59,14 @@ def measure(kv: KVStore, name: str, shapes: Sequence[Shape], rounds: int) -> Mea
             np.add(base, kv.rank, out=array)
         kv.barrier()
         start = time.perf_counter()
-        kv.pushpull(keys, arrays, priority=priorities)
+        exchange.sum_in_place()
         own_s.append(time.perf_counter() - start)
         kv.barrier()  # Checking must not take the CPU from a worker that is still being timed.
-        for key, base, array in zip(keys, bases, arrays, strict=True):
+        for index, (base, array) in enumerate(zip(bases, arrays, strict=True)):
             if wrong := np.count_nonzero(array != base * kv.num_workers + sum(range(kv.num_workers))):
-                raise Mismatch(f"key {key!r}, rank {kv.rank}: {wrong} of {array.size} sums are wrong")
+                raise Mismatch(
+                    f"tensor {index} of {name}, rank {kv.rank}: {wrong} of {array.size} sums are wrong"
+                )
     slowest_s = np.max(kv.all_gather_object(own_s[WARMUP_ROUNDS:]), axis=0).tolist()
     median_s, size = statistics.median(slowest_s), sum(array.nbytes for array in arrays)
     return Measurement(name, len(arrays), size, median_s, min(slowest_s), max(slowest_s), size / median_s)

@@ -30,7 +30,7 @@ class Allocator:
         self._used_bytes = 0
 
     def take(self, size_bytes: int) -> "tuple[Array, torch.Tensor] | None":
-        """The same bytes as an array and as a tensor, valid while the array lives. None if there is no room."""
+        """The same bytes as an array and as a tensor, valid while the array lives. None without room."""
         if size_bytes > MESSAGE_BYTES_MAX:
             return None
         if self._block is None or self._used_bytes + size_bytes > MESSAGE_BYTES_MAX:

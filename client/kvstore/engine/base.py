@@ -17,6 +17,7 @@ from kvserver.core.names import ranks_text
 from kvserver.errors import KVStoreError, Timeout, WorkerLost, rebuild
 from kvserver.limits import FAREWELL_S, WAIT_LOG_S
 from kvserver.observe.stats import Stats
+from kvserver.transport.address import Address
 from kvserver.wire.control import Control, JoinWorker, Scope
 from kvserver.wire.data import Batch
 from kvstore.engine.observing import Observer, profiled
@@ -56,6 +57,9 @@ class Engine(ABC):
     @abstractmethod
     def _disconnect(self) -> None:
         """Release everything, after a bounded wait for the coordinator's last word."""
+
+    def distant_servers(self) -> list[Address]:
+        return []
 
     @property
     def forked(self) -> bool:

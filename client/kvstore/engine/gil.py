@@ -9,7 +9,8 @@ import os
 import sys
 import threading
 
-_SHORT_S = 50e-6
+# Any shorter, and the two threads of a small call interrupt each other.
+_SHORT_S = 300e-6
 
 
 class SwitchInterval:

@@ -46,6 +46,11 @@ class RemoteEngine(Engine):
             self._shut_down()
             raise
 
+    def distant_servers(self) -> list[Address]:
+        routes = self.worker.start.routes if self.worker.start else ()
+        addresses = [Address.parse(route.address) for route in routes if not route.near]
+        return [self._coordinator if address.is_wildcard else address for address in addresses]
+
     def _kick(self) -> None:
         if self.worker.transfers.has_work and not self.worker.dismissed:
             self._used = True

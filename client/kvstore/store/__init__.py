@@ -6,6 +6,7 @@ from kvstore.store.factory import create, default_store, join_another
 from kvstore.store.internal import (
     broadcast_state,
     collect_states,
+    distant_servers,
     load_last,
     numbered,
     on_one_host,
@@ -19,6 +20,7 @@ __all__ = [
     "collect_states",
     "create",
     "default_store",
+    "distant_servers",
     "join_another",
     "load_last",
     "numbered",

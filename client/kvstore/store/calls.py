@@ -1,6 +1,9 @@
 """The calls on keys: chooses their outs, starts them, and returns a result or a handle."""
 
+import contextlib
+import gc
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 from kvserver.core.client.operations import Call
@@ -14,6 +17,7 @@ from kvstore.keys.keyspace import Keyspace
 logger = logging.getLogger("kvstore")
 
 _HINT_AFTER_CHANGES = 2
+_MANY_KEYS = 1000
 
 
 class Calls:
@@ -27,7 +31,8 @@ class Calls:
     def push(self, rows: Columns, op: Op, weight: float, async_op: bool) -> Any:
         self._keys.look_up(rows)
         call = Call(self._scope, push_only=True)
-        copied = self._keys.submit(call, rows, op, weight, copy=not async_op)
+        with _collector_paused(rows):
+            copied = self._keys.submit(call, rows, op, weight, copy=not async_op)
         self._note_priority(rows, async_op)
         return None if copied else self._conclude(call, None, rows, async_op)
 
@@ -38,7 +43,8 @@ class Calls:
             outs = self._keys.new_outs(rows._replace(outs=outs))
             result = _shaped(outs, rows)
         call = Call(self._scope)
-        self._keys.submit(call, rows._replace(outs=outs), op, weight)
+        with _collector_paused(rows):
+            self._keys.submit(call, rows._replace(outs=outs), op, weight)
         self._note_priority(rows, async_op)
         return self._conclude(call, result, rows, async_op)
 
@@ -66,6 +72,22 @@ class Calls:
                 "blocking calls with different priorities: priority only orders transfers that are under way "
                 "together. Pass a list of keys, or async_op=True."
             )
+
+
+@contextlib.contextmanager
+def _collector_paused(rows: Columns) -> Iterator[None]:
+    """The records of many keys would outlast the collections that making them sets off.
+
+    They would so pass for long-lived, and bring on a pass over all of the process's objects at every call.
+    """
+    pauses = len(rows.names) >= _MANY_KEYS and gc.isenabled()
+    try:
+        if pauses:
+            gc.disable()
+        yield
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def _shaped(outs: list[Any], rows: Columns) -> Any:

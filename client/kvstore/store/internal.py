@@ -4,6 +4,7 @@ import weakref
 from collections import Counter
 from typing import Any
 
+from kvserver.transport.address import Address
 from kvserver.wire.control import Scope
 from kvstore.elastic.steps import Steps
 from kvstore.engine.base import Engine
@@ -28,6 +29,11 @@ def on_one_host(kv: KVStore) -> bool:
     """Whether no value will ever cross a network. An elastic job's newcomers may be anywhere."""
     start = kv._engine.worker.start
     return start is not None and not start.crowding and not start.elastic
+
+
+def distant_servers(kv: KVStore) -> list[Address]:
+    """Where this worker reaches the servers on other hosts than its own."""
+    return kv._engine.distant_servers()
 
 
 def numbered(kv: KVStore, name: str) -> str:

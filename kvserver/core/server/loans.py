@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from kvserver.core.flow import Link
 from kvserver.core.server.rounds import Segment
-from kvserver.limits import KIB, LOAN_S
+from kvserver.limits import CHUNK_VALUES, LOAN_S
 
 # Less than this is copied sooner than it is waited for.
-_VALUES_MIN = 32 * KIB
+_VALUES_MIN = CHUNK_VALUES
 # After a wait in vain there is none for this long, so that a worker which runs ahead is hardly slowed.
 _PAUSE_S = 10 * LOAN_S
 
