@@ -26,7 +26,7 @@ TABLE_BLOCK_VALUES = 16 * CHUNK_VALUES
 PAGE_VALUES = 256 * CHUNK_VALUES
 RUN_BYTES_MAX = 64 * KIB
 # A key is spread over no more servers than can each get this much of it.
-PIECE_BYTES_MIN = 32 * KIB
+PIECE_BYTES_MIN = 256 * KIB
 # The same among processes of one host, where spreading only shares out the work and fills no link.
 HOST_PIECE_BYTES_MIN = 1 * MIB
 

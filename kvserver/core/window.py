@@ -19,9 +19,7 @@ _QUEUE_S = 0.025
 # On a fast link that time is a lot of memory, and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MESSAGE_BYTES_MAX
 # A message is this long on the sender's link, which bounds the messages a second that Python has to handle.
-_MESSAGE_S = 0.004
-# Short messages keep the links back from dedicated servers evenly full. Those shared with pushes stay full.
-_COLOCATED_MESSAGE_S = 0.008
+_MESSAGE_S = 0.008
 # Each flow also claims the geometric mean of this and its window. Small windows gain more by it than large
 # ones, so flows that share a link converge to equal rates.
 _CLAIM_BYTES = 4 * KIB
@@ -51,7 +49,7 @@ class Delay:
 
 
 class Window:
-    def __init__(self, colocated: bool = False, siblings: int = 1, ring_bytes: int = 0) -> None:
+    def __init__(self, siblings: int = 1, ring_bytes: int = 0) -> None:
         """`siblings` windows, this one included, share the sender's link. Within a host, that is a ring."""
         self._message_bytes_max = max(MIB, ring_bytes // 8) if ring_bytes else MESSAGE_BYTES_MAX
         # What does not fit a ring goes by socket. One message may overshoot, and one be skipped at its end.
@@ -60,7 +58,7 @@ class Window:
         self.inflight_bytes = 0
         self.size_bytes = float(_WINDOW_BYTES_FIRST)
         self.message_bytes = _WINDOW_BYTES_FIRST // 4
-        self._message_s = siblings * (_COLOCATED_MESSAGE_S if colocated else _MESSAGE_S)
+        self._message_s = siblings * _MESSAGE_S
         self._start_epoch(-math.inf)
 
     def has_room(self) -> bool:

@@ -85,8 +85,6 @@ class Serve(NamedTuple):
     max_staleness: int | None
     elastic: bool = False
     ring_bytes: int = 0
-    colocated: bool = False
-    """Some server shares a host with a worker."""
     server: int = 0
     """The index of the server that this is a shard of."""
 
@@ -121,7 +119,6 @@ class Start(NamedTuple):
     """The job is running, and this worker has no part in it until it has entered."""
     crowding: float = 0.0
     """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""
-    colocated: bool = False
 
 
 class Intent(IntEnum):

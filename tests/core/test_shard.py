@@ -7,6 +7,7 @@ from kvserver.core.client.operations import Call, Key, Operation
 from kvserver.core.client.replies import Reply
 from kvserver.core.client.transfers import Transfers
 from kvserver.core.server.shard import Shard
+from kvserver.limits import LOAN_S, RING_BYTES_MIN
 from kvserver.wire.codecs import Coding
 from kvserver.wire.control import Layout, Piece, Route, Serve, Spec, Start
 from kvserver.wire.data import Batch, Match, Op, Open, Push, Rejected
@@ -21,9 +22,9 @@ class Recorder(list):
         self.append(spec.name)
 
 
-def new_shard(workers, near=(), updates=None):
+def new_shard(workers, near=(), updates=None, ring_bytes=0):
     shard = Shard(updates)
-    shard.receive_control(Serve(0, workers, 1, (), near, False, False, None))
+    shard.receive_control(Serve(0, workers, 1, (), near, False, False, None, ring_bytes=ring_bytes))
     for rank in range(workers):
         send(shard, rank, *(Open(0, name, SIZE, (), Spec(name, "float32", (SIZE,)), 0) for name in range(3)))
     return shard
@@ -40,6 +41,40 @@ def send(shard, rank, *entries):
 
 def answers(shard):
     return [(rank, entry) for rank, batch in shard.drain(0.0) for entry in batch.entries]
+
+
+def lend(shard, rank, values, now_s, segment=0):
+    """Push from shared memory, and return what each worker has had acknowledged."""
+    entry = push(segment)._replace(data=to_bytes(values))
+    shard.receive(rank, Batch(0, 0.0, [entry]), now_s)
+    return {rank: batch.acknowledged for rank, batch in shard.drain(now_s)}
+
+
+def neighbourly_shard():
+    shard = new_shard(2, near=(0, 1), ring_bytes=RING_BYTES_MIN)
+    shard.drain(0.0)
+    return shard, np.full(8192, 1, "f4"), np.full(8192, 2, "f4")
+
+
+def test_slices_in_shared_memory_are_summed_where_they_lie():
+    shard, first, second = neighbourly_shard()
+    assert lend(shard, 0, first, 0.0) == {}
+    first += 10  # Only a sum that reads this memory can see it.
+    assert lend(shard, 1, second, LOAN_S / 2) == {0: 2, 1: 2}
+    assert set(shard.segments[0].values.stored[:8192]) == {13}
+    assert (set(first), set(second)) == ({11}, {2})
+
+
+def test_a_slice_that_waits_in_vain_is_copied_and_the_next_does_not_wait():
+    shard, first, second = neighbourly_shard()
+    lend(shard, 0, first, 0.0)
+    assert [(rank, batch.acknowledged) for rank, batch in shard.drain(LOAN_S)] == [(0, 2)]
+    assert lend(shard, 0, first, LOAN_S, segment=1) == {0: 3}
+    first[:] = np.nan
+    for segment in (0, 1):
+        lend(shard, 1, second, 1.0, segment)
+        assert set(shard.segments[segment].values.stored[:8192]) == {3}
+    assert not shard.loans
 
 
 def test_work_that_has_come_in_together_is_done_most_urgent_first():

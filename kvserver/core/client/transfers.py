@@ -78,7 +78,7 @@ class Transfers:
 
     def connect(self, start: Start) -> None:
         """Comes before the first `schedule`."""
-        network = Window(start.colocated)
+        network = Window()
         self.links = {
             peer: Link(Window(ring_bytes=route.ring_bytes) if route.near else network)
             for peer, route in enumerate(start.routes)

@@ -17,7 +17,6 @@ class Briefing:
         self.updater = bool(members.servers[0].hello.updater)
         self._server_hosts = server_hosts = [shards[0].hello.host for shards in members.shards]
         self.shares = server_shares([worker.hello.host for worker in members.workers], server_hosts)
-        self._colocated = any(members.on_host[host] for host in server_hosts)
 
     def placer(self, whole_keys: bool) -> Placer:
         shards = self._members.shards
@@ -38,11 +37,7 @@ class Briefing:
         mode = job.deterministic, job.asynchronous, job.max_staleness, bool(members.elasticity)
         for number, server in enumerate(members.servers + members.relays):
             near = tuple(sender for sender, host in enumerate(hosts) if host == server.hello.host)
-            own = (
-                members.ring_bytes(server),
-                self._colocated,
-                number if server.server is None else server.server,
-            )
+            own = members.ring_bytes(server), number if server.server is None else server.server
             yield server, Serve(number, workers, servers, groups, near, *mode, *own)
 
     def for_clients(self) -> Iterator[tuple[AnyMember, Start]]:
@@ -78,7 +73,7 @@ class Briefing:
             for server in [*members.servers, *([relay] if relay else [])]
         )
         job = self.updater, bool(members.elasticity)
-        return Start(sender, local_rank, workers, routes, bool(relay), *job, colocated=self._colocated)
+        return Start(sender, local_rank, workers, routes, bool(relay), *job)
 
     def _crowding(self) -> float:
         """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""

@@ -115,12 +115,11 @@ class Shard:
         return awaited
 
     def _add_senders(self, senders: dict[int, int], near: tuple[int, ...], ring_bytes: int) -> None:
-        assert self._job is not None
         self._ranks |= senders
         self._near.update(near)
         for sender, ranks in senders.items():
             ring = ring_bytes if sender in near else 0
-            self.links[sender] = Link(Window(self._job.colocated, len(self._ranks), ring))
+            self.links[sender] = Link(Window(len(self._ranks), ring))
             self._readers[sender] = {}
             self._everyone |= ranks
         self._expect()
