@@ -12,7 +12,7 @@ from kvserver.core.placement import Placer, server_shares
 from kvserver.core.ranges import RangeMap
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError
-from kvserver.limits import CHUNK_VALUES
+from kvserver.limits import CHUNK_VALUES, PIECE_BYTES_MIN
 from kvserver.wire.control import Spec, Who
 from kvserver.wire.data import Batch
 from kvserver.wire.framing import BANNER, decode_batch, decode_control
@@ -47,7 +47,7 @@ def test_keys_are_covered_once_on_the_grid_and_balanced(sizes, servers):
             assert taken.get(piece.segment, 0) == piece.lo < piece.hi <= piece.segment_size
             taken[piece.segment], offset = piece.hi, offset + piece.hi - piece.lo
         assert offset == max(size, 1)
-    assert max(placer.loads_bytes) - min(placer.loads_bytes) <= 128 * 1024
+    assert max(placer.loads_bytes) - min(placer.loads_bytes) <= 4 * PIECE_BYTES_MIN
 
 
 @pytest.mark.parametrize(("n", "k"), [(3, 1), (4, 1), (4, 2), (4, 4), (8, 3)])
