@@ -1,0 +1,11 @@
+import pytest
+
+from kvserver.core import placement
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(request, monkeypatch):
+    """The simulator's keys are small, to be quick, and must still be cut among servers."""
+    if request.path.name.startswith("test_simulated"):
+        monkeypatch.setattr(placement, "PIECE_BYTES_MIN", 32 * 1024)
+        monkeypatch.setattr(placement, "HOST_PIECE_BYTES_MIN", 32 * 1024)
