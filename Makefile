@@ -1,6 +1,8 @@
 # Every target sets up what it needs, in $(VENV). Example: make test ARGS="-k priority"
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+OLDEST_PYTHON ?= python3.10
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
@@ -11,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 # Tests start hundreds of servers, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow test-gpu fuzz soak demo lint bench bench-quick install clean
+.PHONY: test test-slow test-gpu test-oldest scripts fuzz soak demo lint bench bench-quick install clean
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal --durations 15 $(ARGS)
@@ -23,6 +25,14 @@ test-slow: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
 	$(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)
+
+# In an environment of its own, with the oldest Python and libraries that we support.
+test-oldest:
+	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+
+# Random training scripts, each under DDP and under kvstore. `make test` runs the first hundred.
+scripts: $(INSTALLED)
+	SCRIPT_SEEDS=$(or $(SEEDS),2000) $(BIN)/python -m pytest --quiet tests/training/test_random_scripts.py $(ARGS)
 
 # Both start from seed 0, so a failure replays. `make test` runs the first few hundred.
 fuzz: $(INSTALLED)
@@ -49,9 +59,9 @@ bench-quick: $(INSTALLED)
 install: $(INSTALLED)
 
 # Compiling all of torch would take a minute, and little of it is ever imported.
-$(INSTALLED): setup.cfg pyproject.toml constraints.txt
+$(INSTALLED): setup.cfg pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable ".[dev]"
 	touch $@
 
 # The environment stays, since it takes minutes to rebuild.

@@ -61,7 +61,8 @@ def test_training_goes_on_as_if_the_workers_had_always_been_those(mode, victim):
             kv.all_reduce(loss.detach())
             if mode == "plain":
                 kv.next_step()
-        model.synchronize()
+        with torch.no_grad():
+            model.eval()(batch(0, 0))  # It begins with rank 0's buffers.
         return plain(model.module), model.module[1].running_mean.tolist()
 
     results = replaced(body)

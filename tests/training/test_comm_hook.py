@@ -1,10 +1,13 @@
 """torch's own DDP, with its buckets sent through the store."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
 
 import kvstore
+from tests.jobs import eventually
 from tests.training.harness import Spy, agrees_with_ddp, mlp, sgd
 
 
@@ -23,6 +26,30 @@ def test_two_models_with_the_hook_agree_with_gloo(kv, options):
 
     agrees_with_ddp(kv, script)
     assert len(spy.calls) >= 3 * 4
+
+
+def test_the_stats_count_the_wait_for_the_buckets(kv):
+    model = nn.parallel.DistributedDataParallel(mlp())
+    model.register_comm_hook(kv, kvstore.ddp_comm_hook)
+    for _ in range(2):
+        model(torch.ones(2, 8)).sum().backward()
+    loss = model(torch.ones(2, 8)).sum()
+    kv.stats(reset=True)
+
+    def waits():
+        return [cause for cause, _ in kv.stats().longest_waits if "bucket" in cause]
+
+    def let_rank_1_start():
+        eventually(lambda: kv._engine._waits, "rank 0 waits")
+        torch.distributed.barrier()
+
+    helper = threading.Thread(target=torch.distributed.barrier if kv.rank else let_rank_1_start)
+    helper.start()
+    if kv.rank:
+        helper.join()
+    loss.backward()
+    helper.join()
+    assert kv.rank or waits()
 
 
 def test_an_error_of_the_store_reaches_backward(kv):

@@ -139,7 +139,8 @@ def test_nothing_is_sent_while_accumulating(kv, switch):
         else:
             with model.no_sync():
                 run.loss(model).backward()
-    assert not spy.calls
+    # As under DDP, the first forward pass after a step takes rank 0's buffers.
+    assert [key for key, *_ in spy.calls] == ["buffers at a forward pass"] * kv.rank
 
 
 def test_the_mean_loss_does_not_wait_behind_gradients(kv):

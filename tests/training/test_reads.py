@@ -15,6 +15,7 @@ from torch.nn.functional import linear
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.flop_counter import FlopCounterMode
 
+from kvstore.training import lazy
 from tests.training.harness import Run, adamw, agrees_with_ddp, logged, mlp, rank_0_first
 
 
@@ -199,7 +200,7 @@ def test_rank_0_evaluates_copies_and_saves_alone(kv):
 
 
 class ReadInCpp(torch.autograd.Function):
-    """Reads its weight as a C++ extension does, without a call that Python could intercept."""
+    """Reads its weight as a C++ extension does, with no call of `__torch_function__`."""
 
     @staticmethod
     def forward(ctx, x, weight):
@@ -221,26 +222,43 @@ class WithExtension(nn.Module):
         return self.body(ReadInCpp.apply(x, self.shift) if self.through_extension else x + self.shift)
 
 
-@pytest.mark.parametrize("kind", ["extension", "script"])
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
-def test_reads_outside_python_are_found_out(kv, kind):
+def test_a_scripted_models_reads_are_found_out(kv):
     def script(run):
-        scripted = nn.Sequential(mlp(), nn.BatchNorm1d(8))
-        return run.train(*run.wrap(WithExtension() if kind == "extension" else torch.jit.script(scripted)))
+        return run.train(*run.wrap(torch.jit.script(nn.Sequential(mlp(), nn.BatchNorm1d(8)))))
 
     with logged() as messages:
         agrees_with_ddp(kv, script)
     assert any("read outside Python" in message for message in messages)
 
 
-def test_a_stale_read_that_began_in_mid_run_is_an_error(kv):
+def test_an_extension_waits_for_its_parameters_even_from_mid_run(kv):
+    def script(run):
+        net = WithExtension()
+        net.body, net.through_extension = nn.Identity(), False
+        model, optimizer = run.wrap(net)
+        run.step(model, optimizer)
+        net.through_extension = True
+        return run.train(model, optimizer)
+
+    with logged() as messages:
+        agrees_with_ddp(kv, script)
+    assert not messages
+
+
+def test_a_read_by_address_that_began_in_mid_run_is_an_error(kv):
     run = Run(kv)
     net = WithExtension()
-    net.body, net.through_extension = nn.Identity(), False
+    net.body = nn.Identity()
     model, optimizer = run.wrap(net)
     run.step(model, optimizer)
     model.synchronize()
-    net.through_extension = True
+
+    def unseen(x):
+        with lazy.unguarded():
+            return x + net.shift
+
+    net.forward = unseen
     with rank_0_first():
         run.step(model, optimizer)
         with model.no_sync():

@@ -52,8 +52,8 @@ def test_groups_a_scheduler_and_accumulation_give_the_weights_and_state_of_ddp(k
             run.backward(losses[-1])
             optimizer.step()
             scheduler.step()
+        assert bool(vars(inner)["state"]) != run.ours
         state = optimizer.state_dict()["state"]
-        assert bool(inner.state) != run.ours
         return losses, model.state_dict(), state
 
     agrees(kv, script)

@@ -90,8 +90,7 @@ class DataParallelLearner(DistributedLearner):
         overflowed = self._round_is_void = any(flag for _, flag in calls.values())
         with_data = [rank for rank, (samples, _) in calls.items() if samples]
         if with_data and self._buffer_copy is not None:
-            self._buffer_copy.send(0 if self._kv.elastic else with_data[0])
-            self._buffer_copy.receive()
+            self._buffer_copy.copy(0 if self._kv.elastic else with_data[0])
         means = previous if self._late else self._take_means()
         for parameter, mean in zip(self._parameters.values(), means, strict=True):
             parameter.grad = mean
@@ -129,8 +128,7 @@ class DataParallelLearner(DistributedLearner):
             twin.data = parameter.data
         replicas.copy_parameters(self._exchange.kv, self._exchange.slots, 0)
         if self._buffer_copy is not None:
-            self._buffer_copy.send(0)
-            self._buffer_copy.receive()
+            self._buffer_copy.copy(0)
 
     def _own_state(self) -> State:
         return {"late_gradients": [None if mean is None else mean.clone() for mean in self._land()]}

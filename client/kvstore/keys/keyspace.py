@@ -9,7 +9,7 @@ from kvserver.core.client.operations import Call, Key, Operation, Parcels
 from kvserver.core.client.rehearsal import Values
 from kvserver.core.names import mismatch_text
 from kvserver.errors import Mismatch
-from kvserver.limits import PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
+from kvserver.limits import KEY_DIMENSIONS_MAX, PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
 from kvserver.wire.control import Intent, Name, Scope, Spec
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import to_bytes
@@ -253,6 +253,9 @@ class Keyspace:
         specs = [spec for spec in specs if spec.name not in self.keys]
         for spec in specs:
             check_sendable(spec.name)
+            if len(spec.shape) > KEY_DIMENSIONS_MAX:
+                text = f"it has {len(spec.shape)} dimensions, and a key may have {KEY_DIMENSIONS_MAX}"
+                raise self._buffers().refusal(spec.name, text)
             if spec.sparse and not all(spec.shape or [0]):
                 raise self._buffers().refusal(
                     spec.name, f"a sparse key needs rows, and has shape {spec.shape}"

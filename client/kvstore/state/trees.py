@@ -23,6 +23,19 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float,
 _KINDS = {kind: name for name, kind in {**_SEQUENCES, **_MAPPINGS}.items()}
 
 
+class TableName(str):
+    """Stands for a table in a `state_dict()`. Only our checkpoints, which have the rows too, can save it."""
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError(
+            f"this state_dict() lacks the table {str(self)!r}, whose rows are on the servers. Save the model "
+            "with kv.save_checkpoint(path), or export the rows with read_rows(ids). For the rest of the "
+            "model alone, save or copy dict(state_dict)."
+        )
+
+
 class Tree:
     """An encoded value. It refers to the value's tensors, which must not change while it is in use."""
 
@@ -44,6 +57,8 @@ class Tree:
             return value if abs(value) <= 2**53 else {"int": hex(value)}
         if kind is float:
             return value if math.isfinite(value) else {"float": repr(value)}
+        if kind is TableName:
+            return self._encode(str(value), path)
         if kind is str:
             # JSON would join two lone surrogates into one character.
             return {"str": list(map(ord, value))} if _SURROGATE.search(value) else value

@@ -1,6 +1,8 @@
 """`KVStore` and `create`, and all else that the layers above may use."""
 
+from kvstore.engine.handle import Handle
 from kvstore.keys.rules import read_optimizer
+from kvstore.state.trees import TableName
 from kvstore.store.api import KVStore
 from kvstore.store.factory import create, default_store, join_another
 from kvstore.store.internal import (
@@ -15,7 +17,9 @@ from kvstore.store.internal import (
 )
 
 __all__ = [
+    "Handle",
     "KVStore",
+    "TableName",
     "broadcast_state",
     "collect_states",
     "create",

@@ -44,6 +44,7 @@ class TableOptimizer(optim.Optimizer):
         defaults |= {"rescale_grad": 1.0, "clip_gradient": None, **settings}
         self._setting_names = list(defaults)
         self._tables: dict[Tensor, Table] = {}
+        self._paths: dict[Table, str] = {}
         given = [tables] if isinstance(tables, nn.Module) else list(tables)
         groups: list[Any] = given if given and isinstance(given[0], dict) else [{"params": given}]
         super().__init__(groups, defaults)
@@ -61,6 +62,7 @@ class TableOptimizer(optim.Optimizer):
         for table in tables:
             self._configure(table, group)
         super().add_param_group(group)
+        self._paths |= {table: f"{len(self.param_groups) - 1}.{path}" for table, path in tables.items()}
         self._tables.update({table._stand_in: table for table in tables})
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -91,24 +93,30 @@ class TableOptimizer(optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The settings. The state for each row is on the servers, from where a checkpoint takes it."""
-        return {**super().state_dict(), "optimizer": self._name}
+        tables = {path: table.name for table, path in self._paths.items()}
+        return {**super().state_dict(), "optimizer": self._name, "tables": tables}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if (saved := state_dict.get("optimizer")) != self._name:
             source = f"a TableOptimizer with {saved}" if saved else "no TableOptimizer"
             raise Mismatch(f"the state comes from {source}, and this one has {self._name}")
+        for table, path in self._paths.items():
+            table._check_place(path, state_dict.get("tables", {}).get(path, table.name))
         super().load_state_dict(state_dict)
 
     def _configure(self, table: Table, group: dict[str, Any]) -> None:
         table._set_optimizer(self._name, {name: group[name] for name in self._setting_names})
 
 
-def _tables_in(given: nn.Module | Iterable[nn.Module]) -> list[Table]:
-    tables: dict[Table, None] = {}
-    for module in [given] if isinstance(given, nn.Module | Tensor) else given:
+def _tables_in(given: nn.Module | Iterable[nn.Module]) -> dict[Table, str]:
+    """Each with its place among what was given."""
+    tables: dict[Table, str] = {}
+    for place, module in enumerate([given] if isinstance(given, nn.Module | Tensor) else given):
         if not isinstance(module, nn.Module):
             raise Mismatch(f"expected tables, or modules with tables in them, not a {type(module).__name__}")
-        tables.update({child: None for child in module.modules() if isinstance(child, Table)})
+        tables |= {
+            child: f"{place}.{name}" for name, child in module.named_modules() if isinstance(child, Table)
+        }
     if not tables:
         raise Mismatch("found no kvstore.Embedding or kvstore.EmbeddingBag to optimize")
-    return list(tables)
+    return tables

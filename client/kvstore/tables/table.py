@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from kvserver.errors import Mismatch
 from kvstore.data.arguments import checked_label
-from kvstore.store import default_store, numbered, steps_of
+from kvstore.store import TableName, default_store, numbered, steps_of
 
 if TYPE_CHECKING:
     from kvstore import KVStore
@@ -19,6 +21,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger("kvstore")
 
 _KEY = "weight"
+
+_WALKS = {
+    inspect.unwrap(getattr(nn.Module, name)).__code__
+    for name in ("named_modules", "_named_members", "named_parameters", "parameters")
+}
+_ZERO_GRAD, _REQUIRES_GRAD = nn.Module.zero_grad.__code__, nn.Module.requires_grad_.__code__
+_CLIPPING_FILE = inspect.getfile(nn.utils.clip_grad)
 
 
 class Table(nn.Module):
@@ -85,12 +94,56 @@ class Table(nn.Module):
         return self._fetch(distinct)[places]
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
-        """Freeze or unfreeze the table. The same call on a module around it does not reach it."""
+        """Freeze or unfreeze the table."""
         self._stand_in.requires_grad_(requires_grad)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._stand_in.grad = None
+
+    def mean_grad(self) -> Tensor | None:
+        """The mean of all workers' `grad`, or None if the table is frozen. All workers call it together."""
+        if not self._stand_in.requires_grad:
+            return None
+        mean = torch.empty_like(self._stand_in)
+        self._store.scope("gradient", checkpoint=False).pushpull(_KEY, self.grad, mean, op="mean")
+        return mean
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """Torch's calls on a whole model reach its parts only through `parameters()`, which passes here.
+
+        A table can be no parameter, or every optimizer would take it for its own. So it looks who is asking.
+        """
+        if not torch.compiler.is_compiling():
+            caller = sys._getframe(1)
+            while caller.f_code in _WALKS and caller.f_back is not None:
+                caller = caller.f_back
+            if caller.f_code is _ZERO_GRAD:
+                self.zero_grad()
+            elif caller.f_code is _REQUIRES_GRAD:
+                self.requires_grad_(caller.f_locals["requires_grad"])
+            elif caller.f_code.co_filename == _CLIPPING_FILE and self._stand_in.requires_grad:
+                raise RuntimeError(
+                    f"torch's clipping would leave out the table {self.name!r}, which is not among the "
+                    "parameters. Call model.clip_grad_norm_(max_norm) on the "
+                    "kvstore.DistributedDataParallel. To clip the parameters alone, pass them as a list."
+                )
+        return super().named_modules(*args, **kwargs)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["table"] = TableName(self.name)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:
+        self._check_place(prefix[:-1], local_metadata.get("table", self.name))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+
+    def _check_place(self, path: str, saved_name: str) -> None:
+        if saved_name != self.name:
+            raise Mismatch(
+                f"the table at {path!r} is {self.name!r}, but was {str(saved_name)!r} when it was saved, so "
+                "it would get another's rows. Build the tables in the same order, or give each a name=."
+            )
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -141,7 +194,7 @@ class Table(nn.Module):
             self._warned = True
             logger.warning(
                 "%r has a gradient, but no TableOptimizer that would train it: it is not among "
-                "model.parameters(). Give it one, or freeze it with its own requires_grad_(False).",
+                "model.parameters(). Give it one, or freeze it with requires_grad_(False).",
                 self.name,
             )
         if self.padding_idx is not None:
@@ -156,7 +209,7 @@ class Table(nn.Module):
     def _push(self) -> None:
         # Without a gradient it is still a round, as other workers may have one.
         self._store.push(_KEY, None if self.grad is None else self.grad.to(self._stored_dtype), op="mean")
-        # `model.zero_grad()` cannot reach it, and would leave it to be applied again at every step.
+        # A script that clears only its dense optimizer's gradients would have it applied at every step.
         self.zero_grad()
 
 

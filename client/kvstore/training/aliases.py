@@ -6,8 +6,9 @@ changes in a later torch costs speed first; `tests/training/test_aliases.py` pin
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,12 +21,13 @@ def tensors_sharing(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` is a user too.
 
 
-def parameter_has_alias(parameter: Tensor) -> bool:
+def parameter_has_alias(parameter: Tensor, neighbours: int = 0) -> bool:
     """Whether a view, a kept `state_dict()` or a TorchScript module can read `parameter`.
 
     The caller keeps the parameter's gradient accumulator alive: that and Python are the two rightful holders.
+    `neighbours` other parameters lie in the same buffer.
     """
-    return tensors_sharing(parameter) > 1 or _holders(parameter) > 2
+    return tensors_sharing(parameter) > 1 + neighbours or _holders(parameter) > 2
 
 
 def backward_still_needs(gradient: Tensor, incoming: Tensor) -> bool:
@@ -45,9 +47,39 @@ def gradient_is_kept(gradient: Tensor) -> bool:
     return tensors_sharing(gradient) > 1 or sys.getrefcount(gradient) > _REFERENCES_TO_A_LONE_GRADIENT
 
 
-def state_is_kept(state: Mapping[Tensor, object], parameter: Tensor) -> bool:
-    """Whether the script holds on to an optimizer's `state[parameter]`, as a kept `state_dict()` does."""
-    return sys.getrefcount(state.get(parameter, [])) > 2  # The mapping's, and the argument.
+def state_is_kept(state: Mapping[Tensor, Any], parameter: Tensor) -> bool:
+    """Whether the script holds on to an optimizer's `state[parameter]`, or to a tensor in it."""
+    if sys.getrefcount(state.get(parameter, [])) > 2:  # The mapping's, and the argument.
+        return True
+    own = state.get(parameter, {})
+    for name in own:
+        if type(own[name]) is Tensor and (
+            sys.getrefcount(own[name]) > 2 or (not own[name].is_sparse and tensors_sharing(own[name]) > 1)
+        ):
+            return True
+    return False
+
+
+def all_state_is_kept(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the script holds on to `optimizer.state` itself."""
+    return sys.getrefcount(vars(optimizer)["state"]) > 2
+
+
+def neighbours(parameters: Iterable[Tensor]) -> list[list[int]]:
+    """For each parameter, the places of the others in its buffer, such as the weights of a cuDNN RNN."""
+    buffers: dict[int, list[tuple[int, Tensor]]] = {}
+    found: list[list[int]] = []
+    for place, parameter in enumerate(parameters):
+        found.append([])
+        if type(parameter.data) is Tensor and parameter.layout is torch.strided and parameter.is_contiguous():
+            buffers.setdefault(parameter.untyped_storage()._cdata, []).append((place, parameter))
+    for members in buffers.values():
+        spans = sorted((one.data_ptr(), one.data_ptr() + one.nbytes) for _, one in members)
+        # Updates of values that two parameters share would have to keep their order.
+        if all(first[1] <= second[0] for first, second in itertools.pairwise(spans)):
+            for place, _ in members:
+                found[place] = [other for other, _ in members if other != place]
+    return found
 
 
 def _holders(tensor: Any) -> int:

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo import compiled_autograd
 from torch.autograd.graph import Node, get_gradient_edge
-from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
-from kvstore.training import aliases, lazy
+from kvstore.training import aliases, lazy, structure
 from kvstore.training.exchange import GradientExchange
 from kvstore.training.slot import Slot
 
@@ -57,10 +57,12 @@ class BackwardHooks:
         """`on_begin` and `on_end` are called before and after the gradients of each round are sent."""
         self.enabled = True
         self.overlap = False  # Whether backward may return while gradients are in flight.
+        self.late_error: Exception | None = None
         self._exchange = exchange
         self._on_begin, self._on_end = on_begin, on_end
         self._lock = threading.RLock()  # Each device has its own autograd thread.
         self._pass: _Pass | None = None
+        self._leaf_hooks: list[tuple[Node, RemovableHandle]] = []
         self._enabled_at_forward: bool | None = None
         # Whether a pass gives the parameter its gradient in one piece. Missing: it never had one.
         self._in_one_piece: dict[Slot, bool] = {}
@@ -79,6 +81,7 @@ class BackwardHooks:
     def before_forward(self) -> None:
         if torch._C._current_graph_task_id() != -1:
             return  # Activation checkpointing is running the forward pass again.
+        self.raise_late_error()
         self._abandon_failed_pass()
         if not torch.is_grad_enabled():
             # Some modules choose their inference kernel by the type of their parameters.
@@ -92,10 +95,34 @@ class BackwardHooks:
 
     def after_forward(self, output: Any) -> None:
         """Make sure of a round even if this worker's pass reaches no parameter: the others' may."""
-        if self.enabled and torch.is_grad_enabled():
-            for leaf in [output] if isinstance(output, Tensor) else tree_leaves(output):
-                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                    leaf.grad_fn.register_prehook(self._on_output_gradient)
+        if not torch.is_grad_enabled():
+            return
+        hook = functools.partial(self._on_output_gradient, self.enabled)
+        for tensor in structure.tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(hook)
+            elif tensor.requires_grad and id(tensor) not in _hook_owners:
+                # An input that was handed through. Its accumulator lasts only while somebody holds it.
+                node = get_gradient_edge(tensor).node
+                self._leaf_hooks.append((node, node.register_prehook(hook)))
+
+    def lost(self) -> list[Slot]:
+        """The parameters whose gradients would pass us by. A change of dtype or device does that."""
+        with lazy.unguarded(), torch.enable_grad():
+            return [
+                slot
+                for slot, (accumulator, _) in self._hooks.items()
+                if slot.parameter.requires_grad and get_gradient_edge(slot.parameter).node is not accumulator
+            ]
+
+    def renew(self) -> None:
+        self._exchange.settle()
+        for slot in self.lost():
+            self._hook(slot)
+
+    @property
+    def parameter_ids(self) -> set[int]:
+        return {id(slot.parameter) for slot in self._hooks}
 
     def _hook(self, slot: Slot) -> None:
         parameter = slot.parameter
@@ -113,25 +140,27 @@ class BackwardHooks:
         self._hooks[slot] = accumulator, accumulator.register_hook(functools.partial(self._on_gradient, slot))
 
     @lazy.uncompiled
-    def _on_output_gradient(self, _: Any) -> None:
+    def _on_output_gradient(self, synchronised: bool, _: Any) -> None:
         # False under `torch.autograd.grad`, which leaves `.grad` alone.
         if torch.autograd._is_checkpoint_valid():
             with self._lock:
-                self._open_round(self._current_pass()[0])
+                this, _ = self._current_pass(synchronised)
+                if synchronised:
+                    self._open_round(this)
 
     @lazy.uncompiled
     def _on_gradient(self, slot: Slot, _: Any, incoming: tuple[Tensor | None]) -> None:
         if incoming[0] is None:
             return
         with self._lock:
-            this, nested = self._current_pass()
+            this, nested = self._current_pass(self.enabled)
             if slot.on_trial:
                 slot.end_trial(False)
                 logger.warning("%r is read outside Python, so backward() waits for its gradient", slot.name)
             if slot in this.unread:
                 raise RuntimeError(
                     f"parameter {slot.name!r} got a gradient from values older than the last step. Either "
-                    "the forward pass ran before that step, or it read the parameter outside Python; for the "
+                    "the forward pass ran before that step, or it read the parameter by its address; for the "
                     "latter, call model.synchronize() ahead of it."
                 )
             # Reentrant checkpointing runs a backward pass for each segment, and any later one may add to the
@@ -174,8 +203,11 @@ class BackwardHooks:
         self._last_storage[slot] = weakref.ref(storage)
         return last is not None and last() is storage
 
-    def _current_pass(self) -> tuple[_Pass, bool]:
-        """The pass that is running, and whether we are in one nested inside it."""
+    def _current_pass(self, sends: bool) -> tuple[_Pass, bool]:
+        """The pass that is running, and whether we are in one nested inside it.
+
+        A new one goes by the last forward pass or, if there has been none since the last pass, by `sends`.
+        """
         task = torch._C._current_graph_task_id()
         if self._pass is not None and task in self._pass.nested_tasks:
             return self._pass, self._pass.nested_tasks[task]
@@ -187,7 +219,7 @@ class BackwardHooks:
             self._exchange.land(self._exchange.slots)
             self._pass = _Pass(unread)
             self._call_at_end_of_task()
-            if self.enabled if self._enabled_at_forward is None else self._enabled_at_forward:
+            if sends if self._enabled_at_forward is None else self._enabled_at_forward:
                 self._open_round(self._pass)
         self._pass.nested_tasks[task] = nested
         return self._pass, nested
@@ -207,7 +239,23 @@ class BackwardHooks:
             this.sends = True
 
     def _call_at_end_of_task(self) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._on_task_end)
+        def callback() -> None:
+            self._on_task_end()
+
+        if compiled_autograd.in_compiled_autograd_region:
+            # It never runs its callbacks, but does drop them before `backward()` returns.
+            weakref.finalize(callback, self._on_compiled_task_end).atexit = False
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def _on_compiled_task_end(self) -> None:
+        try:
+            self._on_task_end()
+        except Exception as error:  # A finalizer cannot raise.
+            self.late_error = error
+
+    def raise_late_error(self) -> None:
+        if self.late_error is not None:
+            raise self.late_error
 
     @lazy.uncompiled
     def _on_task_end(self) -> None:
@@ -223,9 +271,13 @@ class BackwardHooks:
                     return
             self._pass = self._enabled_at_forward = None
             self._exchange.trials.end()
+            while self._leaf_hooks:
+                self._leaf_hooks.pop()[1].remove()
             if this.sends:
                 self._exchange.finish()
                 self._on_end()
+                if this.gradients_seen == 0 and self.lost():
+                    self.renew()
                 if not self.overlap or this.awaited:
                     self._exchange.land(this.awaited if self.overlap else self._exchange.slots)
 

@@ -2,6 +2,7 @@
 
 # No `from __future__ import annotations`: `register_comm_hook` compares the annotations with the real types.
 
+import contextlib
 import itertools
 import weakref
 from dataclasses import dataclass, field
@@ -12,7 +13,8 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.futures import Future
 from torch.utils.weak import WeakIdKeyDictionary
 
-from kvstore.store import KVStore, default_store
+from kvserver.errors import KVStoreError
+from kvstore.store import Handle, KVStore, default_store
 
 
 @dataclass
@@ -25,6 +27,7 @@ class _Keys:
 
     numbers: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     counter: "itertools.count[int]" = field(default_factory=itertools.count)
+    under_way: list[Handle] = field(default_factory=list)
 
     def of(self, bucket: GradBucket) -> str:
         first = bucket.parameters()[0]
@@ -48,11 +51,20 @@ def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
     gradients = bucket.buffer()
     if gradients.is_sparse:
         raise ValueError("ddp_comm_hook cannot send sparse gradients. Use kvstore.DistributedDataParallel.")
-    key = _keys.setdefault(kv, _Keys()).of(bucket)
+    keys = _keys.setdefault(kv, _Keys())
+    key = keys.of(bucket)
     scope = kv.scope("ddp_comm_hook", inherit_compression=True)
     handle = scope.pushpull(key, gradients, op="mean", async_op=True)
     arrived: Future[None] = Future(devices=None if gradients.is_cpu else [gradients.device])
     handle.add_done_callback(lambda _: arrived.set_result(None))
+
+    keys.under_way.append(handle)
+    if bucket.is_last():
+        # DDP is about to wait for them anyway. Here, `kv.stats()` sees it.
+        under_way, keys.under_way = keys.under_way, []
+        for one in under_way:
+            with contextlib.suppress(KVStoreError):
+                one.wait()
 
     def result(_: torch.futures.Future[None]) -> Tensor:
         # DDP would take an exception set on a future for its value. One raised inside `then` reaches it.

@@ -22,7 +22,8 @@ from torch import Tensor
 
 from kvserver.errors import Deadlock, WorkerLost
 from kvstore.store import on_one_host
-from kvstore.training import lazy
+from kvstore.training import aliases, lazy
+from kvstore.training.drift import DriftCheck
 from kvstore.training.roll_call import RollCall
 from kvstore.training.slot import Fate, Flight, Slot, Update
 from kvstore.training.streams import TrainingStreams
@@ -48,6 +49,7 @@ class GradientExchange:
         *,
         sparse: Collection[str] = (),
         prioritize: bool = True,
+        compare_every: int | None = None,
     ) -> None:
         """`sparse` names the parameters whose gradients are sparse. Only their touched rows travel."""
         self.kv = kv
@@ -56,6 +58,9 @@ class GradientExchange:
             Slot(self, name, parameter, position, name in sparse)
             for position, (name, parameter) in enumerate(parameters.items())
         ]
+        for slot, places in zip(self.slots, aliases.neighbours(parameters.values()), strict=True):
+            slot.neighbours = [self.slots[place] for place in places]
+        self.drift = DriftCheck(kv, compare_every)
         self.trials = Trials(self.slots, self.land)
         self.streams = TrainingStreams(parameters.values())
         self._names = list(parameters)
@@ -80,7 +85,8 @@ class GradientExchange:
         self._due = dict.fromkeys(trained)
         self._batch, self._batch_bytes = [], 0
         if not self.asynchronous:
-            self._roll_call = RollCall(self.kv, self._names, [slot in self._due for slot in self.slots])
+            flags = [slot in self._due for slot in self.slots]
+            self._roll_call = RollCall(self.kv, self._names, flags, self.drift.next_round(trained))
 
     def is_due(self, slot: Slot) -> bool:
         return slot in self._due
@@ -105,7 +111,8 @@ class GradientExchange:
     def stand_in(self, weight: float) -> bool:
         """Take part in the others' next round without data. False if no worker had any."""
         self.land(self.slots)
-        trained = [self.slots[position] for position in RollCall(self.kv, self._names, None).wait()]
+        self.drift.next_round(())
+        trained = [self.slots[position] for position in RollCall(self.kv, self._names, None, {}).wait()]
         for kv, slots in self._by_store(trained).items():
             if keys := [slot.round_key for slot in slots if not slot.by_rows]:
                 kv.push(keys, [None] * len(keys), op="mean", weight=weight)
@@ -201,6 +208,7 @@ class GradientExchange:
         with contextlib.nullcontext() if self.asynchronous else _pointing_to_join():
             if self._roll_call is not None:
                 self._roll_call.wait()
+                self.drift.judge(self._roll_call.differing())
                 self._roll_call = None
             for flight in flights:
                 flight.handle.wait()

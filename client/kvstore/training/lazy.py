@@ -4,6 +4,10 @@ While something is outstanding, the object's `__class__` is swapped for a subcla
 about each read. The watcher finishes the work and swaps the class back, so the read itself, and all later
 ones, run on the plain object at full speed. Module hooks could not do this: `MultiheadAttention` reads
 `out_proj.weight` without calling that module, and `state_dict()` calls no module at all.
+
+A parameter's subclass hears of reads in two ways. Operators call its `__torch_function__`. All else that
+takes a tensor, from `torch.tensor(p)` to a C++ extension, first asks `isinstance(p, Tensor)`. So `Tensor` is
+left out of the subclass's MRO, which makes Python ask the object for its `__class__`: a property of ours.
 """
 
 from __future__ import annotations
@@ -12,9 +16,12 @@ import contextlib
 import enum
 import functools
 import inspect
+import re
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
@@ -50,6 +57,10 @@ _METADATA = frozenset(
         )
     ]
     + [inspect.getattr_static(Tensor, "requires_grad").__set__]
+)
+_METHOD_TYPES = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
+_OPERATOR = re.compile(
+    r"__([ri]?(add|sub|mul|truediv|floordiv|mod|pow|matmul)|neg|abs|[gs]etitem|[lg][te])__"
 )
 
 
@@ -88,6 +99,26 @@ class Owner(Protocol):
 _owners: weakref.WeakSet[Owner] = weakref.WeakSet()
 
 
+class _Thread(threading.local):
+    unguarded = False
+
+
+_thread = _Thread()
+
+
+class unguarded:
+    """A context in which this thread's reads of values go through without waiting."""
+
+    def __enter__(self) -> None:
+        self._before, _thread.unguarded = _thread.unguarded, True
+        self._operators = torch._C.DisableTorchFunctionSubclass()
+        self._operators.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._operators.__exit__(*exception)
+        _thread.unguarded = self._before
+
+
 def uncompiled(function: _Function) -> _Function:
     """Keep `torch.compile` out of a function that the user's compiled code may call."""
     return cast(_Function, torch.compiler.disable(function))
@@ -96,6 +127,9 @@ def uncompiled(function: _Function) -> _Function:
 def enlist(owner: Owner) -> None:
     """Call before guarding. Cheap, and to be repeated: `torch.compiler.reset()` forgets our callback."""
     _owners.add(owner)
+    if torch.__version__ < (2, 11):  # type: ignore[operator]
+        # Or compiled code would not look at its parameters again, and so not wait for them.
+        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
     if _before_compile not in callback_handler.start_callbacks:
         callback_handler.register_start_callback(_before_compile)
 
@@ -122,15 +156,12 @@ def watcher_of(parameter: Tensor) -> Watcher | None:
     return parameter.__dict__.get(_WATCHER)
 
 
-def unguarded() -> Any:
-    """A context in which this thread's reads of values go through without waiting."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
 @contextlib.contextmanager
 def outside_the_readers_modes() -> Iterator[None]:
     """A read can come from anywhere, but an update must not be cast, traced, counted or differentiated."""
     with (
+        unguarded(),
+        _untraced(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch._C._DisableAutocast(),
@@ -139,6 +170,16 @@ def outside_the_readers_modes() -> Iterator[None]:
         torch._C._DisableFuncTorch(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    trace = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
 
 
 def get_gradient(parameter: Tensor) -> Tensor | None:
@@ -151,6 +192,11 @@ def get_gradient(parameter: Tensor) -> Tensor | None:
 def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
     with unguarded():
         GRAD.__set__(parameter, gradient)
+
+
+def unguard_state(optimizer: Optimizer) -> None:
+    optimizer.__class__ = plain_class(optimizer)
+    optimizer.__dict__.pop(_WATCHER, None)
 
 
 def guard_state(optimizer: Optimizer, before_read: Callable[[], None]) -> None:
@@ -173,7 +219,7 @@ def _before_compile(*_: object) -> None:
 
 def _watchers_in(arguments: Iterable[Any]) -> Iterator[Watcher]:
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if issubclass(type(argument), torch._C.TensorBase):
             if (watcher := watcher_of(argument)) is not None:
                 yield watcher
         elif isinstance(argument, (list, tuple)):
@@ -194,6 +240,41 @@ def _torch_function(
         for owner in list(_owners):
             owner.settle()
     return func(*args, **kwargs)
+
+
+def _await_values(parameter: Tensor) -> None:
+    if not _thread.unguarded and (watcher := watcher_of(parameter)) is not None:
+        watcher.before_value_read()
+
+
+def _awaiting(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Nobody asks for the class of `self`, and some methods do not call `__torch_function__`."""
+
+    def call(parameter: Tensor, *args: Any, **kwargs: Any) -> Any:
+        _await_values(parameter)
+        return method(parameter, *args, **kwargs)
+
+    return call
+
+
+def _methods_that_read(plain: type) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        name: _awaiting(member)
+        for name in dir(Tensor)
+        if (not name.startswith("_") or _OPERATOR.fullmatch(name))
+        and type(member := inspect.getattr_static(plain, name)) in _METHOD_TYPES
+        and member not in _METADATA
+    }
+    for name in ("data", "T", "mT", "H", "mH", "real", "imag"):
+        member = inspect.getattr_static(plain, name)
+        found[name] = property(_awaiting(member.__get__), _awaiting(member.__set__))
+    return found
+
+
+def _read_class(parameter: Tensor) -> type:
+    _await_values(parameter)
+    # `isinstance` ignores an answer that is the object's real class.
+    return _look_alike(plain_class(parameter))
 
 
 def _read_gradient(parameter: Tensor) -> Tensor | None:
@@ -218,6 +299,7 @@ def _detach(parameter: Tensor) -> Tensor:
     # `nn.Parameter(p)` takes our subclass for a tensor type of its own, whose `detach` must keep the type.
     if sys._getframe(1).f_code is nn.Parameter.__new__.__code__ and plain_class(parameter) is nn.Parameter:
         return nn.Parameter(_as_plain_parameter("detach")(parameter))
+    _await_values(parameter)
     return Tensor.detach(parameter)
 
 
@@ -246,6 +328,34 @@ def _subclass(plain: type, namespace: dict[str, Any]) -> type:
 
 
 @functools.cache
+def _look_alike(plain: type) -> type:
+    return _subclass(plain, {})
+
+
+_METHODS_OF_TENSOR = type(
+    "Tensor",
+    (),
+    {name: one for name, one in vars(Tensor).items() if name not in ("__dict__", "__weakref__")}
+    | {"__slots__": ("__dict__",)},
+)
+
+
+def _subclass_without_tensor(plain: type, namespace: dict[str, Any]) -> type:
+    """It has all the methods of `plain`, but does not pass for a `Tensor` without being asked."""
+    hidden = False
+
+    def mro(kind: type) -> list[type]:
+        return [_METHODS_OF_TENSOR if hidden and base is Tensor else base for base in type.mro(kind)]
+
+    kind: type = type("Guarding", (type(plain),), {"mro": mro})(
+        plain.__name__, (plain,), {"__module__": __name__, _PLAIN: plain, **namespace}
+    )
+    # Only now, since torch refuses to make such a class. Assigning its bases has the MRO worked out again.
+    hidden, kind.__bases__ = True, kind.__bases__
+    return kind
+
+
+@functools.cache
 def _family(kind: type) -> tuple[Any, ...]:
     """By guard, the classes between which a parameter of this class moves."""
     if (plain := getattr(kind, _PLAIN, kind)) is not kind:
@@ -262,17 +372,18 @@ def _guarded_parameter_class(plain: type, guard: Guard) -> type:
         "__deepcopy__": _as_plain_parameter("__deepcopy__"),
         "__reduce_ex__": _as_plain_parameter("__reduce_ex__"),
     }
-    if guard is Guard.VALUE_AND_GRADIENT:
-        namespace["__torch_function__"] = classmethod(uncompiled(_torch_function))
-    return _subclass(plain, namespace)
+    if guard is Guard.GRADIENT:
+        return _subclass(plain, namespace)
+    namespace["__torch_function__"] = classmethod(uncompiled(_torch_function))
+    namespace["__class__"] = property(uncompiled(_read_class), vars(object)["__class__"].__set__)
+    return _subclass_without_tensor(plain, _methods_that_read(plain) | namespace)
 
 
 @functools.cache
 def _guarded_optimizer_class(plain: type) -> Any:
     def release(optimizer: Optimizer) -> Any:
         optimizer.__dict__[_WATCHER]()
-        optimizer.__class__ = plain
-        del optimizer.__dict__[_WATCHER]
+        unguard_state(optimizer)
         return optimizer
 
     state = property(lambda self: release(self).state, lambda self, new: setattr(release(self), "state", new))

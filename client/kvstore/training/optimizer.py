@@ -43,7 +43,8 @@ class _GroupStep:
 
     def __init__(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         self._class = lazy.plain_class(optimizer)
-        self._attributes = dict(optimizer.__dict__)
+        self._optimizer = optimizer
+        self._attributes = {name: one for name, one in vars(optimizer).items() if name != "state"}
         # By value: schedulers write into a tensor `lr`.
         self._settings = {
             key: value if isinstance(value, (float, int)) else copy.deepcopy(value)
@@ -54,8 +55,8 @@ class _GroupStep:
     def __call__(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
         # A stand-in optimizer steps stand-in tensors on the same memory. The user's objects stay as they are,
         # and the parameters stay guarded until their values are final.
-        state = self._attributes["state"]
-        twins = list(map(Tensor.detach, parameters))
+        state = vars(self._optimizer)["state"]
+        twins = [parameter.data for parameter in parameters]
         twin_state: defaultdict[Tensor, Any] = defaultdict(dict)
         stateless = []
         for parameter, twin, gradient in zip(parameters, twins, gradients, strict=True):
@@ -141,7 +142,7 @@ class DistributedOptimizer(WrappingOptimizer):
 
     def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
         if self._servers is not None and brief:
-            return self._servers.state_dict_of_groups()
+            return self._servers.state.state_dict_of_groups()
         return self.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -186,8 +187,10 @@ class DistributedOptimizer(WrappingOptimizer):
 
     def _step_lazily(self) -> None:
         inner = self.optimizer
+        state_is_kept = aliases.all_state_is_kept(inner)
         state = vars(inner)["state"]
         deferred: list[Tensor] = []
+        deferrals: list[tuple[Slot, _GroupStep]] = []
         at_once: list[tuple[_GroupStep, list[Tensor]]] = []
         with lazy.unguarded():
             for group in inner.param_groups:
@@ -197,14 +200,16 @@ class DistributedOptimizer(WrappingOptimizer):
                     slot = lazy.watcher_of(parameter)
                     if not (isinstance(slot, Slot) and slot.can_defer and slot.exchange in self._exchanges):
                         at_once[-1][1].append(parameter)
-                    elif aliases.parameter_has_alias(parameter) or aliases.state_is_kept(state, parameter):
+                    elif state_is_kept or slot.has_alias() or aliases.state_is_kept(state, parameter):
                         self._say_once(_ALIASED)
                         at_once[-1][1].append(parameter)
                     else:
-                        slot.defer(update)
+                        deferrals.append((slot, update))
                         deferred.append(parameter)
             # As after a plain step, a graph that saved the old values must refuse to run backward.
             torch.autograd.graph.increment_version(deferred)
+            for slot, update in deferrals:
+                slot.defer(update)
         if not deferred and any(exchange.gradient_was_read for exchange in self._exchanges):
             self._say_once(
                 "gradients were read before step(), as clipping by global norm and GradScaler do. "
@@ -215,6 +220,7 @@ class DistributedOptimizer(WrappingOptimizer):
         for update, parameters in at_once:
             pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
             if pairs:
+                torch.autograd.graph.increment_version([p for p, _ in pairs])
                 update([p for p, _ in pairs], [gradient for _, gradient in pairs])
         for exchange in self._exchanges:
             exchange.land()

@@ -7,15 +7,20 @@ import copy
 import inspect
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.utils import _recursive_to
 
 from kvstore.store import default_store, numbered
-from kvstore.training import lazy, registration
+from kvstore.training import clipping, lazy, registration
+from kvstore.training.comm_hook import ddp_comm_hook
+from kvstore.training.drift import COMPARE_EVERY
+from kvstore.training.joining import Joining
 from kvstore.training.synchronizer import Synchronizer
 
 if TYPE_CHECKING:
@@ -29,7 +34,11 @@ _UNSUPPORTED = {
 }
 
 
-class DistributedDataParallel(nn.Module):
+_TorchDDP = nn.parallel.DistributedDataParallel
+_BUCKET_MB = 25
+
+
+class DistributedDataParallel(_TorchDDP):
     """Keeps `module` equal on all workers, by averaging its gradients during each backward pass.
 
         model = kvstore.DistributedDataParallel(model)
@@ -37,17 +46,20 @@ class DistributedDataParallel(nn.Module):
     All workers construct it together, and start from rank 0's parameters and buffers. With a plain optimizer,
     `backward()` returns when the means are in `.grad`. With a `DistributedOptimizer` it returns at once.
 
+    It derives from torch's class so that whatever looks for that finds it, but uses none of its machinery.
+
     Args:
         kv: the store to use; by default the process's own. Its compression applies to the gradients.
         name: tells this model from others, in the store and in checkpoints. Models of one name are matched
             in order of creation.
         prioritize: False sends gradients first in, first out, to measure what priority gains.
+        compare_every: after how many rounds the workers compare their parameters again. None: never.
         device_ids: one device, to which the inputs are moved.
         broadcast_buffers: False leaves each worker its own buffers, from the start.
         forward_sync_buffers: False does so after a first copy from rank 0.
         init_sync: False skips the check and the copy at the start.
-        ddp_options: torch's other keywords. Those that tune its buckets or its search for unused parameters
-            are not needed here, and have no effect.
+        ddp_options: torch's other keywords. `bucket_cap_mb` says where `torch.compile` splits a graph. The
+            others tune torch's reducer, and have no effect here.
     """
 
     def __init__(
@@ -57,18 +69,26 @@ class DistributedDataParallel(nn.Module):
         name: str | None = None,
         *,
         prioritize: bool = True,
+        compare_every: int | None = COMPARE_EVERY,
         device_ids: Sequence[int | str | torch.device] | None = None,
         broadcast_buffers: bool | None = None,
         forward_sync_buffers: bool | None = None,
         init_sync: bool = True,
         **ddp_options: Any,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
+        Joinable.__init__(self)
+        if compare_every is not None and (type(compare_every) is not int or compare_every < 1):
+            raise ValueError(f"compare_every must be None or a whole number from 1, got {compare_every!r}")
         _check_arguments(module, kv, device_ids, ddp_options)
         self.module = module
         self.name = "model" if name is None else name
-        self.device_ids = list(device_ids) if device_ids else None
-        self._prioritize = prioritize
+        self.device_ids: Any = list(device_ids) if device_ids else None
+        self.output_device = self.device_ids[0] if self.device_ids else None
+        self.static_graph = bool(ddp_options.get("static_graph"))
+        self.find_unused_parameters = bool(ddp_options.get("find_unused_parameters"))
+        self.bucket_bytes_cap = int((ddp_options.get("bucket_cap_mb") or _BUCKET_MB) * 2**20)
+        self._prioritize, self._compare_every = prioritize, compare_every
         sync_buffers = (
             broadcast_buffers is not False if forward_sync_buffers is None else forward_sync_buffers
         )
@@ -77,7 +97,7 @@ class DistributedDataParallel(nn.Module):
             try:
                 self._synchronizer.start(with_buffers=sync_buffers or forward_sync_buffers is not None)
             except BaseException:
-                self._synchronizer.hooks.remove()
+                self._synchronizer.close()
                 raise
         self._in_checkpoints = True
         registration.register(self.kv, self._label, self)
@@ -89,21 +109,37 @@ class DistributedDataParallel(nn.Module):
         self._optimizer_count = 0
         scope = self.kv.scope(self._label, checkpoint=False, inherit_compression=True)
         self._synchronizer: Synchronizer = Synchronizer(
-            scope, self.module, prioritize=self._prioritize, sync_buffers=sync_buffers
+            scope,
+            self.module,
+            prioritize=self._prioritize,
+            sync_buffers=sync_buffers,
+            compare_every=self._compare_every,
         )
-        weakref.finalize(self, self._synchronizer.hooks.remove)
+        weakref.finalize(self, self._synchronizer.close)
 
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._before_forward(args, kwargs)
-        output = self.module(*args, **kwargs)
+        # Told of a wrapper, the compiler splits its graph, so that gradients appear during the backward pass.
+        outer, _TorchDDP._active_ddp_module = _TorchDDP._active_ddp_module, self
+        try:
+            output = _call(self.module, args, kwargs)
+        finally:
+            _TorchDDP._active_ddp_module = outer
         self._after_forward(output)
         return output
 
     @lazy.uncompiled
     def _before_forward(self, args: Any, kwargs: Any) -> Any:
+        outer = _TorchDDP._active_ddp_module
+        if outer is not None and not isinstance(outer, DistributedDataParallel) and self in outer.modules():
+            raise RuntimeError(
+                "this model has been wrapped again in torch's DistributedDataParallel, as Trainer, "
+                "Accelerate and Lightning do. Give them the plain model, and register kvstore.ddp_comm_hook "
+                "on their wrapper."
+            )
         if self.device_ids:
-            device = torch.device(self.device_ids[0])
-            args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+            ((args, kwargs),) = _recursive_to((args, kwargs), torch.device(self.device_ids[0]), False)
         self._synchronizer.before_forward()
         return args, kwargs
 
@@ -144,10 +180,81 @@ class DistributedDataParallel(nn.Module):
         """
         if not enable:
             return contextlib.nullcontext()
-        return self._synchronizer.join(
-            divide_by_initial_world_size=divide_by_initial_world_size,
-            throw_on_early_termination=throw_on_early_termination,
+        return self._joined(float(divide_by_initial_world_size), throw_on_early_termination)
+
+    @contextlib.contextmanager
+    def _joined(self, weight: float, throw: bool) -> Iterator[None]:
+        synchronizer, asynchronous = self._synchronizer, self._synchronizer.exchange.asynchronous
+        if synchronizer.joining is not None:
+            raise RuntimeError("this model is already inside join()")
+        if throw and asynchronous:
+            raise ValueError("throw_on_early_termination needs steps in common, and dist_async has none")
+        synchronizer.begin_join(Joining(synchronizer.exchange.kv, weight=weight, throw=throw))
+        try:
+            yield
+            while not asynchronous and synchronizer.stand_in():
+                pass
+            synchronizer.end_join()
+        finally:
+            synchronizer.joining = None
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """For torch's `Join([model, ...])`, which needs a process group. `join()` does not."""
+        if not torch.distributed.is_initialized() or self._synchronizer.exchange.asynchronous:
+            raise RuntimeError("torch's Join needs a process group and dist_sync. Use `with model.join():`.")
+        wrapper: Any = weakref.proxy(self)
+
+        def notify() -> bool:
+            if (work := Join.notify_join_context(wrapper)) is not None:
+                work.wait()
+            return bool(wrapper._join_config.enable)
+
+        weight = float(kwargs.get("divide_by_initial_world_size", True))
+        self._synchronizer.begin_join(
+            Joining(self._synchronizer.exchange.kv, weight=weight, throw=False, notify=notify)
         )
+        return _StandIn(self._synchronizer)
+
+    @property
+    def join_device(self) -> torch.device:
+        return self.device
+
+    @property
+    def device(self) -> torch.device:
+        return cast(Tensor, next(self.module.parameters())).device
+
+    @property
+    def process_group(self) -> Any:  # type: ignore[override]
+        """The world's, if the script has made one. We do not use it."""
+        return torch.distributed.group.WORLD
+
+    @property
+    def broadcast_buffers(self) -> bool:
+        return self._synchronizer.sync_buffers
+
+    @broadcast_buffers.setter
+    def broadcast_buffers(self, value: bool) -> None:
+        self._synchronizer.sync_buffers = bool(value)
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """Takes the hooks that only average, which is what happens anyway."""
+        if hook not in (allreduce_hook, ddp_comm_hook):
+            raise RuntimeError(
+                f"{getattr(hook, '__name__', hook)} needs torch's buckets, and here each gradient travels by "
+                "itself. To send fewer bits, call model.kv.set_gradient_compression. To change a gradient "
+                "before it leaves, use the parameter's register_hook."
+            )
+
+    def _set_static_graph(self) -> None:
+        """Every graph is handled alike."""
+        self.static_graph = True
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """As torch's function, for all of the model's gradients, those of its tables too. Returns their norm.
+
+        It waits for the means. If the model has tables, all workers call it together.
+        """
+        return clipping.clip_grad_norm_(self.module, float(max_norm), float(norm_type))
 
     def synchronize(self) -> None:
         """Wait for the gradients in flight, and apply every pending update. Workers may call it alone."""
@@ -159,20 +266,36 @@ class DistributedDataParallel(nn.Module):
         return self.state_dict()
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = nn.Module.__getstate__(self)
         del state["kv"], state["_synchronizer"]
         return {**state, "name": f"{self.name} copy", "sync_buffers": self._synchronizer.sync_buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy says nothing until it is trained, so one rank alone may keep a moving average in it.
         kv, sync_buffers = state.pop("kv", None), state.pop("sync_buffers")
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        nn.Module.__setstate__(self, state)
         self._attach(kv, sync_buffers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
         memo[id(self)] = twin = type(self).__new__(type(self))
         twin.__setstate__({**copy.deepcopy(self.__getstate__(), memo), "kv": self.kv})
         return twin
+
+
+class _StandIn(JoinHook):
+    def __init__(self, synchronizer: Synchronizer) -> None:
+        self._synchronizer = synchronizer
+
+    def main_hook(self) -> None:
+        self._synchronizer.stand_in()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._synchronizer.end_join()
+
+
+def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Where compilation starts if the wrapper is compiled. By themselves, torch's own modules are skipped."""
+    return module(*args, **kwargs)
 
 
 def _check_arguments(

@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from kvserver.errors import Deadlock
+from kvstore.training import lazy
 from kvstore.training.slot import Slot
 
 if TYPE_CHECKING:
-    from kvstore import Handle, KVStore
+    from kvstore import KVStore
 
 logger = logging.getLogger("kvstore.training")
 
 _BUFFERS_KEY = "buffers"
+_FOLLOWED_KEY = "buffers at a forward pass"
 _COPIES_SCOPE = "exact copies"
 _ALIGNMENT_BYTES = 16  # The size of complex128, the widest type.
 
@@ -35,11 +38,7 @@ def copy_parameters(kv: KVStore, slots: Sequence[Slot], source: int) -> None:
 
 
 class BufferCopy:
-    """Carries one worker's buffers, such as BatchNorm's statistics, to the others as a single key.
-
-    DDP broadcasts them when a forward pass starts, which blocks, and hangs if one rank evaluates alone. We
-    send them with the gradients, and the next forward pass only has to copy them in.
-    """
+    """Carries one worker's buffers, such as BatchNorm's statistics, to the others as a single key."""
 
     def __init__(self, kv: KVStore, module: nn.Module, names: Collection[str]) -> None:
         self._kv = kv
@@ -47,53 +46,85 @@ class BufferCopy:
         modules = dict(module.named_modules())  # TorchScript modules have no `get_submodule`.
         self._places = [(name, modules[name.rpartition(".")[0]], name.rpartition(".")[2]) for name in names]
         buffers = [getattr(owner, attribute) for _, owner, attribute in self._places]
-        sizes = [-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers]
+        sizes = [
+            _ALIGNMENT_BYTES,
+            *(-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers),
+        ]
         # A sum of integers with one contributor is an exact copy, whatever the bytes stand for.
         self._words = torch.zeros(
             sum(sizes) // 8, dtype=torch.int64, device=buffers[0].device if buffers else "cpu"
         )
         self._views = [
             part[: buffer.nbytes].view(buffer.dtype).view(buffer.shape)
-            for part, buffer in zip(self._words.view(torch.uint8).split(sizes), buffers, strict=True)
+            for part, buffer in zip(self._words.view(torch.uint8).split(sizes)[1:], buffers, strict=True)
         ]
         self._reshaped: set[str] = set()
-        self._handle: Handle | None = None
-        self._awaiting: list[tuple[Tensor, Tensor, int]] = []  # Buffer, its view, and its version when sent.
+        self._declared = False
 
-    def send(self, source: int = 0) -> None:
-        """Start a copy from rank `source`. All workers call this."""
-        if not self._words.numel():
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def copy(self, source: int) -> None:
+        """All workers call it together."""
+        if not self:
             return
-        if self._handle is not None:
-            self._handle.wait()
-        pairs = self._pairs()
-        is_source = self._kv.rank == source
-        # An elastic job broadcasts from the lowest rank that is still there, so each makes an offer.
-        offers = is_source or (self._kv.elastic and not source)
-        if offers and pairs:
-            with torch.no_grad():
-                torch._foreach_copy_([view for _, view in pairs], [buffer for buffer, _ in pairs])
-        self._awaiting = [] if is_source else [(buffer, view, buffer._version) for buffer, view in pairs]
-        transfer = self._kv.pushpull if source else self._kv.broadcast
-        self._handle = transfer(_BUFFERS_KEY, self._words if offers else None, self._words, async_op=True)
+        with lazy.outside_the_readers_modes():
+            buffers, views = self._pairs()
+            _copy_all(views, buffers)
+            if source == 0:
+                self._kv.broadcast(_BUFFERS_KEY, self._words, self._words)
+            else:
+                self._kv.pushpull(_BUFFERS_KEY, self._words if self._kv.rank == source else None, self._words)
+            _copy_all(buffers, views)
 
-    def receive(self) -> None:
-        """Finish the last copy. A buffer that the script has changed or loaded since is left alone."""
-        if self._awaiting and self._handle is not None:
-            self._handle.wait()
-            # Through `.data`, as an older graph may have saved the buffer and would refuse a new version.
-            pairs = [(buffer.data, view) for buffer, view, sent in self._awaiting if buffer._version == sent]
-            self._awaiting = []
-            if pairs:
-                torch._foreach_copy_([buffer for buffer, _ in pairs], [view for _, view in pairs])
+    def follow(self, source: int, moment: int) -> None:
+        """The same, but the source only pushes. So, unlike under DDP, it may call the model alone.
 
-    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        pairs = []
+        All pass the same `moment`, which never falls.
+        """
+        if self._kv.num_workers == 1:
+            return
+        if not self._declared:
+            self._kv.init(_FOLLOWED_KEY, self._words)
+            self._declared = True
+        with lazy.outside_the_readers_modes():
+            buffers, views = self._pairs()
+            if self._kv.rank == source:
+                self._words[0] = moment
+                _copy_all(views, buffers)
+                self._kv.push(_FOLLOWED_KEY, self._words)
+            elif self._receive(moment):
+                _copy_all(buffers, views)
+
+    def _receive(self, moment: int) -> bool:
+        """False if an elastic job has lost the source. Copies that it made while it was alone are skipped."""
+        while True:
+            handle = self._kv.pushpull(_FOLLOWED_KEY, None, self._words, async_op=True)
+            try:
+                handle.wait()
+            except Deadlock as error:
+                advice = (
+                    "As under DDP, a forward pass waits for rank 0's buffers: alone, call `model.module`."
+                )
+                error.args = (f"{error} {advice}",)
+                raise
+            if not handle.has_data or self._words[0] >= moment:
+                return bool(handle.has_data)
+
+    def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
+        buffers, views = [], []
         for (name, owner, attribute), view in zip(self._places, self._views, strict=True):
             buffer = owner._buffers[attribute]
             if buffer is not None and buffer.shape == view.shape and not buffer.is_inference():
-                pairs.append((buffer, view))
+                # Through `.data`, as an older graph may have saved the buffer and would refuse a new version.
+                buffers.append(buffer.data)
+                views.append(view)
             elif name not in self._reshaped:
                 self._reshaped.add(name)
                 logger.warning("buffer %r was rebuilt in another form, so each worker keeps its own", name)
-        return pairs
+        return buffers, views
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)

@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from kvserver.errors import KVStoreError
-from kvstore.training import aliases, lazy
+from kvstore.training import lazy
+from kvstore.training.digests import differ
 from kvstore.training.exchange import GradientExchange
+from kvstore.training.server_state import ServerState
 from kvstore.training.slot import Slot, too_late
 from kvstore.training.wrapping import setting_defaults
 
@@ -33,23 +35,27 @@ class ServerUpdates:
         self.optimizer = optimizer
         self._kv = kv
         self._exchange = exchange
-        self._setting_names = sorted(setting_defaults(type(optimizer)))
+        self._setting_names = sorted(setting_defaults(lazy.plain_class(optimizer)))
         self._members: list[list[int]] = []  # By `id`, as `param_groups` had them when last looked at.
         self._groups: list[list[Slot]] = []
         self._sent_settings: list[dict[str, Any]] = []
         self._versions: dict[Slot, int] = {}  # Autograd's count of writes, when the servers had the same.
-        self._loaded: dict[Tensor, dict[str, Any]] = {}
-        self._wants_state = True
+        # By `id` of the parameter, the servers' weights: from a step to the next backward pass, in the memory
+        # in which they came. A frozen parameter has none, and is stored again when it thaws.
+        self._copies: dict[int, Tensor] = {}
 
-        one_group = object.__new__(type(optimizer))
+        one_group = object.__new__(lazy.plain_class(optimizer))
         one_group.param_groups = optimizer.param_groups[:1]
         kv.set_optimizer(one_group)
+        self.state = ServerState(kv, optimizer, self._slots, self._after_load)
         self.reconcile()
-        # Hooks on the inner optimizer, so that the script may save and load through either.
-        optimizer.register_state_dict_pre_hook(self._fetch_state)
-        optimizer.register_state_dict_post_hook(lambda inner, _: inner.state.clear(), prepend=True)
-        optimizer.register_load_state_dict_pre_hook(self._set_state_aside)
-        optimizer.register_load_state_dict_post_hook(self._store_loaded_state, prepend=True)
+
+    def begin_round(self) -> None:
+        self.reconcile()
+        # Their memory is needed for the gradients. Only rows come back for a sparse one.
+        for slot in self._slots():
+            if not slot.by_rows:
+                self._copies.pop(id(slot.parameter), None)
 
     def reconcile(self) -> None:
         """Tell the servers what the script has changed: groups, settings, weights and state."""
@@ -62,11 +68,10 @@ class ServerUpdates:
             if slots and [new] != self._sent_settings[number : number + 1]:
                 self._kv.set_hyperparameters([slot.round_key for slot in slots], **new)
         self._sent_settings = settings
-        if changed := self._changed():
+        self._exchange.land(self._slots())
+        if changed := list(dict.fromkeys(self._written() + self._changed())):
             self._store_weights(changed)
-        if self.optimizer.state:
-            self._store_state(dict(self.optimizer.state))
-            self.optimizer.state.clear()
+        self.state.store_changes()
 
     def step(self) -> bool:
         """Let the new weights in. Returns whether an alias of some parameter made us wait for them."""
@@ -89,12 +94,11 @@ class ServerUpdates:
             # As after a plain step, a graph that saved the old values must refuse to run backward.
             torch.autograd.graph.increment_version([slot.parameter for slot in stepped])
             self._note_versions(stepped)
-            aliased = [
-                s for s in stepped if s.flight is not None and aliases.parameter_has_alias(s.parameter)
-            ]
+            aliased = [slot for slot in stepped if slot.flight is not None and slot.has_alias()]
         unseen = [slot for slot in stepped if slot.reads_are_seen is False]
-        self._exchange.release_weights(stepped, _install)
+        self._exchange.release_weights(stepped, self._install)
         self._exchange.land(aliased + unseen)
+        self.state.stepped()
         return bool(aliased)
 
     def pull_weights(self) -> None:
@@ -103,15 +107,7 @@ class ServerUpdates:
         if slots := self._slots():
             self._exchange.land(slots)
             self._kv.pull([slot.round_key for slot in slots], _weights(slots))
-            self._note_versions(slots)
-
-    def state_dict_of_groups(self) -> dict[str, Any]:
-        """The optimizer's `state_dict()`, with the state left on the servers."""
-        self._wants_state = False
-        try:
-            return self.optimizer.state_dict()
-        finally:
-            self._wants_state = True
+            self._note_weights(slots)
 
     def _slots(self) -> list[Slot]:
         """Without those that a newer optimizer has taken over."""
@@ -150,7 +146,7 @@ class ServerUpdates:
         for by_rows in (False, True):
             if slots := [slot for slot in new if slot.by_rows is by_rows]:
                 self._kv.init([slot.round_key for slot in slots], _weights(slots), sparse=by_rows)
-        self._note_versions(new)
+        self._note_weights(new)
         for slot in set(self._slots()).difference(*groups):
             slot.updated_in = None
             del self._versions[slot]
@@ -185,46 +181,41 @@ class ServerUpdates:
                 "workers must do that at the same step, and outside join().",
             )
             raise
-        self._note_versions(slots)
+        self._note_weights(slots)
 
-    def _fetch_state(self, optimizer: Optimizer) -> None:
-        if any(slot.awaits_step for slot in self._slots()):
-            raise too_late("saving the optimizer between backward() and step()")
-        for slot in self._slots() if self._wants_state else ():
-            state = self._kv.get_optimizer_state(slot.round_key)
-            step = state.pop("step", None)
-            state = {name: slot.off_wire(tensor) for name, tensor in state.items()}
-            if step is not None and not isinstance(optimizer, torch.optim.SGD):  # SGD counts no steps.
-                state["step"] = step
-            if state:
-                optimizer.state[slot.parameter] = state
-
-    def _set_state_aside(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """torch would round the state to the parameters' precision. It checks the groups after this."""
-        numbers = [number for group in saved["param_groups"] for number in group["params"]]
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._loaded = {p: saved["state"].get(n, {}) for n, p in zip(numbers, parameters, strict=False)}
-        return {**saved, "state": {}}
-
-    def _store_loaded_state(self, _: Optimizer) -> None:
-        loaded, self._loaded = self._loaded, {}
+    def _after_load(self) -> None:
         self._sent_settings = []  # A newcomer has been given the scope's settings too.
         self.reconcile()
-        self._store_state(loaded)
 
-    def _store_state(self, states: dict[Tensor, dict[str, Any]]) -> None:
-        for slot in self._slots():
-            state = dict(states.get(slot.parameter, {}))
-            if float(state.get("step", 1)) == 0:  # Adagrad's, before any step. The servers start the same.
-                state = {}
-            master = state.pop("master", None)
-            # A float32 copy of other weights than the model's would undo them at the next step.
-            if master is not None and torch.equal(master.to(slot.parameter), slot.parameter):
-                state["master"] = master
-            for name, value in state.items():
-                if isinstance(value, Tensor) and value.shape == slot.parameter.shape:
-                    state[name] = slot.on_wire(value.to_dense())
-            self._kv.set_optimizer_state(slot.round_key, state)
+    def _install(self, parameters: list[Tensor], weights: list[Tensor]) -> None:
+        # Through `.data`, so that a parameter's version counts only steps and the script's own writes.
+        for parameter, new in zip(parameters, weights, strict=True):
+            if not new.is_sparse:
+                parameter.data.copy_(new)
+                self._copies[id(parameter)] = new
+            else:
+                for target in (parameter.data, self._copies[id(parameter)]):
+                    target.index_copy_(0, new._indices()[0], new._values())
+
+    def _note_weights(self, slots: list[Slot]) -> None:
+        """The servers have the same now."""
+        self._note_versions(slots)
+        with lazy.unguarded():
+            for slot in slots:
+                self._copies.pop(id(slot.parameter), None)
+                if slot.parameter.requires_grad:
+                    self._copies[id(slot.parameter)] = slot.parameter.data.clone()
+
+    def _written(self) -> list[Slot]:
+        """Autograd does not count writes through `.data`, so the weights are compared with the servers'."""
+        with lazy.outside_the_readers_modes():
+            trained = [slot for slot in self._slots() if slot.parameter.requires_grad]
+            known = [slot for slot in trained if id(slot.parameter) in self._copies]
+            flags = differ(
+                [slot.parameter for slot in known], [self._copies[id(slot.parameter)] for slot in known]
+            )
+        same = {slot for slot, differs in zip(known, flags, strict=True) if not differs}
+        return [slot for slot in trained if slot not in same]
 
 
 def _weights(slots: list[Slot]) -> list[Tensor]:
@@ -237,12 +228,3 @@ def _by_value(setting: Any) -> Any:
     if isinstance(setting, (tuple, list)):
         return tuple(map(_by_value, setting))
     return setting.item() if isinstance(setting, Tensor) else setting
-
-
-def _install(parameters: list[Tensor], weights: list[Tensor]) -> None:
-    # Through `.data`, so that a parameter's version counts only steps and the script's own writes.
-    for parameter, new in zip(parameters, weights, strict=True):
-        if new.is_sparse:
-            parameter.data.index_copy_(0, new._indices()[0], new._values())
-        else:
-            parameter.data.copy_(new)

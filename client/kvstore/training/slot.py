@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from kvstore.training import lazy
+from kvstore.training import aliases, lazy
 
 if TYPE_CHECKING:
     from kvstore import Handle, KVStore
@@ -67,6 +67,7 @@ class Slot:
         # Whether reads pass through the guard. None: not known yet. False: each round waits for this mean.
         self.reads_are_seen: bool | None = None if lazy.can_guard(parameter) else False
         self.on_trial = False
+        self.neighbours: list[Slot] = []  # In the same buffer, where a view of one can reach the others.
         # From sending to landing:
         self.flight: Flight | None = None
         self.gradient: Tensor | None = None
@@ -89,6 +90,12 @@ class Slot:
     @property
     def can_defer(self) -> bool:
         return self.flight is not None and self.fate is Fate.MEAN and self.update is None
+
+    def has_alias(self) -> bool:
+        """Whether something can read the parameter without touching it. Call it while `lazy.unguarded`."""
+        buffer = self.parameter.untyped_storage()._cdata if self.neighbours else None
+        still = sum(other.parameter.untyped_storage()._cdata == buffer for other in self.neighbours)
+        return aliases.parameter_has_alias(self.parameter, still)
 
     def defer(self, update: Update) -> None:
         """Run `update` when the mean has arrived, and before anything reads the parameter."""
@@ -115,7 +122,7 @@ class Slot:
             # A stream that the model has branched off would not wait for an update queued after that.
             self.end_trial(self.exchange.streams.are_current())
         if self.update is not None:
-            self.exchange.land([self])
+            self.exchange.land([self, *self.neighbours])
 
     def before_gradient_read(self) -> None:
         if self.awaits_step:

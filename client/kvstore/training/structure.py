@@ -1,8 +1,10 @@
 """What a model is made of: whether all workers built the same, and whether it has stayed so."""
 
+import dataclasses
 import hashlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,6 +12,7 @@ from kvserver.errors import Mismatch
 from kvstore.store import KVStore
 
 _LINES_PER_MESSAGE = 100  # Object calls carry only small data.
+_OUTPUT_DEPTH_MAX = 8
 
 
 def check_same_model(kv: KVStore, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
@@ -65,6 +68,24 @@ class Census:
 
     def _ids(self) -> list[int]:
         return [id(member) for table in self._tables for member in table.values()]
+
+
+def tensors_in(output: Any, depth: int = 0) -> Iterator[Tensor]:
+    """Those in what a forward pass returns: containers, dataclasses, and objects such as distributions."""
+    if isinstance(output, Tensor):
+        yield output
+    elif depth < _OUTPUT_DEPTH_MAX and not isinstance(output, (nn.Module, type)):
+        if isinstance(output, Mapping):
+            parts = list(output.values())
+        elif isinstance(output, (list, tuple)):
+            parts = list(output)
+        elif dataclasses.is_dataclass(output):
+            parts = [getattr(output, field.name, None) for field in dataclasses.fields(output)]
+        else:
+            # No further into objects that we do not know, which may lead anywhere.
+            parts, depth = list(getattr(output, "__dict__", {}).values()), max(depth, _OUTPUT_DEPTH_MAX - 2)
+        for part in parts:
+            yield from tensors_in(part, depth + 1)
 
 
 def with_sparse_gradients(module: nn.Module) -> set[str]:

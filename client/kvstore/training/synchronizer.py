@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from kvstore.store import steps_of
-from kvstore.training import lazy, replicas, structure
+from kvstore.training import lazy, replicas, step_checks, structure
 from kvstore.training.backward import BackwardHooks
 from kvstore.training.exchange import GradientExchange
+from kvstore.training.joining import Joining, Next
 from kvstore.training.server_updates import ServerUpdates
 
 if TYPE_CHECKING:
@@ -27,19 +24,22 @@ _ASYNC_NEEDS_SERVERS = (
 )
 
 
-@dataclass
-class _Join:
-    throw_on_early_termination: bool
-    source: int = 0  # The highest rank that had data in the latest round. DDP chooses the same.
-
-
 class Synchronizer:
     """It does not refer to the wrapper, so that dropping the wrapper removes the hooks at once."""
 
-    def __init__(self, kv: KVStore, module: nn.Module, *, prioritize: bool, sync_buffers: bool) -> None:
+    def __init__(
+        self,
+        kv: KVStore,
+        module: nn.Module,
+        *,
+        prioritize: bool,
+        sync_buffers: bool,
+        compare_every: int | None,
+    ) -> None:
         """Communicates nothing yet. `kv` is the model's own scope."""
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._kv = kv
+        self._module = module
         self._steps = steps_of(kv)
         self._parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
         self._named_buffers = {
@@ -48,17 +48,55 @@ class Synchronizer:
         self._census = structure.Census(module)
         sparse = structure.with_sparse_gradients(module)
         self.sync_buffers = sync_buffers
-        self.exchange = GradientExchange(kv, self._parameters, sparse=sparse, prioritize=prioritize)
+        self.exchange = GradientExchange(
+            kv, self._parameters, sparse=sparse, prioritize=prioritize, compare_every=compare_every
+        )
         self.hooks = BackwardHooks(self.exchange, self._on_round_begin, self._on_round_end)
         self._buffers = replicas.BufferCopy(kv, module, self._named_buffers)
         self._servers: list[ServerUpdates] = []
-        self._join: _Join | None = None
-        self._forward_was_seen = False
+        self.joining: Joining | None = None
+        self._forward_was_seen = self._forward_had_graph = self._had_round = False
+        self._members: tuple[int, ...] | None = None
+        """The job's, when the last round ended. None until the model has talked to its copies."""
+        self._buffers_due = False
+        self._rounds = 0
+        step_checks.watch(self)
+
+    def close(self) -> None:
+        self.hooks.remove()
+        # A copy that was never trained is this worker's own, and so is a model that has no others.
+        shared = self._members is not None and len(self._members) > 1
+        step_checks.unwatch(self, self._module if shared else None)
+
+    def averages(self, parameter_ids: set[int]) -> bool:
+        return not self.hooks.parameter_ids.isdisjoint(parameter_ids)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """A step without a round is usual under `no_sync()`, and for one of several optimizers."""
+        self.hooks.raise_late_error()
+        had_round, self._had_round = self._had_round, False
+        if had_round or self._members is None:
+            return
+        held = step_checks.parameter_ids(optimizer)
+        if held.isdisjoint(map(id, self._module.parameters())):
+            return
+        if self.hooks.parameter_ids:  # Or a newer wrapper has taken over.
+            self._census.check()
+        lost = self.hooks.lost()
+        if missed := [
+            one for one in lost if id(one.parameter) in held and lazy.get_gradient(one.parameter) is not None
+        ]:
+            raise RuntimeError(
+                f"the gradient of {missed[0].name!r} was not averaged, since the parameter has been "
+                "converted to another dtype or device after wrapping. Convert the model first, or wrap it "
+                "again."
+            )
 
     def start(self, *, with_buffers: bool) -> None:
         """Check that all workers have this model, and give them rank 0's values."""
         structure.check_same_model(self._kv, self._parameters, self._named_buffers if with_buffers else {})
         self._copy_model(0, with_buffers=with_buffers)
+        self._members, self._buffers_due = self._steps.members, True
 
     def assign(self, optimizer: Optimizer, name: str, *, on_servers: bool) -> ServerUpdates | None:
         """Have `optimizer` update its parameters from now on. All workers call this."""
@@ -90,79 +128,90 @@ class Synchronizer:
         self._kv.barrier()  # Or a fast worker's next step could reach a slow one's pull.
 
     def before_forward(self) -> None:
-        if torch.is_grad_enabled():
+        has_graph = torch.is_grad_enabled()
+        if torch._C._current_graph_task_id() == -1:
+            # Ahead of `begin`, which in an elastic job needs all rounds to be closed.
+            if self._buffers_due:
+                self._follow_the_source()
+            # DDP's rule, but for a model that only evaluates, which rank 0 may do alone with gradients on.
+            self._buffers_due = has_graph and self.hooks.enabled and self._module.training
+            self._forward_was_seen, self._forward_had_graph = True, has_graph
+        if has_graph:
             self._steps.begin()
         self.hooks.before_forward()
-        self._buffers.receive()
-        self._forward_was_seen = True
 
     def settle(self) -> None:
         self.exchange.settle()
-        self._buffers.receive()
 
-    @contextlib.contextmanager
-    def join(self, *, divide_by_initial_world_size: bool, throw_on_early_termination: bool) -> Iterator[None]:
+    def begin_join(self, joining: Joining) -> None:
         if self._kv.elastic:
             raise RuntimeError("an elastic job needs no join(): a worker that runs out of data just leaves")
-        if self._join is not None:
-            raise RuntimeError("this model is already inside join()")
-        if throw_on_early_termination and self.exchange.asynchronous:
-            raise ValueError("throw_on_early_termination needs steps in common, and dist_async has none")
         for servers in self._servers:
             servers.reconcile()  # A worker without any data would not get to it.
-        self._join = join = _Join(throw_on_early_termination)
-        try:
-            yield
-            if self.exchange.asynchronous:
-                self.reunite()
-                if self.sync_buffers:
-                    self._copy_buffers(0)
-                return
-            self.settle()
-            while self._poll(join, has_data=False):
-                self.exchange.stand_in(weight=1 if divide_by_initial_world_size else 0)
-                if self.sync_buffers:
-                    self._buffers.send(join.source)
-            self._copy_model(join.source, with_buffers=self.sync_buffers)
-        finally:
-            self._join = None
+        self.joining = joining
 
-    def _poll(self, join: _Join, *, has_data: bool) -> bool:
-        """Whether any worker has data for another round."""
-        highest = np.array([self._kv.rank, -1] if has_data else [-1, self._kv.rank], np.int64)
-        self._kv.all_reduce(highest, op="max")
-        with_data, without_data = highest.tolist()
-        if with_data < 0:
-            return False
-        if without_data >= 0 and join.throw_on_early_termination:
-            raise RuntimeError(f"rank {without_data} exhausted its inputs while rank {with_data} had more")
-        join.source = with_data
-        return True
+    def stand_in(self) -> bool:
+        """Take part in the others' next step without data. False if they have all finished too."""
+        assert self.joining is not None
+        self.settle()
+        while (what := self.joining.listen()) is Next.BUFFERS:
+            self._follow(self.joining.source)
+        if what is Next.GRADIENTS:
+            self.exchange.stand_in(self.joining.weight)
+            self._rounds += 1
+        return what is Next.GRADIENTS
+
+    def end_join(self) -> None:
+        """All workers have finished, and get the model of the last."""
+        assert self.joining is not None
+        if self.exchange.asynchronous:
+            self.reunite()
+            if self.sync_buffers:
+                self._buffers.copy(0)
+        else:
+            self.settle()
+            self.exchange.drift.after_uneven_join |= self.joining.uneven
+            self._copy_model(self.joining.source, with_buffers=self.sync_buffers)
+        self.joining, self._members, self._buffers_due = None, self._steps.members, True
+
+    def _follow_the_source(self) -> None:
+        # A newcomer has just been given the buffers, and would not know to take part.
+        if (
+            self._buffers
+            and self.sync_buffers
+            and not self.exchange.asynchronous
+            and self._members == self._steps.members
+        ):
+            if self.joining is not None:
+                self.joining.announce(Next.BUFFERS)
+            self._follow(0 if self.joining is None else self.joining.source)
 
     def _on_round_begin(self) -> None:
         self._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
         self._census.check()
         for servers in self._servers:
-            servers.reconcile()
+            servers.begin_round()
         if self.exchange.asynchronous:
             with lazy.unguarded():
                 if any(s.updated_in is None and s.parameter.requires_grad for s in self.exchange.slots):
                     raise RuntimeError(_ASYNC_NEEDS_SERVERS)
-        elif self._join is not None:
-            self._poll(self._join, has_data=True)
+        elif self.joining is not None:
+            self.joining.announce(Next.GRADIENTS)
 
     def _on_round_end(self) -> None:
-        if self.sync_buffers and not self.exchange.asynchronous:
-            self._buffers.send(0 if self._join is None else self._join.source)
-            if not self._forward_was_seen:  # The script calls `model.module`, so this is our only chance.
-                self._buffers.receive()
-        self._forward_was_seen = False
+        self._members, self._had_round = self._steps.members, True
+        self._rounds += 1
+        self._buffers_due |= self._forward_had_graph
+        # If the script calls `model.module`, this is our only chance. Inside `join()`, its end is the next.
+        if not self._forward_was_seen and self.joining is None:
+            self._follow_the_source()
+        self._forward_was_seen = self._forward_had_graph = False
 
     def _copy_model(self, source: int, *, with_buffers: bool) -> None:
         replicas.copy_parameters(self._kv, self.exchange.slots, source)
         if with_buffers:
-            self._copy_buffers(source)
+            self._buffers.copy(source)
 
-    def _copy_buffers(self, source: int) -> None:
-        self._buffers.send(source)
-        self._buffers.receive()
+    def _follow(self, source: int) -> None:
+        # Where workers come and go, they agree on the job's step and not on a count of rounds.
+        self._buffers.follow(source, self._kv.step if self._kv.elastic else self._rounds)

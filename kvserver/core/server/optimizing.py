@@ -48,6 +48,8 @@ class OptimizerState:
             start, end, (name, steps, ready) = edges[index], edges[index + 1], states[index]
             if name != rule.optimizer:
                 steps, ready = 0, ()
+            # SGD's first step with momentum is not dampened, whenever that comes.
+            number = 1 if rule.optimizer == "sgd" and not ready else steps + 1
             for slot, first_value in needed.items():
                 if slot not in ready:
                     self._reset(slot, start, end, first_value)
@@ -55,11 +57,11 @@ class OptimizerState:
             states[index] = (rule.optimizer, steps + 1, ready)
             arrays = [self._weights[start:end], *(self._slots[slot][start:end] for slot in needed)]
             if rows is None:
-                self._run(rule, steps + 1, gradient[start - lo : end - lo], arrays)
+                self._run(rule, number, gradient[start - lo : end - lo], arrays)
             elif rows.size:
                 tables = [array.reshape(-1, gradient.shape[1]) for array in arrays]
                 gathered = [table.take(rows, axis=0) for table in tables]
-                self._run(rule, steps + 1, gradient.ravel(), [part.ravel() for part in gathered])
+                self._run(rule, number, gradient.ravel(), [part.ravel() for part in gathered])
                 for table, part in zip(tables, gathered, strict=True):
                     table[rows] = part
         self._progress.join(span)

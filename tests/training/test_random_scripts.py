@@ -1,0 +1,96 @@
+"""Seeded random scripts of `habits` give DDP's numbers or an error of ours. `make scripts` runs more."""
+
+import contextlib
+import os
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from tests.training import habits, harness
+from tests.training.harness import Run, adamw, mlp, sgd
+
+SEEDS = int(os.environ.get("SCRIPT_SEEDS", "100"))
+SEEDS_PER_TEST = 20
+TOO_LATE = "with update_on_kvstore=True the servers update during backward()"
+
+
+def tied():
+    net = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), mlp(), nn.Linear(8, 8))
+    net[3].weight = net[0].weight
+    return net
+
+
+MODELS = [mlp, tied, lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.BatchNorm1d(8, eps=0.1), mlp())]
+OPTIMIZERS = [
+    sgd,
+    lambda parameters: torch.optim.SGD(parameters, lr=0.05),
+    adamw,
+    lambda parameters: torch.optim.RMSprop(parameters, lr=0.003, eps=0.01, momentum=0.5),
+]
+
+
+def play(run, seed, log):
+    choose = random.Random(seed)
+    net = choose.choice(MODELS)()
+    script = habits.Script(run, net, *run.wrap(net, choose.choice(OPTIMIZERS)(net.parameters())), [])
+    model, optimizer, seen = script.model, script.optimizer, []
+
+    def perhaps(chance, table, rank=None):
+        name, happens = choose.choice(sorted(table)), choose.random() < chance
+        if happens and rank in (None, run.rank):
+            log.append(name)
+            return table[name](script)
+        return None
+
+    for _ in range(4):
+        log.append("STEP")
+        choose.choice([optimizer, model]).zero_grad(set_to_none=choose.random() < 0.7)
+        for _ in range(choose.choice([0, 0, 0, 1, 2])):
+            with model.no_sync():
+                run.loss(model).backward()
+        loss = sum(run.loss(model) for _ in range(choose.choice([1, 1, 1, 2])))
+        seen.append(habits.snapshot(loss))
+        run.backward(loss)
+        del loss
+        perhaps(0.1 if run.on_servers else 0.3, habits.BEFORE_STEP)
+        optimizer.step()
+        for _ in range(2):
+            seen.append(habits.snapshot(script.kept))
+            alone = {name: read for name, read in habits.READS.items() if name != "evaluation"}
+            seen.append(habits.snapshot(perhaps(0.3, habits.READS)))
+            seen.append(habits.snapshot(perhaps(0.2, alone, choose.choice([0, 1]))))
+            perhaps(0.3, habits.WRITES)
+            script.kept.append(perhaps(0.05, habits.KEEPS))
+            script.kept.append(perhaps(0.05 * (not run.on_servers), habits.KEEPS_OF_STATE))
+    return seen, habits.snapshot([dict(model.state_dict()), optimizer.state_dict()["state"].get(0, {})])
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_PER_TEST))
+def test_a_random_script_gives_ddps_numbers_or_our_error(kv, first):
+    compared = 0
+    for seed in range(first, first + SEEDS_PER_TEST):
+        mode = [{}, {}, {"on_servers": True}, {"lazy": False}][seed % 4]
+        log = []
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            stack.enter_context(pytest.MonkeyPatch.context()).setattr(harness, "HOLD_BACK_S", 0.005)
+            expected = play(Run(on_servers=mode.get("on_servers", False)), seed, [])
+            try:
+                found = play(Run(kv, **mode), seed, log)
+            except RuntimeError as error:
+                if not str(error).startswith(TOO_LATE):
+                    raise AssertionError(f"seed {seed}, {mode}: {log}") from error
+                continue
+        torch.testing.assert_close(
+            found,
+            expected,
+            rtol=1e-3,
+            atol=2e-5,
+            msg=lambda text, story=(seed, mode, log): f"{story}: {text}",
+        )
+        compared += 1
+    assert compared >= SEEDS_PER_TEST * 3 // 4
