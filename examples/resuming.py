@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import kvstore
@@ -11,9 +10,8 @@ import kvstore
 def add_arguments(parser: argparse.ArgumentParser, *, by_steps: bool = True) -> None:
     parser.add_argument(
         "--checkpoint",
-        type=Path,
         metavar="DIR",
-        help="resume from here if it has a checkpoint; save here regularly, and when the run stops",
+        help="a directory or URL to resume from, and to save to regularly and when the run stops",
     )
     if by_steps:
         parser.add_argument(
@@ -47,7 +45,7 @@ class Run:
 
     def __init__(self, kv: kvstore.KVStore, arguments: argparse.Namespace, **states: Any) -> None:
         self._kv = kv
-        self._path: Path | None = arguments.checkpoint
+        self._path: str | None = arguments.checkpoint
         self._every: int = arguments.checkpoint_every
         for name, state in states.items():
             kv.register_state(name, state)

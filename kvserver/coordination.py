@@ -1,5 +1,6 @@
 """Runs the coordinator on a thread of its own, where no barrier or new key waits behind a sum."""
 
+import json
 import os
 import threading
 from collections.abc import Callable
@@ -33,7 +34,7 @@ class Coordination:
         self._thread = threading.Thread(target=self._run, name="kvserver-coordinator", daemon=True)
         # A relay has two workers or more.
         peers = settings.workers + settings.workers // 2 + settings.servers
-        terms = Terms(settings.encrypt, settings.workers)
+        terms = Terms(settings.encrypt is not False, settings.workers)
         try:
             self._listener = Listener(self._loop, address, keys, self._receive, terms, peers)
         except BaseException:
@@ -74,8 +75,15 @@ class Coordination:
             for peer, message in messages:
                 if not self._listener.send(peer, message):
                     self._core.disconnected(peer)
+        if self._core.failure is not None:
+            self._record(self._core.failure.text)
+            self._journal = None
         if self.over:
             self._ended()
+
+    def _record(self, news: int | str) -> None:
+        if self._journal is not None:
+            os.write(self._journal, json.dumps(news).encode() + b"\n")
 
     def _note_status(self, _: float) -> None:
         self.status = self._core.status()
@@ -84,10 +92,10 @@ class Coordination:
         if isinstance(message, AskClock):
             self._listener.send(peer, self._clock.read(message))
             return
-        if self._journal is not None and isinstance(message, Leave):
+        if isinstance(message, Leave):
             member = self._core.members.present.get(peer)
             if member and isinstance(member.hello, JoinWorker) and member.hello.rank is not None:
-                os.write(self._journal, b"%d\n" % member.hello.rank)
+                self._record(member.hello.rank)
         self._core.receive(peer, message)
         if isinstance(message, JoinServer) and not message.shard and peer in self._core.members.present:
             self._listener.expect(min(message.shards, SHARDS_MAX) - 1)

@@ -42,18 +42,30 @@ STRANGERS_MAX = 16
 RING_BYTES_MIN = 4 * MIB
 RING_BYTES_MAX = 16 * MIB
 
+# The open files of a server, and those that come on top for each of its peers.
+SERVER_FILES = 100
+PEER_FILES = 4
+
 # Host memory through which slices pass to and from GPUs.
 PINNED_BYTES = 64 * MIB
 
 # Copies that blocking pushes leave behind. Each counts at least `PUSH_COST_BYTES_MIN`.
 PUSH_BUFFER_BYTES = 1024 * MIB
 PUSH_COST_BYTES_MIN = 2 * KIB
+# The keys behind a scope's `all_reduce` calls are freed once they are more than this.
+COLLECTIVE_KEYS_MAX = 256
+COLLECTIVE_BYTES_MAX = 64 * MIB
+# What --max-memory sets aside for each process of a server, with its messages, and for torch in it.
+PROCESS_BYTES = 96 * MIB
+TORCH_BYTES = 256 * MIB
 # Calls that one worker may have unfinished.
 CALLS_MAX = 1_000_000
 
 # How long a slice stays in shared memory, waiting for another to be added to, before it is copied out.
 LOAN_S = 0.02
 TIMEOUT_S = 1800.0
+# Any time that a user gives. The system's timers overflow at about ten times this.
+SECONDS_MAX = 10**9
 HEARTBEAT_TIMEOUT_S = 10.0
 # A wait says whom it is waiting for after this long, and again at that interval.
 WAIT_LOG_S = 30.0

@@ -12,8 +12,9 @@ from collections.abc import Callable
 from kvserver.coordination import Coordination
 from kvserver.core.relay import Relay
 from kvserver.core.server.shard import Shard
+from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
-from kvserver.limits import LOAN_S, PROBE_S, TICK_S
+from kvserver.limits import LOAN_S, PEER_FILES, PROBE_S, SERVER_FILES, TICK_S
 from kvserver.observe import logs
 from kvserver.observe.memory import resident_bytes
 from kvserver.observe.timeline import Timeline
@@ -57,6 +58,7 @@ class Server:
         self._coordination: Coordination | None = None
         self._error: KVStoreError | None = None
         self._dismissed = False
+        self._outlasts_sigterm = settings.outlasts_sigterm
         self._number: int | None = None
         self._other_shards = Probe()
         self._timeline = Timeline.if_wanted()
@@ -70,6 +72,7 @@ class Server:
 
     def _open(self, settings: Settings) -> None:
         self._port = ServerPort(self._loop, self._receive, self._fault)
+        self._allow_peers(settings.elasticity.workers_min if settings.elasticity else settings.workers)
         keys, tickets = CurveKeys.derive(settings.token), Tickets()
 
         if settings.join is None:
@@ -79,7 +82,8 @@ class Server:
             self.address = self._coordination.address
             coordinator = self.address.reachable()
             self._dial(coordinator, keys)
-            data = self._port.listen(Address(bind.host, settings.data_port), tickets, settings.encrypt)
+            encrypted = settings.encrypt is not False
+            data = self._port.listen(Address(bind.host, settings.data_port), tickets, encrypted)
             host = data.host
         else:
             chosen = settings.bind and self._permitted(settings.bind)
@@ -111,6 +115,10 @@ class Server:
         )
         self._control.send(hello)
 
+    def _allow_peers(self, workers: int) -> None:
+        peers = workers + self._settings.servers
+        allow_open_files(SERVER_FILES + PEER_FILES * peers, f"serving {workers:,} workers")
+
     def _observe(self, settings: Settings) -> None:
         logs.sign_in(self._identity)
         self._loop.callback(logs.sign_out, self._identity)
@@ -141,13 +149,12 @@ class Server:
         return "relay" if self._settings.relay else "server", self._number
 
     def _dial(self, coordinator: Address, keys: CurveKeys) -> None:
-        patience_s, encrypt = self._settings.heartbeat_timeout_s, self._settings.encrypt
+        patience_s, encrypt = self._settings.heartbeat_timeout_s, bool(self._settings.encrypt)
         self._control = Dialer(
             self._loop, coordinator, keys, patience_s, self._receive_control, self._dismiss, encrypt
         )
 
     def _await_terms(self) -> Terms:
-        """A port is encrypted or not from the moment that it is bound."""
         late = Timeout(f"the coordinator at {self._control.address} is there, but does not answer")
         timer = self._loop.events.call_later(self._settings.timeout_s, self._dismiss, late)
         self._loop.run(until=lambda: self._control.terms is not None)
@@ -164,7 +171,7 @@ class Server:
         """
         with self._loop:
             for number in (signal.SIGINT, signal.SIGTERM):
-                self._loop.events.add_signal_handler(number, self._give_up, f"was stopped by {number.name}")
+                self._loop.events.add_signal_handler(number, self._signalled, number)
             self._loop.every(TICK_S, lambda _: self._check(trouble))
             if self._coordination:
                 self._coordination.start()
@@ -172,6 +179,13 @@ class Server:
             self._loop.run()
         if self._error is not None:
             raise self._error
+
+    def _signalled(self, number: signal.Signals) -> None:
+        if number is signal.SIGTERM and self._outlasts_sigterm and self._number is not None:
+            self._outlasts_sigterm = False
+            logger.warning("got SIGTERM, and serves on so that the workers can save. A second one stops it.")
+        else:
+            self._give_up(f"was stopped by {number.name}")
 
     def _permitted(self, address: Address) -> Address:
         try:
@@ -241,6 +255,10 @@ class Server:
     def _begin(self, job: Serve) -> None:
         assert self._control.terms is not None
         self._number = job.server
+        try:
+            self._allow_peers(len(job.near) if self._settings.relay else job.workers)
+        except KVStoreError as error:
+            self._give_up(f"cannot begin: {error}")
         # The connection of a worker that froze is still open when its replacement comes.
         self._port.expect(self._control.terms.workers_max * (2 if job.elastic else 1) + len(job.relays))
         if job.elastic:

@@ -32,7 +32,10 @@ class Settings:
     timeout_s: float = TIMEOUT_S
     heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
     updater: str = ""
-    encrypt: bool = False
+    encrypt: bool | None = None
+    """None: a coordinator does, and any other server follows it."""
+    outlasts_sigterm: bool = False
+    """Whatever signals the workers signals this process too, and they need it in order to save."""
     memory_bytes_max: int | None = None
     metrics: Address | None = None
     relay: str = ""
@@ -40,7 +43,8 @@ class Settings:
     parent: int | None = None
     """If this process ends before the job has started, so does the server."""
     journal: int | None = None
-    """A descriptor that gets a line for each worker that leaves in good order: the rank it had asked for."""
+    """A descriptor that gets lines of JSON: the rank asked for by each worker that leaves in good order, and
+    the error that ends the job."""
     shard_of: ShardOf = field(default_factory=ShardOf)
 
     @property

@@ -6,8 +6,8 @@ import re
 
 OPTIMIZER = "add_param_group load_state_dict state_dict step"
 WRAPPING = f"{OPTIMIZER} defaults optimizer param_groups state zero_grad"
-TABLE = """embedding_dim extra_repr forward from_pretrained grad name num_embeddings padding_idx read_rows
-    requires_grad_ scale_grad_by_freq zero_grad"""
+TABLE = """embedding_dim extra_repr forward from_pretrained grad mean_grad name named_modules num_embeddings
+    padding_idx read_rows requires_grad_ scale_grad_by_freq zero_grad"""
 ROLE = "compose done round run"
 ERRORS = """AuthError CheckpointError CheckpointNotFound Deadlock JobEnded KVStoreError Mismatch ServerLost
     Timeout UnknownKey WorkerLost"""
@@ -16,8 +16,9 @@ ERRORS = """AuthError CheckpointError CheckpointNotFound Deadlock JobEnded KVSto
 PUBLIC = {
     "kvstore": {
         **dict.fromkeys(f"{ERRORS} __version__ create ddp_comm_hook distributed federated model".split(), ""),
-        "DistributedDataParallel": """device_ids forward join kv module name no_sync
-            require_backward_grad_sync synchronize""",
+        "DistributedDataParallel": """broadcast_buffers bucket_bytes_cap clip_grad_norm_ device device_ids
+            find_unused_parameters forward join join_device join_hook kv module name no_sync output_device
+            process_group register_comm_hook require_backward_grad_sync static_graph synchronize""",
         "DistributedOptimizer": WRAPPING,
         "ElasticSampler": "brief_state_dict epoch load load_state_dict set_epoch state_dict",
         "Embedding": TABLE,
@@ -27,7 +28,7 @@ PUBLIC = {
             generation get_optimizer_state gradient_compression init init_table is_main joined_late
             load_checkpoint local_rank next_step num_workers pull push pushpull rank register_state
             row_sparse_pull save_checkpoint scope set_gradient_compression set_hyperparameters set_optimizer
-            set_optimizer_state set_updater stats step type wait""",
+            set_optimizer_state set_updater stats step type wait OPTIMIZER is_capable""",
         "StopTimer": "close elapsed expired load_state_dict should_stop state_dict terminated",
         "TableOptimizer": OPTIMIZER,
     },

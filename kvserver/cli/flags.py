@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from kvserver.errors import Mismatch
-from kvserver.limits import SERVERS_MAX, WORKERS_MAX
+from kvserver.limits import SECONDS_MAX, SERVERS_MAX, WORKERS_MAX
 from kvserver.transport.address import Address
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Run = Callable[[argparse.ArgumentParser, argparse.Namespace], int]
 
-_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(?:i?b)?|b)?", re.IGNORECASE)
+_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
 def add_command(
@@ -36,8 +36,9 @@ def add_command(
 def add_encrypt(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encrypt",
-        action="store_true",
-        help="encrypt the job's values on the network; its other processes follow suit (default: KV_ENCRYPT)",
+        action=argparse.BooleanOptionalAction,
+        help="whether values are encrypted on the network; a job follows its coordinator, and a server that "
+        "is given --encrypt joins no job without it (default: KV_ENCRYPT, or else they are)",
     )
 
 
@@ -89,8 +90,10 @@ def seconds(text: str) -> float:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not 0 < value < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")
+    if not 0 < value <= SECONDS_MAX:
+        raise argparse.ArgumentTypeError(
+            f"expected a positive number of seconds, up to {SECONDS_MAX:,}, got {text!r}"
+        )
     return value
 
 

@@ -36,7 +36,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         parser.error("name the workers' command, as in: kvserver launch --workers 2 -- python train.py")
-    if args.encrypt:
+    if args.encrypt is not None:
         # The servers and the workers inherit it.
-        os.environ["KV_ENCRYPT"] = "1"
+        os.environ["KV_ENCRYPT"] = str(int(args.encrypt))
     return launch(command, args.workers[1], args.servers, args.port, args.workers[0], args.max_restarts)

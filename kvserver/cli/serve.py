@@ -4,17 +4,19 @@ import argparse
 import dataclasses
 import os
 import secrets
+import signal
 import sys
 
 from kvserver.cli import flags
 from kvserver.core.control.membership import Elasticity
+from kvserver.environment import switch, variable
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.launch.processes import READY_PREFIX
 from kvserver.launch.shards import Shards, shards_asked_for, shards_for_this_machine
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, SHARDS_MAX, START_WAIT_S, TIMEOUT_S
 from kvserver.settings import Settings, ShardOf
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
-from kvserver.transport.auth import read_token, wants_encryption
+from kvserver.transport.auth import read_token
 
 
 def add_parser(commands: flags.Commands) -> None:
@@ -99,8 +101,8 @@ def add_parser(commands: flags.Commands) -> None:
         "--max-memory",
         type=flags.size,
         metavar="SIZE",
-        help="refuse keys whose values and running totals would take more than this on this server, such as "
-        "8G or 512M; an optimizer's state comes on top (default: no limit)",
+        help="refuse keys and optimizers with which this server's processes would take more than this, such "
+        "as 8G or 512Mi (default: no limit)",
     )
     add(
         "--metrics-port",
@@ -116,6 +118,7 @@ def add_parser(commands: flags.Commands) -> None:
     )
     # For servers that we start ourselves: the workers report why a job failed, and a parent may die.
     add("--quiet", action="store_true", help=argparse.SUPPRESS)
+    add("--outlast-sigterm", action="store_true", help=argparse.SUPPRESS)
     add("--relay", default="", help=argparse.SUPPRESS)
     add("--anchored", action="store_true", help=argparse.SUPPRESS)
     add("--shard-of", nargs=4, help=argparse.SUPPRESS)
@@ -124,6 +127,8 @@ def add_parser(commands: flags.Commands) -> None:
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    # Slurm's --signal=USR1 reaches every process of a step. It is for the workers, who save and end the job.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     # It brings all of the core, which the other commands do without.
     from kvserver.server import Server
     from kvserver.transport.heap import keep_freed_memory
@@ -154,7 +159,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         timeout_s=args.timeout,
         heartbeat_timeout_s=args.heartbeat_timeout,
         updater=args.updater,
-        encrypt=args.encrypt or wants_encryption(),
+        encrypt=switch("KV_ENCRYPT") if args.encrypt is None else args.encrypt,
+        outlasts_sigterm=args.outlast_sigterm or bool(variable("SLURM_JOB_ID")),
         memory_bytes_max=args.max_memory,
         metrics=None if args.metrics_port is None else Address(metrics_host, args.metrics_port),
         relay=args.relay,

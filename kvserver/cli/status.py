@@ -6,6 +6,7 @@ import os
 import sys
 
 from kvserver.cli import flags
+from kvserver.environment import setting
 from kvserver.observe.display import Job, status_text
 from kvserver.observe.status import fetch_status, follow_status
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
@@ -21,7 +22,7 @@ def add_parser(commands: flags.Commands) -> None:
         "address",
         type=flags.address(DEFAULT_PORT),
         nargs="?",
-        default=os.environ.get("KV_ADDRESS") or LOOPBACK,
+        default=setting("KV_ADDRESS") or LOOPBACK,
         metavar="HOST:PORT",
         help=f"the coordinator (default: KV_ADDRESS, or {LOOPBACK}:{DEFAULT_PORT})",
     )

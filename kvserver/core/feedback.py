@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # When all of n workers send t, rounding may leave their sum just short of n·t.
 _SUM_SLACK = 2.0**-14
+_OWED_RATIO_MAX = 256
 
 
 class Encoder(NamedTuple):
@@ -41,6 +42,7 @@ class Encoder(NamedTuple):
         with np.errstate(all="ignore"):
             for in_values, in_bytes in codec.tiles(values.size):
                 owed = residual[in_values]
+                _drop_outliers(owed, values[in_values], codec.block_values, self.threshold.level)
                 owed += values[in_values]
                 sent = np.empty_like(owed)
                 codec.encode_tile(owed, self.threshold, data[in_bytes])
@@ -51,6 +53,16 @@ class Encoder(NamedTuple):
                 if decoded is not None:
                     decoded[in_values] = sent
         return data.data
+
+
+def _drop_outliers(owed: Array, values: Array, block_values: int, level: float) -> None:
+    """A residual far above all that its block is given now is left from a spike.
+
+    Clipping would have dealt with the spike in one step, and cannot with what trickles out over thousands.
+    """
+    blocks = owed.reshape(-1, min(owed.size, block_values))
+    given = np.maximum(np.abs(values).reshape(blocks.shape).max(axis=1).astype(np.float32), level)
+    blocks[(np.abs(blocks).max(axis=1) > _OWED_RATIO_MAX * given) & (given > 0)] = 0
 
 
 class Residuals:

@@ -6,7 +6,7 @@ from kvserver.errors import UnknownKey
 from kvserver.wire.control import Gather, Name, Scope, Spec
 
 COLLECTIVES = ""
-"""Ends the scope of the keys behind `all_reduce`. Users cannot give a scope this name."""
+"""Ends the scopes of the keys behind `all_reduce`, after a number. Users cannot give a scope this name."""
 
 _RANKS_SHOWN_MAX = 16
 
@@ -17,7 +17,7 @@ def in_scope(scope: Scope) -> str:
 
 def key_text(scope: Scope, name: Name) -> str:
     if scope[-1:] == (COLLECTIVES,):
-        return f"all_reduce of {name}{in_scope(scope[:-1])}"
+        return f"all_reduce of {name}{in_scope(scope[:-2])}"
     return f"key {name!r}{in_scope(scope)}"
 
 

@@ -13,8 +13,8 @@ from kvserver.limits import (
     PIECE_BYTES_MIN,
     TABLE_BLOCK_VALUES,
 )
-from kvserver.wire.control import Piece, Scope, Spec
-from kvserver.wire.dtypes import accumulator, dtype_named
+from kvserver.wire.control import Layout, Piece, Scope, Spec
+from kvserver.wire.dtypes import dtype_named
 
 
 def server_shares(worker_hosts: Sequence[str], server_hosts: Sequence[str]) -> list[float]:
@@ -50,36 +50,25 @@ def block_values(spec: Spec) -> int:
     return max(1, TABLE_BLOCK_VALUES // row_values(spec)) * row_values(spec)
 
 
-def memory_bytes(spec: Spec, values: int) -> int:
-    """What a server needs for so many of a key's values: those and, unless it is a table, a running total."""
-    dtype = dtype_named(spec.dtype)
-    return values * (dtype.itemsize + (0 if spec.sparse else accumulator(dtype).itemsize))
-
-
 class Placer:
     def __init__(
         self,
         shares: Sequence[float],
         whole_keys: bool = False,
-        limits_bytes: Sequence[int | None] = (),
         shards: Sequence[Sequence[int]] = (),
-        networked: bool = True,
+        widely: bool = True,
     ) -> None:
         """With `whole_keys`, each dense key is a segment by itself, as a user's updater needs.
 
-        `shards` has the numbers of each server's. `networked`: the servers are not all on one host.
+        `shards` has the numbers of each server's. `widely`: cut into smaller pieces, to fill every link.
         """
         self._whole_keys = whole_keys
         self.loads_bytes = [0] * len(shares)
-        self.memory_bytes = [0] * len(shares)
-        self.limits_bytes = {server: limit for server, limit in enumerate(limits_bytes) if limit is not None}
-        """The memory of those servers that have a limit."""
         self._shares = shares
         self._shards = shards or [[server] for server in range(len(shares))]
         self.server_of = {shard: server for server, own in enumerate(self._shards) for shard in own}
         self._shard_loads_bytes = dict.fromkeys(self.server_of, 0)
-        # A server with a limit must not be given more than its share of a key.
-        self._piece_bytes_min = PIECE_BYTES_MIN if networked or self.limits_bytes else HOST_PIECE_BYTES_MIN
+        self._piece_bytes_min = PIECE_BYTES_MIN if widely else HOST_PIECE_BYTES_MIN
         self._segments = 0
         self._pages: dict[tuple[int, Scope, str], Piece] = {}
         """The piece that was last put on each page that is being filled."""
@@ -87,7 +76,7 @@ class Placer:
     def trial(self) -> "Placer":
         """A copy that places keys just as this one would."""
         twin = copy.copy(self)
-        twin.loads_bytes, twin.memory_bytes = self.loads_bytes.copy(), self.memory_bytes.copy()
+        twin.loads_bytes = self.loads_bytes.copy()
         twin._pages, twin._shard_loads_bytes = self._pages.copy(), self._shard_loads_bytes.copy()
         return twin
 
@@ -109,12 +98,18 @@ class Placer:
             for server, start, end in _cut(0, size, block, {server: owed[server] for server in chosen}):
                 shards = self._idlest(server)[: max(1, (end - start) * itemsize // HOST_PIECE_BYTES_MIN)]
                 pieces += itertools.starmap(self._alone, _cut(start, end, block, dict.fromkeys(shards, 1.0)))
-        for piece in pieces:
-            server, values = self.server_of[piece.server], piece.hi - piece.lo
-            self._shard_loads_bytes[piece.server] += values * itemsize
-            self.loads_bytes[server] += values * itemsize
-            self.memory_bytes[server] += memory_bytes(spec, values)
+        self._load(pieces, itemsize)
         return tuple(pieces)
+
+    def remove(self, scope: Scope, layout: Layout) -> None:
+        """Call it for all keys of a scope, since they share pages."""
+        self._load(layout.pieces, -dtype_named(layout.spec.dtype).itemsize)
+        self._pages.pop((self.server_of[layout.pieces[0].server], scope, layout.spec.dtype), None)
+
+    def _load(self, pieces: Sequence[Piece], itemsize: int) -> None:
+        for piece in pieces:
+            self._shard_loads_bytes[piece.server] += (piece.hi - piece.lo) * itemsize
+            self.loads_bytes[self.server_of[piece.server]] += (piece.hi - piece.lo) * itemsize
 
     def _idlest(self, server: int) -> list[int]:
         return sorted(self._shards[server], key=self._shard_loads_bytes.__getitem__)

@@ -21,7 +21,7 @@ from kvserver.core.server.optimizing import Updates
 from kvserver.core.server.readers import Outcome, Reader
 from kvserver.core.server.rounds import Segment, Stretch
 from kvserver.core.server.shard import Shard
-from kvserver.core.server.values import Term, Values
+from kvserver.core.server.values import Term, Values, is_moderate
 from kvserver.wire.compression import Compression
 from kvserver.wire.control import Control, Left, Missing, Piece, Serve, Start
 from kvserver.wire.data import Batch, Op, Open, Pull, Push, Rejected
@@ -88,11 +88,17 @@ class Mirror(Segment):
         operation.op, operation.weight, operation.scale = push.op, math.fsum(state.weights), 1.0
         dtype, local_op = self.values.stored.dtype, push.op
         compression = unpack_rule(state.rule or b"").compression
-        if push.op is Op.MEAN and dtype == accumulator(dtype) and not compression.coding:
+        if (
+            push.op is Op.MEAN
+            and dtype == accumulator(dtype)
+            and not compression.coding
+            and is_moderate(operation.weight)
+        ):
             local_op = Op.SUM
         elif push.op is Op.MEAN:
-            # A sum might overflow half precision, where the mean cannot.
+            # A sum might overflow, where the mean cannot.
             operation.scale = operation.weight
+        operation.rule = state.idle_rule
         if state.rule is not None:
             self.values.close(lo, hi, local_op, Rule(), last, state.total, operation.weight)
             operation.source, operation.rule = operation.target, state.rule
@@ -163,6 +169,10 @@ class Relay(Shard):
         left = [rank for rank in self._leaving if not any(one.holds_push_of(rank) for one in mirrors)]
         self._leaving = [rank for rank in self._leaving if rank not in left]
         return [Left(rank) for rank in left]
+
+    def _free(self, segments: tuple[int, ...]) -> None:
+        super()._free(segments)
+        self._upstream.forget(segments)
 
     def _senders(self, job: Serve) -> dict[int, int]:
         return {rank: 1 << rank for rank in job.relays[job.number - job.servers]}

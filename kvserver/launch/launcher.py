@@ -12,15 +12,16 @@ from collections.abc import Iterator
 
 from kvserver.launch.processes import Process, cores, signal_all
 from kvserver.launch.servers import LocalServers
-from kvserver.launch.supervision import POLL_S, ElasticSupervisor, Restarts, Supervisor
+from kvserver.launch.supervision import AFTER_SIGTERM_S, POLL_S, ElasticSupervisor, Restarts, Supervisor
+from kvserver.limits import TIMEOUT_S
 from kvserver.transport.address import LOOPBACK
 from kvserver.transport.auth import read_token
 
 logger = logging.getLogger("kvserver")
 
 _AFTER_SIGINT_S = 3.0
-# A scheduler sends SIGTERM before it preempts, and workers may save a checkpoint on it.
-_AFTER_SIGTERM_S = 30.0
+# Slurm sends SIGUSR1 as long before the time limit as its user has asked for, to save in.
+_AFTER_S = {signal.SIGTERM: AFTER_SIGTERM_S, signal.SIGUSR1: TIMEOUT_S}
 
 
 def launch(
@@ -75,7 +76,7 @@ def _start_workers(
 
 def _pass_on(signals: list[int], workers: list[Process]) -> int:
     signal_all(workers, signals[0])
-    deadline_s = time.monotonic() + (_AFTER_SIGTERM_S if signals[0] == signal.SIGTERM else _AFTER_SIGINT_S)
+    deadline_s = time.monotonic() + _AFTER_S.get(signal.Signals(signals[0]), _AFTER_SIGINT_S)
     # A second signal ends the wait.
     while len(signals) == 1 and time.monotonic() < deadline_s and any(one.poll() is None for one in workers):
         time.sleep(POLL_S)
@@ -87,7 +88,7 @@ def _pass_on(signals: list[int], workers: list[Process]) -> int:
 def _caught_signals() -> Iterator[list[int]]:
     """The children have sessions of their own, so the terminal's signals reach them only through us."""
     caught: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
     previous = {
         number: signal.signal(number, lambda number, _: caught.append(number))
         for number in numbers

@@ -11,6 +11,9 @@ import sys
 
 
 def main() -> None:
+    # Slurm signals every process of a step.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
     groups: set[int] = set()
     for line in sys.stdin:
         (groups.add if line.startswith("+") else groups.discard)(int(line[1:]))

@@ -1,6 +1,7 @@
 """The servers of a job on this machine."""
 
 import contextlib
+import json
 import os
 import secrets
 import subprocess
@@ -31,6 +32,7 @@ class LocalServers:
         self.processes: list[Process] = []
         self._journal = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._read_bytes = 0
+        self._news: list[int | str] = []
         try:
             flags = f"--bind={LOOPBACK}:{port}", f"--workers={size}", f"--servers={servers}"
             journal = self._journal.fileno()
@@ -62,11 +64,22 @@ class LocalServers:
 
     def leavers(self) -> list[int]:
         """The `KV_RANK` of each worker that has left the job in good order since the last call."""
+        self._read_journal()
+        ranks = [one for one in self._news if isinstance(one, int)]
+        self._news = [one for one in self._news if isinstance(one, str)]
+        return ranks
+
+    def failure(self) -> str | None:
+        """The cause of the job's failure, as the coordinator has named it."""
+        self._read_journal()
+        return next((one for one in self._news if isinstance(one, str)), None)
+
+    def _read_journal(self) -> None:
         journal = self._journal.fileno()
         lines = os.pread(journal, os.fstat(journal).st_size - self._read_bytes, self._read_bytes)
         lines = lines[: lines.rfind(b"\n") + 1]
         self._read_bytes += len(lines)
-        return list(map(int, lines.split()))
+        self._news += map(json.loads, lines.splitlines())
 
     def _serve(self, *flags: str, **options: Any) -> Process:
         command = [*SERVE, "--quiet", f"--shards={self._shards}", *flags]

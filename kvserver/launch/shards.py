@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-import os
 import subprocess
 from pathlib import Path
 
+from kvserver.environment import setting
 from kvserver.errors import Mismatch
 from kvserver.launch.processes import SERVE, Children, Process, cores, wait_all
 from kvserver.limits import FAREWELL_S, SHARDS_MAX
@@ -21,7 +21,7 @@ _CHOSEN_MAX = 8
 
 
 def shards_asked_for() -> int | None:
-    text = os.environ.get("KV_SHARDS", "").strip()
+    text = setting("KV_SHARDS")
     if text and not (text.isdecimal() and 1 <= int(text) <= SHARDS_MAX):
         raise Mismatch(f"KV_SHARDS must be a whole number from 1 to {SHARDS_MAX}, not {text!r}")
     return int(text) if text else None
@@ -64,7 +64,7 @@ class Shards(contextlib.ExitStack):
         self.callback(wait_all, self._processes, FAREWELL_S)
         flags = ["--quiet", f"--join={coordinator}", f"--updater={settings.updater}"]
         flags += [f"--timeout={settings.timeout_s}", f"--heartbeat-timeout={settings.heartbeat_timeout_s}"]
-        flags += ["--encrypt"] * settings.encrypt
+        flags += ["--encrypt"] * bool(settings.encrypt) + ["--outlast-sigterm"] * settings.outlasts_sigterm
         for shard in range(1, shards):
             own = [f"--bind={Address(data.host, settings.chosen_port and data.port + shard)}"]
             own += ["--shard-of", group, str(shard), str(shards), str(int(settings.join is None))]

@@ -1,18 +1,21 @@
 """Watching over a job's processes on this machine, until it has succeeded or failed."""
 
 import logging
+import signal
 import time
 from collections.abc import Callable
 from typing import Any
 
 from kvserver.core.names import ranks_text
-from kvserver.launch.processes import Process, wait_all
+from kvserver.launch.processes import Process, signal_all, wait_all
 from kvserver.launch.servers import LocalServers
 from kvserver.limits import FAREWELL_S
 
 logger = logging.getLogger("kvserver")
 
 POLL_S = 0.1
+# A scheduler sends SIGTERM before it preempts, and workers may save a checkpoint on it.
+AFTER_SIGTERM_S = 30.0
 # After a failure, the others get this long to raise their own errors before they are ended.
 _AFTER_FAILURE_S = 5.0
 # Once the workers have ended, the servers follow within seconds.
@@ -105,6 +108,8 @@ class Supervisor:
                 "the job failed, though all workers exited with status 0: one caught the job's error, or "
                 "ended without leaving the job, as with os._exit"
             )
+        elif code == 1 and cause not in workers and (failure := self._servers.failure()):
+            logger.error("the job failed: %s", failure)
         else:
             logger.error("the job failed: %s %s", name, _fate(cause))
         return code if code > 0 else 128 - code
@@ -178,6 +183,8 @@ class ElasticSupervisor(Supervisor):
             # The command may have no use for the job.
             return None if running else 0
         logger.error("%d of at least %d workers are left, and no more will come", running, self._workers_min)
+        signal_all(self.workers, signal.SIGTERM)
+        wait_all(self.workers, AFTER_SIGTERM_S)
         return self._blame(self._lost[::-1]) if self._lost else 1
 
     def _conclude(self) -> int | None:

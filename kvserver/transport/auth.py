@@ -1,20 +1,24 @@
 """The job's token, and the credentials that come from it.
 
 Control connections use CURVE with both key pairs derived from the token, so each end proves that it has the
-token and neither sends it. Data connections present a ticket that came over the control connection or,
-in an encrypted job, use CURVE with keys that came that way.
+token and neither sends it. Data connections present a ticket that came over the control connection, and
+are encrypted with a secret that came the same way.
 """
 
 import codecs
+import contextlib
 import hashlib
 import hmac
 import os
+import secrets
+import tempfile
 from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
 
-from kvserver.errors import AuthError, Mismatch
+from kvserver.environment import private_folder
+from kvserver.errors import AuthError
 from kvserver.limits import TOKEN_BYTES_MAX
 from kvserver.transport.loop import Socket
 from kvserver.wire.tickets import ticket
@@ -26,13 +30,13 @@ _STRETCH_ROUNDS = 50_000
 def read_token(path: str | None = None) -> str:
     """The token in the file at `path`, or else in `KV_TOKEN`, or else none: an empty one."""
     if path is None:
-        return os.environ.get("KV_TOKEN", "").lstrip("\ufeff").strip()
+        return clean_token(os.environ.get("KV_TOKEN", ""))
     try:
         with open(path, "rb") as file:
             data = file.read(TOKEN_BYTES_MAX + 1)
         # Windows PowerShell writes UTF-16 when output is redirected.
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        token = data.decode("utf-16" if wide else "utf-8-sig").strip()
+        token = clean_token(data.decode("utf-16" if wide else "utf-8"))
     except OSError as error:
         raise AuthError(f"cannot read the token file {path!r}: {error.strerror}") from None
     except UnicodeError:
@@ -42,12 +46,25 @@ def read_token(path: str | None = None) -> str:
     return token
 
 
-def wants_encryption() -> bool:
-    """What `KV_ENCRYPT` says. A value that might mean either is an error."""
-    text = os.environ.get("KV_ENCRYPT", "").strip()
-    if text.lower() not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-        raise Mismatch(f"KV_ENCRYPT must be 1 or 0, not {text!r}")
-    return text.lower() in ("1", "true", "yes", "on")
+def clean_token(text: str) -> str:
+    """Without the byte order mark and the line end that it may have brought from a file."""
+    return text.lstrip("\ufeff").strip()
+
+
+def users_token() -> str:
+    """A secret that all processes of this user on this machine can read, and nobody else."""
+    try:
+        path = private_folder() / "token"
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+                draft.write(secrets.token_hex())
+                draft.flush()
+                # Of two processes that start together, the first wins, and neither sees half a file.
+                with contextlib.suppress(FileExistsError):
+                    os.link(draft.name, path)
+    except OSError as error:
+        raise AuthError(f"cannot keep a token for this user: {error}. Set KV_TOKEN, or TMPDIR.") from None
+    return read_token(str(path))
 
 
 class CurveKeys(NamedTuple):
@@ -56,12 +73,9 @@ class CurveKeys(NamedTuple):
 
     @classmethod
     def derive(cls, token: str) -> "CurveKeys":
-        secret = token.encode(errors="surrogateescape")
-        return cls.of(hashlib.pbkdf2_hmac("sha512", secret, b"kvserver", _STRETCH_ROUNDS))
-
-    @classmethod
-    def of(cls, material: bytes) -> "CurveKeys":
-        """From 64 secret bytes."""
+        """Without a token, a job has its user's."""
+        secret = (token or users_token()).encode(errors="surrogateescape")
+        material = hashlib.pbkdf2_hmac("sha512", secret, b"kvserver", _STRETCH_ROUNDS)
         return cls(z85.encode(material[:32]), z85.encode(material[32:]))
 
     def serve(self, socket: Socket) -> None:

@@ -154,7 +154,7 @@ class Dialer:
 
     def _agree(self, terms: Terms) -> None:
         if self._wishes.encrypted and not terms.encrypted:
-            advice = "Start its coordinator with --encrypt."
+            advice = "Start its coordinator without --no-encrypt or KV_ENCRYPT=0."
             self._lose(
                 Mismatch(f"encryption was asked for, but the job at {self.address} has none. {advice}")
             )

@@ -16,7 +16,8 @@ from kvserver.errors import KVStoreError, ProtocolError, ServerLost
 from kvserver.limits import DATA_FRAME_BYTES_MAX
 from kvserver.transport import shared_memory
 from kvserver.transport.address import Address
-from kvserver.transport.auth import CurveKeys, Tickets
+from kvserver.transport.auth import Tickets
+from kvserver.transport.cipher import Cipher
 from kvserver.transport.control import CONNECTION_EVENTS, Dialer
 from kvserver.transport.door import Door
 from kvserver.transport.loop import Loop
@@ -26,7 +27,7 @@ from kvserver.wire.control import Route
 from kvserver.wire.data import Batch
 from kvserver.wire.dtypes import Buffer
 from kvserver.wire.framing import decode_batch, encode_batch
-from kvserver.wire.tickets import key_material
+from kvserver.wire.tickets import connection_secret
 
 # A connection may need to retransmit for a while on a crowded link without being dead.
 _PATIENCE_S_MIN = 30.0
@@ -53,6 +54,7 @@ class DataPort:
         self._pack = msgpack.Packer().pack
         self._neighbours: dict[int, Neighbour] = {}
         self._forgotten: set[int] = set()
+        self._ciphers: dict[int, Cipher] = {}
         loop.callback(self._close)
         self._channel = loop.watch(self._socket, self._read, DATA_FRAME_BYTES_MAX)
 
@@ -67,14 +69,20 @@ class DataPort:
             frames.append(payload)
             return len(frames) - 1
 
-        header = encode_batch(batch, attach, self._pack)
+        frames.insert(0, encode_batch(batch, attach, self._pack))
+        if cipher := self._cipher(peer):
+            frames = cipher.encrypt(frames)
         # If this fails, the connecting end reports a broken connection, and the coordinator a dead peer.
-        self._channel.send(b"%d" % peer, header, *frames)
+        self._channel.send(b"%d" % peer, *frames)
 
     def forget(self, peer: int) -> None:
         """Free the shared memory of a peer that was dropped, and ignore what it still sends."""
         self._part_from(peer)
         self._forgotten.add(peer)
+
+    def _cipher(self, peer: int) -> Cipher | None:
+        """None in a job without encryption."""
+        return self._ciphers.get(peer)
 
     def _adopt(self, peer: int, neighbour: Neighbour) -> None:
         def read() -> None:
@@ -102,22 +110,23 @@ class DataPort:
     def _read(self) -> None:
         if not (frames := self._channel.receive(self._arrived)):
             return
-        identity = bytes(frames[0])
-        if not identity.isdigit() or len(frames) < 2:
+        identity = bytes(frames.pop(0))
+        if not identity.isdigit() or not frames:
             self._fault(ProtocolError("refused a message on a data connection without a rank"))
             return
         if (peer := int(identity)) in self._forgotten:
             return
-        if peer in self._neighbours:
-            self._part_from(peer)  # It gave up on its offer just as we took it.
 
         def fetch(place: int, size: int) -> Buffer:
-            if not 0 <= place < len(frames) - 2 or len(frames[place + 2]) != size:
+            if not 0 <= place < len(frames) - 1 or len(frames[place + 1]) != size:
                 raise ProtocolError(f"a payload of {size} bytes is missing, or has another size")
-            return frames[place + 2]
+            return frames[place + 1]
 
         try:
-            self._receive(peer, decode_batch(frames[1], fetch), True)
+            if cipher := self._cipher(peer):
+                frames = cipher.decrypt(frames)
+            self._part_from(peer)  # If it is a neighbour, it gave up on its offer just as we took it.
+            self._receive(peer, decode_batch(frames[0], fetch), True)
         except ProtocolError as error:
             self._refuse(peer, error)
 
@@ -132,14 +141,9 @@ class ServerPort(DataPort):
     """Where workers of this host offer shared memory."""
 
     def listen(self, address: Address, tickets: Tickets, encrypted: bool) -> Address:
-        admits = tickets.admits
-        if encrypted:
-            keys = CurveKeys.of(key_material(tickets.secret))
-            keys.serve(self._socket)
-            admits = keys.admits
-        else:
-            self._socket.plain_server = True
-        self._door = Door(self._loop, self._socket, address, admits, self._congestion.adopt)
+        self._secret = tickets.secret if encrypted else None
+        self._socket.plain_server = True
+        self._door = Door(self._loop, self._socket, address, tickets.admits, self._congestion.adopt)
         self._arrived = self._door.prove
         if shared_memory.enabled():
             with contextlib.suppress(OSError):
@@ -152,10 +156,16 @@ class ServerPort(DataPort):
         An elastic job's rounds go on while replies to a frozen worker are still queued. Sent from where they
         lie, they would reach it as a mix of rounds.
         """
-        self._socket.copy_threshold = 2**30
+        if self._secret is None:  # Encrypting makes a copy.
+            self._socket.copy_threshold = 2**30
 
     def expect(self, senders: int) -> None:
         self._door.expected = senders
+
+    def _cipher(self, peer: int) -> Cipher | None:
+        if self._secret is not None and peer not in self._ciphers:
+            self._ciphers[peer] = Cipher(connection_secret(self._secret, peer), serves=True)
+        return self._ciphers.get(peer)
 
 
 class ClientPort(DataPort):
@@ -195,10 +205,9 @@ class ClientPort(DataPort):
                 offer = self._loop, route.mailbox, sender, route.ticket, route.ring_bytes
                 if neighbour := shared_memory.offer(*offer):
                     self._adopt(peer, neighbour)
-            # Each connection keeps the options as they stand when it is made.
             if control.terms.encrypted:
-                CurveKeys.of(route.key_material).dial(self._socket)
-            else:
-                self._socket.plain_username, self._socket.plain_password = b"%d" % sender, route.ticket
+                self._ciphers[peer] = Cipher(route.secret, serves=False)
+            # Each connection keeps the options as they stand when it is made.
+            self._socket.plain_username, self._socket.plain_password = b"%d" % sender, route.ticket
             self._socket.set(zmq.CONNECT_ROUTING_ID, b"%d" % peer)
             self._channel.connect(address)

@@ -6,6 +6,7 @@ and no other user can open it. If any step fails, the two use ZeroMQ, as between
 """
 
 import contextlib
+import ctypes
 import logging
 import mmap
 import os
@@ -18,6 +19,7 @@ from collections.abc import Callable, Iterator
 import msgpack
 import numpy as np
 
+from kvserver.environment import switch
 from kvserver.errors import ProtocolError
 from kvserver.limits import KIB, WINDOW_BYTES_MAX
 from kvserver.transport.auth import Tickets
@@ -34,17 +36,21 @@ _LEAD_BYTES = 2112
 _ALIGNMENT = 64
 _CREDENTIALS = struct.Struct("iII")
 _DESCRIPTORS = struct.Struct("ii")
+_CLOSE_ON_EXEC = 1
 _OFFER_S = 5.0
 _READ_BYTES = 64 * KIB
 
 
 def enabled() -> bool:
-    return sys.platform == "linux" and os.environ.get("KV_SHM", "").strip() != "0"
+    return sys.platform == "linux" and switch("KV_SHM") is not False
 
 
 def new_file(ring_bytes: int) -> int:
     """The descriptor of memory for the worker's ring and then the server's."""
-    descriptor = os.memfd_create("kvserver")
+    # Conda's Python has no `os.memfd_create`.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvserver", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.fchmod(descriptor, 0o600)
         # Reserved now, a lack of memory is an error here and not a SIGBUS later.

@@ -6,6 +6,8 @@ JoinWorker, JoinServer          ->     Pending, until all have come
                                 <-     Summon, to one worker on each host that is to have a relay
                                 <-     Serve (to servers), then, once all are Serving, Start (to workers)
 Declare                         ->     Placed or Refused
+Reserve                         ->     Reserved or Refused
+Release                         ->     Free to the servers, once every worker has sent it
 Inventory                       ->     Listed
 Gather                          ->     Gathered, once every worker has sent its own
 Step, Resume                    ->     Roster, Resumed, at an elastic job's step boundaries
@@ -100,7 +102,7 @@ class Route(NamedTuple):
     near: bool
     """The server is on the same host."""
     mailbox: str
-    key_material: bytes = b""
+    secret: bytes = b""
     ring_bytes: int = 0
 
 
@@ -119,6 +121,8 @@ class Start(NamedTuple):
     """The job is running, and this worker has no part in it until it has entered."""
     crowding: float = 0.0
     """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""
+    limited: bool = False
+    """Some server has a limit on its memory, so a worker sends `Reserve`."""
 
 
 class Intent(IntEnum):
@@ -166,6 +170,42 @@ class Layout(NamedTuple):
 class Placed(NamedTuple):
     id: int
     layouts: tuple[Layout, ...]
+
+
+class Needs(NamedTuple):
+    """What a scope's optimizer and compression have a server keep beside each value."""
+
+    optimized: bool = False
+    slots: int = 0
+    """Arrays of the optimizer's state."""
+    compressed: bool = False
+
+    def with_those_of(self, other: "Needs") -> "Needs":
+        return Needs(
+            self.optimized or other.optimized,
+            max(self.slots, other.slots),
+            self.compressed or other.compressed,
+        )
+
+
+class Reserve(NamedTuple):
+    id: int
+    scope: Scope
+    needs: Needs
+
+
+class Reserved(NamedTuple):
+    id: int
+
+
+class Release(NamedTuple):
+    """The worker is done for good with a scope and those within it."""
+
+    scope: Scope
+
+
+class Free(NamedTuple):
+    segments: tuple[int, ...]
 
 
 class Inventory(NamedTuple):
@@ -286,6 +326,8 @@ class Report(NamedTuple):
     waited_s: float = 0.0
     awaited: tuple[int, ...] = ()
     """From a server: the workers that keep others waiting who have done their part."""
+    stopping: bool = False
+    """From a worker: it has been told to save and stop."""
 
 
 class Leave(NamedTuple):
@@ -382,4 +424,8 @@ Control = (
     | Status
     | AskClock
     | Clock
+    | Reserve
+    | Reserved
+    | Release
+    | Free
 )

@@ -14,6 +14,7 @@ import msgpack
 from kvserver.errors import Mismatch, ProtocolError
 from kvserver.wire.codecs import Coding
 from kvserver.wire.compression import EXACT, Compression, checked_compression
+from kvserver.wire.control import Needs
 
 UPDATER = "updater"
 """In place of an optimizer's name: the user's own function."""
@@ -42,6 +43,23 @@ class Rule(NamedTuple):
         fields = self[:2] if self.compression == EXACT else self
         packed: bytes = msgpack.packb(fields) if any(fields) else b""
         return packed
+
+    def slots(self) -> dict[str, float]:
+        """The state that it needs, under torch's names, and the value with which each starts."""
+        settings = self.settings
+        wanted = {
+            "exp_avg": "betas" in settings,
+            "exp_avg_sq": "betas" in settings,
+            "max_exp_avg_sq": settings.get("amsgrad"),
+            "sum": self.optimizer == "adagrad",
+            "square_avg": self.optimizer == "rmsprop",
+            "grad_avg": settings.get("centered"),
+            "momentum_buffer": settings.get("momentum"),
+        }
+        return {slot: settings.get("initial_accumulator_value", 0.0) for slot, used in wanted.items() if used}
+
+    def needs(self) -> Needs:
+        return Needs(bool(self.optimizer), len(self.slots()), self.compression != EXACT)
 
     def differences(self, other: "Rule") -> tuple[str, str]:
         """The first thing in which two rules differ, as each has it."""

@@ -1,4 +1,4 @@
-"""The passwords of data connections. Each is good for one rank on one server, once."""
+"""The passwords and keys of data connections. Each is good for one rank on one server, once."""
 
 import hmac
 
@@ -7,6 +7,6 @@ def ticket(server_secret: bytes, rank: int) -> bytes:
     return hmac.new(server_secret, str(rank).encode(), "sha256").hexdigest().encode()
 
 
-def key_material(server_secret: bytes) -> bytes:
-    """Takes the tickets' place in an encrypted job. Each server has its own, and cannot pass for another."""
-    return hmac.digest(server_secret, b"curve", "sha512")
+def connection_secret(server_secret: bytes, rank: int) -> bytes:
+    """What encrypts that rank's connection. A job never gives a rank's number out twice."""
+    return hmac.digest(server_secret, b"cipher %d" % rank, "sha256")

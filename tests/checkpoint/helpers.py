@@ -41,4 +41,6 @@ def assert_same(got, expected):
 
 
 def listing(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir()}
+    return {
+        str(path.relative_to(directory)): path.read_bytes() for path in directory.rglob("*") if path.is_file()
+    }

@@ -83,7 +83,7 @@ def test_a_scope_saves_what_is_within_it_but_no_scratch_and_loads_into_another(t
         store.register_state("box", Box(repr(store)))
     saved.all_reduce(torch.ones(1))
     saved.save_checkpoint(tmp_path)
-    contents = json.loads((tmp_path / "manifest.json").read_text())["contents"]
+    contents = json.loads(next(tmp_path.rglob("manifest.json")).read_text())["contents"]
     assert [key["scope"] for key in contents["keys"]] == [[], ["inner"]]
     assert [state["scope"] for state in contents["states"]] == [
         [],
@@ -139,7 +139,7 @@ def test_the_safetensors_library_reads_the_files(tmp_path):
     kv = kvstore.create("local")
     kv.init(["odd", "wide"], [torch.ones(3).bfloat16(), torch.tensor([1 + 2j], dtype=torch.complex128)])
     kv.save_checkpoint(tmp_path, extra=every_kind())
-    (file,) = tmp_path.glob("*.safetensors")
+    (file,) = tmp_path.rglob("*.safetensors")
     tensors = safetensors.torch.load_file(file)
     assert_same(tensors["key.0.value.0"], torch.ones(3).bfloat16())
     assert tensors["key.1.value.0"].tolist() == [1, 2]

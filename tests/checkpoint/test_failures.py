@@ -44,13 +44,13 @@ def replace(old, new):
         ("*.safetensors", Path.unlink, "No such file"),
         ("*.json", lambda path: os.truncate(path, 10), "damaged"),
         ("*.json", replace('"steps": 0', '"steps": 1'), "checksum"),
-        ("*.json", replace('"version": 1', '"version": 2'), "version 2, which is newer"),
+        ("*.json", replace('"version": 2', '"version": 3'), "version 3, which is newer"),
         ("*.json", lambda path: path.write_text("[]"), "not the manifest"),
     ],
 )
 def test_a_damaged_or_newer_checkpoint_is_refused_by_name(tmp_path, pattern, harm, text):
     kv, box = saved_store(tmp_path)
-    (path,) = tmp_path.glob(pattern)
+    (path,) = tmp_path.rglob(pattern)
     harm(path)
     with pytest.raises(kvstore.CheckpointError, match=text) as caught:
         kv.load_checkpoint(tmp_path, missing_ok=True)
@@ -59,21 +59,21 @@ def test_a_damaged_or_newer_checkpoint_is_refused_by_name(tmp_path, pattern, har
 
 
 def test_a_save_replaces_only_its_own_files(tmp_path):
-    theirs = {"model.safetensors": b"1", "kv-notes.txt": b"2"}
+    theirs = {"model.safetensors": b"1", "kv-notes.txt": b"2", "manifest.json": b"3"}
     for name, data in theirs.items():
         (tmp_path / name).write_bytes(data)
     kv, _ = saved_store(tmp_path)
-    (tmp_path / "manifest.json").write_text("{")
+    (first,) = tmp_path.glob("save-*")
+    (first / "manifest.json").write_text("{")
+    (first / "notes.txt").write_bytes(theirs.setdefault(f"{first.name}/notes.txt", b"4"))
     kv.save_checkpoint(str(tmp_path), extra="new")
     assert kv.load_checkpoint(tmp_path) == "new"
-    assert len(listing(tmp_path)) == 4
+    assert len(listing(tmp_path)) == len(theirs) + 3
     assert theirs.items() <= listing(tmp_path).items()
 
 
-@pytest.mark.parametrize(
-    "text", ['{"name": "a web app"}', "not JSON", json.dumps({"format": "kvstore-checkpoint", "version": 2})]
-)
-def test_a_save_does_not_overwrite_what_it_does_not_know(tmp_path, text):
+def test_a_save_does_not_replace_what_it_does_not_know(tmp_path):
+    text = json.dumps({"format": "kvstore-checkpoint", "version": 3})
     kv, manifest = kvstore.create("local"), tmp_path / "manifest.json"
     manifest.write_text(text)
     with pytest.raises(kvstore.CheckpointError, match="will not replace"):
@@ -85,7 +85,7 @@ def test_a_save_does_not_overwrite_what_it_does_not_know(tmp_path, text):
     assert listing(tmp_path) == {"manifest.json": text.encode()}
 
 
-@pytest.mark.parametrize(("syncs", "survivor"), [(1, "old"), (2, "old"), (3, "old"), (4, "new")])
+@pytest.mark.parametrize(("syncs", "survivor"), [(1, "old"), (2, "old"), (5, "old"), (6, "new"), (7, "new")])
 def test_a_kill_at_any_stage_of_a_save_leaves_one_whole_checkpoint(tmp_path, syncs, survivor):
     kv, box = saved_store(tmp_path)
 
@@ -107,9 +107,9 @@ def test_a_kill_at_any_stage_of_a_save_leaves_one_whole_checkpoint(tmp_path, syn
     assert Worker(die_saving, {}).outcome() is None
     assert kv.load_checkpoint(tmp_path) == survivor
     assert box.value == kv.pull("w")[0] == {"old": 1, "new": 3}[survivor]
-    assert len(listing(tmp_path)) > 2
+    assert len(list(tmp_path.iterdir())) == 2
     kv.save_checkpoint(tmp_path)
-    assert len(listing(tmp_path)) == 2
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_all_workers_raise_and_go_on_with_nothing_changed(tmp_path):
@@ -143,6 +143,7 @@ def test_all_workers_raise_and_go_on_with_nothing_changed(tmp_path):
         with pytest.raises(kvstore.Mismatch, match=r"\(3,\) in this job, but float32 of shape \(5000000,\)"):
             other.load_checkpoint(tmp_path)
 
+        kv.scope("other", checkpoint=False)
         kv.register_state("model", model := torch.nn.Linear(2 + kv.rank, 2))
         bias = model.bias.detach().clone()
         with pytest.raises(kvstore.Mismatch, match=r"(?s)rank 1: state 'model' was refused.*size mismatch"):
@@ -151,7 +152,7 @@ def test_all_workers_raise_and_go_on_with_nothing_changed(tmp_path):
         assert (box.value, kv.pull("w")[-1]) == (2, 2)
 
         kv.register_state("model", None)
-        kv.load_checkpoint(tmp_path)
+        kv.load_checkpoint(tmp_path, strict=False)
         assert (box.value, kv.pull("w")[-1]) == (1, 1)
 
     run_job(body, workers=2, servers=2)

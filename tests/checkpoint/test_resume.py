@@ -74,7 +74,7 @@ def test_an_asynchronous_job_resumes_as_a_synchronous_one_with_more_workers_and_
             kv.push("w", np.ones(100_000))
         if kv.rank == 1:
             kv.pushpull("rank 1's own", np.ones(2))
-        kv.register_state("box", Box(large() if kv.is_main else None))
+        kv.register_state("box", Box(large() if kv.is_main else None), per_rank=False)
         kv.save_checkpoint(tmp_path, extra=kv.rank)
         kv.push("w", np.ones(100_000))
         kv.load_checkpoint(tmp_path)
@@ -113,7 +113,7 @@ def test_a_load_replaces_the_copies_that_a_hosts_relay_keeps(site, tmp_path):
             return set(kv.pull("w")), box.value
 
     workers = [site.spawn(body, KV_RANK=str(rank)) for rank in range(2)]
-    assert successes([worker.outcome() for worker in workers]) == [({2}, 0)] * 2
+    assert successes([worker.outcome() for worker in workers]) == [({2}, 0), ({2}, 1)]
 
 
 def test_a_long_save_shows_progress_and_keeps_restarting_the_others_timeout(tmp_path, monkeypatch):

@@ -87,7 +87,8 @@ def test_a_learner_is_an_optimizer_to_a_scheduler(kv, factory, options, on):
     weight = Weight(kv, factory, **options)
     assert isinstance(weight.learner, DistributedLearner)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(getattr(weight, on), 0.5)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         for expected in (1, 1.5, 1.75):
             assert weight.step(-1) == expected
             scheduler.step()

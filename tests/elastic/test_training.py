@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import kvstore
 from tests.elastic.helpers import die, replaced
-from tests.jobs import Job, successes
+from tests.jobs import Job, run_job, successes
 
 STEPS = 8
 
@@ -167,3 +167,24 @@ def test_the_sampler_resumes_within_an_epoch_and_refuses_prefetching(tmp_path):
     assert [len(own) for own in batches] == [1, 1, 3, 3, 3, 3]
     counts = collections.Counter(index for own in batches for indices in own for index in indices)
     assert counts == {**dict.fromkeys(range(20), 1), 20: 4}
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_sampler_under_a_loader_that_draws_ahead_resumes_without_a_gap(tmp_path, persistent):
+    def run(kv, stops):
+        sampler, seen = kvstore.ElasticSampler(100, 5, kv), []
+        kv.load_checkpoint(tmp_path, missing_ok=True)
+        loader = DataLoader(range(100), batch_sampler=sampler, num_workers=2, persistent_workers=persistent)
+        while sampler.epoch < 2:
+            for batch in loader:
+                seen += batch.tolist()
+                if len(seen) == 15:
+                    break
+                if stops and len(seen) == 30:
+                    kv.save_checkpoint(tmp_path)
+                    return seen
+        return seen
+
+    first, second = run_job(lambda kv: run(kv, True)), run_job(lambda kv: run(kv, False))
+    assert sorted(first[0] + first[1] + second[0][:20] + second[1][:20]) == list(range(100))
+    assert sorted(second[0][20:] + second[1][20:]) == list(range(100))

@@ -7,24 +7,25 @@ import numpy as np
 import pytest
 
 import kvstore
-from kvstore.checkpoint.directory import MANIFEST, _checksum, read_manifest
+from kvstore.checkpoint.manifest import MANIFEST, checksum, read_manifest
+from kvstore.checkpoint.storage import locate
 from tests.checkpoint.helpers import Box
 from tests.fuzz.mutations import SEEDS, damaged, mutated, seeded
 
 
 @pytest.fixture
 def directory(checkpoint, tmp_path):
-    return shutil.copytree(checkpoint, tmp_path / "copy")
+    return shutil.copytree(*checkpoint.glob("save-*"), tmp_path / "copy")
 
 
 def test_damaged_bytes_of_a_manifest_never_pass_for_other_contents(directory):
-    data, contents = (directory / MANIFEST).read_bytes(), read_manifest(directory)
+    data, contents = (directory / MANIFEST).read_bytes(), read_manifest(locate(directory))
     refusals = []
     for choose, seed in seeded(2 * SEEDS):
         with seed:
             (directory / MANIFEST).write_bytes(damaged(choose, data))
             try:
-                assert read_manifest(directory) == contents
+                assert read_manifest(locate(directory)) == contents
             except kvstore.CheckpointError as error:
                 refusals.append(str(error))
     assert len(refusals) > SEEDS
@@ -38,12 +39,12 @@ def test_absurd_contents_under_a_right_checksum_load_or_change_nothing(directory
     for choose, seed in seeded():
         with seed, kvstore.create("local", timeout=10) as kv:
             contents = json.loads(json.dumps(mutated(choose, manifest["contents"], 0.7), default=len))
-            crc32 = _checksum(contents)
+            crc32 = checksum(contents)
             (directory / MANIFEST).write_text(json.dumps({**manifest, "contents": contents, "crc32": crc32}))
             kv.init("small", np.full(3, 7, np.float32))
             kv.register_state("box", box := Box("as it was"))
             try:
-                kv.load_checkpoint(directory)
+                kv.load_checkpoint(directory, strict=False)
             except kvstore.KVStoreError:
                 assert (kv.pull("small").tolist(), box.value) == ([7] * 3, "as it was")
                 refused += 1

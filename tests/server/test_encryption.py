@@ -1,13 +1,15 @@
-"""`--encrypt`: what then crosses the network, who follows suit, and that nobody settles for less."""
+"""Encryption: what crosses the network, who follows suit, and that nobody settles for less."""
 
 import numpy as np
 import pytest
 
 import kvstore
+from kvserver.errors import ProtocolError
 from kvserver.observe.display import status_text
 from kvserver.observe.status import fetch_status
+from kvserver.transport import cipher
 from kvserver.transport.address import Address
-from tests.jobs import PATIENCE_S, SOCKETS_ONLY, finish, successes
+from tests.jobs import PATIENCE_S, SOCKETS_ONLY, eventually, finish, successes
 from tests.store.relay import run_behind_relays
 
 ANY_PORT = "--bind=127.0.0.1:0"
@@ -18,7 +20,7 @@ def take_part(**options):
         return set(kv.pushpull("w", np.full(500_000, kv.rank + 1.0)).tolist())
 
 
-@pytest.mark.parametrize("flags", [(), ("--encrypt",)], ids=["plain", "encrypted"])
+@pytest.mark.parametrize("flags", [("--no-encrypt",), ()], ids=["plain", "by default"])
 def test_values_and_names_are_readable_on_the_wire_only_without_it(site, flags):
     def body(kv, data, control):
         value = np.frombuffer(b"a secret value. " * 1000, np.uint8)
@@ -28,7 +30,7 @@ def test_values_and_names_are_readable_on_the_wire_only_without_it(site, flags):
             (data.up, b"secret value"),
             (data.down, b"secret value"),
         ):
-            assert (words in lane.passed) == (not flags)
+            assert (words in lane.passed) == bool(flags)
         assert b"secret" not in control.up.passed + control.down.passed
 
     assert finish(run_behind_relays(site, body, "sesame", flags)).returncode == 0
@@ -40,14 +42,53 @@ def test_a_bit_that_is_changed_on_the_way_is_an_error_and_not_a_wrong_value(site
         kv.init("w", np.zeros(100_000))
         lane = getattr(data, direction)
         lane.flip_at = len(lane.passed) + 50_000
-        with pytest.raises(kvstore.ServerLost, match="lost its connection to server 0"):
+        with pytest.raises(kvstore.KVStoreError, match="changed, repeated or reordered"):
             kv.pushpull("w", np.ones(100_000))
 
-    assert finish(run_behind_relays(site, body, "sesame", ["--encrypt"])).returncode == 1
+    assert finish(run_behind_relays(site, body, "sesame")).returncode == 1
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_a_message_that_is_played_again_is_refused(site, direction):
+    def body(kv, data, _):
+        kv.init("w", np.zeros(10))
+        lane, before = getattr(data, direction), len(getattr(data, direction).passed)
+        kv.pushpull("w", np.ones(10))
+        kv.barrier()
+        lane.sink.sendall(first_message(lane.passed[before:]))
+        with pytest.raises(kvstore.KVStoreError, match="changed, repeated or reordered"):
+            eventually(lambda: kv.pushpull("w", np.ones(10)) is None, "a refusal")
+
+    assert finish(run_behind_relays(site, body, "sesame")).returncode == 1
+
+
+def first_message(stream):
+    """It has one frame of ZeroMQ's: flags, a length of one byte or of eight, and the rest."""
+    start = 9 if stream[0] & 2 else 2
+    return stream[: start + int.from_bytes(stream[1:start], "big")]
+
+
+def test_keys_are_renewed_and_no_frame_fits_another_place(monkeypatch):
+    monkeypatch.setattr(cipher, "KEY_LIFE_BYTES", 100)
+    worker, server, keys = cipher.Cipher(b"secret", serves=False), cipher.Cipher(b"secret", serves=True), []
+    for size in range(40):
+        assert list(map(bytes, server.decrypt(worker.encrypt([b"x" * size, b""])))) == [b"x" * size, b""]
+        keys.append(worker._out._key.encrypt(bytes(12), b"", None))
+    assert len(set(keys)) > 10
+    first, second = cipher.Cipher(b"secret", serves=False).encrypt([b"a", b"b"])
+    for secret, serves, frames in [
+        (b"secret", True, [second, first]),
+        (b"secret", True, [first]),
+        (b"secret", True, [first, b""]),
+        (b"secret", False, [first, second]),
+        (b"another", True, [first, second]),
+    ]:
+        with pytest.raises(ProtocolError, match="changed, repeated or reordered"):
+            cipher.Cipher(secret, serves=serves).decrypt(frames)
 
 
 def test_joining_servers_relays_and_workers_follow_the_coordinator(site, monkeypatch):
-    first, address = site.serve(ANY_PORT, "--workers=2", "--servers=2", "--encrypt")
+    first, address = site.serve(ANY_PORT, "--workers=2", "--servers=2")
     second, _ = site.serve("--join", address)
     assert status_text(fetch_status(Address.parse(address), "")).startswith("forming, 0 keys, encrypted")
     # Two workers on a host without a server get a relay.
@@ -63,7 +104,7 @@ def test_joining_servers_relays_and_workers_follow_the_coordinator(site, monkeyp
 
 
 def test_who_asks_for_it_does_not_join_a_job_without_it(site):
-    _, address = site.serve(ANY_PORT, "--workers=1")
+    _, address = site.serve(ANY_PORT, "--workers=1", env={"KV_ENCRYPT": "off"})
     refusal = f"encryption was asked for, but the job at {address} has none"
 
     error = site.spawn(take_part, KV_ADDRESS=address, KV_ENCRYPT="1").outcome()

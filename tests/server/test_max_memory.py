@@ -6,9 +6,10 @@ import pytest
 import kvstore
 from kvserver.cli import _parser
 from kvserver.core.control.catalog import Catalog
+from kvserver.core.control.memory import Memory
 from kvserver.core.placement import Placer
-from kvserver.limits import MIB
-from kvserver.wire.control import Declare, Intent, Spec
+from kvserver.limits import MIB, PROCESS_BYTES, TORCH_BYTES
+from kvserver.wire.control import Declare, Intent, Needs, Spec
 from tests.jobs import FORK, PATIENCE_S, finish, successes
 
 
@@ -18,7 +19,7 @@ def megabytes(count):
 
 def test_what_does_not_fit_is_refused_on_every_rank_at_once_and_the_store_goes_on(site):
     first, address = site.serve("--bind=127.0.0.1:0", "--workers=2", "--servers=2")
-    second, _ = site.serve("--join", address, "--max-memory=4.5M")
+    second, _ = site.serve("--join", address, f"--max-memory={PROCESS_BYTES + 9 * MIB // 2}")
     refused = FORK.Event()
 
     def body():
@@ -26,10 +27,10 @@ def test_what_does_not_fit_is_refused_on_every_rank_at_once_and_the_store_goes_o
             kv.init("kept", megabytes(2))
             # Rank 1 does not wait for rank 0 to hear of it.
             assert kv.rank or refused.wait(PATIENCE_S / 2)
-            with pytest.raises(kvstore.KVStoreError, match=r"'big'.*Server 1 would need .*4,718,592"):
+            with pytest.raises(kvstore.KVStoreError, match=r"'big'.*Server 1 would need .*105,381,888"):
                 kv.init("big", megabytes(3))
             refused.set()
-            with pytest.raises(kvstore.KVStoreError, match=r"'b'.* does not fit"):
+            with pytest.raises(kvstore.KVStoreError, match=r"'a'.* with 1 more, does not fit"):
                 kv.init(["a", "b"], [megabytes(2), megabytes(2)])
             with pytest.raises(kvstore.KVStoreError, match="does not fit"):
                 kv.pushpull("new", megabytes(3))
@@ -37,6 +38,10 @@ def test_what_does_not_fit_is_refused_on_every_rank_at_once_and_the_store_goes_o
                 kv.pull("a")
             kv.barrier()
             kv.init("b", megabytes(2))
+            kv.set_optimizer("adam")
+            with pytest.raises(kvstore.KVStoreError, match="the optimizer or compression does not fit"):
+                kv.push("b", megabytes(2))
+            kv.set_optimizer(None)
             return kv.pull("kept").mean(), kv.pushpull("b", megabytes(2)).mean()
 
     assert successes([one.outcome() for one in [site.spawn(body) for _ in range(2)]]) == [(1, 2)] * 2
@@ -44,25 +49,36 @@ def test_what_does_not_fit_is_refused_on_every_rank_at_once_and_the_store_goes_o
 
 
 @pytest.mark.parametrize(
-    ("spec", "needs"),
+    ("spec", "needs", "pushes", "size_bytes"),
     [
-        (Spec("w", "float32", (10_000,)), 80_000),
-        (Spec("w", "float16", (10,)), 60),
-        (Spec("w", "float32", (100, 100), sparse=True), 40_000),
+        (Spec("w", "float32", (10_000,)), Needs(), 0, 80_000),
+        (Spec("w", "float32", (10_000,)), Needs(), 3, 200_000),
+        (Spec("w", "float32", (10_000,)), Needs(compressed=True), 0, 140_000),
+        (Spec("w", "float16", (10,)), Needs(), 0, 60),
+        (Spec("w", "bfloat16", (10,)), Needs(True, 2), 0, 180 + TORCH_BYTES),
+        (Spec("w", "float32", (100, 100), sparse=True), Needs(), 0, 40_000),
     ],
 )
-def test_a_key_counts_with_its_running_total_and_a_refusal_uses_up_nothing(spec, needs):
-    catalog = Catalog(Placer([1.0], limits_bytes=[needs]))
+def test_a_key_counts_with_all_that_is_kept_for_it_until_it_is_freed(spec, needs, pushes, size_bytes):
+    def catalog(room_bytes):
+        made = Catalog(Placer([1.0]), Memory({0: PROCESS_BYTES + 1024 + room_bytes}, {0: 0}, pushes))
+        made.reserve(("scope",), needs)
+        return made
+
     with pytest.raises(kvstore.KVStoreError, match="does not fit"):
-        catalog.declare(0, Declare(0, (), Intent.INIT, (spec, Spec("more", "int8", ()))))
-
-    (layout,) = catalog.declare(0, Declare(1, (), Intent.INIT, (spec,)))
-
-    assert (layout.pieces[0].segment, layout.pieces[0].lo, len(catalog)) == (0, 0, 1)
+        catalog(size_bytes - 1).declare(0, Declare(0, ("scope",), Intent.INIT, (spec,)))
+    roomy = catalog(size_bytes)
+    with pytest.raises(kvstore.KVStoreError, match="does not fit"):
+        roomy.declare(0, Declare(0, ("scope",), Intent.INIT, (spec, Spec("more", "int8", ()))))
+    for segment in range(2):
+        (layout,) = roomy.declare(0, Declare(1, ("scope",), Intent.INIT, (spec,)))
+        assert (layout.pieces[0].segment, layout.pieces[0].lo, len(roomy)) == (segment, 0, 1)
+        assert roomy.remove(("scope",)) == (segment,)
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [("8G", 8 * 2**30), (" 1.5 GiB", 3 * 2**29), ("512mb", 2**29), ("4096", 4096)]
+    ("text", "size"),
+    [("8G", 8 * 2**30), (" 1.5 GiB", 3 * 2**29), ("512mb", 2**29), ("8Gi", 8 * 2**30), ("4096", 4096)],
 )
 def test_sizes_as_people_write_them(text, size):
     assert _parser().parse_args(["serve", "--max-memory", text]).max_memory == size

@@ -32,6 +32,7 @@ class Lane:
             assert self._changed.wait_for(lambda: len(self.passed) == self._limit, PATIENCE_S / 4)
 
     def pump(self, source, sink):
+        self.sink = sink
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 while data:

@@ -7,13 +7,24 @@ import signal
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 
 import kvstore
 from kvserver.limits import FAREWELL_S
 from kvstore import Deadlock, Mismatch, ServerLost, Timeout, WorkerLost
-from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, Job, outcomes, run_job, successes, time_out_once_logged
+from tests.jobs import (
+    FORK,
+    HEARTBEAT_S,
+    PATIENCE_S,
+    Job,
+    eventually,
+    outcomes,
+    run_job,
+    successes,
+    time_out_once_logged,
+)
 from tests.store.tensors import LARGE, full, same
 
 
@@ -111,6 +122,10 @@ def test_the_cause_of_a_failure_outlasts_a_pause_of_the_coordinator():
         kv.barrier()
         if kv.rank == 1:
             job.servers.processes[0].send_signal(signal.SIGSTOP)
+            threads = psutil.Process(job.servers.processes[0].pid).threads()
+            eventually(
+                lambda: all(psutil.Process(one.id).status() == "stopped" for one in threads), "a pause"
+            )
             paused.set()
             raise ZeroDivisionError("no samples")
         kv.barrier()

@@ -98,7 +98,7 @@ def test_tables_built_in_another_order_are_refused(tmp_path, registered):
         assert torch.equal(model["a"].read_rows(IDS), rows)
     with kvstore.create("local") as kv:
         build(kv, "ba")
-        with pytest.raises(kvstore.KVStoreError, match="Build the tables in the same order"):
+        with pytest.raises(kvstore.KVStoreError, match="in the same order"):
             kv.load_checkpoint(tmp_path / "saved")
 
 

@@ -20,7 +20,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if hasattr(torch.optim, name.split()[0])])
 def test_each_of_torchs_optimizers_steps_lazily(kv, name):
     def script(run):
         net = mlp()

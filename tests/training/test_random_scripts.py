@@ -38,6 +38,9 @@ def play(run, seed, log):
     script = habits.Script(run, net, *run.wrap(net, choose.choice(OPTIMIZERS)(net.parameters())), [])
     model, optimizer, seen = script.model, script.optimizer, []
 
+    # There, DDP's copy of the buffers at a second forward pass spoils the graph of the first.
+    forwards_max = 1 if torch.__version__ < (2, 13) and list(net.buffers()) else 2
+
     def perhaps(chance, table, rank=None):
         name, happens = choose.choice(sorted(table)), choose.random() < chance
         if happens and rank in (None, run.rank):
@@ -51,7 +54,7 @@ def play(run, seed, log):
         for _ in range(choose.choice([0, 0, 0, 1, 2])):
             with model.no_sync():
                 run.loss(model).backward()
-        loss = sum(run.loss(model) for _ in range(choose.choice([1, 1, 1, 2])))
+        loss = sum(run.loss(model) for _ in range(choose.choice([1, 1, 1, forwards_max])))
         seen.append(habits.snapshot(loss))
         run.backward(loss)
         del loss

@@ -13,6 +13,8 @@ from kvserver.wire.rules import OPTIMIZERS, checked_settings
 from kvstore.data.arguments import check_sendable
 
 Json = dict[str, Any]
+EXTRA = ""
+"""The name under which `extra` is treated as a state."""
 Sizes = Mapping[tuple[int, str], int]
 """The bytes of each tensor, by its file's number and its name."""
 
@@ -21,9 +23,14 @@ _NAME = {int, str}
 _ARRAYS = [{"bytes": int, "parts": [(int, str)]}]
 _PART = {"start": int, "optimizer": str, "steps": int, "tensors": dict}
 _KEY = {"name": _NAME, "dtype": str, "shape": [int], "sparse": bool, "numpy": bool, "parts": [_PART]}
+_STATE = {"scope": [str], "name": str, "value": object, "arrays": _ARRAYS}
 _FORM = {
+    "needs": [str],
+    "step": int,
+    "workers": int,
+    "ranks": [{"rank": int, **_STATE}],
     "files": [{"name": str, "bytes": int, "crc32": int}],
-    "states": [{"scope": [str], "name": str, "value": object, "arrays": _ARRAYS}],
+    "states": [_STATE],
     "extra": {"value": object, "arrays": _ARRAYS},
     "keys": [{"scope": [str], **_KEY}],
     "optimizers": [{"scope": [str], "optimizer": str, "settings": dict, "keys": [(_NAME, dict)]}],
@@ -56,9 +63,11 @@ def check_coverage(contents: Json, sizes: Sizes) -> None:
             raise ValueError(f"file {file} has no tensor {name!r:.80}")
         return sizes[file, name]
 
-    for entry in (*contents["states"], contents["extra"]):
+    for entry in (*contents["states"], *contents["ranks"], contents["extra"]):
         for array in entry["arrays"]:
-            if sum(size(*part) for part in array["parts"]) != array["bytes"]:
+            if "frozen" in array:
+                _check(array["frozen"], str, "a frozen parameter")
+            elif sum(size(*part) for part in array["parts"]) != array["bytes"]:
                 raise ValueError(f"the parts of an array do not add up to its {array['bytes']:,} bytes")
     for key in contents["keys"]:
         dtype, end = dtype_named(key["dtype"]), 0

@@ -34,6 +34,9 @@ class Coverage:
     def states(self) -> dict[Place, Stateful]:
         return {place: obj for place, obj in self._registry.in_order().items() if self._within(place[0])}
 
+    def per_rank(self, place: Place) -> bool | None:
+        return self._registry.per_rank.get(place)
+
     def rules(self) -> dict[Scope, Rules]:
         return {scope: rules for scope, rules in rules_of(self._engine).items() if self.has_keys_of(scope)}
 

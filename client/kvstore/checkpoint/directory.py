@@ -1,167 +1,131 @@
-"""A checkpoint's directory: the manifest, and how a save replaces the last one in a single step.
+"""A directory of checkpoints, which any number of processes may write and read at once, without a lock.
 
-Every save gives its files new names. Renaming its manifest into place is the commit. Only files with such
-names are ever deleted, so the directory may hold the user's own files too.
+Each save makes a subdirectory that is numbered above all others, and commits by creating an empty file there.
+The committed one with the highest number is the newest. One rule keeps that whole: a save deletes only what
+is numbered below a committed one. So whoever is slow, or wakes from a freeze, can spoil only its own.
 """
 
 import contextlib
-import json
 import logging
-import os
 import re
 import secrets
-import zlib
+import time
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from kvserver import __version__
-from kvserver.errors import Mismatch
-from kvstore.checkpoint.contents import Sizes, check_coverage, check_form
-from kvstore.checkpoint.tensor_files import Writer, write_new
+from kvstore.checkpoint.manifest import FILE_NAMES, MANIFEST, TooNew, read_manifest
+from kvstore.checkpoint.storage import Location
 from kvstore.errors import CheckpointError, CheckpointNotFound
 
 logger = logging.getLogger("kvstore")
 
-MANIFEST = "manifest.json"
-FORMAT = "kvstore-checkpoint"
-VERSION = 1
-
-Json = dict[str, Any]
-
-_OWN_NAME = re.compile(r"kv-[0-9a-f]{16}-(\d{5,}\.safetensors|manifest\.tmp)")
-
-
-class _Damaged(CheckpointError):
-    """Unlike a newer or a foreign manifest, this one may be replaced."""
+_SAVE = re.compile(r"save-(\d{8})-[0-9a-f]{8}")
+_COMMITTED = "complete"
+_READER = re.compile(r"being-read-(\d{1,12})-[0-9a-f]{8}")
+# A load that was killed leaves its mark behind.
+_READ_S = 3600
+_LOOKS_MAX = 100
+_ITSELF = ""
+"""Stands for a checkpoint that lies in the directory itself, as those of version 1 do. It is the oldest."""
 
 
-def checked_path(path: Any) -> Path:
-    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
-        raise Mismatch(f"a checkpoint's path names a directory, and {path!r:.80} does not")
-    return Path(os.fsdecode(path))
-
-
-def read_manifest(directory: Path) -> Json:
-    """The contents of a manifest that has passed its checksum."""
-    path = directory / MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise CheckpointNotFound(f"there is no checkpoint at {directory}: {path} does not exist") from None
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, RecursionError) as error:
-        raise _Damaged(f"{path} is damaged, or is not a checkpoint's: {error}") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise CheckpointError(f"{path} is not the manifest of a kvstore checkpoint")
-    version, contents = manifest.get("version"), manifest.get("contents")
-    if isinstance(version, int) and version > VERSION:
-        raise CheckpointError(
-            f"{path} has format version {version}, which is newer than this kvserver ({__version__}) can "
-            f"read: it knows version {VERSION}. Upgrade it."
-        )
-    if version != VERSION or not isinstance(contents, dict) or manifest.get("crc32") != _checksum(contents):
-        raise _Damaged(f"{path} is damaged: its version or its checksum is wrong")
-    with _blamed_on(path):
-        check_form(contents)
-    if not all(_OWN_NAME.fullmatch(file["name"]) and len(file) == 3 for file in contents["files"]):
-        raise _Damaged(f"{path} is damaged: it lists a file that no checkpoint has")
-    return contents
-
-
-def check_tensors(directory: Path, contents: Json, sizes: Sizes) -> None:
-    """That the files hold what the manifest says they do."""
-    with _blamed_on(directory / MANIFEST):
-        check_coverage(contents, sizes)
+def newest(directory: Location) -> Location:
+    for _ in range(_LOOKS_MAX):
+        names = directory.names()
+        if committed := _committed(directory, names):
+            return directory / committed[-1] if committed[-1] else directory
+        # Or a save may have replaced the one that was listed.
+        if directory.names() == names:
+            raise CheckpointNotFound(f"there is no checkpoint at {directory}")
+    raise CheckpointError(f"{directory} changes too fast to be read")
 
 
 @contextlib.contextmanager
-def _blamed_on(path: Path) -> Iterator[None]:
+def reading(checkpoint: Location) -> Iterator[None]:
+    """Ask saves to leave it for later. They may have begun to delete it, and we may be unable to write."""
+    mark = checkpoint / f"being-read-{int(time.time())}-{secrets.token_hex(4)}"
+    with contextlib.suppress(CheckpointError):
+        if _COMMITTED in checkpoint.names():
+            mark.write()
     try:
         yield
-    except (ValueError, OverflowError) as error:
-        raise _Damaged(f"{path} is damaged: {error}") from None
+    finally:
+        with contextlib.suppress(CheckpointError):
+            mark.delete()
 
 
-@contextlib.contextmanager
-def replacing(directory: Path) -> Iterator[tuple[Writer, Json]]:
-    """Lend a writer and the contents of a manifest. If the body succeeds, they become the checkpoint."""
-    prefix = f"kv-{secrets.token_hex(8)}-"
-    writer = Writer(lambda number: directory / f"{prefix}{number:05}.safetensors")
-    contents: Json = {}
-    _prepare(directory)
-    try:
-        with contextlib.closing(writer):
-            yield writer, contents
-            contents["files"] = [file._asdict() for file in writer.finish()]
-        _commit(directory, directory / f"{prefix}manifest.tmp", contents)
-    except BaseException:
-        _sweep(directory)
-        raise
-    _keep_only(directory, contents)
+class Draft:
+    """A save that has not been committed."""
 
-
-def _prepare(directory: Path) -> None:
-    try:
-        new = [one for one in (directory, *directory.parents) if not one.exists()]
-        directory.mkdir(parents=True, exist_ok=True)
-        for one in new:
-            _sync(one.parent)
-        used = bool(_own_files(directory))
-    except OSError as error:
-        raise CheckpointError(f"cannot use {directory} as a directory: {error.strerror or error}") from error
-    try:
-        read_manifest(directory)
-    except CheckpointError as error:
-        if not (isinstance(error, CheckpointNotFound) or (isinstance(error, _Damaged) and used)):
-            raise CheckpointError(f"will not replace the manifest in {directory}. {error}") from None
-    # What a killed save has left may be the very room that this one needs.
-    _sweep(directory)
-
-
-def _commit(directory: Path, temporary: Path, contents: Json) -> None:
-    manifest = {"format": FORMAT, "version": VERSION, "crc32": _checksum(contents), "contents": contents}
-    write_new(temporary, [json.dumps(manifest).encode(), b"\n"])
-    try:
-        _sync(directory)
-        temporary.replace(directory / MANIFEST)
-    except OSError as error:
-        raise CheckpointError(f"cannot write {directory / MANIFEST}: {error.strerror or error}") from error
-    _sync(directory)
-
-
-def _sweep(directory: Path) -> None:
-    """Delete the files of unfinished saves. The manifest on the disk decides, if it can be read."""
-    try:
-        _keep_only(directory, read_manifest(directory))
-    except CheckpointNotFound:
-        _keep_only(directory, {"files": []})
-    except CheckpointError:
-        pass
-
-
-def _keep_only(directory: Path, contents: Json) -> None:
-    try:
-        for name in _own_files(directory) - {file["name"] for file in contents["files"]}:
-            (directory / name).unlink(missing_ok=True)
-    except OSError as error:
-        logger.warning("cannot delete the files of an earlier save: %s", error)
-
-
-def _own_files(directory: Path) -> set[str]:
-    return {path.name for path in directory.iterdir() if _OWN_NAME.fullmatch(path.name)}
-
-
-def _checksum(contents: Json) -> int:
-    return zlib.crc32(json.dumps(contents, separators=(",", ":"), sort_keys=True).encode())
-
-
-def _sync(directory: Path) -> None:
-    # Windows and some network file systems cannot do this for a directory.
-    with contextlib.suppress(OSError):
-        descriptor = os.open(directory, os.O_RDONLY)
+    def __init__(self, directory: Location) -> None:
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            read_manifest(newest(directory))
+        except TooNew as error:
+            raise CheckpointError(f"will not replace the checkpoint in {directory}. {error}") from None
+        except CheckpointError:
+            pass
+        numbers = [int(found[1]) for name in directory.names() if (found := _SAVE.fullmatch(name))]
+        self._directory = directory
+        self._name = f"save-{max(numbers, default=0) + 1:08}-{secrets.token_hex(4)}"
+        self._decided = False
+        self.location = directory / self._name
+        self.location.make_directory()
+
+    def commit(self, keep_last: int) -> None:
+        self.check_not_overtaken()
+        self._decided = True
+        (self.location / _COMMITTED).write()
+        try:
+            self._delete_older(keep_last)
+        except CheckpointError as error:
+            logger.warning("cannot delete the files of an earlier save: %s", error)
+
+    def check_not_overtaken(self) -> None:
+        later = [name for name in self._directory.names() if name > self._name and name != MANIFEST]
+        if committed := _committed(self._directory, later):
+            raise CheckpointError(
+                f"another save into {self._directory} began later and has finished, so {committed[-1]} is "
+                "its checkpoint, and this one was given up. Give each job a directory of its own."
+            )
+
+    def abandon(self) -> None:
+        """Once it may have been committed, others may have deleted what came before it."""
+        if not self._decided:
+            with contextlib.suppress(CheckpointError):
+                _delete(self.location)
+
+    def _delete_older(self, keep_last: int) -> None:
+        names = [name for name in self._directory.names() if name < self._name or name == MANIFEST]
+        kept = _committed(self._directory, names)[::-1][: keep_last - 1]
+        for name in filter(_SAVE.fullmatch, names):
+            if name not in kept and not _is_being_read(self._directory / name):
+                _delete(self._directory / name)
+        if _ITSELF not in kept and MANIFEST in names:
+            _delete_version_1(self._directory, names)
+
+
+def _committed(directory: Location, names: list[str]) -> list[str]:
+    """Oldest first. Looked at in that order, one that has just gone is followed by what has replaced it."""
+    saves = [name for name in names if _SAVE.fullmatch(name) and _COMMITTED in (directory / name).names()]
+    return [_ITSELF] * (MANIFEST in names) + saves
+
+
+def _is_being_read(checkpoint: Location) -> bool:
+    marks = filter(None, map(_READER.fullmatch, checkpoint.names()))
+    return any(int(mark[1]) > time.time() - _READ_S for mark in marks)
+
+
+def _delete(checkpoint: Location) -> None:
+    """Only the files that a save makes. The user may have put others beside them."""
+    for name in (_COMMITTED, MANIFEST):
+        (checkpoint / name).delete()
+    for name in checkpoint.names():
+        if FILE_NAMES[2].fullmatch(name) or _READER.fullmatch(name):
+            (checkpoint / name).delete()
+    checkpoint.delete_if_empty()
+
+
+def _delete_version_1(directory: Location, names: list[str]) -> None:
+    """A manifest without such files beside it is another program's."""
+    if files := list(filter(FILE_NAMES[1].fullmatch, names)):
+        for name in (MANIFEST, *files):
+            (directory / name).delete()

@@ -2,22 +2,23 @@
 put back if any worker refuses it, and only then do the keys change."""
 
 import contextlib
-import copy
 import functools
 import logging
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kvserver.core.names import key_text, spec_text
-from kvserver.errors import KVStoreError, Mismatch
-from kvserver.wire.control import Listing, Scope, Spec
+from kvserver.errors import Mismatch
+from kvserver.wire.control import Listing, Needs, Scope, Spec
 from kvserver.wire.dtypes import Array
+from kvstore.checkpoint.contents import Json
 from kvstore.checkpoint.coverage import Coverage, by_scope
-from kvstore.checkpoint.directory import Json, check_tensors, checked_path, read_manifest
+from kvstore.checkpoint.directory import newest, reading
 from kvstore.checkpoint.keys import load_keys
+from kvstore.checkpoint.loaded_states import StateLoader
+from kvstore.checkpoint.manifest import MANIFEST, check_tensors, read_manifest
+from kvstore.checkpoint.storage import Location, locate
 from kvstore.checkpoint.tensor_files import File, Reader
 from kvstore.data.tensors import NUMPY
 from kvstore.engine.base import Engine
@@ -25,58 +26,62 @@ from kvstore.errors import CheckpointError, CheckpointNotFound
 from kvstore.keys.keyspace import Keyspace
 from kvstore.keys.parts import refresh
 from kvstore.state.courier import Courier
-from kvstore.state.registry import Place, Stateful, load_state, state_text
 from kvstore.state.team import Team, together
-from kvstore.state.trees import Tree, decode
 
 logger = logging.getLogger("kvstore")
 
 _NAMES_SHOWN_MAX = 5
+_ATTEMPTS_MAX = 20
 
 
-def load(engine: Engine, scope: Scope, path: Any, missing_ok: bool) -> Any:
+def load(engine: Engine, scope: Scope, path: Any, missing_ok: bool, strict: bool) -> Any:
+    may_be_missing, attempts = missing_ok, 0
+
     def attempt(team: Team) -> Any:
-        nonlocal missing_ok
-        with contextlib.ExitStack() as cleanup:
-            loading = _Loading(team, cleanup)
-            team.each(loading.coverage.settle)
-            found = team.lead(lambda: loading.open(checked_path(path), missing_ok))
-            contents = Courier(team).share_json(found)
-            if contents is None:
-                return None
-            # If the leader is lost from here on, the next must not pass over a half-loaded checkpoint.
-            missing_ok = False
-            extra = loading.load_states(contents)
-            loading.load_keys(contents)
-            # What compression still owed belongs to the steps that have just been undone.
-            loading.coverage.drop_residuals()
-            if not scope:
-                engine.step = contents.get("step", 0)
-            return extra
+        nonlocal may_be_missing, attempts
+        while True:
+            with contextlib.ExitStack() as cleanup:
+                loading, attempts = _Loading(team, cleanup, strict), attempts + 1
+                team.each(loading.coverage.settle)
+                try:
+                    found = team.lead(functools.partial(loading.open, path, may_be_missing))
+                    if (contents := Courier(team).share_json(found)) is None:
+                        return None
+                    # If the leader is lost from here on, the next must not pass over a half-done load.
+                    may_be_missing = False
+                    extra = loading.load(contents)
+                    return {} if extra is None and missing_ok else extra
+                except CheckpointError:
+                    if attempts >= _ATTEMPTS_MAX or not Courier(team).share_json(loading.was_replaced()):
+                        raise
 
     return together(engine, scope, "load_checkpoint", attempt)
 
 
 class _Loading:
-    # Only the main worker has these.
-    _directory: Path
-    _reader: Reader
-
-    def __init__(self, team: Team, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, team: Team, cleanup: contextlib.ExitStack, strict: bool) -> None:
         self.coverage = Coverage(team.engine, team.scope)
         self._team = team
         self._cleanup = cleanup
+        self._strict = strict
+        # Only the main worker has these:
+        self._directory: Location
+        self._reader: Reader
+        self._checkpoint: Location | None = None
+        self._lacking_keys: list[str] = []
 
-    def open(self, directory: Path, missing_ok: bool) -> Json | None:
+    def open(self, path: Any, missing_ok: bool) -> Json | None:
         """On the main worker: check everything, and return the manifest's contents that apply here."""
+        self._directory = locate(path)
         try:
-            contents = read_manifest(directory)
+            self._checkpoint = checkpoint = newest(self._directory)
         except CheckpointNotFound:
             if missing_ok:
                 return None
             raise
-        self._directory = directory
-        self._reader = Reader(directory, [File(**file) for file in contents.pop("files")])
+        self._cleanup.enter_context(reading(checkpoint))
+        contents = read_manifest(checkpoint)
+        self._reader = Reader(checkpoint, [File(**file) for file in contents.pop("files")])
         self._cleanup.callback(self._reader.close)
         saved = [self._listing(entry) for entry in contents["keys"]]
         for section in ("keys", "optimizers"):
@@ -87,36 +92,54 @@ class _Loading:
         sizes: dict[tuple[int, str], int] = {}
         for number in range(len(self._reader.files)):
             sizes |= {(number, name): data.size for name, data in self._reader.tensors(number).items()}
-            self._team.progress(f"checking {directory}", number + 1, len(self._reader.files))
-        check_tensors(directory, contents, sizes)
+            self._team.progress(f"checking {self._directory}", number + 1, len(self._reader.files))
+        check_tensors(checkpoint, contents, sizes)
         return contents
 
-    def load_states(self, contents: Json) -> Any:
-        """Returns `extra`."""
-        team, mine = self._team, self.coverage.states()
-        saved = {(self._scope(entry), entry["name"]): entry for entry in contents["states"]}
-        wanted = {place: None for places in team.gather(list(mine)).values() for place in places}
-        if team.is_main:
-            lacking = (state_text(*place) for place in wanted if place not in saved)
-            self._warn("does not have, so it leaves as it is,", lacking)
-            unused = (state_text(*place) for place in saved if place not in wanted)
-            self._warn("has, but no worker has registered,", unused)
-        entries = {place: entry for place, entry in saved.items() if place in wanted}
+    def was_replaced(self) -> bool:
+        """Whether a save has deleted the checkpoint since it was found."""
+        with contextlib.suppress(CheckpointError):
+            gone = self._checkpoint is not None and MANIFEST not in self._checkpoint.names()
+            return gone and str(newest(self._directory)) != str(self._checkpoint)
+        return False
 
-        everything = [*entries.values(), contents["extra"]]
-        arrays = team.each(
-            lambda: [[np.empty(one["bytes"], np.uint8) for one in entry["arrays"]] for entry in everything]
-        )
-        team.lead(lambda: self._read_arrays(everything, arrays))
-        Courier(team).share([array for own in arrays for array in own])
-        *values, extra = team.each(
-            lambda: [decode(entry["value"], own) for entry, own in zip(everything, arrays, strict=True)]
-        )
-        states = dict(zip(entries, values, strict=True))
-        self._replace({place: obj for place, obj in mine.items() if place in states}, states)
+    def load(self, contents: Json) -> Any:
+        """Returns `extra`."""
+        team = self._team
+        states = StateLoader(team, self.coverage, contents, self._read_array)
+        team.lead(lambda: self._compare(states))
+        team.lead(lambda: self._reserve(contents))
+        extra = states.load()
+        self._load_keys(contents)
+        # What compression still owed belongs to the steps that have just been undone.
+        self.coverage.drop_residuals()
+        if not team.scope:
+            team.engine.step = contents["step"]
         return extra
 
-    def load_keys(self, contents: Json) -> None:
+    def _compare(self, states: StateLoader) -> None:
+        lacking, unused = states.lacking() + self._lacking_keys, states.unused()
+        problems = [f"does not have {_listed(lacking)}"] * bool(lacking)
+        problems += [f"has {_listed(unused)}, which no worker has registered"] * bool(unused)
+        if problems and self._strict:
+            raise Mismatch(
+                f"the checkpoint {self._directory} {', and '.join(problems)}. Nothing was loaded. Before "
+                "loading, build, wrap and register just what the job that saved it did, in the same order. "
+                "To load only what both have, pass strict=False."
+            )
+        if merged := states.merged():
+            problems.append(f"is from other ranks, so all workers get rank 0's {_listed(merged)}")
+        for problem in problems:
+            logger.warning("the checkpoint %s %s", self._directory, problem)
+
+    def _reserve(self, contents: Json) -> None:
+        for entry in contents["keys"]:
+            for part in entry["parts"]:
+                needs = Needs(bool(part["optimizer"]), len(part["tensors"].keys() - {"value", "master"}))
+                if any(needs):
+                    Keyspace(self._team.engine, self._scope(entry)).reserve([], needs)
+
+    def _load_keys(self, contents: Json) -> None:
         team, engine = self._team, self._team.engine
         listings = [self._listing(entry) for entry in contents["keys"]]
 
@@ -157,42 +180,27 @@ class _Loading:
                     f"{key_text(scope, spec.name)} is {spec_text(known)} in this job, but "
                     f"{spec_text(spec)} in {self._directory}. Nothing was loaded."
                 )
-        self._warn("does not have, so it leaves as it is,", (key_text(*place) for place in existing))
-        scratch = (
+        # A key that did not come from `init` holds only the last sum.
+        others = self.coverage.keys([Listing(scope, spec) for (scope, _), spec in existing.items()])
+        self._lacking_keys = [str(key) for key in others if key.initialised]
+        if scratch := [
             key_text(scope, spec.name) for scope, spec in saved if not self.coverage.has_keys_of(scope)
-        )
-        self._warn("has, but this job keeps as scratch,", scratch)
+        ]:
+            logger.warning(
+                "the checkpoint %s has %s, which this job keeps as scratch", self._directory, _listed(scratch)
+            )
 
-    def _read_arrays(self, entries: list[Json], arrays: list[list[Array]]) -> None:
-        done_bytes, total_bytes = 0, sum(array.size for own in arrays for array in own)
-        for entry, own in zip(entries, arrays, strict=True):
-            for listed, rest in zip(entry["arrays"], own, strict=True):
-                for file, name in listed["parts"]:
-                    data = self._reader.tensors(file)[name]
-                    rest[: data.size] = data
-                    rest, done_bytes = rest[data.size :], done_bytes + data.size
-                    self._team.progress(f"loading state from {self._directory}", done_bytes, total_bytes)
-
-    def _replace(self, objects: dict[Place, Stateful], states: dict[Place, Any]) -> None:
-        """Load all states on all workers, or none."""
-        before = self._team.each(lambda: {place: _copy(obj.state_dict()) for place, obj in objects.items()})
-
-        def apply(states: dict[Place, Any]) -> None:
-            for place, obj in objects.items():
-                load_state(place, obj, states[place])
-            self.coverage.settle()
-
-        try:
-            self._team.each(lambda: apply(states))
-        except KVStoreError as error:
-            self._team.engine.worker.check()
-            try:
-                self._team.each(lambda: apply(before))
-            except Mismatch as second:
-                raise Mismatch(
-                    f"{error}\nThe earlier state could not be put back either: {second}"
-                ) from error
-            raise
+    def _read_array(self, listed: Json, with_progress: bool) -> Array:
+        """Progress can be shown only while the others wait in a step of this load."""
+        array, start = np.empty(listed["bytes"], np.uint8), 0
+        for file, name in listed["parts"]:
+            data = self._reader.tensors(file)[name]
+            array[start : (start := start + data.size)] = data
+            if with_progress:
+                self._team.progress(
+                    f"loading state from {self._directory}", file + 1, len(self._reader.files)
+                )
+        return array
 
     def _scope(self, entry: Json) -> Scope:
         return self.coverage.absolute(entry["scope"])
@@ -201,17 +209,7 @@ class _Loading:
         spec = Spec(entry["name"], entry["dtype"], tuple(entry["shape"]), entry["sparse"])
         return Listing(self._scope(entry), spec)
 
-    def _warn(self, relation: str, names: Iterable[str]) -> None:
-        if listed := list(names):
-            more = f" and {len(listed) - _NAMES_SHOWN_MAX:,} more" if len(listed) > _NAMES_SHOWN_MAX else ""
-            shown = ", ".join(listed[:_NAMES_SHOWN_MAX])
-            logger.warning("the checkpoint %s %s %s%s", self._directory, relation, shown, more)
 
-
-def _copy(state: Any) -> Any:
-    """On the host, since a GPU may have no room for it."""
-    try:
-        return Tree(state, "").copy()
-    except Mismatch:
-        # It need not be fit to save before it is loaded, as a lazy module's is not.
-        return copy.deepcopy(state)
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN_MAX
+    return ", ".join(names[:_NAMES_SHOWN_MAX]) + f" and {more:,} more" * (more > 0)

@@ -1,17 +1,19 @@
 """The servers' optimizer state for one key, in the form in which torch keeps a parameter's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from kvserver.core.client.operations import Key
 from kvserver.errors import Mismatch
+from kvserver.wire.control import Needs
 from kvserver.wire.dtypes import Array, accumulator
 from kvserver.wire.parcels import State
 from kvstore.data.tensors import to_array, to_tensor
 from kvstore.engine.base import Engine
+from kvstore.keys.keyspace import Keyspace
 from kvstore.keys.parts import PART_VALUES, read_state, settle, write_state
 from kvstore.state.team import Team, together
 
@@ -44,13 +46,16 @@ def get(engine: Engine, key: Key) -> dict[str, Any]:
     return {name: to_tensor(one) for name, one in {"step": np.array(steps, np.float32), **shaped}.items()}
 
 
-def put(engine: Engine, key: Key, optimizer: str, state: Mapping[str, Any]) -> None:
+def put(engine: Engine, key: Key, optimizer: str, state: Callable[[], Mapping[str, Any]]) -> None:
+    """Only the main worker calls `state`."""
     together(engine, key.scope, "set_optimizer_state", lambda team: _put(team, key, optimizer, state))
 
 
-def _put(team: Team, key: Key, optimizer: str, state: Mapping[str, Any]) -> None:
+def _put(team: Team, key: Key, optimizer: str, state: Callable[[], Mapping[str, Any]]) -> None:
     def write() -> None:
-        new, done = _checked(key, optimizer, state), 0
+        new, done = _checked(key, optimizer, state()), 0
+        needs = Needs(bool(new.optimizer), len(new.arrays.keys() - {"master"}))
+        Keyspace(team.engine, key.scope).reserve([], needs)
         while done < key.size:
             for old in read_state(team.engine, key, done, done + PART_VALUES):
                 count = old.arrays["value"].size

@@ -4,19 +4,19 @@ The safetensors library copies what it writes, and in NumPy cannot read bfloat16
 length, a JSON header and the bytes, so this module does without it.
 """
 
+import functools
 import json
-import os
 import struct
 import zlib
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from kvserver.limits import MIB
 from kvserver.wire.dtypes import Array
+from kvstore.checkpoint.storage import Location
+from kvstore.data import background
 from kvstore.errors import CheckpointError
 
 FILE_BYTES = 16 * MIB
@@ -48,9 +48,9 @@ class _Tensor(NamedTuple):
 
 
 class Writer:
-    def __init__(self, new_path: Callable[[int], Path]) -> None:
+    def __init__(self, checkpoint: Location) -> None:
         self.written_bytes = 0
-        self._new_path = new_path
+        self._checkpoint = checkpoint
         self._files: list[Future[File]] = []
         self._tensors: list[_Tensor] = []
         self._held_bytes = 0
@@ -78,14 +78,17 @@ class Writer:
     def _flush(self) -> None:
         if self._files:
             self._files[-1].result()
-        self._files.append(self._thread.submit(_write, self._new_path(len(self._files)), self._tensors))
+        write = functools.partial(
+            _write, self._checkpoint, f"{len(self._files):05}.safetensors", self._tensors
+        )
+        self._files.append(background.start(self._thread, write))
         self._tensors, self._held_bytes = [], 0
 
 
 class Reader:
     """Holds one file and reads the next ahead, so it is fast in the order of writing."""
 
-    def __init__(self, directory: Path, files: list[File]) -> None:
+    def __init__(self, directory: Location, files: list[File]) -> None:
         self.files = files
         self._directory = directory
         self._loaded: dict[int, Future[dict[str, Array]]] = {}
@@ -94,7 +97,8 @@ class Reader:
     def tensors(self, number: int) -> dict[str, Array]:
         """The bytes of each tensor in a file, which has passed its checksum."""
         self._loaded = {
-            one: self._loaded.get(one) or self._thread.submit(_read, self._directory, self.files[one])
+            one: self._loaded.get(one)
+            or background.start(self._thread, functools.partial(_read, self._directory, self.files[one]))
             for one in range(number, min(number + 2, len(self.files)))
         }
         return self._loaded[number].result()
@@ -104,18 +108,7 @@ class Reader:
         self._loaded = {}
 
 
-def write_new(path: Path, chunks: list[bytes | memoryview]) -> None:
-    """Create a file, and return once it would survive a power cut."""
-    try:
-        with path.open("xb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise CheckpointError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def _write(path: Path, tensors: list[_Tensor]) -> File:
+def _write(checkpoint: Location, file_name: str, tensors: list[_Tensor]) -> File:
     # The format allows no gaps. With the widest first, every tensor is aligned all the same.
     tensors = sorted(tensors, key=lambda tensor: -tensor.itemsize)
     header, offset = {}, 0
@@ -128,18 +121,13 @@ def _write(path: Path, tensors: list[_Tensor]) -> File:
     crc32 = 0
     for chunk in chunks:
         crc32 = zlib.crc32(chunk, crc32)
-    write_new(path, chunks)
-    return File(path.name, sum(map(len, chunks)), crc32)
+    (checkpoint / file_name).write(chunks)
+    return File(file_name, sum(map(len, chunks)), crc32)
 
 
-def _read(directory: Path, file: File) -> dict[str, Array]:
+def _read(directory: Location, file: File) -> dict[str, Array]:
     path = directory / file.name
-    try:
-        if (size := path.stat().st_size) != file.bytes:
-            raise CheckpointError(f"{path} is damaged: it has {size:,} bytes, and had {file.bytes:,}")
-        data = path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+    data = path.read(file.bytes)
     if zlib.crc32(data) != file.crc32:
         raise CheckpointError(f"{path} is damaged: its checksum is not the one in the manifest")
     try:

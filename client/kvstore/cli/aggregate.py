@@ -51,7 +51,11 @@ def add_parser(commands: flags.Commands) -> None:
         metavar="JSON",
         help='for the changes that come from below: a type, or settings such as {"type": "qbit", "bits": 4}',
     )
-    add("--encrypt", action="store_true", help="encrypt the values of the tier below (default: KV_ENCRYPT)")
+    add(
+        "--encrypt",
+        action=argparse.BooleanOptionalAction,
+        help="whether the tier below is encrypted (default: KV_ENCRYPT, or else it is)",
+    )
     add("--data-port", type=int, metavar="PORT", help="the port for values (default: a free one)")
     add("--advertise", metavar="HOST[:PORT]", help="where trainers find that port, behind NAT")
     add("--quiet", action="store_true", help="log only warnings, and no line for each round")

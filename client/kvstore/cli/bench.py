@@ -24,6 +24,7 @@ from dataclasses import asdict
 from functools import partial
 
 from kvserver.cli import flags
+from kvserver.environment import variable
 from kvserver.errors import Mismatch
 from kvserver.launch.launcher import launch
 from kvserver.limits import SERVERS_MAX, WORKERS_MAX
@@ -34,7 +35,7 @@ from kvstore.cli.measure import Measurement, measure, through_store
 from kvstore.cli.prediction import Prediction
 from kvstore.cli.shapes import MODELS, Shape, parameter_shapes
 from kvstore.job.interfaces import Wishes, toward
-from kvstore.job.launchers import find_launch, variable
+from kvstore.job.launchers import find_launch
 from kvstore.store import KVStore, create, distant_servers
 
 DEFAULT_SIZES = ("1K", "16K", "256K", "4M", "64M")

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 import socket
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -35,7 +36,7 @@ class Gloo:
         with _together(kv):
             self._store = _listen(host) if kv.is_main else None
         first_host, port = kv.broadcast_object((host, getattr(self._store, "port", 0)))
-        with _together(kv):
+        with _together(kv), _printing_to_stderr():
             store = self._store or dist.TCPStore(first_host, port, timeout=_MEETING)
             gloo: Any = dist.ProcessGroupGloo
             options = gloo._Options()
@@ -67,6 +68,18 @@ def _listen(host: str) -> "Store":
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     return TCPStore(host, port, is_master=True, timeout=_MEETING, master_listen_fd=listener.detach())
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Some versions of Gloo announce themselves on standard output, where the results go."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 @contextlib.contextmanager

@@ -5,13 +5,15 @@ import numbers
 from typing import Any, NamedTuple
 
 from kvserver.errors import Mismatch
-from kvserver.limits import KEY_BYTES_MAX
+from kvserver.limits import KEY_BYTES_MAX, SECONDS_MAX
 from kvserver.wire.control import Name
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import DTYPE_NAMES
 
 # A weight travels as a float, which beyond this no longer holds every whole number.
 _WEIGHT_MAX = 2**53
+# Below this, its product with a small value would vanish even in float64.
+_WEIGHT_MIN = 1e-200
 _OPS = {op.name.lower(): op for op in Op}
 # Written as `list | tuple`, each would be built anew at every call.
 _SEQUENCES = (list, tuple)
@@ -108,6 +110,8 @@ def checked_weight(weight: Any, what: str = "weight") -> float:
     number = _number(weight)
     if not 0 <= number <= _WEIGHT_MAX:
         raise Mismatch(f"{what} must be a number from 0 to 2**53, not {weight!r:.80}")
+    if 0 < number < _WEIGHT_MIN:
+        raise Mismatch(f"{what} must be 0 or at least {_WEIGHT_MIN:g}, not {number:g}")
     return number
 
 
@@ -119,8 +123,8 @@ def checked_count(what: str, count: Any) -> int:
 
 def checked_seconds(what: str, seconds: Any) -> float:
     number = _number(seconds.total_seconds() if hasattr(seconds, "total_seconds") else seconds)
-    if not 0 < number < math.inf:
-        raise Mismatch(f"{what} must be a positive, finite number of seconds, not {seconds!r}")
+    if not 0 < number <= SECONDS_MAX:
+        raise Mismatch(f"{what} must be a positive number of seconds, up to {SECONDS_MAX:,}, not {seconds!r}")
     return number
 
 

@@ -46,11 +46,10 @@ def is_sparse(value: Tensor) -> bool:
 
 def to_array(tensor: Tensor) -> Array:
     """The values of a dense tensor on any device, now. It may be the tensor's own memory."""
-    return (
-        _numpy(tensor.detach().cpu().resolve_conj().resolve_neg())
-        if _is_torch(tensor)
-        else np.asarray(tensor)
-    )
+    if _is_torch(tensor):
+        return _numpy(tensor.detach().cpu().resolve_conj().resolve_neg())
+    array = np.asarray(tensor)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def to_tensor(array: Array) -> Tensor:
@@ -79,7 +78,7 @@ class Buffers:
     def describe(self, name: Name, value: Tensors) -> Spec:
         tensor: Tensor = value[0] if type(value) is list else value
         if isinstance(tensor, np.ndarray | np.generic):
-            dtype = tensor.dtype.name if tensor.dtype.isnative else tensor.dtype.str
+            dtype = tensor.dtype.name
         elif not _is_torch(tensor):
             raise self.refusal(name, f"expected a torch tensor or a NumPy array, got {type(tensor).__name__}")
         elif (
@@ -110,6 +109,8 @@ class Buffers:
         array = self._view(spec, value)
         if array is None:
             return _staged(spec, value, snapshot)
+        if not array.dtype.isnative:
+            array = to_array(array)
         if not array.size:
             return np.zeros(1, array.dtype)
         return array.flatten() if snapshot else array.ravel()
@@ -128,7 +129,7 @@ class Buffers:
         """As `target`, but always on the host."""
         outs: list[Tensor] = out if type(out) is list else [out]
         views = [self._writable_view(spec, one) for one in outs]
-        direct = next((view for view in views if view is not None and view.flags.c_contiguous), None)
+        direct = next((view for view in views if view is not None and _is_flat(view)), None)
         if direct is not None and not direct.size:
             return np.empty(1, direct.dtype), None
         if direct is not None and len(outs) == 1:
@@ -141,7 +142,7 @@ class Buffers:
         """`source` and `target` in one. It is safe to share them: a result comes after its push has gone."""
         if type(value) is not list:
             array = self._writable_view(spec, value)
-            if array is not None and array.flags.c_contiguous and array.size:
+            if array is not None and _is_flat(array) and array.size:
                 flat = array.ravel()
                 return flat, flat, None
             if array is None and value.is_cuda and staging.is_flat(value):
@@ -206,6 +207,11 @@ class Buffers:
 
     def refusal(self, name: Name, text: str) -> Mismatch:
         return Mismatch(f"{key_text(self._scope, name)}, rank {self._rank}: {text}")
+
+
+def _is_flat(array: Array) -> bool:
+    """Whether its bytes are those that travel."""
+    return array.flags.c_contiguous and array.dtype.isnative
 
 
 def _numpy(tensor: Tensor) -> Array:

@@ -43,9 +43,10 @@ def block_momentum_distributed_learner(
 
     Args:
         block_size: B, the samples of a block over all n workers. Each trains alone on B/n.
-        block_momentum_as_time_constant: τ in samples, for β = exp(−B/τ). By default β = 1 − 1/n.
+        block_momentum_as_time_constant: τ, for β = exp(−b/τ) after a block of b samples. By default
+            β = 1 − 1/n where b = B.
         use_nestrov_momentum: CNTK's Nesterov step, w ← w − (1 + β)v.
-        reset_sgd_momentum_after_aggregation: zero the momentum of a `torch.optim.SGD` after each block.
+        reset_sgd_momentum_after_aggregation: zero the optimizer's `momentum_buffer` after each block.
         block_learning_rate: η.
         distributed_after: train alone on this many samples first, and then take rank 0's model.
         use_nesterov_momentum: the usual spelling of `use_nestrov_momentum`.
@@ -81,13 +82,15 @@ class _BlockRule:
     nesterov: bool
     outer: OuterOptimizer | None
 
-    def set_on(self, kv: KVStore) -> None:
+    def set_on(self, kv: KVStore, samples: int | None = None) -> None:
         """Before each block's push: the number of workers, or a scheduler, may have changed the settings."""
         match self.outer:
             case None:
                 momentum = self._momentum(kv.num_workers)
+                blocks = 1.0 if samples is None else samples / self.size
                 kv.set_optimizer(
-                    "sgd", **block_momentum_settings(momentum, self.rate, nesterov=self.nesterov)
+                    "sgd",
+                    **block_momentum_settings(momentum, self.rate, nesterov=self.nesterov, blocks=blocks),
                 )
             case str(name):
                 kv.set_optimizer(name, **_defaults(name))
@@ -120,7 +123,7 @@ class BlockMomentumLearner(DistributedLearner):
         settings = {"block_size": rule.size, "reset_sgd_momentum_after_aggregation": reset_momentum}
         super().__init__(learner, distributed_after, communicator, model, settings)
         self._rule = rule
-        self._reset_momentum = reset_momentum and isinstance(learner, torch.optim.SGD)
+        self._reset_momentum = reset_momentum
         op = "sum" if rule.outer is None else "mean"
         self._shared = SharedModel(self._kv.scope(self._label), self._parameters, self._buffers, op=op)
         rule.set_on(self._shared.kv)
@@ -144,7 +147,7 @@ class BlockMomentumLearner(DistributedLearner):
         if loaded and len(set(checksums)) == 1:  # All have loaded a model: no change for momentum to carry.
             self._set_start(loaded)
         if any(in_block):
-            self._rule.set_on(self._shared.kv)
+            self._rule.set_on(self._shared.kv, sum(in_block))
             self._shared.pushpull(weight=1 if self._block_samples else 0)
             self._samples_seen += sum(in_block)
             self._block_samples = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +16,7 @@ from kvserver.errors import Mismatch
 from kvstore.data.arguments import checked_count, checked_weight
 from kvstore.distributed.communicator import Communicator, mpi_communicator
 from kvstore.distributed.scaling import LossScaling
-from kvstore.store import broadcast_state, load_last, numbered, steps_of
+from kvstore.store import broadcast_state, load_last, numbered, release_later, steps_of
 from kvstore.training import DistributedDataParallel, DistributedOptimizer, registration, structure
 from kvstore.training.averaging import ModuleBuffers
 from kvstore.training.wrapping import WrappingOptimizer
@@ -186,7 +187,15 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
     def _load(self, state: State) -> None:
         """Take the subclass's part and the wrapped optimizer's, from either kind of state."""
 
+    def _load_from_checkpoint(self, state: State) -> None:
+        self.load_state_dict(state)
+
+    def _parameters_in_checkpoint(self) -> list[Tensor]:
+        return [*self._parameters.values(), *self._frozen.values()]
+
     def _open(self) -> None:
+        for scope in (self._scratch, self._kv.scope(self._label)):
+            weakref.finalize(self, release_later, scope).atexit = False
         self._take_main_model()
         if self._frozen:
             fill(self._frozen, broadcast_state(self._scratch, values(self._frozen)))

@@ -20,7 +20,10 @@ class Handover:
 
     def collect(self, steps: dict[str, Any]) -> None:
         """On those who have the state. All ask for it, since any may have to send it."""
-        rules = [(scope, own.default, own.overrides) for scope, own in rules_of(self._engine).items()]
+        rules = [
+            (scope, own.default, own.overrides, own.collectives.number)
+            for scope, own in rules_of(self._engine).items()
+        ]
         states = {place: brief_state(obj) for place, obj in registry_of(self._engine).in_order().items()}
         try:
             own = Tree({"steps": steps, "rules": rules, "places": list(states)}, "the store's state")
@@ -37,6 +40,9 @@ class Handover:
         def attempt(team: Team) -> None:
             if roster.members[team.leader] in newcomers:
                 raise WorkerLost("all workers that had the job's state were lost before it had arrived")
+            # The state travels through the keys of `all_reduce`, so their place cannot be part of it.
+            order = Keyspace(self._engine, ()).rules.collectives
+            order.number = max(team.gather(order.number).values())
             self._received = Courier(team).carry(self._trees, receives=not self._trees)
 
         together(self._engine, (), "a newcomer's entry", attempt)
@@ -53,9 +59,10 @@ class Handover:
                 f"only {who} registered {state_text(*place)}. Every worker must build and register the same "
                 "state before kv.enter()."
             )
-        for scope, default, overrides in own["rules"]:
+        for scope, default, overrides, number in own["rules"]:
             rules = Keyspace(self._engine, scope).rules
             rules.default, rules.overrides = default, overrides
+            rules.collectives.number = max(rules.collectives.number, number)
         for place, obj in mine.items():
             load_state(place, obj, given[place])
         steps: dict[str, Any] = own["steps"]

@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import os
+import sys
 import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +22,7 @@ from kvserver.observe.stats import Stats
 from kvserver.transport.address import Address
 from kvserver.wire.control import Control, JoinWorker, Scope
 from kvserver.wire.data import Batch
+from kvstore.data import background
 from kvstore.engine.observing import Observer, profiled
 
 logger = logging.getLogger("kvstore")
@@ -27,6 +30,7 @@ logger = logging.getLogger("kvstore")
 Callback = Callable[[], None]
 
 _INQUIRY_S = 2.0
+_OWN_THREADS = "kvstore"
 
 
 class Engine(ABC):
@@ -36,6 +40,9 @@ class Engine(ABC):
         self.timeout_s = timeout_s
         self.closed = False
         self.step = 0
+        self.home = threading.current_thread()
+        self.unused: deque[Callback] = deque()
+        """Releases of scopes whose owner has been collected. They run at a user's next call."""
         self._observer = Observer(self.worker)
         self._reported = False
         self._pid = os.getpid()
@@ -80,7 +87,7 @@ class Engine(ABC):
         self.check()
         try:
             with self._lock:
-                self._users.add(threading.current_thread())
+                self._note_user()
                 yield self.worker
         except KVStoreError:
             self._reported = self.worker.error is not None
@@ -111,7 +118,7 @@ class Engine(ABC):
                 self.worker.transfers.release(call)
             self._kick()
 
-        self._stager.submit(release)
+        background.start(self._stager, release)
 
     def wait(self, call: Call, settled: bool = False, began_s: float | None = None) -> None:
         """Return when the call is done or, if asked, when its rounds have closed. Raise if it failed."""
@@ -175,6 +182,14 @@ class Engine(ABC):
         self._reported = True
         who = f"rank {self.worker.rank}" if self.worker.start else "a worker"
         self._fail(WorkerLost(f"{who} ({self.hello.label}) failed with {type(cause).__name__}: {cause}"))
+
+    def _note_user(self) -> None:
+        """Autograd's threads never end, but work only while the thread that called `backward()` waits."""
+        thread, torch = threading.current_thread(), sys.modules.get("torch")
+        if not (
+            isinstance(thread, threading._DummyThread) and torch and torch._C._current_graph_task_id() != -1
+        ):
+            self._users.add(thread)
 
     def _finish(self, stalled_s: float | None) -> None:
         began_s = time.monotonic()
@@ -246,7 +261,7 @@ class Engine(ABC):
                 f"a handle's callback runs on the store's own thread, and cannot wait for {call}"
             )
         with self._lock:
-            self._users.add(thread)
+            self._note_user()
             self._waits[thread] = (call, settled)
             wait = self._observer.begin_wait(call, thread)
         try:
@@ -286,13 +301,12 @@ class Engine(ABC):
         waits = {
             thread: call for thread, (call, settled) in self._waits.items() if not _reached(call, settled)
         }
-        # A thread that Python did not start, such as autograd's, works on behalf of one that it did.
-        others = [
-            thread
-            for thread in self._users
-            if thread not in waits and not isinstance(thread, threading._DummyThread) and thread.is_alive()
-        ]
-        blocked = bool(waits) and set(others) <= {self._thread}
+        # Any thread may yet make the call that ends a wait, unless it is a daemon that has never made one.
+        blocked = bool(waits) and not any(
+            thread not in waits and (thread in self._users or not thread.daemon)
+            for thread in threading.enumerate()
+            if not thread.name.startswith(_OWN_THREADS) and (thread.daemon or thread.is_alive())
+        )
         self.worker.report(waits.values(), blocked, lambda report: self._observer.complete(report, self.step))
 
     def _expire_callbacks(self) -> None:

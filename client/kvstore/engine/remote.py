@@ -5,11 +5,12 @@ import threading
 import time
 
 from kvserver.core.client.replies import Reply
+from kvserver.environment import switch
 from kvserver.errors import KVStoreError, ServerLost, WorkerLost
 from kvserver.limits import FAREWELL_S, HEARTBEAT_TIMEOUT_S, PROBE_S, RELAY_START_S
 from kvserver.observe import logs
 from kvserver.transport.address import LOOPBACK, Address
-from kvserver.transport.auth import CurveKeys, wants_encryption
+from kvserver.transport.auth import CurveKeys
 from kvserver.transport.control import Dialer
 from kvserver.transport.data import ClientPort
 from kvserver.transport.heap import expect_large_blocks
@@ -26,9 +27,10 @@ from kvstore.job.hosting import HostedServer
 class RemoteEngine(Engine):
     def __init__(self, hello: JoinWorker, address: Address, token: str, deadline: Deadline) -> None:
         """Return when the whole job has come together."""
-        sums_on_host = os.environ.get("KV_HOST_SUM", "").strip() != "0"
+        sums_on_host = switch("KV_HOST_SUM") is not False
         super().__init__(hello._replace(sums_on_host=sums_on_host), deadline.timeout_s)
-        self._encrypt = wants_encryption()
+        self._encrypt = bool(switch("KV_ENCRYPT"))
+        switch("KV_SHM")  # A value that means nothing is refused here, and not on the background thread.
         self._coordinator = find(address, deadline.timeout_s, deadline.began_s).coordinator
         self._token = token
         self._replies: list[Reply] = []
@@ -162,7 +164,10 @@ class RemoteEngine(Engine):
         flags = [f"--relay={self.hello.host}", f"--join={self._coordinator}", f"--bind={LOOPBACK}:0"]
         flags += [f"--timeout={RELAY_START_S}", f"--heartbeat-timeout={self.hello.heartbeat_timeout_s}"]
         try:
-            HostedServer(flags, self._token, os.getppid()).address(Deadline(RELAY_START_S))
+            relay = HostedServer(flags, self._token, os.getppid())
+            relay.address(Deadline(RELAY_START_S))
+            if os.getpid() == 1:
+                relay.await_end_at_exit(self.timeout_s)
         except (OSError, KVStoreError) as error:
             self._suspect(ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays."))
 

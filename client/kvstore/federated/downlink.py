@@ -1,5 +1,6 @@
 """An aggregator's side of its tier: hosts the job, lets members in, and runs their rounds."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -15,6 +16,8 @@ from kvstore.job.deadline import Deadline
 from kvstore.job.hosting import HostedServer, await_ports
 from kvstore.store import KVStore, create
 from kvstore.training.averaging import SharedModel
+
+logger = logging.getLogger("kvstore")
 
 # Newcomers enter only at a step boundary, so an aggregator that waits for some holds one this often.
 _ADMIT_S = 0.1
@@ -35,7 +38,7 @@ class Downlink:
         top: bool,
         round_timeout: float | None,
         compression: Mapping[str, Any] | None,
-        encrypt: bool,
+        encrypt: bool | None,
         data_port: int,
         advertise: str | None,
     ) -> None:
@@ -58,7 +61,7 @@ class Downlink:
             raise Mismatch(f"data_port must be at most {_PORT_MAX}, not {data_port}")
         self._data_port = int(data_port)
         self._advertise = None if advertise is None else Address.parse(advertise, 0)
-        self._encrypt = bool(encrypt)
+        self._encrypt = encrypt
         self._server: HostedServer | None = None
         self._address = ""
         self._between_rounds = False
@@ -79,7 +82,7 @@ class Downlink:
             flags = [f"--bind={self._bind}", f"--data-port={self._data_port}"]
             flags += [f"--workers=1:{WORKERS_MAX}", "--start-wait=0", "--anchored"]
             flags += [f"--advertise={self._advertise}"] if self._advertise else []
-            flags += ["--encrypt"] * self._encrypt
+            flags += [] if self._encrypt is None else ["--encrypt" if self._encrypt else "--no-encrypt"]
             server = HostedServer(flags, self._access.token, os.getpid())
             try:
                 address = server.address(deadline)
@@ -126,7 +129,10 @@ class Downlink:
     def collect(self) -> Report | None:
         """Wait for the members' reports, and return their total. None if there are none."""
         self._kv.barrier(drop_after=self._round_timeout_s)
-        return Report.total(self._kv.all_gather_object(None))
+        total = Report.total(self._kv.all_gather_object(None))
+        for text in total.left_out if total else ():
+            logger.warning("this round leaves out the update of %s", text)
+        return total
 
     def average(self) -> float:
         """If `collect` found samples: apply the members' changes to the replica, and return their weight."""

@@ -42,7 +42,7 @@ class MiddleAggregator:
         compression: Mapping[str, Any] | None = None,
         token: str | None = None,
         upstream_token: str | None = None,
-        encrypt: bool = False,
+        encrypt: bool | None = None,
         data_port: int = 0,
         advertise: str | None = None,
         rejoin_timeout: float = REJOIN_TIMEOUT_S,
@@ -122,7 +122,7 @@ class MiddleAggregator:
         self._report = report or Report(0)
         self._touched = bool(self._report.samples)
         if self._touched:
-            self._report = Report(self._below.average())
+            self._report = self._report._replace(samples=self._below.average(), patience_s=0.0)
             logger.info("round %d: %.15g samples", self.round, self._report.samples)
 
     def upload(self) -> None:

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvserver.errors import Mismatch
-from kvserver.transport.auth import read_token
+from kvserver.transport.auth import clean_token, read_token
 from kvstore.data.arguments import checked_seconds
 from kvstore.store import KVStore, join_another
 
@@ -47,6 +47,8 @@ class Report(NamedTuple):
     samples: float
     patience_s: float = 0.0
     """For a dummy of an empty site: how long the top should hold the round open, if all sites are empty."""
+    left_out: tuple[str, ...] = ()
+    """Who has abstained because of an update that was not finite, here or in a tier below, and why."""
 
     @classmethod
     def total(cls, reports: Iterable[Any]) -> "Report | None":
@@ -54,7 +56,8 @@ class Report(NamedTuple):
         present = [cls(*report) for report in reports if report is not None]
         if not present:
             return None
-        return cls(sum(one.samples for one in present), min(one.patience_s for one in present))
+        left_out = tuple(text for one in present for text in one.left_out)
+        return cls(sum(one.samples for one in present), min(one.patience_s for one in present), left_out)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Access:
         if not isinstance(token, str | None):
             raise Mismatch(f"a token is a str, not a {type(token).__name__}")
         return cls(
-            read_token() if token is None else token.strip(),
+            read_token() if token is None else clean_token(token),
             checked_seconds("timeout", timeout),
             checked_seconds("heartbeat_timeout", heartbeat_timeout),
         )

@@ -64,7 +64,7 @@ class TopAggregator:
         round_timeout: float | None = None,
         compression: Mapping[str, Any] | None = None,
         token: str | None = None,
-        encrypt: bool = False,
+        encrypt: bool | None = None,
         data_port: int = 0,
         advertise: str | None = None,
         timeout: float = TIMEOUT_S,
@@ -171,7 +171,7 @@ class TopAggregator:
         Empty sites answer at once. If all are empty, the round stays open for their `join_timeout`: it is
         offered again and again, so that the first trainer to come anywhere waits for no other site.
         """
-        self.sample_count, patience_s = self._below.collect() or Report(0)
+        self.sample_count, patience_s, _ = self._below.collect() or Report(0)
         self.still_open = not self.sample_count and time.monotonic() - self._opened_s < patience_s
         if not self.sample_count:
             time.sleep(_IDLE_S)

@@ -1,7 +1,5 @@
 """`Trainer`: trains the global model on its own data, round after round."""
 
-import logging
-
 from torch import nn
 
 from kvserver.errors import Mismatch
@@ -11,8 +9,6 @@ from kvstore.federated.protocol import REJOIN_TIMEOUT_S, Access, Report
 from kvstore.federated.replica import Replica
 from kvstore.federated.tasklets import Composer, Loop, Tasklet
 from kvstore.federated.uplink import Uplink
-
-logger = logging.getLogger("kvstore")
 
 
 class Trainer:
@@ -73,12 +69,7 @@ class Trainer:
 
     def upload(self) -> None:
         """Send the change in `model`, with `sample_count`."""
-        broken = None
         for name, parameter in self.model.named_parameters():
             if parameter is not self._replica.parameters.get(name):
                 raise Mismatch(f"parameter {name!r} has been replaced or added. Change the model in place.")
-            if self.sample_count and not broken and not parameter.isfinite().all():
-                broken = name
-        if broken:
-            logger.warning("round %d: %r has inf or NaN, so this trainer abstains", self.round, broken)
-        self._above.send(Report(0 if broken else self.sample_count))
+        self._above.send(Report(self.sample_count))

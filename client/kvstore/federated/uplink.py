@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvserver.errors import JobEnded, KVStoreError, ServerLost, Timeout, WorkerLost
-from kvserver.transport.address import Address
+from kvserver.transport.address import Address, process_label
 from kvserver.transport.reach import find
 from kvstore.data.arguments import checked_seconds
 from kvstore.federated.protocol import LAYOUT_STATE, Access, Announcement, Report
@@ -60,6 +60,10 @@ class Uplink:
     def send(self, report: Report, touched: bool = True) -> None:
         """End the round. `touched`: the replica may differ from what was fetched."""
         self._stale = touched
+        if report.samples and (name := self._shared.not_finite()):
+            problem = f"{name!r} has inf or NaN, or a change too large to send"
+            logger.warning("round %s: %s, so this update is left out", self._announced.round, problem)
+            report = Report(0, left_out=(*report.left_out, f"{process_label()}, where {problem}"))
         with self._surviving():
             assert self._kv is not None
             self._kv.barrier()

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import os
 import socket
-import stat
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -13,10 +12,11 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from urllib.parse import quote
 
+from kvserver.environment import number, private_folder, variable
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.transport.address import Address
 from kvstore.job.deadline import Deadline
-from kvstore.job.launchers import Launch, launcher_pid, number, variable
+from kvstore.job.launchers import Launch, launcher_pid
 
 T = TypeVar("T")
 
@@ -51,16 +51,10 @@ class _Files:
     master: str | None = None
 
     def __init__(self, launch: Launch) -> None:
-        self._directory = Path(tempfile.gettempdir(), f"kvstore-{os.getuid()}")
+        with self._explained():
+            self._directory = private_folder()
         self._job = quote(launch.job or f"pid-{launcher_pid(launch)}", safe="")
         self.name = str(self._path("*"))
-        with self._explained():
-            self._directory.mkdir(mode=0o700, exist_ok=True)
-            found = self._directory.lstat()
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-            raise KVStoreError(
-                f"{self._directory} must be a directory that only you can use. Remove it, or set TMPDIR."
-            )
 
     def get(self, key: str) -> bytes | None:
         with self._explained(), contextlib.suppress(FileNotFoundError):
@@ -86,7 +80,7 @@ class _Files:
             yield
         except OSError as error:
             raise KVStoreError(
-                f"the workers cannot meet in {self._directory}: {error}. Set TMPDIR."
+                f"the workers cannot meet in {tempfile.gettempdir()}: {error}. Set TMPDIR."
             ) from None
 
 

@@ -7,13 +7,14 @@ import numbers
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kvserver.environment import number, setting
 from kvserver.errors import Mismatch
 from kvserver.limits import WORKERS_MAX
 from kvserver.transport.address import Address
-from kvserver.transport.auth import read_token
+from kvserver.transport.auth import clean_token, read_token
 from kvstore.job.deadline import Deadline
 from kvstore.job.embedded import embed
-from kvstore.job.launchers import find_launch, number, variable
+from kvstore.job.launchers import find_launch
 
 logger = logging.getLogger("kvstore")
 
@@ -40,13 +41,15 @@ def discover(
     if not isinstance(token, str | None):
         raise Mismatch(f"a token is a str, not a {type(token).__name__}")
     if address is None:
-        address = variable("KV_ADDRESS") or None
+        address = setting("KV_ADDRESS") or None
 
     if address is not None:
         # Whoever numbers the workers by hand may be making one job out of several launches.
         launch = find_launch() if rank is None else None
         rank, workers = (launch.rank, launch.workers) if launch else (rank, None)
-        yield Job(Address.parse(address), read_token() if token is None else token.strip(), rank, workers)
+        yield Job(
+            Address.parse(address), read_token() if token is None else clean_token(token), rank, workers
+        )
     elif (launch := find_launch()) and launch.workers > 1:
         with embed(launch, deadline, heartbeat_s) as (coordinator, shared):
             yield Job(coordinator, shared, launch.rank if rank is None else rank, launch.workers)

@@ -7,16 +7,18 @@ import time
 from collections.abc import Iterator
 
 from kvserver.core.names import ranks_text
+from kvserver.environment import number, switch
 from kvserver.errors import AuthError, KVStoreError, Mismatch, ServerLost, Timeout
 from kvserver.limits import HEARTBEAT_TIMEOUT_S
 from kvserver.transport.address import LOOPBACK, Address, host_id
-from kvserver.transport.auth import read_token, wants_encryption
+from kvserver.transport.auth import read_token
 from kvserver.transport.reach import find
 from kvstore.job.boards import open_board
 from kvstore.job.deadline import Deadline
+from kvstore.job.envelopes import Recipient, seal
 from kvstore.job.hosting import HostedServer, await_ports
 from kvstore.job.interfaces import Wishes, toward
-from kvstore.job.launchers import Launch, launcher_pid, variable
+from kvstore.job.launchers import Launch, launcher_pid
 from kvstore.job.meeting import Answer, Reply, Roll, attend
 
 logger = logging.getLogger("kvstore")
@@ -43,7 +45,11 @@ class _Embedding:
         self._wishes = Wishes.read()
         self._token = read_token()
         self._board = open_board(launch, deadline)
-        self._own = Answer(host_id(), toward(self._board.master), bool(self._token), wants_encryption())
+        # Then they have their user's token, and whoever writes to the launcher's store gains nothing.
+        self._one_machine = launch.one_host or number("LOCAL_WORLD_SIZE") == launch.workers
+        self._recipient = Recipient()
+        wishes = bool(self._token), bool(switch("KV_ENCRYPT")), self._recipient.public_key
+        self._own = Answer(host_id(), toward(self._board.master), *wishes)
 
     def lead(self) -> tuple[Address, str]:
         roll = Roll(self._board, self._launch.workers, self._deadline)
@@ -51,34 +57,24 @@ class _Embedding:
             everyone = [self._own, *others]
             _check_tokens(everyone)
             firsts = {answer.host: answer for answer in reversed(everyone)}
-            made = "" if self._token else secrets.token_hex()
+            made = "" if self._token or self._one_machine else secrets.token_hex()
             self._token = self._token or made
-            encrypt = any(answer.wants_encryption for answer in everyone)
-            if made and len(firsts) > 1:
-                if encrypt:
-                    raise AuthError(
-                        "KV_ENCRYPT needs KV_TOKEN on every machine. Without it the job's secret would cross "
-                        f"the network in the clear, through {self._board.name}."
-                    )
-                logger.warning(
-                    "KV_TOKEN is not set, so the job's secret passes through %s. The job is only as private "
-                    "as that store, which has no password. To close it, set KV_TOKEN on every machine.",
-                    self._board.name,
-                )
             host = self._public_host(others) if len(firsts) > 1 else LOOPBACK
             control = Address(host, self._wishes.control_port)
             await_ports([control, Address(host, self._wishes.data_port)], self._deadline)
             flags = [f"--bind={control}", f"--workers={len(everyone)}", f"--servers={len(firsts)}"]
-            flags += ["--encrypt"] * encrypt
-            coordinator = self._serve([*flags, f"--data-port={self._wishes.data_port}"], len(firsts))
+            flags += ["--encrypt"] * any(answer.wants_encryption for answer in everyone)
+            coordinator = self._serve([*flags, f"--data-port={self._wishes.data_port}"])
             for answer in others:
-                roll.reply(answer, Reply(str(coordinator), made, firsts[answer.host] is answer, len(firsts)))
+                envelope = made and seal(made, answer.public_key)
+                roll.reply(answer, Reply(str(coordinator), envelope, firsts[answer.host] is answer))
         logger.info("started the job's coordinator at %s", coordinator)
         return coordinator, self._token
 
     def follow(self) -> tuple[Address, str]:
         reply = attend(self._board, self._launch.rank, self._launch.workers, self._own, self._deadline)
-        self._token = self._token or reply.token
+        if not (self._token or self._one_machine):
+            self._token = self._recipient.open(reply.token)
         # The coordinator was listening a moment ago, so a long wait would not help.
         patience_s = min(HEARTBEAT_TIMEOUT_S, self._deadline.left_s)
         try:
@@ -91,15 +87,13 @@ class _Embedding:
         if reply.serves:
             data = Address(self._chosen_host() or interface, self._wishes.data_port)
             await_ports([data], self._deadline)
-            self._serve([f"--join={coordinator}", f"--bind={data}", f"--timeout={patience_s}"], reply.hosts)
+            self._serve([f"--join={coordinator}", f"--bind={data}", f"--timeout={patience_s}"])
         return coordinator, self._token
 
-    def _serve(self, flags: list[str], hosts: int) -> Address:
+    def _serve(self, flags: list[str]) -> Address:
         flags = [*flags, f"--heartbeat-timeout={self._heartbeat_s}"]
         self.server = HostedServer(flags, self._token, launcher_pid(self._launch))
-        # Slurm kills what is left on a node once its tasks have ended, and other nodes may need this server.
-        if hosts > 1 and variable("SLURM_STEP_NUM_TASKS"):
-            self.server.await_end_at_exit(self._deadline.timeout_s)
+        self.server.await_end_at_exit(self._deadline.timeout_s)
         return self.server.address(self._deadline)
 
     def _chosen_host(self) -> str:

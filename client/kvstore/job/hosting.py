@@ -8,6 +8,7 @@ import errno
 import logging
 import multiprocessing.util
 import os
+import signal
 import subprocess
 import threading
 import time
@@ -30,7 +31,7 @@ class HostedServer:
     def __init__(self, flags: list[str], token: str, launcher_pid: int) -> None:
         with _on_cores_of(launcher_pid):
             self._process = subprocess.Popen(
-                [*SERVE, "--quiet", f"--parent={os.getpid()}", *flags],
+                [*SERVE, "--quiet", "--outlast-sigterm", f"--parent={os.getpid()}", *flags],
                 env={**os.environ, "KV_TOKEN": token},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -44,7 +45,7 @@ class HostedServer:
         return read_address(self._process, deadline.left_s)
 
     def stop(self) -> None:
-        self._process.terminate()
+        self._process.send_signal(signal.SIGINT)
 
     def _await_end(self, deadline: Deadline) -> None:
         deadline.poll(
@@ -53,6 +54,8 @@ class HostedServer:
         )
 
     def await_end_at_exit(self, timeout_s: float) -> None:
+        """A container ends with its script, and Slurm clears a node once its tasks have ended."""
+
         def linger() -> None:
             try:
                 self._await_end(Deadline(timeout_s))

@@ -6,9 +6,9 @@ import socket
 import struct
 from typing import NamedTuple
 
+from kvserver.environment import number, setting
 from kvserver.errors import Mismatch
 from kvserver.transport.address import Address
-from kvstore.job.launchers import number, variable
 
 _SIOCGIFADDR = 0x8915
 
@@ -22,7 +22,9 @@ class Wishes(NamedTuple):
 
     @classmethod
     def read(cls) -> "Wishes":
-        port, interface = number("KV_PORT") or 0, variable("KV_INTERFACE")
+        # Kubernetes sets KV_PORT=tcp://HOST:PORT in every pod of a namespace that has a service named "kv".
+        port = 0 if "://" in setting("KV_PORT") else number("KV_PORT") or 0
+        interface = setting("KV_INTERFACE")
         if port > 65534:
             raise Mismatch(f"KV_PORT must be at most 65534, since the next port is used too, not {port}")
         return cls(interface and _address_of(interface), port, port and port + 1)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvserver.environment import number, variable
 from kvserver.errors import Mismatch
 from kvserver.limits import WORKERS_MAX
 
@@ -47,17 +48,6 @@ def launcher_pid(launch: Launch) -> int:
         # Another user's process, such as Slurm's daemon, is no wrapper. Without /proc we cannot tell.
         pass
     return pid
-
-
-def variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
-
-
-def number(name: str) -> int | None:
-    text = variable(name)
-    if text and not text.isdecimal():
-        raise Mismatch(f"{name} must be a whole number, not {text!r}")
-    return int(text) if text else None
 
 
 def _read(launcher: str, rank_name: str, workers_name: str) -> Launch | None:

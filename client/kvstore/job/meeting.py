@@ -31,16 +31,16 @@ class Answer(NamedTuple):
     """The worker's own, on the way to the board. Empty if unknown."""
     has_token: bool
     wants_encryption: bool
+    public_key: str
     nonce: str = ""
 
 
 class Reply(NamedTuple):
     coordinator: str
     token: str
-    """Empty if the workers have their own."""
+    """In an envelope for this worker. Empty if the workers have their own."""
     serves: bool
     """Whether this worker starts the server of its host."""
-    hosts: int
 
 
 class Roll:
@@ -122,7 +122,7 @@ def attend(board: Board, rank: int, workers: int, answer: Answer, deadline: Dead
         return _absent_text(absent or [0], board)
 
     note = deadline.poll(attempt, lacking)
-    # The reply may hold the token. Rank 0 may have gone, with its board, if the reply is an error.
+    # Rank 0 may have gone, with its board, if the reply is an error.
     with contextlib.suppress(KVStoreError):
         board.delete(f"reply.{answer.nonce}")
     if isinstance(note, dict):

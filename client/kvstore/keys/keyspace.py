@@ -10,11 +10,13 @@ from kvserver.core.client.rehearsal import Values
 from kvserver.core.names import mismatch_text
 from kvserver.errors import Mismatch
 from kvserver.limits import KEY_DIMENSIONS_MAX, PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
-from kvserver.wire.control import Intent, Name, Scope, Spec
+from kvserver.wire.control import Intent, Name, Needs, Scope, Spec
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import to_bytes
-from kvserver.wire.rules import UPDATER
+from kvserver.wire.parcels import ID
+from kvserver.wire.rules import UPDATER, unpack_rule
 from kvstore.data.arguments import Columns, check_sendable, checked_name, columns
+from kvstore.data.overlaps import rows_sharing_memory
 from kvstore.data.tensors import Buffers, is_sparse, new_tensor, place_of
 from kvstore.engine.base import Engine
 from kvstore.keys import rows as table_rows
@@ -26,6 +28,16 @@ _RULES: weakref.WeakKeyDictionary[Engine, dict[Scope, Rules]] = weakref.WeakKeyD
 def rules_of(engine: Engine) -> dict[Scope, Rules]:
     """Every store of a scope shares its rules."""
     return _RULES.setdefault(engine, {})
+
+
+def release(engine: Engine, outer: Scope) -> None:
+    """Give up a scope and those within it for good. The servers free them once all workers have."""
+    with engine.core() as worker:
+        worker.release(outer)
+        everyone = rules_of(engine)
+        gone = {everyone.pop(scope) for scope in list(everyone) if scope[: len(outer)] == outer}
+        for rules in everyone.values():
+            rules.disinherit(gone)
 
 
 class Keyspace:
@@ -74,6 +86,20 @@ class Keyspace:
     def introduce(self, specs: list[Spec]) -> None:
         self._declare(Intent.INTRODUCE, specs)
 
+    def reserve(self, names: list[Name], more: Needs | None = None) -> None:
+        """Where servers have a limit: raise unless they have room for what the keys' rules make them keep."""
+        worker, rules = self._engine.worker, self.rules
+        if worker.start is None or not worker.start.limited or worker.rehearsal:
+            return
+        needs = rules.reserved.with_those_of(more or Needs())
+        for packed in {rules.overrides.get(name, rules.default) for name in names}:
+            needs = needs.with_those_of(unpack_rule(packed).needs())
+        if needs != rules.reserved:
+            with self._engine.core():
+                call = worker.reserve(self._scope, needs)
+            self._engine.wait(call)
+            rules.reserved = needs
+
     def look_up(self, rows: Columns) -> None:
         """Make sure that keys which others have initialised are known here."""
         if unknown := [Spec(name, "", ()) for name in rows.names if name not in self.keys]:
@@ -100,11 +126,13 @@ class Keyspace:
         weight: float = 1.0,
         copy: bool = False,
         signature: str = "",
+        sparse_outs: dict[int, Any] | None = None,
     ) -> bool:
         """Start the transfers, introducing unknown keys. An error leaves everything as it was.
 
         With `copy`, the values are copied if the push buffer has room. Return whether they were.
         With a `signature`, the call is a collective one, and all workers must give the same.
+        `sparse_outs`, by row, get all rows of their tables.
         """
         buffers, keys = self._buffers(), self.keys
         # A tensor says nothing of whether its key is sparse, so that is checked again once the key is known.
@@ -122,12 +150,19 @@ class Keyspace:
         silent = weight == 0 or (op is Op.BROADCAST and not self._engine.worker.offers_values)
         # An updater takes a key whole, so its values must be on the host from the start.
         snapshot = copy or (combines and self.rules.optimizer == UPDATER)
+        shared = rows_sharing_memory(rows)
         memory = [
             self._rows(buffers, spec, value, out, silent)
             if spec.sparse and combines
-            else self._memory(buffers, spec, value, out, silent, snapshot)
-            for spec, value, out in zip(specs, rows.values, rows.outs, strict=True)
+            else self._memory(buffers, spec, value, out, silent, snapshot or row in shared)
+            for row, (spec, value, out) in enumerate(zip(specs, rows.values, rows.outs, strict=True))
         ]
+        for row, out in (sparse_outs or {}).items():
+            self._check_sparse([rows.names[row]])
+            everything = np.arange(specs[row].shape[0], dtype=ID)
+            memory[row] = None, None, None, table_rows.prepare(buffers, specs[row], None, out, everything)
+        if combines and self.rules.default:
+            self.reserve(rows.names)
         if self._declare(Intent.INTRODUCE, specs):
             self._note_places(rows)
             if any(keys[spec.name].spec != spec for spec in specs):

@@ -9,8 +9,9 @@ from kvserver.core.client.operations import Operation
 from kvserver.core.feedback import Residuals
 from kvserver.errors import Mismatch
 from kvserver.wire.compression import EXACT, Compression
-from kvserver.wire.control import Name
+from kvserver.wire.control import Name, Needs
 from kvserver.wire.rules import OPTIMIZERS, UPDATER, Rule, checked_settings, unpack_rule
+from kvstore.keys.threads import Order
 
 _NEEDS_WHOLE_TENSORS = {"lbfgs", "adafactor", "muon"}
 
@@ -22,6 +23,9 @@ class Rules:
         self.overrides: dict[Name, bytes] = {}
         """For keys with settings of their own, as those of a parameter group have."""
         self.residuals = Residuals()
+        self.collectives = Order()
+        self.reserved = Needs()
+        """What the servers are known to have room for."""
         self._heirs: list[Rules] = []
         """Of the scopes that take this one's compression."""
 
@@ -59,6 +63,9 @@ class Rules:
         if heir not in self._heirs:
             self._heirs.append(heir)
             heir.set_compression(self.compression)
+
+    def disinherit(self, gone: set["Rules"]) -> None:
+        self._heirs = [heir for heir in self._heirs if heir not in gone]
 
     def set_optimizer(self, optimizer: Any, settings: Mapping[str, Any]) -> None:
         if optimizer is None and settings:

@@ -47,16 +47,19 @@ class ElasticSampler:
         self._kv = default_store() if kv is None else kv
         self._dealt: list[tuple[int, dict[int, list[int]]]] = []
         """The recent steps, each with the batch of every worker."""
+        self._ahead: tuple[dict[str, Any], int] | None = None
+        """The attributes of a DataLoader's iterator that draws ahead, and how many batches we counted."""
         self._turn_to(0, 0, [])
-        self._kv.register_state(name, self)
+        self._kv.register_state(name, self, per_rank=False)
 
     @property
     def epoch(self) -> int:
+        self._catch_up()
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Turn to the start of another epoch. Naming the present one changes nothing."""
-        if checked_count("epoch", epoch) != self._epoch:
+        if checked_count("epoch", epoch) != self.epoch:
             self._turn_to(epoch, 0, self._owed)
 
     def __len__(self) -> int:
@@ -64,14 +67,10 @@ class ElasticSampler:
         return -(-self._size // (self._batch_size * self._kv.num_workers))
 
     def __iter__(self) -> Iterator[list[int]]:
-        """As a DataLoader's `batch_sampler`, this suits only `num_workers=0`. `load` suits any."""
-        if self._kv.elastic and _drawn_ahead():
-            raise Mismatch(
-                "a DataLoader with num_workers > 0 draws batches ahead of their steps, and those of a lost "
-                "worker would be skipped. Use sampler.load(dataset, num_workers=...)."
-            )
-        while (batch := self._draw()) is not None:
-            yield batch
+        """In an elastic job, a DataLoader may have this as its `batch_sampler` only with `num_workers=0`."""
+        self._catch_up()
+        self._ahead = None
+        return self._batches()
 
     def load(self, dataset: Any, **options: Any) -> Iterator[Any]:
         """The rest of the epoch, through a `DataLoader` with these options, which restarts at each change."""
@@ -81,10 +80,11 @@ class ElasticSampler:
         while (batch := self._draw()) is not None:
             if generation != self._kv.generation:
                 generation = self._kv.generation
-                loader = iter(DataLoader(dataset, batch_sampler=self._foresee(batch), **options))
+                loader = iter(DataLoader(dataset, batch_sampler=[batch, *self._foresee()], **options))
             yield next(loader)
 
     def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
         self._reclaim()
         return {"size": self._size, "epoch": self._epoch, "position": self._position, "owed": self._owed}
 
@@ -100,10 +100,35 @@ class ElasticSampler:
 
     def _turn_to(self, epoch: int, position: int, owed: list[int]) -> None:
         self._epoch, self._position, self._owed = epoch, position, owed
+        self._ahead = None
         generator = np.random.default_rng([self._seed, epoch])
         self._order = generator.permutation(self._size) if self._shuffle else np.arange(self._size)
 
+    def _batches(self) -> Iterator[list[int]]:
+        if (loader := _drawing_ahead()) is None:
+            while (batch := self._draw()) is not None:
+                yield batch
+        elif self._kv.elastic or not loader.get("_in_order", True):
+            raise Mismatch(
+                "a DataLoader with num_workers > 0 draws batches ahead of their steps, and in an elastic job "
+                "or with in_order=False some would be skipped. Use sampler.load(dataset, num_workers=...)."
+            )
+        else:
+            self._ahead = loader, 0
+            yield from self._foresee()
+
+    def _catch_up(self) -> None:
+        """Count the batches that the script has had from a DataLoader, and not those that were drawn."""
+        if self._ahead is not None:
+            loader, counted = self._ahead
+            for _ in range(counted, loader["_num_yielded"]):
+                _, self._position, self._owed = self._deal(self._position, self._owed)
+            self._ahead = loader, loader["_num_yielded"]
+            if self._position == self._size and not self._owed:
+                self._turn_to(self._epoch + 1, 0, [])
+
     def _draw(self) -> list[int] | None:
+        self._catch_up()
         self._reclaim()
         if self._position == self._size and not self._owed:
             self._turn_to(self._epoch + 1, 0, [])
@@ -127,9 +152,9 @@ class ElasticSampler:
             owed[count:],
         )
 
-    def _foresee(self, first: list[int]) -> list[list[int]]:
-        """This worker's batches from `first` to the epoch's end, if nothing changes."""
-        batches, position, owed = [first], self._position, self._owed
+    def _foresee(self) -> list[list[int]]:
+        """This worker's batches up to the epoch's end, if nothing changes."""
+        batches, position, owed = [], self._position, self._owed
         while position < self._size or owed:
             dealt, position, owed = self._deal(position, owed)
             batches.append(dealt[self._kv.rank])
@@ -144,8 +169,9 @@ class ElasticSampler:
         self._dealt = [(step, batches) for step, batches in self._dealt if step >= self._kv.step - 1]
 
 
-def _drawn_ahead() -> bool:
+def _drawing_ahead() -> dict[str, Any] | None:
+    """Only the attributes of the iterator, whose processes would live as long as we held it."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_try_put_index":
         frame = frame.f_back
-    return frame is not None
+    return None if frame is None else vars(frame.f_locals["self"])

@@ -12,7 +12,7 @@ import numpy as np
 
 from kvserver.errors import Mismatch
 from kvstore.data.arguments import checked_weight
-from kvstore.store import KVStore, steps_of
+from kvstore.store import KVStore, note_stopping, steps_of
 
 _NAME = "stop_timer"
 _SIGNALS_APART_S = 0.1
@@ -25,7 +25,7 @@ class StopTimer:
 
     Args:
         hours: 0 or None: no limit.
-        on_sigterm: Have SIGTERM to any one worker stop all, and no longer end the process, until `close`.
+        on_sigterm: Have SIGTERM or SIGUSR1 to any worker stop all, and not end the process, until `close`.
             In an elastic job only the workers that got it stop. Unless that is all of them, they have then
             left the job, and their `save_checkpoint` does nothing.
     """
@@ -40,8 +40,13 @@ class StopTimer:
         self._signalled = self._terminated = False
         self._pid = os.getpid()
         self.load_state_dict({})
-        kv.register_state(_NAME, self)
-        self._previous = signal.signal(signal.SIGTERM, self._note_signal) if on_sigterm else None
+        kv.register_state(_NAME, self, per_rank=False)
+        numbers = [signal.SIGTERM] * bool(on_sigterm)
+        # Slurm's --signal=USR1 would end the process, unless the script has a use of its own for it.
+        numbers += [signal.SIGUSR1] * (
+            bool(on_sigterm) and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+        )
+        self._previous = {number: signal.signal(number, self._note_signal) for number in numbers}
 
     @property
     def elapsed(self) -> float:
@@ -90,9 +95,11 @@ class StopTimer:
         self._expired = elapsed_s >= self._limit_s
 
     def close(self) -> None:
-        """Give SIGTERM its earlier meaning back."""
-        if signal.getsignal(signal.SIGTERM) == self._note_signal:
-            signal.signal(signal.SIGTERM, self._previous or signal.SIG_DFL)
+        """Give the signals their earlier meaning back."""
+        note_stopping(self._kv, False)
+        for number, previous in self._previous.items():
+            if signal.getsignal(number) == self._note_signal:
+                signal.signal(number, previous or signal.SIG_DFL)
 
     def _vote(self) -> list[float]:
         elapsed_s, signalled = self.elapsed, self._signalled
@@ -102,7 +109,8 @@ class StopTimer:
 
     def _note_signal(self, number: int, frame: object) -> None:
         self._signalled = True
-        if os.getpid() != self._pid:
+        note_stopping(self._kv, True)
+        if os.getpid() != self._pid and number == signal.SIGTERM:
             # A forked child inherits the handler, but never asks: it would become impossible to terminate.
             self.close()
             signal.raise_signal(number)

@@ -17,7 +17,7 @@ from kvstore.engine.base import Engine
 from kvstore.state.team import Team, together
 from kvstore.state.trees import Tree, decode, raw_bytes
 
-# A key stays on the servers for good, so all bytes pass through a few, whose sizes are powers of two.
+# All bytes pass through a few keys, whose sizes are powers of two.
 _PIPE_BYTES_MIN = 64 * KIB
 _PIPE_BYTES_MAX = 8 * MIB
 # Each filling of a pipe costs a round trip, and the last may be nearly empty.
@@ -39,6 +39,10 @@ class Courier:
         self.share([data := data if self._sends else np.empty(size, np.uint8)])
         return json.loads(data.tobytes())
 
+    def stand_by(self, size_bytes: int) -> None:
+        """Take part in a `share` of so many bytes, and get none of them."""
+        self._stream([], size_bytes)
+
     def share(self, buffers: list[Array]) -> None:
         """Fill flat arrays of uint8 with the sender's, which have the same lengths."""
         self._stream(buffers, sum(buffer.size for buffer in buffers))
@@ -54,7 +58,7 @@ class Courier:
             self.share([array for group in arrays for array in group])
             return [decode(node, group) for (node, _), group in zip(listing, arrays, strict=True)]
         else:
-            self._stream([], sum(sum(sizes) for _, sizes in listing))
+            self.stand_by(sum(sum(sizes) for _, sizes in listing))
         return []
 
     def _stream(self, buffers: list[Array], size_bytes: int) -> None:

@@ -9,6 +9,8 @@ from kvserver.core.names import in_scope
 from kvserver.errors import Mismatch
 from kvserver.wire.control import Scope
 from kvstore.engine.base import Engine
+from kvstore.errors import CheckpointError
+from kvstore.state.modules import bare, load_bare
 
 Place = tuple[Scope, str]
 """A state's scope and name."""
@@ -20,14 +22,20 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
+def full_state(obj: Stateful) -> Any:
+    return bare(obj).state_dict()
+
+
 def brief_state(obj: Stateful) -> Any:
     """Its state for use within the running job: it may leave out what the servers hold."""
-    return getattr(obj, "brief_state_dict", obj.state_dict)()
+    return getattr(obj, "brief_state_dict", bare(obj).state_dict)()
 
 
 def load_state(place: Place, obj: Stateful, state: Any) -> None:
     try:
-        obj.load_state_dict(state)
+        load_bare(obj, state)
+    except CheckpointError:
+        raise
     except Exception as error:
         raise Mismatch(f"{state_text(*place)} was refused with {type(error).__name__}: {error}") from error
 
@@ -41,16 +49,18 @@ class Registry:
     states: dict[Place, Stateful] = field(default_factory=dict)
     last: set[Place] = field(default_factory=set)
     """The states that load after the others."""
+    per_rank: dict[Place, bool | None] = field(default_factory=dict)
     scratch: set[Scope] = field(default_factory=set)
 
-    def register(self, scope: Scope, name: str, obj: Stateful | None) -> None:
+    def register(self, scope: Scope, name: str, obj: Stateful | None, per_rank: bool | None = None) -> None:
         if obj is None:
             self.states.pop((scope, name), None)
+            self.per_rank.pop((scope, name), None)
             return
         for method in ("state_dict", "load_state_dict"):
             if not callable(getattr(obj, method, None)):
                 raise Mismatch(f"state {name!r}: a {type(obj).__name__} has no {method}()")
-        self.states[scope, name] = obj
+        self.states[scope, name], self.per_rank[scope, name] = obj, per_rank
 
     def in_order(self) -> dict[Place, Stateful]:
         """The order of loading. It is a copy, since the garbage collector may give up a name at any time."""

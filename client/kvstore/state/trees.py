@@ -4,11 +4,12 @@ None, bools, text, lists and ordinary numbers are themselves. All else is `{kind
 """
 
 import collections
+import hashlib
 import math
 import re
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,12 @@ class TableName(str):
         )
 
 
+class Later(NamedTuple):
+    """Stands for an array, or in a decoded value for a tensor, that is read only when it is needed."""
+
+    read: Callable[[], Any]
+
+
 class Tree:
     """An encoded value. It refers to the value's tensors, which must not change while it is in use."""
 
@@ -44,10 +51,6 @@ class Tree:
         self.arrays: list[Any] = []
         self._numbers: dict[object, int] = {}
         self.json = self._encode(value, (where,))
-
-    def copy(self) -> Any:
-        """The value as it is now, in memory of its own on the host."""
-        return decode(self.json, [raw_bytes(array).copy() for array in self.arrays])
 
     def _encode(self, value: Any, path: tuple[Any, ...]) -> Any:
         kind = type(value)
@@ -113,8 +116,7 @@ class Tree:
             return {"sparse": [*parts, shape, tensor.is_coalesced()]}
         if tensor.layout is not torch.strided or type(tensor) is not torch.Tensor:
             raise _refusal(path, f"it is a {type(tensor).__name__} of layout {tensor.layout}")
-        view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-        number = self._add(tensor, (tensor.device, tensor.data_ptr(), view))
+        number = self._add(tensor, identity_of(tensor))
         entry = {"array": number, "dtype": dtype_name(tensor), "shape": shape, "grad": value.requires_grad}
         return {"tensor" if type(value) is torch.Tensor else "parameter": entry}
 
@@ -124,6 +126,18 @@ class Tree:
         if number == len(self.arrays):
             self.arrays.append(array)
         return number
+
+
+def identity_of(array: Any) -> object:
+    """Equal for tensors that show the same memory in the same way."""
+    if isinstance(array, np.ndarray):
+        return object()
+    view = array.dtype, array.shape, array.stride(), array.is_conj(), array.is_neg()
+    return array.device, array.data_ptr(), view
+
+
+def digest_of(array: Any) -> str:
+    return hashlib.sha256(raw_bytes(array).data).hexdigest()
 
 
 def dtype_name(array: Any) -> str:
@@ -142,7 +156,7 @@ def raw_bytes(array: Any) -> Array:
     return data
 
 
-def decode(node: Any, arrays: list[Array]) -> Any:
+def decode(node: Any, arrays: Sequence[Array | Later]) -> Any:
     """The value of `Tree.json`. It uses the memory of `arrays`, which are the `raw_bytes` of the tree's."""
     if isinstance(node, list):
         return [decode(item, arrays) for item in node]
@@ -151,10 +165,16 @@ def decode(node: Any, arrays: list[Array]) -> Any:
     ((kind, payload),) = node.items()
     if isinstance(payload, dict):
         build = _array if kind in ("ndarray", "scalar") else _tensor
-        return build(kind, payload, arrays[payload["array"]])
+        if isinstance(data := arrays[payload["array"]], Later) and kind == "tensor":
+            return Later(lambda: build(kind, payload, _now(data)))
+        return build(kind, payload, _now(data))
     if kind in ("bytes", "bytearray"):
-        return (bytes if kind == "bytes" else bytearray)(arrays[payload].data)
+        return (bytes if kind == "bytes" else bytearray)(_now(arrays[payload]).data)
     return _BUILDERS.get(kind, lambda plain: _torch_object(kind, plain))(decode(payload, arrays))
+
+
+def _now(value: Any) -> Any:
+    return value.read() if isinstance(value, Later) else value
 
 
 def _ordered(payload: list[Any]) -> Any:
@@ -200,7 +220,9 @@ def _torch_object(kind: str, payload: Any) -> Any:
     import torch
 
     if kind == "sparse":
-        return torch.sparse_coo_tensor(*payload[:3], is_coalesced=payload[3], check_invariants=True)
+        return torch.sparse_coo_tensor(
+            *map(_now, payload[:3]), is_coalesced=payload[3], check_invariants=True
+        )
     if kind == "torch.dtype" and isinstance(dtype := vars(torch).get(payload), torch.dtype):
         return dtype
     if kind in ("torch.Size", "torch.device"):

@@ -44,6 +44,8 @@ class KVStore:
     tensors until that is completed. Any thread may call.
     """
 
+    OPTIMIZER = "optimizer"
+
     def __init__(
         self, engine: Engine, type: str, scope: Scope = (), release: Callable[[], None] | None = None
     ) -> None:
@@ -103,6 +105,13 @@ class KVStore:
         """This scope's setting, in the form that `set_gradient_compression` takes."""
         return self._keys.rules.compression.as_dict()
 
+    @staticmethod
+    def is_capable(capability: str) -> bool:
+        """As in MXNet: whether the store can run an "optimizer", which is all that can be asked."""
+        if str(capability).strip().lower() != KVStore.OPTIMIZER:
+            raise Mismatch(f'unknown capability {capability!r}. The only one is "optimizer".')
+        return True
+
     def init(self, key: Keys, value: Any, sparse: bool = False) -> None:
         """Give a key rank 0's value, and return once that is stored. A key that exists keeps its value.
 
@@ -152,11 +161,22 @@ class KVStore:
         self._steps.require_entry()
         return self._calls.push(rows, *checked, async_op)
 
-    def pull(self, key: Keys, out: Any = None, priority: Priorities = 0, *, async_op: bool = False) -> Any:
-        """Fill `out`, or a new tensor, with the outcome of this worker's latest push, and return it."""
+    def pull(
+        self,
+        key: Keys,
+        out: Any = None,
+        priority: Priorities = 0,
+        ignore_sparse: bool = True,
+        *,
+        async_op: bool = False,
+    ) -> Any:
+        """Fill `out`, or a new tensor, with the outcome of this worker's latest push, and return it.
+
+        As in MXNet, a sparse `out` is left as it is, or with `ignore_sparse=False` gets all rows.
+        """
         rows = columns(key, None, out, priority)
         self._keys.look_up(rows)
-        return self._calls.exchange(rows, out, None, 1.0, async_op)
+        return self._calls.pull(rows, out, bool(ignore_sparse), async_op)
 
     def pushpull(
         self,
@@ -228,7 +248,7 @@ class KVStore:
 
     def set_optimizer_state(self, key: int | str, state: Mapping[str, Any]) -> None:
         """Replace a key's optimizer state by rank 0's, and leave its value alone. All workers call it."""
-        optimizer_state.put(self._engine, self._keys.key(key), self._keys.rules.optimizer, state)
+        optimizer_state.put(self._engine, self._keys.key(key), self._keys.rules.optimizer, lambda: state)
 
     def set_updater(self, updater: Callable[[Any, Any, Any], object]) -> None:
         """In a store of this process alone: update this scope's keys by `updater(key, gradient, weight)`.
@@ -252,7 +272,7 @@ class KVStore:
 
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Return every worker's `obj`, which must be small, plain data: by rank, and None for a lost one."""
-        objects = self._collectives.all_gather("all_gather_object", obj)
+        objects = self._collectives.all_gather_object(obj)
         return [objects.get(rank) for rank in range(self.num_workers)]
 
     def broadcast_object(self, obj: Any = None) -> Any:
@@ -295,30 +315,55 @@ class KVStore:
         compressed = any(rules.compression.coding for rules in list(rules_of(self._engine).values()))
         return self._engine.stats(compressed, bool(reset))
 
-    def register_state(self, name: str, obj: Stateful | None) -> None:
-        """Have checkpoints hold the main worker's `obj.state_dict()`, which every worker then loads.
+    def register_state(self, name: str, obj: Stateful | None, *, per_rank: bool | None = None) -> None:
+        """Have checkpoints hold `obj.state_dict()`. Where that differs by rank, each gets its own back.
 
         States load in order of registration. A name of this scope that is taken keeps its place and gets
         the new object, or with None is given up.
+
+        Args:
+            per_rank: False: all get the main worker's. True: refuse to load under another number of workers,
+                where by default all get the main worker's.
         """
         self._engine.check()
-        registry_of(self._engine).register(self._scope, checked_label("state", name), obj)
+        if per_rank and self.elastic:
+            raise Mismatch(f"state {name!r} cannot be per_rank: in an elastic job no worker keeps its rank")
+        registry_of(self._engine).register(self._scope, checked_label("state", name), obj, per_rank)
 
-    def save_checkpoint(self, path: str | os.PathLike[str], extra: Any = None) -> None:
-        """Write this scope and those within it to a directory, replacing its checkpoint atomically.
+    def save_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        extra: Any = None,
+        *,
+        keep_last: int = 1,
+        trainable_only: bool = False,
+    ) -> None:
+        """Add a checkpoint of this scope and those within it to a directory, whole or not at all.
 
-        It holds their keys, optimizers and registered state, and the main worker's `extra`. All workers call
-        it after the same step, and only the main one touches `path`. If it fails, all raise.
+        It holds their keys, optimizers and registered state, and `extra`. All workers call it after the same
+        step, and only the main one touches `path`, which may be a URL. If it fails, all raise.
+
+        Args:
+            keep_last: how many checkpoints the directory keeps, this one included.
+            trainable_only: leave out frozen parameters. The job that loads it must have the same ones.
         """
-        saving.save(self._engine, self._scope, path, extra)
+        if not checked_count("keep_last", keep_last):
+            raise Mismatch("keep_last must be at least 1")
+        saving.save(self._engine, self._scope, path, extra, keep_last, bool(trainable_only))
 
-    def load_checkpoint(self, path: str | os.PathLike[str], missing_ok: bool = False) -> Any:
-        """Load what `save_checkpoint` wrote, under any number of workers and servers, and return `extra`.
+    def load_checkpoint(
+        self, path: str | os.PathLike[str], missing_ok: bool = False, *, strict: bool = True
+    ) -> Any:
+        """Load the newest checkpoint at `path`, under any number of workers and servers, and return `extra`.
 
         All workers call it, after registering their state. If it is refused, all raise and nothing has
-        changed. With `missing_ok`, a path without a checkpoint gives None.
+        changed.
+
+        Args:
+            missing_ok: return None if there is no checkpoint, and so `{}` for one without `extra`.
+            strict: False loads what the job and the checkpoint have in common, and warns of the rest.
         """
-        return loading.load(self._engine, self._scope, path, bool(missing_ok))
+        return loading.load(self._engine, self._scope, path, bool(missing_ok), bool(strict))
 
     def scope(self, name: str, *, checkpoint: bool = True, inherit_compression: bool = False) -> "KVStore":
         """A store with keys and collective calls of its own, on the same connections and priority queue.
@@ -327,6 +372,8 @@ class KVStore:
         After `inherit_compression=True`, it takes this store's compression, now and whenever that is set.
         """
         scope = (*self._scope, checked_label("scope", name))
+        while self._engine.unused:
+            self._engine.unused.popleft()()
         if not checkpoint:
             registry_of(self._engine).scratch.add(scope)
         store = KVStore(self._engine, self._type, scope)

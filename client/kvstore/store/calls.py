@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvserver.core.client.operations import Call
-from kvserver.wire.control import Scope
+from kvserver.wire.control import Name, Scope
 from kvserver.wire.data import Op
 from kvstore.data.arguments import Columns
+from kvstore.data.tensors import is_sparse
 from kvstore.engine.base import Engine
 from kvstore.engine.handle import Handle
 from kvstore.keys.keyspace import Keyspace
@@ -27,6 +28,7 @@ class Calls:
         self._keys = keys
         self._last_priority: float | None = None
         self._priority_changes = 0
+        self._has_ignored = False
 
     def push(self, rows: Columns, op: Op, weight: float, async_op: bool) -> Any:
         self._keys.look_up(rows)
@@ -47,6 +49,26 @@ class Calls:
             self._keys.submit(call, rows._replace(outs=outs), op, weight)
         self._note_priority(rows, async_op)
         return self._conclude(call, result, rows, async_op)
+
+    def pull(self, rows: Columns, result: Any, ignore_sparse: bool, async_op: bool) -> Any:
+        firsts = [out[0] if type(out) is list else out for out in rows.outs]
+        if not (sparse := {row for row, out in enumerate(firsts) if is_sparse(out)}):
+            return self.exchange(rows, result, None, 1.0, async_op)
+        if ignore_sparse:
+            self._warn_of_ignoring(rows.names[min(sparse)])
+        outs, call = self._keys.new_outs(rows), Call(self._scope)
+        dense = [None if row in sparse else out for row, out in enumerate(outs)]
+        tables = {} if ignore_sparse else {row: outs[row] for row in sparse}
+        self._keys.submit(call, rows._replace(outs=dense), None, sparse_outs=tables)
+        return self._conclude(call, _shaped(outs, rows), rows, async_op)
+
+    def _warn_of_ignoring(self, name: Name) -> None:
+        if not self._has_ignored:
+            self._has_ignored = True
+            logger.warning(
+                "pull leaves the sparse out of key %r as it is. Use row_sparse_pull, or ignore_sparse=False.",
+                name,
+            )
 
     def pull_rows(self, rows: Columns, result: Any, row_ids: Any, async_op: bool) -> Any:
         self._keys.look_up(rows)

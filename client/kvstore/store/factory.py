@@ -22,7 +22,10 @@ logger = logging.getLogger("kvstore")
 
 _TYPES = {
     "local": "local",
+    "local_allreduce_cpu": "local",
+    "local_update_cpu": "local",
     "device": "device",
+    "local_allreduce_device": "device",
     "dist_sync": "dist_sync",
     "dist_async": "dist_async",
     "dist": "dist_sync",
@@ -41,7 +44,7 @@ class _Connection:
         self._stores = 0
         self._at_exit = None
         if isinstance(engine, RemoteEngine):
-            atexit.register(self._exit)
+            _open.append(self)
             # A `multiprocessing` child runs only these when it ends.
             self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
 
@@ -74,7 +77,7 @@ class _Connection:
         if not self._stores:
             if self._at_exit is not None:
                 self._at_exit.cancel()
-                atexit.unregister(self._exit)
+                _open.remove(self)
             self.engine.close()
 
     def _exit(self) -> None:
@@ -86,6 +89,16 @@ class _Connection:
             self.engine.close(_EXIT_STALLED_S)
         except KVStoreError as error:
             logger.error("at exit: %s: %s", type(error).__name__, error)
+
+
+_open: list[_Connection] = []
+
+
+@atexit.register
+def _close_all() -> None:
+    """Registered on import, it runs after the script's own functions, which may still save."""
+    for connection in _open[::-1]:
+        connection._exit()
 
 
 _lock = threading.RLock()

@@ -49,7 +49,7 @@ class TableOptimizer(optim.Optimizer):
         groups: list[Any] = given if given and isinstance(given[0], dict) else [{"params": given}]
         super().__init__(groups, defaults)
         scope = next(iter(self._tables.values()))._store
-        scope.register_state("optimizer", self)
+        scope.register_state("optimizer", self, per_rank=False)
         self._steps = steps_of(scope)
         self._steps.attach(self)
 

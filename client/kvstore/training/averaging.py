@@ -7,6 +7,7 @@ with momentum on the sum of the changes, and DiLoCo is SGD with Nesterov momentu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -17,15 +18,24 @@ if TYPE_CHECKING:
     from kvstore import Handle, KVStore
 
 _HALF_BITS = 32
+# With its residual added, it must still round to a finite float16.
+_FLOAT16_CHANGE_MAX = 65_000
 
 
-def block_momentum_settings(momentum: float, learning_rate: float, *, nesterov: bool) -> dict[str, float]:
+def block_momentum_settings(
+    momentum: float, learning_rate: float, *, nesterov: bool, blocks: float = 1
+) -> dict[str, float]:
     """The settings with which "sgd", applied to the sum G of the changes, is CNTK's block update.
 
-    CNTK has v ← βv + (1 − β)ηG, and subtracts v, or (1 + β)v for its Nesterov. SGD has b ← βb + G, so v is
-    (1 − β)ηb.
+    CNTK has v ← βv + (1 − β)ηG, and subtracts v, or (1 + β)v for its Nesterov. Its β is `momentum`, m, to the
+    power of the `blocks` really seen. SGD has b ← βb + sG, so with s = (1 − β)/(1 − m), v is (1 − m)ηb.
     """
-    return {"lr": (1 - momentum) * learning_rate * (1 + momentum if nesterov else 1), "momentum": momentum}
+    beta = momentum**blocks
+    return {
+        "lr": (1 - momentum) * learning_rate * (1 + beta if nesterov else 1),
+        "momentum": beta,
+        "rescale_grad": (1 - beta) / (1 - momentum) if momentum < 1 else 1.0,
+    }
 
 
 class ModuleBuffers(Mapping[str, Tensor]):
@@ -83,6 +93,7 @@ class SharedModel:
         }
         """The parameters as they were last pulled."""
         self._op = op
+        self._were_not_finite: dict[str, Tensor] = {}
         self._buffer_store = kv.scope("buffers")
         self._priorities = [-1 - position for position in range(len(parameters))]
         kv.set_optimizer("sgd", lr=1.0)
@@ -145,6 +156,18 @@ class SharedModel:
         self._install(handle, wide)
         return float(min(handle.weight))
 
+    def not_finite(self) -> str | None:
+        """The first tensor whose push would put inf or NaN into the model. A mask may have had them."""
+        in_float16 = (self.kv.gradient_compression or {}).get("type") == "fp16"
+        for name, parameter in self.parameters.items():
+            change = (self.start[name] - parameter.detach()).abs()
+            if not (change < (_FLOAT16_CHANGE_MAX if in_float16 else math.inf)).all():
+                return name
+        for name, buffer in self.buffers.items():
+            if not (buffer.isfinite() | self._were_not_finite.get(name, False)).all():
+                return name
+        return None
+
     def _changes(self, weight: float) -> list[Tensor | None]:
         return [
             _change(self.start[name], parameter) if weight else None
@@ -161,6 +184,8 @@ class SharedModel:
                 parameter.copy_(self.start[name])
             for buffer, mean in zip(self.buffers.values(), wide, strict=True):
                 buffer.copy_(_narrowed(mean, buffer.dtype))
+        finite = {name: buffer.isfinite() for name, buffer in self.buffers.items()}
+        self._were_not_finite = {name: ~mask for name, mask in finite.items() if not mask.all()}
 
 
 def _change(start: Tensor, present: Tensor) -> Tensor | None:

@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from kvserver.errors import Deadlock, WorkerLost
-from kvstore.store import on_one_host
+from kvserver.errors import Deadlock
+from kvstore.store import declare, on_one_host
 from kvstore.training import aliases, lazy
 from kvstore.training.drift import DriftCheck
 from kvstore.training.roll_call import RollCall
@@ -63,6 +63,8 @@ class GradientExchange:
         self.drift = DriftCheck(kv, compare_every)
         self.trials = Trials(self.slots, self.land)
         self.streams = TrainingStreams(parameters.values())
+        self._undeclared = [slot for slot in self.slots if not slot.by_rows]
+        """The servers hold nothing for a parameter that is frozen, or twice for one that they update."""
         self._names = list(parameters)
         self._prioritize = prioritize
         self._full_batch_bytes = ONE_HOST_BATCH_BYTES if on_one_host(kv) else BATCH_BYTES
@@ -84,6 +86,10 @@ class GradientExchange:
         self._weight = weight
         self._due = dict.fromkeys(trained)
         self._batch, self._batch_bytes = [], 0
+        if new := [slot for slot in self._undeclared if slot in self._due and slot.updated_in is None]:
+            with lazy.unguarded():
+                declare(self.kv, {slot.key: slot.on_wire(slot.parameter.data) for slot in new})
+            self._undeclared = sorted(set(self._undeclared).difference(new), key=lambda slot: slot.position)
         if not self.asynchronous:
             flags = [slot in self._due for slot in self.slots]
             self._roll_call = RollCall(self.kv, self._names, flags, self.drift.next_round(trained))
@@ -253,9 +259,6 @@ class GradientExchange:
 def _pointing_to_join() -> Iterator[None]:
     try:
         yield
-    except (Deadlock, WorkerLost) as error:
-        if "join()" not in str(error):
-            error.args = (
-                f"{error} If workers have different numbers of batches, train inside `model.join()`.",
-            )
+    except Deadlock as error:
+        error.args = (f"{error} If workers have different numbers of batches, train inside `model.join()`.",)
         raise

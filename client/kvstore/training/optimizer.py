@@ -120,7 +120,7 @@ class DistributedOptimizer(WrappingOptimizer):
             for wrapper in wrappers:
                 wrapper._synchronizer.hooks.overlap = True
         if owner._in_checkpoints:
-            registration.register(owner.kv, f"{owner._label} {name}", self)
+            registration.register(owner.kv, f"{owner._label} {name}", self, reads_late=update_on_kvstore)
 
     def __getattr__(self, name: str) -> Any:
         # Private names stay behind. Seeing `_step_supports_amp_scaling`, a GradScaler would hand the scale
@@ -141,9 +141,13 @@ class DistributedOptimizer(WrappingOptimizer):
         return self.optimizer.state_dict()
 
     def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
-        if self._servers is not None and brief:
-            return self._servers.state.state_dict_of_groups()
-        return self.state_dict()
+        return self.state_dict() if self._servers is None else self._servers.state.state_dict(brief)
+
+    def _load_from_checkpoint(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+
+    def _parameters_in_checkpoint(self) -> list[Tensor]:
+        return []
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         _finish_updates(self._exchanges)

@@ -16,7 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _recursive_to
 
-from kvstore.store import default_store, numbered
+from kvstore.store import bare, default_store, load_bare, numbered
 from kvstore.training import clipping, lazy, registration
 from kvstore.training.comm_hook import ddp_comm_hook
 from kvstore.training.drift import COMPARE_EVERY
@@ -115,7 +115,7 @@ class DistributedDataParallel(_TorchDDP):
             sync_buffers=sync_buffers,
             compare_every=self._compare_every,
         )
-        weakref.finalize(self, self._synchronizer.close)
+        weakref.finalize(self, self._synchronizer.close).atexit = False
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -263,7 +263,14 @@ class DistributedDataParallel(_TorchDDP):
     def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
         if self._synchronizer.exchange.asynchronous:
             self._synchronizer.reunite()
-        return self.state_dict()
+        state: dict[str, Any] = bare(self).state_dict()
+        return state
+
+    def _load_from_checkpoint(self, state: dict[str, Any]) -> None:
+        load_bare(self, state)
+
+    def _parameters_in_checkpoint(self) -> Iterator[Tensor]:
+        return self.parameters()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)

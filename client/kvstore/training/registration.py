@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor
 
 from kvserver.errors import KVStoreError
 
@@ -16,14 +19,22 @@ class _Wrapper(Protocol):
     def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
         """All workers call it together. A `brief` one leaves out what the servers hold."""
 
-    def load_state_dict(self, state: Any, /) -> object: ...
+    def _load_from_checkpoint(self, state: dict[str, Any]) -> None: ...
+
+    def _parameters_in_checkpoint(self) -> Iterable[Tensor]:
+        """Those that are frozen may be left out of it."""
 
 
 class _WeakState:
     """The garbage collector may take the wrapper in the middle of a save or a load."""
 
-    def __init__(self, wrapper: _Wrapper) -> None:
+    def __init__(self, wrapper: _Wrapper, reads_late: bool) -> None:
+        self.reads_late = reads_late
         self._wrapper = weakref.ref(wrapper)
+
+    def parameters(self) -> Iterable[Tensor]:
+        wrapper = self._wrapper()
+        return () if wrapper is None else wrapper._parameters_in_checkpoint()
 
     def state_dict(self, brief: bool = False) -> dict[str, Any]:
         wrapper = self._wrapper()
@@ -34,12 +45,14 @@ class _WeakState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if (wrapper := self._wrapper()) is not None:
-            wrapper.load_state_dict(state)
+            wrapper._load_from_checkpoint(state)
 
 
-def register(kv: KVStore, name: str, wrapper: _Wrapper) -> None:
-    kv.register_state(name, _WeakState(wrapper))
-    weakref.finalize(wrapper, _unregister, kv, name)
+def register(kv: KVStore, name: str, wrapper: _Wrapper, *, reads_late: bool = False) -> None:
+    """With `reads_late`, the wrapper takes `Later` tensors."""
+    kv.register_state(name, _WeakState(wrapper, reads_late), per_rank=False)
+    # Not at exit, when the script may still save.
+    weakref.finalize(wrapper, _unregister, kv, name).atexit = False
 
 
 def _unregister(kv: KVStore, name: str) -> None:

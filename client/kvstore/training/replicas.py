@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kvserver.errors import Deadlock
+from kvstore.store import numbered, release
 from kvstore.training import lazy
 from kvstore.training.slot import Slot
 
@@ -20,7 +21,6 @@ logger = logging.getLogger("kvstore.training")
 
 _BUFFERS_KEY = "buffers"
 _FOLLOWED_KEY = "buffers at a forward pass"
-_COPIES_SCOPE = "exact copies"
 _ALIGNMENT_BYTES = 16  # The size of complex128, the widest type.
 
 
@@ -29,12 +29,14 @@ def copy_parameters(kv: KVStore, slots: Sequence[Slot], source: int) -> None:
     keys = [slot.key for slot in slots]
     values = [slot.on_wire(slot.parameter.detach()) for slot in slots]
     values = [value.view(torch.uint8) if value.dtype is torch.bool else value for value in values]
+    # A scope without compression, which the servers hold no longer than this takes.
+    passing = kv.scope(numbered(kv, "copy"))
     if source == 0:
-        kv.broadcast(keys, values, values)
+        passing.broadcast(keys, values, values)
     else:
-        # A sum with one term is a copy only where nothing is compressed.
-        exact = kv.scope(_COPIES_SCOPE) if kv.gradient_compression else kv
-        exact.pushpull(keys, values if kv.rank == source else [None] * len(keys), values)
+        passing.pushpull(keys, values if kv.rank == source else [None] * len(keys), values)
+    release(passing)
+    kv.barrier()
 
 
 class BufferCopy:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from kvstore.store import Later, store_optimizer_state
 from kvstore.training import aliases, lazy
 from kvstore.training.digests import differ
 from kvstore.training.slot import Slot, too_late
@@ -52,19 +53,29 @@ class ServerState:
             self._show()
             lazy.unguard_state(self._optimizer)
 
-    def state_dict_of_groups(self) -> dict[str, Any]:
-        """The optimizer's `state_dict()`, with the state left on the servers."""
+    def state_dict(self, brief: bool) -> dict[str, Any]:
+        """The optimizer's, of which it keeps nothing. A `brief` one leaves the state on the servers."""
         self.store_changes()
         lazy.unguard_state(self._optimizer)
         try:
+            self._optimizer.state.update({} if brief else self._fetch())
             return self._optimizer.state_dict()
         finally:
+            self._optimizer.state.clear()
             lazy.guard_state(self._optimizer, self._show)
 
     def _show(self) -> None:
+        states = self._fetch()
+        vars(self._optimizer)["state"].update(states)
+        self._shown = {
+            parameter: {name: torch.as_tensor(one).clone() for name, one in state.items()}
+            for parameter, state in states.items()
+        }
+
+    def _fetch(self) -> States:
         if any(slot.awaits_step for slot in self._slots()):
             raise too_late("reading or saving the optimizer's state between backward() and step()")
-        shown: States = {}
+        states: States = {}
         for slot in self._slots():
             state = self._kv.get_optimizer_state(slot.round_key)
             step = state.pop("step", None)
@@ -72,9 +83,8 @@ class ServerState:
             if step is not None and not isinstance(self._optimizer, torch.optim.SGD):  # SGD counts no steps.
                 state["step"] = step
             if state:
-                vars(self._optimizer)["state"][slot.parameter] = state
-                shown[slot.parameter] = {name: torch.as_tensor(one).clone() for name, one in state.items()}
-        self._shown = shown
+                states[slot.parameter] = state
+        return states
 
     def _set_aside(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """torch would round the state to the parameters' precision. It checks the groups after this."""
@@ -93,17 +103,25 @@ class ServerState:
             self._store(slot, loaded.get(slot.parameter, {}))
 
     def _store(self, slot: Slot, given: Mapping[str, Any]) -> None:
-        state = {name: value for name, value in given.items() if value is not None}
-        if float(state.get("step", 1)) == 0:  # Adagrad's, before any step. The servers start the same.
-            state = {}
-        master = state.pop("master", None)
-        # A float32 copy of other weights than the model's would undo them at the next step.
-        if master is not None and torch.equal(master.to(slot.parameter), slot.parameter):
-            state["master"] = master
-        for name, value in state.items():
-            if isinstance(value, Tensor) and value.shape == slot.parameter.shape:
-                state[name] = slot.on_wire(value.to_dense())
-        self._kv.set_optimizer_state(slot.round_key, state)
+        store_optimizer_state(self._kv, slot.round_key, lambda: _for_servers(slot, given))
+
+
+def _for_servers(slot: Slot, given: Mapping[str, Any]) -> dict[str, Any]:
+    state = {
+        name: one.read() if isinstance(one, Later) else one for name, one in given.items() if one is not None
+    }
+    if float(state.get("step", 1)) == 0:  # Adagrad's, before any step. The servers start the same.
+        return {}
+    master = state.pop("master", None)
+    # A float32 copy of other weights than the model's would undo them at the next step.
+    if master is not None and torch.equal(master.to(slot.parameter), slot.parameter):
+        state["master"] = master
+    return {
+        name: slot.on_wire(one.to_dense())
+        if isinstance(one, Tensor) and one.shape == slot.parameter.shape
+        else one
+        for name, one in state.items()
+    }
 
 
 def _same(now: Any, shown: Tensor) -> bool:

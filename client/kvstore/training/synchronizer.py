@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from kvstore.store import steps_of
+from kvstore.store import release_later, steps_of
 from kvstore.training import lazy, replicas, step_checks, structure
 from kvstore.training.backward import BackwardHooks
 from kvstore.training.exchange import GradientExchange
@@ -22,6 +24,9 @@ _ASYNC_NEEDS_SERVERS = (
     "a dist_async store has no rounds in which to average gradients. Have the servers update every trained "
     "parameter, with DistributedOptimizer(optimizer, model, update_on_kvstore=True), or use dist_sync."
 )
+
+_closed: weakref.WeakSet[GradientExchange] = weakref.WeakSet()
+"""Of the wrappers that have been dropped. They and their parameters refer to each other."""
 
 
 class Synchronizer:
@@ -37,6 +42,10 @@ class Synchronizer:
         compare_every: int | None,
     ) -> None:
         """Communicates nothing yet. `kv` is the model's own scope."""
+        if _closed:
+            # Such a model's memory, here and on the servers, would wait for one of Python's rare full passes.
+            _closed.clear()
+            gc.collect()
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._kv = kv
         self._module = module
@@ -61,9 +70,11 @@ class Synchronizer:
         self._buffers_due = False
         self._rounds = 0
         step_checks.watch(self)
+        weakref.finalize(self.exchange, release_later, kv).atexit = False
 
     def close(self) -> None:
         self.hooks.remove()
+        _closed.add(self.exchange)
         # A copy that was never trained is this worker's own, and so is a model that has no others.
         shared = self._members is not None and len(self._members) > 1
         step_checks.unwatch(self, self._module if shared else None)

@@ -163,8 +163,8 @@ class Call:
     """What a user waits for: some operations, an answer from the coordinator, or both."""
 
     __slots__ = (
-        "answer", "asked", "buffer_bytes", "dropped", "error", "gated", "missing", "operations", "push_only",
-        "rejection", "request_id", "scope", "text", "undelivered", "unfinished",
+        "__weakref__", "answer", "asked", "buffer_bytes", "dropped", "error", "gated", "missing",
+        "operations", "push_only", "rejection", "request_id", "scope", "text", "undelivered", "unfinished",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, text: str = "", push_only: bool = False) -> None:

@@ -55,6 +55,10 @@ class Rehearsal:
             operation.source = operation.target = operation.fill = operation.parcels = None
             operation.finished = True
 
+    def discard(self, keys: list[Key]) -> None:
+        for key in keys:
+            self._values.pop(key, None)
+
     def forget(self) -> list[Key]:
         """Remove the keys that exist only here, and return them."""
         keys, self._values = list(self._values), {}

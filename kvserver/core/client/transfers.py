@@ -11,6 +11,7 @@ Users' threads submit, and one thread drives. All methods need the lock that the
 """
 
 import itertools
+from collections.abc import Iterable
 from typing import Protocol
 
 from kvserver.core.client.loads import Load, run_loads
@@ -128,6 +129,16 @@ class Transfers:
         call.gated = False
         for operation in call.operations:
             self._advance(operation.key)
+
+    def is_pushing(self, segments: Iterable[int]) -> bool:
+        """An elastic job's `init` can be over before this worker's own offer has left."""
+        return not self._pushing.keys().isdisjoint(segments)
+
+    def forget(self, segments: Iterable[int]) -> None:
+        """They will never be used again."""
+        for segment in segments:
+            self._matches.pop(segment, None)
+            self._opened.difference_update((link, segment) for link in self.links.values())
 
     def inquire(self, call: Call) -> None:
         """Ask the servers who keeps the first unfinished operation of a call waiting."""

@@ -1,7 +1,7 @@
 """A worker's protocol: joining, declaring keys, collective calls, leaving and failing."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from kvserver.core.client.operations import Call, Key, Memory, Operation, Parcels
 from kvserver.core.client.rehearsal import Rehearsal, Values
@@ -43,6 +43,9 @@ class Worker:
         self._activity = 0
         self._write_error: KVStoreError | None = None
         self._left = False
+        self.stopping = False
+        """It has been told to save and stop. A signal's handler may set it."""
+        self._releasing: dict[Scope, list[Key]] = {}
         self._asynchronous = hello.asynchronous
 
     @property
@@ -77,6 +80,22 @@ class Worker:
         else:
             self._ask(call, Declare(next(self._ids), scope, intent, tuple(specs)), values)
         return call
+
+    def reserve(self, scope: Scope, needs: control.Needs) -> Call:
+        """The call fails if a server's limit has no room for that."""
+        call = Call(scope, "room on the servers")
+        self._ask(call, control.Reserve(next(self._ids), scope, needs))
+        return call
+
+    def release(self, outer: Scope) -> None:
+        """Give up a scope and those within it for good. The coordinator hears when transfers are over."""
+        inner = [scope for scope in self.keys if scope[: len(outer)] == outer]
+        keys = [key for scope in inner for key in self.keys.pop(scope).values()]
+        if self.rehearsal:
+            self.rehearsal.discard(keys)
+        elif keys and not self._left and self.error is None:
+            self._releasing[outer] = keys
+            self._finish_releases()
 
     def inventory(self) -> Call:
         """The call's `answer` will be a `Listing` of every key in the job."""
@@ -144,25 +163,29 @@ class Worker:
         self.transfers.submit(call, operations, advance_round)
         self._changed.append(call)
 
-    def flush(self) -> Call:
-        """A call that is done when the pushes now on their way have arrived.
+    def flush(self, rounds: Mapping[Key, int] | None = None) -> Call:
+        """A call that is done when the pushes now on their way have arrived, and those up to `rounds`.
 
-        Those that wait for another worker's earlier round are left out, since that worker may be waiting for
-        ours in a barrier. No pull can tell: it binds to a round.
+        Others may wait for an earlier round, which a worker that waits for us has yet to push.
         """
         flush = Call((), "earlier pushes to arrive", push_only=True)
-        for call in self.calls:
-            for operation in call.operations:
-                if (
-                    operation.undelivered
-                    and (operation.started or operation.key.asynchronous)
-                    and not operation.finished
-                ):
-                    operation.watchers += (flush,)
-                    flush.undelivered += 1
+        for operation in self._undelivered():
+            key = operation.key
+            if operation.started or key.asynchronous or operation.round <= (rounds or {}).get(key, -1):
+                operation.watchers += (flush,)
+                flush.undelivered += 1
         self._open(flush)
         self._changed.append(flush)
         return flush
+
+    def held_back(self) -> list[Key]:
+        """The keys with pushes that have not started."""
+        return list(
+            {one.key: None for one in self._undelivered() if not (one.started or one.key.asynchronous)}
+        )
+
+    def _undelivered(self) -> list[Operation]:
+        return [one for call in self.calls for one in call.operations if one.undelivered and not one.finished]
 
     def inquire(self, call: Call) -> None:
         """Find out whom a call waits for. `call.missing` is complete when `call.asked` is back at 0."""
@@ -224,6 +247,8 @@ class Worker:
                 self._answered(id).answer = tuple(map(by_sender.get, self.roster.members))
             case control.Listed(id, listings):
                 self._answered(id).answer = listings
+            case control.Reserved(id):
+                self._answered(id)
             case control.Roster():
                 self.roster = message
                 self._answered(message.id)
@@ -261,7 +286,7 @@ class Worker:
         blocked = all_threads_wait and not busy
         waiting = " and ".join(map(str, waits))
         answer = report(self.transfers.links.values(), blocked, self._activity, waiting)
-        self._outbox.append(complete(answer._replace(round=self.transfers.round)))
+        self._outbox.append(complete(answer._replace(round=self.transfers.round, stopping=self.stopping)))
 
     def write(self, replies: list[Reply]) -> None:
         """The four steps of a turn are those of `Transfers`. This one and `load` need no lock."""
@@ -293,6 +318,8 @@ class Worker:
         self.transfers.load()
 
     def drain_control(self) -> list[Control]:
+        if self._releasing and not self._left:
+            self._finish_releases()
         messages, self._outbox = self._outbox, []
         return messages
 
@@ -308,6 +335,14 @@ class Worker:
                     self.calls.pop(call, None)
         return changed
 
+    def _finish_releases(self) -> None:
+        for scope, keys in list(self._releasing.items()):
+            segments = {piece.segment for key in keys for piece in key.pieces}
+            if not any(key.queue for key in keys) and not self.transfers.is_pushing(segments):
+                del self._releasing[scope]
+                self.transfers.forget(segments)
+                self._outbox.append(control.Release(scope))
+
     def _open(self, call: Call) -> None:
         self.check()
         if len(self.calls) >= CALLS_MAX:
@@ -318,7 +353,7 @@ class Worker:
     def _ask(
         self,
         call: Call,
-        request: Declare | Gather | control.Inventory | control.Step | control.Resume,
+        request: Declare | Gather | control.Inventory | control.Reserve | control.Step | control.Resume,
         values: Values | None = None,
     ) -> None:
         self._open(call)

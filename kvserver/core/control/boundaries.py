@@ -44,13 +44,13 @@ class Boundaries:
         if number in self._roster and (self._unconfirmed or not self._members.active.issuperset(present)):
             raise ProtocolError(f"{self._members.workers[number]} steps on, and has not let the newcomers in")
         self._stepping[number] = id
-        self._advance()
+        self.advance()
 
     def resume(self, number: int, request: Resume) -> None:
         if number not in self._roster or self._unconfirmed:
             raise ProtocolError(f"{self._members.workers[number]} resumes outside a step boundary")
         self._resuming[number] = request
-        self._advance()
+        self.advance()
 
     def confirm(self, server: Peer) -> None:
         self._unconfirmed.discard(server)
@@ -62,14 +62,14 @@ class Boundaries:
         self._resuming.pop(number, None)
         if number in self._roster:
             self._news = [*self._news, news][-_NEWS_MAX:]
-        self._advance()
+        self.advance()
 
     def missing(self, number: int) -> tuple[int, ...]:
         """Whom the `Step` or `Resume` of a worker is waiting for."""
         come = self._stepping if number in self._stepping else self._resuming
         return tuple(sorted(self._members.active - come.keys())) if number in come else ()
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         members = self._members
         listed = [number for number in self._roster if members.workers[number].present]
         if not members.active or self._unconfirmed:
@@ -81,7 +81,9 @@ class Boundaries:
 
     def _close(self, roster: list[int]) -> None:
         members = self._members
-        if len(roster) < members.workers_min:
+        # A worker that is being preempted must get past the boundary in order to save.
+        stopping = any((report := members.workers[number].report) and report.stopping for number in roster)
+        if len(roster) < members.workers_min and not stopping:
             lacking = members.workers_min - len(roster)
             shortage = (
                 f"{lacking} more to join: {len(roster)} are left of at least {members.workers_min} workers"

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from kvserver.core.control.catalog import Catalog
 from kvserver.core.control.membership import AnyMember, Membership
+from kvserver.core.control.memory import Memory
 from kvserver.core.placement import Placer, server_shares
 from kvserver.wire.control import JoinWorker, Route, Serve, Start
-from kvserver.wire.tickets import key_material, ticket
+from kvserver.wire.tickets import connection_secret, ticket
 
 
 class Briefing:
@@ -18,15 +20,22 @@ class Briefing:
         self._server_hosts = server_hosts = [shards[0].hello.host for shards in members.shards]
         self.shares = server_shares([worker.hello.host for worker in members.workers], server_hosts)
 
-    def placer(self, whole_keys: bool) -> Placer:
+    def catalog(self, whole_keys: bool) -> Catalog:
         shards = self._members.shards
-        return Placer(
+        limits_bytes = {
+            server: limit
+            for server, (first, *_) in enumerate(shards)
+            if (limit := first.hello.memory_bytes_max)
+        }
+        placer = Placer(
             self.shares,
             whole_keys or self.updater,
-            [first.hello.memory_bytes_max for first, *_ in shards],
             [[shard.number or 0 for shard in own] for own in shards],
-            networked=len(set(self._server_hosts)) > 1,
+            # A server with a limit must not be given more than its share of a key.
+            widely=len(set(self._server_hosts)) > 1 or bool(limits_bytes),
         )
+        open_pushes = self._members.workers_wanted if self._founders[0].hello.deterministic else 0
+        return Catalog(placer, Memory(limits_bytes, placer.server_of, open_pushes) if limits_bytes else None)
 
     def for_servers(self) -> Iterator[tuple[AnyMember, Serve]]:
         """Relays are among them."""
@@ -67,13 +76,14 @@ class Briefing:
                 ticket(server.hello.secret, sender),
                 server.hello.host == client.hello.host,
                 server.hello.mailbox,
-                key_material(server.hello.secret),
+                connection_secret(server.hello.secret, sender),
                 members.ring_bytes(server),
             )
             for server in [*members.servers, *([relay] if relay else [])]
         )
         job = self.updater, bool(members.elasticity)
-        return Start(sender, local_rank, workers, routes, bool(relay), *job)
+        limited = any(server.hello.memory_bytes_max for server in members.servers)
+        return Start(sender, local_rank, workers, routes, bool(relay), *job, limited=limited)
 
     def _crowding(self) -> float:
         """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""

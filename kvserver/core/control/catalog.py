@@ -1,12 +1,14 @@
 """The coordinator's list of keys. It places each once, and holds every worker to the same shape and dtype."""
 
+import copy
 from typing import NamedTuple
 
-from kvserver.core.names import key_text, mismatch_text, spec_text, unknown_key
+from kvserver.core.control.memory import Memory
+from kvserver.core.names import in_scope, key_text, mismatch_text, spec_text, unknown_key
 from kvserver.core.placement import Placer, slots
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError
 from kvserver.limits import KEY_DIMENSIONS_MAX, KEY_VALUES_MAX, KEYS_MAX
-from kvserver.wire.control import Declare, Intent, Layout, Listing, Name, Scope, Spec
+from kvserver.wire.control import Declare, Intent, Layout, Listing, Name, Needs, Scope, Spec
 from kvserver.wire.dtypes import DTYPE_NAMES
 
 
@@ -20,51 +22,69 @@ class _Record(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: Placer, memory: Memory | None = None) -> None:
+        """`memory` is given if a server has a limit."""
         self.placer = placer
-        self._records: dict[tuple[Scope, Name], _Record] = {}
+        self._memory = memory
+        self._records: dict[Scope, dict[Name, _Record]] = {}
+        self._count = 0
 
     def __len__(self) -> int:
-        return len(self._records)
+        return self._count
 
     def listing(self) -> tuple[Listing, ...]:
-        return tuple(Listing(scope, record.layout.spec) for (scope, _), record in self._records.items())
+        return tuple(
+            Listing(scope, record.layout.spec)
+            for scope, own in self._records.items()
+            for record in own.values()
+        )
 
     def declare(self, rank: int, request: Declare, first: int = 0) -> tuple[Layout, ...] | None:
         """Return the keys' layouts, or None while they wait for rank `first`. An error changes nothing."""
         scope, intent = request.scope, request.intent
         if not request.specs:
             raise ProtocolError("a declaration of no keys")
-        new = [spec for spec in request.specs if not self._check(rank, scope, intent, spec)]
-        if len(self._records) + len(new) > KEYS_MAX:
+        new = {spec.name: spec for spec in request.specs if not self._check(rank, scope, intent, spec)}
+        if self._count + len(new) > KEYS_MAX:
             raise KVStoreError(f"a job holds at most {KEYS_MAX:,} keys")
+        waits = bool(new) and intent is Intent.INIT and rank != first
         # Before they start to wait for rank 0, so that all ranks are refused alike.
-        if new and self.placer.limits_bytes:
-            self._check_room(scope, new)
-        if new and intent is Intent.INIT and rank != first:
+        if new and self._memory:
+            trial = self.placer.trial()
+            layouts = [Layout(spec, False, trial.place(scope, spec)) for spec in new.values()]
+            largest = max(new.values(), key=slots)
+            what = f"{key_text(scope, largest.name)} of {spec_text(largest)}"
+            what += f", with {len(new) - 1:,} more," * (len(new) > 1)
+            (copy.copy(self._memory) if waits else self._memory).add_keys(scope, layouts, what)
+        if waits:
             return None
-        for spec in new:
-            layout = Layout(spec, intent is Intent.INIT, self.placer.place(scope, spec))
-            self._records[scope, spec.name] = _Record(layout, rank)
-        return tuple(self._records[scope, spec.name].layout for spec in request.specs)
+        records = self._records.setdefault(scope, {})
+        for name, spec in new.items():
+            records[name] = _Record(Layout(spec, intent is Intent.INIT, self.placer.place(scope, spec)), rank)
+        self._count += len(new)
+        return tuple(records[spec.name].layout for spec in request.specs)
 
-    def _check_room(self, scope: Scope, specs: list[Spec]) -> None:
-        trial = self.placer.trial()
-        for spec in specs:
-            servers = {trial.server_of[piece.server] for piece in trial.place(scope, spec)}
-            for server in servers & trial.limits_bytes.keys():
-                needed, limit = trial.memory_bytes[server], trial.limits_bytes[server]
-                if needed > limit:
-                    raise KVStoreError(
-                        f"{key_text(scope, spec.name)} of {spec_text(spec)} does not fit. Server {server} "
-                        f"would need {needed:,} bytes for its values and their running totals, and has "
-                        f"--max-memory {limit:,}, of which {self.placer.memory_bytes[server]:,} are in use. "
-                        "Raise that limit, or add servers."
-                    )
+    def reserve(self, scope: Scope, needs: Needs) -> None:
+        if self._memory:
+            self._memory.add_needs(
+                scope, needs, f"the state of the optimizer or compression{in_scope(scope)}"
+            )
+
+    def remove(self, outer: Scope) -> tuple[int, ...]:
+        """Forget the keys of a scope and of those within it, and return their segments."""
+        segments: set[int] = set()
+        for scope in [scope for scope in self._records if scope[: len(outer)] == outer]:
+            for layout, _ in self._records.pop(scope).values():
+                self.placer.remove(scope, layout)
+                self._count -= 1
+                segments.update(piece.segment for piece in layout.pieces)
+        if self._memory:
+            self._memory.remove(outer)
+        return tuple(sorted(segments))
 
     def _check(self, rank: int, scope: Scope, intent: Intent, spec: Spec) -> bool:
         """Return whether the key exists."""
-        record = self._records.get((scope, spec.name))
+        record = self._records.get(scope, {}).get(spec.name)
         if record is None:
             if intent is Intent.LOOK_UP or not spec.dtype:
                 raise unknown_key(scope, spec.name, rank)

@@ -34,7 +34,8 @@ class Collectives:
         if other.signature != request.signature:
             raise Mismatch(
                 f"call {place[2]} of {gather_text(request)}: rank {other_rank} passed {other.signature}, but "
-                f"rank {rank} passed {request.signature}. All workers must make the same calls in one order."
+                f"rank {rank} passed {request.signature}. All workers must make the same calls in one order, "
+                "and each thread that makes them needs a scope of its own."
             )
         call[rank] = request
         if request.drop_after_s is not None:
@@ -47,6 +48,11 @@ class Collectives:
         """Return the calls that are complete, now that `rank` is no longer active."""
         self._counts.pop(rank, None)
         return [self._take(place) for place, call in list(self._open.items()) if self._active <= call.keys()]
+
+    def forget_scope(self, outer: Scope) -> None:
+        for counts in self._counts.values():
+            for channel in [channel for channel in counts if channel[0][: len(outer)] == outer]:
+                del counts[channel]
 
     def enrol(self, newcomers: Iterable[int]) -> None:
         """Their next calls will be those that the others make next."""

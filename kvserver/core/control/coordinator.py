@@ -11,7 +11,6 @@ from typing import Any
 
 from kvserver.core.control.boundaries import Boundaries
 from kvserver.core.control.briefing import Briefing
-from kvserver.core.control.catalog import Catalog
 from kvserver.core.control.deadlock import DeadlockDetector
 from kvserver.core.control.desk import Desk
 from kvserver.core.control.membership import AnyMember, Elasticity, Membership, Peer
@@ -180,7 +179,7 @@ class Coordinator:
         members = self.members
         members.close_roll()
         self._briefing = briefing = Briefing(members)
-        self._desk.catalog = Catalog(briefing.placer(self._whole_keys))
+        self._desk.catalog = briefing.catalog(self._whole_keys)
         if members.elasticity:
             self._boundaries = Boundaries(members, self._desk.collectives, self._send)
         self.phase, self._due_s = Phase.STARTING, self._now_s + RELAY_START_S
@@ -273,6 +272,13 @@ class Coordinator:
                 pass
             case control.Report():
                 member.report = message
+                if (
+                    message.stopping
+                    and self._boundaries
+                    and self._boundaries.shortage
+                    and self.phase is Phase.RUNNING
+                ):
+                    self._boundaries.advance()
                 self._answered(member)
             case control.Serving() if self._boundaries and self.phase is Phase.RUNNING:
                 self._deadlock.reset()
@@ -306,6 +312,10 @@ class Coordinator:
                     self._remove(member, None)
                 case Declare():
                     self._desk.declare(rank, message)
+                case control.Reserve():
+                    self._desk.reserve(rank, message)
+                case control.Release(scope):
+                    self._desk.release(rank, scope)
                 case Gather():
                     self._desk.gather(rank, message, self._now_s)
                 case control.Inventory(id):

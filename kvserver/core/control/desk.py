@@ -9,7 +9,19 @@ from kvserver.core.control.membership import Membership, Peer
 from kvserver.core.names import gather_text, key_text, left_text
 from kvserver.core.placement import Placer
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost
-from kvserver.wire.control import Control, Declare, Fail, Gather, Gathered, Placed, Refused
+from kvserver.wire.control import (
+    Control,
+    Declare,
+    Fail,
+    Free,
+    Gather,
+    Gathered,
+    Placed,
+    Refused,
+    Reserve,
+    Reserved,
+    Scope,
+)
 
 _CALLS_SAMPLED_MAX = 16
 
@@ -25,6 +37,8 @@ class Desk:
         self._send = send
         self._inits: list[tuple[int, Declare]] = []
         """Declarations that wait for the lowest rank's."""
+        self._releasing: dict[Scope, set[int]] = {}
+        """The scopes that some workers have released, and the workers that have not."""
 
     def declare(self, rank: int, request: Declare) -> None:
         peer, known = self._members.workers[rank].peer, len(self.catalog)
@@ -42,6 +56,30 @@ class Desk:
         if len(self.catalog) > known:
             self._retry_inits()
 
+    def reserve(self, rank: int, request: Reserve) -> None:
+        answer: Control = Reserved(request.id)
+        try:
+            self.catalog.reserve(request.scope, request.needs)
+        except KVStoreError as error:
+            answer = Refused(request.id, *Fail.of(error))
+        self._send(self._members.workers[rank].peer, answer)
+
+    def release(self, rank: int, scope: Scope) -> None:
+        """Only those who take part now are waited for: a later newcomer has no use for the scope either."""
+        if rank in (active := self._members.active):
+            self._releasing.setdefault(scope, set(active)).discard(rank)
+            self._free()
+
+    def _free(self) -> None:
+        for scope, holders in list(self._releasing.items()):
+            if holders.isdisjoint(self._members.active):
+                del self._releasing[scope]
+                self.collectives.forget_scope(scope)
+                free = Free(self.catalog.remove(scope))
+                for server in self._members.servers + self._members.relays if free.segments else ():
+                    if server.present:
+                        self._send(server.peer, free)
+
     def gather(self, rank: int, request: Gather, now_s: float) -> None:
         if request.drop_after_s is not None and not self._members.elasticity:
             raise ProtocolError(f"rank {rank} asked to drop workers from a fixed job")
@@ -54,6 +92,7 @@ class Desk:
             self._answer(call)
         self._inits = [(other, request) for other, request in self._inits if other != rank]
         self._retry_inits()
+        self._free()
 
     def missing(self, rank: int, id: int) -> tuple[int, ...]:
         """Whom a request is waiting for, if it waits here."""

@@ -42,7 +42,7 @@ class OptimizerState:
     def step(self, lo: int, hi: int, rule: Rule, gradient: Array, rows: Array | None = None) -> None:
         """With `rows`, the segment is a table, `gradient` has those rows, and no other is touched."""
         edges, states = self._progress.edges, self._progress.states
-        needed = _slots(rule)
+        needed = rule.slots()
         span = self._progress.split(lo, hi)
         for index in span:
             start, end, (name, steps, ready) = edges[index], edges[index + 1], states[index]
@@ -78,7 +78,7 @@ class OptimizerState:
         self._progress.join(span)
 
     def _run(self, rule: Rule, step: int, gradient: Array, arrays: list[Array]) -> None:
-        slots = dict(zip(_slots(rule), arrays[1:], strict=True))
+        slots = dict(zip(rule.slots(), arrays[1:], strict=True))
         self._updates.step(rule.optimizer, rule.settings, step, arrays[0], gradient, slots)
 
     def _reset(self, slot: str, lo: int, hi: int, value: float | Array) -> None:
@@ -89,18 +89,3 @@ class OptimizerState:
                 return
         both_parts = isinstance(value, float) and self._weights.dtype.kind == "c"
         self._slots[slot][lo:hi] = value * (1 + 1j) if both_parts else value
-
-
-def _slots(rule: Rule) -> dict[str, float]:
-    """The state that a rule needs, under torch's names, and the value with which each starts."""
-    settings = rule.settings
-    wanted = {
-        "exp_avg": "betas" in settings,
-        "exp_avg_sq": "betas" in settings,
-        "max_exp_avg_sq": settings.get("amsgrad"),
-        "sum": rule.optimizer == "adagrad",
-        "square_avg": rule.optimizer == "rmsprop",
-        "grad_avg": settings.get("centered"),
-        "momentum_buffer": settings.get("momentum"),
-    }
-    return {slot: settings.get("initial_accumulator_value", 0.0) for slot, used in wanted.items() if used}

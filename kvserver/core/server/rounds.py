@@ -45,6 +45,8 @@ class Stretch(NamedTuple):
     """Why the open round can never close: an error's class and text."""
     round: int = INIT_ROUND
     """The open one, once it has an `op`."""
+    idle_rule: bytes = b""
+    """That of a push without data, if it has an optimizer."""
 
 
 class Segment:
@@ -107,6 +109,7 @@ class Segment:
                 (*old.kept, kept) if kept else old.kept,
                 old.refusal,
                 push.round,
+                push.rule if push.data is None and unpack_rule(push.rule).optimizer else old.idle_rule,
             )
             states[index] = self._complete(lo, hi, state, push, term) if complete else state
         self._stretches.join(span)
@@ -166,6 +169,8 @@ class Segment:
             total = self.values.add(lo, hi, push.op, kept.term, total)
         if state.rule is not None:
             self.values.close(lo, hi, push.op, unpack_rule(state.rule), last, total, weight)
+        elif not state.idle_rule and (push.op is Op.SUM or (push.op is Op.MEAN and weight)):
+            self.values.clear(lo, hi)
         return self._publish(lo, hi, state, Outcome(push.round, weight, state.rule is not None))
 
     def _publish(self, lo: int, hi: int, state: Stretch, outcome: Outcome) -> Stretch:

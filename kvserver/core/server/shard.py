@@ -18,7 +18,19 @@ from kvserver.core.server.values import Values
 from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
-from kvserver.wire.control import Admit, Control, Fail, Left, Missing, Probe, Report, Serve, Serving, Who
+from kvserver.wire.control import (
+    Admit,
+    Control,
+    Fail,
+    Free,
+    Left,
+    Missing,
+    Probe,
+    Report,
+    Serve,
+    Serving,
+    Who,
+)
 from kvserver.wire.data import INIT_ROUND, Batch, Entry, Match, Open, Promote, Pull, Push, Rejected
 
 _MATCHES_MAX = 4
@@ -72,6 +84,8 @@ class Shard:
                 self._gone |= 1 << rank
                 for segment in self.segments.values():
                     segment.abandon(self._gone)
+            case Free(segments):
+                self._free(segments)
             case Probe():
                 return self.report()
             case _:
@@ -219,6 +233,11 @@ class Shard:
         return self.segments[number]
 
     # A relay differs in what follows.
+
+    def _free(self, segments: tuple[int, ...]) -> None:
+        for number in segments:
+            self.segments.pop(number, None)
+        self._recent.clear()
 
     def _senders(self, job: Serve) -> dict[int, int]:
         return dict(enumerate([*(1 << rank for rank in range(job.workers)), *map(mask_of, job.relays)]))

@@ -78,11 +78,16 @@ class Table(Values):
         self._touched, total = sum_rows(ids, np.concatenate([self._scaled(lo, hi, term) for term in terms]))
         if op is Op.MEAN:
             total /= weight
-        self._apply(self._touched, total, rule, adds=False)
+        self._apply(self._touched, total.astype(self._wide_dtype, copy=False), rule, adds=False)
+
+    def clear(self, lo: int, hi: int) -> None:
+        """A round changes only the rows that it names."""
 
     def absorb(self, lo: int, hi: int, rule: Rule, term: Term) -> None:
         assert term.rows is not None
-        self._apply(term.rows, self._scratch(lo, hi, term), rule, adds=True)
+        self._apply(
+            term.rows, self._scratch(lo, hi, term).astype(self._wide_dtype, copy=False), rule, adds=True
+        )
 
     def gather(self, ids: Buffer) -> Buffer:
         rows = unpack_ids(ids, len(self._rows))

@@ -134,6 +134,7 @@ class Values:
             self._coded.assign(lo, hi, None)
         # Where it loses nothing, the outcome is made right in its place, which saves a pass.
         direct = not rule.optimizer and (stored.dtype == self._wide_dtype or op is Op.BROADCAST)
+        direct &= not any(term and self._is_extreme(term) for term in (so_far, last))
         if so_far is not None and last is not None:
             total = self._fold(lo, hi, op, so_far, last, stored if direct else None)
         else:
@@ -145,6 +146,8 @@ class Values:
                 total = only.view(lo, hi) if op is Op.BROADCAST else self._scaled(lo, hi, only)
         if op is Op.MEAN:
             total = _divide(total, weight, stored if direct else total)
+        if total.itemsize > self._wide_dtype.itemsize:
+            total = total.astype(self._wide_dtype)
         if rule.optimizer:
             self._optimize(lo, hi, rule, total)
             return
@@ -157,10 +160,18 @@ class Values:
         if self._master is not None:
             self._copy(self._master[lo:hi], stored)
 
+    def clear(self, lo: int, hi: int) -> None:
+        """Store the outcome of a round whose pushes were all zeros."""
+        self.stored[lo:hi] = 0
+        if self._coded is not None:
+            self._coded.assign(lo, hi, None)
+        if self._master is not None:
+            self._master[lo:hi] = 0
+
     def absorb(self, lo: int, hi: int, rule: Rule, term: Term) -> None:
         """Apply one push by itself: through the optimizer, or else by adding it."""
         if rule.optimizer:
-            self._optimize(lo, hi, rule, self._scratch(lo, hi, term))
+            self._optimize(lo, hi, rule, self._scratch(lo, hi, term).astype(self._wide_dtype, copy=False))
         else:
             self._weights[lo:hi] += self._scaled(lo, hi, term)
             self._round(slice(lo, hi))
@@ -196,22 +207,29 @@ class Values:
             self._copy(self.stored[where], self._master[where])
 
     def _fold(self, lo: int, hi: int, op: Op, total: Term, term: Term, out: Array | None) -> Array:
-        first = self._scaled(lo, hi, total)
-        if out is None and self._may_overwrite(total):
+        first, second = self._scaled(lo, hi, total), self._scaled(lo, hi, term)
+        if out is None and self._may_overwrite(total) and first.itemsize >= second.itemsize:
             out = first
-        folded: Array = _FOLDS.get(op, np.add)(first, self._scaled(lo, hi, term), out=out)
+        folded: Array = _FOLDS.get(op, np.add)(first, second, out=out)
         return folded
 
     def _scaled(self, lo: int, hi: int, term: Term) -> Array:
         """A term's values, weighted and in the dtype of sums. They may be its own memory."""
         values = term.view(lo, hi)
-        if values.dtype != self._wide_dtype:
+        if self._is_extreme(term):
+            values = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+        elif values.dtype != self._wide_dtype:
             values = self._copy(np.empty(values.shape, self._wide_dtype), values)
         if term.scale == 1:
             return values
         scale = term.scale if values.dtype.kind in "fc" else np.int64(term.scale)
         scaled: Array = np.multiply(values, scale, dtype=values.dtype, casting="unsafe")
         return scaled
+
+    def _is_extreme(self, term: Term) -> bool:
+        """Whether it is weighted in float64, or is a total of such terms."""
+        wide = self._wide_dtype
+        return term.values.itemsize > wide.itemsize or (not is_moderate(term.scale) and wide.kind in "fc")
 
     def _scratch(self, lo: int, hi: int, term: Term) -> Array:
         """As `_scaled`, in memory that may be kept and overwritten."""
@@ -229,6 +247,11 @@ class Values:
         else:
             out[...] = values
         return out
+
+
+def is_moderate(weight: float) -> bool:
+    """A product with any other weight might vanish or overflow in float32, where the mean would not."""
+    return 2.0**-10 <= weight <= 2.0**20
 
 
 def _divide(total: Array, weight: float, out: Array) -> Array:

@@ -1,0 +1,46 @@
+"""A model's state under the names of the model itself, whatever wraps it."""
+
+import collections
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+_WRAPPED = re.compile(r"(module|_orig_mod)(\.|$)")
+
+
+def bare(obj: Any) -> Any:
+    """The model within `DistributedDataParallel` and `torch.compile`. Anything else is itself."""
+    torch = sys.modules.get("torch")
+    while torch is not None and isinstance(obj, torch.nn.Module):
+        if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
+            obj = obj.module
+        elif list(obj._modules) == ["_orig_mod"]:
+            obj = obj._orig_mod
+        else:
+            break
+    return obj
+
+
+def load_bare(obj: Any, state: Any) -> None:
+    """`state` may have a wrapper's names, as it has in checkpoints of version 1."""
+    model, torch = bare(obj), sys.modules.get("torch")
+    if torch is not None and isinstance(model, torch.nn.Module) and isinstance(state, Mapping):
+        own = model.state_dict().keys()
+        while state and own.isdisjoint(state) and all(_WRAPPED.match(str(name)) for name in state):
+            versions = getattr(state, "_metadata", {})
+            state = _unprefixed(state)
+            state._metadata = _unprefixed(versions)
+    model.load_state_dict(state)
+
+
+def _unprefixed(named: Mapping[str, Any]) -> Any:
+    return collections.OrderedDict(
+        (name[found.end() :], value) for name, value in named.items() if (found := _WRAPPED.match(name))
+    )
+
+
+def parameters_of(obj: Any) -> list[Any]:
+    """The dense parameters of a model. Other objects have none."""
+    found = obj.parameters() if callable(getattr(obj, "parameters", None)) else ()
+    return [one for one in found if getattr(one, "is_sparse", True) is False]

@@ -1,0 +1,64 @@
+"""What a process is given by its surroundings: variables, a private folder, and its limit on open files."""
+
+import contextlib
+import os
+import resource
+import stat
+import tempfile
+from pathlib import Path
+
+from kvserver.errors import KVStoreError, Mismatch
+
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+# macOS has no hard limit, but refuses a soft one above this.
+_FILES_MAX = 10_240
+
+
+def variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def setting(name: str) -> str:
+    """One of our own variables. Docker's `--env-file` leaves the quotes around a value."""
+    return variable(name).strip("\"'")
+
+
+def number(name: str) -> int | None:
+    text = setting(name)
+    if text and not text.isdecimal():
+        raise Mismatch(f"{name} must be a whole number, not {text!r}")
+    return int(text) if text else None
+
+
+def switch(name: str) -> bool | None:
+    """None if it is not set."""
+    text = setting(name)
+    if text and text.lower() not in _SWITCHES:
+        raise Mismatch(f"{name} must be 1 or 0, not {text!r}")
+    return _SWITCHES.get(text.lower())
+
+
+def private_folder() -> Path:
+    """One that only this user can enter. Raises `OSError` if it cannot be made."""
+    folder = Path(tempfile.gettempdir(), f"kvstore-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise KVStoreError(f"{folder} must be a directory that only you can use. Remove it, or set TMPDIR.")
+    return folder
+
+
+def allow_open_files(needed: int, purpose: str) -> None:
+    """Raise this process's limit as far as it goes. That must be at least `needed`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        wanted = max(soft, needed, _FILES_MAX) if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        soft = wanted
+    if 0 <= soft < needed:
+        raise KVStoreError(
+            f"{purpose} takes about {needed:,} open files, and this process may have {soft:,}. Raise the "
+            "limit with `ulimit -n`, Docker's --ulimit nofile=, or systemd's LimitNOFILE=."
+        )
