@@ -57,6 +57,7 @@ class _Job:
     def start_kvstore(self) -> None:
         address = f"{self.first_server.address}:{PORT}"
         self.env |= {"KV_ADDRESS": address, "KV_TOKEN": secrets.token_hex(16)}
+        self.env["KV_ENCRYPT"] = str(int(self.task.contender.encrypt))
         counts = [f"--workers={self.task.scenario.workers}", f"--servers={len(self.server_hosts)}"]
         for index, host in enumerate(self.server_hosts):
             role = ["--join", address] if index else ["--bind", address, *counts]

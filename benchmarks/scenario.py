@@ -49,6 +49,7 @@ class Contender:
     library: Literal["kvstore", "gloo", "mxnet"]
     priority: bool = True
     lazy_step: bool = True
+    encrypt: bool = True
     server_adam: bool = False  # In place of SGD on the workers. Needs emulated compute.
     bucketed: bool = False
     compression: Literal["none", "1bit", "2bit"] = "none"  # Only in an exchange.
@@ -60,6 +61,7 @@ CONTENDERS = {
     "kvstore-no-lazy-step": Contender("kvstore", lazy_step=False),
     "kvstore-neither": Contender("kvstore", priority=False, lazy_step=False),
     "kvstore-server-adam": Contender("kvstore", server_adam=True),
+    "kvstore-unencrypted": Contender("kvstore", encrypt=False),
     "kvstore-1bit": Contender("kvstore", compression="1bit"),
     "kvstore-2bit": Contender("kvstore", compression="2bit"),
     "ddp": Contender("gloo", bucketed=True),

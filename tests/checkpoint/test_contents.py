@@ -3,6 +3,7 @@
 import collections
 import json
 import math
+import shutil
 from pathlib import Path
 
 import ml_dtypes
@@ -13,8 +14,6 @@ import torch
 
 import kvstore
 from tests.checkpoint.helpers import Box, assert_same
-
-VERSION_1 = Path(__file__).parent / "version_1"
 
 
 def every_kind():
@@ -115,12 +114,11 @@ def test_states_load_in_order_of_registration_and_gaps_are_named(tmp_path, caplo
     for name in ("b", "new", "a", "b", "given up"):
         kv.register_state(name, Noted())
     kv.register_state("given up", None)
-    kv.load_checkpoint(tmp_path)
+    kv.load_checkpoint(tmp_path, strict=False)
     assert order == ["b", "a"]
-    assert [line.rpartition(", ")[2] for line in caplog.messages] == [
-        "key 'fresh'",
-        "state 'new'",
-        "state 'old'",
+    assert [line.split(", ")[2:] for line in caplog.messages] == [
+        ["state 'new'", "key 'fresh'"],
+        ["state 'old'"],
     ]
     with pytest.raises(kvstore.Mismatch, match="has no state_dict"):
         kv.register_state("a", 3)
@@ -146,7 +144,7 @@ def test_the_safetensors_library_reads_the_files(tmp_path):
 
 
 def small_job():
-    """`version_1` is its checkpoint, with `extra=every_kind()`, and must never be written again."""
+    """`version_1` and `version_2` are its checkpoints, with `extra=every_kind()`. Never write them again."""
     kv = kvstore.create("local")
     kv.register_state("box", Box({7: (b"x", math.inf)}))
     kv.init([1, "half"], [torch.ones(2, 3), torch.ones(3).half()])
@@ -157,10 +155,12 @@ def small_job():
     return kv
 
 
-def test_a_checkpoint_of_version_1_still_loads():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_loads(tmp_path, version):
+    saved = shutil.copytree(Path(__file__).with_name(f"version_{version}"), tmp_path / "copy")
     kv = kvstore.create("local")
     kv.register_state("box", box := Box())
-    assert_same(kv.load_checkpoint(VERSION_1), every_kind())
+    assert_same(kv.load_checkpoint(saved), every_kind())
     assert_same(box.value, {7: (b"x", math.inf)})
     assert kv.scope("tables").row_sparse_pull("t", row_ids=[1]).values().tolist() == [[2, 3]]
     original = small_job()

@@ -68,8 +68,14 @@ def test_a_load_that_would_leave_anything_at_its_initial_values_is_refused(tmp_p
         saved = kvstore.DistributedDataParallel(nn.Linear(2, 2), kv)
         kv.save_checkpoint(tmp_path)
     with kvstore.create("local") as kv:
-        with pytest.raises(kvstore.Mismatch, match="has state 'model#1', which no worker has registered"):
-            kv.load_checkpoint(tmp_path)
+        kv.load_checkpoint(tmp_path)
+        model = kvstore.DistributedDataParallel(nn.Linear(2, 2), kv)
+        for use in (lambda: model(torch.ones(2)), kv.next_step, lambda: kv.save_checkpoint(tmp_path)):
+            with pytest.raises(kvstore.Mismatch, match="'model#1' is in the checkpoint, but was made after"):
+                use()
+        kv.load_checkpoint(tmp_path)
+        assert torch.equal(model(torch.ones(2)), saved.module(torch.ones(2)))
+    with kvstore.create("local") as kv:
         for _ in range(2):
             model = kvstore.DistributedDataParallel(nn.Linear(2, 2), kv)
         with pytest.raises(kvstore.Mismatch, match="does not have state 'model#2'"):

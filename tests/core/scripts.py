@@ -79,6 +79,8 @@ class Workload:
         plan = self.rounds[name][number - 1]
         values = [(weight, self.value(name, number, rank)) for rank, weight in enumerate(plan.weights)]
         terms = [weight * value for weight, value in values if value is not None]
+        if not terms and (plan.op is Op.SUM or sum(plan.weights)):
+            return np.zeros(self.sizes[name], np.float32)
         if not terms:
             return self.expected(name, number - 1)
         return sum(terms) / np.float32(sum(plan.weights) if plan.op is Op.MEAN else 1)

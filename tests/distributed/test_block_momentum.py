@@ -137,3 +137,28 @@ def test_bad_arguments_are_named(kv, options, message):
 def test_workers_that_disagree_about_the_block_size_are_told(kv):
     with pytest.raises(kvstore.Mismatch, match="block_size is 2 on rank 0 and 3 on rank 1"):
         block(kv, block_size=2 + kv.rank)
+
+
+def test_a_short_block_has_the_momentum_of_the_samples_in_it(kv):
+    weight, time_constant = block(kv, block_size=8, block_momentum_as_time_constant=10), 10
+    expected = velocity = 0.0
+    for samples in (4, 1, 6):
+        weight.step(-1, samples)
+        if samples < 4:
+            weight.step(0, 0)
+        beta = math.exp(-2 * samples / time_constant)
+        velocity = beta * velocity + (1 - beta) * 2
+        expected += (1 + beta) * velocity
+        assert weight.value == pytest.approx(expected)
+
+
+def test_the_momentum_of_every_learner_is_reset(kv):
+    kinds = torch.optim.SGD, torch.optim.RMSprop, torch.optim.SGD
+    optimizers = [
+        kind([{"params": nn.Parameter(torch.ones(1))} for _ in "ab"], momentum=0.9) for kind in kinds
+    ]
+    for optimizer in optimizers:
+        learner = block_momentum_distributed_learner(optimizer, 2, communicator=fresh(kv))
+        sum(group["params"][0] for group in optimizer.param_groups).backward()
+        learner.step(1)
+    assert [state["momentum_buffer"].item() for one in optimizers for state in one.state.values()] == [0] * 6

@@ -16,6 +16,8 @@ import torch.distributed as dist
 
 import kvstore
 from kvserver.launch.servers import LocalServers
+from kvserver.transport.auth import users_token
+from kvstore.job import boards
 from tests.jobs import FORK, Worker, eventually, successes
 from tests.launchers.watch import assert_servers_end, free_ports, listening, servers
 
@@ -66,7 +68,7 @@ def test_a_slurm_step_on_one_node_needs_nothing_and_can_create_again_on_the_same
 
     for rank, seen in enumerate(successes(run(body, slurm(3, KV_PORT=str(port))))):
         assert seen == ([[["127.0.0.1", port], ["127.0.0.1", port + 1]]], (rank, 3, 3), (rank, 3, 3))
-    assert not list(tmp_path.glob("kvstore-*/*"))
+    assert [path.name for path in tmp_path.glob("kvstore-*/*")] == ["token"]
     assert_servers_end()
 
 
@@ -88,7 +90,7 @@ def test_dedicated_servers_get_the_launchers_ranks_and_check_its_size(run):
         assert run(join, slurm(2, nodes=2, **there)[::-1]) == [(1, 2, 2), (0, 2, 2)]
 
 
-def test_the_server_stays_when_the_worker_that_started_it_has_ended(start):
+def test_the_worker_that_started_the_server_stays_for_it_so_that_its_container_does(start):
     first_has_ended = FORK.Event()
 
     def body():
@@ -102,9 +104,14 @@ def test_the_server_stays_when_the_worker_that_started_it_has_ended(start):
         return None
 
     first, second = start(body, slurm(2))
-    assert (first.outcome(), first.process.exitcode) == (None, 0)
+    assert first._pipe.poll(60), "its script has ended"
+    first.process.join(1)
+    assert first.process.is_alive()
+    for server in servers():
+        server.terminate()  # As Slurm does to all of a step's processes before it preempts them.
     first_has_ended.set()
     assert second.outcome() == [0, 1, 2]
+    assert (first.outcome(), first.process.exitcode) == (None, 0)
     assert_servers_end()
 
 
@@ -245,16 +252,30 @@ def test_one_worker_that_asks_for_encryption_gets_it_for_the_whole_job(run):
         with kvstore.create(timeout=60) as kv:
             return kv._engine._control.terms.encrypted, kv.pushpull("sum", np.ones(1)).item()
 
-    envs = slurm(2)
+    envs = slurm(2, KV_ENCRYPT="0", KV_PORT="tcp://10.0.0.1:9091")
+    assert successes(run(body, envs)) == [(False, 2)] * 2
     envs[1]["KV_ENCRYPT"] = "1"
     assert successes(run(body, envs)) == [(True, 2)] * 2
 
 
-def test_encryption_across_hosts_does_not_pass_its_secret_in_the_clear(run, monkeypatch):
-    monkeypatch.setattr("kvstore.job.embedded.host_id", lambda: os.environ["SLURM_PROCID"])
-    for error in run(join, slurm(2, nodes=2, KV_ENCRYPT="1", **master())):
-        assert isinstance(error, kvstore.AuthError)
-        assert "KV_ENCRYPT needs KV_TOKEN" in str(error)
+@pytest.mark.parametrize("one_machine", [False, True])
+def test_the_token_is_never_in_the_launchers_store(run, monkeypatch, one_machine):
+    def body():
+        def note(board, key, value):
+            notes.append(value.decode())
+            real(board, key, value)
+
+        notes, real = [], boards._TorchStore.set
+        monkeypatch.setattr(boards._TorchStore, "set", note)
+        with kvstore.create(timeout=60) as kv:
+            kv.barrier()
+            return kv._engine._token, notes
+
+    shared = {**master(), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": str(1 + one_machine)}
+    (token, first), (same, second) = successes(run(body, [{**shared, "RANK": rank} for rank in "01"]))
+    assert (token == same, len(token), len(first)) == (True, 0 if one_machine else 64, 2)
+    token = token or users_token()
+    assert not [note for note in first + second if token in note or token.encode().hex() in note]
 
 
 def test_a_rank_0_that_fails_keeps_its_store_open_until_the_others_have_read_why(run, monkeypatch):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.network import INTERFACE, Network, available
+from kvserver.transport.auth import users_token
 from tests.jobs import PATIENCE_S, eventually
 from tests.launchers.watch import assert_servers_end, processes, servers
 
@@ -51,9 +52,7 @@ def test_torchrun_on_one_host_beside_a_process_group(tmp_path):
     (server,) = seen["servers"]
     assert [host for host, _ in server["listening"]] == ["127.0.0.1"] * 2
     assert not server["has_torch"]
-    assert len(server["token"]) >= 32
-    assert server["token"] not in server["command"] + output
-    assert "only as private" not in output
+    assert users_token() not in server["command"] + output
     assert_servers_end()
 
 
@@ -81,7 +80,6 @@ def test_two_torchrun_nodes_resume_after_a_restart_on_the_same_ports(tmp_path):
         [["10.77.0.1", 7000], ["10.77.0.1", 7001]],
         [["10.77.0.2", 7001]],
     ]
-    assert "only as private as that store" in output
     assert seen[0]["servers"][0]["token"] not in output
 
 
@@ -112,7 +110,6 @@ def test_slurm_tasks_on_two_hosts_with_their_own_token_and_interface(tmp_path):
     found = reports(tmp_path, 2)[0]["servers"]
     assert {host for server in found for host, _ in server["listening"]} == {"10.78.0.1", "10.78.0.2"}
     assert {server["token"] for server in found} == {"our own"}
-    assert "only as private" not in output
 
 
 def test_two_mpich_jobs_that_form_at_once_need_nothing_and_stay_apart(tmp_path):
@@ -127,7 +124,7 @@ def test_two_mpich_jobs_that_form_at_once_need_nothing_and_stay_apart(tmp_path):
     for name, launcher in zip("ab", launchers, strict=True):
         finish(launcher)
         assert reports(tmp_path / name, 2)[0]["jobs"] == [name, name]
-    assert not list(tmp_path.glob("kvstore-*/*"))
+    assert [path.name for path in tmp_path.glob("kvstore-*/*")] == ["token"]
     assert_servers_end()
 
 

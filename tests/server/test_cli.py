@@ -82,7 +82,7 @@ def test_status_shows_who_waits_for_what_and_where_the_bytes_are(monkeypatch, ca
         assert "AuthError" in caplog.text
         monkeypatch.setenv("KV_TOKEN", job.servers.token)
         monkeypatch.setenv("KV_ADDRESS", job.servers.address)
-        assert status().startswith("forming, 0 keys, waiting for 2 of 2 workers")
+        assert status().startswith("forming, 0 keys, encrypted, waiting for 2 of 2 workers")
 
         workers = job.start(body, SOCKETS_ONLY)
         state = eventually(once_rank_0_waits, "rank 0 waits")

@@ -14,6 +14,7 @@ import kvstore
 from kvserver.cli import main
 from kvserver.core.placement import Placer, slots
 from kvserver.launch.shards import link_mbit, shards_for
+from kvserver.limits import MIB, PROCESS_BYTES
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import Address
 from kvserver.wire.control import Spec
@@ -152,7 +153,9 @@ def test_shards_take_the_ports_after_a_chosen_one(site):
 
 
 def test_the_memory_limit_is_for_all_shards_together(site):
-    _, address = site.serve(ANY_PORT, "--workers=1", "--shards=2", "--max-memory=20M")
+    _, address = site.serve(
+        ANY_PORT, "--workers=1", "--shards=2", f"--max-memory={2 * PROCESS_BYTES + 20 * MIB}"
+    )
 
     def body(kv):
         kv.init("fits", np.ones(VALUES, np.float32))
@@ -188,7 +191,7 @@ def test_the_coordinator_answers_while_its_server_is_busy(site, tmp_path, monkey
 @pytest.mark.parametrize("seed", range(20))
 def test_pieces_cover_each_key_once_and_load_a_servers_shards_evenly(seed):
     random, shards = np.random.default_rng(seed), [[0, 2, 4], [1, 3]]
-    placer, loads = Placer([0.5, 0.5], shards=shards, networked=bool(seed % 2)), [0] * 5
+    placer, loads = Placer([0.5, 0.5], shards=shards, widely=bool(seed % 2)), [0] * 5
     for name in range(100):
         spec = Spec(name, "float32", (int(10 ** random.uniform(0, 6)), 7), sparse=random.random() < 0.2)
         end = 0

@@ -4,10 +4,22 @@ import contextlib
 import math
 import socket
 import struct
+import sys
 import threading
 
 import kvstore
+from kvserver.core import window
+from kvserver.launch.processes import read_address
 from tests.jobs import PATIENCE_S, SOCKETS_ONLY, successes
+
+# Left to itself a window follows the machine's load, and could let more leave than a test has rationed.
+# Each acknowledgement waits behind one window of bytes.
+WINDOW_BYTES = 2 * 2**20
+_SERVE = f"""
+import sys, kvserver.cli, kvserver.core.window as window
+window.WINDOW_BYTES_MAX = {WINDOW_BYTES}
+sys.exit(kvserver.cli.main())
+"""
 
 
 class Lane:
@@ -91,9 +103,11 @@ def run_behind_relays(site, body, token="", flags=()):
     data_port, control_port = site.reserve()[1], site.reserve()[1]
     env = {**SOCKETS_ONLY, "KV_TOKEN": token}
     flags = *flags, "--bind", control_port, "--data-port", data_port.port, "--advertise", advertised
-    server, _ = site.serve("--workers=1", *flags, env=env)
+    server = site.start(sys.executable, "-c", _SERVE, "serve", "--workers=1", *flags, env=env)
+    read_address(server)
 
     def main():
+        window.WINDOW_BYTES_MAX = WINDOW_BYTES
         relays = Relay(data_door, data_port), Relay(control_door, control_port)
         with kvstore.create(address=str(address), timeout=PATIENCE_S / 4) as kv:
             body(kv, *relays)

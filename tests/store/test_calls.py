@@ -133,14 +133,14 @@ def test_none_counts_as_zeros_and_weight_0_abstains(kv, size):
 
 
 @sizes
-def test_a_round_without_data_changes_nothing(kv, size):
+def test_a_round_without_data_is_zeros_or_if_all_abstain_from_a_mean_changes_nothing(kv, size):
     kv.init("w", ramp(size))
-    handle = kv.pushpull("w", None, full(0, size), async_op=True)
-    same(handle.wait(), ramp(size))
-    assert (handle.weight, handle.has_data) == (kv.num_workers, False)
     handle = kv.pushpull("w", full(1, size), op="mean", weight=0, async_op=True)
     same(handle.wait(), ramp(size))
     assert (handle.weight, handle.has_data) == (0, False)
+    handle = kv.pushpull("w", None, full(1, size), async_op=True)
+    same(handle.wait(), 0)
+    assert (handle.weight, handle.has_data) == (kv.num_workers, False)
 
 
 @sizes

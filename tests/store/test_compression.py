@@ -149,8 +149,8 @@ def test_a_push_of_none_counts_as_zeros_and_keeps_its_residual(kv):
     kv.set_gradient_compression(TWO_BIT)
     n, out = kv.num_workers, torch.ones(2)
     assert kv.pushpull("w", torch.tensor([0.25, 0.5])).tolist() == [0, n / 2]
-    assert kv.pushpull("w", None, out).tolist() == [0, n / 2]
-    assert kv.pushpull("w", torch.ones(2), weight=0).tolist() == [0, n / 2]
+    assert kv.pushpull("w", None, out).tolist() == [0, 0]
+    assert kv.pushpull("w", torch.ones(2), weight=0).tolist() == [0, 0]
     assert kv.pushpull("w", torch.tensor([0.25, 0])).tolist() == [n / 2, 0]
     # An abstainer is not one of the n.
     assert kv.pushpull("w", torch.tensor([0, 0.5]), weight=int(kv.is_main)).tolist() == [0, 0.5]

@@ -40,7 +40,7 @@ def test_types_go_by_their_names_in_mxnet(name, kind):
 @pytest.mark.parametrize(
     ("options", "pattern"),
     [
-        ({"type": "nccl"}, "'nccl'.*local, device, dist_sync"),
+        ({"type": "nccl"}, "'nccl'.*local, .*device, .*dist_sync"),
         ({"timeout": 0}, "timeout must be a positive"),
         ({"heartbeat_timeout": "10"}, "heartbeat_timeout must be a positive"),
         ({"rank": -1}, "rank must be a whole number"),

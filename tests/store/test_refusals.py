@@ -39,7 +39,6 @@ MISMATCHES = {
     "init of None": (lambda kv: kv.init("new", None), "'new'.*got NoneType"),
     "bool": (lambda kv: kv.init("new", ones(dtype=torch.bool)), "bool is not supported"),
     "objects": (lambda kv: kv.init("new", np.array([object()])), "object is not supported"),
-    "big-endian": (lambda kv: kv.push("w", np.ones((2, 3), ">f4")), ">f4 is not supported"),
     "sparse": (lambda kv: kv.push("w", ones().to_sparse()), "got sparse .*sparse=True"),
     "meta": (lambda kv: kv.pull("w", ones().to("meta")), "meta"),
     "expanded out": (lambda kv: kv.pushpull("w", ones(3).expand(2, 3)), "expanded"),

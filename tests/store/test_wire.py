@@ -136,15 +136,15 @@ def test_the_token_is_never_on_the_wire_or_in_the_log(site):
 
     def body(kv, data, control):
         kv.broadcast_object("a secret object")
-        kv.init("w", torch.tensor(list(b"values are not encrypted"), dtype=torch.uint8))
+        kv.init("w", torch.tensor(list(b"a plain value"), dtype=torch.uint8))
         lanes = data.up, data.down, control.up, control.down
         assert all(lane.passed for lane in lanes)
         seen = b"".join(lane.passed for lane in lanes)
-        assert b"values are not encrypted" in seen
+        assert b"a plain value" in seen
         assert token.encode() not in seen
         assert b"a secret object" not in seen
 
-    server = finish(run_behind_relays(site, body, token))
+    server = finish(run_behind_relays(site, body, token, ["--no-encrypt"]))
     assert server.returncode == 0
     assert token not in server.stderr
 

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import kvstore
-from kvstore.checkpoint.directory import read_manifest
+from kvstore.checkpoint.directory import newest
+from kvstore.checkpoint.manifest import read_manifest
+from kvstore.checkpoint.storage import locate
 from tests.training.harness import adamw, mlp
 
 
@@ -31,7 +33,7 @@ def train(kv, model, optimizer, steps):
 def saved(kv, path):
     """The names of the states in a new checkpoint, and its keys."""
     kv.save_checkpoint(path)
-    contents = read_manifest(path)
+    contents = read_manifest(newest(locate(path)))
     return [state["name"] for state in contents["states"]], contents["keys"]
 
 

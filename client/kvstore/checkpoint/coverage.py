@@ -37,6 +37,12 @@ class Coverage:
     def per_rank(self, place: Place) -> bool | None:
         return self._registry.per_rank.get(place)
 
+    def note_skipped(self, places: set[Place]) -> None:
+        """The states that a load has had no use for."""
+        self._registry.skipped = {
+            place for place in self._registry.skipped if not self._within(place[0])
+        } | places
+
     def rules(self) -> dict[Scope, Rules]:
         return {scope: rules for scope, rules in rules_of(self._engine).items() if self.has_keys_of(scope)}
 

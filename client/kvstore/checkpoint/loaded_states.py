@@ -62,7 +62,7 @@ class StateLoader:
             if not all(self._entry(place, rank) for rank in ranks)
         ]
 
-    def unused(self) -> list[str]:
+    def unused(self) -> set[Place]:
         """What was saved and is registered nowhere, unless another state has the same tensors."""
 
         def parts(place: Place) -> set[str]:
@@ -70,7 +70,7 @@ class StateLoader:
 
         used = {part for place in self._saved.keys() & self._holders for part in parts(place)}
         unused = (place for place in self._saved if place not in self._holders)
-        return [state_text(*place) for place in unused if not parts(place) or not parts(place) <= used]
+        return {place for place in unused if not parts(place) or not parts(place) <= used}
 
     def merged(self) -> list[str]:
         """What differed by rank, and will be the main worker's everywhere."""

@@ -26,6 +26,7 @@ from kvstore.errors import CheckpointError, CheckpointNotFound
 from kvstore.keys.keyspace import Keyspace
 from kvstore.keys.parts import refresh
 from kvstore.state.courier import Courier
+from kvstore.state.registry import state_text
 from kvstore.state.team import Team, together
 
 logger = logging.getLogger("kvstore")
@@ -111,6 +112,7 @@ class _Loading:
         team.lead(lambda: self._reserve(contents))
         extra = states.load()
         self._load_keys(contents)
+        self.coverage.note_skipped(states.unused() if self._strict else set())
         # What compression still owed belongs to the steps that have just been undone.
         self.coverage.drop_residuals()
         if not team.scope:
@@ -118,15 +120,19 @@ class _Loading:
         return extra
 
     def _compare(self, states: StateLoader) -> None:
-        lacking, unused = states.lacking() + self._lacking_keys, states.unused()
-        problems = [f"does not have {_listed(lacking)}"] * bool(lacking)
-        problems += [f"has {_listed(unused)}, which no worker has registered"] * bool(unused)
-        if problems and self._strict:
+        lacking, unused = (
+            states.lacking() + self._lacking_keys,
+            sorted(state_text(*one) for one in states.unused()),
+        )
+        if lacking and self._strict:
+            instead = f", and has {_listed(unused)} instead" * bool(unused)
             raise Mismatch(
-                f"the checkpoint {self._directory} {', and '.join(problems)}. Nothing was loaded. Before "
-                "loading, build, wrap and register just what the job that saved it did, in the same order. "
-                "To load only what both have, pass strict=False."
+                f"the checkpoint {self._directory} does not have {_listed(lacking)}{instead}. Nothing was "
+                "loaded. Build, wrap and register just what the job that saved it did, in the same order. To "
+                "leave the rest as it is, pass strict=False."
             )
+        problems = [f"does not have, so it leaves as it is, {_listed(lacking)}"] * bool(lacking)
+        problems += [f"has, but no worker has registered, {_listed(unused)}"] * bool(unused)
         if merged := states.merged():
             problems.append(f"is from other ranks, so all workers get rank 0's {_listed(merged)}")
         for problem in problems:

@@ -10,7 +10,7 @@ from kvstore.checkpoint.keys import Progress
 from kvstore.checkpoint.tensor_files import FILE_BYTES, Writer
 from kvstore.state.courier import Courier
 from kvstore.state.modules import parameters_of
-from kvstore.state.registry import Place, brief_state, full_state, state_text
+from kvstore.state.registry import Place, brief_state, full_state, registry_of, state_text
 from kvstore.state.team import Team
 from kvstore.state.trees import Tree, digest_of, dtype_name, identity_of, raw_bytes
 
@@ -31,6 +31,7 @@ class StateWriter:
     def collect(self, extra: Any) -> None:
         """Every worker asks, since a `state_dict` may finish transfers, or need the others."""
         team, coverage = self._team, self._coverage
+        registry_of(team.engine).check_loaded()
         # In an elastic job nobody keeps a rank.
         compares = not team.engine.worker.elastic and len(team.engine.worker.roster.members) > 1
         for place, obj in coverage.states().items():

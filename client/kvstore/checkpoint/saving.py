@@ -62,8 +62,10 @@ def _write(
             ]
             contents["files"] = [file._asdict() for file in writer.finish()]
         write_manifest(draft.location, contents)
-    except Missing:
-        draft.check_not_overtaken()
+    except Exception as error:
+        draft.abandon()  # Before the others hear of it.
+        if isinstance(error, Missing):
+            draft.check_not_overtaken()
         raise
     return draft
 

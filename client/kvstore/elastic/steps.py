@@ -14,6 +14,7 @@ from kvserver.errors import KVStoreError
 from kvstore.elastic.handover import Handover
 from kvstore.engine.base import Engine, logger
 from kvstore.keys.parts import settle
+from kvstore.state.registry import registry_of
 
 # An optimizer that has sat out this many steps of others has been retired, and is no longer waited for.
 _IDLE_STEPS_MAX = 32
@@ -71,6 +72,7 @@ class Steps:
     def begin(self) -> None:
         """Call it before a step changes or sends anything. Only the first call after a boundary does work."""
         self.require_entry()
+        self.require_loaded()
         if not self._between:
             return
         with self._lock:
@@ -90,6 +92,9 @@ class Steps:
                 "this worker joined an elastic job that was running. Call kv.enter() after building and "
                 "registering the state, and before training."
             )
+
+    def require_loaded(self) -> None:
+        registry_of(self._engine).check_loaded()
 
     def enter(self) -> None:
         if self.entered:

@@ -166,8 +166,7 @@ class RemoteEngine(Engine):
         try:
             relay = HostedServer(flags, self._token, os.getppid())
             relay.address(Deadline(RELAY_START_S))
-            if os.getpid() == 1:
-                relay.await_end_at_exit(self.timeout_s)
+            relay.await_end_at_exit(self.timeout_s)
         except (OSError, KVStoreError) as error:
             self._suspect(ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays."))
 

@@ -10,6 +10,7 @@ import multiprocessing.util
 import os
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -32,7 +33,7 @@ class HostedServer:
         with _on_cores_of(launcher_pid):
             self._process = subprocess.Popen(
                 [*SERVE, "--quiet", "--outlast-sigterm", f"--parent={os.getpid()}", *flags],
-                env={**os.environ, "KV_TOKEN": token},
+                env={**os.environ, "KV_TOKEN": token, "TMPDIR": tempfile.gettempdir()},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 # Launchers signal a worker's whole process group, some also when it has merely finished.

@@ -50,6 +50,8 @@ class Registry:
     last: set[Place] = field(default_factory=set)
     """The states that load after the others."""
     per_rank: dict[Place, bool | None] = field(default_factory=dict)
+    skipped: set[Place] = field(default_factory=set)
+    """The states that a checkpoint had, and that were not registered when it was loaded."""
     scratch: set[Scope] = field(default_factory=set)
 
     def register(self, scope: Scope, name: str, obj: Stateful | None, per_rank: bool | None = None) -> None:
@@ -61,6 +63,15 @@ class Registry:
             if not callable(getattr(obj, method, None)):
                 raise Mismatch(f"state {name!r}: a {type(obj).__name__} has no {method}()")
         self.states[scope, name], self.per_rank[scope, name] = obj, per_rank
+
+    def check_loaded(self) -> None:
+        """Call it before registered state is used or saved."""
+        if self.skipped and (late := self.skipped & self.states.keys()):
+            raise Mismatch(
+                f"{state_text(*min(late))} is in the checkpoint, but was made after load_checkpoint, and so "
+                "has its initial values. Load after wrapping and registering everything, or with "
+                "strict=False."
+            )
 
     def in_order(self) -> dict[Place, Stateful]:
         """The order of loading. It is a copy, since the garbage collector may give up a name at any time."""

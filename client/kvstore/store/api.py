@@ -361,7 +361,7 @@ class KVStore:
 
         Args:
             missing_ok: return None if there is no checkpoint, and so `{}` for one without `extra`.
-            strict: False loads what the job and the checkpoint have in common, and warns of the rest.
+            strict: False leaves what the checkpoint does not have as it is, with a warning.
         """
         return loading.load(self._engine, self._scope, path, bool(missing_ok), bool(strict))
 

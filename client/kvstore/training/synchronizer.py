@@ -139,6 +139,7 @@ class Synchronizer:
         self._kv.barrier()  # Or a fast worker's next step could reach a slow one's pull.
 
     def before_forward(self) -> None:
+        self._steps.require_loaded()
         has_graph = torch.is_grad_enabled()
         if torch._C._current_graph_task_id() == -1:
             # Ahead of `begin`, which in an elastic job needs all rounds to be closed.

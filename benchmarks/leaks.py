@@ -1,0 +1,114 @@
+"""Whether memory is given back, and stays within its limit: `python -m benchmarks.leaks`.
+
+Each trial is a job of its own on this machine, with two workers and one server. Figures are resident MB.
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import kvstore
+from benchmarks.memory import read_memory
+from kvserver.launch.servers import LocalServers
+
+Trial = Callable[[kvstore.KVStore, int, str], str]
+
+
+def shapes(kv: kvstore.KVStore, server: int, _: str) -> str:
+    return _growth(10_000, server, lambda number: kv.all_reduce(np.ones(10_000 + number, np.float32)))
+
+
+def models(kv: kvstore.KVStore, server: int, _: str) -> str:
+    return _growth(100, server, lambda number: _train(*_build(kv, 2, on_servers=number % 2 == 1)))
+
+
+def training(kv: kvstore.KVStore, server: int, folder: str) -> str:
+    model, optimizer = _build(kv, 25, on_servers=True)
+    _train(model, optimizer)
+    text = _peaks(server)
+    kv.save_checkpoint(folder)
+    return f"{text}; with a save, {_peaks(server)}"
+
+
+def resuming(kv: kvstore.KVStore, server: int, folder: str) -> str:
+    model, optimizer = _build(kv, 25, on_servers=True)
+    kv.load_checkpoint(folder)
+    _train(model, optimizer)
+    return _peaks(server)
+
+
+TRIALS: dict[str, Trial] = {
+    "10,000 shapes in all_reduce": shapes,
+    "100 models of 8 MB, trained and dropped": models,
+    "100 MB with Adam on the server": training,
+    "the same, resumed": resuming,
+}
+
+
+def _build(kv: kvstore.KVStore, layers: int, *, on_servers: bool) -> tuple[nn.Module, Any]:
+    model = kvstore.DistributedDataParallel(
+        nn.Sequential(*(nn.Linear(1000, 1000) for _ in range(layers))), kv
+    )
+    return model, kvstore.DistributedOptimizer(torch.optim.Adam(model.parameters()), model, on_servers)
+
+
+def _train(model: nn.Module, optimizer: Any) -> None:
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.ones(1000)).sum().backward()
+        optimizer.step()
+
+
+def _growth(count: int, server: int, step: Callable[[int], object]) -> str:
+    """The most that was seen in each quarter."""
+    seen = []
+    for number in range(count):
+        step(number)
+        if number % (count // 100) == 0:
+            seen.append([read_memory(pid).now_bytes / 1e6 for pid in (os.getpid(), server)])
+    worker, on_server = np.reshape(seen, (4, -1, 2)).max(axis=1).T.round().astype(int).tolist()
+    return f"by quarter, a worker has {worker} and the server {on_server}"
+
+
+def _peaks(server: int) -> str:
+    worker, on_server = (read_memory(pid).peak_bytes / 1e6 for pid in (os.getpid(), server))
+    return f"rank 0 peaks at {worker:.0f} and the server at {on_server:.0f}"
+
+
+def _work(name: str, env: dict[str, str], server: int, folder: str) -> None:
+    os.environ.update(env)
+    torch.set_num_threads(1)
+    with kvstore.create() as kv:
+        text = TRIALS[name](kv, server, folder)
+        kv.barrier()
+        if kv.is_main:
+            print(f"{name}: {text}", flush=True)
+
+
+def main() -> None:
+    os.environ["KV_SHARDS"] = "1"
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in TRIALS:
+            with LocalServers(2, 1) as job:
+                workers = [
+                    spawn.Process(target=_work, args=(name, job.env(rank), job.processes[0].pid, folder))
+                    for rank in range(2)
+                ]
+                for worker in workers:
+                    worker.start()
+                for worker in workers:
+                    worker.join()
+                if any(worker.exitcode for worker in workers):
+                    sys.exit(f"{name}: a worker failed")
+
+
+if __name__ == "__main__":
+    main()
