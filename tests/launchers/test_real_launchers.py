@@ -104,7 +104,8 @@ def test_slurm_tasks_on_two_hosts_with_their_own_token_and_interface(tmp_path):
         eventually((tmp_path / "waited").exists, "rank 0 works on after rank 1's script has ended")
         assert tasks[1].poll() is None
         (tmp_path / "go").touch()
-        output = "".join(map(finish, tasks))
+        for task in tasks:
+            finish(task)
         assert not servers()
 
     found = reports(tmp_path, 2)[0]["servers"]
