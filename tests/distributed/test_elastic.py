@@ -60,6 +60,8 @@ def test_block_momentum_goes_on_with_the_momentum_that_the_servers_hold():
     assert first == second == newcomer
     weight = momentum = 0
     for workers, ranks in [(3, (0, 1, 2))] * 2 + [(3, (1, 2))] + [(2, (0, 1))] * 2 + [(3, (0, 1, 2))] * 2:
-        momentum = (1 - 1 / workers) * momentum + sum(6 / workers * (1 + rank) for rank in ranks)
+        beta = (1 - 1 / workers) ** (len(ranks) / workers)  # The block of the lost worker was short.
+        change = sum(6 / workers * (1 + rank) for rank in ranks)
+        momentum = beta * momentum + (1 - beta) * workers * change
         weight += momentum / workers
     assert first == (pytest.approx(weight), 6 * BOUNDARIES - 2)

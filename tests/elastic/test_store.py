@@ -308,7 +308,7 @@ def test_the_state_comes_from_the_next_rank_if_its_sender_dies(monkeypatch):
 
 def test_a_checkpoint_passes_to_the_next_rank_if_its_writer_dies(monkeypatch, tmp_path):
     def body(kv):
-        kv.register_state("state", state := Fatal(kv, monkeypatch, "checkpoint.saving"))
+        kv.register_state("state", state := Fatal(kv, monkeypatch, "checkpoint.saved_states"))
         kv.next_step()
         kv.save_checkpoint(tmp_path / "saved", extra=kv.rank)
         kv.next_step()
