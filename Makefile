@@ -24,7 +24,7 @@ test-slow: $(INSTALLED)
 # Needs one CUDA device, which its workers share. `make test` runs the same transfers on a stand-in.
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
-	$(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)
+	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 # In an environment of its own, with the oldest Python and libraries that we support.
 test-oldest:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from kvserver.core.feedback import Encoder
+from kvserver.core.error_feedback import Encoder
 from kvserver.limits import MESSAGE_BYTES_MAX
 from kvserver.wire.codecs import CODECS, Threshold
 from kvserver.wire.compression import checked_compression

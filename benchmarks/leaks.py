@@ -22,7 +22,8 @@ Trial = Callable[[kvstore.KVStore, int, str], str]
 
 
 def shapes(kv: kvstore.KVStore, server: int, _: str) -> str:
-    return _growth(10_000, server, lambda number: kv.all_reduce(np.ones(10_000 + number, np.float32)))
+    sizes = np.random.default_rng(0).permutation(10_000) + 10_000
+    return _growth(len(sizes), server, lambda number: kv.all_reduce(np.ones(sizes[number], np.float32)))
 
 
 def models(kv: kvstore.KVStore, server: int, _: str) -> str:

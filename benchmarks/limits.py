@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from benchmarks.scenario import Scenario
-from kvstore.cli.shapes import MODELS, parameter_shapes
+from kvstore.cli.model_shapes import MODELS, parameter_shapes
 
 PAYLOAD_SHARE = 1448 / 1514  # Of an Ethernet frame that carries TCP with timestamps.
 

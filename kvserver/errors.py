@@ -1,4 +1,4 @@
-"""The errors that users catch. They cross the wire as a class name and a text."""
+"""The errors that users catch. `wire.control.Fail` carries one to another process."""
 
 
 class KVStoreError(Exception):
@@ -44,7 +44,9 @@ class ProtocolError(KVStoreError):
     """A peer sent something that no correct peer sends."""
 
 
-def rebuild(name: str, text: str) -> KVStoreError:
-    """Return a new error of the class called `name`, or of the base class if there is none."""
-    kinds = {kind.__name__: kind for kind in KVStoreError.__subclasses__()}
-    return kinds.get(name, KVStoreError)(text)
+class CheckpointError(KVStoreError):
+    """A checkpoint cannot be written, or is damaged, or comes from a newer version."""
+
+
+class CheckpointNotFound(CheckpointError, FileNotFoundError):
+    """There is no checkpoint at the path."""

@@ -62,7 +62,7 @@ TORCH_BYTES = 256 * MIB
 CALLS_MAX = 1_000_000
 
 # How long a slice stays in shared memory, waiting for another to be added to, before it is copied out.
-LOAN_S = 0.02
+BORROW_S = 0.02
 TIMEOUT_S = 1800.0
 # Any time that a user gives. The system's timers overflow at about ten times this.
 SECONDS_MAX = 10**9

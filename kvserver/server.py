@@ -9,12 +9,12 @@ import signal
 import time
 from collections.abc import Callable
 
-from kvserver.coordination import Coordination
-from kvserver.core.relay import Relay
+from kvserver.coordinator_thread import CoordinatorThread
+from kvserver.core.relay.relay import Relay
 from kvserver.core.server.shard import Shard
 from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
-from kvserver.limits import LOAN_S, PEER_FILES, PROBE_S, SERVER_FILES, TICK_S
+from kvserver.limits import BORROW_S, PEER_FILES, PROBE_S, SERVER_FILES, TICK_S
 from kvserver.observe import logs
 from kvserver.observe.memory import resident_bytes
 from kvserver.observe.timeline import Timeline
@@ -24,13 +24,14 @@ from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address, host_id,
 from kvserver.transport.auth import CurveKeys, Tickets
 from kvserver.transport.control import Dialer
 from kvserver.transport.data import ClientPort, ServerPort
-from kvserver.transport.loop import Loop
-from kvserver.transport.reach import find
+from kvserver.transport.event_loop import EventLoop
+from kvserver.transport.reachability import find
 from kvserver.updates import TorchUpdates, load_updater
 from kvserver.wire.control import (
     Clock,
     Control,
     Fail,
+    JobSettings,
     JoinServer,
     Left,
     Probe,
@@ -38,7 +39,6 @@ from kvserver.wire.control import (
     Serve,
     Start,
     Stop,
-    Terms,
 )
 from kvserver.wire.data import Batch
 
@@ -53,16 +53,17 @@ class Server:
         updates = TorchUpdates(threads=1)
         if settings.updater:
             updates.updaters[()] = load_updater(settings.updater)
-        self._shard = (Relay if settings.relay else Shard)(updates)
+        self._relay = Relay(updates) if settings.relay else None
+        self._shard = self._relay.shard if self._relay else Shard(updates)
         self._upstream: ClientPort | None = None
-        self._coordination: Coordination | None = None
+        self._coordination: CoordinatorThread | None = None
         self._error: KVStoreError | None = None
         self._dismissed = False
         self._outlasts_sigterm = settings.outlasts_sigterm
         self._number: int | None = None
         self._other_shards = Probe()
         self._timeline = Timeline.if_wanted()
-        self._loop = Loop(self._act)
+        self._loop = EventLoop(self._act)
         try:
             self._open(settings)
             self._observe(settings)
@@ -77,7 +78,7 @@ class Server:
 
         if settings.join is None:
             bind = self._permitted(settings.bind or Address(LOOPBACK, DEFAULT_PORT))
-            self._coordination = Coordination(bind, keys, settings, self._loop.wake)
+            self._coordination = CoordinatorThread(bind, keys, settings, self._loop.wake)
             self._loop.callback(self._coordination.close)
             self.address = self._coordination.address
             coordinator = self.address.reachable()
@@ -90,7 +91,7 @@ class Server:
             coordinator, interface = find(settings.join, settings.timeout_s, time.monotonic())
             bind = chosen or self._permitted(Address(interface, settings.data_port))
             self._dial(coordinator, keys)
-            self.address = data = self._port.listen(bind, tickets, self._await_terms().encrypted)
+            self.address = data = self._port.listen(bind, tickets, self._await_job_settings().encrypted)
             # Bound to every interface, it names the one that leads to the coordinator.
             host = interface if data.is_wildcard and not coordinator.is_loopback else data.host
         self.coordinator, self.data_address = coordinator, data
@@ -154,15 +155,15 @@ class Server:
             self._loop, coordinator, keys, patience_s, self._receive_control, self._dismiss, encrypt
         )
 
-    def _await_terms(self) -> Terms:
+    def _await_job_settings(self) -> JobSettings:
         late = Timeout(f"the coordinator at {self._control.address} is there, but does not answer")
         timer = self._loop.events.call_later(self._settings.timeout_s, self._dismiss, late)
-        self._loop.run(until=lambda: self._control.terms is not None)
+        self._loop.run(until=lambda: self._control.job_settings is not None)
         timer.cancel()
-        if self._control.terms is None:
+        if self._control.job_settings is None:
             assert self._error is not None
             raise self._error
-        return self._control.terms
+        return self._control.job_settings
 
     def run(self, ready: Callable[[], None], trouble: Callable[[], str]) -> None:
         """Serve until the job has ended. Raises the error that ended it, if it failed.
@@ -206,12 +207,12 @@ class Server:
                 self._port.send(rank, batch)
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
-        if self._shard.loans:
-            self._loop.wake_after(LOAN_S)
-        if self._upstream and isinstance(self._shard, Relay):
-            for server, batch in self._shard.drain_upstream(time.monotonic()):
+        if self._shard.borrowed:
+            self._loop.wake_after(BORROW_S)
+        if self._upstream and self._relay:
+            for server, batch in self._relay.upstream.drain(time.monotonic()):
                 self._upstream.send(server, batch)
-            for message in self._shard.drain_control():
+            for message in self._relay.drain_control():
                 self._control.send(message)
         if self._coordination and self._coordination.crash:
             raise self._coordination.crash
@@ -238,13 +239,13 @@ class Server:
             case Stop() | Fail():
                 self._dismiss(message.error() if isinstance(message, Fail) else None)
                 return
-            case Start() if isinstance(self._shard, Relay):
-                self._connect_upstream(message, self._shard)
+            case Start() if self._relay:
+                self._connect_upstream(message, self._relay)
             case Serve():
                 self._begin(message)
             case Probe():
                 self._other_shards = message
-        answer = self._shard.receive_control(message)
+        answer = (self._relay or self._shard).receive_control(message)
         if isinstance(answer, Report):
             answer = answer._replace(now_s=time.monotonic(), memory_bytes=resident_bytes())
         if answer is not None:
@@ -253,14 +254,16 @@ class Server:
             self._port.forget(message.rank)
 
     def _begin(self, job: Serve) -> None:
-        assert self._control.terms is not None
+        assert self._control.job_settings is not None
         self._number = job.server
         try:
             self._allow_peers(len(job.near) if self._settings.relay else job.workers)
         except KVStoreError as error:
             self._give_up(f"cannot begin: {error}")
         # The connection of a worker that froze is still open when its replacement comes.
-        self._port.expect(self._control.terms.workers_max * (2 if job.elastic else 1) + len(job.relays))
+        self._port.expect(
+            self._control.job_settings.workers_max * (2 if job.elastic else 1) + len(job.relays)
+        )
         if job.elastic:
             self._port.lend_nothing()
         if self._timeline is not None:
@@ -269,7 +272,7 @@ class Server:
 
     def _connect_upstream(self, start: Start, relay: Relay) -> None:
         def receive(server: int, batch: Batch, _owned: bool) -> None:
-            relay.receive_upstream(server, batch, time.monotonic())
+            relay.upstream.receive(server, batch, time.monotonic())
 
         self._upstream = ClientPort(self._loop, receive, self._fault)
         self._upstream.connect(start.rank, f"a host's relay ({process_label()})", start.routes, self._control)

@@ -25,7 +25,7 @@ import kvstore
 from kvserver.launch.processes import read_address
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import LOOPBACK, Address
-from kvstore.engine import base as engine
+from kvstore.connection import waiting
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE_S = 120
@@ -238,9 +238,9 @@ def time_out_once_logged(words):
 
     def notify(line):
         if words in line:
-            engine.Engine.timeout_s = property(lambda _: 0.01)
+            waiting.Waits.timeout_s = property(lambda _: 0.01)
 
-    engine.WAIT_LOG_S, engine._INQUIRY_S = 0.1, PATIENCE_S
+    waiting.WAIT_LOG_S, waiting._INQUIRY_S = 0.1, PATIENCE_S
     logged(notify)
 
 

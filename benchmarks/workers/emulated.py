@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.workers.values import WrongValues
-from kvstore.cli.shapes import Layer, parameter_shapes
+from kvstore.cli.model_shapes import Layer, parameter_shapes
 
 LEARNING_RATE = 0.1
 MOMENTUM = 0.9

@@ -17,7 +17,7 @@ from benchmarks.workers.emulated import EmulatedModel
 from benchmarks.workers.gloo import process_group
 from benchmarks.workers.real_models import REAL_MODELS, RealModel
 from benchmarks.workers.task import Task
-from kvstore.cli.shapes import MODELS
+from kvstore.cli.model_shapes import MODELS
 
 
 @contextmanager

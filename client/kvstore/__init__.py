@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from kvserver import __version__
 from kvserver.errors import (
     AuthError,
+    CheckpointError,
+    CheckpointNotFound,
     Deadlock,
     JobEnded,
     KVStoreError,
@@ -16,16 +18,17 @@ from kvserver.errors import (
     WorkerLost,
 )
 from kvstore import model
-from kvstore.engine.handle import Handle
-from kvstore.errors import CheckpointError, CheckpointNotFound
-from kvstore.loop.sampler import ElasticSampler
-from kvstore.loop.timer import StopTimer
+from kvstore.ops.handle import Handle
 from kvstore.store import KVStore, create
+from kvstore.training.elastic_sampler import ElasticSampler
+from kvstore.training.stop_timer import StopTimer
 
 if TYPE_CHECKING:
     from kvstore import distributed, federated
     from kvstore.tables import Embedding, EmbeddingBag, TableOptimizer
-    from kvstore.training import DistributedDataParallel, DistributedOptimizer, ddp_comm_hook
+    from kvstore.training.comm_hook import ddp_comm_hook
+    from kvstore.training.optimizer import DistributedOptimizer
+    from kvstore.training.parallel import DistributedDataParallel
 
 __all__ = [
     "AuthError",
@@ -56,12 +59,20 @@ __all__ = [
     "model",
 ]
 
+_NEED_TORCH = {
+    "DistributedDataParallel": "training.parallel",
+    "DistributedOptimizer": "training.optimizer",
+    "ddp_comm_hook": "training.comm_hook",
+    "Embedding": "tables",
+    "EmbeddingBag": "tables",
+    "TableOptimizer": "tables",
+}
+
 
 def __getattr__(name: str) -> Any:
     """Load the names that need torch on first use, which spares NumPy workers two seconds and 200 MB."""
     if name in ("distributed", "federated"):
         return importlib.import_module(f"kvstore.{name}")
-    if name in __all__:
-        package = "tables" if name in ("Embedding", "EmbeddingBag", "TableOptimizer") else "training"
-        return getattr(importlib.import_module(f"kvstore.{package}"), name)
+    if name in _NEED_TORCH:
+        return getattr(importlib.import_module(f"kvstore.{_NEED_TORCH[name]}"), name)
     raise AttributeError(f"module 'kvstore' has no attribute {name!r}")

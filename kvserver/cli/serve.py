@@ -131,7 +131,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     # It brings all of the core, which the other commands do without.
     from kvserver.server import Server
-    from kvserver.transport.heap import keep_freed_memory
+    from kvserver.transport.malloc_tuning import keep_freed_memory
 
     if args.join and (args.workers or args.servers):
         parser.error("--workers and --servers belong to the coordinator, not to a server that joins it")

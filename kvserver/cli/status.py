@@ -7,7 +7,7 @@ import sys
 
 from kvserver.cli import flags
 from kvserver.environment import setting
-from kvserver.observe.display import Job, status_text
+from kvserver.observe.display import JobStatus, status_text
 from kvserver.observe.status import fetch_status, follow_status
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 from kvserver.transport.auth import read_token
@@ -43,7 +43,7 @@ def _run(_: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 def _watch(address: Address, token: str, as_json: bool) -> int:
     """Show the status once a second until the job has ended. Returns 1 if it failed."""
 
-    def write(job: Job) -> None:
+    def write(job: JobStatus) -> None:
         print(json.dumps(job) if as_json else f"{status_text(job)}\n", flush=True)
 
     try:

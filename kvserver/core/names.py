@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from kvserver.errors import UnknownKey
+from kvserver.errors import Mismatch, UnknownKey
+from kvserver.limits import KEY_BYTES_MAX
 from kvserver.wire.control import Gather, Name, Scope, Spec
 
 COLLECTIVES = ""
@@ -67,3 +68,16 @@ def ranks_in(mask: int) -> tuple[int, ...]:
 
 def mask_of(ranks: Iterable[int]) -> int:
     return sum(1 << rank for rank in ranks)
+
+
+def check_sendable(name: Name) -> None:
+    if isinstance(name, int):
+        if not -(2**63) <= name < 2**64:
+            raise Mismatch(f"an integer key must fit in 64 bits, but one has {name.bit_length()}")
+        return
+    try:
+        size = len(name.encode())
+    except UnicodeEncodeError:
+        raise Mismatch(f"{name!r:.80} cannot be a name: it is not valid Unicode") from None
+    if size > KEY_BYTES_MAX:
+        raise Mismatch(f"{name!r:.80}... is {size:,} bytes long, and a name may have {KEY_BYTES_MAX:,}")

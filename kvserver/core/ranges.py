@@ -22,7 +22,7 @@ class RangeMap(Generic[T]):
     def overlapping(self, lo: int, hi: int) -> range:
         return range(bisect_right(self.edges, lo) - 1, bisect_left(self.edges, hi))
 
-    def stretches(self, lo: int, hi: int) -> Iterator[tuple[int, int, T]]:
+    def ranges(self, lo: int, hi: int) -> Iterator[tuple[int, int, T]]:
         """The parts of `lo:hi`, each with its state."""
         for index in self.overlapping(lo, hi):
             yield max(lo, self.edges[index]), min(hi, self.edges[index + 1]), self.states[index]
@@ -37,10 +37,10 @@ class RangeMap(Generic[T]):
         first = self._edge(lo)
         return range(first, self._edge(hi))
 
-    def join(self, stretches: range) -> None:
-        """Merge equal neighbours among and beside `stretches`."""
+    def join(self, ranges: range) -> None:
+        """Merge equal neighbours among and beside `ranges`."""
         states = self.states
-        for index in range(min(stretches.stop, len(states) - 1), max(stretches.start - 1, 0), -1):
+        for index in range(min(ranges.stop, len(states) - 1), max(ranges.start - 1, 0), -1):
             if states[index] == states[index - 1]:
                 del states[index], self.edges[index]
 

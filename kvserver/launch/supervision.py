@@ -111,7 +111,7 @@ class Supervisor:
         elif code == 1 and cause not in workers and (failure := self._servers.failure()):
             logger.error("the job failed: %s", failure)
         else:
-            logger.error("the job failed: %s %s", name, _fate(cause))
+            logger.error("the job failed: %s %s", name, _exit_text(cause))
         return code if code > 0 else 128 - code
 
 
@@ -162,7 +162,10 @@ class ElasticSupervisor(Supervisor):
         return None
 
     def _replace(self, worker: Process) -> None:
-        rank, news = self.workers.index(worker), f"the worker started as {self._name(worker)} {_fate(worker)}"
+        rank, news = (
+            self.workers.index(worker),
+            f"the worker started as {self._name(worker)} {_exit_text(worker)}",
+        )
         self._servers.children.end(worker)
         if self._restarts.take():
             logger.warning("%s; starting another (%s)", news, self._restarts)
@@ -206,6 +209,6 @@ class ElasticSupervisor(Supervisor):
         return self._blame(failed + ended)
 
 
-def _fate(process: Process) -> str:
+def _exit_text(process: Process) -> str:
     code = process.returncode
     return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"

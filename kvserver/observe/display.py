@@ -4,16 +4,16 @@ from typing import Any
 
 from kvserver.observe.stats import size_text
 
-Job = dict[str, Any]
+JobStatus = dict[str, Any]
 Rows = list[list[str]]
 """The first has the titles."""
 
 
-def status_text(job: Job) -> str:
+def status_text(job: JobStatus) -> str:
     return "\n".join([headline(job), "", *_aligned(worker_rows(job)), "", *_aligned(server_rows(job))])
 
 
-def headline(job: Job) -> str:
+def headline(job: JobStatus) -> str:
     parts = [job["state"], f"{job['keys']:,} key{'s' * (job['keys'] != 1)}"]
     if job["encrypted"]:
         parts.append("encrypted")
@@ -24,7 +24,7 @@ def headline(job: Job) -> str:
     return _printable(", ".join(parts) + (f": {job['error']}" if job["error"] else ""))
 
 
-def worker_rows(job: Job, totals: bool = True) -> Rows:
+def worker_rows(job: JobStatus, totals: bool = True) -> Rows:
     titles = ["rank", "process", "step", "round", *_use_titles(totals), "waits", "awaited", "waiting for"]
     return [titles] + [
         [
@@ -41,7 +41,7 @@ def worker_rows(job: Job, totals: bool = True) -> Rows:
     ]
 
 
-def server_rows(job: Job, totals: bool = True) -> Rows:
+def server_rows(job: JobStatus, totals: bool = True) -> Rows:
     stored_bytes = sum(one["stored_bytes"] for one in job["servers"])
     return [["server", "process", "shards", *_use_titles(totals), "stores", "share", "address"]] + [
         [

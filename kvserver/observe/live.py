@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvserver.observe.display import Job, Rows, headline, server_rows, worker_rows
+from kvserver.observe.display import JobStatus, Rows, headline, server_rows, worker_rows
 
 _WRAPPED = ("process", "waiting for", "address")
 # The headline, the tables' titles, the gaps and the notes on rows that were left out.
@@ -17,14 +17,14 @@ _ROOMY_COLUMNS = 110
 
 
 @contextlib.contextmanager
-def live_view() -> Iterator[Callable[[Job], None]]:
+def live_view() -> Iterator[Callable[[JobStatus], None]]:
     """Gives a function that shows a status in place of the last."""
     console = Console()
     with Live(console=console, auto_refresh=False) as live:
         yield lambda job: live.update(render(job, console.width, console.height), refresh=True)
 
 
-def render(job: Job, width: int, height: int) -> Group:
+def render(job: JobStatus, width: int, height: int) -> Group:
     """All text goes through `Text`, which reads no markup."""
     room = max(height - _FRAME_LINES, 2)
     servers = min(len(job["servers"]), max(room // 3, room - len(job["workers"]), 1))

@@ -6,39 +6,41 @@ from collections.abc import Callable
 
 from kvserver.errors import KVStoreError, ServerLost, Timeout
 from kvserver.limits import HEARTBEAT_TIMEOUT_S
-from kvserver.observe.display import Job
+from kvserver.observe.display import JobStatus
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.control import Dialer
-from kvserver.transport.loop import Loop
-from kvserver.transport.reach import knock
+from kvserver.transport.event_loop import EventLoop
+from kvserver.transport.reachability import knock
 from kvserver.wire.control import AskStatus, Control, Status
 
 _WATCH_S = 1.0
 
 
-def fetch_status(address: Address, token: str, timeout_s: float = HEARTBEAT_TIMEOUT_S) -> Job:
+def fetch_status(address: Address, token: str, timeout_s: float = HEARTBEAT_TIMEOUT_S) -> JobStatus:
     return _ask(address, token, timeout_s, None)
 
 
-def follow_status(address: Address, token: str, show: Callable[[Job], None]) -> Job:
+def follow_status(address: Address, token: str, show: Callable[[JobStatus], None]) -> JobStatus:
     """Call `show` once a second until the job has ended, and return its last status."""
     return _ask(address, token, HEARTBEAT_TIMEOUT_S, show)
 
 
-def _ask(address: Address, token: str, timeout_s: float, show: Callable[[Job], None] | None) -> Job:
+def _ask(
+    address: Address, token: str, timeout_s: float, show: Callable[[JobStatus], None] | None
+) -> JobStatus:
     try:
         coordinator = knock(address, timeout_s).coordinator
     except OSError as error:
         raise ServerLost(f"no coordinator answers at {address}: {error.strerror or error}") from None
-    outcomes: list[Job | KVStoreError | KeyboardInterrupt] = []
+    outcomes: list[JobStatus | KVStoreError | KeyboardInterrupt] = []
     question, answered = AskStatus(watching=show is not None), False
 
     def receive(message: Control) -> None:
         nonlocal answered
         if isinstance(message, Status) and not outcomes:
-            assert dialer.terms is not None
-            job, answered = {**message.job, "encrypted": dialer.terms.encrypted}, True
+            assert dialer.job_settings is not None
+            job, answered = {**message.job, "encrypted": dialer.job_settings.encrypted}, True
             if show is not None:
                 show(job)
             if show is None or job["state"] in ("stopping", "over"):
@@ -56,7 +58,7 @@ def _ask(address: Address, token: str, timeout_s: float, show: Callable[[Job], N
         outcomes.append(KeyboardInterrupt())
         loop.wake()
 
-    with Loop(lambda: None) as loop:
+    with EventLoop(lambda: None) as loop:
         if show is not None and threading.current_thread() is threading.main_thread():
             # Raised at just any moment, it could leave a socket or the terminal half way.
             loop.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))

@@ -5,7 +5,6 @@ token and neither sends it. Data connections present a ticket that came over the
 are encrypted with a secret that came the same way.
 """
 
-import codecs
 import contextlib
 import hashlib
 import hmac
@@ -20,7 +19,7 @@ from zmq.utils import z85
 from kvserver.environment import private_folder
 from kvserver.errors import AuthError
 from kvserver.limits import TOKEN_BYTES_MAX
-from kvserver.transport.loop import Socket
+from kvserver.transport.event_loop import Socket
 from kvserver.wire.tickets import ticket
 
 # Makes guessing a weak token from a recorded handshake slow, for some 20 ms at each start.
@@ -32,15 +31,13 @@ def read_token(path: str | None = None) -> str:
     if path is None:
         return clean_token(os.environ.get("KV_TOKEN", ""))
     try:
-        with open(path, "rb") as file:
+        with open(path, encoding="utf-8-sig") as file:
             data = file.read(TOKEN_BYTES_MAX + 1)
-        # Windows PowerShell writes UTF-16 when output is redirected.
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        token = clean_token(data.decode("utf-16" if wide else "utf-8"))
+        token = data.strip()
     except OSError as error:
         raise AuthError(f"cannot read the token file {path!r}: {error.strerror}") from None
     except UnicodeError:
-        raise AuthError(f"the token file {path!r} is not UTF-8 text") from None
+        raise AuthError(f"the token file {path!r} is not UTF-8 text. Save it as UTF-8.") from None
     if len(data) > TOKEN_BYTES_MAX or len(token.splitlines()) != 1 or "\0" in token:
         raise AuthError(f"the token file {path!r} must hold one line of 1 to {TOKEN_BYTES_MAX} bytes of text")
     return token

@@ -15,11 +15,11 @@ import zmq
 from kvserver.errors import AuthError, KVStoreError, Mismatch, ProtocolError, ServerLost
 from kvserver.limits import CONTROL_FRAME_BYTES_MAX, CONTROL_MESSAGE_BYTES_MAX, TICK_S
 from kvserver.transport.address import Address
+from kvserver.transport.admission import Admission
 from kvserver.transport.auth import CurveKeys
-from kvserver.transport.door import Door
-from kvserver.transport.loop import Loop, Socket, connect, new_socket
-from kvserver.transport.reach import knock
-from kvserver.wire.control import Control, Ping, Terms
+from kvserver.transport.event_loop import EventLoop, Socket, connect, new_socket
+from kvserver.transport.reachability import knock
+from kvserver.wire.control import Control, JobSettings, Ping
 from kvserver.wire.framing import BANNER, decode_control, encode_control
 
 _LIFELINE = b"/lifeline"
@@ -42,27 +42,27 @@ class Listener:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         address: Address,
         keys: CurveKeys,
         receive: Callable[[bytes, Control], None],
-        terms: Terms,
+        job_settings: JobSettings,
         peers: int,
     ) -> None:
         """`peers` is how many may be joining at once."""
         socket = loop.socket(loop.context(), zmq.ROUTER)
         socket.linger = _LINGER_MS
         self._receive = receive
-        self._terms = terms
+        self._job_settings = job_settings
         keys.serve(socket)
         self._channel = loop.watch(socket, self._read, CONTROL_FRAME_BYTES_MAX)
-        self._door = Door(loop, socket, address, keys.admits)
+        self._admission = Admission(loop, socket, address, keys.admits)
         self.expect(peers)
-        self.address = self._door.address
+        self.address = self._admission.address
 
     def expect(self, peers: int) -> None:
         """That many more may be joining at once."""
-        self._door.expected += peers * _CONNECTIONS_PER_PEER
+        self._admission.expected += peers * _CONNECTIONS_PER_PEER
 
     def send(self, peer: bytes, message: Control) -> bool:
         """Return False if the peer's connection is gone."""
@@ -70,7 +70,7 @@ class Listener:
         return self._channel.send(identity, encode_control(message))
 
     def _read(self) -> None:
-        if not (frames := self._channel.receive(self._door.prove)):
+        if not (frames := self._channel.receive(self._admission.prove)):
             return
         identity = bytes(frames[0])
         try:
@@ -78,13 +78,13 @@ class Listener:
                 raise ProtocolError(f"it has {sum(map(len, frames[1:])):,} bytes in {len(frames) - 1} frames")
             message = decode_control(bytes(frames[1]))
         except Mismatch as error:
-            self._door.refusals.log(f"a peer: {error}")
+            self._admission.refusals.log(f"a peer: {error}")
             self._channel.send(identity, BANNER + b"\n")
         except ProtocolError as error:
-            self._door.refusals.log(f"a control message: {error}")
+            self._admission.refusals.log(f"a control message: {error}")
         else:
-            if isinstance(message, Terms):
-                self.send(identity, self._terms)
+            if isinstance(message, JobSettings):
+                self.send(identity, self._job_settings)
             else:
                 self._receive(identity.removesuffix(_LIFELINE), message)
 
@@ -94,7 +94,7 @@ class Dialer:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         address: Address,
         keys: CurveKeys,
         heartbeat_timeout_s: float,
@@ -103,9 +103,9 @@ class Dialer:
         encrypt: bool = False,
     ) -> None:
         """With `encrypt` it refuses a job that does not encrypt its values, and sends it nothing."""
-        self.terms: Terms | None = None
+        self.job_settings: JobSettings | None = None
         """The job's, from before the first call of `receive`."""
-        self._wishes = Terms(encrypt)
+        self._listen_options = JobSettings(encrypt)
         self.address = address
         self.heartbeat_timeout_s = heartbeat_timeout_s
         self._receive = receive
@@ -136,7 +136,7 @@ class Dialer:
             raise KVStoreError(
                 f"one call lists too many keys: over {CONTROL_MESSAGE_BYTES_MAX:,} bytes of them"
             )
-        if self.terms is None:
+        if self.job_settings is None:
             self._early.append(frame)
         elif self._lost is not None:
             self._channel.send(frame)
@@ -147,19 +147,19 @@ class Dialer:
         except (Mismatch, ProtocolError) as error:
             self._lose(type(error)(f"the coordinator at {self.address}: {error}"))
         else:
-            if isinstance(message, Terms):
+            if isinstance(message, JobSettings):
                 self._agree(message)
             else:
                 self._receive(message)
 
-    def _agree(self, terms: Terms) -> None:
-        if self._wishes.encrypted and not terms.encrypted:
+    def _agree(self, job_settings: JobSettings) -> None:
+        if self._listen_options.encrypted and not job_settings.encrypted:
             advice = "Start its coordinator without --no-encrypt or KV_ENCRYPT=0."
             self._lose(
                 Mismatch(f"encryption was asked for, but the job at {self.address} has none. {advice}")
             )
             return
-        self.terms = terms
+        self.job_settings = job_settings
         while self._early:
             self._channel.send(self._early.pop(0))
 
@@ -169,7 +169,7 @@ class Dialer:
             if not self._connected:
                 self._connected = True
                 self._channel.connect(self.address)
-                self._channel.send(encode_control(self._wishes))
+                self._channel.send(encode_control(self._listen_options))
         elif self._lost is not None:
             # The coordinator's last words say more than the end of its connection does.
             self._channel.read()

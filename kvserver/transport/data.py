@@ -16,11 +16,11 @@ from kvserver.errors import KVStoreError, ProtocolError, ServerLost
 from kvserver.limits import DATA_FRAME_BYTES_MAX
 from kvserver.transport import shared_memory
 from kvserver.transport.address import Address
+from kvserver.transport.admission import Admission
 from kvserver.transport.auth import Tickets
 from kvserver.transport.cipher import Cipher
 from kvserver.transport.control import CONNECTION_EVENTS, Dialer
-from kvserver.transport.door import Door
-from kvserver.transport.loop import Loop
+from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.shared_memory import Neighbour
 from kvserver.transport.tcp import Congestion
 from kvserver.wire.control import Route
@@ -35,7 +35,10 @@ _PATIENCE_S_MIN = 30.0
 
 class DataPort:
     def __init__(
-        self, loop: Loop, receive: Callable[[int, Batch, bool], None], fault: Callable[[KVStoreError], None]
+        self,
+        loop: EventLoop,
+        receive: Callable[[int, Batch, bool], None],
+        fault: Callable[[KVStoreError], None],
     ) -> None:
         """`receive` is told whether it may keep the payloads. If not, they last until they are acknowledged.
 
@@ -143,12 +146,12 @@ class ServerPort(DataPort):
     def listen(self, address: Address, tickets: Tickets, encrypted: bool) -> Address:
         self._secret = tickets.secret if encrypted else None
         self._socket.plain_server = True
-        self._door = Door(self._loop, self._socket, address, tickets.admits, self._congestion.adopt)
-        self._arrived = self._door.prove
+        self._admission = Admission(self._loop, self._socket, address, tickets.admits, self._congestion.adopt)
+        self._arrived = self._admission.prove
         if shared_memory.enabled():
             with contextlib.suppress(OSError):
                 self.mailbox = shared_memory.Mailbox(self._loop, tickets, self._adopt).name
-        return self._door.address
+        return self._admission.address
 
     def lend_nothing(self) -> None:
         """Copy every payload as it is sent.
@@ -160,7 +163,7 @@ class ServerPort(DataPort):
             self._socket.copy_threshold = 2**30
 
     def expect(self, senders: int) -> None:
-        self._door.expected = senders
+        self._admission.expected = senders
 
     def _cipher(self, peer: int) -> Cipher | None:
         if self._secret is not None and peer not in self._ciphers:
@@ -171,7 +174,7 @@ class ServerPort(DataPort):
 class ClientPort(DataPort):
     def connect(self, sender: int, who: str, routes: tuple[Route, ...], control: Dialer) -> None:
         """Connect to each route, as peer 0, 1, and so on. A wildcard stands for the coordinator's host."""
-        assert control.terms is not None
+        assert control.job_settings is not None
         names: dict[str, str] = {}
         connected = set()
 
@@ -205,7 +208,7 @@ class ClientPort(DataPort):
                 offer = self._loop, route.mailbox, sender, route.ticket, route.ring_bytes
                 if neighbour := shared_memory.offer(*offer):
                     self._adopt(peer, neighbour)
-            if control.terms.encrypted:
+            if control.job_settings.encrypted:
                 self._ciphers[peer] = Cipher(route.secret, serves=False)
             # Each connection keeps the options as they stand when it is made.
             self._socket.plain_username, self._socket.plain_password = b"%d" % sender, route.ticket

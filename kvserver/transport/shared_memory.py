@@ -23,7 +23,7 @@ from kvserver.environment import switch
 from kvserver.errors import ProtocolError
 from kvserver.limits import KIB, WINDOW_BYTES_MAX
 from kvserver.transport.auth import Tickets
-from kvserver.transport.loop import Loop
+from kvserver.transport.event_loop import EventLoop
 from kvserver.wire.data import Batch
 from kvserver.wire.dtypes import Buffer
 from kvserver.wire.framing import encode_batch, load_batch
@@ -104,7 +104,7 @@ class Rings:
 class Neighbour:
     """The connection to another process of this host. That it has ended is for ZeroMQ's to report."""
 
-    def __init__(self, loop: Loop, connection: socket.socket, rings: Rings) -> None:
+    def __init__(self, loop: EventLoop, connection: socket.socket, rings: Rings) -> None:
         connection.setblocking(False)
         self._loop = loop
         self._connection = connection
@@ -170,7 +170,7 @@ class Neighbour:
             self._loop.events.remove_writer(self._connection.fileno())
 
 
-def offer(loop: Loop, mailbox: str, rank: int, ticket: bytes, ring_bytes: int) -> Neighbour | None:
+def offer(loop: EventLoop, mailbox: str, rank: int, ticket: bytes, ring_bytes: int) -> Neighbour | None:
     """The worker's side. It returns once the server has mapped the memory, or failed to."""
     try:
         with contextlib.ExitStack() as failure:
@@ -198,7 +198,7 @@ def offer(loop: Loop, mailbox: str, rank: int, ticket: bytes, ring_bytes: int) -
 class Mailbox:
     """The server's side: takes the offers of workers that run as the same user and have a ticket."""
 
-    def __init__(self, loop: Loop, tickets: Tickets, accept: Callable[[int, Neighbour], None]) -> None:
+    def __init__(self, loop: EventLoop, tickets: Tickets, accept: Callable[[int, Neighbour], None]) -> None:
         self.name = f"kvserver-{os.urandom(16).hex()}"
         self._loop = loop
         self._tickets = tickets

@@ -6,7 +6,7 @@ import socket
 import struct
 import sys
 
-from kvserver.transport.loop import Loop
+from kvserver.transport.event_loop import EventLoop
 
 _TCP_INFO = struct.Struct("68xI4xI")
 """`tcpi_rtt` in microseconds and `tcpi_snd_ssthresh`, in Linux's `tcp_info`."""
@@ -34,7 +34,7 @@ class Congestion:
     short. But on a long path Reno takes seconds to recover from each loss, so the first brings BBR back.
     """
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
         self._reviewing = False
         self._distant: dict[int, tuple[object, bytes]] = {}

@@ -25,7 +25,7 @@ _AVERAGING = {
 
 
 class TorchUpdates:
-    """The `kvserver.core.server.optimizing.Updates` of real jobs."""
+    """The `kvserver.core.server.optimizer_state.Updates` of real jobs."""
 
     def __init__(self, threads: int | None = None) -> None:
         self.updaters: dict[Scope, Updater] = {}

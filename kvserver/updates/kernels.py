@@ -10,8 +10,8 @@ import torch
 from kvserver.wire.control import Spec
 from kvserver.wire.dtypes import Array
 
-Settings = Mapping[str, Any]
-Slots = dict[str, torch.Tensor]
+OptimizerSettings = Mapping[str, Any]
+StateTensors = dict[str, torch.Tensor]
 
 # Kernels finish a tensor with scalar code, which rounds differently from the vector code before it. Padding
 # the end keeps every value in the vector code, so its bits do not depend on where the key was cut.
@@ -23,7 +23,12 @@ def use_threads(count: int) -> None:
 
 
 def step(
-    name: str, settings: Settings, step: int, weights: Array, gradient: Array, slots: dict[str, Array]
+    name: str,
+    settings: OptimizerSettings,
+    step: int,
+    weights: Array,
+    gradient: Array,
+    slots: dict[str, Array],
 ) -> None:
     """Take step number `step`, from 1, in place. The arrays are flat and contiguous."""
 
@@ -59,7 +64,7 @@ def call(updater: Callable[..., object], spec: Spec, weights: Array, gradient: A
         updater(spec.name, *(torch.from_numpy(one[:size]).view(spec.shape) for one in (gradient, weights)))
 
 
-def _some(settings: Settings, *names: str) -> dict[str, Any]:
+def _some(settings: OptimizerSettings, *names: str) -> dict[str, Any]:
     return {name: settings[name] for name in ("lr", "weight_decay", "maximize", *names)}
 
 
@@ -67,25 +72,33 @@ def _count(step: int) -> list[torch.Tensor]:
     return [torch.from_numpy(np.array(step, np.float32))]
 
 
-def _sgd(settings: Settings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: Slots) -> None:
+def _sgd(
+    settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
+) -> None:
     options = _some(settings, "momentum", "dampening", "nesterov")
     torch._fused_sgd_([weight], [grad], list(slots.values()), is_first_step=step == 1, **options)
 
 
-def _adam(settings: Settings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: Slots) -> None:
+def _adam(
+    settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
+) -> None:
     kernel = torch._fused_adamw_ if settings.get("decoupled_weight_decay", True) else torch._fused_adam_
     (beta1, beta2), (first, second, *largest) = settings["betas"], slots.values()
     options = _some(settings, "eps", "amsgrad")
     kernel([weight], [grad], [first], [second], largest, _count(step), beta1=beta1, beta2=beta2, **options)
 
 
-def _adagrad(settings: Settings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: Slots) -> None:
+def _adagrad(
+    settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
+) -> None:
     torch._fused_adagrad_(
         [weight], [grad], [slots["sum"]], _count(step), **_some(settings, "lr_decay", "eps")
     )
 
 
-def _rmsprop(settings: Settings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: Slots) -> None:
+def _rmsprop(
+    settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
+) -> None:
     from torch.optim.rmsprop import rmsprop
 
     state = [[slots[name]] if name in slots else [] for name in ("square_avg", "grad_avg", "momentum_buffer")]

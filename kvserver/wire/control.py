@@ -22,7 +22,8 @@ Fail                            <->    Fail, with the first cause it heard of, t
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from kvserver.errors import KVStoreError, rebuild
+from kvserver import errors
+from kvserver.errors import KVStoreError
 from kvserver.limits import ERROR_CHARS_MAX
 
 Name = int | str
@@ -68,7 +69,7 @@ class Pending(NamedTuple):
     text: str
 
 
-class Summon(NamedTuple):
+class StartRelay(NamedTuple):
     """Asks a worker to start a relay for its host."""
 
 
@@ -172,7 +173,7 @@ class Placed(NamedTuple):
     layouts: tuple[Layout, ...]
 
 
-class Needs(NamedTuple):
+class MemoryNeeds(NamedTuple):
     """What a scope's optimizer and compression have a server keep beside each value."""
 
     optimized: bool = False
@@ -180,8 +181,8 @@ class Needs(NamedTuple):
     """Arrays of the optimizer's state."""
     compressed: bool = False
 
-    def with_those_of(self, other: "Needs") -> "Needs":
-        return Needs(
+    def with_those_of(self, other: "MemoryNeeds") -> "MemoryNeeds":
+        return MemoryNeeds(
             self.optimized or other.optimized,
             max(self.slots, other.slots),
             self.compressed or other.compressed,
@@ -191,7 +192,7 @@ class Needs(NamedTuple):
 class Reserve(NamedTuple):
     id: int
     scope: Scope
-    needs: Needs
+    needs: MemoryNeeds
 
 
 class Reserved(NamedTuple):
@@ -291,7 +292,7 @@ class Refused(NamedTuple):
     text: str
 
 
-class Who(NamedTuple):
+class AskMissing(NamedTuple):
     """Asks which ranks a request is waiting for. Servers take it too."""
 
     id: int
@@ -342,27 +343,35 @@ class Stop(NamedTuple):
     pass
 
 
+_ERRORS = {name: kind for name, kind in vars(errors).items() if isinstance(kind, type)}
+
+
 class Fail(NamedTuple):
-    """The end of the job or, before it has started, of one peer's attempt to join."""
+    """An error as plain data. As a message it ends the job or, before the start, one attempt to join."""
 
     kind: str
     text: str
 
     @classmethod
-    def of(cls, error: KVStoreError) -> "Fail":
+    def of(cls, error: BaseException) -> "Fail":
+        """An internal subclass becomes its public base, and any other exception a `KVStoreError`."""
+        kind = next((base for base in type(error).__mro__ if base in _ERRORS.values()), None)
+        text = str(error) if kind else f"{type(error).__name__}: {error}"
         # A path or a message from elsewhere may hold surrogates, which UTF-8 refuses.
-        text = str(error)[:ERROR_CHARS_MAX].encode(errors="backslashreplace").decode()
-        return cls(type(error).__name__, text)
+        text = text[:ERROR_CHARS_MAX].encode(errors="backslashreplace").decode()
+        return cls((kind or KVStoreError).__name__, text)
 
     def error(self) -> KVStoreError:
-        return rebuild(self.kind, self.text)
+        """A new exception each time, since one that was raised keeps its frames, and their tensors, alive."""
+        error: KVStoreError = _ERRORS.get(self.kind, KVStoreError)(self.text)
+        return error
 
 
 class Ping(NamedTuple):
     """Sent down a peer's lifeline, which returns it without the help of Python."""
 
 
-class Terms(NamedTuple):
+class JobSettings(NamedTuple):
     """What a peer insists on or, from the coordinator, what holds for the job."""
 
     encrypted: bool
@@ -394,7 +403,7 @@ Control = (
     JoinWorker
     | JoinServer
     | Pending
-    | Summon
+    | StartRelay
     | Serve
     | Serving
     | Start
@@ -410,7 +419,7 @@ Control = (
     | Admit
     | Resumed
     | Refused
-    | Who
+    | AskMissing
     | Missing
     | Probe
     | Report
@@ -419,7 +428,7 @@ Control = (
     | Stop
     | Fail
     | Ping
-    | Terms
+    | JobSettings
     | AskStatus
     | Status
     | AskClock

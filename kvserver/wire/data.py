@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from kvserver.wire.codecs import Coding
-from kvserver.wire.control import Missing, Scope, Spec, Who
+from kvserver.wire.control import AskMissing, Missing, Scope, Spec
 from kvserver.wire.dtypes import Buffer
 
 
@@ -129,7 +129,7 @@ class Rejected(NamedTuple):
 
 Carrier = Part | Pull | Push | Result
 """The entries whose last field is a payload."""
-Entry = Open | Part | Pull | Push | Promote | Who | Match | Result | Rejected | Missing
+Entry = Open | Part | Pull | Push | Promote | AskMissing | Match | Result | Rejected | Missing
 
 
 class Batch(NamedTuple):

@@ -13,7 +13,7 @@ from kvserver.core.client.replies import Reply
 from kvserver.core.client.worker import Worker
 from kvserver.core.control.coordinator import Coordinator, Phase
 from kvserver.core.control.membership import Elasticity
-from kvserver.core.relay import Relay
+from kvserver.core.relay.relay import Relay
 from kvserver.core.server.shard import Shard
 from kvserver.errors import KVStoreError, Timeout
 from kvserver.limits import CHUNK_VALUES, MESSAGE_BYTES_MAX, TICK_S, WINDOW_BYTES_MAX
@@ -169,13 +169,13 @@ class Simulator:
             machine.load()
             machine.drain_changes()
         else:
-            for sender, batch in machine.drain(self._now_s):
+            for sender, batch in _shard_of(machine).drain(self._now_s):
                 # An elastic job's server lends no memory to its sockets.
                 sent = _through_the_wire(batch) if self.coordinator.members.elasticity else batch
                 self._queues[name, self._senders[sender], "down"].append(sent)
-            _check_memory(machine, len(self.workers))
+            _check_memory(_shard_of(machine), len(self.workers))
         if isinstance(machine, Relay) and name in self._routes:
-            upward = machine.drain_upstream(self._now_s)
+            upward = machine.upstream.drain(self._now_s)
         for link, batch in upward:
             self._queues[name, self._routes[name][link], "up"].append(batch)
         if isinstance(machine, Worker | Relay):
@@ -190,9 +190,9 @@ class Simulator:
         batch, machine = _through_the_wire(message), self.machines[name]
         if plane == "up":
             sender = next(sender for sender, other in self._senders.items() if other == source)
-            machine.receive(sender, batch, self._now_s)
+            _shard_of(machine).receive(sender, batch, self._now_s)
         elif isinstance(machine, Relay):
-            machine.receive_upstream(self._routes[name].index(source), batch, self._now_s)
+            machine.upstream.receive(self._routes[name].index(source), batch, self._now_s)
         else:
             replies = [Reply(self._routes[name].index(source), batch, self._now_s)]
             machine.write(replies)
@@ -208,7 +208,7 @@ class Simulator:
             self._senders[message.rank] = name
         if isinstance(message, control.Ping):
             answer = message
-        elif isinstance(message, control.Summon):
+        elif isinstance(message, control.StartRelay):
             host = self.coordinator.members.workers[self.workers.index(machine)].hello.host
             self._add_server(f"relay on {host}", Relay(TorchUpdates()), host)
         elif isinstance(machine, Worker) and isinstance(message, control.Probe):
@@ -229,6 +229,10 @@ def _through_the_wire(batch):
     return decode_batch(header, lambda place, _: frames[place])
 
 
+def _shard_of(machine):
+    return machine.shard if isinstance(machine, Relay) else machine
+
+
 def _check_memory(shard, workers):
     """A server keeps at most one round of each range, and nothing for a worker that it has dropped."""
     for link in shard.links.values():
@@ -236,7 +240,7 @@ def _check_memory(shard, workers):
     if shard._job and shard._job.elastic:
         assert not any(shard._gone >> sender & 1 for sender in shard._readers), "unbounded: the dropped"
     for segment in shard.segments.values():
-        states = segment._stretches.states
+        states = segment._ranges.states
         assert len(states) <= segment.values.stored.size // CHUNK_VALUES + 16, "unbounded: ranges"
         for state in states:
             assert max(len(state.kept), len(state.weights)) <= workers, "unbounded: terms"

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from kvserver.core.feedback import Encoder
+from kvserver.core.error_feedback import Encoder
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.codecs import CODECS, Coding, Threshold
 from kvserver.wire.dtypes import dtype_named
-from kvserver.wire.rules import Rule, unpack_rule
+from kvserver.wire.update_rules import Rule, unpack_rule
 
 every_coding = pytest.mark.parametrize("coding", CODECS, ids=lambda coding: coding.name)
 SIZES = (1, 2, 3, 5, 9, 1023, 1024, 1025, 4097, 70_003)

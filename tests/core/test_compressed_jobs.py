@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from kvserver.core.client.operations import Operation
-from kvserver.core.feedback import Encoder, Residuals
+from kvserver.core.error_feedback import Encoder, Residuals
 from kvserver.wire.codecs import CODECS, Coding, Threshold
 from kvserver.wire.compression import Compression
 from kvserver.wire.data import Op
-from kvserver.wire.rules import Rule
+from kvserver.wire.update_rules import Rule
 from tests.core.scripts import init, submit
 from tests.core.simulator import Simulator
 

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvserver.core.flow import Link, Stream, drain
+from kvserver.core.flow_control import Link, Stream, drain
 from kvserver.core.placement import Placer, server_shares
 from kvserver.core.ranges import RangeMap
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, PIECE_BYTES_MIN
-from kvserver.wire.control import Spec, Who
+from kvserver.wire.control import AskMissing, Spec
 from kvserver.wire.data import Batch
 from kvserver.wire.framing import BANNER, decode_batch, decode_control
 
@@ -68,7 +68,7 @@ class Slices(Stream):
 
     def take(self, room_bytes, entries):
         self.count -= 1
-        entries.append(Who(self.id))
+        entries.append(AskMissing(self.id))
         return room_bytes if self.id == 0 else 10
 
 

@@ -7,12 +7,12 @@ from kvserver.core.client.operations import Call, Key, Operation
 from kvserver.core.client.replies import Reply
 from kvserver.core.client.transfers import Transfers
 from kvserver.core.server.shard import Shard
-from kvserver.limits import LOAN_S, RING_BYTES_MIN
+from kvserver.limits import BORROW_S, RING_BYTES_MIN
 from kvserver.wire.codecs import Coding
 from kvserver.wire.control import Layout, Piece, Route, Serve, Spec, Start
 from kvserver.wire.data import Batch, Match, Op, Open, Push, Rejected
 from kvserver.wire.dtypes import to_bytes
-from kvserver.wire.rules import UPDATER, Rule
+from kvserver.wire.update_rules import UPDATER, Rule
 
 SIZE = 1_000_000
 
@@ -60,7 +60,7 @@ def test_slices_in_shared_memory_are_summed_where_they_lie():
     shard, first, second = neighbourly_shard()
     assert lend(shard, 0, first, 0.0) == {}
     first += 10  # Only a sum that reads this memory can see it.
-    assert lend(shard, 1, second, LOAN_S / 2) == {0: 2, 1: 2}
+    assert lend(shard, 1, second, BORROW_S / 2) == {0: 2, 1: 2}
     assert set(shard.segments[0].values.stored[:8192]) == {13}
     assert (set(first), set(second)) == ({11}, {2})
 
@@ -68,8 +68,8 @@ def test_slices_in_shared_memory_are_summed_where_they_lie():
 def test_a_slice_that_waits_in_vain_is_copied_and_the_next_does_not_wait():
     shard, first, second = neighbourly_shard()
     lend(shard, 0, first, 0.0)
-    assert [(rank, batch.acknowledged) for rank, batch in shard.drain(LOAN_S)] == [(0, 2)]
-    assert lend(shard, 0, first, LOAN_S, segment=1) == {0: 3}
+    assert [(rank, batch.acknowledged) for rank, batch in shard.drain(BORROW_S)] == [(0, 2)]
+    assert lend(shard, 0, first, BORROW_S, segment=1) == {0: 3}
     first[:] = np.nan
     for segment in (0, 1):
         lend(shard, 1, second, 1.0, segment)

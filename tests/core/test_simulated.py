@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kvserver.core.client.operations import Operation
-from kvserver.core.server import rounds
+from kvserver.core.server import sync_segment
 from kvserver.errors import Deadlock, Mismatch, ServerLost, WorkerLost
 from kvserver.wire.data import Op
 from tests.core.scripts import Workload, barrier, init, pushpull, submit
@@ -37,15 +37,15 @@ def test_every_sum_is_right_in_any_interleaving(seed):
 
 @pytest.mark.parametrize("seed", range(SEEDS // 3))
 def test_a_death_or_freeze_at_any_moment_ends_in_right_sums_or_its_name(seed):
-    rehearsal, workload = random_job(seed)
-    rehearsal.run(workload.script)
+    solo, workload = random_job(seed)
+    solo.run(workload.script)
     simulator, _ = random_job(seed)
     choose = random.Random(seed)
-    victim = choose.choice([name for name in rehearsal.machines if name != "server 0"])
+    victim = choose.choice([name for name in solo.machines if name != "server 0"])
     strike = choose.choice([simulator.kill, simulator.frozen.add])
     # Before the start, a lost member's place is merely free again.
-    started = next(step for step, event in enumerate(rehearsal.trace) if "up" in event) + 50
-    simulator.at(choose.randint(started, max(started, rehearsal.steps)), lambda: strike(victim))
+    started = next(step for step, event in enumerate(solo.trace) if "up" in event) + 50
+    simulator.at(choose.randint(started, max(started, solo.steps)), lambda: strike(victim))
 
     outcomes = simulator.run(workload.script)
 
@@ -68,8 +68,8 @@ def test_the_simulator_notices_a_round_that_forgets_its_running_total(monkeypatc
     def forgetful(self, lo, hi, state, push, last):
         return complete(self, lo, hi, state._replace(total=last or state.total), push, None)
 
-    complete = rounds.Segment._complete
-    monkeypatch.setattr(rounds.Segment, "_complete", forgetful)
+    complete = sync_segment.Segment._complete
+    monkeypatch.setattr(sync_segment.SyncSegment, "_complete", forgetful)
     with pytest.raises(AssertionError, match="wrong round"):
         Simulator(0, "abc").run(Workload(0, 3).script)
 

@@ -3,8 +3,8 @@
 import pytest
 
 from kvserver.core.client import replies
-from kvserver.core.control import boundaries
-from kvserver.core.server import shard, survivors
+from kvserver.core.control import step_boundaries
+from kvserver.core.server import elastic_segment, shard
 from tests.core.churn import Churn
 from tests.core.test_simulated import SEEDS
 
@@ -21,7 +21,9 @@ def test_a_seed_replays_exactly():
 
 
 def open_rounds_go_on_waiting_for_the_lost(monkeypatch):
-    monkeypatch.setattr(survivors.ElasticSegment, "expect", lambda self, all: setattr(self, "_everyone", all))
+    monkeypatch.setattr(
+        elastic_segment.ElasticSegment, "expect", lambda self, all: setattr(self, "_everyone", all)
+    )
     return "a survivor failed: Deadlock"
 
 
@@ -30,8 +32,8 @@ def a_loss_closes_every_open_round(monkeypatch):
         real(self, everyone & -everyone)
         real(self, everyone)
 
-    real = survivors.ElasticSegment.expect
-    monkeypatch.setattr(survivors.ElasticSegment, "expect", expect)
+    real = elastic_segment.ElasticSegment.expect
+    monkeypatch.setattr(elastic_segment.ElasticSegment, "expect", expect)
     return "contribution is lost|a survivor failed: ProtocolError"
 
 
@@ -40,8 +42,8 @@ def newcomers_do_not_wait_for_the_servers(monkeypatch):
         real(self, listed)
         self._release()
 
-    real = boundaries.Boundaries._admit
-    monkeypatch.setattr(boundaries.Boundaries, "_admit", admit)
+    real = step_boundaries.StepBoundaries._admit
+    monkeypatch.setattr(step_boundaries.StepBoundaries, "_admit", admit)
     return "is not in the job|contribution is lost|a survivor failed: ProtocolError"
 
 
@@ -59,7 +61,7 @@ def the_last_range_to_arrive_gives_the_weight(monkeypatch):
 def a_term_is_added_again_after_a_loss(monkeypatch):
     def drop(self, sender):
         for segment in self.segments.values():
-            for total in {state.total for state in segment._stretches.states} - {None}:
+            for total in {state.total for state in segment._ranges.states} - {None}:
                 total.values = total.values * 2
         real(self, sender)
 

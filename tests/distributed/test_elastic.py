@@ -5,7 +5,7 @@ import torch
 
 from kvstore.distributed import Communicator, block_momentum_distributed_learner
 from tests.distributed.helpers import Network
-from tests.elastic.helpers import die, replaced
+from tests.state.elastic.helpers import die, replaced
 
 BOUNDARIES = 7
 

@@ -24,7 +24,7 @@ from tests.federated.roles import (
     walked,
 )
 from tests.jobs import SOCKETS_ONLY, finish
-from tests.store.relay import Relay
+from tests.proxy import Relay
 
 
 class Network(nn.Module):

@@ -13,7 +13,7 @@ import kvstore
 from kvstore.cli import main
 from kvstore.federated import MiddleAggregator, TopAggregator, Trainer
 from kvstore.federated.replica import Replica
-from kvstore.federated.updates import ServerOptimizer
+from kvstore.federated.top_optimizer import ServerOptimizer
 from kvstore.store import default_store
 from tests.federated.roles import (
     ANY_PORT,
@@ -171,7 +171,7 @@ def test_late_wrong_and_broken_trainers_harm_nobody(site):
 def test_a_trainer_that_times_out_does_not_end_the_tier(site):
     class Impatient(Trainer):
         def train(self):
-            self._above._kv._engine.timeout_s = 0.1
+            self._above._kv._engine.waits.timeout_s = 0.1
             return 1
 
     top = start_top(site, 1, kind=Gated)

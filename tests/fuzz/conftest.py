@@ -10,7 +10,7 @@ from kvserver.core.control.coordinator import Coordinator
 from kvserver.core.server.shard import Shard
 from kvserver.wire.data import Batch
 from kvserver.wire.framing import decode_batch, encode_batch
-from tests.checkpoint.helpers import Box
+from tests.state.checkpoint.helpers import Box
 
 
 class Traffic(NamedTuple):

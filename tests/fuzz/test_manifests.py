@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import kvstore
-from kvstore.checkpoint.manifest import MANIFEST, checksum, read_manifest
-from kvstore.checkpoint.storage import locate
-from tests.checkpoint.helpers import Box
+from kvserver.checkpoint.manifest import MANIFEST, checksum, read_manifest
+from kvserver.checkpoint.storage import locate
 from tests.fuzz.mutations import SEEDS, damaged, mutated, seeded
+from tests.state.checkpoint.helpers import Box
 
 
 @pytest.fixture

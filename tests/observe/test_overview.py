@@ -2,8 +2,8 @@
 
 import pytest
 
+from kvserver.core.control.job_status import Overview
 from kvserver.core.control.membership import Membership
-from kvserver.core.control.overview import Overview
 from kvserver.wire.control import JoinServer, JoinWorker, Report
 
 IDLE = Report(False, 0, "", 0, 0)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.core.control.briefing import Briefing
 from kvserver.core.control.membership import Membership
+from kvserver.core.control.start_messages import StartMessages
 from kvserver.observe.stats import Meter, Setup, Totals, advise
 from kvserver.wire.control import JoinServer, JoinWorker
 from tests.jobs import FORK, PATIENCE_S, Job, eventually, successes
@@ -65,7 +65,7 @@ def test_crowding_is_the_load_on_the_busiest_link(workers, servers, expected):
     for index, host in enumerate(servers):
         members.admit_server(b"s%d" % index, JoinServer(host, "", "", b"", not index))
     members.close_roll()
-    _, start = next(Briefing(members).for_clients())
+    _, start = next(StartMessages(members).for_clients())
     assert start.crowding == pytest.approx(expected)
 
 

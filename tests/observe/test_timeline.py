@@ -11,8 +11,8 @@ import pytest
 import kvstore
 from kvserver.observe import timeline
 from kvserver.observe.timeline import Offset
-from tests.elastic.helpers import die, replaced
 from tests.jobs import Job, successes
+from tests.state.elastic.helpers import die, replaced
 
 ODD = 'a "quoted"\nname'
 

@@ -10,7 +10,7 @@ from kvserver.observe.status import fetch_status
 from kvserver.transport import cipher
 from kvserver.transport.address import Address
 from tests.jobs import PATIENCE_S, SOCKETS_ONLY, eventually, finish, successes
-from tests.store.relay import run_behind_relays
+from tests.proxy import run_behind_relays
 
 ANY_PORT = "--bind=127.0.0.1:0"
 

@@ -35,7 +35,7 @@ def test_what_is_not_an_address(text):
         Address.parse(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n", " \n\n"])
 def test_forms_of_a_token_file(tmp_path, monkeypatch, encoding, ending):
     monkeypatch.setenv("KV_TOKEN", "another")
@@ -56,8 +56,9 @@ def test_a_variable_that_was_filled_from_such_a_file(monkeypatch):
         (b"sesame\nsesame", "one line"),
         (b"sesame" * 1000, "one line"),
         (b"sesame\xe9", "not UTF-8"),
+        ("sesame".encode("utf-16"), "not UTF-8"),
     ],
-    ids=["missing", "empty", "two lines", "long", "latin-1"],
+    ids=["missing", "empty", "two lines", "long", "latin-1", "utf-16"],
 )
 def test_a_bad_token_file_is_named_and_not_quoted(tmp_path, content, pattern):
     path = tmp_path / "token"

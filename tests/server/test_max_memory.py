@@ -5,11 +5,11 @@ import pytest
 
 import kvstore
 from kvserver.cli import _parser
-from kvserver.core.control.catalog import Catalog
-from kvserver.core.control.memory import Memory
+from kvserver.core.control.key_catalog import Catalog
+from kvserver.core.control.memory_budget import MemoryBudget
 from kvserver.core.placement import Placer
 from kvserver.limits import MIB, PROCESS_BYTES, TORCH_BYTES
-from kvserver.wire.control import Declare, Intent, Needs, Spec
+from kvserver.wire.control import Declare, Intent, MemoryNeeds, Spec
 from tests.jobs import FORK, PATIENCE_S, finish, successes
 
 
@@ -51,17 +51,17 @@ def test_what_does_not_fit_is_refused_on_every_rank_at_once_and_the_store_goes_o
 @pytest.mark.parametrize(
     ("spec", "needs", "pushes", "size_bytes"),
     [
-        (Spec("w", "float32", (10_000,)), Needs(), 0, 80_000),
-        (Spec("w", "float32", (10_000,)), Needs(), 3, 200_000),
-        (Spec("w", "float32", (10_000,)), Needs(compressed=True), 0, 140_000),
-        (Spec("w", "float16", (10,)), Needs(), 0, 60),
-        (Spec("w", "bfloat16", (10,)), Needs(True, 2), 0, 180 + TORCH_BYTES),
-        (Spec("w", "float32", (100, 100), sparse=True), Needs(), 0, 40_000),
+        (Spec("w", "float32", (10_000,)), MemoryNeeds(), 0, 80_000),
+        (Spec("w", "float32", (10_000,)), MemoryNeeds(), 3, 200_000),
+        (Spec("w", "float32", (10_000,)), MemoryNeeds(compressed=True), 0, 140_000),
+        (Spec("w", "float16", (10,)), MemoryNeeds(), 0, 60),
+        (Spec("w", "bfloat16", (10,)), MemoryNeeds(True, 2), 0, 180 + TORCH_BYTES),
+        (Spec("w", "float32", (100, 100), sparse=True), MemoryNeeds(), 0, 40_000),
     ],
 )
 def test_a_key_counts_with_all_that_is_kept_for_it_until_it_is_freed(spec, needs, pushes, size_bytes):
     def catalog(room_bytes):
-        made = Catalog(Placer([1.0]), Memory({0: PROCESS_BYTES + 1024 + room_bytes}, {0: 0}, pushes))
+        made = Catalog(Placer([1.0]), MemoryBudget({0: PROCESS_BYTES + 1024 + room_bytes}, {0: 0}, pushes))
         made.reserve(("scope",), needs)
         return made
 

@@ -11,9 +11,9 @@ from torch import nn
 import kvstore
 from kvserver.limits import COLLECTIVE_BYTES_MAX, COLLECTIVE_KEYS_MAX
 from kvstore.distributed import Communicator, block_momentum_distributed_learner
-from kvstore.keys import collectives
-from tests.elastic.helpers import die, replaced
+from kvstore.ops import collectives
 from tests.jobs import run_job
+from tests.state.elastic.helpers import die, replaced
 
 
 def held_bytes(kv):
@@ -22,7 +22,7 @@ def held_bytes(kv):
 
 
 def placed_bytes(kv):
-    return sum(kv._engine._coordinator._desk.catalog.placer.loads_bytes)
+    return sum(kv._engine._coordinator._requests.catalog.placer.loads_bytes)
 
 
 def test_all_reduce_keeps_a_bounded_number_of_shapes_and_no_large_one():

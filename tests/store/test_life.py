@@ -23,7 +23,7 @@ from tests.jobs import (
     run_job,
     successes,
 )
-from tests.store.tensors import LARGE, full, same
+from tests.tensors import LARGE, full, same
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_deterministic_rounds_add_in_order_of_rank_whoever_comes_first():
 
 
 def test_a_worker_runs_ahead_until_its_push_buffer_is_full(monkeypatch):
-    monkeypatch.setattr("kvstore.keys.keyspace.PUSH_BUFFER_BYTES", 40 * LARGE)
+    monkeypatch.setattr("kvstore.ops.keyspace.PUSH_BUFFER_BYTES", 40 * LARGE)
     pushed = FORK.Value("i")
 
     def body(kv):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import kvstore
-import kvstore.training
+import kvstore.training.optimizer
 from tests.jobs import run_job
 
 ROWS, WIDTH, STEPS = 30_000, 8, 6

@@ -6,7 +6,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.functional import linear
 
-from kvstore.training import aliases
+from kvstore.training.lazy import aliases
 
 
 def test_a_parameter_has_an_alias_only_while_one_lives():

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import kvstore
-from kvstore.checkpoint.directory import newest
-from kvstore.checkpoint.manifest import read_manifest
-from kvstore.checkpoint.storage import locate
+from kvserver.checkpoint.directory import newest
+from kvserver.checkpoint.manifest import read_manifest
+from kvserver.checkpoint.storage import locate
 from tests.training.harness import adamw, mlp
 
 

@@ -40,7 +40,7 @@ def test_the_stats_count_the_wait_for_the_buckets(kv):
         return [cause for cause, _ in kv.stats().longest_waits if "bucket" in cause]
 
     def let_rank_1_start():
-        eventually(lambda: kv._engine._waits, "rank 0 waits")
+        eventually(lambda: kv._engine.waits._blocked, "rank 0 waits")
         torch.distributed.barrier()
 
     helper = threading.Thread(target=torch.distributed.barrier if kv.rank else let_rank_1_start)

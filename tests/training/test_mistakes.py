@@ -37,7 +37,7 @@ def test_freezing_on_one_rank_only_is_an_error_on_both(kv):
         run.train(model, optimizer)
     if run.rank == 1:  # Closes rank 0's round, so that the job can go on to other tests.
         exchange = model._synchronizer.exchange
-        exchange.kv.push(exchange.slots[2].key, None, op="mean")
+        exchange.kv.push(exchange.slots[2].layout.key, None, op="mean")
 
 
 @pytest.mark.parametrize("change", ["parameter", "layer", "addition"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.store.test_sparse import moved_bytes
+from tests.ops.test_sparse import moved_bytes
 from tests.training.harness import Run, agrees_with_ddp
 
 ROWS, WIDTH = 20_000, 8

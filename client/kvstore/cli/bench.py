@@ -30,13 +30,12 @@ from kvserver.launch.launcher import launch
 from kvserver.limits import SERVERS_MAX, WORKERS_MAX
 from kvserver.transport import shared_memory
 from kvserver.transport.address import host_id
+from kvserver.transport.interfaces import ListenOptions, own_address_toward
 from kvstore.cli.gloo import Gloo, Unavailable
 from kvstore.cli.measure import Measurement, measure, through_store
+from kvstore.cli.model_shapes import MODELS, Shape, parameter_shapes
 from kvstore.cli.prediction import Prediction
-from kvstore.cli.shapes import MODELS, Shape, parameter_shapes
-from kvstore.job.interfaces import Wishes, toward
-from kvstore.job.launchers import find_launch
-from kvstore.store import KVStore, create, distant_servers
+from kvstore.store import KVStore, create, has_launcher
 
 DEFAULT_SIZES = ("1K", "16K", "256K", "4M", "64M")
 DEFAULT_WORKERS, DEFAULT_SERVERS = 2, 1
@@ -123,7 +122,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.workers or args.servers:
         if args.address is not None:
             parser.error("--address joins a running job, so it cannot go with --workers or --servers")
-    elif args.address is not None or variable("KV_ADDRESS") or find_launch():
+    elif args.address is not None or variable("KV_ADDRESS") or has_launcher():
         _work(args)
         return 0
     command = [sys.executable, "-m", "kvstore", "bench", f"--rounds={args.rounds}"]
@@ -185,18 +184,18 @@ def _path(kv: KVStore) -> str:
     """What the values cross, as a key of `PATHS`."""
     if len(set(kv.all_gather_object(host_id()))) > 1:
         return "network"
-    if distant_servers(kv):
+    if kv._session.distant_servers():
         return "network to the servers"
     return "shared memory" if shared_memory.enabled() else "loopback"
 
 
 def _join_gloo(kv: KVStore) -> Gloo | None:
     """A worker that shares its host with all servers finds its own address by the way to another worker."""
-    ways = (toward(address.host) for address in distant_servers(kv))
-    own = Wishes.read().host or next(filter(None, ways), "")
+    ways = (own_address_toward(address.host) for address in kv._session.distant_servers())
+    own = ListenOptions.read().host or next(filter(None, ways), "")
     others = kv.all_gather_object(own)
     try:
-        return Gloo(kv, own or next(filter(None, map(toward, others)), ""))
+        return Gloo(kv, own or next(filter(None, map(own_address_toward, others)), ""))
     except Unavailable as error:
         if kv.is_main:
             print(

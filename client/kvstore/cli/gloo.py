@@ -12,7 +12,7 @@ import numpy as np
 from kvserver.transport.address import LOOPBACK
 from kvserver.wire.dtypes import Array
 from kvstore.cli.measure import Exchange
-from kvstore.cli.shapes import Shape
+from kvstore.cli.model_shapes import Shape
 from kvstore.store import KVStore
 
 if TYPE_CHECKING:

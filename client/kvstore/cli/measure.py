@@ -10,7 +10,7 @@ import numpy as np
 
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array
-from kvstore.cli.shapes import Shape
+from kvstore.cli.model_shapes import Shape
 from kvstore.store import KVStore
 
 WARMUP_ROUNDS = 2  # The first round introduces the keys, and both let the windows find the link.

@@ -13,12 +13,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kvserver.errors import Mismatch
-from kvstore.data.arguments import checked_count, checked_weight
+from kvstore.checks import checked_count, checked_weight
 from kvstore.distributed.communicator import Communicator
-from kvstore.distributed.learner import DistributedLearner, Outcome, State, Step, checked_flag, fill, values
-from kvstore.state.trees import raw_bytes
-from kvstore.store import KVStore, collect_states
-from kvstore.training.averaging import SharedModel, block_momentum_settings
+from kvstore.distributed.learner import (
+    DistributedLearner,
+    LocalStep,
+    StateDict,
+    StepResult,
+    checked_flag,
+    fill,
+    values,
+)
+from kvstore.store import KVStore, raw_bytes
+from kvstore.training.model_averaging import SharedModel, block_momentum_settings
 
 OuterOptimizer = Optimizer | str | tuple[str, Mapping[str, Any]]
 
@@ -132,14 +139,14 @@ class BlockMomentumLearner(DistributedLearner):
         """What the first block started from, if a script has changed the weights since making the learner."""
         self._open()
 
-    def _distributed_step(self, step: Step) -> Outcome:
+    def _distributed_step(self, step: LocalStep) -> StepResult:
         self._notice_changed_weights()
         self._update_alone(step)
         self._block_samples += step.samples
         self._synchronized = not step.samples or self._block_samples * self._kv.num_workers >= self._rule.size
-        return Outcome(self._end_block(step) if self._synchronized else True, step.overflowed)
+        return StepResult(self._end_block(step) if self._synchronized else True, step.overflowed)
 
-    def _end_block(self, step: Step) -> bool:
+    def _end_block(self, step: LocalStep) -> bool:
         """Return whether any worker still has data."""
         loaded, self._loaded_weights = self._loaded_weights, None
         calls = self._gather((step.samples, self._block_samples, loaded and _checksum(loaded)))
@@ -169,7 +176,7 @@ class BlockMomentumLearner(DistributedLearner):
     def _take_main_model(self) -> None:
         self._shared.broadcast()
 
-    def _own_state(self) -> State:
+    def _own_state(self) -> StateDict:
         return {
             "block_samples": self._block_samples,
             "start": [start.clone() for start in self._shared.start.values()],
@@ -177,7 +184,7 @@ class BlockMomentumLearner(DistributedLearner):
             "servers": [self._shared.kv.get_optimizer_state(name) for name in self._parameters],
         }
 
-    def _state_for_checkpoint(self, brief: bool) -> State:
+    def _state_for_checkpoint(self, brief: bool) -> StateDict:
         own = {
             "optimizer": self.optimizer.state_dict(),
             "block_samples": self._block_samples,
@@ -188,16 +195,16 @@ class BlockMomentumLearner(DistributedLearner):
         return {
             "distributed": {**self._progress(), "start": values(self._shared.start)},
             # In an elastic job nobody keeps a rank, and this is also what a newcomer gets.
-            "workers": [own] if self._kv.elastic else collect_states(self._scratch, own),
+            "workers": [own] if self._kv.elastic else self._scratch._gather_states(own),
             "frozen": values(self._frozen),
         }
 
-    def _load(self, state: State) -> None:
+    def _load(self, state: StateDict) -> None:
         own = self._load_checkpoint(state) if "workers" in state else self._load_own(state)
         self._block_samples, self._loaded_weights = own["block_samples"], own["loaded_weights"]
 
-    def _load_own(self, state: State) -> State:
-        own: State = state["distributed"]
+    def _load_own(self, state: StateDict) -> StateDict:
+        own: StateDict = state["distributed"]
         self.optimizer.load_state_dict({key: state[key] for key in state.keys() - {"distributed"}})
         self._set_start(own["start"])
         self._rule.set_on(self._shared.kv)
@@ -205,9 +212,9 @@ class BlockMomentumLearner(DistributedLearner):
             self._shared.kv.set_optimizer_state(name, on_servers)
         return own
 
-    def _load_checkpoint(self, state: State) -> State:
+    def _load_checkpoint(self, state: StateDict) -> StateDict:
         start, workers = state["distributed"]["start"], state["workers"]
-        own: State = workers[self._kv.rank % len(workers)]
+        own: StateDict = workers[self._kv.rank % len(workers)]
         self.optimizer.load_state_dict(own["optimizer"])
         fill(self._shared.start, start)
         fill(self._parameters, own["parameters"] or start)

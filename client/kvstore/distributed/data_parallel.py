@@ -9,10 +9,18 @@ from torch.optim import Optimizer, SparseAdam
 
 from kvserver.errors import Mismatch
 from kvstore.distributed.communicator import Communicator
-from kvstore.distributed.learner import DistributedLearner, Outcome, State, Step, checked_flag, fill, values
-from kvstore.training import replicas
-from kvstore.training.exchange import GradientExchange
-from kvstore.training.structure import with_sparse_gradients
+from kvstore.distributed.learner import (
+    DistributedLearner,
+    LocalStep,
+    StateDict,
+    StepResult,
+    checked_flag,
+    fill,
+    values,
+)
+from kvstore.training import model_broadcast
+from kvstore.training.exchange.gradients import GradientExchange
+from kvstore.training.model_structure import with_sparse_gradients
 
 _COMPRESSION: dict[int, dict[str, Any] | None] = {
     1: {"type": "1bit"},
@@ -78,12 +86,12 @@ class DataParallelLearner(DistributedLearner):
             gradients, self._twins, sparse=self._twins if isinstance(learner, SparseAdam) else sparse
         )
         self._buffer_copy = (
-            None if model is None else replicas.BufferCopy(self._scratch, model, self._buffers)
+            None if model is None else model_broadcast.BufferCopy(self._scratch, model, self._buffers)
         )
         self._round_is_void = False
         self._open()
 
-    def _distributed_step(self, step: Step) -> Outcome:
+    def _distributed_step(self, step: LocalStep) -> StepResult:
         previous = self._take_means()
         self._send(step)
         calls = self._gather((step.samples, step.overflowed))
@@ -97,28 +105,28 @@ class DataParallelLearner(DistributedLearner):
         if any(mean is not None for mean in means):
             self._update(step.max_grad_norm)
         if not with_data:
-            self._land()  # The script may end now.
+            self._wait_for_means()  # The script may end now.
         self._samples_seen += sum(samples for samples, _ in calls.values())
-        return Outcome(bool(with_data), overflowed)
+        return StepResult(bool(with_data), overflowed)
 
-    def _send(self, step: Step) -> None:
+    def _send(self, step: LocalStep) -> None:
         parameters = list(self._parameters.values())
-        trained = [slot for slot in self._exchange.slots if parameters[slot.position].requires_grad]
+        trained = [slot for slot in self._exchange.slots if parameters[slot.layout.position].requires_grad]
         # An overflow abstains, and so never gets near a residual.
         self._exchange.begin(trained, weight=0 if step.overflowed else step.samples)
         for slot in trained:
-            gradient = parameters[slot.position].grad
+            gradient = parameters[slot.layout.position].grad
             # The exchange writes into it, and the script may have kept it for its next pass.
             slot.parameter.grad = gradient.clone() if self._late and gradient is not None else gradient
         self._exchange.finish()
 
-    def _land(self) -> list[Tensor | None]:
+    def _wait_for_means(self) -> list[Tensor | None]:
         """Wait for the round in flight. Its means stay with the twins until they are taken."""
         self._exchange.settle()
         return [None if self._round_is_void else twin.grad for twin in self._twins.values()]
 
     def _take_means(self) -> list[Tensor | None]:
-        means = self._land()
+        means = self._wait_for_means()
         for twin in self._twins.values():
             twin.grad = None
         return means
@@ -126,17 +134,17 @@ class DataParallelLearner(DistributedLearner):
     def _take_main_model(self) -> None:
         for twin, parameter in zip(self._twins.values(), self._parameters.values(), strict=True):
             twin.data = parameter.data
-        replicas.copy_parameters(self._exchange.kv, self._exchange.slots, 0)
+        model_broadcast.copy_parameters(self._exchange.kv, self._exchange.slots, 0)
         if self._buffer_copy is not None:
             self._buffer_copy.copy(0)
 
-    def _own_state(self) -> State:
-        return {"late_gradients": [None if mean is None else mean.clone() for mean in self._land()]}
+    def _own_state(self) -> StateDict:
+        return {"late_gradients": [None if mean is None else mean.clone() for mean in self._wait_for_means()]}
 
-    def _state_for_checkpoint(self, brief: bool) -> State:
+    def _state_for_checkpoint(self, brief: bool) -> StateDict:
         return {**self.state_dict(), "weights": [values(tensors) for tensors in self._weights()]}
 
-    def _load(self, state: State) -> None:
+    def _load(self, state: StateDict) -> None:
         means = state["distributed"]["late_gradients"]
         if not self._late and any(mean is not None for mean in means):
             raise Mismatch("the state has a gradient that is yet to be applied: async_parameter_update=True")

@@ -13,23 +13,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kvserver.errors import Mismatch
-from kvstore.data.arguments import checked_count, checked_weight
+from kvstore.checks import checked_count, checked_weight
 from kvstore.distributed.communicator import Communicator, mpi_communicator
-from kvstore.distributed.scaling import LossScaling
-from kvstore.store import broadcast_state, load_last, numbered, release_later, steps_of
-from kvstore.training import DistributedDataParallel, DistributedOptimizer, registration, structure
-from kvstore.training.averaging import ModuleBuffers
-from kvstore.training.wrapping import WrappingOptimizer
+from kvstore.distributed.loss_scaling import LossScaling
+from kvstore.training import checkpoint_registration, model_structure
+from kvstore.training.model_averaging import ModuleBuffers
+from kvstore.training.optimizer import DistributedOptimizer
+from kvstore.training.optimizer_wrapper import WrappingOptimizer
+from kvstore.training.parallel import DistributedDataParallel
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
 
-State = dict[str, Any]
+StateDict = dict[str, Any]
 
 _FIXED_PARAMETERS = "a learner's parameters are fixed. Add the group to the optimizer, and wrap that again."
 
 
-class Step(NamedTuple):
+class LocalStep(NamedTuple):
     """One worker's call of `step()`. Its gradients are unscaled by now."""
 
     samples: int
@@ -37,7 +38,7 @@ class Step(NamedTuple):
     max_grad_norm: float | None
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     goes_on: bool
     overflowed: bool
     """Whether this worker's loss scale is to fall."""
@@ -85,10 +86,10 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._warming = self._distributed_after > 0
         self._synchronized = True
 
-        self._label = numbered(kv, "learner")
+        self._label = kv._numbered("learner")
         self._scratch = kv.scope(f"{self._label} scratch", checkpoint=False)
         self._check_agreement({"distributed_after": self._distributed_after, **settings})
-        structure.check_same_model(self._scratch, {**self._parameters, **self._frozen}, self._buffers)
+        model_structure.check_same_model(self._scratch, {**self._parameters, **self._frozen}, self._buffers)
 
     def communicator(self) -> Communicator:
         return self._communicator
@@ -130,28 +131,28 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
             max_grad_norm = checked_weight(max_grad_norm, "max_grad_norm")
         if sum(len(group["params"]) for group in self.param_groups) != len(self._parameters):
             raise Mismatch(_FIXED_PARAMETERS)
-        steps_of(self._kv).begin()
+        self._kv._session.steps.begin()
         if not samples:
             self.zero_grad()
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
         overflowed = scaler is not None and self._scaling.unscale(scaler, self.optimizer, self)
-        step = Step(samples, overflowed, max_grad_norm)
+        step = LocalStep(samples, overflowed, max_grad_norm)
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler built on it warns.
         outcome = self._warm_step(step) if self._warming else self._distributed_step(step)
         if scaler is not None:
             self._scaling.report(scaler, overflowed=outcome.overflowed)
         if outcome.goes_on and self._synchronized:
-            steps_of(self._kv).stepped(self)
+            self._kv._session.steps.stepped(self)
         return outcome.goes_on
 
-    def state_dict(self) -> State:
+    def state_dict(self) -> StateDict:
         """The wrapped optimizer's, with ours under "distributed". As in torch, the weights are not in it.
 
         One worker may ask alone, and asking does not change the run.
         """
         return {**self.optimizer.state_dict(), "distributed": {**self._progress(), **self._own_state()}}
 
-    def load_state_dict(self, state_dict: State) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """All workers call it, each with its own state or all with one worker's."""
         if "distributed" not in state_dict:  # A plain optimizer's.
             self.optimizer.load_state_dict(state_dict)
@@ -169,25 +170,25 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         raise TypeError("a distributed learner cannot be copied or pickled. Use its state_dict().")
 
     @abc.abstractmethod
-    def _distributed_step(self, step: Step) -> Outcome: ...
+    def _distributed_step(self, step: LocalStep) -> StepResult: ...
 
     @abc.abstractmethod
     def _take_main_model(self) -> None:
         """Give all workers rank 0's parameters and buffers."""
 
     @abc.abstractmethod
-    def _own_state(self) -> State:
+    def _own_state(self) -> StateDict:
         """The subclass's part of `state_dict()`."""
 
     @abc.abstractmethod
-    def _state_for_checkpoint(self, brief: bool) -> State:
+    def _state_for_checkpoint(self, brief: bool) -> StateDict:
         """With the weights, but not what the servers hold, which a checkpoint or a newcomer has anyway."""
 
     @abc.abstractmethod
-    def _load(self, state: State) -> None:
+    def _load(self, state: StateDict) -> None:
         """Take the subclass's part and the wrapped optimizer's, from either kind of state."""
 
-    def _load_from_checkpoint(self, state: State) -> None:
+    def _load_from_checkpoint(self, state: StateDict) -> None:
         self.load_state_dict(state)
 
     def _parameters_in_checkpoint(self) -> list[Tensor]:
@@ -195,31 +196,30 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
 
     def _open(self) -> None:
         for scope in (self._scratch, self._kv.scope(self._label)):
-            weakref.finalize(self, release_later, scope).atexit = False
+            weakref.finalize(self, scope._free_later).atexit = False
         self._take_main_model()
         if self._frozen:
-            fill(self._frozen, broadcast_state(self._scratch, values(self._frozen)))
-        registration.register(self._kv, self._label, self)
+            fill(self._frozen, self._scratch._broadcast_state(values(self._frozen)))
         # A model that the script registers too has only rank 0's weights, and we may have each worker's own.
-        load_last(self._kv, self._label)
-        steps_of(self._kv).attach(self)
+        checkpoint_registration.register(self._kv, self._label, self, loads_last=True)
+        self._kv._session.steps.attach(self)
 
-    def _warm_step(self, step: Step) -> Outcome:
+    def _warm_step(self, step: LocalStep) -> StepResult:
         self._update_alone(step)
         self._samples_seen += step.samples
         self._synchronized = not step.samples or self._samples_seen >= self._distributed_after
         if not self._synchronized:
-            return Outcome(True, step.overflowed)
+            return StepResult(True, step.overflowed)
         counts = self._gather((step.samples, self._samples_seen)).values()
         goes_on = any(samples for samples, _ in counts)
         self._samples_seen, self._warming = max(seen for _, seen in counts), not goes_on
         self._take_main_model()
         # Or equal gradients would give unequal updates.
         own = self.optimizer.state_dict()
-        self.optimizer.load_state_dict({**own, "state": broadcast_state(self._scratch, own["state"])})
-        return Outcome(goes_on, step.overflowed)
+        self.optimizer.load_state_dict({**own, "state": self._scratch._broadcast_state(own["state"])})
+        return StepResult(goes_on, step.overflowed)
 
-    def _update_alone(self, step: Step) -> None:
+    def _update_alone(self, step: LocalStep) -> None:
         if step.samples and not step.overflowed:
             self._update(step.max_grad_norm)
 
@@ -242,7 +242,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
                         f"on rank {rank}. Pass the same arguments on every rank."
                     )
 
-    def _progress(self) -> State:
+    def _progress(self) -> StateDict:
         return {
             "method": type(self).__name__,
             "shapes": self._shapes(),

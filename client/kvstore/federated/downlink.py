@@ -6,16 +6,16 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kvserver.deadline import Deadline
 from kvserver.errors import Mismatch
+from kvserver.launch.hosted_server import HostedServer, await_ports
 from kvserver.limits import FAREWELL_S, WORKERS_MAX
 from kvserver.transport.address import Address
-from kvstore.data.arguments import checked_count, checked_seconds
-from kvstore.federated.protocol import AVERAGING, LAYOUT_STATE, Access, Announcement, Report
+from kvstore.checks import checked_count, checked_seconds
+from kvstore.federated.protocol import AVERAGING, LAYOUT_STATE, Announcement, JoinOptions, RoundReport
 from kvstore.federated.replica import Replica
-from kvstore.job.deadline import Deadline
-from kvstore.job.hosting import HostedServer, await_ports
 from kvstore.store import KVStore, create
-from kvstore.training.averaging import SharedModel
+from kvstore.training.model_averaging import SharedModel
 
 logger = logging.getLogger("kvstore")
 
@@ -33,7 +33,7 @@ class Downlink:
     def __init__(
         self,
         bind: str,
-        access: Access,
+        access: JoinOptions,
         *,
         top: bool,
         round_timeout: float | None,
@@ -126,10 +126,10 @@ class Downlink:
             self.shared.broadcast()
             self._held = version
 
-    def collect(self) -> Report | None:
+    def collect(self) -> RoundReport | None:
         """Wait for the members' reports, and return their total. None if there are none."""
         self._kv.barrier(drop_after=self._round_timeout_s)
-        total = Report.total(self._kv.all_gather_object(None))
+        total = RoundReport.total(self._kv.all_gather_object(None))
         for text in total.left_out if total else ():
             logger.warning("this round leaves out the update of %s", text)
         return total

@@ -6,9 +6,9 @@ from typing import Any
 
 from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
-from kvstore.data.arguments import checked_count, checked_weight
+from kvstore.checks import checked_count, checked_weight
 from kvstore.federated.downlink import Downlink
-from kvstore.federated.protocol import JOIN_TIMEOUT_S, REJOIN_TIMEOUT_S, Access, Report
+from kvstore.federated.protocol import JOIN_TIMEOUT_S, REJOIN_TIMEOUT_S, JoinOptions, RoundReport
 from kvstore.federated.tasklets import Composer, Loop, Tasklet
 from kvstore.federated.uplink import Uplink
 
@@ -59,13 +59,13 @@ class MiddleAggregator:
         self._empty = False
         """Whether the site has been given up on, and nobody has reported since."""
         self._serving = False
-        self._report = Report(0)
+        self._report = RoundReport(0)
         self._touched = False
-        above = Access.checked(upstream_token, timeout, heartbeat_timeout)
+        above = JoinOptions.checked(upstream_token, timeout, heartbeat_timeout)
         self._above = Uplink(upstream, above, rejoin_timeout, replica=None)
         self._below = Downlink(
             bind,
-            Access.checked(token, timeout, heartbeat_timeout),
+            JoinOptions.checked(token, timeout, heartbeat_timeout),
             top=False,
             round_timeout=round_timeout,
             compression=compression,
@@ -109,7 +109,7 @@ class MiddleAggregator:
             if not self._empty:
                 logger.warning("no trainer came in %g s: sending dummies until one does", self.join_timeout)
             self._empty = True
-            self._above.send(Report(0, self.join_timeout), touched=False)
+            self._above.send(RoundReport(0, self.join_timeout), touched=False)
 
     def distribute(self) -> None:
         """Hand the model to the trainers who are present."""
@@ -119,7 +119,7 @@ class MiddleAggregator:
         """Wait for their changes, and average them by sample count."""
         report = self._below.collect()
         self._empty &= report is None
-        self._report = report or Report(0)
+        self._report = report or RoundReport(0)
         self._touched = bool(self._report.samples)
         if self._touched:
             self._report = self._report._replace(samples=self._below.average(), patience_s=0.0)

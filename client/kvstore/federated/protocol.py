@@ -7,7 +7,7 @@ All of them make these calls, over and over:
 2. `broadcast_object`: an `Announcement`, or None if the aggregator is still waiting, and then back to 1.
 3. The model goes down: by a broadcast if that is announced, and else by a pull for those who lack it.
 4. The members train. A `barrier` drops those who are late, before they have sent anything.
-5. `all_gather_object`: each member's `Report`.
+5. `all_gather_object`: each member's `RoundReport`.
 6. Unless no report has samples, all push their change, weighted by their samples. The aggregator abstains.
 
 The last announcement has no round: everybody takes the model, and leaves after the barrier.
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from kvserver.errors import Mismatch
 from kvserver.transport.auth import clean_token, read_token
-from kvstore.data.arguments import checked_seconds
+from kvstore.checks import checked_seconds
 from kvstore.store import KVStore, join_another
 
 MODEL_SCOPE = "model"
@@ -43,7 +43,7 @@ class Announcement(NamedTuple):
     """Whether a member may be dropped for being late."""
 
 
-class Report(NamedTuple):
+class RoundReport(NamedTuple):
     samples: float
     patience_s: float = 0.0
     """For a dummy of an empty site: how long the top should hold the round open, if all sites are empty."""
@@ -51,7 +51,7 @@ class Report(NamedTuple):
     """Who has abstained because of an update that was not finite, here or in a tier below, and why."""
 
     @classmethod
-    def total(cls, reports: Iterable[Any]) -> "Report | None":
+    def total(cls, reports: Iterable[Any]) -> "RoundReport | None":
         """The sum of what `all_gather_object` has returned. None if no member has reported."""
         present = [cls(*report) for report in reports if report is not None]
         if not present:
@@ -61,7 +61,7 @@ class Report(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Access:
+class JoinOptions:
     """The token and the time limits of one connection to a tier."""
 
     token: str = field(repr=False)
@@ -69,7 +69,7 @@ class Access:
     heartbeat_timeout_s: float
 
     @classmethod
-    def checked(cls, token: str | None, timeout: float, heartbeat_timeout: float) -> "Access":
+    def checked(cls, token: str | None, timeout: float, heartbeat_timeout: float) -> "JoinOptions":
         if not isinstance(token, str | None):
             raise Mismatch(f"a token is a str, not a {type(token).__name__}")
         return cls(

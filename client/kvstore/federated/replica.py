@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from kvserver.errors import Mismatch
-from kvstore.data.arguments import checked_dtype
+from kvstore.checks import checked_dtype
 from kvstore.federated.protocol import MODEL_SCOPE
 from kvstore.store import KVStore
-from kvstore.training.averaging import ModuleBuffers, SharedModel, widened
+from kvstore.training.model_averaging import ModuleBuffers, SharedModel, widened
 
 
-class Entry(NamedTuple):
+class TensorSpec(NamedTuple):
     kind: str
     dtype: str
     shape: tuple[int, ...]
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
         return f"a {self.dtype} {self.kind} of shape {self.shape}"
 
 
-class Layout(dict[str, Entry]):
+class ModelLayout(dict[str, TensorSpec]):
     """The model's tensors by name. As registered state it reaches each newcomer, and only once."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -30,9 +30,9 @@ class Layout(dict[str, Entry]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.clear()
-        self.update({name: Entry(*entry) for name, entry in state.items()})
+        self.update({name: TensorSpec(*entry) for name, entry in state.items()})
 
-    def check(self, tops: "Layout") -> None:
+    def check(self, tops: "ModelLayout") -> None:
         for name in (*tops, *self):
             if self.get(name) != tops.get(name):
                 raise Mismatch(
@@ -42,7 +42,7 @@ class Layout(dict[str, Entry]):
 
 
 class Replica(NamedTuple):
-    layout: Layout
+    layout: ModelLayout
     parameters: Mapping[str, Tensor]
     buffers: Mapping[str, Tensor]
 
@@ -54,18 +54,18 @@ class Replica(NamedTuple):
         parameters, buffers = dict(model.named_parameters()), ModuleBuffers(model)
         if not parameters:
             raise Mismatch("the model has no parameters")
-        layout = Layout()
+        layout = ModelLayout()
         for kind, tensors in (("parameter", parameters), ("buffer", buffers)):
             for name, tensor in tensors.items():
                 if nn.parameter.is_lazy(tensor):
                     raise Mismatch(f"{name!r} has no shape yet. Run the lazy model once before this.")
                 if kind == "parameter":
                     checked_dtype(tensor.dtype)
-                layout[name] = Entry(kind, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+                layout[name] = TensorSpec(kind, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
         return cls(layout, parameters, buffers)
 
     @classmethod
-    def blank(cls, layout: Layout) -> "Replica":
+    def blank(cls, layout: ModelLayout) -> "Replica":
         """Zeros. Its buffers stay in the wide form in which they travel, so no tier rounds a mean of them."""
         parameters: dict[str, Tensor] = {}
         buffers = {}
@@ -76,7 +76,7 @@ class Replica(NamedTuple):
                 parameters[name] = nn.Parameter(zeros, requires_grad=False)
             else:
                 buffers[name] = widened(zeros)
-        return cls(Layout(layout), parameters, buffers)
+        return cls(ModelLayout(layout), parameters, buffers)
 
     def shared_in(self, kv: KVStore) -> SharedModel:
         return SharedModel(kv.scope(MODEL_SCOPE), self.parameters, self.buffers)

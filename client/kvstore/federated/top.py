@@ -10,18 +10,17 @@ from typing import Any
 
 from torch import nn
 
+from kvserver.deadline import Deadline
 from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S, WORKERS_MAX
-from kvstore.data.arguments import checked_count, checked_weight
+from kvstore.checks import checked_count, checked_weight
 from kvstore.federated.downlink import Downlink
-from kvstore.federated.protocol import JOIN_TIMEOUT_S, Access, Report
+from kvstore.federated.protocol import JOIN_TIMEOUT_S, JoinOptions, RoundReport
 from kvstore.federated.replica import Replica
 from kvstore.federated.tasklets import Composer, Loop, Tasklet
-from kvstore.federated.updates import ServerOptimizer
-from kvstore.job.deadline import Deadline
-from kvstore.loop.timer import StopTimer
-from kvstore.state.registry import Stateful
-from kvstore.store import KVStore, create
+from kvstore.federated.top_optimizer import ServerOptimizer
+from kvstore.store import KVStore, Stateful, create
+from kvstore.training.stop_timer import StopTimer
 
 logger = logging.getLogger("kvstore")
 
@@ -92,7 +91,7 @@ class TopAggregator:
             checked_weight(stop_time_hours, "stop_time_hours")
         self._time_limit = stop_time_hours, on_sigterm
         self._states: dict[str, Stateful] = {}
-        self._access = Access.checked(token, timeout, heartbeat_timeout)
+        self._access = JoinOptions.checked(token, timeout, heartbeat_timeout)
         self._below = Downlink(
             bind,
             self._access,
@@ -171,7 +170,7 @@ class TopAggregator:
         Empty sites answer at once. If all are empty, the round stays open for their `join_timeout`: it is
         offered again and again, so that the first trainer to come anywhere waits for no other site.
         """
-        self.sample_count, patience_s, _ = self._below.collect() or Report(0)
+        self.sample_count, patience_s, _ = self._below.collect() or RoundReport(0)
         self.still_open = not self.sample_count and time.monotonic() - self._opened_s < patience_s
         if not self.sample_count:
             time.sleep(_IDLE_S)

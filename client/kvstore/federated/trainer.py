@@ -4,8 +4,8 @@ from torch import nn
 
 from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
-from kvstore.data.arguments import checked_weight
-from kvstore.federated.protocol import REJOIN_TIMEOUT_S, Access, Report
+from kvstore.checks import checked_weight
+from kvstore.federated.protocol import REJOIN_TIMEOUT_S, JoinOptions, RoundReport
 from kvstore.federated.replica import Replica
 from kvstore.federated.tasklets import Composer, Loop, Tasklet
 from kvstore.federated.uplink import Uplink
@@ -39,7 +39,7 @@ class Trainer:
         self.sample_count = 0.0
         self.done = False
         """Set when training is over. A trainer that sets it leaves."""
-        access = Access.checked(token, timeout, heartbeat_timeout)
+        access = JoinOptions.checked(token, timeout, heartbeat_timeout)
         self._replica = Replica.of(model)
         self._above = Uplink(address, access, rejoin_timeout, self._replica)
 
@@ -72,4 +72,4 @@ class Trainer:
         for name, parameter in self.model.named_parameters():
             if parameter is not self._replica.parameters.get(name):
                 raise Mismatch(f"parameter {name!r} has been replaced or added. Change the model in place.")
-        self._above.send(Report(self.sample_count))
+        self._above.send(RoundReport(self.sample_count))

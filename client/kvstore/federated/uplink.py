@@ -8,12 +8,12 @@ from typing import Any
 
 from kvserver.errors import JobEnded, KVStoreError, ServerLost, Timeout, WorkerLost
 from kvserver.transport.address import Address, process_label
-from kvserver.transport.reach import find
-from kvstore.data.arguments import checked_seconds
-from kvstore.federated.protocol import LAYOUT_STATE, Access, Announcement, Report
-from kvstore.federated.replica import Layout, Replica
+from kvserver.transport.reachability import find
+from kvstore.checks import checked_seconds
+from kvstore.federated.protocol import LAYOUT_STATE, Announcement, JoinOptions, RoundReport
+from kvstore.federated.replica import ModelLayout, Replica
 from kvstore.store import KVStore
-from kvstore.training.averaging import SharedModel
+from kvstore.training.model_averaging import SharedModel
 
 logger = logging.getLogger("kvstore")
 
@@ -30,7 +30,9 @@ class Uplink:
     _shared: SharedModel
     _announced: Announcement
 
-    def __init__(self, address: str, access: Access, rejoin_timeout: float, replica: Replica | None) -> None:
+    def __init__(
+        self, address: str, access: JoinOptions, rejoin_timeout: float, replica: Replica | None
+    ) -> None:
         self.replica = replica
         self.version = 0
         """Counts the models that have come into the replica."""
@@ -57,17 +59,17 @@ class Uplink:
                 self.missed_the_end = True
                 return None
 
-    def send(self, report: Report, touched: bool = True) -> None:
+    def send(self, report: RoundReport, touched: bool = True) -> None:
         """End the round. `touched`: the replica may differ from what was fetched."""
         self._stale = touched
         if report.samples and (name := self._shared.not_finite()):
             problem = f"{name!r} has inf or NaN, or a change too large to send"
             logger.warning("round %s: %s, so this update is left out", self._announced.round, problem)
-            report = Report(0, left_out=(*report.left_out, f"{process_label()}, where {problem}"))
+            report = RoundReport(0, left_out=(*report.left_out, f"{process_label()}, where {problem}"))
         with self._surviving():
             assert self._kv is not None
             self._kv.barrier()
-            total = Report.total(self._kv.all_gather_object(tuple(report)))
+            total = RoundReport.total(self._kv.all_gather_object(tuple(report)))
             if total and total.samples and self._announced.top:
                 self._shared.pushpull(report.samples)
                 self._renewed()
@@ -113,7 +115,7 @@ class Uplink:
     def _enter(self) -> KVStore:
         kv = self._kv = self._standby or self._connect()
         self._standby = None
-        kv.register_state(LAYOUT_STATE, layout := Layout())
+        kv.register_state(LAYOUT_STATE, layout := ModelLayout())
         kv.enter()
         self.replica = self.replica or Replica.blank(layout)
         self.replica.layout.check(layout)

@@ -1,1 +1,1 @@
-"""What workers hold besides keys: its registry, its encoding, and how it travels between them."""
+"""The state of a job besides its rounds: what is saved, loaded, and handed to a newcomer."""

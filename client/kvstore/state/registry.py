@@ -1,18 +1,15 @@
 """What a checkpoint holds besides the store's keys, and which keys it leaves out."""
 
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kvserver.core.names import in_scope
-from kvserver.errors import Mismatch
+from kvserver.errors import CheckpointError, Mismatch
 from kvserver.wire.control import Scope
-from kvstore.engine.base import Engine
-from kvstore.errors import CheckpointError
-from kvstore.state.modules import bare, load_bare
+from kvstore.state.unwrapping import bare, load_bare
 
-Place = tuple[Scope, str]
+StateId = tuple[Scope, str]
 """A state's scope and name."""
 
 
@@ -31,7 +28,7 @@ def brief_state(obj: Stateful) -> Any:
     return getattr(obj, "brief_state_dict", bare(obj).state_dict)()
 
 
-def load_state(place: Place, obj: Stateful, state: Any) -> None:
+def load_state(place: StateId, obj: Stateful, state: Any) -> None:
     try:
         load_bare(obj, state)
     except CheckpointError:
@@ -46,11 +43,9 @@ def state_text(scope: Scope, name: str) -> str:
 
 @dataclass
 class Registry:
-    states: dict[Place, Stateful] = field(default_factory=dict)
-    last: set[Place] = field(default_factory=set)
-    """The states that load after the others."""
-    per_rank: dict[Place, bool | None] = field(default_factory=dict)
-    skipped: set[Place] = field(default_factory=set)
+    states: dict[StateId, Stateful] = field(default_factory=dict)
+    per_rank: dict[StateId, bool | None] = field(default_factory=dict)
+    skipped: set[StateId] = field(default_factory=set)
     """The states that a checkpoint had, and that were not registered when it was loaded."""
     scratch: set[Scope] = field(default_factory=set)
 
@@ -73,17 +68,11 @@ class Registry:
                 "strict=False."
             )
 
-    def in_order(self) -> dict[Place, Stateful]:
+    def in_order(self) -> dict[StateId, Stateful]:
         """The order of loading. It is a copy, since the garbage collector may give up a name at any time."""
-        return dict(sorted(self.states.copy().items(), key=lambda item: item[0] in self.last))
+        return dict(
+            sorted(self.states.copy().items(), key=lambda item: getattr(item[1], "loads_last", False) is True)
+        )
 
     def is_scratch(self, scope: Scope) -> bool:
         return any(scope[:length] in self.scratch for length in range(len(scope) + 1))
-
-
-_REGISTRIES: weakref.WeakKeyDictionary[Engine, Registry] = weakref.WeakKeyDictionary()
-
-
-def registry_of(engine: Engine) -> Registry:
-    """Every store on an engine shares one."""
-    return _REGISTRIES.setdefault(engine, Registry())

@@ -1,49 +1,25 @@
-"""`KVStore` and `create`, and all else that the layers above may use."""
+"""`KVStore` and `create`. Front ends import from here, and from nothing below."""
 
-from kvstore.engine.handle import Handle
-from kvstore.keys.rules import read_optimizer
-from kvstore.state.modules import bare, load_bare
-from kvstore.state.trees import Later, TableName
+from kvstore.ops.handle import Handle
+from kvstore.ops.scope_settings import read_optimizer
+from kvstore.state.registry import Stateful
+from kvstore.state.serialization import LazyTensor, TableName, raw_bytes
+from kvstore.state.unwrapping import bare, load_bare
 from kvstore.store.api import KVStore
-from kvstore.store.factory import create, default_store, join_another
-from kvstore.store.internal import (
-    broadcast_state,
-    collect_states,
-    declare,
-    distant_servers,
-    load_last,
-    note_stopping,
-    numbered,
-    on_one_host,
-    release,
-    release_later,
-    same_job,
-    steps_of,
-    store_optimizer_state,
-)
+from kvstore.store.factory import create, default_store, has_launcher, join_another
 
 __all__ = [
     "Handle",
     "KVStore",
-    "Later",
+    "LazyTensor",
+    "Stateful",
     "TableName",
     "bare",
-    "broadcast_state",
-    "collect_states",
     "create",
-    "declare",
     "default_store",
-    "distant_servers",
+    "has_launcher",
     "join_another",
     "load_bare",
-    "load_last",
-    "note_stopping",
-    "numbered",
-    "on_one_host",
+    "raw_bytes",
     "read_optimizer",
-    "release",
-    "release_later",
-    "same_job",
-    "steps_of",
-    "store_optimizer_state",
 ]

@@ -10,24 +10,16 @@ from kvserver.observe.stats import Stats
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.control import Scope, Spec
 from kvserver.wire.data import Op
-from kvserver.wire.parcels import SEED
-from kvstore.checkpoint import loading, optimizer_state, saving
-from kvstore.data.arguments import (
-    checked_count,
-    checked_dtype,
-    checked_label,
-    checked_name,
-    checked_op,
-    checked_weight,
-    columns,
-)
-from kvstore.elastic.steps import steps_of
-from kvstore.engine.base import Engine
-from kvstore.engine.local import LocalEngine
-from kvstore.keys.collectives import Collectives
-from kvstore.keys.keyspace import Keyspace, rules_of
-from kvstore.state.registry import Stateful, registry_of
-from kvstore.store.calls import Calls
+from kvserver.wire.payloads import SEED
+from kvstore.checks import checked_count, checked_dtype, checked_label, checked_weight
+from kvstore.connection.local_engine import LocalEngine
+from kvstore.ops.arguments import checked_name, checked_op, key_arguments
+from kvstore.ops.calls import Calls
+from kvstore.ops.collectives import Collectives
+from kvstore.state import optimizer_state, transfer
+from kvstore.state.checkpoint import load, save
+from kvstore.state.registry import Stateful
+from kvstore.store.session import Session
 
 Keys = int | str | Sequence[int | str]
 Priorities = float | Sequence[float]
@@ -47,16 +39,19 @@ class KVStore:
     OPTIMIZER = "optimizer"
 
     def __init__(
-        self, engine: Engine, type: str, scope: Scope = (), release: Callable[[], None] | None = None
+        self, session: Session, type: str, scope: Scope = (), *, closes_session: bool = False
     ) -> None:
-        self._engine = engine
-        self._steps = steps_of(engine)
+        self._session = session
+        self._engine = session.engine
+        self._steps = session.steps
         self._type = type
         self._scope = scope
-        self._release = release
-        self._keys = Keyspace(engine, scope)
-        self._calls = Calls(engine, scope, self._keys)
-        self._collectives = Collectives(engine, scope)
+        self._keys = session.scopes[scope]
+        self._calls = Calls(self._engine, scope, self._keys)
+        self._collectives = Collectives(session.scopes, scope)
+        self._closes_session = closes_session
+        if closes_session:
+            session.add_store()
 
     @property
     def rank(self) -> int:
@@ -117,7 +112,7 @@ class KVStore:
 
         A `sparse` key is a table, whose rows can be pushed and pulled by themselves.
         """
-        self._keys.init(columns(key, value, None, 0), bool(sparse))
+        self._keys.init(key_arguments(key, value, None, 0), bool(sparse))
 
     def init_table(
         self, key: int | str, shape: Sequence[int], dtype: Any = "float32", *, seed: int = 0, std: float = 1.0
@@ -136,7 +131,7 @@ class KVStore:
         self, key: Keys, value: Any, out: Any, priority: Priorities = 0, *, async_op: bool = False
     ) -> Any:
         """Store rank 0's value and fill every worker's `out` with it. All workers call it. Returns `out`."""
-        rows = columns(key, value, out, priority)
+        rows = key_arguments(key, value, out, priority)
         if self.is_main and any(one is None for one in rows.values):
             raise Mismatch(f"broadcast of key {key!r:.80}: rank 0 must pass a value")
         return self._calls.exchange(rows, value if out is None else out, Op.BROADCAST, 1.0, async_op)
@@ -156,7 +151,7 @@ class KVStore:
         When every worker has pushed, the key becomes Σ weight · value, divided by Σ weight if `op` is
         "mean". A value of None counts as zeros, and a weight of 0 abstains.
         """
-        rows = columns(key, value, None, priority)
+        rows = key_arguments(key, value, None, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
         self._steps.require_entry()
         return self._calls.push(rows, *checked, async_op)
@@ -174,7 +169,7 @@ class KVStore:
 
         As in MXNet, a sparse `out` is left as it is, or with `ignore_sparse=False` gets all rows.
         """
-        rows = columns(key, None, out, priority)
+        rows = key_arguments(key, None, out, priority)
         self._keys.look_up(rows)
         return self._calls.pull(rows, out, bool(ignore_sparse), async_op)
 
@@ -193,7 +188,7 @@ class KVStore:
 
         Without an optimizer the key may be new. A sparse `out` gets the rows that the round touched.
         """
-        rows = columns(key, value, out, priority)
+        rows = key_arguments(key, value, out, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
         self._steps.require_entry()
         if self._keys.rules.optimizes:
@@ -213,7 +208,7 @@ class KVStore:
 
         A dense `out` has its other rows zeroed. Without `out`, the result is a sparse COO tensor.
         """
-        return self._calls.pull_rows(columns(key, None, out, priority), out, row_ids, async_op)
+        return self._calls.pull_rows(key_arguments(key, None, out, priority), out, row_ids, async_op)
 
     def set_optimizer(self, optimizer: Any, **settings: Any) -> None:
         """From the next push on, have the servers treat this scope's sums as gradients. All workers call it.
@@ -225,7 +220,7 @@ class KVStore:
 
     def set_hyperparameters(self, keys: Keys | None = None, **settings: Any) -> None:
         """Change the optimizer's settings for this worker's later pushes of `keys`, or of all keys."""
-        names = None if keys is None else columns(keys, None, None, 0).names
+        names = None if keys is None else key_arguments(keys, None, None, 0).names
         self._keys.rules.change(names, settings)
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any] | None) -> None:
@@ -248,7 +243,7 @@ class KVStore:
 
     def set_optimizer_state(self, key: int | str, state: Mapping[str, Any]) -> None:
         """Replace a key's optimizer state by rank 0's, and leave its value alone. All workers call it."""
-        optimizer_state.put(self._engine, self._keys.key(key), self._keys.rules.optimizer, lambda: state)
+        self._set_optimizer_state_lazily(key, lambda: state)
 
     def set_updater(self, updater: Callable[[Any, Any, Any], object]) -> None:
         """In a store of this process alone: update this scope's keys by `updater(key, gradient, weight)`.
@@ -312,7 +307,7 @@ class KVStore:
 
         It covers the steps since the first, or since the last call with `reset`, and sends nothing.
         """
-        compressed = any(rules.compression.coding for rules in list(rules_of(self._engine).values()))
+        compressed = any(rules.compression.coding for rules in list(self._session.scopes.rules.values()))
         return self._engine.stats(compressed, bool(reset))
 
     def register_state(self, name: str, obj: Stateful | None, *, per_rank: bool | None = None) -> None:
@@ -328,7 +323,7 @@ class KVStore:
         self._engine.check()
         if per_rank and self.elastic:
             raise Mismatch(f"state {name!r} cannot be per_rank: in an elastic job no worker keeps its rank")
-        registry_of(self._engine).register(self._scope, checked_label("state", name), obj, per_rank)
+        self._session.registry.register(self._scope, checked_label("state", name), obj, per_rank)
 
     def save_checkpoint(
         self,
@@ -349,7 +344,15 @@ class KVStore:
         """
         if not checked_count("keep_last", keep_last):
             raise Mismatch("keep_last must be at least 1")
-        saving.save(self._engine, self._scope, path, extra, keep_last, bool(trainable_only))
+        save.save(
+            self._session.scopes,
+            self._session.registry,
+            self._scope,
+            path,
+            extra,
+            keep_last,
+            bool(trainable_only),
+        )
 
     def load_checkpoint(
         self, path: str | os.PathLike[str], missing_ok: bool = False, *, strict: bool = True
@@ -363,7 +366,9 @@ class KVStore:
             missing_ok: return None if there is no checkpoint, and so `{}` for one without `extra`.
             strict: False leaves what the checkpoint does not have as it is, with a warning.
         """
-        return loading.load(self._engine, self._scope, path, bool(missing_ok), bool(strict))
+        return load.load(
+            self._session.scopes, self._session.registry, self._scope, path, bool(missing_ok), bool(strict)
+        )
 
     def scope(self, name: str, *, checkpoint: bool = True, inherit_compression: bool = False) -> "KVStore":
         """A store with keys and collective calls of its own, on the same connections and priority queue.
@@ -372,25 +377,19 @@ class KVStore:
         After `inherit_compression=True`, it takes this store's compression, now and whenever that is set.
         """
         scope = (*self._scope, checked_label("scope", name))
-        while self._engine.unused:
-            self._engine.unused.popleft()()
+        self._session.free_unused_scopes()
         if not checkpoint:
-            registry_of(self._engine).scratch.add(scope)
-        store = KVStore(self._engine, self._type, scope)
+            self._session.registry.scratch.add(scope)
+        store = KVStore(self._session, self._type, scope)
         if inherit_compression:
             self._keys.rules.pass_compression_to(store._keys.rules)
         return store
 
     def close(self) -> None:
         """Finish this worker's transfers, and leave the job. Closing a scope only does the first."""
-        release, self._release = self._release, None
-        if release is not None:
-            try:
-                release()
-            finally:
-                if self._engine.closed:
-                    # A registered model refers to its store, so neither would ever be freed.
-                    registry_of(self._engine).states.clear()
+        closes_session, self._closes_session = self._closes_session, False
+        if closes_session:
+            self._session.remove_store()
         elif self._scope and not self._engine.closed and self._engine.worker.error is None:
             self.wait()
 
@@ -400,10 +399,47 @@ class KVStore:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
-        elif self._release is not None:
+        elif self._closes_session:
             self._engine.abort(error)
             self.close()
 
     def __repr__(self) -> str:
         scope = f", scope {'/'.join(self._scope)!r}" if self._scope else ""
         return f"<KVStore {self._type}, rank {self.rank} of {self.num_workers}{scope}>"
+
+    # Our own front ends also use `_session`, and what follows. None of it is public.
+
+    def _numbered(self, name: str) -> str:
+        """`name#1`, then `name#2`, and so on in this scope: workers match objects by order of creation."""
+        return self._session.numbered(self._scope, name)
+
+    def _declare(self, tensors: Mapping[str, Any]) -> None:
+        """Place keys for such tensors in one go, so that small ones lie side by side in this order."""
+        self._keys.introduce([self._keys.describe(name, tensor) for name, tensor in tensors.items()])
+
+    def _broadcast_from(self, root: int, key: Keys, value: Any, out: Any, *, async_op: bool = False) -> Any:
+        """`broadcast` from any rank. Without `out` it only sends, and waits for no other rank."""
+        rows = key_arguments(key, value, out, 0)
+        if out is None:
+            return self._calls.push(rows, Op.BROADCAST, 1.0, async_op, root)
+        return self._calls.exchange(rows, out, Op.BROADCAST, 1.0, async_op, root)
+
+    def _broadcast_state(self, value: Any) -> Any:
+        """As `broadcast_object`, for anything that a checkpoint can hold, of any size."""
+        return transfer.broadcast(self._session.scopes, self._scope, value)
+
+    def _gather_states(self, value: Any) -> list[Any]:
+        """In a fixed job: rank 0 gets every rank's such value. Another rank's list has only its own."""
+        return transfer.collect(self._session.scopes, self._scope, value)
+
+    def _set_optimizer_state_lazily(self, key: int | str, state: Callable[[], Mapping[str, Any]]) -> None:
+        """Only the main worker calls `state`."""
+        optimizer_state.put(self._session.scopes, self._keys.key(key), self._keys.rules.optimizer, state)
+
+    def _free(self) -> None:
+        """Give up this scope for good. The servers free its keys once all workers have."""
+        self._session.free_scope(self._scope)
+
+    def _free_later(self) -> None:
+        """The same for a finalizer. It takes effect when the next scope is made."""
+        self._session.free_scope_later(self._scope)

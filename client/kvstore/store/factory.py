@@ -1,24 +1,20 @@
-"""`create`, and the life of a process's connection to its job."""
+"""`create`: finds or joins a job, and returns a store of it."""
 
-import atexit
-import logging
-import multiprocessing.util
-import sys
 import threading
 
-from kvserver.errors import KVStoreError, Mismatch
+from kvserver.deadline import Deadline
+from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
 from kvserver.transport.address import host_id, process_label
 from kvserver.wire.control import JoinWorker
-from kvstore.data.arguments import checked_count, checked_seconds
-from kvstore.engine.base import Engine
-from kvstore.engine.local import LocalEngine
-from kvstore.engine.remote import RemoteEngine
-from kvstore.job.deadline import Deadline
-from kvstore.job.discovery import discover
+from kvstore.checks import checked_count, checked_seconds
+from kvstore.connection.engine import Engine
+from kvstore.connection.local_engine import LocalEngine
+from kvstore.connection.remote_engine import RemoteEngine
+from kvstore.connection.rendezvous.find_job import discover
+from kvstore.connection.rendezvous.launchers import find_launch
 from kvstore.store.api import KVStore
-
-logger = logging.getLogger("kvstore")
+from kvstore.store.session import Session
 
 _TYPES = {
     "local": "local",
@@ -32,78 +28,10 @@ _TYPES = {
     "dist_device_sync": "dist_sync",
     "dist_sync_device": "dist_sync",
 }
-# At exit we cannot always tell success from failure, so pushes get only this long to make progress.
-_EXIT_STALLED_S = 30.0
-
-
-class _Connection:
-    """An engine, which closes with the last store that uses it, or at exit."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._stores = 0
-        self._at_exit = None
-        if isinstance(engine, RemoteEngine):
-            _open.append(self)
-            # A `multiprocessing` child runs only these when it ends.
-            self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
-
-    @property
-    def usable(self) -> bool:
-        return not (self.engine.closed or self.engine.forked)
-
-    @property
-    def in_a_job(self) -> bool:
-        return isinstance(self.engine, RemoteEngine) and not self.engine.closed
-
-    def check_fits(self, wanted: JoinWorker) -> None:
-        """That a second store with these settings can share it."""
-        self.engine.check()
-        joined = self.engine.hello
-        if wanted.deterministic and not joined.deterministic:
-            raise Mismatch("this process has already joined its job, without deterministic=True")
-        if wanted.asynchronous != joined.asynchronous or wanted.max_staleness not in (
-            None,
-            joined.max_staleness,
-        ):
-            raise Mismatch("this process has already joined its job, with another type or max_staleness")
-
-    def store(self, type: str) -> KVStore:
-        self._stores += 1
-        return KVStore(self.engine, type, release=self._release)
-
-    def _release(self) -> None:
-        self._stores -= 1
-        if not self._stores:
-            if self._at_exit is not None:
-                self._at_exit.cancel()
-                _open.remove(self)
-            self.engine.close()
-
-    def _exit(self) -> None:
-        interactive = hasattr(sys, "ps1")
-        cause = sys.exc_info()[1] or (None if interactive else getattr(sys, "last_value", None))
-        if cause is not None and not (isinstance(cause, SystemExit) and not cause.code):
-            self.engine.abort(cause)
-        try:
-            self.engine.close(_EXIT_STALLED_S)
-        except KVStoreError as error:
-            logger.error("at exit: %s: %s", type(error).__name__, error)
-
-
-_open: list[_Connection] = []
-
-
-@atexit.register
-def _close_all() -> None:
-    """Registered on import, it runs after the script's own functions, which may still save."""
-    for connection in _open[::-1]:
-        connection._exit()
-
 
 _lock = threading.RLock()
-_own: _Connection | None = None
-"""The process's connection to its job."""
+_own: Session | None = None
+"""That of the job which this process joined last."""
 
 
 def create(
@@ -137,16 +65,16 @@ def create(
     timeout_s = checked_seconds("timeout", timeout)
     hello = _hello(kind, heartbeat_timeout, deterministic, max_staleness)
     if kind in ("local", "device"):
-        return _Connection(LocalEngine(hello, timeout_s)).store(kind)
+        return KVStore(Session(LocalEngine(hello, timeout_s)), kind, closes_session=True)
     with _lock:
         # A process is one worker, however many parts of it ask for a store.
         if address is None and rank is None and _own and _own.in_a_job:
             _own.check_fits(hello)
-            return _own.store(kind)
-    connection = _Connection(_join(hello, address, rank, token, timeout_s))
+            return KVStore(_own, kind, closes_session=True)
+    session = Session(_join(hello, address, rank, token, timeout_s))
     with _lock:
-        _own = connection
-        return connection.store(kind)
+        _own = session
+        return KVStore(session, kind, closes_session=True)
 
 
 def join_another(
@@ -154,15 +82,20 @@ def join_another(
 ) -> KVStore:
     """A "dist_sync" store of the job at `address`, which does not become the process's own."""
     hello = _hello("dist_sync", heartbeat_timeout_s, deterministic=False, max_staleness=None)
-    return _Connection(_join(hello, address, rank, token, timeout_s)).store("dist_sync")
+    return KVStore(Session(_join(hello, address, rank, token, timeout_s)), "dist_sync", closes_session=True)
 
 
 def default_store() -> KVStore:
     """The process's own store: the one that the script has made, or else a new one. It need not be closed."""
     with _lock:
         if _own and _own.usable:
-            return KVStore(_own.engine, "dist_async" if _own.engine.hello.asynchronous else "dist_sync")
+            return KVStore(_own, "dist_async" if _own.engine.hello.asynchronous else "dist_sync")
     return create()
+
+
+def has_launcher() -> bool:
+    """Whether torchrun, MPI or Slurm started this process, or it has a process group."""
+    return find_launch() is not None
 
 
 def _hello(kind: str, heartbeat_timeout: float, deterministic: bool, max_staleness: int | None) -> JoinWorker:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvserver.errors import Mismatch
+from kvstore.store import KVStore
 from kvstore.tables.table import Table
-
-if TYPE_CHECKING:
-    from kvstore import KVStore
 
 
 class Embedding(Table):

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn, optim
 
 from kvserver.errors import Mismatch
-from kvstore.store import steps_of
 from kvstore.tables.table import Table
-from kvstore.training.wrapping import setting_defaults
+from kvstore.training.optimizer_wrapper import setting_defaults
 
 _CLASSES = {
     kind.__name__.lower(): kind for kind in (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
@@ -50,7 +49,7 @@ class TableOptimizer(optim.Optimizer):
         super().__init__(groups, defaults)
         scope = next(iter(self._tables.values()))._store
         scope.register_state("optimizer", self, per_rank=False)
-        self._steps = steps_of(scope)
+        self._steps = scope._session.steps
         self._steps.attach(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -6,17 +6,14 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from kvserver.errors import Mismatch
-from kvstore.data.arguments import checked_label
-from kvstore.store import TableName, default_store, numbered, steps_of
-
-if TYPE_CHECKING:
-    from kvstore import KVStore
+from kvstore.checks import checked_label
+from kvstore.store import KVStore, TableName, default_store
 
 logger = logging.getLogger("kvstore")
 
@@ -60,7 +57,7 @@ class Table(nn.Module):
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         kv = default_store() if kv is None else kv
-        self.name = numbered(kv, "table" if name is None else checked_label("table", name))
+        self.name = kv._numbered("table" if name is None else checked_label("table", name))
         self._store = kv.scope(self.name)
         if weight is None:
             # From torch's generator, so that `torch.manual_seed` settles it and two tables differ.
@@ -174,7 +171,7 @@ class Table(nn.Module):
             kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise Mismatch(f"{self.name!r} takes a tensor of int64 or int32 ids, not {kind}")
         if torch.is_grad_enabled():
-            steps_of(self._store).begin()
+            self._store._session.steps.begin()
         distinct, places = (ids.values() if ids.is_nested else ids).unique(return_inverse=True)
         distinct, places = distinct.to("cpu", torch.int64), places.to(ids.dtype)
         if ids.is_nested:

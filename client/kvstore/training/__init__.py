@@ -1,7 +1,1 @@
-"""Data-parallel training of PyTorch models, on the store's public API. See docs/training.md."""
-
-from kvstore.training.comm_hook import ddp_comm_hook
-from kvstore.training.optimizer import DistributedOptimizer
-from kvstore.training.parallel import DistributedDataParallel
-
-__all__ = ["DistributedDataParallel", "DistributedOptimizer", "ddp_comm_hook"]
+"""Data-parallel training. Start at `parallel.py`. The timer and the sampler need no torch."""

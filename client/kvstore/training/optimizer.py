@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kvstore.store import steps_of
-from kvstore.training import aliases, lazy, registration
-from kvstore.training.exchange import GradientExchange
+from kvstore.training import checkpoint_registration, lazy
+from kvstore.training.exchange.gradient_transfer import too_late
+from kvstore.training.exchange.gradients import GradientExchange
+from kvstore.training.exchange.read_guard import ReadGuard
+from kvstore.training.lazy import aliases
+from kvstore.training.optimizer_wrapper import WrappingOptimizer
 from kvstore.training.parallel import DistributedDataParallel
-from kvstore.training.slot import Slot, too_late
-from kvstore.training.wrapping import WrappingOptimizer
 
 logger = logging.getLogger("kvstore.training")
 
@@ -105,7 +106,7 @@ class DistributedOptimizer(WrappingOptimizer):
         name = f"optimizer#{owner._optimizer_count + 1}"
         self._servers = owner._synchronizer.assign(optimizer, name, on_servers=update_on_kvstore)
         owner._optimizer_count += 1
-        self._steps = steps_of(owner.kv)
+        self._steps = owner.kv._session.steps
         self._steps.attach(self)
         self.optimizer = optimizer
         self._model = model
@@ -120,7 +121,9 @@ class DistributedOptimizer(WrappingOptimizer):
             for wrapper in wrappers:
                 wrapper._synchronizer.hooks.overlap = True
         if owner._in_checkpoints:
-            registration.register(owner.kv, f"{owner._label} {name}", self, reads_late=update_on_kvstore)
+            checkpoint_registration.register(
+                owner.kv, f"{owner._label} {name}", self, reads_late=update_on_kvstore
+            )
 
     def __getattr__(self, name: str) -> Any:
         # Private names stay behind. Seeing `_step_supports_amp_scaling`, a GradScaler would hand the scale
@@ -194,26 +197,30 @@ class DistributedOptimizer(WrappingOptimizer):
         state_is_kept = aliases.all_state_is_kept(inner)
         state = vars(inner)["state"]
         deferred: list[Tensor] = []
-        deferrals: list[tuple[Slot, _GroupStep]] = []
+        deferrals: list[tuple[ReadGuard, _GroupStep]] = []
         at_once: list[tuple[_GroupStep, list[Tensor]]] = []
         with lazy.unguarded():
             for group in inner.param_groups:
                 update = _GroupStep(inner, group)
                 at_once.append((update, []))
                 for parameter in group["params"]:
-                    slot = lazy.watcher_of(parameter)
-                    if not (isinstance(slot, Slot) and slot.can_defer and slot.exchange in self._exchanges):
+                    guard = lazy.watcher_of(parameter)
+                    if not (
+                        isinstance(guard, ReadGuard)
+                        and guard.transfer.can_defer
+                        and guard.exchange in self._exchanges
+                    ):
                         at_once[-1][1].append(parameter)
-                    elif state_is_kept or slot.has_alias() or aliases.state_is_kept(state, parameter):
+                    elif state_is_kept or guard.has_alias() or aliases.state_is_kept(state, parameter):
                         self._say_once(_ALIASED)
                         at_once[-1][1].append(parameter)
                     else:
-                        deferrals.append((slot, update))
+                        deferrals.append((guard, update))
                         deferred.append(parameter)
             # As after a plain step, a graph that saved the old values must refuse to run backward.
             torch.autograd.graph.increment_version(deferred)
-            for slot, update in deferrals:
-                slot.defer(update)
+            for guard, update in deferrals:
+                guard.defer(update)
         if not deferred and any(exchange.gradient_was_read for exchange in self._exchanges):
             self._say_once(
                 "gradients were read before step(), as clipping by global norm and GradScaler do. "
@@ -227,7 +234,7 @@ class DistributedOptimizer(WrappingOptimizer):
                 torch.autograd.graph.increment_version([p for p, _ in pairs])
                 update([p for p, _ in pairs], [gradient for _, gradient in pairs])
         for exchange in self._exchanges:
-            exchange.land()
+            exchange.complete()
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:
@@ -237,4 +244,4 @@ class DistributedOptimizer(WrappingOptimizer):
 
 def _finish_updates(exchanges: list[GradientExchange]) -> None:
     for exchange in exchanges:
-        exchange.land([slot for slot in exchange.slots if slot.update is not None])
+        exchange.complete([slot for slot in exchange.slots if slot.transfer.update is not None])

@@ -8,7 +8,7 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +16,12 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _recursive_to
 
-from kvstore.store import bare, default_store, load_bare, numbered
-from kvstore.training import clipping, lazy, registration
+from kvstore.store import KVStore, bare, default_store, load_bare
+from kvstore.training import checkpoint_registration, clipping, lazy
 from kvstore.training.comm_hook import ddp_comm_hook
-from kvstore.training.drift import COMPARE_EVERY
-from kvstore.training.joining import Joining
+from kvstore.training.exchange.drift_check import COMPARE_EVERY
 from kvstore.training.synchronizer import Synchronizer
-
-if TYPE_CHECKING:
-    from kvstore import KVStore
+from kvstore.training.uneven_inputs import UnevenInputs
 
 # These would change the numbers or the set of workers. torch's other keywords only tune its own reducer.
 _UNSUPPORTED = {
@@ -100,11 +97,11 @@ class DistributedDataParallel(_TorchDDP):
                 self._synchronizer.close()
                 raise
         self._in_checkpoints = True
-        registration.register(self.kv, self._label, self)
+        checkpoint_registration.register(self.kv, self._label, self)
 
     def _attach(self, kv: KVStore | None, sync_buffers: bool) -> None:
         self.kv = default_store() if kv is None else kv
-        self._label = numbered(self.kv, self.name)
+        self._label = self.kv._numbered(self.name)
         self._in_checkpoints = False  # A copy stays out: a resumed script may not have made it yet.
         self._optimizer_count = 0
         scope = self.kv.scope(self._label, checkpoint=False, inherit_compression=True)
@@ -189,7 +186,7 @@ class DistributedDataParallel(_TorchDDP):
             raise RuntimeError("this model is already inside join()")
         if throw and asynchronous:
             raise ValueError("throw_on_early_termination needs steps in common, and dist_async has none")
-        synchronizer.begin_join(Joining(synchronizer.exchange.kv, weight=weight, throw=throw))
+        synchronizer.begin_join(UnevenInputs(synchronizer.exchange.kv, weight=weight, throw=throw))
         try:
             yield
             while not asynchronous and synchronizer.stand_in():
@@ -211,7 +208,7 @@ class DistributedDataParallel(_TorchDDP):
 
         weight = float(kwargs.get("divide_by_initial_world_size", True))
         self._synchronizer.begin_join(
-            Joining(self._synchronizer.exchange.kv, weight=weight, throw=False, notify=notify)
+            UnevenInputs(self._synchronizer.exchange.kv, weight=weight, throw=False, notify=notify)
         )
         return _StandIn(self._synchronizer)
 

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import gc
 import weakref
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from kvstore.store import release_later, steps_of
-from kvstore.training import lazy, replicas, step_checks, structure
-from kvstore.training.backward import BackwardHooks
-from kvstore.training.exchange import GradientExchange
-from kvstore.training.joining import Joining, Next
-from kvstore.training.server_updates import ServerUpdates
-
-if TYPE_CHECKING:
-    from kvstore import KVStore
+from kvstore.store import KVStore
+from kvstore.training import lazy, model_broadcast, model_structure, step_checks
+from kvstore.training.exchange.backward_hooks import BackwardHooks
+from kvstore.training.exchange.gradients import GradientExchange
+from kvstore.training.exchange.server_optimizer import ServerUpdates
+from kvstore.training.uneven_inputs import NextCall, UnevenInputs
 
 _ASYNC_NEEDS_SERVERS = (
     "a dist_async store has no rounds in which to average gradients. Have the servers update every trained "
@@ -49,28 +45,28 @@ class Synchronizer:
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._kv = kv
         self._module = module
-        self._steps = steps_of(kv)
+        self._steps = kv._session.steps
         self._parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
         self._named_buffers = {
             name: b for name, b in module.named_buffers() if name not in ignored and b.layout is torch.strided
         }
-        self._census = structure.Census(module)
-        sparse = structure.with_sparse_gradients(module)
+        self._new_parameters = model_structure.NewParameterCheck(module)
+        sparse = model_structure.with_sparse_gradients(module)
         self.sync_buffers = sync_buffers
         self.exchange = GradientExchange(
             kv, self._parameters, sparse=sparse, prioritize=prioritize, compare_every=compare_every
         )
         self.hooks = BackwardHooks(self.exchange, self._on_round_begin, self._on_round_end)
-        self._buffers = replicas.BufferCopy(kv, module, self._named_buffers)
+        self._buffers = model_broadcast.BufferCopy(kv, module, self._named_buffers)
         self._servers: list[ServerUpdates] = []
-        self.joining: Joining | None = None
+        self.joining: UnevenInputs | None = None
         self._forward_was_seen = self._forward_had_graph = self._had_round = False
         self._members: tuple[int, ...] | None = None
         """The job's, when the last round ended. None until the model has talked to its copies."""
         self._buffers_due = False
         self._rounds = 0
         step_checks.watch(self)
-        weakref.finalize(self.exchange, release_later, kv).atexit = False
+        weakref.finalize(self.exchange, kv._free_later).atexit = False
 
     def close(self) -> None:
         self.hooks.remove()
@@ -92,7 +88,7 @@ class Synchronizer:
         if held.isdisjoint(map(id, self._module.parameters())):
             return
         if self.hooks.parameter_ids:  # Or a newer wrapper has taken over.
-            self._census.check()
+            self._new_parameters.check()
         lost = self.hooks.lost()
         if missed := [
             one for one in lost if id(one.parameter) in held and lazy.get_gradient(one.parameter) is not None
@@ -105,7 +101,9 @@ class Synchronizer:
 
     def start(self, *, with_buffers: bool) -> None:
         """Check that all workers have this model, and give them rank 0's values."""
-        structure.check_same_model(self._kv, self._parameters, self._named_buffers if with_buffers else {})
+        model_structure.check_same_model(
+            self._kv, self._parameters, self._named_buffers if with_buffers else {}
+        )
         self._copy_model(0, with_buffers=with_buffers)
         self._members, self._buffers_due = self._steps.members, True
 
@@ -117,17 +115,17 @@ class Synchronizer:
             raise ValueError(_ASYNC_NEEDS_SERVERS)
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         slots = [slot for slot in self.exchange.slots if id(slot.parameter) in held]
-        if any(slot.awaits_step for slot in slots):
+        if any(slot.transfer.awaits_step for slot in slots):
             raise RuntimeError("the servers have updated these parameters. Call the last optimizer's step().")
         if on_servers:
             self.exchange.settle()
             scope = self._kv.scope(name, inherit_compression=True)
             self._servers.append(ServerUpdates(scope, optimizer, self.exchange))
             return self._servers[-1]
-        if taken_back := [slot for slot in slots if slot.updated_in is not None]:
-            self.exchange.land(taken_back)
+        if taken_back := [slot for slot in slots if slot.transfer.updated_in is not None]:
+            self.exchange.complete(taken_back)
             for slot in taken_back:
-                slot.updated_in = None
+                slot.transfer.updated_in = None
         return None
 
     def reunite(self) -> None:
@@ -155,7 +153,7 @@ class Synchronizer:
     def settle(self) -> None:
         self.exchange.settle()
 
-    def begin_join(self, joining: Joining) -> None:
+    def begin_join(self, joining: UnevenInputs) -> None:
         if self._kv.elastic:
             raise RuntimeError("an elastic job needs no join(): a worker that runs out of data just leaves")
         for servers in self._servers:
@@ -166,12 +164,12 @@ class Synchronizer:
         """Take part in the others' next step without data. False if they have all finished too."""
         assert self.joining is not None
         self.settle()
-        while (what := self.joining.listen()) is Next.BUFFERS:
+        while (what := self.joining.listen()) is NextCall.BUFFERS:
             self._follow(self.joining.source)
-        if what is Next.GRADIENTS:
+        if what is NextCall.GRADIENTS:
             self.exchange.stand_in(self.joining.weight)
             self._rounds += 1
-        return what is Next.GRADIENTS
+        return what is NextCall.GRADIENTS
 
     def end_join(self) -> None:
         """All workers have finished, and get the model of the last."""
@@ -195,20 +193,22 @@ class Synchronizer:
             and self._members == self._steps.members
         ):
             if self.joining is not None:
-                self.joining.announce(Next.BUFFERS)
+                self.joining.announce(NextCall.BUFFERS)
             self._follow(0 if self.joining is None else self.joining.source)
 
     def _on_round_begin(self) -> None:
         self._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
-        self._census.check()
+        self._new_parameters.check()
         for servers in self._servers:
             servers.begin_round()
         if self.exchange.asynchronous:
             with lazy.unguarded():
-                if any(s.updated_in is None and s.parameter.requires_grad for s in self.exchange.slots):
+                if any(
+                    s.transfer.updated_in is None and s.parameter.requires_grad for s in self.exchange.slots
+                ):
                     raise RuntimeError(_ASYNC_NEEDS_SERVERS)
         elif self.joining is not None:
-            self.joining.announce(Next.GRADIENTS)
+            self.joining.announce(NextCall.GRADIENTS)
 
     def _on_round_end(self) -> None:
         self._members, self._had_round = self._steps.members, True
@@ -220,7 +220,7 @@ class Synchronizer:
         self._forward_was_seen = self._forward_had_graph = False
 
     def _copy_model(self, source: int, *, with_buffers: bool) -> None:
-        replicas.copy_parameters(self._kv, self.exchange.slots, source)
+        model_broadcast.copy_parameters(self._kv, self.exchange.slots, source)
         if with_buffers:
             self._buffers.copy(source)
 

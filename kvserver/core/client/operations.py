@@ -3,19 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from kvserver.core.feedback import Encoder, Residuals
+from kvserver.core.error_feedback import Encoder, Residuals
 from kvserver.core.names import key_text
 from kvserver.errors import KVStoreError
 from kvserver.wire.control import Layout, Piece, Scope, Spec
 from kvserver.wire.data import INIT_ROUND, NO_ROUND, Op, Rejected, Want
 from kvserver.wire.dtypes import Array, Buffer, dtype_named
-
-if TYPE_CHECKING:
-    from kvserver.core.client.requests import Request
 
 
 class Copies(Protocol):
@@ -37,10 +34,10 @@ class DeviceArray(Protocol):
         """`values` may be reused at once."""
 
 
-Memory = Array | DeviceArray
+FlatArray = Array | DeviceArray
 
 
-def read_all(memory: Memory, size: int) -> Array:
+def read_all(memory: FlatArray, size: int) -> Array:
     """A copy of the values, now."""
     values = memory[0:size]
     if not isinstance(memory, np.ndarray):
@@ -48,7 +45,7 @@ def read_all(memory: Memory, size: int) -> Array:
     return values.copy()
 
 
-def write_all(memory: Memory, values: Array) -> None:
+def write_all(memory: FlatArray, values: Array) -> None:
     memory[0 : values.size] = values
     if not isinstance(memory, np.ndarray):
         memory.copies.wait()
@@ -97,7 +94,7 @@ class Key:
 
 
 @dataclass(slots=True)
-class Parcels:
+class Payloads:
     """By piece, the payloads of an operation that are only of use whole."""
 
     want: Want = Want.NOTICE
@@ -110,8 +107,8 @@ class Operation:
     """A push, a pull, or both, of one key."""
 
     __slots__ = (
-        "call", "clock", "encoder", "fill", "finished", "has_data", "key", "op", "parcels", "priority",
-        "requests", "round", "rule", "scale", "source", "started", "target", "total_weight", "undelivered",
+        "call", "clock", "encoder", "fill", "finished", "has_data", "key", "op", "payloads", "priority",
+        "request_ids", "round", "rule", "scale", "source", "started", "target", "total_weight", "undelivered",
         "unreceived", "watchers", "weight",
     )  # fmt: skip
 
@@ -125,10 +122,10 @@ class Operation:
         priority: float,
         op: Op | None = None,
         weight: float = 1.0,
-        source: Memory | None = None,
-        target: Memory | None = None,
+        source: FlatArray | None = None,
+        target: FlatArray | None = None,
         fill: Callable[[], None] | None = None,
-        parcels: Parcels | None = None,
+        payloads: Payloads | None = None,
         rule: bytes = b"",
     ) -> None:
         """Without `op` it only pulls. `source` and `target` are flat; `fill` runs once all has come."""
@@ -139,13 +136,13 @@ class Operation:
         self.source = source
         self.target = target
         self.fill = fill
-        self.parcels = parcels
+        self.payloads = payloads
         self.rule = rule
         self.encoder: Encoder | None = None
         self.clock = 0
         self.started = False
         self.finished = False
-        self.requests: tuple[Request, ...] = ()
+        self.request_ids: tuple[int, ...] = ()
         self.undelivered = 0 if op is None else len(key.pieces)
         self.unreceived = key.size
         self.watchers: tuple[Call, ...] = ()

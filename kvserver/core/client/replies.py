@@ -69,8 +69,8 @@ def _values(request: Request, result: Result) -> Array | None:
     first = request.operations[0]
     if result.data is None:
         return None
-    if first.parcels and first.parcels.want is not Want.NOTICE:
-        first.parcels.answers[request.piece] = bytes(result.data)
+    if first.payloads and first.payloads.want is not Want.NOTICE:
+        first.payloads.answers[request.piece] = bytes(result.data)
         return None
     if not result.coding:
         return from_bytes(result.data, first.key.dtype, result.hi - result.lo)

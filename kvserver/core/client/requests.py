@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvserver.core.client.loads import Load
+from kvserver.core.client.deferred_payloads import DeferredPayload
 from kvserver.core.client.operations import Operation
-from kvserver.core.flow import Parcel, Stream, cut, cut_coded
+from kvserver.core.flow_control import PayloadSplitter, Stream, cut, cut_coded
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, RUN_BYTES_MAX
 from kvserver.wire.codecs import CODECS, Coding
@@ -32,7 +32,7 @@ class Request(Stream):
         "unanswered",
     )
 
-    def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[Load]) -> None:
+    def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
         """Slices that cannot be sent from where they lie go without data, and are noted in `unloaded`."""
         super().__init__(id, operation.priority)
         self._unloaded = unloaded
@@ -118,7 +118,7 @@ class Request(Stream):
         else:
             parts = [(one.source, 0, one.key.size) for one in self.operations if one.source is not None]
         size_bytes = self.unsent_bytes(hi)
-        self._unloaded.append(Load(parts, self.encoder, entries, len(entries)))
+        self._unloaded.append(DeferredPayload(parts, self.encoder, entries, len(entries)))
         entries.append(self._push(hi, None))
         return size_bytes
 
@@ -144,21 +144,23 @@ class Request(Stream):
         )  # fmt: skip
 
 
-class ParcelRequest(Request):
+class PayloadRequest(Request):
     """For payloads that are only of use whole. First the push goes, if there is one, and then the pull."""
 
     __slots__ = ("_ids", "_payload", "_want")
 
-    def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[Load]) -> None:
+    def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
         super().__init__(id, operation, piece, unloaded)
-        assert operation.parcels is not None
-        payload, ids = operation.parcels.pushes.get(piece), operation.parcels.ids.get(piece)
+        assert operation.payloads is not None
+        payload, ids = operation.payloads.pushes.get(piece), operation.payloads.ids.get(piece)
         if self.encoder is not None and operation.source is not None:
             payload = np.empty(CODECS[self.encoder.coding].size_bytes(operation.key.size), np.uint8).data
-            unloaded.append(Load([(operation.source, 0, operation.key.size)], self.encoder, out=payload))
-        self._payload = None if payload is None else Parcel(id, payload)
-        self._ids = Parcel(id, ids or b"")
-        self._want = operation.parcels.want
+            unloaded.append(
+                DeferredPayload([(operation.source, 0, operation.key.size)], self.encoder, out=payload)
+            )
+        self._payload = None if payload is None else PayloadSplitter(id, payload)
+        self._ids = PayloadSplitter(id, ids or b"")
+        self._want = operation.payloads.want
 
     def pending(self) -> bool:
         return not self.announced
@@ -198,26 +200,27 @@ class CatchUp(Stream):
         return self._request.emptied()
 
 
-def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[Load]) -> list[Request]:
+def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[DeferredPayload]) -> list[Request]:
     """Turn operations that may start into requests, most urgent first."""
     requests: list[Request] = []
     runs: dict[int, Request] = {}
     for operation in sorted(operations, key=lambda operation: -operation.priority):
         key = operation.key
-        if key.size > CHUNK_VALUES or operation.parcels or len(key.pieces) > 1:
+        if key.size > CHUNK_VALUES or operation.payloads or len(key.pieces) > 1:
             # A small key that is less urgent than this one must not ride along with one that is more so.
             runs.clear()
-            kind = ParcelRequest if operation.parcels else Request
-            operation.requests = tuple(kind(next(ids), operation, piece, unloaded) for piece in key.pieces)
-            requests += operation.requests
+            kind = PayloadRequest if operation.payloads else Request
+            own = [kind(next(ids), operation, piece, unloaded) for piece in key.pieces]
+            operation.request_ids = tuple(request.id for request in own)
+            requests += own
             continue
         piece = key.pieces[0]
         run = runs.get(piece.segment)
         if run is None or not run.extend(operation, piece):
             run = runs[piece.segment] = Request(next(ids), operation, piece, unloaded)
             requests.append(run)
-            operation.requests = (run,)
+            operation.request_ids = (run.id,)
         else:
             # One tuple for all, since a call may have thousands of keys.
-            operation.requests = run.operations[0].requests
+            operation.request_ids = run.operations[0].request_ids
     return requests

@@ -14,15 +14,15 @@ import itertools
 from collections.abc import Iterable
 from typing import Protocol
 
-from kvserver.core.client.loads import Load, run_loads
+from kvserver.core.client.deferred_payloads import DeferredPayload, make_payloads
 from kvserver.core.client.operations import Call, Key, Operation
 from kvserver.core.client.replies import Reply, open_request, write_results
-from kvserver.core.client.requests import CatchUp, ParcelRequest, Request, plan
-from kvserver.core.flow import Link, drain
+from kvserver.core.client.requests import CatchUp, PayloadRequest, Request, plan
+from kvserver.core.flow_control import Link, drain
 from kvserver.core.window import Window
-from kvserver.errors import ProtocolError, rebuild
+from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES
-from kvserver.wire.control import Missing, Start, Who
+from kvserver.wire.control import AskMissing, Fail, Missing, Start
 from kvserver.wire.data import (
     NO_ROUND,
     Batch,
@@ -74,7 +74,7 @@ class Transfers:
         self._matches: dict[int, Match] = {}
         self._opened: set[tuple[Link, int]] = set()
         self._inquiries: dict[int, list[Call]] = {}
-        self._unloaded: list[Load] = []
+        self._unloaded: list[DeferredPayload] = []
         self._written: list[Operation] = []
 
     def connect(self, start: Start) -> None:
@@ -144,11 +144,13 @@ class Transfers:
         """Ask the servers who keeps the first unfinished operation of a call waiting."""
         for operation in itertools.islice((one for one in call.operations if not one.finished), 1):
             # If it has not started, it waits for whatever the front of its queue waits for.
-            for request in operation.requests or operation.key.queue[0].requests:
+            for request in self._open_requests(
+                operation if operation.request_ids else operation.key.queue[0]
+            ):
                 if request.announced and request.unanswered:
                     call.asked += 1
                     self._inquiries.setdefault(request.id, []).append(call)
-                    self._link(request).notify(Who(request.id))
+                    self._link(request).notify(AskMissing(request.id))
 
     def schedule(self, now_s: float) -> list[tuple[int, Batch]]:
         """What to send now, and to whom. The batches are whole after `load`."""
@@ -191,7 +193,7 @@ class Transfers:
     def load(self) -> None:
         if self._unloaded:
             loads, self._unloaded[:] = self._unloaded[:], []
-            run_loads(loads)
+            make_payloads(loads)
 
     def write(self, replies: list[Reply]) -> None:
         """Copy the replies' values out. Pass the same replies to `book` next."""
@@ -243,7 +245,7 @@ class Transfers:
 
     def _link(self, request: Request) -> Link:
         # A relay holds a copy of all that passes through it, which a table is too large for.
-        direct = isinstance(request, ParcelRequest) or request.operations[0].key.spec.sparse
+        direct = isinstance(request, PayloadRequest) or request.operations[0].key.spec.sparse
         return self._relay if self._relay and not direct else self.links[request.piece.server]
 
     def _catch_up(self, segment: int) -> None:
@@ -263,13 +265,16 @@ class Transfers:
             operation.started = True
             self._startable.append(operation)
 
+    def _open_requests(self, operation: Operation) -> list[Request]:
+        return [self._requests[id] for id in operation.request_ids if id in self._requests]
+
     def promote(self, key: Key, priority: float) -> None:
         """An operation cannot overtake those before it on its key, so they inherit its priority."""
         for earlier in reversed(key.queue):
             if earlier.priority >= priority:
                 return
             earlier.priority = priority
-            for request in earlier.requests:
+            for request in self._open_requests(earlier):
                 if request.priority < priority:
                     request.priority = priority
                     link = self._link(request)
@@ -303,8 +308,8 @@ class Transfers:
 
     def _finish(self, operation: Operation) -> None:
         # A handle that the user keeps must not keep the memory that was lent.
-        operation.target = operation.fill = operation.parcels = None
-        operation.finished, operation.requests = True, ()
+        operation.target = operation.fill = operation.payloads = None
+        operation.finished, operation.request_ids = True, ()
         key, call = operation.key, operation.call
         if not operation.undelivered:
             del operation.call
@@ -319,7 +324,7 @@ class Transfers:
         """Fail all that is queued on the keys of a round that can never close."""
         for rejected, *_ in request.overlaps(rejection.lo, rejection.hi):
             key = rejected.key
-            key.error = key.error or rebuild(rejection.kind, f"{rejected}: {rejection.text}")
+            key.error = key.error or Fail(rejection.kind, f"{rejected}: {rejection.text}").error()
             while key.queue:
                 operation = key.queue.pop(0)
                 operation.finished = True

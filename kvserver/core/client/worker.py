@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 
-from kvserver.core.client.operations import Call, Key, Memory, Operation, Parcels
-from kvserver.core.client.rehearsal import Rehearsal, Values
+from kvserver.core.client.operations import Call, FlatArray, Key, Operation, Payloads
 from kvserver.core.client.replies import Reply
+from kvserver.core.client.solo_mode import InitialValues, SoloMode
 from kvserver.core.client.transfers import Transfers
-from kvserver.core.flow import report
+from kvserver.core.flow_control import report
 from kvserver.core.names import COLLECTIVES, gather_text, key_text, mismatch_text, unknown_key
-from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost, rebuild
+from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost
 from kvserver.limits import CALLS_MAX
 from kvserver.wire import control
 from kvserver.wire.control import Control, Declare, Fail, Gather, Intent, Name, Report, Scope, Spec
@@ -23,7 +23,7 @@ class Worker:
         self.start: control.Start | None = None
         self.roster = control.Roster(0, 0, 0, 0, ())
         """In an elastic job it changes at step boundaries."""
-        self.rehearsal: Rehearsal | None = None
+        self.solo: SoloMode | None = None
         """While it stands apart from an elastic job: before it is in step, and after it has withdrawn."""
         self.error: KVStoreError | None = None
         """Once set, every call fails with it."""
@@ -38,7 +38,7 @@ class Worker:
         self._changed: list[Call] = []
         self.transfers = Transfers(self._changed)
         self._ids = itertools.count()
-        self._asked: dict[int, tuple[Call, Values]] = {}
+        self._asked: dict[int, tuple[Call, InitialValues]] = {}
         self._outbox: list[Control] = [hello]
         self._activity = 0
         self._write_error: KVStoreError | None = None
@@ -67,21 +67,23 @@ class Worker:
 
     # What the user asks for
 
-    def declare(self, scope: Scope, intent: Intent, specs: list[Spec], values: Values | None = None) -> Call:
+    def declare(
+        self, scope: Scope, intent: Intent, specs: list[Spec], values: InitialValues | None = None
+    ) -> Call:
         """Learn where keys live. When the call is done they are in `keys`, and their `init` is stored.
 
         For an `init`, a worker that `offers_values` passes them, by name.
         """
         what = "init" if intent is Intent.INIT else "the place"
         call = Call(scope, f"{what} of {key_text(scope, specs[0].name)}")
-        if self.rehearsal:
+        if self.solo:
             self.check()
-            self.rehearsal.declare(scope, self.rank, specs, values or {})
+            self.solo.declare(scope, self.rank, specs, values or {})
         else:
             self._ask(call, Declare(next(self._ids), scope, intent, tuple(specs)), values)
         return call
 
-    def reserve(self, scope: Scope, needs: control.Needs) -> Call:
+    def reserve(self, scope: Scope, needs: control.MemoryNeeds) -> Call:
         """The call fails if a server's limit has no room for that."""
         call = Call(scope, "room on the servers")
         self._ask(call, control.Reserve(next(self._ids), scope, needs))
@@ -91,8 +93,8 @@ class Worker:
         """Give up a scope and those within it for good. The coordinator hears when transfers are over."""
         inner = [scope for scope in self.keys if scope[: len(outer)] == outer]
         keys = [key for scope in inner for key in self.keys.pop(scope).values()]
-        if self.rehearsal:
-            self.rehearsal.discard(keys)
+        if self.solo:
+            self.solo.discard(keys)
         elif keys and not self._left and self.error is None:
             self._releasing[outer] = keys
             self._finish_releases()
@@ -114,7 +116,7 @@ class Worker:
         """Add a collective step to `call`. Its `answer` will be every rank's payload: None for a lost one."""
         request = Gather(next(self._ids), call.scope, channel, signature, payload, drop_after_s)
         call.text = gather_text(request)
-        if self.rehearsal:
+        if self.solo:
             self.check()
             call.answer = (payload,) * len(self.roster.members)
         else:
@@ -131,7 +133,7 @@ class Worker:
 
         A newcomer has the job's keys afterwards, and takes part in whatever comes next.
         """
-        known = [] if self.rehearsal else [key for keys in self.keys.values() for key in keys.values()]
+        known = [] if self.solo else [key for keys in self.keys.values() for key in keys.values()]
         keys = tuple(
             control.KeyState(key.scope, control.Layout(key.spec, key.initialised, key.pieces), key.round)
             for key in known
@@ -140,11 +142,11 @@ class Worker:
         self._ask(call, control.Resume(next(self._ids), keys))
         return call
 
-    def stand_apart(self, apart: bool) -> list[Key]:
-        """Begin or end a `Rehearsal`. Returns the keys that existed only in the last one."""
-        rehearsed = self.rehearsal.forget() if self.rehearsal else []
-        self.rehearsal = Rehearsal(self.keys) if apart else None
-        return rehearsed
+    def set_solo(self, apart: bool) -> list[Key]:
+        """Begin or end a `SoloMode`. Returns the keys that existed only in the last one."""
+        solo_keys = self.solo.forget() if self.solo else []
+        self.solo = SoloMode(self.keys) if apart else None
+        return solo_keys
 
     def submit(self, call: Call, operations: list[Operation], advance_round: bool = True) -> None:
         """Queue operations, or raise and queue none."""
@@ -154,9 +156,9 @@ class Worker:
                 self.fail(key.error)
             elif operation.op is None and not key.has_value:
                 raise unknown_key(key.scope, key.spec.name, self.rank)
-        if self.rehearsal and self.rehearsal.covers(operations):
+        if self.solo and self.solo.covers(operations):
             self.check()
-            self.rehearsal.perform(call, operations)
+            self.solo.perform(call, operations)
             return
         self._open(call)
         self.buffer_bytes += call.buffer_bytes
@@ -194,7 +196,7 @@ class Worker:
             self.transfers.inquire(call)
         else:
             call.asked = 1
-            self._outbox.append(control.Who(call.request_id))
+            self._outbox.append(control.AskMissing(call.request_id))
 
     def leave(self) -> None:
         self._left = True
@@ -235,7 +237,7 @@ class Worker:
                 self.start = message
                 rank = message.workers - 1 if message.late else message.rank
                 self.roster = control.Roster(0, rank, message.local_rank, 0, tuple(range(message.workers)))
-                self.stand_apart(message.late)
+                self.set_solo(message.late)
                 self.transfers.connect(message)
                 self.joining.unfinished = 0
                 self._changed.append(self.joining)
@@ -257,7 +259,7 @@ class Worker:
                 self._answered(id).answer = newcomers
             case control.Refused(id, kind, text):
                 call = self._answered(id)
-                call.error = rebuild(kind, text)
+                call.error = Fail(kind, text).error()
                 del self.calls[call]
             case control.Missing(id, ranks):
                 if id in self._asked:
@@ -354,7 +356,7 @@ class Worker:
         self,
         call: Call,
         request: Declare | Gather | control.Inventory | control.Reserve | control.Step | control.Resume,
-        values: Values | None = None,
+        values: InitialValues | None = None,
     ) -> None:
         self._open(call)
         call.request_id = request.id
@@ -362,7 +364,7 @@ class Worker:
         self._asked[request.id] = (call, values or {})
         self._outbox.append(request)
 
-    def _learn(self, call: Call, values: Values, layouts: tuple[control.Layout, ...]) -> None:
+    def _learn(self, call: Call, values: InitialValues, layouts: tuple[control.Layout, ...]) -> None:
         keys = self.keys.setdefault(call.scope, {})
         asynchronous = self._asynchronous and call.scope[-1:] != (COLLECTIVES,)
         inits = []
@@ -377,11 +379,11 @@ class Worker:
         self.transfers.submit(call, inits, advance_round=False)
 
     def _adopt(self, states: tuple[control.KeyState, ...]) -> None:
-        rehearsed = {(key.scope, key.spec.name): key for key in self.stand_apart(False)}
+        solo_keys = {(key.scope, key.spec.name): key for key in self.set_solo(False)}
         for scope, layout, round in states:
             key = self.keys.setdefault(scope, {})[layout.spec.name] = Key(scope, layout)
             key.round = round
-            if own := rehearsed.get((scope, key.spec.name)):
+            if own := solo_keys.get((scope, key.spec.name)):
                 key.place = own.place
                 if own.spec != key.spec._replace(sparse=own.spec.sparse):
                     # Only this worker is at fault, so only it must go.
@@ -397,7 +399,7 @@ class Worker:
         return call
 
 
-def _first_push(key: Key, value: Memory | bytes | None) -> Operation:
+def _first_push(key: Key, value: FlatArray | bytes | None) -> Operation:
     if isinstance(value, bytes):
-        return Operation(key, 0, Op.SEED, parcels=Parcels(pushes=dict.fromkeys(key.pieces, value)))
+        return Operation(key, 0, Op.SEED, payloads=Payloads(pushes=dict.fromkeys(key.pieces, value)))
     return Operation(key, 0, Op.BROADCAST, source=value)

@@ -8,23 +8,23 @@ from kvserver.core.names import gather_text
 from kvserver.errors import Mismatch
 from kvserver.wire.control import Gather, Scope
 
-Call = dict[int, Gather]
+PendingCollective = dict[int, Gather]
 """The requests, by rank, that make up one collective call."""
-Place = tuple[Scope, str, int]
+CollectiveId = tuple[Scope, str, int]
 
 
-class Collectives:
+class PendingCollectives:
     def __init__(self, active: set[int]) -> None:
         """A call needs the workers in `active`, which its owner may change."""
         self._active = active
         self._counts: defaultdict[int, Counter[tuple[Scope, str]]] = defaultdict(Counter)
-        self._deadlines_s: dict[Place, float] = {}
-        self._open: dict[Place, Call] = {}
+        self._deadlines_s: dict[CollectiveId, float] = {}
+        self._open: dict[CollectiveId, PendingCollective] = {}
 
-    def __iter__(self) -> Iterator[Call]:
+    def __iter__(self) -> Iterator[PendingCollective]:
         return iter(self._open.values())
 
-    def add(self, rank: int, request: Gather, now_s: float) -> Call | None:
+    def add(self, rank: int, request: Gather, now_s: float) -> PendingCollective | None:
         """Return the call if this request completes it."""
         counts, channel = self._counts[rank], (request.scope, request.channel)
         counts[channel] += 1
@@ -44,7 +44,7 @@ class Collectives:
             )
         return self._take(place) if self._active <= call.keys() else None
 
-    def forget(self, rank: int) -> list[Call]:
+    def forget(self, rank: int) -> list[PendingCollective]:
         """Return the calls that are complete, now that `rank` is no longer active."""
         self._counts.pop(rank, None)
         return [self._take(place) for place, call in list(self._open.items()) if self._active <= call.keys()]
@@ -59,13 +59,13 @@ class Collectives:
         for rank in newcomers:
             self._counts[rank] = self._counts[min(self._active)].copy()
 
-    def missing(self, call: Call) -> tuple[int, ...]:
+    def missing(self, call: PendingCollective) -> tuple[int, ...]:
         return tuple(sorted(self._active - call.keys()))
 
-    def overdue(self, now_s: float) -> list[Call]:
+    def overdue(self, now_s: float) -> list[PendingCollective]:
         """The calls with a deadline before `now_s`."""
         return [self._open[place] for place, deadline_s in self._deadlines_s.items() if deadline_s < now_s]
 
-    def _take(self, place: Place) -> Call:
+    def _take(self, place: CollectiveId) -> PendingCollective:
         self._deadlines_s.pop(place, None)
         return self._open.pop(place)

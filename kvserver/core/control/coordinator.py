@@ -9,12 +9,12 @@ from collections import deque
 from enum import Enum
 from typing import Any
 
-from kvserver.core.control.boundaries import Boundaries
-from kvserver.core.control.briefing import Briefing
 from kvserver.core.control.deadlock import DeadlockDetector
-from kvserver.core.control.desk import Desk
+from kvserver.core.control.job_status import Overview
 from kvserver.core.control.membership import AnyMember, Elasticity, Membership, Peer
-from kvserver.core.control.overview import Overview
+from kvserver.core.control.start_messages import StartMessages
+from kvserver.core.control.step_boundaries import StepBoundaries
+from kvserver.core.control.worker_requests import WorkerRequests
 from kvserver.core.names import gather_text
 from kvserver.errors import Deadlock, JobEnded, KVStoreError, ProtocolError, ServerLost, WorkerLost
 from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S, TICK_S
@@ -41,7 +41,7 @@ _ENDED = "the job finished before this worker could enter it"
 
 
 class Coordinator:
-    _briefing: Briefing
+    _start_messages: StartMessages
     """Once the roll is closed."""
 
     def __init__(
@@ -52,8 +52,8 @@ class Coordinator:
         self.phase = Phase.FORMING
         self.failure: Fail | None = None
         self.members = Membership(workers, servers, elasticity)
-        self._desk = Desk(self.members, self._send)
-        self._boundaries: Boundaries | None = None
+        self._requests = WorkerRequests(self.members, self._send)
+        self._boundaries: StepBoundaries | None = None
         """In an elastic job, once it has started."""
         self._deadlock = DeadlockDetector()
         self._overview = Overview(self.members)
@@ -78,8 +78,8 @@ class Coordinator:
             "error": self.failure and self.failure.text,
             "waiting_for": self.waiting_for or None,
             "generation": self._boundaries.generation if self._boundaries else 0,
-            "keys": len(self._desk.catalog),
-            **self._overview.describe(self._desk.catalog.placer.loads_bytes),
+            "keys": len(self._requests.catalog),
+            **self._overview.describe(self._requests.catalog.placer.loads_bytes),
         }
 
     def drain(self) -> list[tuple[Peer, Control]]:
@@ -114,8 +114,8 @@ class Coordinator:
             else:
                 member.silent_s += elapsed_s
                 self._send(member.peer, control.Ping())
-        while self.phase is Phase.RUNNING and (overdue := self._desk.collectives.overdue(self._now_s)):
-            late = self.members.workers[self._desk.collectives.missing(overdue[0])[0]]
+        while self.phase is Phase.RUNNING and (overdue := self._requests.collectives.overdue(self._now_s)):
+            late = self.members.workers[self._requests.collectives.missing(overdue[0])[0]]
             self._expel(late, f"came too late for {gather_text(next(iter(overdue[0].values())))}")
         if self._now_s < self._due_s:
             return
@@ -178,28 +178,28 @@ class Coordinator:
     def _close_roll(self) -> None:
         members = self.members
         members.close_roll()
-        self._briefing = briefing = Briefing(members)
-        self._desk.catalog = briefing.catalog(self._whole_keys)
+        self._start_messages = start_messages = StartMessages(members)
+        self._requests.catalog = start_messages.catalog(self._whole_keys)
         if members.elasticity:
-            self._boundaries = Boundaries(members, self._desk.collectives, self._send)
+            self._boundaries = StepBoundaries(members, self._requests.collectives, self._send)
         self.phase, self._due_s = Phase.STARTING, self._now_s + RELAY_START_S
-        self._tell([members.workers[ranks[0]] for ranks in members.relayed.values()], control.Summon())
+        self._tell([members.workers[ranks[0]] for ranks in members.relayed.values()], control.StartRelay())
         if not members.relayed:
             self._prepare_servers()
 
     def _greet_newcomer(self, newcomer: AnyMember) -> None:
         newcomer.number = len(self.members.workers) - 1
-        self._send(newcomer.peer, self._briefing.for_newcomer(newcomer, newcomer.number))
+        self._send(newcomer.peer, self._start_messages.for_newcomer(newcomer, newcomer.number))
 
     def _prepare_servers(self) -> None:
         self._due_s = math.inf
-        for server, serve in self._briefing.for_servers():
+        for server, serve in self._start_messages.for_servers():
             self._unanswered.add(server.peer)
             self._send(server.peer, serve)
 
     def _start(self) -> None:
         self.phase, self._due_s = Phase.RUNNING, self._now_s
-        for client, start in self._briefing.for_clients():
+        for client, start in self._start_messages.for_clients():
             self._tell([client], start)
 
     def _expel(self, member: AnyMember, how: str) -> None:
@@ -232,7 +232,7 @@ class Coordinator:
             self._go_on_without(self._boundaries, member.number, str(error or f"{member} left"))
         self._wind_down()
 
-    def _go_on_without(self, boundaries: Boundaries, number: int, news: str) -> None:
+    def _go_on_without(self, boundaries: StepBoundaries, number: int, news: str) -> None:
         members = self.members
         members.active.discard(number)
         self._deadlock.reset()
@@ -242,7 +242,7 @@ class Coordinator:
                 self._send(newcomer.peer, Fail.of(JobEnded(_ENDED)))
                 members.remove(newcomer, free_place=False)
             return
-        self._desk.forget(number)
+        self._requests.forget(number)
         boundaries.note_gone(number, news)
 
     def _wind_down(self) -> None:
@@ -311,16 +311,16 @@ class Coordinator:
                     self._send(member.peer, control.Stop())
                     self._remove(member, None)
                 case Declare():
-                    self._desk.declare(rank, message)
+                    self._requests.declare(rank, message)
                 case control.Reserve():
-                    self._desk.reserve(rank, message)
+                    self._requests.reserve(rank, message)
                 case control.Release(scope):
-                    self._desk.release(rank, scope)
+                    self._requests.release(rank, scope)
                 case Gather():
-                    self._desk.gather(rank, message, self._now_s)
+                    self._requests.gather(rank, message, self._now_s)
                 case control.Inventory(id):
-                    self._send(member.peer, control.Listed(id, self._desk.catalog.listing()))
-                case control.Who(id):
+                    self._send(member.peer, control.Listed(id, self._requests.catalog.listing()))
+                case control.AskMissing(id):
                     self._send(member.peer, control.Missing(id, self._missing(rank, id)))
                 case control.Leave():
                     self._send(member.peer, control.Stop())
@@ -331,16 +331,18 @@ class Coordinator:
                 case _:
                     raise ProtocolError(f"{member} sent {type(message).__name__} to the coordinator")
             if not self._boundaries:
-                self._desk.check_abandoned()
+                self._requests.check_abandoned()
         except KVStoreError as error:
             self.fail(error)
 
     def _missing(self, rank: int, id: int) -> tuple[int, ...]:
-        return self._desk.missing(rank, id) or (self._boundaries.missing(rank) if self._boundaries else ())
+        return self._requests.missing(rank, id) or (
+            self._boundaries.missing(rank) if self._boundaries else ()
+        )
 
     def _awaited(self) -> set[int]:
         """The workers that a barrier, an object call or a step boundary lacks."""
-        awaited = self._desk.awaited()
+        awaited = self._requests.awaited()
         if self._boundaries:
             awaited.update(next(filter(None, map(self._boundaries.missing, self.members.active)), ()))
         return awaited
@@ -355,7 +357,7 @@ class Coordinator:
             wave = [member.report for member in self.members.present.values() if member.report]
             self._overview.note_wave(self._awaited())
             # A newcomer can end a shortage, and time a call that has a deadline.
-            if self.waiting_for or self._desk.collectives.overdue(math.inf):
+            if self.waiting_for or self._requests.collectives.overdue(math.inf):
                 self._deadlock.reset()
             elif self._deadlock.proven_by(wave):
                 waits = [

@@ -3,9 +3,9 @@
 from collections import deque
 from typing import NamedTuple
 
-from kvserver.core.flow import Link, Parcel, Stream, cut, cut_coded
-from kvserver.core.server.tables import Table
-from kvserver.core.server.values import Coded, Values
+from kvserver.core.flow_control import Link, PayloadSplitter, Stream, cut, cut_coded
+from kvserver.core.server.codec_cache import EncodedRange
+from kvserver.core.server.values import Values
 from kvserver.errors import ProtocolError
 from kvserver.wire.codecs import Coding
 from kvserver.wire.data import Entry, Pull, Rejected, Result, Want
@@ -63,7 +63,7 @@ class ValueReader(Reader):
 
     def __init__(self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, Reader]) -> None:
         super().__init__(sender, pull, values, link, open)
-        self._ready: deque[tuple[int, int, Outcome, Array | Coded]] = deque()
+        self._ready: deque[tuple[int, int, Outcome, Array | EncodedRange]] = deque()
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
         if not self._ready:
@@ -73,7 +73,12 @@ class ValueReader(Reader):
             if coded is not None:
                 ready.append((start, end, outcome, coded))
                 continue
-            if stable and ready and ready[-1][1:3] == (start, outcome) and type(ready[-1][3]) is not Coded:
+            if (
+                stable
+                and ready
+                and ready[-1][1:3] == (start, outcome)
+                and type(ready[-1][3]) is not EncodedRange
+            ):
                 start = ready.pop()[0]
             values = self._values.stored[start:end]
             ready.append((start, end, outcome, values if stable else values.copy()))
@@ -83,7 +88,7 @@ class ValueReader(Reader):
 
     def take(self, room_bytes: int, entries: list[Entry]) -> int:
         lo, end, outcome, values = self._ready.popleft()
-        if isinstance(values, Coded):
+        if isinstance(values, EncodedRange):
             hi = cut_coded(lo, end, room_bytes, values.coding)
             coding, data = values.coding, values.part(lo, hi)
         else:
@@ -96,33 +101,33 @@ class ValueReader(Reader):
         return len(data)
 
 
-class ParcelReader(Reader):
+class PayloadReader(Reader):
     """Sends rows, or state, once all of its range has closed."""
 
-    __slots__ = ("_ids", "_outcome", "_parcel", "_unready")
+    __slots__ = ("_ids", "_outcome", "_payload", "_unready")
 
     def __init__(self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, Reader]) -> None:
-        if pull.want is not Want.STATE and not isinstance(values, Table):
+        if pull.want is not Want.STATE and not values.spec.key.sparse:
             raise ProtocolError("a pull of rows from a key that is not sparse")
         super().__init__(sender, pull, values, link, open)
         self._ids = bytes(pull.data or b"")
         self._unready = pull.hi - pull.lo
-        self._parcel: Parcel | None = None
+        self._payload: PayloadSplitter | None = None
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
         self._unready -= hi - lo
         if not self._unready:
-            self._outcome, self._parcel = outcome, Parcel(self.id, self._contents(outcome))
+            self._outcome, self._payload = outcome, PayloadSplitter(self.id, self._contents(outcome))
             self._link.enqueue(self)
 
     def pending(self) -> bool:
-        return self._parcel is not None
+        return self._payload is not None
 
     def take(self, room_bytes: int, entries: list[Entry]) -> int:
-        assert self._parcel is not None
-        size, last = self._parcel.take(room_bytes, entries)
+        assert self._payload is not None
+        size, last = self._payload.take(room_bytes, entries)
         if last is not None:
-            pull, outcome, self._parcel = self.pull, self._outcome, None
+            pull, outcome, self._payload = self.pull, self._outcome, None
             entries.append(
                 Result(self.id, pull.lo, pull.hi, outcome.weight, outcome.has_data, Coding.RAW, last)
             )
@@ -130,12 +135,12 @@ class ParcelReader(Reader):
         return size
 
     def _contents(self, outcome: Outcome) -> Buffer:
-        if not isinstance(self._values, Table) or self.pull.want is Want.STATE:
+        if self.pull.want is Want.STATE:
             return self._values.export(self.pull.lo, self.pull.hi).pack()
         if self.pull.want is Want.ROWS:
-            return self._values.gather(self._ids)
-        return self._values.gather_touched() if outcome.has_data else b""
+            return self._values.rows(self._ids)
+        return self._values.rows(None) if outcome.has_data else b""
 
 
 def reader_class(want: Want) -> type[Reader]:
-    return {Want.NOTICE: Reader, Want.VALUES: ValueReader}.get(want, ParcelReader)
+    return {Want.NOTICE: Reader, Want.VALUES: ValueReader}.get(want, PayloadReader)

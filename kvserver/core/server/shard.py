@@ -1,25 +1,29 @@
 """A server's share of the values: takes the workers' batches, and answers in order of priority."""
 
 import itertools
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import numpy as np
 
-from kvserver.core.flow import Link, drain, report
+from kvserver.core.flow_control import Link, drain, report
 from kvserver.core.names import mask_of, ranks_in
-from kvserver.core.server.arrivals import AsyncSegment
-from kvserver.core.server.loans import Loan, Loans
-from kvserver.core.server.optimizing import Updates
+from kvserver.core.server.async_segment import AsyncSegment
+from kvserver.core.server.borrowed_pushes import BorrowedPush, BorrowedPushes
+from kvserver.core.server.dense_values import DenseValues
+from kvserver.core.server.elastic_segment import ElasticSegment
+from kvserver.core.server.optimizer_state import Updates
 from kvserver.core.server.readers import Reader, reader_class
-from kvserver.core.server.rounds import Segment
-from kvserver.core.server.survivors import ElasticSegment
-from kvserver.core.server.tables import Table
+from kvserver.core.server.segment import Segment
+from kvserver.core.server.sync_segment import SyncSegment
+from kvserver.core.server.table_values import TableValues
 from kvserver.core.server.values import Values
 from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
 from kvserver.wire.control import (
     Admit,
+    AskMissing,
     Control,
     Fail,
     Free,
@@ -29,7 +33,6 @@ from kvserver.wire.control import (
     Report,
     Serve,
     Serving,
-    Who,
 )
 from kvserver.wire.data import INIT_ROUND, Batch, Entry, Match, Open, Promote, Pull, Push, Rejected
 
@@ -47,9 +50,18 @@ class ShardObserver(Protocol):
         """It has dealt with the next of them."""
 
 
+def segment_for(values: Values, job: Serve, everyone: int) -> Segment:
+    if job.asynchronous:
+        return AsyncSegment(values, everyone, job.max_staleness)
+    return (ElasticSegment if job.elastic else SyncSegment)(values, everyone, job.deterministic)
+
+
 class Shard:
-    def __init__(self, updates: Updates) -> None:
+    def __init__(
+        self, updates: Updates, new_segment: Callable[[Values, Serve, int], Segment] = segment_for
+    ) -> None:
         self._updates = updates
+        self._new_segment = new_segment
         self.links: dict[int, Link] = {}
         """By sender: a worker's rank or, counting on from the last rank, a relay."""
         self.segments: dict[int, Segment] = {}
@@ -63,7 +75,7 @@ class Shard:
         self._readers: dict[int, dict[int, Reader]] = {}
         self._pushes: list[tuple[int, Push, tuple[int, float] | None]] = []
         """With the number and arrival of its batch, if a payload is only lent."""
-        self.loans = Loans()
+        self.borrowed = BorrowedPushes()
         """While there are any, `drain` must be called again soon."""
         self._recent: dict[int, tuple[float, dict[int, Match]]] = {}
         """For each sender: the priority of its last slice, and how far it has got since that last rose."""
@@ -73,7 +85,7 @@ class Shard:
         match message:
             case Serve():
                 self._job = message
-                self._add_senders(self._senders(message), message.near, message.ring_bytes)
+                self._add_senders(_senders(message), message.near, message.ring_bytes)
                 return Serving()
             case Admit(newcomers, near, ring_bytes):
                 self._add_senders({sender: 1 << sender for sender in newcomers}, near, ring_bytes)
@@ -85,15 +97,20 @@ class Shard:
                 for segment in self.segments.values():
                     segment.abandon(self._gone)
             case Free(segments):
-                self._free(segments)
+                for number in segments:
+                    self.segments.pop(number, None)
+                self._recent.clear()
             case Probe():
                 return self.report()
             case _:
                 raise ProtocolError(f"a server does not take {type(message).__name__}")
         return None
 
-    def report(self) -> Report:
-        return report(self._present(), blocked=not self._pushes)._replace(awaited=ranks_in(self._awaited()))
+    def report(self, other_links: Iterable[Link] = ()) -> Report:
+        links = [link for sender, link in self.links.items() if self._ranks[sender] & ~self._gone]
+        return report([*links, *other_links], blocked=not self._pushes)._replace(
+            awaited=ranks_in(self._awaited())
+        )
 
     def receive(self, sender: int, batch: Batch, now_s: float, owned: bool = False) -> None:
         """Take a batch. Its payloads are the shard's if `owned`, and else lent until it is acknowledged."""
@@ -111,10 +128,10 @@ class Shard:
         """Do the work that has come in, most urgent first, and return what to send to whom."""
         if self._pushes:
             self._work()
-        if self.loans:
+        if self.borrowed:
             # Only now, so that slices which came in together are added straight from where they lie.
             with np.errstate(all="ignore"):
-                self.loans.settle(now_s)
+                self.borrowed.settle(now_s)
         return drain(self.links, now_s)
 
     def _awaited(self) -> int:
@@ -151,8 +168,7 @@ class Shard:
     def _expect(self) -> None:
         with np.errstate(all="ignore"):
             for segment in self.segments.values():
-                if isinstance(segment, ElasticSegment):
-                    segment.expect(self._everyone)
+                segment.expect(self._everyone)
 
     def _work(self) -> None:
         pushes, self._pushes = self._pushes, []
@@ -161,7 +177,7 @@ class Shard:
             observer.working()
         # Inf and NaN are values like any other here: a loss scaler relies on getting them back.
         with np.errstate(all="ignore"):
-            loans: dict[int, list[Loan]] = {}
+            borrowed: dict[int, list[BorrowedPush]] = {}
             for sender, push, lent in pushes:
                 try:
                     segment = self._segment(push.segment)
@@ -169,14 +185,14 @@ class Shard:
                         raise ProtocolError(f"a scale of {push.scale:g} for integers")
                     segment.contribute(self._ranks[sender], push, owned=not lent)
                     if lent and push.data is not None:
-                        loans.setdefault(sender, []).append(Loan(*lent, segment, push.lo, push.hi))
+                        borrowed.setdefault(sender, []).append(BorrowedPush(*lent, segment, push.lo, push.hi))
                     if observer is not None:
                         observer.added(sender, push, segment.values.spec)
                 except KVStoreError as error:
                     rejection = Rejected(push.id, push.lo, push.hi, *Fail.of(error))
                     self.links[sender].notify(rejection)
-        for sender, new in loans.items():
-            self.loans.add(self.links[sender], new)
+        for sender, new in borrowed.items():
+            self.borrowed.add(self.links[sender], new)
 
     def _take(self, sender: int, entry: Entry, lent: tuple[int, float] | None) -> None:
         link, readers = self.links[sender], self._readers[sender]
@@ -200,9 +216,11 @@ class Shard:
                     self.segments[entry.segment] = self._open(entry)
             case Promote():
                 if reader := readers.get(entry.id):
-                    self._promote(link, reader, entry.priority)
-            case Who():
-                self._explain(link, entry.id, readers.get(entry.id))
+                    reader.priority = entry.priority
+                    link.enqueue(reader)
+                    self.segments[reader.pull.segment].promote(reader, entry.priority)
+            case AskMissing():
+                self._say_who(link, entry.id, readers.get(entry.id))
             case _:
                 raise ProtocolError(f"a server does not take {type(entry).__name__}")
 
@@ -232,32 +250,23 @@ class Shard:
             raise ProtocolError(f"segment {number} was never opened")
         return self.segments[number]
 
-    # A relay differs in what follows.
-
-    def _free(self, segments: tuple[int, ...]) -> None:
-        for number in segments:
-            self.segments.pop(number, None)
-        self._recent.clear()
-
-    def _senders(self, job: Serve) -> dict[int, int]:
-        return dict(enumerate([*(1 << rank for rank in range(job.workers)), *map(mask_of, job.relays)]))
-
     def _open(self, spec: Open) -> Segment:
         assert self._job is not None
-        values = (Table if spec.key.sparse else Values)(spec, self._updates)
-        if self._job.asynchronous:
-            return AsyncSegment(values, self._everyone, self._job.max_staleness)
-        return (ElasticSegment if self._job.elastic else Segment)(
-            values, self._everyone, self._job.deterministic
-        )
+        values = (TableValues if spec.key.sparse else DenseValues)(spec, self._updates)
+        return self._new_segment(values, self._job, self._everyone)
 
-    def _present(self) -> list[Link]:
-        return [link for sender, link in self.links.items() if self._ranks[sender] & ~self._gone]
+    def _say_who(self, link: Link, id: int, reader: Reader | None) -> None:
+        def answer(ranks: Iterable[int]) -> None:
+            link.notify(Missing(id, tuple(ranks)))
 
-    def _promote(self, link: Link, reader: Reader, priority: float) -> None:
-        reader.priority = priority
-        link.enqueue(reader)
+        if reader is None:
+            answer(())
+        else:
+            self.segments[reader.pull.segment].inquire(reader, answer)
 
-    def _explain(self, link: Link, id: int, reader: Reader | None) -> None:
-        missing = self.segments[reader.pull.segment].awaited(reader.pull) if reader else 0
-        link.notify(Missing(id, ranks_in(missing)))
+
+def _senders(job: Serve) -> dict[int, int]:
+    """For each sender, the ranks that it speaks for. A relay's shard hears only the workers of its host."""
+    if job.number >= job.servers:
+        return {rank: 1 << rank for rank in job.relays[job.number - job.servers]}
+    return dict(enumerate([*(1 << rank for rank in range(job.workers)), *map(mask_of, job.relays)]))

@@ -1,1 +1,0 @@
-"""Saving and loading all that a job needs to go on: the store's keys, and the workers' registered state."""

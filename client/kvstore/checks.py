@@ -1,0 +1,66 @@
+"""Checks of the numbers and names that users pass. Each returns a plain value, or raises `Mismatch`."""
+
+import math
+import numbers
+from typing import Any
+
+from kvserver.core.names import check_sendable
+from kvserver.errors import Mismatch
+from kvserver.limits import SECONDS_MAX
+from kvserver.wire.dtypes import DTYPE_NAMES
+
+# A weight travels as a float, which beyond this no longer holds every whole number.
+_WEIGHT_MAX = 2**53
+# Below this, its product with a small value would vanish even in float64.
+_WEIGHT_MIN = 1e-200
+
+
+def checked_label(what: str, name: Any) -> str:
+    if not isinstance(name, str) or not name:
+        raise Mismatch(f"a {what}'s name is a non-empty str, not {name!r}")
+    check_sendable(name)
+    return str.__str__(name)
+
+
+def checked_dtype(dtype: Any) -> str:
+    name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    if name not in DTYPE_NAMES:
+        raise Mismatch(f"dtype {name} is not supported. Use one of {', '.join(DTYPE_NAMES)}.")
+    return name
+
+
+def checked_weight(weight: Any, what: str = "weight") -> float:
+    number = _number(weight)
+    if not 0 <= number <= _WEIGHT_MAX:
+        raise Mismatch(f"{what} must be a number from 0 to 2**53, not {weight!r:.80}")
+    if 0 < number < _WEIGHT_MIN:
+        raise Mismatch(f"{what} must be 0 or at least {_WEIGHT_MIN:g}, not {number:g}")
+    return number
+
+
+def checked_count(what: str, count: Any) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**63:
+        raise Mismatch(f"{what} must be a whole number, 0 or more, not {count!r}")
+    return int(count)
+
+
+def checked_seconds(what: str, seconds: Any) -> float:
+    number = _number(seconds.total_seconds() if hasattr(seconds, "total_seconds") else seconds)
+    if not 0 < number <= SECONDS_MAX:
+        raise Mismatch(f"{what} must be a positive number of seconds, up to {SECONDS_MAX:,}, not {seconds!r}")
+    return number
+
+
+def checked_priority(priority: Any) -> float:
+    number = _number(priority)
+    if number != number:
+        raise Mismatch(f"a priority is a number, not {priority!r:.80}")
+    return number
+
+
+def _number(value: Any) -> float:
+    """NaN for anything but a number or a tensor of one element."""
+    try:
+        return math.nan if isinstance(value, (str, bytes)) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return math.nan

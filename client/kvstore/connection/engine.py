@@ -1,0 +1,185 @@
+"""Lets several threads share the core's `Worker`. `local_engine` and `remote_engine` carry its messages."""
+
+import contextlib
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from kvserver.core.client.operations import Call
+from kvserver.core.client.replies import Reply
+from kvserver.core.client.worker import Worker
+from kvserver.errors import KVStoreError, WorkerLost
+from kvserver.limits import FAREWELL_S
+from kvserver.observe.stats import Stats
+from kvserver.transport.address import Address
+from kvserver.wire.control import Control, Fail, JoinWorker, Scope
+from kvserver.wire.data import Batch
+from kvstore.connection.callbacks import Callback, Callbacks, run_callbacks
+from kvstore.connection.step_timing import StepTimer, profiled
+from kvstore.connection.waiting import Waits, is_over
+
+
+class Engine(ABC):
+    def __init__(self, hello: JoinWorker, timeout_s: float) -> None:
+        self.worker = Worker(hello)
+        self.hello = hello
+        self.closed = False
+        self.error_reported = False
+        """Whether the script has been told that the job failed."""
+        self.step = 0
+        self._observer = StepTimer(self.worker)
+        self._pid = os.getpid()
+        self._thread: threading.Thread | None = None
+        """The background thread, if there is one."""
+        self._lock = threading.Condition(threading.RLock())
+        self._moving = threading.RLock()
+        """Held through a turn, and so while users' tensors are read or written. It comes before `_lock`."""
+        self.waits = Waits(self.worker, self._lock, self._observer, timeout_s)
+        self._callbacks = Callbacks()
+
+    @abstractmethod
+    def _kick(self) -> None:
+        """See to it that what the core has queued is sent. Called without the lock."""
+
+    @abstractmethod
+    def _disconnect(self) -> None:
+        """Release everything, after a bounded wait for the coordinator's last word."""
+
+    def distant_servers(self) -> list[Address]:
+        return []
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def check(self) -> None:
+        if self.forked:
+            raise KVStoreError(
+                f"this store belongs to process {self._pid}, and cannot be used from its forked child, "
+                "such as a DataLoader worker. Call it from the main process."
+            )
+        if self.closed:
+            raise KVStoreError("this store has been closed")
+
+    @contextlib.contextmanager
+    def core(self) -> Iterator[Worker]:
+        """Lend the core to a user's thread."""
+        self.check()
+        try:
+            with self._lock:
+                self.waits.note_thread()
+                yield self.worker
+        except KVStoreError:
+            self.error_reported = self.worker.error is not None
+            raise
+        finally:
+            self._kick()
+
+    def end_step(self) -> None:
+        with self._lock:
+            self._observer.stepped(self.step)
+            self.step += 1
+
+    def stats(self, compressed: bool, reset: bool) -> Stats:
+        if self.forked:
+            self.check()
+        with self._lock:
+            return self._observer.stats(compressed, reset)
+
+    def release(self, call: Call) -> None:
+        """Let a gated call start."""
+        with self._lock:
+            self.worker.transfers.release(call)
+        self._kick()
+
+    def wait(self, call: Call, settled: bool = False, began_s: float | None = None) -> None:
+        """Return when the call is done or, if asked, when its rounds have closed. Raise if it failed."""
+        if not is_over(call, settled):
+            if self.forked:
+                self.check()
+            with profiled(call):
+                self.block(call, settled, began_s or time.monotonic())
+        if call.failed or (settled and call.unfinished):
+            error = call.error or self.worker.error
+            assert error is not None
+            if isinstance(error, WorkerLost):
+                self._fail(error)
+            self.error_reported = self.worker.error is not None
+            self._await_turn()
+            raise Fail.of(error).error()
+
+    def block(self, call: Call, settled: bool, began_s: float) -> None:
+        """As `wait`, but a call that has failed is left for the caller to look at."""
+        if threading.current_thread() is self._thread:
+            raise KVStoreError(
+                f"a handle's callback runs on the store's own thread, and cannot wait for {call}"
+            )
+        if timeout := self.waits.block(call, settled, began_s, self._kick):
+            self._fail(timeout)
+        if not is_over(call, settled) and self.worker.error is None:
+            raise KVStoreError(f"the store was closed during the wait for {call}")
+
+    def wait_all(self, scope: Scope) -> None:
+        began_s = time.monotonic()
+        with self.core() as worker:
+            worker.check()
+            calls = [call for call in worker.calls if call.scope[: len(scope)] == scope]
+        for call in calls:
+            self.wait(call, began_s=began_s)
+
+    def add_callback(self, call: Call, callback: Callback) -> None:
+        if self.forked:
+            self.check()
+        with self._lock:
+            if not call.done:
+                self._callbacks.add(call, callback, self.waits.timeout_s)
+                return
+        callback()
+
+    def abort(self, cause: BaseException) -> None:
+        """Tell the others at once that this worker has failed."""
+        if self.closed or self.forked:
+            return
+        self.error_reported = True
+        who = f"rank {self.worker.rank}" if self.worker.start else "a worker"
+        self._fail(WorkerLost(f"{who} ({self.hello.label}) failed with {type(cause).__name__}: {cause}"))
+
+    def shut_down(self) -> None:
+        self.closed = True
+        self._disconnect()
+        if self._observer.timeline is not None:
+            self._observer.timeline.close()
+
+    def _fail(self, error: KVStoreError) -> None:
+        with self._lock:
+            self.worker.fail(error)
+            callbacks = self._collect()
+        self._kick()
+        self._await_turn()
+        run_callbacks(callbacks)
+
+    def _turn(self, replies: list[Reply]) -> tuple[list[tuple[int, Batch]], list[Control], list[Callback]]:
+        """Take in what has come, and return what to send and what to run. Bytes move outside the lock."""
+        worker = self.worker
+        with self._moving:
+            if replies:
+                worker.write(replies)
+            with self._lock:
+                if replies:
+                    worker.book(replies)
+                due = worker.schedule(time.monotonic()), worker.drain_control(), self._collect()
+            worker.load()
+        return due
+
+    def _await_turn(self) -> None:
+        """A call that has failed gives its tensors back, so a copy that began before must be over."""
+        if not self.forked and self._moving.acquire(timeout=FAREWELL_S):
+            self._moving.release()
+
+    def _collect(self) -> list[Callback]:
+        """With the lock held: wake the threads whose calls have changed, and return the callbacks to run."""
+        changed = self.worker.drain_changes()
+        self.waits.wake(changed)
+        return self._callbacks.take_due(changed)

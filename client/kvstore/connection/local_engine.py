@@ -1,0 +1,74 @@
+"""A job of one worker, with its coordinator and its server in this process and on the caller's thread."""
+
+import time
+
+from kvserver.core.client.replies import Reply
+from kvserver.core.control.coordinator import Coordinator
+from kvserver.core.server.shard import Shard
+from kvserver.errors import KVStoreError
+from kvserver.observe.timeline import JobClock
+from kvserver.observe.tracers import ShardTracer
+from kvserver.updates import TorchUpdates
+from kvserver.wire.control import Control, Fail, JoinServer, JoinWorker, Stop
+from kvserver.wire.data import Batch
+from kvstore.connection.callbacks import Callback, run_callbacks
+from kvstore.connection.engine import Engine
+
+_WORKER, _SERVER = b"worker", b"server"
+
+
+class LocalEngine(Engine):
+    def __init__(self, hello: JoinWorker, timeout_s: float) -> None:
+        super().__init__(hello, timeout_s)
+        self._coordinator = Coordinator(workers=1, servers=1, whole_keys=True)
+        self.updates = TorchUpdates()
+        self._shard = Shard(self.updates)
+        self._coordinator.receive(_SERVER, JoinServer(hello.host, hello.label, "this process", b"", True))
+        self._kick()
+        self._observer.begin(hello.label)
+        if (timeline := self._observer.timeline) is not None:
+            timeline.set_clock(JobClock().read(timeline.ask_clock()))
+            self._shard.observer = ShardTracer(timeline)
+
+    def _kick(self) -> None:
+        callbacks: list[Callback] = []
+        with self._moving:
+            try:
+                replies: list[Reply] = []
+                while True:
+                    batches, messages, due = self._turn(replies)
+                    callbacks += due
+                    answered = self._coordinate(messages)
+                    replies = self._serve(batches)
+                    if not (answered or batches or replies):
+                        break
+            except BaseException as error:
+                # Ctrl-C or a failed allocation has left a message half handled.
+                with self._lock:
+                    self.worker.dismiss(KVStoreError(f"a call was broken off by {error!r}"))
+                raise
+        run_callbacks(callbacks)
+
+    def _disconnect(self) -> None:
+        self._shard = Shard(self.updates)
+
+    def _coordinate(self, messages: list[Control]) -> bool:
+        """Return whether the coordinator had anything to say."""
+        for message in messages:
+            self._coordinator.receive(_WORKER, message)
+        answers = self._coordinator.drain()
+        for peer, message in answers:
+            if peer == _WORKER:
+                with self._lock:
+                    self.worker.receive_control(message)
+            elif (
+                not isinstance(message, Stop | Fail)
+                and (answer := self._shard.receive_control(message)) is not None
+            ):
+                self._coordinator.receive(_SERVER, answer)
+        return bool(answers)
+
+    def _serve(self, batches: list[tuple[int, Batch]]) -> list[Reply]:
+        for _, batch in batches:
+            self._shard.receive(0, batch, time.monotonic())
+        return [Reply(0, batch, time.monotonic()) for _, batch in self._shard.drain(time.monotonic())]

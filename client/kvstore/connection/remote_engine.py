@@ -1,0 +1,185 @@
+"""A worker of a job with real servers. One background thread owns its sockets."""
+
+import logging
+import os
+import threading
+import time
+
+from kvserver.core.client.replies import Reply
+from kvserver.deadline import Deadline
+from kvserver.environment import switch
+from kvserver.errors import KVStoreError, ServerLost, Timeout, WorkerLost
+from kvserver.launch.hosted_server import HostedServer
+from kvserver.limits import FAREWELL_S, HEARTBEAT_TIMEOUT_S, PROBE_S, RELAY_START_S
+from kvserver.observe import logs
+from kvserver.transport.address import LOOPBACK, Address
+from kvserver.transport.auth import CurveKeys
+from kvserver.transport.control import Dialer
+from kvserver.transport.data import ClientPort
+from kvserver.transport.event_loop import EventLoop
+from kvserver.transport.malloc_tuning import expect_large_blocks
+from kvserver.transport.reachability import find
+from kvserver.wire.control import Clock, Control, JoinWorker, Pending, Probe, Start, StartRelay
+from kvserver.wire.data import Batch
+from kvstore.connection.callbacks import run_callbacks
+from kvstore.connection.engine import Engine
+from kvstore.connection.gil_switching import switch_interval
+
+logger = logging.getLogger("kvstore")
+
+
+class RemoteEngine(Engine):
+    def __init__(self, hello: JoinWorker, address: Address, token: str, deadline: Deadline) -> None:
+        """Return when the whole job has come together."""
+        sums_on_host = switch("KV_HOST_SUM") is not False
+        super().__init__(hello._replace(sums_on_host=sums_on_host), deadline.timeout_s)
+        self._encrypt = bool(switch("KV_ENCRYPT"))
+        switch("KV_SHM")  # A value that means nothing is refused here, and not on the background thread.
+        self._coordinator = find(address, deadline.timeout_s, deadline.began_s).coordinator
+        self._token = token
+        self._replies: list[Reply] = []
+        self._used = False
+        """Whether a transfer has begun since the last tick."""
+        self._loop = EventLoop(self._act)
+        self._thread = threading.Thread(target=self._serve, name="kvstore", daemon=True)
+        expect_large_blocks()
+        logs.sign_in(self._identity)
+        try:
+            self._thread.start()
+            self.wait(self.worker.joining, began_s=deadline.began_s)
+        except BaseException as error:
+            self.abort(error)
+            self.shut_down()
+            raise
+
+    def distant_servers(self) -> list[Address]:
+        routes = self.worker.start.routes if self.worker.start else ()
+        addresses = [Address.parse(route.address) for route in routes if not route.near]
+        return [self._coordinator if address.is_wildcard else address for address in addresses]
+
+    def _kick(self) -> None:
+        if self.worker.transfers.has_work and not self.worker.dismissed:
+            self._used = True
+            switch_interval.shorten(self)
+        self._loop.wake()
+
+    def _identity(self) -> tuple[str, int | None]:
+        return "worker", self.worker.rank if self.worker.start else self.hello.rank
+
+    def _disconnect(self) -> None:
+        logs.sign_out(self._identity)
+        if not (self._thread and self._thread.is_alive()):
+            return
+        # A worker that leaves, or fails, must be heard, or the others would only learn that it died.
+        self._thread.join(HEARTBEAT_TIMEOUT_S if self.worker.error else self.hello.heartbeat_timeout_s)
+        self._lose(None)
+        self._kick()
+        self._thread.join(FAREWELL_S)
+
+    # The rest runs on the background thread.
+
+    def _serve(self) -> None:
+        # Sockets are made here, where Ctrl-C cannot leave them half set up.
+        try:
+            self._port = ClientPort(self._loop, self._receive, self._suspect)
+            keys, heartbeat_s = CurveKeys.derive(self._token), self.hello.heartbeat_timeout_s
+            self._control = Dialer(
+                self._loop,
+                self._coordinator,
+                keys,
+                heartbeat_s,
+                self._receive_control,
+                self._lose,
+                self._encrypt,
+            )
+        except Exception as error:
+            self._lose(KVStoreError(f"cannot open this worker's sockets: {error}"))
+            self._loop.close()
+            return
+        self._loop.every(PROBE_S, self._tick)
+        self._ask_clock()
+        self._kick()
+        try:
+            self._loop.run()
+        except Exception as error:
+            logger.exception("the store's background thread failed")
+            self.abort(error)
+            for message in self.worker.drain_control():
+                self._control.send(message)
+            self._lose(WorkerLost(f"this worker's background thread failed with {error!r}"))
+        finally:
+            switch_interval.restore(self)
+            self._loop.close()
+
+    def _act(self) -> None:
+        replies, self._replies, dismissed = self._replies, [], self.worker.dismissed
+        batches, messages, callbacks = self._turn(replies)
+        for server, batch in batches:
+            self._port.send(server, batch)
+        for message in messages:
+            self._control.send(message)
+        run_callbacks(callbacks)
+        if dismissed:
+            self._loop.stop()
+
+    def _tick(self, _: float) -> None:
+        with self._lock:
+            if call := self._callbacks.overdue():
+                text = f"rank {self.worker.rank}'s wait for {call} timed out after {self.waits.timeout_s:g} s"
+                self.worker.fail(Timeout(text))
+        used, self._used = self._used, False
+        if not used and not self.worker.transfers.under_way:
+            switch_interval.restore(self)
+        self._ask_clock()
+
+    def _ask_clock(self) -> None:
+        if self._observer.timeline is not None:
+            self._control.send(self._observer.timeline.ask_clock())
+
+    def _receive(self, server: int, batch: Batch, _owned: bool) -> None:
+        self._replies.append(Reply(server, batch, time.monotonic()))
+
+    def _suspect(self, error: KVStoreError) -> None:
+        with self._lock:
+            self.worker.suspect(error)
+
+    def _receive_control(self, message: Control) -> None:
+        if isinstance(message, StartRelay):
+            self._start_relay()
+            return
+        if isinstance(message, Clock) and self._observer.timeline is not None:
+            if self._observer.timeline.set_clock(message):
+                self._ask_clock()
+            return
+        with self._lock:
+            if isinstance(message, Probe):
+                self.worker.report(
+                    *self.waits.status(), lambda report: self._observer.complete(report, self.step)
+                )
+            else:
+                self.worker.receive_control(message)
+            if isinstance(message, Start):
+                self._observer.begin(self.hello.label)
+        if isinstance(message, Pending) and self.worker.start:
+            logger.warning(
+                "rank %d waits, for up to %g s, for %s", self.worker.rank, self.waits.timeout_s, message.text
+            )
+        if isinstance(message, Start):
+            self._port.connect(message.rank, f"rank {message.rank}", message.routes, self._control)
+
+    def _start_relay(self) -> None:
+        """It is a process of its own, to keep its work off our GIL. As any server, it ends with the job."""
+        flags = [f"--relay={self.hello.host}", f"--join={self._coordinator}", f"--bind={LOOPBACK}:0"]
+        flags += [f"--timeout={RELAY_START_S}", f"--heartbeat-timeout={self.hello.heartbeat_timeout_s}"]
+        try:
+            relay = HostedServer(flags, self._token, os.getppid())
+            relay.address(Deadline(RELAY_START_S))
+            relay.await_end_at_exit(self.waits.timeout_s)
+        except (OSError, KVStoreError) as error:
+            self._suspect(ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays."))
+
+    def _lose(self, error: KVStoreError | None) -> None:
+        with self._lock:
+            self.worker.dismiss(error)
+            callbacks = self._collect()
+        run_callbacks(callbacks)

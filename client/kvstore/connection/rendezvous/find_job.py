@@ -1,0 +1,66 @@
+"""Which job this process belongs to, and as which rank."""
+
+import contextlib
+import functools
+import logging
+import numbers
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kvserver.deadline import Deadline
+from kvserver.environment import number, setting
+from kvserver.errors import Mismatch
+from kvserver.limits import WORKERS_MAX
+from kvserver.transport.address import Address
+from kvserver.transport.auth import clean_token, read_token
+from kvstore.connection.rendezvous.embedded_servers import embed
+from kvstore.connection.rendezvous.launchers import find_launch
+
+logger = logging.getLogger("kvstore")
+
+
+class JobLocation(NamedTuple):
+    address: Address
+    token: str
+    rank: int | None
+    workers: int | None
+    """How many the launcher started, if they are the whole job."""
+
+
+@contextlib.contextmanager
+def discover(
+    address: str | None, rank: int | None, token: str | None, deadline: Deadline, heartbeat_s: float
+) -> Iterator[JobLocation | None]:
+    """Give the job for the body to join. None: there is no job but this process."""
+    if rank is None:
+        rank = number("KV_RANK")
+    elif isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or not 0 <= rank < WORKERS_MAX:
+        raise Mismatch(f"rank must be a whole number from 0 to {WORKERS_MAX - 1}, not {rank!r}")
+    else:
+        rank = int(rank)
+    if not isinstance(token, str | None):
+        raise Mismatch(f"a token is a str, not a {type(token).__name__}")
+    if address is None:
+        address = setting("KV_ADDRESS") or None
+
+    if address is not None:
+        # Whoever numbers the workers by hand may be making one job out of several launches.
+        launch = find_launch() if rank is None else None
+        rank, workers = (launch.rank, launch.workers) if launch else (rank, None)
+        yield JobLocation(
+            Address.parse(address), read_token() if token is None else clean_token(token), rank, workers
+        )
+    elif (launch := find_launch()) and launch.workers > 1:
+        with embed(launch, deadline, heartbeat_s) as (coordinator, shared):
+            yield JobLocation(coordinator, shared, launch.rank if rank is None else rank, launch.workers)
+    elif rank:
+        raise Mismatch(f"this is rank {rank}, but of which job? Set KV_ADDRESS, or pass address=.")
+    else:
+        if launch is None:
+            _tell_alone()
+        yield None
+
+
+@functools.cache
+def _tell_alone() -> None:
+    logger.warning("no KV_ADDRESS and no launcher found: this is a job of one worker")

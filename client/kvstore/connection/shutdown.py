@@ -1,0 +1,59 @@
+"""Leaves a job in good order: first the transfers under way are finished, so that no push is lost."""
+
+import logging
+import time
+
+from kvserver.core.client.operations import Call
+from kvserver.errors import Timeout
+from kvstore.connection.engine import Engine
+
+logger = logging.getLogger("kvstore")
+
+_POLL_S = 0.01
+
+
+def close(engine: Engine, stalled_s: float | None = None) -> None:
+    """With `stalled_s`, only deliver the pushes, and give up once nothing has moved for that long."""
+    if engine.closed or engine.forked:
+        return
+    try:
+        if engine.worker.error is None:
+            _finish_calls(engine, stalled_s)
+            with engine.core() as worker:
+                worker.leave()
+        elif not engine.error_reported and engine.worker.calls:
+            # Work was lost, and no call has said so yet.
+            engine.worker.check()
+    except BaseException as error:
+        engine.abort(error)
+        raise
+    finally:
+        engine.shut_down()
+
+
+def _finish_calls(engine: Engine, stalled_s: float | None) -> None:
+    began_s = time.monotonic()
+    with engine.core() as worker:
+        calls = list(worker.calls)
+    for call in calls:
+        if stalled_s is not None:
+            _deliver(engine, call, stalled_s)
+        elif call.push_only:
+            engine.block(call, False, began_s)
+        else:
+            engine.wait(call, began_s=began_s)
+    worker.check()
+    if dropped := [call for call in calls if call.dropped]:
+        logger.warning(
+            "rank %d: %d pushes were never delivered: %s", worker.rank, len(dropped), dropped[0].error
+        )
+
+
+def _deliver(engine: Engine, call: Call, stalled_s: float) -> None:
+    worker, moved, moved_s = engine.worker, -1, 0.0
+    while call.undelivered and not call.dropped and worker.error is None:
+        if moved != (moved := sum(link.activity for link in worker.transfers.links.values())):
+            moved_s = time.monotonic()
+        elif time.monotonic() - moved_s > stalled_s:
+            raise Timeout(f"the script has ended, and its push for {call} made no progress")
+        time.sleep(_POLL_S)

@@ -1,0 +1,104 @@
+"""Times a worker's waits and steps: for `kv.stats()`, the coordinator, the timeline and torch's profiler."""
+
+import contextlib
+import sys
+import threading
+import time
+from typing import NamedTuple
+
+from kvserver.core.client.operations import Call
+from kvserver.core.client.worker import Worker
+from kvserver.observe.memory import resident_bytes
+from kvserver.observe.stats import Cause, Meter, Setup, Stats, Totals, cause_of, cause_text
+from kvserver.observe.timeline import Timeline
+from kvserver.observe.tracers import FIRST_WORKER, TransferTracer
+from kvserver.wire.control import Report
+
+
+class Wait(NamedTuple):
+    cause: Cause
+    thread: threading.Thread
+    began_s: float
+    sending_s: float
+
+
+class StepTimer:
+    """All but `timeline` needs the engine's lock."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.timeline = Timeline.if_wanted()
+        if self.timeline is not None:
+            worker.transfers.observer = TransferTracer(self.timeline)
+        self._worker = worker
+        self._meter = Meter(self._totals())
+        self._trainer = threading.get_ident()
+        """The thread that ends the steps. Others wait in the background, which costs a step nothing."""
+        self._step_began_s = time.monotonic()
+        self._waited_s = 0.0
+        self._exposed: Wait | None = None
+
+    def begin(self, label: str) -> None:
+        """The job has started."""
+        start = self._worker.start
+        assert start is not None
+        self._meter, self._step_began_s = Meter(self._totals()), time.monotonic()
+        if self.timeline is not None:
+            self.timeline.begin(FIRST_WORKER + start.rank, f"worker {start.rank} ({label})")
+
+    def begin_wait(self, call: Call, thread: threading.Thread) -> Wait:
+        # A thread that Python did not start, such as autograd's, works on behalf of the trainer.
+        trains = thread.ident == self._trainer or isinstance(thread, threading._DummyThread)
+        now_s = time.monotonic()
+        wait = Wait(cause_of(call), thread, now_s, self._worker.transfers.sending_s(now_s))
+        if trains and self._exposed is None and self._worker.start is not None:
+            self._exposed = wait
+        return wait
+
+    def end_wait(self, wait: Wait) -> None:
+        now_s = time.monotonic()
+        if wait is self._exposed:
+            wait_s, sending_s = now_s - wait.began_s, self._worker.transfers.sending_s(now_s) - wait.sending_s
+            self._waited_s, self._exposed = self._waited_s + wait_s, None
+            self._meter.waited(wait.cause, wait_s, sending_s)
+        if self.timeline is not None:
+            self.timeline.add(f"waits of {wait.thread.name}", cause_text(wait.cause), wait.began_s, now_s)
+
+    def stepped(self, step: int) -> None:
+        totals, self._trainer = self._totals(), threading.get_ident()
+        self._meter.stepped(totals)
+        if self.timeline is not None:
+            self.timeline.add("steps", f"step {step}", self._step_began_s, totals.now_s)
+        self._step_began_s = totals.now_s
+
+    def stats(self, compressed: bool, reset: bool) -> Stats:
+        worker, totals = self._worker, self._totals()
+        assert worker.start is not None
+        setup = Setup(
+            worker.rank, len(worker.roster.members), worker.start.crowding, worker.start.relayed, compressed
+        )
+        stats = self._meter.stats(totals, setup)
+        if reset:
+            self._meter.reset(totals)
+        return stats
+
+    def complete(self, report: Report, step: int) -> Report:
+        """Add what the core cannot know."""
+        now_s = time.monotonic()
+        waited_s = self._waited_s + (now_s - self._exposed.began_s if self._exposed else 0.0)
+        return report._replace(now_s=now_s, memory_bytes=resident_bytes(), step=step, waited_s=waited_s)
+
+    def _totals(self) -> Totals:
+        transfers, now_s = self._worker.transfers, time.monotonic()
+        links = transfers.links.values()
+        sent, received = sum(link.sent_bytes for link in links), sum(link.received_bytes for link in links)
+        return Totals(now_s, transfers.sending_s(now_s), sent, received)
+
+
+def profiled(call: Call) -> contextlib.AbstractContextManager[object]:
+    """Names a wait in `torch.profiler`, if that is running. It never imports torch."""
+    profiler = sys.modules.get("torch.autograd.profiler")
+    if profiler is None or not getattr(profiler, "_is_profiler_enabled", False):
+        return contextlib.nullcontext()
+    name = f"kvstore: wait for {cause_text(cause_of(call))}"
+    span: contextlib.AbstractContextManager[object] = profiler.record_function(name)
+    return span

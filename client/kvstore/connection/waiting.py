@@ -1,0 +1,110 @@
+"""Blocks a user's thread until its call is done, and says in logs and timeouts which ranks it waits for."""
+
+import logging
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from kvserver.core.client.operations import Call
+from kvserver.core.client.worker import Worker
+from kvserver.core.names import ranks_text
+from kvserver.errors import Timeout
+from kvserver.limits import WAIT_LOG_S
+from kvstore.connection.step_timing import StepTimer
+
+logger = logging.getLogger("kvstore")
+
+_INQUIRY_S = 2.0
+_OWN_THREADS = "kvstore"
+
+
+def is_over(call: Call, settled: bool) -> bool:
+    """With `settled`, even a mere push must have seen its round close."""
+    return call.settled if settled else call.done
+
+
+class Waits:
+    """All but `block` needs the engine's lock."""
+
+    def __init__(
+        self, worker: Worker, lock: threading.Condition, observer: StepTimer, timeout_s: float
+    ) -> None:
+        self.timeout_s = timeout_s
+        self._worker = worker
+        self._lock = lock
+        self._observer = observer
+        self._users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._blocked: dict[threading.Thread, tuple[Call, bool]] = {}
+
+    def note_thread(self) -> None:
+        """This thread uses the store. Autograd's do not count: they run only while `backward()` waits."""
+        thread, torch = threading.current_thread(), sys.modules.get("torch")
+        if not (
+            isinstance(thread, threading._DummyThread) and torch and torch._C._current_graph_task_id() != -1
+        ):
+            self._users.add(thread)
+
+    def block(self, call: Call, settled: bool, began_s: float, flush: Callable[[], None]) -> Timeout | None:
+        """Wait until the call or the job is over, or else return the error. `flush` sends what is queued."""
+
+        def over() -> bool:
+            return is_over(call, settled) or self._worker.error is not None or self._worker.dismissed
+
+        thread, log_s = threading.current_thread(), WAIT_LOG_S
+        with self._lock:
+            self.note_thread()
+            self._blocked[thread] = (call, settled)
+            wait = self._observer.begin_wait(call, thread)
+        try:
+            while True:
+                until_s = min(log_s, self.timeout_s)
+                with self._lock:
+                    if self._lock.wait_for(over, began_s + until_s - time.monotonic()):
+                        return None
+                text = self._explain(call, flush)
+                if over():
+                    return None
+                if until_s == self.timeout_s:
+                    return Timeout(f"{text} timed out after {until_s:g} s")
+                logger.warning("%s has lasted %g s", text, until_s)
+                log_s = (time.monotonic() - began_s) // WAIT_LOG_S * WAIT_LOG_S + WAIT_LOG_S
+        finally:
+            with self._lock:
+                del self._blocked[thread]
+                self._observer.end_wait(wait)
+
+    def wake(self, changed: list[Call]) -> None:
+        """Only if a thread has a reason to wake, since each wake-up takes the GIL."""
+        if self._blocked and (
+            self._worker.error
+            or self._worker.dismissed
+            or any(call in changed for call, _ in self._blocked.values())
+        ):
+            self._lock.notify_all()
+
+    def status(self) -> tuple[list[Call], bool]:
+        """For deadlock detection: the calls that threads wait for, and whether all threads wait."""
+        waits = {
+            thread: call for thread, (call, settled) in self._blocked.items() if not is_over(call, settled)
+        }
+        # Any thread may yet make the call that ends a wait, unless it is a daemon that has never made one.
+        stuck = bool(waits) and not any(
+            thread not in waits and (thread in self._users or not thread.daemon)
+            for thread in threading.enumerate()
+            if not thread.name.startswith(_OWN_THREADS) and (thread.daemon or thread.is_alive())
+        )
+        return list(waits.values()), stuck
+
+    def _explain(self, call: Call, flush: Callable[[], None]) -> str:
+        if self._worker.start is None:
+            return f"the wait for {call}"
+        with self._lock:
+            self._worker.inquire(call)
+        flush()
+        with self._lock:
+            self._lock.wait_for(lambda: not call.asked, _INQUIRY_S)
+            missing = [rank for rank, one in enumerate(self._worker.roster.members) if one in call.missing]
+            whom = f", which needs {ranks_text(missing)}," if missing else ""
+            return f"rank {self._worker.rank}'s wait for {call}{whom}"

@@ -1,1 +1,0 @@
-"""What users pass to a call, checked and brought to one form."""

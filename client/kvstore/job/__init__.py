@@ -1,1 +1,0 @@
-"""How a worker finds its job."""

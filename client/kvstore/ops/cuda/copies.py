@@ -1,0 +1,166 @@
+"""Moving slices between a GPU and the host, without stalling the thread or the stream that computes.
+
+1. A call records an event on the caller's stream. Its transfers start once that has passed: see `fence`.
+2. When a slice's turn on the link comes, the store's thread copies it into pinned memory, on its own stream.
+3. A reply goes back the same way, and the call is done only when those copies are.
+
+So a tensor is used on our stream only while its call holds it, and any stream may read it afterwards.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kvserver.wire.dtypes import Array
+from kvstore.ops.cuda.pinned_memory import Allocator
+
+if TYPE_CHECKING:
+    import torch
+
+_of_thread = threading.local()
+
+
+class Copier:
+    """One thread's copies to and from one GPU. They are gathered, and launched together by `wait`."""
+
+    def __init__(self, device: "torch.device") -> None:
+        import torch
+
+        self._device = device
+        # A new thread starts on GPU 0, and would take memory there.
+        with torch.cuda.device(device):
+            self._stream = torch.cuda.Stream(device, priority=-1)
+            self._pinned = Allocator()
+        self._targets: list[torch.Tensor] = []
+        self._sources: list[torch.Tensor] = []
+        self._in_use: list[Array] = []
+
+    @staticmethod
+    def of(device: "torch.device") -> "Copier":
+        copiers: dict[torch.device, Copier] = vars(_of_thread).setdefault("copiers", {})
+        return copiers.get(device) or copiers.setdefault(device, Copier(device))
+
+    def download(self, data: "torch.Tensor") -> Array:
+        array, host = self._stage(data.numel())
+        self._targets.append(host)
+        self._sources.append(data)
+        return array
+
+    def upload(self, values: Array, data: "torch.Tensor") -> None:
+        array, host = self._stage(data.numel())
+        array[:] = values.view(np.uint8)
+        self._targets.append(data)
+        self._sources.append(host)
+
+    def wait(self) -> None:
+        import torch
+
+        copies, in_use = (self._targets, self._sources), self._in_use
+        self._targets, self._sources, self._in_use = [], [], []
+        if in_use:
+            with self.own_stream():
+                torch._foreach_copy_(*copies, non_blocking=True)
+
+    @contextlib.contextmanager
+    def own_stream(self) -> Iterator[None]:
+        """Work that is queued inside has finished on leaving. It may write to inference tensors too."""
+        import torch
+
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), torch.inference_mode():
+            try:
+                yield
+            finally:
+                self._stream.synchronize()
+
+    def _stage(self, size_bytes: int) -> "tuple[Array, torch.Tensor]":
+        """Beyond the arena it is ordinary memory, which is slower and as right."""
+        import torch
+
+        if (staged := self._pinned.take(size_bytes)) is None:
+            array = np.empty(size_bytes, np.uint8)
+            staged = array, torch.from_numpy(array)
+        self._in_use.append(staged[0])
+        return staged
+
+
+class GpuArray:
+    """A contiguous CUDA tensor, as the core's `DeviceArray`."""
+
+    __slots__ = ("_bytes", "_device", "_dtype")
+
+    def __init__(self, tensor: "torch.Tensor", dtype: np.dtype[Any]) -> None:
+        import torch
+
+        # `.data` leaves the tensor's version to `Buffers.commit`.
+        self._bytes = tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+        self._device = tensor.device
+        self._dtype = dtype
+
+    @property
+    def copies(self) -> Copier:
+        return Copier.of(self._device)
+
+    def __getitem__(self, where: slice) -> Array:
+        return self.copies.download(self._part(where)).view(self._dtype)
+
+    def __setitem__(self, where: slice, values: Array) -> None:
+        self.copies.upload(values, self._part(where))
+
+    def _part(self, where: slice) -> "torch.Tensor":
+        return self._bytes[where.start * self._dtype.itemsize : where.stop * self._dtype.itemsize]
+
+
+def is_flat(tensor: "torch.Tensor") -> bool:
+    """Whether its memory holds its values, in order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def fence(devices: Iterable["torch.device"]) -> Callable[[], None] | None:
+    """A function that waits for the work queued so far on the GPUs' current streams, if there is any."""
+    import torch
+
+    events = {}
+    for device in devices:
+        # Without `blocking`, the thread that waits would keep a core busy.
+        event = torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True))
+        if not event.query():
+            events[device] = event
+
+    def wait() -> None:
+        for device, event in events.items():
+            with torch.cuda.device(device):
+                event.synchronize()
+
+    return wait if events else None
+
+
+def write(values: "torch.Tensor", out: "torch.Tensor") -> None:
+    """Copy into a tensor of any layout on any device, and wait for that but not for other work."""
+    import torch
+
+    with Copier.of(out.device).own_stream() if out.is_cuda else torch.inference_mode():
+        out.data.copy_(values)
+
+
+def sparse_writer(out: "torch.Tensor") -> Callable[["torch.Tensor"], None]:
+    """A function with which any thread can give a sparse tensor new rows from the host."""
+    import torch
+
+    reader = torch.cuda.current_stream(out.device) if out.is_cuda else None
+
+    def write_rows(rows: "torch.Tensor") -> None:
+        # The mode belongs to the caller's thread, and an out made in it takes only tensors of its kind.
+        with (
+            Copier.of(out.device).own_stream() if out.is_cuda else contextlib.nullcontext(),
+            torch.inference_mode(out.is_inference()),
+        ):
+            out.data = rows.to(out.device, copy=out.is_inference())
+            # They were allocated on our stream, which must not get them back while the caller's reads them.
+            if reader is not None:
+                out._indices().record_stream(reader)
+                out._values().record_stream(reader)
+
+    return write_rows

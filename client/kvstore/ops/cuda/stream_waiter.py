@@ -1,0 +1,29 @@
+"""Starts a call's transfers once the GPU has computed its tensors, without making the caller wait."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from kvserver import background
+from kvserver.core.client.operations import Call
+from kvstore.connection.engine import Engine
+
+
+class StreamWaiter:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._thread = ThreadPoolExecutor(1, "kvstore-stream-waiter")
+
+    def start_after(self, ready: Callable[[], None], call: Call) -> None:
+        """`call` is gated, and `ready` returns when its CUDA events have passed."""
+
+        def wait() -> None:
+            try:
+                ready()
+            except RuntimeError as error:
+                self._engine.abort(error)
+            self._engine.release(call)
+
+        background.start(self._thread, wait)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)

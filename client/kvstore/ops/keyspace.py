@@ -1,0 +1,305 @@
+"""Turns one checked call of a store into operations of the core, declaring its keys on first use."""
+
+from typing import Any
+
+import numpy as np
+
+from kvserver.core.client.operations import Call, Key, Operation, Payloads
+from kvserver.core.client.solo_mode import InitialValues
+from kvserver.core.names import check_sendable, mismatch_text
+from kvserver.errors import Mismatch
+from kvserver.limits import KEY_DIMENSIONS_MAX, PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
+from kvserver.wire.control import Intent, MemoryNeeds, Name, Scope, Spec
+from kvserver.wire.data import Op
+from kvserver.wire.dtypes import to_bytes
+from kvserver.wire.payloads import ID
+from kvserver.wire.update_rules import UPDATER, unpack_rule
+from kvstore.connection.engine import Engine
+from kvstore.ops import sparse_rows
+from kvstore.ops.arguments import KeyArguments, checked_name, key_arguments
+from kvstore.ops.cuda.stream_waiter import StreamWaiter
+from kvstore.ops.scope_settings import ScopeSettings
+from kvstore.ops.shared_storage import rows_sharing_memory
+from kvstore.ops.tensors import CallTensors, is_sparse, new_tensor, place_of
+
+
+class Keyspace:
+    """The keys of one scope. `Scopes` makes it."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        scope: Scope,
+        keys: dict[Name, Key],
+        rules: ScopeSettings,
+        stream_waiter: StreamWaiter,
+    ) -> None:
+        self.keys = keys
+        self.rules = rules
+        self._engine = engine
+        self._scope = scope
+        self._stream_waiter = stream_waiter
+
+    @property
+    def _rank(self) -> int:
+        return self._engine.worker.rank
+
+    def key(self, name: Any) -> Key:
+        """The record of a key that exists."""
+        name = checked_name(name)
+        self.look_up(key_arguments(name, None, None, 0))
+        return self.keys[name]
+
+    def describe(self, name: Name, value: Any) -> Spec:
+        return self._buffers().describe(name, value)
+
+    def init(self, rows: KeyArguments, sparse: bool) -> None:
+        buffers, specs, values = self._buffers(), [], InitialValues()
+        for name, value in zip(rows.names, rows.values, strict=True):
+            spec = buffers.describe(name, value)
+            specs.append(spec._replace(sparse=sparse or spec.sparse))
+            if self._engine.worker.offers_values and name not in self.keys:
+                values[name] = buffers.source(spec, value.to_dense() if is_sparse(value) else value)
+        if ready := buffers.commit():
+            ready()
+        self.create(specs, values)
+        self._note_places(rows)
+
+    def create(self, specs: list[Spec], values: InitialValues) -> None:
+        """`init`, given what rank 0 sends for each key that is new."""
+        for spec in specs:
+            if spec.name in self.keys and spec != (known := self.keys[spec.name].spec):
+                raise Mismatch(mismatch_text(self._scope, self._rank, known, spec))
+        self._declare(Intent.INIT, specs, values)
+
+    def introduce(self, specs: list[Spec]) -> None:
+        self._declare(Intent.INTRODUCE, specs)
+
+    def reserve(self, names: list[Name], more: MemoryNeeds | None = None) -> None:
+        """Where servers have a limit: raise unless they have room for what the keys' rules make them keep."""
+        worker, rules = self._engine.worker, self.rules
+        if worker.start is None or not worker.start.limited or worker.solo:
+            return
+        needs = rules.reserved.with_those_of(more or MemoryNeeds())
+        for packed in {rules.overrides.get(name, rules.default) for name in names}:
+            needs = needs.with_those_of(unpack_rule(packed).needs())
+        if needs != rules.reserved:
+            with self._engine.core():
+                call = worker.reserve(self._scope, needs)
+            self._engine.wait(call)
+            rules.reserved = needs
+
+    def look_up(self, rows: KeyArguments) -> None:
+        """Make sure that keys which others have initialised are known here."""
+        if unknown := [Spec(name, "", ()) for name in rows.names if name not in self.keys]:
+            self._declare(Intent.LOOK_UP, unknown)
+            self._note_places(rows)
+
+    def new_outs(self, rows: KeyArguments, sparse: bool = False) -> list[Any]:
+        """The outs, with a new tensor for each that is missing: of the kind that its key was first given."""
+        missing = [name for name, out in zip(rows.names, rows.outs, strict=True) if out is None]
+        self._declare(Intent.LOOK_UP, [Spec(name, "", ()) for name in missing])
+        if sparse:
+            self._check_sparse(missing)
+        make = sparse_rows.new_sparse if sparse else new_tensor
+        return [
+            make(self.keys[name].spec, self.keys[name].place) if out is None else out
+            for name, out in zip(rows.names, rows.outs, strict=True)
+        ]
+
+    def submit(
+        self,
+        call: Call,
+        rows: KeyArguments,
+        op: Op | None,
+        weight: float = 1.0,
+        copy: bool = False,
+        signature: str = "",
+        sparse_outs: dict[int, Any] | None = None,
+        root: int = 0,
+    ) -> bool:
+        """Start the transfers, introducing unknown keys. An error leaves everything as it was.
+
+        With `copy`, the values are copied if the push buffer has room. Return whether they were.
+        With a `signature`, the call is a collective one, and all workers must give the same.
+        `sparse_outs`, by row, get all rows of their tables.
+        A broadcast takes the value of rank `root` or, in an elastic job, of the lowest rank that passes one.
+        """
+        buffers, keys = self._buffers(), self.keys
+        # A tensor says nothing of whether its key is sparse, so that is checked again once the key is known.
+        specs = [
+            keys[name].spec if name in keys else buffers.describe(name, out if value is None else value)
+            for name, value, out in zip(rows.names, rows.values, rows.outs, strict=True)
+        ]
+        combines = op is not None and op is not Op.BROADCAST
+        if combines and (op is not Op.SUM or not weight.is_integer() or self.rules.default):
+            self._check_arithmetic(buffers, specs, op, weight)
+        if copy:
+            cost = sum(map(self._push_cost, rows.names, rows.values))
+            copy = self._engine.worker.buffer_bytes + cost <= PUSH_BUFFER_BYTES
+            call.buffer_bytes = cost if copy else 0
+        silent = weight == 0 or (
+            op is Op.BROADCAST and self._rank != root and not self._engine.worker.elastic
+        )
+        # An updater takes a key whole, so its values must be on the host from the start.
+        snapshot = copy or (combines and self.rules.optimizer == UPDATER)
+        shared = rows_sharing_memory(rows)
+        memory = [
+            self._rows(buffers, spec, value, out, silent)
+            if spec.sparse and combines
+            else self._memory(buffers, spec, value, out, silent, snapshot or row in shared)
+            for row, (spec, value, out) in enumerate(zip(specs, rows.values, rows.outs, strict=True))
+        ]
+        for row, out in (sparse_outs or {}).items():
+            self._check_sparse([rows.names[row]])
+            everything = np.arange(specs[row].shape[0], dtype=ID)
+            memory[row] = None, None, None, sparse_rows.prepare(buffers, specs[row], None, out, everything)
+        if combines and self.rules.default:
+            self.reserve(rows.names)
+        if self._declare(Intent.INTRODUCE, specs):
+            self._note_places(rows)
+            if any(keys[spec.name].spec != spec for spec in specs):
+                return self.submit(call, rows, op, weight, copy, signature, sparse_outs, root)
+
+        operations = [
+            Operation(keys[name], priority, op, weight, source, target, fill)
+            for name, priority, (source, target, fill, _) in zip(
+                rows.names, rows.priorities, memory, strict=True
+            )
+        ]
+        for operation, (_, _, _, make_payloads) in zip(operations, memory, strict=True):
+            if make_payloads:
+                operation.payloads, fill = make_payloads(operation.key)
+                operation.fill = operation.fill or fill
+        if combines and self.rules.default:
+            self._attach_rules(operations)
+        self._start(call, buffers, operations, signature)
+        return copy
+
+    def submit_rows(self, call: Call, rows: KeyArguments, row_ids: Any) -> None:
+        """Start a pull of some rows."""
+        self._check_sparse(rows.names)
+        buffers, places = self._buffers(), rows.rows or [0]
+        if rows.rows is None or (
+            len(places) == 1 and not (isinstance(row_ids, list | tuple) and len(row_ids) == 1)
+        ):
+            row_ids = [row_ids]
+        if (
+            not isinstance(row_ids, list | tuple)
+            or len(row_ids) != len(places)
+            or len(set(places)) < len(places)
+        ):
+            raise Mismatch("a list of keys needs a list with the row_ids of each, and no key twice")
+        operations = []
+        for name, out, priority, ids in zip(rows.names, rows.outs, rows.priorities, row_ids, strict=True):
+            key = self.keys[name]
+            wanted = sparse_rows.read_ids(buffers, key.spec, ids)
+            payloads, fill = sparse_rows.prepare(buffers, key.spec, None, out, wanted)(key)
+            operations.append(Operation(key, priority, fill=fill, payloads=payloads))
+        self._start(call, buffers, operations)
+
+    def _buffers(self) -> CallTensors:
+        self._engine.check()
+        return CallTensors(self._scope, self._rank)
+
+    @staticmethod
+    def _memory(
+        buffers: CallTensors, spec: Spec, value: Any, out: Any, silent: bool, snapshot: bool
+    ) -> tuple[Any, ...]:
+        """An operation's source, target and fill, and no parcels."""
+        if out is value and value is not None and not silent and not snapshot:
+            return (*buffers.in_place(spec, value), None)
+        source = None
+        if value is not None and silent:
+            buffers.check(spec, value)
+        elif value is not None:
+            source = buffers.source(spec, value, snapshot)
+        return (source, None, None, None) if out is None else (source, *buffers.target(spec, out), None)
+
+    @staticmethod
+    def _rows(buffers: CallTensors, spec: Spec, value: Any, out: Any, silent: bool) -> tuple[Any, ...]:
+        """The same for a push of rows. Dense outs get the whole table."""
+        pushed = None if value is None else sparse_rows.read_rows(buffers, spec, value)
+        target = fill = None
+        if out is not None and not is_sparse(out[0] if type(out) is list else out):
+            (target, fill), out = buffers.target(spec, out), None
+        return None, target, fill, sparse_rows.prepare(buffers, spec, None if silent else pushed, out, None)
+
+    def _attach_rules(self, operations: list[Operation]) -> None:
+        whole = self.rules.optimizer == UPDATER
+        for operation in operations:
+            self.rules.attach(operation)
+            if whole:
+                source, (piece,) = operation.source, operation.key.pieces
+                assert source is None or isinstance(source, np.ndarray)
+                operation.payloads = Payloads(pushes={} if source is None else {piece: to_bytes(source)})
+
+    def _start(
+        self, call: Call, buffers: CallTensors, operations: list[Operation], signature: str = ""
+    ) -> None:
+        ready = buffers.commit()
+        if ready is not None and self._engine.worker.solo:
+            ready()
+            ready = None
+        call.gated = ready is not None
+        with self._engine.core() as worker:
+            worker.submit(call, operations)
+            if signature:
+                worker.gather(call, "all_reduce", signature)
+        if ready is not None:
+            self._stream_waiter.start_after(ready, call)
+
+    def _push_cost(self, name: Name, value: Any) -> int:
+        key: Key = self.keys[name]
+        if key.spec.sparse and type(value) is list:
+            return sum(self._push_cost(name, one) for one in value)
+        count = 0 if value is None else value._values().numel() if is_sparse(value) else key.size
+        return max(count * key.dtype.itemsize, PUSH_COST_BYTES_MIN)
+
+    def _check_sparse(self, names: list[Name]) -> None:
+        for name in names:
+            if not self.keys[name].spec.sparse:
+                raise self._buffers().refusal(
+                    name, "it has no rows to pull. Make it with `init(..., sparse=True)`."
+                )
+
+    def _check_arithmetic(
+        self, buffers: CallTensors, specs: list[Spec], op: Op | None, weight: float
+    ) -> None:
+        optimizer = self.rules.optimizer
+        for spec in specs:
+            if "int" in spec.dtype and (op is Op.MEAN or not weight.is_integer()):
+                problem = "a mean or a fractional weight would not be exact. Convert it to a float type."
+            elif "int" in spec.dtype and optimizer not in ("", UPDATER):
+                problem = f"{optimizer} needs floats. Keep it in a scope without an optimizer."
+            elif "complex" in spec.dtype and op in (Op.MAX, Op.MIN):
+                problem = "complex numbers have no order"
+            elif spec.sparse and optimizer == UPDATER:
+                problem = "an updater takes only dense keys. Keep it in a scope of its own."
+            else:
+                continue
+            raise buffers.refusal(spec.name, f"it is {'sparse ' * spec.sparse}{spec.dtype}, and {problem}")
+
+    def _declare(self, intent: Intent, specs: list[Spec], values: InitialValues | None = None) -> bool:
+        """Declare those keys that are not known here. Return whether there were any."""
+        specs = [spec for spec in specs if spec.name not in self.keys]
+        for spec in specs:
+            check_sendable(spec.name)
+            if len(spec.shape) > KEY_DIMENSIONS_MAX:
+                text = f"it has {len(spec.shape)} dimensions, and a key may have {KEY_DIMENSIONS_MAX}"
+                raise self._buffers().refusal(spec.name, text)
+            if spec.sparse and not all(spec.shape or [0]):
+                raise self._buffers().refusal(
+                    spec.name, f"a sparse key needs rows, and has shape {spec.shape}"
+                )
+        if specs:
+            with self._engine.core() as worker:
+                call = worker.declare(self._scope, intent, specs, values)
+            self._engine.wait(call)
+        return bool(specs)
+
+    def _note_places(self, rows: KeyArguments) -> None:
+        for name, value, out in zip(rows.names, rows.values, rows.outs, strict=True):
+            tensor = out if value is None else value
+            if self.keys[name].place is None and tensor is not None:
+                self.keys[name].place = place_of(tensor[0] if type(tensor) is list else tensor)

@@ -1,0 +1,32 @@
+"""All scopes of a job. Stores of the same scope share its keys and settings through here."""
+
+import threading
+
+from kvserver.wire.control import Scope
+from kvstore.connection.engine import Engine
+from kvstore.ops.cuda.stream_waiter import StreamWaiter
+from kvstore.ops.keyspace import Keyspace
+from kvstore.ops.scope_settings import ScopeSettings
+
+
+class Scopes:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.rules: dict[Scope, ScopeSettings] = {}
+        self.first_thread = threading.current_thread()
+        self.stream_waiter = StreamWaiter(engine)
+
+    def __getitem__(self, scope: Scope) -> Keyspace:
+        with self.engine.core() as worker:
+            assert worker.start is not None
+            keys = worker.keys.setdefault(scope, {})
+            rules = self.rules.setdefault(scope, ScopeSettings(worker.start.updater and not scope))
+        return Keyspace(self.engine, scope, keys, rules, self.stream_waiter)
+
+    def release(self, outer: Scope) -> None:
+        """Give up a scope and those within it for good. The servers free them once all workers have."""
+        with self.engine.core() as worker:
+            worker.release(outer)
+            gone = {self.rules.pop(scope) for scope in list(self.rules) if scope[: len(outer)] == outer}
+            for rules in self.rules.values():
+                rules.disinherit(gone)

@@ -1,0 +1,115 @@
+"""Reading and writing all that the servers hold for a key, part by part, outside any round.
+
+It is only meaningful while no round is open: after `settle` on every worker, and a barrier.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from kvserver.core.client.operations import Call, Key, Operation, Payloads
+from kvserver.core.names import COLLECTIVES
+from kvserver.wire.control import Listing, Piece
+from kvserver.wire.data import NO_ROUND, Op, Want
+from kvserver.wire.payloads import StoredState
+from kvstore.connection.engine import Engine
+
+PART_VALUES = 1024 * 1024
+"""How much of a key to move at a time, so that no worker ever holds a table."""
+
+
+class Span(NamedTuple):
+    """The flat values `start:stop` of a key."""
+
+    key: Key
+    start: int
+    stop: int
+
+
+def settle(engine: Engine, keys: Iterable[Key]) -> None:
+    """Wait until the rounds of this worker's pushes of these keys have closed."""
+    with engine.core():
+        calls = [key.queue[-1].call for key in keys if key.queue]
+    for call in calls:
+        engine.wait(call, settled=True)
+
+
+def inventory(engine: Engine) -> list[Listing]:
+    """Every key of the job that users have made, whether or not this worker has used it."""
+    with engine.core() as worker:
+        call = worker.inventory()
+    engine.wait(call)
+    return [listing for listing in call.answer if listing.scope[-1:] != (COLLECTIVES,)]
+
+
+def begin_read(engine: Engine, spans: list[Span]) -> Callable[[], list[list[StoredState]]]:
+    """Ask for spans. The function returned waits, and gives each in a part for each server that has some."""
+    asked = [{piece: Payloads(Want.STATE) for piece in _pieces(*span)} for span in spans]
+    operations = [
+        Operation(_part(span.key, piece), 0, payloads=one)
+        for span, payloads in zip(spans, asked, strict=True)
+        for piece, one in payloads.items()
+    ]
+    wait = _begin(engine, operations)
+
+    def finish() -> list[list[StoredState]]:
+        wait()
+        return [
+            [
+                StoredState.unpack(one.answers.pop(piece), piece.hi - piece.lo)
+                for piece, one in payloads.items()
+            ]
+            for payloads in asked
+        ]
+
+    return finish
+
+
+def begin_write(engine: Engine, parts: Iterable[tuple[Key, int, StoredState]]) -> Callable[[], None]:
+    """Replace the state of keys from a flat position on. The function returned waits for that.
+
+    If values have changed, all workers must call `refresh` afterwards.
+    """
+    operations = []
+    for key, start, state in parts:
+        done = 0
+        for piece in _pieces(key, start, start + state.arrays["value"].size):
+            part, done = slice(done, done + piece.hi - piece.lo), done + piece.hi - piece.lo
+            arrays = {name: array[part] for name, array in state.arrays.items()}
+            payloads = Payloads(pushes={piece: state._replace(arrays=arrays).pack()})
+            operations.append(Operation(_part(key, piece), 0, Op.RESTORE, payloads=payloads))
+    return _begin(engine, operations)
+
+
+def read_state(engine: Engine, key: Key, start: int, stop: int) -> list[StoredState]:
+    return begin_read(engine, [Span(key, start, stop)])()[0]
+
+
+def write_state(engine: Engine, key: Key, start: int, state: StoredState) -> None:
+    begin_write(engine, [(key, start, state)])()
+
+
+def refresh(engine: Engine, keys: list[Key]) -> None:
+    """An empty round of each key, after which a host's relay no longer serves its old copy."""
+    call = Call(())
+    with engine.core() as worker:
+        worker.submit(call, [Operation(key, 0, Op.BROADCAST) for key in keys])
+    engine.wait(call)
+
+
+def _pieces(key: Key, start: int, stop: int) -> Iterator[Piece]:
+    for piece in key.pieces:
+        shift = piece.lo - piece.offset
+        lo, hi = max(piece.lo, start + shift), min(piece.hi, stop + shift)
+        if lo < hi:
+            yield piece._replace(lo=lo, hi=hi)
+
+
+def _part(key: Key, piece: Piece) -> Key:
+    return Key.part(key.scope, key.spec, piece, NO_ROUND)
+
+
+def _begin(engine: Engine, operations: list[Operation]) -> Callable[[], None]:
+    call = Call(())
+    with engine.core() as worker:
+        worker.submit(call, operations, advance_round=False)
+    return lambda: engine.wait(call)

@@ -1,0 +1,242 @@
+"""Torch tensors and NumPy arrays as the flat arrays that the core sends and fills.
+
+A contiguous tensor is used where it lies, on the CPU or on a CUDA device. Others go through a copy.
+Torch is imported only once the user has passed, or asked for, a tensor.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kvserver.core.client.operations import FlatArray
+from kvserver.core.names import key_text, mismatch_text
+from kvserver.errors import Mismatch
+from kvserver.wire.control import Name, Scope, Spec
+from kvserver.wire.dtypes import DTYPE_NAMES, Array, accumulator, dtype_named
+from kvstore.ops.cuda import copies
+
+Tensor = Any
+"""A `torch.Tensor` or a `numpy.ndarray`."""
+Tensors = Any
+"""A tensor, or a list with one for each device."""
+Fill = Callable[[], None]
+
+NUMPY = "numpy"
+"""Stands where a torch device would, for a NumPy array."""
+
+
+def place_of(tensor: Tensor) -> Any:
+    return tensor.device if _is_torch(tensor) else NUMPY
+
+
+def new_tensor(spec: Spec, place: Any) -> Tensor:
+    if place is NUMPY:
+        return np.empty(spec.shape, dtype_named(spec.dtype))
+    import torch
+
+    return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=place or "cpu")
+
+
+def is_sparse(value: Tensor) -> bool:
+    return getattr(value, "is_sparse", False) is True
+
+
+def to_array(tensor: Tensor) -> Array:
+    """The values of a dense tensor on any device, now. It may be the tensor's own memory."""
+    if _is_torch(tensor):
+        return _numpy(tensor.detach().cpu().resolve_conj().resolve_neg())
+    array = np.asarray(tensor)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def to_tensor(array: Array) -> Tensor:
+    """A torch tensor that shares a writable array's memory."""
+    import torch
+
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+class CallTensors:
+    """The memory of one call. Nothing that the user can see changes before `commit`."""
+
+    def __init__(self, scope: Scope, rank: int) -> None:
+        self._scope = scope
+        self._rank = rank
+        self._written: list[Tensor] = []
+        self._gpus: set[Any] = set()
+
+    def describe(self, name: Name, value: Tensors) -> Spec:
+        tensor: Tensor = value[0] if type(value) is list else value
+        if isinstance(tensor, np.ndarray | np.generic):
+            dtype = tensor.dtype.name
+        elif not _is_torch(tensor):
+            raise self.refusal(name, f"expected a torch tensor or a NumPy array, got {type(tensor).__name__}")
+        elif (
+            not (tensor.is_sparse or tensor.layout is sys.modules["torch"].strided)
+            or tensor.is_meta
+            or tensor.is_nested
+        ):
+            raise self.refusal(
+                name, f"expected a dense or COO tensor with data, got {tensor.layout} on {tensor.device}"
+            )
+        else:
+            dtype = str(tensor.dtype).removeprefix("torch.")
+        if dtype not in DTYPE_NAMES:
+            raise self.refusal(name, f"dtype {dtype} is not supported. Use one of {', '.join(DTYPE_NAMES)}.")
+        return Spec(name, dtype, tuple(tensor.shape), is_sparse(tensor))
+
+    def check(self, spec: Spec, value: Tensors, sparse: bool = False) -> None:
+        for tensor in value if type(value) is list else [value]:
+            if (got := self.describe(spec.name, tensor))[:3] != spec[:3] or got.sparse > sparse:
+                raise Mismatch(mismatch_text(self._scope, self._rank, spec._replace(sparse=False), got))
+            if getattr(tensor, "is_cuda", False):
+                self._gpus.add(tensor.device)
+
+    def source(self, spec: Spec, value: Tensors, snapshot: bool = False) -> FlatArray:
+        """What to send for `value`. A `snapshot` is on the host, and stays as it is when `value` changes."""
+        if type(value) is list:
+            return self._sum(spec, value, snapshot)
+        array = self._view(spec, value)
+        if array is None:
+            return _staged(spec, value, snapshot)
+        if not array.dtype.isnative:
+            array = to_array(array)
+        if not array.size:
+            return np.zeros(1, array.dtype)
+        return array.flatten() if snapshot else array.ravel()
+
+    def target(self, spec: Spec, out: Tensors) -> tuple[FlatArray, Fill | None]:
+        """Where to receive for `out`, and what remains to be done afterwards."""
+        if type(out) is list or not getattr(out, "is_cuda", False) or not out.numel():
+            return self.host_target(spec, out)
+        self._writable_view(spec, out)
+        if copies.is_flat(out):
+            return copies.GpuArray(out, dtype_named(spec.dtype)), None
+        flat = out.new_empty(out.shape)
+        return copies.GpuArray(flat, dtype_named(spec.dtype)), functools.partial(copies.write, flat, out)
+
+    def host_target(self, spec: Spec, out: Tensors) -> tuple[Array, Fill | None]:
+        """As `target`, but always on the host."""
+        outs: list[Tensor] = out if type(out) is list else [out]
+        views = [self._writable_view(spec, one) for one in outs]
+        direct = next((view for view in views if view is not None and _is_flat(view)), None)
+        if direct is not None and not direct.size:
+            return np.empty(1, direct.dtype), None
+        if direct is not None and len(outs) == 1:
+            return direct.ravel(), None
+        array = np.empty(spec.shape, dtype_named(spec.dtype)) if direct is None else direct
+        copies = [(one, view) for one, view in zip(outs, views, strict=True) if view is not array]
+        return array.ravel(), functools.partial(_copy_out, array, copies)
+
+    def in_place(self, spec: Spec, value: Tensors) -> tuple[FlatArray, FlatArray, Fill | None]:
+        """`source` and `target` in one. It is safe to share them: a result comes after its push has gone."""
+        if type(value) is not list:
+            array = self._writable_view(spec, value)
+            if array is not None and _is_flat(array) and array.size:
+                flat = array.ravel()
+                return flat, flat, None
+            if array is None and value.is_cuda and copies.is_flat(value):
+                on_gpu = copies.GpuArray(value, dtype_named(spec.dtype))
+                return on_gpu, on_gpu, None
+        return (self.source(spec, value), *self.target(spec, value))
+
+    def commit(self) -> Callable[[], None] | None:
+        """Return what to wait for before the buffers are touched, if a GPU may still be using them."""
+        if self._written:
+            # Writing through NumPy would hide from autograd that a saved tensor has changed.
+            sys.modules["torch"].autograd.graph.increment_version(self._written)
+        return copies.fence(self._gpus) if self._gpus else None
+
+    def _view(self, spec: Spec, tensor: Tensor) -> Array | None:
+        """Check a tensor against its key, and return its own memory as an array if the host can use that."""
+        array: Array | None
+        try:
+            array = tensor if type(tensor) is np.ndarray else _numpy(tensor)
+            if array.shape == spec.shape and array.dtype == dtype_named(spec.dtype):
+                return array
+        except (AttributeError, RuntimeError, TypeError):
+            pass
+        self.check(spec, tensor)
+        if not _is_torch(tensor):
+            return np.asarray(tensor)
+        if not tensor.numel():
+            return np.empty(spec.shape, dtype_named(spec.dtype))
+        return None
+
+    def _writable_view(self, spec: Spec, out: Tensor) -> Array | None:
+        array = self._view(spec, out)
+        if isinstance(out, np.ndarray | np.generic):
+            if not out.flags.writeable or isinstance(out, np.generic):
+                raise self.refusal(spec.name, "cannot write into a read-only array. Pass another `out`.")
+        else:
+            self._written.append(out)
+        if array is None or not array.flags.c_contiguous:
+            strides = out.stride() if array is None else array.strides
+            if any(stride == 0 and length > 1 for stride, length in zip(strides, spec.shape, strict=True)):
+                text = (
+                    "cannot write into an expanded tensor, whose elements share memory. Pass another `out`."
+                )
+                raise self.refusal(spec.name, text)
+        return array
+
+    def _sum(self, spec: Spec, values: list[Tensor], snapshot: bool) -> FlatArray:
+        views = [self._view(spec, value) for value in values]
+        dtype = dtype_named(spec.dtype)
+        if any(view is None for view in views):
+            if not all(map(_is_torch, values)):
+                raise self.refusal(spec.name, "cannot add NumPy arrays to tensors on an accelerator")
+            first = next(value for value, view in zip(values, views, strict=True) if view is None)
+            wide = getattr(sys.modules["torch"], accumulator(dtype).name)
+            terms = [value.detach().to(first.device, wide) for value in values]
+            return _staged(spec, sum(terms[1:], terms[0]).to(first.dtype), snapshot)
+        total = np.array(views[0], accumulator(dtype), order="C")
+        with np.errstate(all="ignore"):
+            for view in views[1:]:
+                total += view
+            return total.astype(dtype, copy=False).ravel() if total.size else np.zeros(1, dtype)
+
+    def refusal(self, name: Name, text: str) -> Mismatch:
+        return Mismatch(f"{key_text(self._scope, name)}, rank {self._rank}: {text}")
+
+
+def _is_flat(array: Array) -> bool:
+    """Whether its bytes are those that travel."""
+    return array.flags.c_contiguous and array.dtype.isnative
+
+
+def _numpy(tensor: Tensor) -> Array:
+    """Raises if the tensor's memory is not on the host, or does not hold its values as they are."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    torch = sys.modules["torch"]
+    bfloat16 = tensor.dtype is torch.bfloat16
+    array: Array = (
+        tensor.view(torch.int16).numpy().view(dtype_named("bfloat16")) if bfloat16 else tensor.numpy()
+    )
+    return array
+
+
+def _staged(spec: Spec, tensor: Tensor, snapshot: bool) -> FlatArray:
+    """For a tensor that NumPy cannot view. Only CUDA's are copied in the background."""
+    if snapshot or not tensor.is_cuda:
+        return to_array(tensor).ravel()
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return copies.GpuArray(flat, dtype_named(spec.dtype))
+
+
+def _copy_out(array: Array, outs: list[tuple[Tensor, Array | None]]) -> None:
+    for out, view in outs:
+        if view is None:
+            copies.write(to_tensor(array), out)
+        else:
+            view[...] = array

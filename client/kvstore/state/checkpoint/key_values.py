@@ -1,0 +1,103 @@
+"""Streams keys between the servers and a checkpoint's files. The next batch travels while one is handled."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kvserver.checkpoint.tensor_files import TensorReader, TensorWriter
+from kvserver.core.client.operations import Key
+from kvserver.wire.dtypes import dtype_named
+from kvserver.wire.payloads import StoredState
+from kvstore.connection.engine import Engine
+from kvstore.ops.stored_state import PART_VALUES, Span, begin_read, begin_write
+
+T = TypeVar("T")
+ManifestPart = dict[str, Any]
+"""A span of a key, as the manifest lists it."""
+Progress = Callable[[int, int], None]
+
+_BATCH_SPANS_MAX = 1024
+
+
+def save_keys(
+    engine: Engine, keys: list[Key], writer: TensorWriter, progress: Progress
+) -> list[list[ManifestPart]]:
+    numbers = {key: number for number, key in enumerate(keys)}
+    parts: list[list[ManifestPart]] = [[] for _ in keys]
+    done, total = 0, sum(key.size for key in keys)
+    for (key, start, _), states in _read(engine, keys):
+        for state in _merged(states):
+            count, tensors = state.arrays["value"].size, {}
+            for slot, array in state.arrays.items():
+                place = writer.add(
+                    f"key.{numbers[key]}.{slot}.{start}", array.dtype.name, array.view(np.uint8)
+                )
+                tensors[slot] = [array.dtype.name, *place]
+            parts[numbers[key]].append(
+                {"start": start, "optimizer": state.optimizer, "steps": state.steps, "tensors": tensors}
+            )
+            start, done = start + count, done + count
+        progress(done, total)
+    return parts
+
+
+def load_keys(
+    engine: Engine, keys: dict[Key, list[ManifestPart]], reader: TensorReader, progress: Progress
+) -> None:
+    def state(part: ManifestPart) -> StoredState:
+        arrays = {
+            slot: reader.tensors(file)[name].view(dtype_named(dtype))
+            for slot, (dtype, file, name) in part["tensors"].items()
+        }
+        return StoredState(part["optimizer"], part["steps"], arrays)
+
+    states = ((key, part["start"], state(part)) for key, parts in keys.items() for part in parts)
+    done, total = 0, sum(key.size for key in keys)
+    waits: list[Callable[[], None]] = []
+    try:
+        for batch, count in _batches(states, lambda item: item[2].arrays["value"].size):
+            waits.append(begin_write(engine, batch))
+            if len(waits) > 1:
+                waits.pop(0)()
+            progress(done := done + count, total)
+    finally:
+        for wait in waits:
+            wait()
+
+
+def _read(engine: Engine, keys: list[Key]) -> Iterator[tuple[Span, list[StoredState]]]:
+    spans = (
+        Span(key, start, min(start + PART_VALUES, key.size))
+        for key in keys
+        for start in range(0, key.size, PART_VALUES)
+    )
+    batch: list[Span] = []
+    finish: Callable[[], list[list[StoredState]]] = list
+    for following, _ in _batches(spans, lambda span: span.stop - span.start):
+        finish_following = begin_read(engine, following)
+        yield from zip(batch, finish(), strict=True)
+        batch, finish = following, finish_following
+    yield from zip(batch, finish(), strict=True)
+
+
+def _merged(states: list[StoredState]) -> Iterator[StoredState]:
+    """Join the parts of several servers, so that the files do not show where the key was cut."""
+    for _, group in groupby(states, lambda state: (state.optimizer, state.steps, set(state.arrays))):
+        first, *others = run = list(group)
+        joined = {name: np.concatenate([one.arrays[name] for one in run]) for name in first.arrays if others}
+        yield first._replace(arrays=joined or first.arrays)
+
+
+def _batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[tuple[list[T], int]]:
+    """Small keys travel together, or each would cost a round trip."""
+    batch, count = [], 0
+    for item in items:
+        batch.append(item)
+        count += size(item)
+        if count >= PART_VALUES or len(batch) == _BATCH_SPANS_MAX:
+            yield batch, count
+            batch, count = [], 0
+    if batch:
+        yield batch, count

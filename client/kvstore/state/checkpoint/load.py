@@ -1,0 +1,225 @@
+"""`load_checkpoint`. What can fail comes first: the files are checked, then registered state is loaded and
+put back if any worker refuses it, and only then do the keys change."""
+
+import contextlib
+import functools
+import logging
+from typing import Any
+
+import numpy as np
+
+from kvserver.checkpoint.directory import newest, reading
+from kvserver.checkpoint.manifest import MANIFEST, check_tensors, read_manifest
+from kvserver.checkpoint.manifest_checks import Json
+from kvserver.checkpoint.storage import Location, locate
+from kvserver.checkpoint.tensor_files import File, TensorReader
+from kvserver.core.names import key_text, spec_text
+from kvserver.errors import CheckpointError, CheckpointNotFound, Mismatch
+from kvserver.wire.control import Listing, MemoryNeeds, Scope, Spec
+from kvserver.wire.dtypes import Array
+from kvstore.ops.scopes import Scopes
+from kvstore.ops.stored_state import refresh
+from kvstore.ops.tensors import NUMPY
+from kvstore.state.checkpoint.key_values import load_keys
+from kvstore.state.checkpoint.load_states import StateLoader
+from kvstore.state.checkpoint.scope_contents import ScopeContents, by_scope
+from kvstore.state.registry import Registry, state_text
+from kvstore.state.transfer import StateTransfer
+from kvstore.state.worker_group import WorkerGroup, run_on_all_workers
+
+logger = logging.getLogger("kvstore")
+
+_NAMES_SHOWN_MAX = 5
+_ATTEMPTS_MAX = 20
+
+
+def load(scopes: Scopes, registry: Registry, scope: Scope, path: Any, missing_ok: bool, strict: bool) -> Any:
+    may_be_missing, attempts = missing_ok, 0
+
+    def attempt(group: WorkerGroup) -> Any:
+        nonlocal may_be_missing, attempts
+        while True:
+            with contextlib.ExitStack() as cleanup:
+                loading, attempts = _Loading(group, registry, cleanup, strict), attempts + 1
+                group.on_all(loading.covered.settle)
+                try:
+                    found = group.on_main(functools.partial(loading.open, path, may_be_missing))
+                    if (contents := StateTransfer(group).share_json(found)) is None:
+                        return None
+                    # If the leader is lost from here on, the next must not pass over a half-done load.
+                    may_be_missing = False
+                    extra = loading.load(contents)
+                    return {} if extra is None and missing_ok else extra
+                except CheckpointError:
+                    if attempts >= _ATTEMPTS_MAX or not StateTransfer(group).share_json(
+                        loading.was_replaced()
+                    ):
+                        raise
+
+    return run_on_all_workers(scopes, scope, "load_checkpoint", attempt)
+
+
+class _Loading:
+    def __init__(
+        self, group: WorkerGroup, registry: Registry, cleanup: contextlib.ExitStack, strict: bool
+    ) -> None:
+        self.covered = ScopeContents(group.scopes, registry, group.scope)
+        self._group = group
+        self._cleanup = cleanup
+        self._strict = strict
+        # Only the main worker has these:
+        self._directory: Location
+        self._reader: TensorReader
+        self._checkpoint: Location | None = None
+        self._lacking_keys: list[str] = []
+
+    def open(self, path: Any, missing_ok: bool) -> Json | None:
+        """On the main worker: check everything, and return the manifest's contents that apply here."""
+        self._directory = locate(path)
+        try:
+            self._checkpoint = checkpoint = newest(self._directory)
+        except CheckpointNotFound:
+            if missing_ok:
+                return None
+            raise
+        self._cleanup.enter_context(reading(checkpoint))
+        contents = read_manifest(checkpoint)
+        self._reader = TensorReader(checkpoint, [File(**file) for file in contents.pop("files")])
+        self._cleanup.callback(self._reader.close)
+        saved = [self._listing(entry) for entry in contents["keys"]]
+        for section in ("keys", "optimizers"):
+            contents[section] = [
+                one for one in contents[section] if self.covered.has_keys_of(self._scope(one))
+            ]
+        self._check_keys(saved)
+        sizes: dict[tuple[int, str], int] = {}
+        for number in range(len(self._reader.files)):
+            sizes |= {(number, name): data.size for name, data in self._reader.tensors(number).items()}
+            self._group.progress(f"checking {self._directory}", number + 1, len(self._reader.files))
+        check_tensors(checkpoint, contents, sizes)
+        return contents
+
+    def was_replaced(self) -> bool:
+        """Whether a save has deleted the checkpoint since it was found."""
+        with contextlib.suppress(CheckpointError):
+            gone = self._checkpoint is not None and MANIFEST not in self._checkpoint.names()
+            return gone and str(newest(self._directory)) != str(self._checkpoint)
+        return False
+
+    def load(self, contents: Json) -> Any:
+        """Returns `extra`."""
+        group = self._group
+        states = StateLoader(group, self.covered, contents, self._read_array)
+        group.on_main(lambda: self._compare(states))
+        group.on_main(lambda: self._reserve(contents))
+        extra = states.load()
+        self._load_keys(contents)
+        self.covered.note_skipped(states.unused() if self._strict else set())
+        # What compression still owed belongs to the steps that have just been undone.
+        self.covered.drop_residuals()
+        if not group.scope:
+            group.engine.step = contents["step"]
+        return extra
+
+    def _compare(self, states: StateLoader) -> None:
+        lacking, unused = (
+            states.lacking() + self._lacking_keys,
+            sorted(state_text(*one) for one in states.unused()),
+        )
+        if lacking and self._strict:
+            instead = f", and has {_listed(unused)} instead" * bool(unused)
+            raise Mismatch(
+                f"the checkpoint {self._directory} does not have {_listed(lacking)}{instead}. Nothing was "
+                "loaded. Build, wrap and register just what the job that saved it did, in the same order. To "
+                "leave the rest as it is, pass strict=False."
+            )
+        problems = [f"does not have, so it leaves as it is, {_listed(lacking)}"] * bool(lacking)
+        problems += [f"has, but no worker has registered, {_listed(unused)}"] * bool(unused)
+        if merged := states.merged():
+            problems.append(f"is from other ranks, so all workers get rank 0's {_listed(merged)}")
+        for problem in problems:
+            logger.warning("the checkpoint %s %s", self._directory, problem)
+
+    def _reserve(self, contents: Json) -> None:
+        for entry in contents["keys"]:
+            for part in entry["parts"]:
+                needs = MemoryNeeds(
+                    bool(part["optimizer"]), len(part["tensors"].keys() - {"value", "master"})
+                )
+                if any(needs):
+                    self._group.scopes[self._scope(entry)].reserve([], needs)
+
+    def _load_keys(self, contents: Json) -> None:
+        group, engine = self._group, self._group.engine
+        listings = [self._listing(entry) for entry in contents["keys"]]
+
+        def create() -> None:
+            for scope, specs in by_scope(listings).items():
+                group.scopes[scope].create(specs, dict.fromkeys(spec.name for spec in specs))
+
+        def write() -> None:
+            parts = {key: entry["parts"] for key, entry in zip(keys, contents["keys"], strict=True)}
+            try:
+                progress = functools.partial(group.progress, f"loading keys from {self._directory}")
+                load_keys(engine, parts, self._reader, progress)
+            except CheckpointError as error:
+                text = f"{error}. It passed its check a moment ago, so the checkpoint is now partly loaded."
+                raise CheckpointError(text) from error
+
+        group.on_all(create)
+        keys = self.covered.keys(listings)
+        for key, entry in zip(keys, contents["keys"], strict=True):
+            if key.place is None and entry["numpy"]:
+                key.place = NUMPY
+        try:
+            group.on_main(write)
+        finally:
+            if engine.worker.error is None:
+                refresh(engine, keys)
+        for entry in contents["optimizers"]:
+            rules = group.scopes[self._scope(entry)].rules
+            rules.set_optimizer(entry["optimizer"], entry["settings"])
+            for name, settings in entry["keys"]:
+                rules.change([name], settings)
+
+    def _check_keys(self, saved: list[Listing]) -> None:
+        existing = {(scope, spec.name): spec for scope, spec in self.covered.listings()}
+        for scope, spec in saved:
+            if (known := existing.pop((scope, spec.name), spec)) != spec:
+                raise Mismatch(
+                    f"{key_text(scope, spec.name)} is {spec_text(known)} in this job, but "
+                    f"{spec_text(spec)} in {self._directory}. Nothing was loaded."
+                )
+        # A key that did not come from `init` holds only the last sum.
+        others = self.covered.keys([Listing(scope, spec) for (scope, _), spec in existing.items()])
+        self._lacking_keys = [str(key) for key in others if key.initialised]
+        if scratch := [
+            key_text(scope, spec.name) for scope, spec in saved if not self.covered.has_keys_of(scope)
+        ]:
+            logger.warning(
+                "the checkpoint %s has %s, which this job keeps as scratch", self._directory, _listed(scratch)
+            )
+
+    def _read_array(self, listed: Json, with_progress: bool) -> Array:
+        """Progress can be shown only while the others wait in a step of this load."""
+        array, start = np.empty(listed["bytes"], np.uint8), 0
+        for file, name in listed["parts"]:
+            data = self._reader.tensors(file)[name]
+            array[start : (start := start + data.size)] = data
+            if with_progress:
+                self._group.progress(
+                    f"loading state from {self._directory}", file + 1, len(self._reader.files)
+                )
+        return array
+
+    def _scope(self, entry: Json) -> Scope:
+        return self.covered.absolute(entry["scope"])
+
+    def _listing(self, entry: Json) -> Listing:
+        spec = Spec(entry["name"], entry["dtype"], tuple(entry["shape"]), entry["sparse"])
+        return Listing(self._scope(entry), spec)
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN_MAX
+    return ", ".join(names[:_NAMES_SHOWN_MAX]) + f" and {more:,} more" * (more > 0)

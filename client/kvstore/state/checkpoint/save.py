@@ -1,0 +1,94 @@
+"""`save_checkpoint`. All workers come to rest, and the main one writes everything."""
+
+import contextlib
+import functools
+from typing import Any
+
+from kvserver.checkpoint.directory import PendingSave
+from kvserver.checkpoint.manifest import write_manifest
+from kvserver.checkpoint.manifest_checks import Json
+from kvserver.checkpoint.storage import FileMissing, locate
+from kvserver.checkpoint.tensor_files import TensorWriter
+from kvserver.wire.control import Scope
+from kvserver.wire.update_rules import OPTIMIZERS, unpack_rule
+from kvstore.ops.scopes import Scopes
+from kvstore.ops.tensors import NUMPY
+from kvstore.state.checkpoint.key_values import save_keys
+from kvstore.state.checkpoint.save_states import StateWriter
+from kvstore.state.checkpoint.scope_contents import ScopeContents
+from kvstore.state.registry import Registry
+from kvstore.state.worker_group import WorkerGroup, run_on_all_workers
+
+
+def save(
+    scopes: Scopes,
+    registry: Registry,
+    scope: Scope,
+    path: Any,
+    extra: Any,
+    keep_last: int,
+    trainable_only: bool,
+) -> None:
+    def attempt(group: WorkerGroup) -> None:
+        covered = ScopeContents(scopes, registry, scope)
+        states = StateWriter(group, covered, trainable_only)
+        group.on_all(lambda: states.collect(extra))
+        states.collect_those_of_ranks()
+        with contextlib.ExitStack() as cleanup:
+            draft = group.on_main(lambda: _write(group, covered, states, path, cleanup))
+            # In a step of its own, which a worker that has been dropped meanwhile does not reach.
+            group.on_main(lambda: draft.commit(keep_last) if draft else None)
+
+    run_on_all_workers(scopes, scope, "save_checkpoint", attempt)
+
+
+def _write(
+    group: WorkerGroup, covered: ScopeContents, states: StateWriter, path: Any, cleanup: contextlib.ExitStack
+) -> PendingSave:
+    directory, keys = locate(path), covered.keys(covered.listings())
+    draft = PendingSave(directory)
+    cleanup.callback(draft.abandon)
+    workers = len(group.engine.worker.roster.members)
+    contents: Json = {
+        "needs": [],
+        "step": group.engine.step,
+        "workers": workers,
+        "optimizers": _optimizers(covered),
+    }
+    try:
+        with contextlib.closing(TensorWriter(draft.location)) as writer:
+            contents |= states.write(
+                writer, functools.partial(group.progress, f"saving state to {directory}")
+            )
+            progress = functools.partial(group.progress, f"saving keys to {directory}")
+            parts = save_keys(group.engine, keys, writer, progress)
+            contents["keys"] = [
+                {
+                    "scope": covered.relative(key.scope),
+                    **key.spec._asdict(),
+                    "numpy": key.place is NUMPY,
+                    "parts": own,
+                }
+                for key, own in zip(keys, parts, strict=True)
+            ]
+            contents["files"] = [file._asdict() for file in writer.finish()]
+        write_manifest(draft.location, contents)
+    except Exception as error:
+        draft.abandon()  # Before the others hear of it.
+        if isinstance(error, FileMissing):
+            draft.check_not_overtaken()
+        raise
+    return draft
+
+
+def _optimizers(covered: ScopeContents) -> list[Json]:
+    return [
+        {
+            "scope": covered.relative(scope),
+            "optimizer": rules.optimizer,
+            "settings": unpack_rule(rules.default).settings,
+            "keys": [[name, unpack_rule(packed).settings] for name, packed in rules.overrides.items()],
+        }
+        for scope, rules in covered.rules().items()
+        if rules.optimizer in OPTIMIZERS
+    ]

@@ -1,0 +1,83 @@
+"""What a checkpoint of a scope covers: that scope and those within it, less the keys of scratch scopes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from kvserver.core.client.operations import Key
+from kvserver.core.names import COLLECTIVES
+from kvserver.wire.control import Listing, Name, Scope, Spec
+from kvstore.ops.arguments import key_arguments
+from kvstore.ops.scope_settings import ScopeSettings
+from kvstore.ops.scopes import Scopes
+from kvstore.ops.stored_state import inventory, settle
+from kvstore.state.registry import Registry, Stateful, StateId
+
+
+class ScopeContents:
+    """A checkpoint names scopes relative to its own, so it can be loaded into another."""
+
+    def __init__(self, scopes: Scopes, registry: Registry, scope: Scope) -> None:
+        self._scopes = scopes
+        self._engine = scopes.engine
+        self._scope = scope
+        self._registry = registry
+
+    def relative(self, scope: Scope) -> list[str]:
+        return list(scope[len(self._scope) :])
+
+    def absolute(self, scope: list[str]) -> Scope:
+        return (*self._scope, *scope)
+
+    def has_keys_of(self, scope: Scope) -> bool:
+        return self._within(scope) and scope[-1:] != (COLLECTIVES,) and not self._registry.is_scratch(scope)
+
+    def states(self) -> dict[StateId, Stateful]:
+        return {place: obj for place, obj in self._registry.in_order().items() if self._within(place[0])}
+
+    def per_rank(self, place: StateId) -> bool | None:
+        return self._registry.per_rank.get(place)
+
+    def check_loaded(self) -> None:
+        self._registry.check_loaded()
+
+    def note_skipped(self, places: set[StateId]) -> None:
+        """The states that a load has had no use for."""
+        self._registry.skipped = {
+            place for place in self._registry.skipped if not self._within(place[0])
+        } | places
+
+    def rules(self) -> dict[Scope, ScopeSettings]:
+        return {scope: rules for scope, rules in self._scopes.rules.items() if self.has_keys_of(scope)}
+
+    def drop_residuals(self) -> None:
+        """Those of scratch scopes too, which is where a wrapped model's gradients travel."""
+        for scope, rules in list(self._scopes.rules.items()):
+            if self._within(scope):
+                rules.residuals.drop()
+
+    def listings(self) -> list[Listing]:
+        """The job's keys, whether or not this worker has used them."""
+        return [listing for listing in inventory(self._engine) if self.has_keys_of(listing.scope)]
+
+    def keys(self, listings: list[Listing]) -> list[Key]:
+        """This worker's records of keys that exist."""
+        for scope, specs in by_scope(listings).items():
+            names: list[Name] = [spec.name for spec in specs]
+            self._scopes[scope].look_up(key_arguments(names, None, None, 0))
+        return [self._engine.worker.keys[scope][spec.name] for scope, spec in listings]
+
+    def settle(self) -> None:
+        with self._engine.core() as worker:
+            known = [keys for scope, keys in worker.keys.items() if self.has_keys_of(scope)]
+            keys = [key for keys in known for key in keys.values()]
+        settle(self._engine, keys)
+
+    def _within(self, scope: Scope) -> bool:
+        return scope[: len(self._scope)] == self._scope
+
+
+def by_scope(listings: Iterable[Listing]) -> dict[Scope, list[Spec]]:
+    groups = defaultdict(list)
+    for scope, spec in listings:
+        groups[scope].append(spec)
+    return groups

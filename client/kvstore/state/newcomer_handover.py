@@ -1,0 +1,77 @@
+"""Carries the registered state from the lowest surviving rank to newcomers."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from kvserver.errors import Mismatch, WorkerLost
+from kvstore.ops.scopes import Scopes
+from kvstore.state.registry import Registry, brief_state, load_state, state_text
+from kvstore.state.serialization import SerializedState
+from kvstore.state.transfer import StateTransfer
+from kvstore.state.worker_group import WorkerGroup, run_on_all_workers
+
+logger = logging.getLogger("kvstore")
+
+
+class Handover:
+    def __init__(self, scopes: Scopes, registry: Registry) -> None:
+        self._scopes = scopes
+        self._registry = registry
+        self._trees: list[SerializedState] = []
+        self._received: list[Any] = []
+
+    def collect(self, steps: dict[str, Any]) -> None:
+        """On those who have the state. All ask for it, since any may have to send it."""
+        rules = [
+            (scope, own.default, own.overrides, own.collectives.number)
+            for scope, own in self._scopes.rules.items()
+        ]
+        states = {place: brief_state(obj) for place, obj in self._registry.in_order().items()}
+        try:
+            own = SerializedState(
+                {"steps": steps, "rules": rules, "places": list(states)}, "the store's state"
+            )
+            self._trees = [
+                own,
+                *(SerializedState(state, state_text(*place)) for place, state in states.items()),
+            ]
+        except Mismatch as error:
+            # The survivors need no state, and must not suffer for a newcomer.
+            logger.error("no newcomer can enter this job: %s", error)
+            self._trees = [SerializedState({"refusal": str(error)}, "")]
+
+    def travel(self, newcomers: Collection[int]) -> None:
+        """All workers call it. It starts again if the sender is lost."""
+        roster = self._scopes.engine.worker.roster
+
+        def attempt(group: WorkerGroup) -> None:
+            if roster.members[group.leader] in newcomers:
+                raise WorkerLost("all workers that had the job's state were lost before it had arrived")
+            # The state travels through the keys of `all_reduce`, so their place cannot be part of it.
+            order = self._scopes[()].rules.collectives
+            order.number = max(group.gather(order.number).values())
+            self._received = StateTransfer(group).carry(self._trees, receives=not self._trees)
+
+        run_on_all_workers(self._scopes, (), "a newcomer's entry", attempt)
+
+    def load(self) -> dict[str, Any]:
+        """On a newcomer, while it stands apart. Returns what `collect` was given."""
+        own, *states = self._received
+        if "refusal" in own:
+            raise Mismatch(f"the job's state cannot be handed to a newcomer: {own['refusal']}")
+        given, mine = dict(zip(own["places"], states, strict=True)), self._registry.in_order()
+        for place in given.keys() ^ mine.keys():
+            who = "this worker" if place in mine else "the others"
+            raise Mismatch(
+                f"only {who} registered {state_text(*place)}. Every worker must build and register the same "
+                "state before kv.enter()."
+            )
+        for scope, default, overrides, number in own["rules"]:
+            rules = self._scopes[scope].rules
+            rules.default, rules.overrides = default, overrides
+            rules.collectives.number = max(rules.collectives.number, number)
+        for place, obj in mine.items():
+            load_state(place, obj, given[place])
+        steps: dict[str, Any] = own["steps"]
+        return steps

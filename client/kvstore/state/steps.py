@@ -1,0 +1,161 @@
+"""Counts a worker's steps and, in an elastic job, makes their ends the boundaries where ranks change.
+
+An optimizer's `step()` is not the end of the script's loop: a scheduler steps after it, a loss is averaged, a
+timer asked. A newcomer, who starts at the top of the loop, would miss all that. So the ranks change in
+`stepped`, but the state is handed over in the `begin` of the next step, and the newcomer's own calls act
+alone until it has reached the same `begin`.
+"""
+
+import logging
+import threading
+from typing import Any
+
+from kvserver.errors import KVStoreError
+from kvstore.ops.scopes import Scopes
+from kvstore.ops.stored_state import settle
+from kvstore.state.newcomer_handover import Handover
+from kvstore.state.registry import Registry
+
+logger = logging.getLogger("kvstore")
+
+# An optimizer that has sat out this many steps of others has been retired, and is no longer waited for.
+_IDLE_STEPS_MAX = 32
+
+
+class Steps:
+    def __init__(self, scopes: Scopes, registry: Registry) -> None:
+        self._scopes = scopes
+        self._registry = registry
+        self._engine = engine = scopes.engine
+        assert engine.worker.start is not None
+        self.entered = not engine.worker.start.late
+        self.withdrawn = False
+        self._numbers: dict[int, int] = {}
+        """By `id`, the place of each optimizer in the order of creation."""
+        self._idle: list[int] = []
+        self._done: set[int] = set()
+        self._explicit = False
+        """The script marks its own steps, so the optimizers do not."""
+        self._between = False
+        """A boundary has passed, and the next step has not begun."""
+        self._lock = threading.RLock()
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """By rank, a number that each worker keeps for good."""
+        return self._engine.worker.roster.members
+
+    def attach(self, optimizer: object) -> None:
+        self._numbers[id(optimizer)] = len(self._idle)
+        self._idle.append(0)
+
+    def stepped(self, optimizer: object) -> None:
+        """The step is over when every optimizer in use has stepped, as both of a GAN's must."""
+        number = self._numbers[id(optimizer)]
+        self._idle = [0 if other == number else idle + 1 for other, idle in enumerate(self._idle)]
+        self._done.add(number)
+        in_use = {other for other, idle in enumerate(self._idle) if idle < _IDLE_STEPS_MAX}
+        if not self._explicit and in_use <= self._done:
+            self._done.clear()
+            self._end()
+
+    def next_step(self) -> None:
+        # An optimizer may just have ended this step, not knowing that the script would.
+        already = self._between and not self._explicit and self._engine.worker.solo is None
+        self._explicit = True
+        if not already:
+            self._end()
+        self.begin()
+
+    def begin(self) -> None:
+        """Call it before a step changes or sends anything. Only the first call after a boundary does work."""
+        self.require_entry()
+        self.require_loaded()
+        if not self._between:
+            return
+        with self._lock:
+            between, self._between = self._between, False
+            worker = self._engine.worker
+            if not between or self.withdrawn:
+                return
+            if worker.solo:
+                with self._engine.core():
+                    worker.set_solo(False)
+            elif worker.roster.has_newcomers:
+                self._hand_over()
+
+    def require_entry(self) -> None:
+        if not self.entered:
+            raise KVStoreError(
+                "this worker joined an elastic job that was running. Call kv.enter() after building and "
+                "registering the state, and before training."
+            )
+
+    def require_loaded(self) -> None:
+        self._registry.check_loaded()
+
+    def enter(self) -> None:
+        if self.entered:
+            return
+        engine, handover = self._engine, Handover(self._scopes, self._registry)
+        try:
+            self._reach_boundary()
+            handover.travel(self._resume())
+            with engine.core() as worker:
+                worker.set_solo(True)
+            self.entered = True
+            self._load(handover.load())
+        except BaseException as error:
+            # The others already count on this worker, whatever its script makes of the error.
+            engine.abort(error)
+            raise
+        self._between = True
+        if self._explicit:
+            self.begin()
+
+    def withdraw(self) -> None:
+        """Leave the job now. What the script still calls on its way out acts as in a job of one."""
+        self._settle()
+        with self._engine.core() as worker:
+            worker.leave()
+            worker.set_solo(True)
+        self.withdrawn = True
+
+    def _end(self) -> None:
+        self.begin()
+        engine = self._engine
+        if engine.worker.elastic and not self.withdrawn:
+            self._reach_boundary()
+        engine.end_step()
+        self._between = True
+
+    def _reach_boundary(self) -> None:
+        with self._engine.core() as worker:
+            call = worker.step()
+        self._engine.wait(call)
+        if (roster := worker.roster).news and roster.rank == 0:
+            logger.warning("%s. The job goes on with %d workers.", roster.news, len(roster.members))
+
+    def _hand_over(self) -> None:
+        handover = Handover(self._scopes, self._registry)
+        handover.collect({"step": self._engine.step, "idle": self._idle, "explicit": self._explicit})
+        self._settle()
+        if newcomers := self._resume():
+            handover.travel(newcomers)
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self._engine.step, self._explicit = state["step"], state["explicit"]
+        self._idle[: len(state["idle"])] = state["idle"]
+
+    def _settle(self) -> None:
+        with self._engine.core() as worker:
+            keys = [key for keys in worker.keys.values() for key in keys.values()]
+        settle(self._engine, keys)
+        self._engine.wait_all(())
+
+    def _resume(self) -> tuple[int, ...]:
+        with self._engine.core() as worker:
+            call = worker.resume()
+        self._engine.wait(call)
+        worker.check()
+        return call.answer

@@ -1,0 +1,142 @@
+"""`Session`: all that a process has in one job. Every `KVStore` of that job is a view of it."""
+
+import atexit
+import logging
+import multiprocessing.util
+import sys
+from collections import Counter, deque
+from typing import Any, TypeVar
+
+from kvserver.errors import KVStoreError, Mismatch
+from kvserver.transport.address import Address
+from kvserver.wire.control import JoinWorker, Scope
+from kvstore.connection import shutdown
+from kvstore.connection.engine import Engine
+from kvstore.connection.remote_engine import RemoteEngine
+from kvstore.ops.scopes import Scopes
+from kvstore.state.registry import Registry
+from kvstore.state.steps import Steps
+
+logger = logging.getLogger("kvstore")
+
+T = TypeVar("T")
+
+# At exit we cannot always tell success from failure, so pushes get only this long to make progress.
+_EXIT_STALLED_S = 30.0
+
+
+class Session:
+    """It closes with the last store that `create` returned for it, or at exit."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.scopes = Scopes(engine)
+        self.registry = Registry()
+        self.steps = Steps(self.scopes, self.registry)
+        self._stores = 0
+        self._name_counts = Counter[Scope]()
+        self._unused_scopes: deque[Scope] = deque()
+        self._singletons: dict[type, Any] = {}
+        self._at_exit = None
+        if isinstance(engine, RemoteEngine):
+            _open.append(self)
+            # A `multiprocessing` child runs only these when it ends.
+            self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+
+    @property
+    def usable(self) -> bool:
+        return not (self.engine.closed or self.engine.forked)
+
+    @property
+    def in_a_job(self) -> bool:
+        return isinstance(self.engine, RemoteEngine) and not self.engine.closed
+
+    def check_fits(self, wanted: JoinWorker) -> None:
+        """That a second store with these settings can share it."""
+        self.engine.check()
+        joined = self.engine.hello
+        if wanted.deterministic and not joined.deterministic:
+            raise Mismatch("this process has already joined its job, without deterministic=True")
+        if wanted.asynchronous != joined.asynchronous or wanted.max_staleness not in (
+            None,
+            joined.max_staleness,
+        ):
+            raise Mismatch("this process has already joined its job, with another type or max_staleness")
+
+    @property
+    def on_one_host(self) -> bool:
+        """Whether no value will ever cross a network. An elastic job's newcomers may be anywhere."""
+        start = self.engine.worker.start
+        return start is not None and not start.crowding and not start.elastic
+
+    def distant_servers(self) -> list[Address]:
+        """Where this worker reaches the servers on other hosts than its own."""
+        return self.engine.distant_servers()
+
+    def note_stopping(self, stopping: bool) -> None:
+        """While it is set, an elastic job that has too few workers does not wait for more."""
+        self.engine.worker.stopping = stopping
+
+    def singleton(self, kind: type[T]) -> T:
+        """The job's one instance of `kind`, for a front end that has nowhere else to keep its state."""
+        if kind not in self._singletons:
+            self._singletons[kind] = kind()
+        instance: T = self._singletons[kind]
+        return instance
+
+    def numbered(self, scope: Scope, name: str) -> str:
+        place = (*scope, name)
+        self._name_counts[place] += 1
+        return f"{name}#{self._name_counts[place]}"
+
+    def free_scope(self, scope: Scope) -> None:
+        self.scopes.release(scope)
+        for name in [name for name in self._name_counts if name[: len(scope)] == scope]:
+            del self._name_counts[name]
+
+    def free_scope_later(self, scope: Scope) -> None:
+        """Safe in a finalizer, which may run on any thread and in the middle of any call."""
+        self.registry.scratch.add(scope)
+        self._unused_scopes.append(scope)
+
+    def free_unused_scopes(self) -> None:
+        while self._unused_scopes:
+            self.free_scope(self._unused_scopes.popleft())
+
+    def add_store(self) -> None:
+        self._stores += 1
+
+    def remove_store(self) -> None:
+        self._stores -= 1
+        if self._stores:
+            return
+        if self._at_exit is not None:
+            self._at_exit.cancel()
+            _open.remove(self)
+        try:
+            shutdown.close(self.engine)
+        finally:
+            if self.engine.closed:
+                self.scopes.stream_waiter.close()
+                # A registered model refers to its store, which would keep both until a garbage collection.
+                self.registry.states.clear()
+
+    def _exit(self) -> None:
+        interactive = hasattr(sys, "ps1")
+        cause = sys.exc_info()[1] or (None if interactive else getattr(sys, "last_value", None))
+        if cause is not None and not (isinstance(cause, SystemExit) and not cause.code):
+            self.engine.abort(cause)
+        try:
+            shutdown.close(self.engine, _EXIT_STALLED_S)
+        except KVStoreError as error:
+            logger.error("at exit: %s: %s", type(error).__name__, error)
+
+
+_open: list[Session] = []
+
+
+@atexit.register
+def _close_all() -> None:
+    """Registered on import, it runs after the script's own functions, which may still save."""
+    for session in _open[::-1]:
+        session._exit()

@@ -1,0 +1,61 @@
+"""Puts a wrapper into the store's checkpoints for as long as the script keeps it."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from kvserver.errors import KVStoreError
+from kvstore.store import KVStore
+
+
+class _Wrapper(Protocol):
+    def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
+        """All workers call it together. A `brief` one leaves out what the servers hold."""
+
+    def _load_from_checkpoint(self, state: dict[str, Any]) -> None: ...
+
+    def _parameters_in_checkpoint(self) -> Iterable[Tensor]:
+        """Those that are frozen may be left out of it."""
+
+
+class _WeakState:
+    """The garbage collector may take the wrapper in the middle of a save or a load."""
+
+    def __init__(self, wrapper: _Wrapper, reads_late: bool, loads_last: bool) -> None:
+        self.loads_last = loads_last
+        self.reads_late = reads_late
+        self._wrapper = weakref.ref(wrapper)
+
+    def parameters(self) -> Iterable[Tensor]:
+        wrapper = self._wrapper()
+        return () if wrapper is None else wrapper._parameters_in_checkpoint()
+
+    def state_dict(self, brief: bool = False) -> dict[str, Any]:
+        wrapper = self._wrapper()
+        return {} if wrapper is None else wrapper._state_for_checkpoint(brief)
+
+    def brief_state_dict(self) -> dict[str, Any]:
+        return self.state_dict(brief=True)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (wrapper := self._wrapper()) is not None:
+            wrapper._load_from_checkpoint(state)
+
+
+def register(
+    kv: KVStore, name: str, wrapper: _Wrapper, *, reads_late: bool = False, loads_last: bool = False
+) -> None:
+    """With `reads_late` the wrapper is given `LazyTensor`s. With `loads_last` it loads after all others."""
+    kv.register_state(name, _WeakState(wrapper, reads_late, loads_last), per_rank=False)
+    # Not at exit, when the script may still save.
+    weakref.finalize(wrapper, _unregister, kv, name).atexit = False
+
+
+def _unregister(kv: KVStore, name: str) -> None:
+    with contextlib.suppress(KVStoreError):  # The store was closed first.
+        kv.register_state(name, None)

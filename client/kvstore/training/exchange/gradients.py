@@ -1,0 +1,275 @@
+"""Averages gradients through the store, in the background and in their own memory.
+
+A round is `begin()`, `send()` for gradients as they appear, and `finish()`. A gradient leaves `.grad` when it
+is sent, because a later backward pass would add to it unseen. It *lands* when somebody needs it or finds that
+it has arrived: its deferred update runs, and the mean goes back into `.grad` unless that has been cleared.
+
+Where the servers run the optimizer, what comes back is the new weights, and `.grad` stays empty.
+
+Parameters are matched by name, so workers may produce their gradients in any order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from kvserver.errors import Deadlock
+from kvstore.store import KVStore
+from kvstore.training import lazy
+from kvstore.training.exchange.drift_check import DriftCheck
+from kvstore.training.exchange.gradient_transfer import FinalGrad, GradientTransfer, PendingCall, Update
+from kvstore.training.exchange.parameter_slot import Slot
+from kvstore.training.exchange.read_probe import ReadProbe
+from kvstore.training.exchange.replica_check import ReplicaCheck
+from kvstore.training.lazy import aliases
+from kvstore.training.lazy.cuda_streams import TrainingStreams
+
+# Smaller gradients wait for company, since a call costs far more than their bytes do. The last batch of a
+# round travels ahead of the first layer's gradient, which is why it is not larger: 2 ms at 500 Mbit.
+BATCH_BYTES = 128 * 1024
+# Without a network there is no link to keep busy, and each call wakes threads that take a core from training.
+ONE_HOST_BATCH_BYTES = 8 * 1024 * 1024
+
+
+class GradientExchange:
+    """The rounds of one model's gradients. `kv` should be a scope that holds no other model."""
+
+    def __init__(
+        self,
+        kv: KVStore,
+        parameters: Mapping[str, Tensor],
+        *,
+        sparse: Collection[str] = (),
+        prioritize: bool = True,
+        compare_every: int | None = None,
+    ) -> None:
+        """`sparse` names the parameters whose gradients are sparse. Only their touched rows travel."""
+        self.kv = kv
+        self.asynchronous = kv.type == "dist_async"
+        self.slots = [
+            Slot(self, name, parameter, position, name in sparse)
+            for position, (name, parameter) in enumerate(parameters.items())
+        ]
+        for slot, places in zip(self.slots, aliases.neighbours(parameters.values()), strict=True):
+            slot.guard.neighbours = [self.slots[place].guard for place in places]
+        self.drift = DriftCheck(kv, compare_every)
+        self.read_probe = ReadProbe([slot.guard for slot in self.slots], self)
+        self.streams = TrainingStreams(parameters.values())
+        self._undeclared = [slot for slot in self.slots if not slot.layout.by_rows]
+        """The servers hold nothing for a parameter that is frozen, or twice for one that they update."""
+        self._names = list(parameters)
+        self._prioritize = prioritize
+        self._full_batch_bytes = ONE_HOST_BATCH_BYTES if kv._session.on_one_host else BATCH_BYTES
+        self._lock = threading.RLock()  # Any thread may read a parameter.
+        self._in_flight: dict[PendingCall, list[Slot]] = {}
+        self._arrived: deque[PendingCall] = deque()  # Filled by the store's thread.
+        self._replica_check: ReplicaCheck | None = None
+        # Of the open round:
+        self.gradient_was_read = False
+        self._weight: float = 1
+        self._due: dict[Slot, None] = {}  # Trained, and not yet sent. A dict, for its order.
+        self._batch: list[Slot] = []
+        self._batch_bytes = 0
+
+    def begin(self, trained: Collection[Slot], weight: float = 1) -> None:
+        """Open a round for `trained`, which must be the same on all workers, once the last one has landed."""
+        self.complete(self.slots)
+        self.read_probe.note_round()
+        self.gradient_was_read = False
+        self._weight = weight
+        self._due = dict.fromkeys(trained)
+        self._batch, self._batch_bytes = [], 0
+        if new := [
+            slot for slot in self._undeclared if slot in self._due and slot.transfer.updated_in is None
+        ]:
+            with lazy.unguarded():
+                self.kv._declare({slot.layout.key: slot.layout.on_wire(slot.parameter.data) for slot in new})
+            self._undeclared = sorted(
+                set(self._undeclared).difference(new), key=lambda slot: slot.layout.position
+            )
+        if not self.asynchronous:
+            flags = [slot in self._due for slot in self.slots]
+            self._replica_check = ReplicaCheck(self.kv, self._names, flags, self.drift.next_round(trained))
+
+    def is_due(self, slot: Slot) -> bool:
+        return slot in self._due
+
+    def send(self, slot: Slot) -> None:
+        """Send what `.grad` holds at `slot.transfer.priority`: now, or with the next batch if it is small."""
+        del self._due[slot]
+        if slot.layout.size_bytes >= self._full_batch_bytes:
+            self._launch([slot])
+            return
+        self._batch.append(slot)
+        self._batch_bytes += slot.layout.size_bytes
+        if self._batch_bytes >= self._full_batch_bytes:
+            self._launch_batch()
+
+    def finish(self) -> None:
+        """Send the rest. A parameter without a gradient counts as zeros. Does not wait."""
+        for slot in sorted(self._due, key=lambda slot: -slot.transfer.priority):
+            self.send(slot)
+        self._launch_batch()
+
+    def stand_in(self, weight: float) -> bool:
+        """Take part in the others' next round without data. False if no worker had any."""
+        self.complete(self.slots)
+        self.drift.next_round(())
+        trained = [self.slots[position] for position in ReplicaCheck(self.kv, self._names, None, {}).wait()]
+        for kv, slots in self._by_store(trained).items():
+            if keys := [slot.layout.round_key for slot in slots if not slot.layout.by_rows]:
+                kv.push(keys, [None] * len(keys), op="mean", weight=weight)
+        # The others may not have made a key of rows yet, and only an out tells the store what it is.
+        # These calls wait for their rounds, so they come last.
+        for handle in [
+            (slot.transfer.updated_in or self.kv).pushpull(
+                slot.layout.round_key, None, slot.layout.no_rows(), op="mean", weight=weight, async_op=True
+            )
+            for slot in trained
+            if slot.layout.by_rows
+        ]:
+            handle.wait()
+        return bool(trained)
+
+    def release_weights(self, slots: list[Slot], install: Update) -> None:
+        """`step()` for slots that the servers update: `install` their weights, now or when they land."""
+        with self._lock, lazy.unguarded():
+            for slot in slots:
+                weights, slot.transfer.early_weights, slot.transfer.awaits_step = (
+                    slot.transfer.early_weights,
+                    None,
+                    False,
+                )
+                if weights is None:
+                    slot.transfer.update = install
+                else:
+                    install([slot.parameter], [weights])
+                slot.guard.adjust()
+
+    def complete(self, slots: Collection[Slot] = ()) -> None:
+        """Wait until `slots` have landed. Whatever else has arrived lands with them."""
+        self.complete_transfers(slot.transfer for slot in slots)
+
+    @lazy.uncompiled
+    def complete_transfers(self, transfers: Iterable[GradientTransfer]) -> None:
+        with self._lock:
+            awaited = dict.fromkeys(one.call for one in transfers if one.call is not None)
+            if not all(call.handle.is_completed() for call in awaited):
+                self._complete_arrived([])  # Time that would be spent waiting anyway.
+            self._complete_arrived(list(awaited))
+
+    def settle(self) -> None:
+        """Finish all transfers and updates, and leave every parameter plain."""
+        self.read_probe.settle()
+
+    def _launch_batch(self) -> None:
+        batch, self._batch, self._batch_bytes = self._batch, [], 0
+        if batch:
+            # In the order of their keys, neighbours travel as one run.
+            for slots in self._by_store(sorted(batch, key=lambda slot: slot.layout.position)).values():
+                self._launch(slots)
+
+    def _by_store(self, slots: list[Slot]) -> dict[KVStore, list[Slot]]:
+        groups: dict[KVStore, list[Slot]] = {}
+        for slot in slots:
+            groups.setdefault(slot.transfer.updated_in or self.kv, []).append(slot)
+        return groups
+
+    def _launch(self, slots: list[Slot]) -> None:
+        values: list[Tensor | None] = []
+        outs: list[Tensor] = []
+        with self._lock, lazy.unguarded():
+            for slot in slots:
+                gradient = lazy.GRAD.__get__(slot.parameter)
+                if gradient is not None:
+                    lazy.GRAD.__set__(slot.parameter, None)
+                    slot.transfer.sparse = gradient.is_sparse
+                    if gradient.requires_grad:  # `create_graph=True`: the graph still needs these values.
+                        gradient = gradient.detach().clone()
+                if slot.layout.by_rows:
+                    slot.transfer.gradient = slot.layout.no_rows()
+                    outs.append(slot.transfer.gradient)
+                    values.append(gradient)
+                    continue
+                if gradient is None:
+                    slot.transfer.gradient = torch.empty_like(slot.parameter)
+                else:
+                    slot.transfer.gradient = gradient.to_dense() if slot.transfer.sparse else gradient
+                outs.append(slot.layout.on_wire(slot.transfer.gradient))
+                values.append(None if gradient is None else outs[-1])
+            priority = max(slot.transfer.priority for slot in slots) if self._prioritize else 0
+            keys, servers = [slot.layout.round_key for slot in slots], slots[0].transfer.updated_in
+            handle = (servers or self.kv).pushpull(
+                keys, values, outs, priority, op="mean", weight=self._weight, async_op=True
+            )
+            call = PendingCall(handle, outs)
+            self._in_flight[call] = slots
+            for slot in slots:
+                slot.transfer.call, slot.transfer.awaits_step = call, servers is not None
+                slot.transfer.final_grad = FinalGrad.NOTHING if slot.transfer.awaits_step else FinalGrad.MEAN
+                slot.guard.adjust()
+        handle.add_done_callback(lambda _: self._arrived.append(call))
+
+    def _complete_arrived(self, calls: list[PendingCall]) -> None:
+        while self._arrived:
+            calls.append(self._arrived.popleft())
+        calls = [call for call in dict.fromkeys(calls) if call in self._in_flight]
+        if not calls:
+            return
+        with contextlib.nullcontext() if self.asynchronous else _pointing_to_join():
+            if self._replica_check is not None:
+                self._replica_check.wait()
+                self.drift.judge(self._replica_check.differing())
+                self._replica_check = None
+            for call in calls:
+                call.handle.wait()
+        with lazy.in_default_modes(), self.streams.entered():
+            self._deliver(calls)
+
+    def _deliver(self, calls: list[PendingCall]) -> None:
+        means: dict[Slot, Tensor | None] = {}
+        updates: dict[Update, tuple[list[Tensor], list[Tensor]]] = {}
+        for call in calls:
+            for slot, has_data in zip(self._in_flight[call], call.handle.has_data, strict=True):
+                mean = slot.transfer.gradient
+                if slot.transfer.updated_in is not None:
+                    slot.transfer.early_weights = mean if slot.transfer.awaits_step else None
+                elif not has_data:
+                    mean = None
+                elif mean is not None and slot.transfer.sparse != slot.layout.by_rows:
+                    mean = mean.to_sparse(1) if slot.transfer.sparse else mean.to_dense()
+                means[slot] = mean
+                if mean is not None and slot.transfer.update is not None:
+                    parameters, gradients = updates.setdefault(slot.transfer.update, ([], []))
+                    parameters.append(slot.parameter)
+                    gradients.append(mean)
+            # The store's thread may hold the handle a moment longer, which would pass for a kept gradient.
+            call.outs.clear()
+            del self._in_flight[call]
+        try:
+            for update, (parameters, gradients) in updates.items():
+                update(parameters, gradients)
+        finally:
+            for slot, mean in means.items():
+                if mean is not None and slot.transfer.final_grad is not FinalGrad.NOTHING:
+                    if slot.transfer.final_grad is FinalGrad.ZEROS:
+                        mean.zero_()
+                    since = lazy.GRAD.__get__(slot.parameter)  # From a backward pass that has just begun.
+                    lazy.GRAD.__set__(slot.parameter, mean if since is None else mean.add_(since))
+                slot.transfer.call = slot.transfer.gradient = slot.transfer.update = None
+                slot.guard.adjust()
+
+
+@contextlib.contextmanager
+def _pointing_to_join() -> Iterator[None]:
+    try:
+        yield
+    except Deadlock as error:
+        error.args = (f"{error} If workers have different numbers of batches, train inside `model.join()`.",)
+        raise

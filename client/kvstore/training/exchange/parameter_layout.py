@@ -1,0 +1,27 @@
+"""How one parameter's gradient is named in the store, and laid out on the wire. It never changes."""
+
+import torch
+from torch import Tensor
+
+
+class ParameterLayout:
+    def __init__(self, name: str, parameter: Tensor, position: int, sparse: bool) -> None:
+        self.position = position
+        self.size_bytes = parameter.nbytes
+        self.key = f"parameter {name}"
+        # A key is sparse or dense for good, so only a gradient known in advance to be sparse travels so.
+        self.by_rows = sparse and parameter.is_contiguous() and parameter.numel() > 0
+        self.round_key = f"rows of {name}" if self.by_rows else self.key
+        self._parameter = parameter
+        # Seen in this order of dimensions, a channels-last gradient is contiguous and needs no copy.
+        self._dimension_order = None if parameter.is_contiguous() else parameter.dim_order()
+
+    def on_wire(self, tensor: Tensor) -> Tensor:
+        return tensor if self._dimension_order is None else tensor.permute(self._dimension_order)
+
+    def off_wire(self, tensor: Tensor) -> Tensor:
+        order = self._dimension_order
+        return tensor if order is None else tensor.movedim(tuple(range(len(order))), order)
+
+    def no_rows(self) -> Tensor:
+        return self._parameter.new_empty(self._parameter.shape, layout=torch.sparse_coo)

@@ -1,0 +1,18 @@
+"""One parameter's entry in the gradient exchange."""
+
+from torch import Tensor
+
+from kvstore.training.exchange.gradient_transfer import GradientTransfer
+from kvstore.training.exchange.parameter_layout import ParameterLayout
+from kvstore.training.exchange.read_guard import Completer, ReadGuard
+
+
+class Slot:
+    def __init__(
+        self, exchange: Completer, name: str, parameter: Tensor, position: int, sparse: bool
+    ) -> None:
+        self.name = name
+        self.parameter = parameter
+        self.layout = ParameterLayout(name, parameter, position, sparse)
+        self.transfer = GradientTransfer(priority=-1 - position, sparse=sparse)
+        self.guard = ReadGuard(name, parameter, self.transfer, exchange)

@@ -1,0 +1,62 @@
+"""Finds the parameters that are read behind Python's back, by C++ or by compiled code.
+
+No guard can make such a read wait, so the backward pass has to wait for their gradients instead.
+"""
+
+import logging
+
+from kvstore.training import lazy
+from kvstore.training.exchange.read_guard import Completer, ReadGuard
+
+logger = logging.getLogger("kvstore.training")
+
+
+class ReadProbe:
+    """It is the `lazy.Owner` of the guards."""
+
+    def __init__(self, guards: list[ReadGuard], exchange: Completer) -> None:
+        self._guards = guards
+        self._exchange = exchange
+        self._unprobed = list(guards)
+        self._rounds = 0
+        self._round_of_last_compile: int | None = None
+
+    def note_round(self) -> None:
+        lazy.register_owner(self)
+        self._rounds += 1
+
+    def begin(self) -> None:
+        """Guard each parameter that was never seen in use, with nothing at stake, to learn whether we would
+        see it. One that gets its gradient while still on trial is read behind Python's back."""
+        if self._unprobed:
+            lazy.register_owner(self)
+            self._unprobed = [guard for guard in self._unprobed if guard.reads_are_seen is None]
+            with lazy.unguarded():
+                for guard in self._unprobed:
+                    guard.probing = guard.parameter.requires_grad
+                    guard.adjust()
+
+    def end(self) -> None:
+        for guard in self._unprobed:
+            guard.end_probe(None)
+
+    def settle(self) -> None:
+        self.end()
+        self._exchange.complete_transfers(guard.transfer for guard in self._guards)
+
+    def before_compile(self) -> None:
+        guarded = [guard for guard in self._guards if lazy.watcher_of(guard.parameter) is guard]
+        if not guarded:
+            return
+        # A lone compilation may concern other code. If it is this model's, our guards make it recur.
+        probing = any(guard.probing for guard in guarded)
+        repeated = self._round_of_last_compile not in (None, self._rounds)
+        self._round_of_last_compile = self._rounds
+        self.settle()
+        if probing or repeated:
+            logger.warning(
+                "compiled code takes its parameters all at once, so backward() waits for their gradients"
+            )
+            # Outside a trial, chance decides which gradients have landed and left their guards by now.
+            for guard in guarded if probing else self._guards:
+                guard.reads_are_seen = False

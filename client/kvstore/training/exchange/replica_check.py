@@ -1,0 +1,56 @@
+"""A few bytes per round: who takes part, with which parameters, and now and then with which values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from kvserver.errors import Mismatch
+from kvstore.store import Handle, KVStore
+
+_KEY = "replica check"
+_FROZEN = 2**16
+
+
+class ReplicaCheck:
+    """One round's count of the workers that train each parameter, and of those that have frozen it.
+
+    Frozen parameters have no rounds. Were one frozen on some workers only, gradients of different steps
+    would be averaged in silence. The call leaves ahead of the round's gradients, so it is back before them.
+    """
+
+    def __init__(
+        self, kv: KVStore, names: Sequence[str], trained: Sequence[bool] | None, digests: Mapping[int, int]
+    ) -> None:
+        """`trained` has a flag for each name, or is None from a worker that has run out of data.
+
+        `digests` are of the values of some parameters, by position.
+        """
+        self._names = names
+        # Each row stands by itself, since a dying worker may deliver only some.
+        self._rows = np.zeros((len(names), 4), np.int64)
+        if trained is not None:
+            self._rows[:, 0] = np.where(trained, 1, _FROZEN)
+        for position, digest in digests.items():
+            self._rows[position, 1:] = 1, digest, digest**2
+        self._handle: Handle = kv.pushpull(_KEY, self._rows, async_op=True)
+
+    def wait(self) -> list[int]:
+        """The positions of the parameters that this round trains."""
+        self._handle.wait()
+        frozen, counts = np.divmod(self._rows[:, 0], _FROZEN)
+        disputed = np.flatnonzero(frozen * counts)
+        if disputed.size:
+            first = disputed[0]
+            raise Mismatch(
+                f"parameter {self._names[first]!r} requires a gradient on {counts[first]} of "
+                f"{counts[first] + frozen[first]} workers. "
+                "Freeze and unfreeze parameters at the same step on every rank."
+            )
+        return [int(position) for position in np.flatnonzero(counts)]
+
+    def differing(self) -> list[str]:
+        """After `wait`: the parameters whose digests were not all equal, and so have a variance."""
+        _, count, total, squares = self._rows.T
+        return [self._names[position] for position in np.flatnonzero(count * squares != total**2).tolist()]

@@ -1,0 +1,32 @@
+"""Lazy reads: `step()` returns early, and whatever reads a parameter next waits for its update."""
+
+from kvstore.training.lazy.modes import in_default_modes, uncompiled, unguarded
+from kvstore.training.lazy.optimizer_state import guard_state, unguard_state
+from kvstore.training.lazy.parameters import (
+    GRAD,
+    Guard,
+    can_guard,
+    get_gradient,
+    plain_class,
+    register_owner,
+    set_gradient,
+    set_guard,
+    watcher_of,
+)
+
+__all__ = [
+    "GRAD",
+    "Guard",
+    "can_guard",
+    "get_gradient",
+    "guard_state",
+    "in_default_modes",
+    "plain_class",
+    "register_owner",
+    "set_gradient",
+    "set_guard",
+    "uncompiled",
+    "unguard_state",
+    "unguarded",
+    "watcher_of",
+]

@@ -1,0 +1,315 @@
+"""Makes whoever reads a parameter or its gradient wait until it is ready.
+
+While something is outstanding, the object's `__class__` is swapped for a subclass that tells a watcher
+about each read. The watcher finishes the work and swaps the class back, so the read itself, and all later
+ones, run on the plain object at full speed. Module hooks could not do this: `MultiheadAttention` reads
+`out_proj.weight` without calling that module, and `state_dict()` calls no module at all.
+
+A parameter's subclass hears of reads in two ways. Operators call its `__torch_function__`. All else that
+takes a tensor, from `torch.tensor(p)` to a C++ extension, first asks `isinstance(p, Tensor)`. So `Tensor` is
+left out of the subclass's MRO, which makes Python ask the object for its `__class__`: a property of ours.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.callback import callback_handler
+from torch.optim import Optimizer
+
+from kvstore.training.lazy.modes import is_unguarded, uncompiled, unguarded
+
+WATCHER = "_kvstore_watcher"
+_PLAIN = "_kvstore_plain_class"
+
+# torch's own descriptor, which our property hides on a guarded parameter. Use it only while `unguarded`.
+GRAD: Any = inspect.getattr_static(Tensor, "grad")
+
+# Both test `p.grad is not None` before they clear it, which looks like any other read.
+_ZERO_GRAD_CODE = (inspect.unwrap(nn.Module.zero_grad).__code__, inspect.unwrap(Optimizer.zero_grad).__code__)
+
+# Calls that neither see nor change a tensor's values, and so need not wait.
+_METADATA = frozenset(
+    [
+        getattr(Tensor, name).__get__
+        for name in (
+            *("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad", "grad_fn"),
+            *("is_leaf", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "retains_grad"),
+        )
+    ]
+    + [
+        getattr(Tensor, name)
+        for name in (
+            *("size", "dim", "numel", "nelement", "stride", "element_size", "get_device", "__len__"),
+            *("is_floating_point", "is_complex", "is_contiguous", "requires_grad_"),
+        )
+    ]
+    + [inspect.getattr_static(Tensor, "requires_grad").__set__]
+)
+_METHOD_TYPES = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
+_OPERATOR = re.compile(
+    r"__([ri]?(add|sub|mul|truediv|floordiv|mod|pow|matmul)|neg|abs|[gs]etitem|[lg][te])__"
+)
+
+
+class Guard(enum.IntEnum):
+    """Which reads of a parameter its watcher hears about."""
+
+    NOTHING = 0
+    GRADIENT = 1
+    VALUE_AND_GRADIENT = 2
+
+
+class Watcher(Protocol):
+    """Finishes the outstanding work on one parameter."""
+
+    def before_value_read(self) -> None:
+        """Bring the values up to date, and stop guarding them."""
+
+    def before_gradient_read(self) -> None:
+        """Bring `.grad` up to date."""
+
+    def on_gradient_cleared(self, *, to_zeros: bool) -> None:
+        """Note that `.grad` was replaced or zeroed. Must not wait."""
+
+    def settle(self) -> None:
+        """Finish everything, and stop guarding the values."""
+
+
+class Owner(Protocol):
+    """Holds watchers, and can finish them all when we cannot tell which parameter is about to be read."""
+
+    def settle(self) -> None: ...
+
+    def before_compile(self) -> None: ...
+
+
+_owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+
+
+def register_owner(owner: Owner) -> None:
+    """Call before guarding. Cheap, and to be repeated: `torch.compiler.reset()` forgets our callback."""
+    _owners.add(owner)
+    if torch.__version__ < (2, 11):  # type: ignore[operator]
+        # Or compiled code would not look at its parameters again, and so not wait for them.
+        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
+    if _before_compile not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(_before_compile)
+
+
+def can_guard(parameter: Tensor) -> bool:
+    """False for tensor types that intercept calls themselves."""
+    return (
+        inspect.getattr_static(type(parameter), "__torch_function__")
+        is torch._C._disabled_torch_function_impl
+    )
+
+
+def set_guard(parameter: Tensor, guard: Guard, watcher: Watcher) -> None:
+    kind = _family(type(parameter))[guard]
+    if guard:
+        parameter.__dict__[WATCHER] = watcher
+        parameter.__class__ = kind
+    else:
+        parameter.__class__ = kind
+        parameter.__dict__.pop(WATCHER, None)
+
+
+def watcher_of(parameter: Tensor) -> Watcher | None:
+    return parameter.__dict__.get(WATCHER)
+
+
+def get_gradient(parameter: Tensor) -> Tensor | None:
+    """What autograd holds in `.grad` now, without waiting."""
+    with unguarded():
+        gradient: Tensor | None = GRAD.__get__(parameter)
+    return gradient
+
+
+def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
+    with unguarded():
+        GRAD.__set__(parameter, gradient)
+
+
+def plain_class(guarded: object) -> Any:
+    return getattr(type(guarded), _PLAIN, type(guarded))
+
+
+@uncompiled  # Compiling this very callback would deadlock.
+def _before_compile(*_: object) -> None:
+    # The tracer must see plain parameters, or it would compile our guard into the user's graph.
+    if torch._C._current_graph_task_id() == -1:
+        for owner in list(_owners):
+            owner.before_compile()
+
+
+def _watchers_in(arguments: Iterable[Any]) -> Iterator[Watcher]:
+    for argument in arguments:
+        if issubclass(type(argument), torch._C.TensorBase):
+            if (watcher := watcher_of(argument)) is not None:
+                yield watcher
+        elif isinstance(argument, (list, tuple)):
+            yield from _watchers_in(argument)
+
+
+def _torch_function(
+    cls: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+) -> Any:
+    kwargs = kwargs or {}
+    if func in _METADATA:
+        with unguarded():
+            return func(*args, **kwargs)
+    watchers = list(_watchers_in((*args, *kwargs.values())))
+    for watcher in watchers:
+        watcher.before_value_read()
+    if not watchers:  # The parameter sits in a container that we do not know.
+        for owner in list(_owners):
+            owner.settle()
+    return func(*args, **kwargs)
+
+
+def _await_values(parameter: Tensor) -> None:
+    if not is_unguarded() and (watcher := watcher_of(parameter)) is not None:
+        watcher.before_value_read()
+
+
+def _awaiting(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Nobody asks for the class of `self`, and some methods do not call `__torch_function__`."""
+
+    def call(parameter: Tensor, *args: Any, **kwargs: Any) -> Any:
+        _await_values(parameter)
+        return method(parameter, *args, **kwargs)
+
+    return call
+
+
+def _methods_that_read(plain: type) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        name: _awaiting(member)
+        for name in dir(Tensor)
+        if (not name.startswith("_") or _OPERATOR.fullmatch(name))
+        and type(member := inspect.getattr_static(plain, name)) in _METHOD_TYPES
+        and member not in _METADATA
+    }
+    for name in ("data", "T", "mT", "H", "mH", "real", "imag"):
+        member = inspect.getattr_static(plain, name)
+        found[name] = property(_awaiting(member.__get__), _awaiting(member.__set__))
+    return found
+
+
+def _read_class(parameter: Tensor) -> type:
+    _await_values(parameter)
+    # `isinstance` ignores an answer that is the object's real class.
+    return _look_alike(plain_class(parameter))
+
+
+def _read_gradient(parameter: Tensor) -> Tensor | None:
+    if (watcher := watcher_of(parameter)) is not None:
+        # Knowing the caller serves every module and optimizer that holds the parameter, and patches none
+        # of them. A caller that we fail to recognise merely waits.
+        caller = sys._getframe(1)
+        if caller.f_code in _ZERO_GRAD_CODE:
+            watcher.on_gradient_cleared(to_zeros=not caller.f_locals["set_to_none"])
+        else:
+            watcher.before_gradient_read()
+    return get_gradient(parameter)
+
+
+def _write_gradient(parameter: Tensor, gradient: Tensor | None = None) -> None:
+    set_gradient(parameter, gradient)
+    if (watcher := watcher_of(parameter)) is not None:
+        watcher.on_gradient_cleared(to_zeros=False)
+
+
+def _detach(parameter: Tensor) -> Tensor:
+    # `nn.Parameter(p)` takes our subclass for a tensor type of its own, whose `detach` must keep the type.
+    if sys._getframe(1).f_code is nn.Parameter.__new__.__code__ and plain_class(parameter) is nn.Parameter:
+        return nn.Parameter(_as_plain_parameter("detach")(parameter))
+    _await_values(parameter)
+    return Tensor.detach(parameter)
+
+
+def _as_plain_parameter(method: str) -> Callable[..., Any]:
+    """Copying and pickling go by `type(self)`, and would hand our subclass on to the copy."""
+
+    def call(parameter: Tensor, *args: Any) -> Any:
+        if (watcher := watcher_of(parameter)) is not None:
+            watcher.settle()
+        if watcher_of(parameter) is None:
+            return getattr(parameter, method)(*args)
+        # The watcher waits for the script, not for us. The copy must not get it.
+        guarded, attributes = type(parameter), parameter.__dict__
+        parameter.__class__ = plain_class(parameter)
+        parameter.__dict__ = {name: value for name, value in attributes.items() if name != WATCHER}
+        try:
+            return getattr(parameter, method)(*args)
+        finally:
+            parameter.__class__, parameter.__dict__ = guarded, attributes
+
+    return call
+
+
+def subclass(plain: type, namespace: dict[str, Any]) -> type:
+    return type(plain)(plain.__name__, (plain,), {"__module__": __name__, _PLAIN: plain, **namespace})
+
+
+@functools.cache
+def _look_alike(plain: type) -> type:
+    return subclass(plain, {})
+
+
+_METHODS_OF_TENSOR = type(
+    "Tensor",
+    (),
+    {name: one for name, one in vars(Tensor).items() if name not in ("__dict__", "__weakref__")}
+    | {"__slots__": ("__dict__",)},
+)
+
+
+def _subclass_without_tensor(plain: type, namespace: dict[str, Any]) -> type:
+    """It has all the methods of `plain`, but does not pass for a `Tensor` without being asked."""
+    hidden = False
+
+    def mro(kind: type) -> list[type]:
+        return [_METHODS_OF_TENSOR if hidden and base is Tensor else base for base in type.mro(kind)]
+
+    kind: type = type("Guarding", (type(plain),), {"mro": mro})(
+        plain.__name__, (plain,), {"__module__": __name__, _PLAIN: plain, **namespace}
+    )
+    # Only now, since torch refuses to make such a class. Assigning its bases has the MRO worked out again.
+    hidden, kind.__bases__ = True, kind.__bases__
+    return kind
+
+
+@functools.cache
+def _family(kind: type) -> tuple[Any, ...]:
+    """By guard, the classes between which a parameter of this class moves."""
+    if (plain := getattr(kind, _PLAIN, kind)) is not kind:
+        return _family(plain)
+    return tuple(_guarded_parameter_class(plain, guard) if guard else plain for guard in Guard)
+
+
+def _guarded_parameter_class(plain: type, guard: Guard) -> type:
+    gradient = property(_read_gradient, _write_gradient, _write_gradient)
+    namespace: dict[str, Any] = {
+        "grad": gradient,
+        "_grad": gradient,
+        "detach": _detach,
+        "__deepcopy__": _as_plain_parameter("__deepcopy__"),
+        "__reduce_ex__": _as_plain_parameter("__reduce_ex__"),
+    }
+    if guard is Guard.GRADIENT:
+        return subclass(plain, namespace)
+    namespace["__torch_function__"] = classmethod(uncompiled(_torch_function))
+    namespace["__class__"] = property(uncompiled(_read_class), vars(object)["__class__"].__set__)
+    return _subclass_without_tensor(plain, _methods_that_read(plain) | namespace)

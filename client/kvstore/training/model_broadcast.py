@@ -1,0 +1,121 @@
+"""Makes the workers' copies of a model equal, by copying one worker's parameters and buffers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from kvserver.errors import Deadlock
+from kvstore.store import KVStore
+from kvstore.training import lazy
+from kvstore.training.exchange.parameter_slot import Slot
+
+logger = logging.getLogger("kvstore.training")
+
+_BUFFERS_KEY = "buffers"
+_FOLLOWED_KEY = "buffers at a forward pass"
+_ALIGNMENT_BYTES = 16  # The size of complex128, the widest type.
+
+
+def copy_parameters(kv: KVStore, slots: Sequence[Slot], source: int) -> None:
+    """Give every worker the parameters of rank `source`."""
+    keys = [slot.layout.key for slot in slots]
+    values = [slot.layout.on_wire(slot.parameter.detach()) for slot in slots]
+    values = [value.view(torch.uint8) if value.dtype is torch.bool else value for value in values]
+    # A scope without compression, which the servers hold no longer than this takes.
+    passing = kv.scope(kv._numbered("copy"))
+    passing._broadcast_from(source, keys, values, values)
+    passing._free()
+    kv.barrier()
+
+
+class BufferCopy:
+    """Carries one worker's buffers, such as BatchNorm's statistics, to the others as a single key."""
+
+    def __init__(self, kv: KVStore, module: nn.Module, names: Collection[str]) -> None:
+        self._kv = kv
+        # Looked up each time, because a module may replace a buffer instead of writing to it.
+        modules = dict(module.named_modules())  # TorchScript modules have no `get_submodule`.
+        self._places = [(name, modules[name.rpartition(".")[0]], name.rpartition(".")[2]) for name in names]
+        buffers = [getattr(owner, attribute) for _, owner, attribute in self._places]
+        sizes = [
+            _ALIGNMENT_BYTES,
+            *(-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers),
+        ]
+        self._words = torch.zeros(
+            sum(sizes) // 8, dtype=torch.int64, device=buffers[0].device if buffers else "cpu"
+        )
+        self._views = [
+            part[: buffer.nbytes].view(buffer.dtype).view(buffer.shape)
+            for part, buffer in zip(self._words.view(torch.uint8).split(sizes)[1:], buffers, strict=True)
+        ]
+        self._reshaped: set[str] = set()
+        self._declared = False
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def copy(self, source: int) -> None:
+        """All workers call it together."""
+        if not self:
+            return
+        with lazy.in_default_modes():
+            buffers, views = self._pairs()
+            _copy_all(views, buffers)
+            self._kv._broadcast_from(source, _BUFFERS_KEY, self._words, self._words)
+            _copy_all(buffers, views)
+
+    def follow(self, source: int, moment: int) -> None:
+        """The same, but the source only sends. So, unlike under DDP, it may call the model alone.
+
+        All pass the same `moment`, which never falls.
+        """
+        if self._kv.num_workers == 1:
+            return
+        if not self._declared:
+            self._kv.init(_FOLLOWED_KEY, self._words)
+            self._declared = True
+        with lazy.in_default_modes():
+            buffers, views = self._pairs()
+            if self._kv.rank == source:
+                self._words[0] = moment
+                _copy_all(views, buffers)
+                self._kv._broadcast_from(source, _FOLLOWED_KEY, self._words, None)
+            elif self._receive(source, moment):
+                _copy_all(buffers, views)
+
+    def _receive(self, source: int, moment: int) -> bool:
+        """False if an elastic job has lost the source. Copies that it made while it was alone are skipped."""
+        while True:
+            handle = self._kv._broadcast_from(source, _FOLLOWED_KEY, None, self._words, async_op=True)
+            try:
+                handle.wait()
+            except Deadlock as error:
+                advice = (
+                    "As under DDP, a forward pass waits for rank 0's buffers: alone, call `model.module`."
+                )
+                error.args = (f"{error} {advice}",)
+                raise
+            if not handle.has_data or self._words[0] >= moment:
+                return bool(handle.has_data)
+
+    def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
+        buffers, views = [], []
+        for (name, owner, attribute), view in zip(self._places, self._views, strict=True):
+            buffer = owner._buffers[attribute]
+            if buffer is not None and buffer.shape == view.shape and not buffer.is_inference():
+                # Through `.data`, as an older graph may have saved the buffer and would refuse a new version.
+                buffers.append(buffer.data)
+                views.append(view)
+            elif name not in self._reshaped:
+                self._reshaped.add(name)
+                logger.warning("buffer %r was rebuilt in another form, so each worker keeps its own", name)
+        return buffers, views
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)

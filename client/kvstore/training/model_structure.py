@@ -1,0 +1,78 @@
+"""What a model is made of: whether all workers built the same, and whether it has stayed so."""
+
+import hashlib
+import itertools
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from kvserver.errors import Mismatch
+from kvstore.store import KVStore
+
+_LINES_PER_MESSAGE = 100  # Object calls carry only small data.
+
+
+def check_same_model(kv: KVStore, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
+    """Raise `Mismatch` on every rank, naming the first difference, unless all built the same model."""
+    lines = [_describe("parameter", name, tensor) for name, tensor in parameters.items()]
+    lines += [_describe("buffer", name, tensor) for name, tensor in buffers.items()]
+    digests = kv.all_gather_object(hashlib.sha256("\n".join(lines).encode()).hexdigest())
+    first = next(rank for rank, digest in enumerate(digests) if digest is not None)
+    other = next((rank for rank, digest in enumerate(digests) if digest not in (None, digests[first])), None)
+    if other is None:
+        return
+    for start in itertools.count(0, _LINES_PER_MESSAGE):
+        pages = kv.all_gather_object(
+            lines[start : start + _LINES_PER_MESSAGE] if kv.rank in (first, other) else []
+        )
+        for expected, found in itertools.zip_longest(
+            pages[first] or [], pages[other] or [], fillvalue="nothing more"
+        ):
+            if expected != found:
+                raise Mismatch(
+                    f"the models differ: rank {first} has {expected} where rank {other} has {found}. "
+                    "Build the same model on every rank."
+                )
+
+
+def _describe(kind: str, name: str, tensor: Tensor) -> str:
+    text = f"{kind} {name!r} of shape {tuple(tensor.shape)} and {tensor.dtype}"
+    if kind == "parameter" and not tensor.is_contiguous():
+        text += f", stored in the order {tensor.dim_order()}"
+    return text if kind == "buffer" or tensor.requires_grad else f"{text}, frozen"
+
+
+class NewParameterCheck:
+    """Notices a parameter that was added or replaced after wrapping, which each worker would train alone."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._known = set(module.parameters())
+        self._count()
+
+    def check(self) -> None:
+        # Walking the modules costs far more than looking at the tables that hold their members.
+        if self._ids() == self._expected_ids:
+            return
+        for name, parameter in self._module.named_parameters():
+            if parameter not in self._known and parameter.requires_grad:
+                raise RuntimeError(f"parameter {name!r} is newer than the wrapper. Wrap the model again.")
+        self._count()
+
+    def _count(self) -> None:
+        self._tables = [table for m in self._module.modules() for table in (m._parameters, m._modules)]
+        self._expected_ids = self._ids()
+
+    def _ids(self) -> list[int]:
+        return [id(member) for table in self._tables for member in table.values()]
+
+
+def with_sparse_gradients(module: nn.Module) -> set[str]:
+    """The weights of sparse embeddings. One that is tied to another kind of layer gets a dense gradient."""
+    dense = {
+        id(parameter)
+        for child in module.modules()
+        for name, parameter in child.named_parameters(recurse=False)
+        if not (name == "weight" and isinstance(child, (nn.Embedding, nn.EmbeddingBag)) and child.sparse)
+    }
+    return {name for name, parameter in module.named_parameters() if id(parameter) not in dense}

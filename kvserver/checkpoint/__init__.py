@@ -1,0 +1,1 @@
+"""The checkpoint format: its directory, manifest and tensor files. It needs no torch."""

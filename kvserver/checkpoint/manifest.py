@@ -1,0 +1,79 @@
+"""The file that says what a checkpoint holds, and where in its other files."""
+
+import contextlib
+import json
+import re
+import zlib
+from collections.abc import Iterator
+
+from kvserver import __version__
+from kvserver.checkpoint.manifest_checks import Json, Sizes, check_coverage, check_form
+from kvserver.checkpoint.storage import Location
+from kvserver.errors import CheckpointError
+
+MANIFEST = "manifest.json"
+FORMAT = "kvstore-checkpoint"
+VERSION = 2
+# What a manifest may list under "needs". A later release adds to it where skipping would lose something.
+_FEATURES: frozenset[str] = frozenset()
+FILE_NAMES = {1: re.compile(r"kv-[0-9a-f]{16}-\d{5,}\.safetensors"), 2: re.compile(r"\d{5,}\.safetensors")}
+
+
+class TooNew(CheckpointError):
+    pass
+
+
+def read_manifest(checkpoint: Location) -> Json:
+    """The contents of a manifest that has passed its checksum, in the form of the present version."""
+    path = checkpoint / MANIFEST
+    with _blamed_on(path):
+        manifest = json.loads(path.read())
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise CheckpointError(f"{path} is not the manifest of a kvstore checkpoint")
+    version, contents = manifest.get("version"), manifest.get("contents")
+    if isinstance(version, int) and version > VERSION:
+        raise _too_new(path, f"has format version {version}")
+    with _blamed_on(path):
+        if (
+            version not in (1, 2)
+            or not isinstance(contents, dict)
+            or manifest.get("crc32") != checksum(contents)
+        ):
+            raise ValueError("its version or its checksum is wrong")
+        if version == 1:
+            contents = {"step": 0, **contents, "needs": [], "workers": 1, "ranks": []}
+        if isinstance(needs := contents.get("needs"), list) and (unknown := set(map(str, needs)) - _FEATURES):
+            raise _too_new(path, f"holds {min(unknown)!r:.80}")
+        check_form(contents)
+        if not all(
+            FILE_NAMES[version].fullmatch(file["name"]) and len(file) == 3 for file in contents["files"]
+        ):
+            raise ValueError("it lists a file that no checkpoint has")
+    return contents
+
+
+def write_manifest(checkpoint: Location, contents: Json) -> None:
+    manifest = {"format": FORMAT, "version": VERSION, "crc32": checksum(contents), "contents": contents}
+    (checkpoint / MANIFEST).write([json.dumps(manifest).encode(), b"\n"])
+
+
+def check_tensors(checkpoint: Location, contents: Json, sizes: Sizes) -> None:
+    """That the files hold what the manifest says they do."""
+    with _blamed_on(checkpoint / MANIFEST):
+        check_coverage(contents, sizes)
+
+
+def checksum(contents: Json) -> int:
+    return zlib.crc32(json.dumps(contents, separators=(",", ":"), sort_keys=True).encode())
+
+
+def _too_new(path: Location, how: str) -> TooNew:
+    return TooNew(f"{path} {how}, which is newer than this kvserver ({__version__}) can read. Upgrade it.")
+
+
+@contextlib.contextmanager
+def _blamed_on(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}") from None

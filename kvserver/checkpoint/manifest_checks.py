@@ -1,0 +1,100 @@
+"""What a manifest's contents must look like. Its checksum shows only that they are as they were written.
+
+Both checks raise `ValueError`, so that a load can be refused before it has changed anything.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from kvserver.core.names import check_sendable
+from kvserver.limits import KEY_DIMENSIONS_MAX
+from kvserver.wire.dtypes import DTYPE_NAMES, accumulator, dtype_named
+from kvserver.wire.update_rules import OPTIMIZERS, checked_settings
+
+Json = dict[str, Any]
+EXTRA = ""
+"""The name under which `extra` is treated as a state."""
+Sizes = Mapping[tuple[int, str], int]
+"""The bytes of each tensor, by its file's number and its name."""
+
+# A list stands for any number of its item, a tuple for just its items, and a set for one of its types.
+_NAME = {int, str}
+_ARRAYS = [{"bytes": int, "parts": [(int, str)]}]
+_PART = {"start": int, "optimizer": str, "steps": int, "tensors": dict}
+_KEY = {"name": _NAME, "dtype": str, "shape": [int], "sparse": bool, "numpy": bool, "parts": [_PART]}
+_STATE = {"scope": [str], "name": str, "value": object, "arrays": _ARRAYS}
+_FORM = {
+    "needs": [str],
+    "step": int,
+    "workers": int,
+    "ranks": [{"rank": int, **_STATE}],
+    "files": [{"name": str, "bytes": int, "crc32": int}],
+    "states": [_STATE],
+    "extra": {"value": object, "arrays": _ARRAYS},
+    "keys": [{"scope": [str], **_KEY}],
+    "optimizers": [{"scope": [str], "optimizer": str, "settings": dict, "keys": [(_NAME, dict)]}],
+}
+
+
+def check_form(contents: Json) -> None:
+    _check(contents, _FORM, "contents")
+    for key in contents["keys"]:
+        for name in (*key["scope"], key["name"]):
+            check_sendable(name)
+        shape = key["shape"]
+        sized = len(shape) <= KEY_DIMENSIONS_MAX and all(0 <= length < 2**63 for length in shape)
+        if not sized or key["dtype"] not in DTYPE_NAMES or (key["sparse"] and not all(shape or [0])):
+            raise ValueError(f"key {key['name']!r:.80} has an impossible dtype or shape")
+        for part in key["parts"]:
+            _check(list(part["tensors"].values()), [(str, int, str)], "a key's tensors")
+    if len({(*key["scope"], key["name"]) for key in contents["keys"]}) < len(contents["keys"]):
+        raise ValueError("it lists a key twice")
+    for entry in contents["optimizers"]:
+        for settings in (entry["settings"], *(own for _, own in entry["keys"])):
+            checked_settings(entry["optimizer"], {**entry["settings"], **settings})
+
+
+def check_coverage(contents: Json, sizes: Sizes) -> None:
+    """That the files' tensors fill every array and key exactly."""
+
+    def size(file: int, name: str) -> int:
+        if (file, name) not in sizes:
+            raise ValueError(f"file {file} has no tensor {name!r:.80}")
+        return sizes[file, name]
+
+    for entry in (*contents["states"], *contents["ranks"], contents["extra"]):
+        for array in entry["arrays"]:
+            if "frozen" in array:
+                _check(array["frozen"], str, "a frozen parameter")
+            elif sum(size(*part) for part in array["parts"]) != array["bytes"]:
+                raise ValueError(f"the parts of an array do not add up to its {array['bytes']:,} bytes")
+    for key in contents["keys"]:
+        dtype, end = dtype_named(key["dtype"]), 0
+        for part in key["parts"]:
+            counts = set()
+            for slot, (name, *place) in part["tensors"].items():
+                wanted = dtype if slot == "value" else accumulator(dtype)
+                counts.add(size(*place) / wanted.itemsize if name == wanted.name else 0.0)
+            count = counts.pop() if len(counts) == 1 and "value" in part["tensors"] else 0.0
+            progress = part["optimizer"] in ("", *OPTIMIZERS) and 0 <= part["steps"] < 2**63
+            if not (count and count.is_integer() and part["start"] == end and progress):
+                raise ValueError(f"key {key['name']!r:.80} has a part that does not fit, at value {end:,}")
+            end += int(count)
+        # An empty key is stored as one value.
+        if end != max(1, math.prod(key["shape"])):
+            raise ValueError(f"the parts of key {key['name']!r:.80} do not add up to its shape")
+
+
+def _check(value: Any, form: Any, where: str) -> None:
+    if isinstance(form, dict) and isinstance(value, dict) and form.keys() <= value.keys():
+        for name, inner in form.items():
+            _check(value[name], inner, name)
+    elif isinstance(form, list) and isinstance(value, list):
+        for item in value:
+            _check(item, form[0], where)
+    elif isinstance(form, tuple) and isinstance(value, list) and len(value) == len(form):
+        for item, inner in zip(value, form, strict=True):
+            _check(item, inner, where)
+    elif not (form is object or form is type(value) or (isinstance(form, set) and type(value) in form)):
+        raise ValueError(f"there is a malformed entry in {where}")

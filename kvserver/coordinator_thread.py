@@ -1,0 +1,101 @@
+"""Runs the coordinator on a thread of its own, where no barrier or new key waits behind a sum."""
+
+import json
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from kvserver.core.control.coordinator import Coordinator, Phase
+from kvserver.errors import KVStoreError
+from kvserver.limits import FAREWELL_S, PROBE_S, SHARDS_MAX, TICK_S
+from kvserver.observe.timeline import JobClock
+from kvserver.settings import Settings
+from kvserver.transport.address import Address
+from kvserver.transport.auth import CurveKeys
+from kvserver.transport.control import Listener
+from kvserver.transport.event_loop import EventLoop
+from kvserver.wire.control import AskClock, Control, JobSettings, JoinServer, JoinWorker, Leave
+
+
+class CoordinatorThread:
+    def __init__(
+        self, address: Address, keys: CurveKeys, settings: Settings, ended: Callable[[], None]
+    ) -> None:
+        """Bind the port. `ended` is called, from any thread, once the job is `over` or we have `crashed`."""
+        self.crash: BaseException | None = None
+        self._core = Coordinator(settings.workers, settings.servers, elasticity=settings.elasticity)
+        self.status: dict[str, Any] = self._core.status()
+        """Kept fresh if there are metrics to serve."""
+        self._ended = ended
+        self._journal = settings.journal
+        self._clock = JobClock()
+        self._loop = EventLoop(self._act)
+        self._thread = threading.Thread(target=self._run, name="kvserver-coordinator", daemon=True)
+        # A relay has two workers or more.
+        peers = settings.workers + settings.workers // 2 + settings.servers
+        job_settings = JobSettings(settings.encrypt is not False, settings.workers)
+        try:
+            self._listener = Listener(self._loop, address, keys, self._receive, job_settings, peers)
+        except BaseException:
+            self._loop.close()
+            raise
+        self.address = self._listener.address
+        self._loop.every(TICK_S, self._core.tick)
+        if settings.metrics is not None:
+            self._loop.every(PROBE_S, self._note_status)
+
+    @property
+    def over(self) -> bool:
+        return self._core.phase is Phase.OVER
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def fail(self, error: KVStoreError) -> None:
+        self._loop.events.call_soon_threadsafe(self._core.fail, error)
+        self._loop.wake()
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._loop.events.call_soon_threadsafe(self._loop.stop)
+            self._thread.join(FAREWELL_S)
+        if not self._thread.is_alive():
+            self._loop.close()
+
+    def _run(self) -> None:
+        try:
+            self._loop.run()
+        except BaseException as error:
+            self.crash = error
+            self._ended()
+
+    def _act(self) -> None:
+        while messages := self._core.drain():
+            for peer, message in messages:
+                if not self._listener.send(peer, message):
+                    self._core.disconnected(peer)
+        if self._core.failure is not None:
+            self._record(self._core.failure.text)
+            self._journal = None
+        if self.over:
+            self._ended()
+
+    def _record(self, news: int | str) -> None:
+        if self._journal is not None:
+            os.write(self._journal, json.dumps(news).encode() + b"\n")
+
+    def _note_status(self, _: float) -> None:
+        self.status = self._core.status()
+
+    def _receive(self, peer: bytes, message: Control) -> None:
+        if isinstance(message, AskClock):
+            self._listener.send(peer, self._clock.read(message))
+            return
+        if isinstance(message, Leave):
+            member = self._core.members.present.get(peer)
+            if member and isinstance(member.hello, JoinWorker) and member.hello.rank is not None:
+                self._record(member.hello.rank)
+        self._core.receive(peer, message)
+        if isinstance(message, JoinServer) and not message.shard and peer in self._core.members.present:
+            self._listener.expect(min(message.shards, SHARDS_MAX) - 1)

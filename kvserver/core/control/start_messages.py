@@ -1,0 +1,105 @@
+"""What each member is told of the job when it starts."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from kvserver.core.control.key_catalog import Catalog
+from kvserver.core.control.membership import AnyMember, Membership
+from kvserver.core.control.memory_budget import MemoryBudget
+from kvserver.core.placement import Placer, server_shares
+from kvserver.wire.control import JoinWorker, Route, Serve, Start
+from kvserver.wire.tickets import connection_secret, ticket
+
+
+class StartMessages:
+    def __init__(self, members: Membership) -> None:
+        """Made once the roll is closed. Workers that come later are newcomers."""
+        self._members = members
+        self._founders = list(members.workers)
+        self.updater = bool(members.servers[0].hello.updater)
+        self._server_hosts = server_hosts = [shards[0].hello.host for shards in members.shards]
+        self.shares = server_shares([worker.hello.host for worker in members.workers], server_hosts)
+
+    def catalog(self, whole_keys: bool) -> Catalog:
+        shards = self._members.shards
+        limits_bytes = {
+            server: limit
+            for server, (first, *_) in enumerate(shards)
+            if (limit := first.hello.memory_bytes_max)
+        }
+        placer = Placer(
+            self.shares,
+            whole_keys or self.updater,
+            [[shard.number or 0 for shard in own] for own in shards],
+            # A server with a limit must not be given more than its share of a key.
+            widely=len(set(self._server_hosts)) > 1 or bool(limits_bytes),
+        )
+        open_pushes = self._members.workers_wanted if self._founders[0].hello.deterministic else 0
+        return Catalog(
+            placer, MemoryBudget(limits_bytes, placer.server_of, open_pushes) if limits_bytes else None
+        )
+
+    def for_servers(self) -> Iterator[tuple[AnyMember, Serve]]:
+        """Relays are among them."""
+        members, job = self._members, self._founders[0].hello
+        groups = tuple(members.relayed[relay.hello.host] for relay in members.relays)
+        hosts = [client.hello.host for client in self._clients()]
+        workers, servers = len(self._founders), len(members.servers)
+        mode = job.deterministic, job.asynchronous, job.max_staleness, bool(members.elasticity)
+        for number, server in enumerate(members.servers + members.relays):
+            near = tuple(sender for sender, host in enumerate(hosts) if host == server.hello.host)
+            own = members.ring_bytes(server), number if server.server is None else server.server
+            yield server, Serve(number, workers, servers, groups, near, *mode, *own)
+
+    def for_clients(self) -> Iterator[tuple[AnyMember, Start]]:
+        """Relays are among these too."""
+        on_host, crowding = Counter[str](), self._crowding()
+        for sender, client in enumerate(self._clients()):
+            start = self._start(client, sender, on_host[client.hello.host], len(self._founders))
+            yield client, start._replace(crowding=crowding)
+            on_host[client.hello.host] += 1
+
+    def for_newcomer(self, newcomer: AnyMember, number: int) -> Start:
+        """Until it has entered, it passes for the last rank."""
+        on_host = self._members.on_host
+        start = self._start(newcomer, number, on_host[newcomer.hello.host] - 1, on_host.total())
+        return start._replace(late=True, crowding=self._crowding())
+
+    def _clients(self) -> list[AnyMember]:
+        return [*self._founders, *self._members.relays]
+
+    def _start(self, client: AnyMember, sender: int, local_rank: int, workers: int) -> Start:
+        members = self._members
+        relay = members.relay_of(client) if isinstance(client.hello, JoinWorker) else None
+        routes = tuple(
+            Route(
+                "its host's relay" if server is relay else server.name,
+                server.hello.address,
+                ticket(server.hello.secret, sender),
+                server.hello.host == client.hello.host,
+                server.hello.mailbox,
+                connection_secret(server.hello.secret, sender),
+                members.ring_bytes(server),
+            )
+            for server in [*members.servers, *([relay] if relay else [])]
+        )
+        job = self.updater, bool(members.elasticity)
+        limited = any(server.hello.memory_bytes_max for server in members.servers)
+        return Start(sender, local_rank, workers, routes, bool(relay), *job, limited=limited)
+
+    def _crowding(self) -> float:
+        """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""
+        members = self._members
+        pushes = +members.on_host
+        pushes.update({host: 1 - pushes[host] for host in members.relayed})
+        held: dict[str, float] = {}
+        for host, share in zip(self._server_hosts, self.shares, strict=True):
+            held[host] = held.get(host, 0.0) + share
+        if len(hosts := pushes.keys() | held.keys()) < 2:
+            return 0.0
+        total = pushes.total()
+        loads = [
+            pushes[host] * (1 - held.get(host, 0.0)) + (total - pushes[host]) * held.get(host, 0.0)
+            for host in hosts
+        ]
+        return max(loads) / max(pushes.values(), default=1)

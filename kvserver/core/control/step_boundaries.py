@@ -1,0 +1,126 @@
+"""The step boundaries of an elastic job: the only places where ranks change and newcomers get in.
+
+A worker that is lost stops counting at once, but keeps its rank until the next boundary. Letting a newcomer
+in takes two moves, so that a script can finish its step between them:
+
+1. When all who take part have sent `Step`, they and the newcomers that have sent one get the new `Roster`.
+2. If it has newcomers, each on it sends `Resume` once its rounds have closed. The servers are told to
+   count the newcomers from now on, and when all have confirmed that, everyone gets `Resumed`.
+
+Since no round is open when the servers hear of a newcomer, a push need not say which workers it expects.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+from kvserver.core.control.collectives import PendingCollectives
+from kvserver.core.control.membership import Membership, Peer
+from kvserver.errors import ProtocolError
+from kvserver.wire.control import Admit, Control, KeyState, Pending, Resume, Resumed, Roster
+
+_NEWS_MAX = 8
+
+
+class StepBoundaries:
+    def __init__(
+        self, members: Membership, collectives: PendingCollectives, send: Callable[[Peer, Control], None]
+    ) -> None:
+        self.generation = 0
+        self.shortage = ""
+        """What the job waits for, while it has too few workers to go on."""
+        self._members = members
+        self._collectives = collectives
+        self._send = send
+        self._roster = sorted(members.active)
+        self._stepping: dict[int, int] = {}
+        self._resuming: dict[int, Resume] = {}
+        self._newcomers: tuple[int, ...] = ()
+        self._keys: tuple[KeyState, ...] = ()
+        self._unconfirmed: set[Peer] = set()
+        self._news: list[str] = []
+
+    def step(self, number: int, id: int) -> None:
+        present = [other for other in self._roster if self._members.workers[other].present]
+        if number in self._roster and (self._unconfirmed or not self._members.active.issuperset(present)):
+            raise ProtocolError(f"{self._members.workers[number]} steps on, and has not let the newcomers in")
+        self._stepping[number] = id
+        self.advance()
+
+    def resume(self, number: int, request: Resume) -> None:
+        if number not in self._roster or self._unconfirmed:
+            raise ProtocolError(f"{self._members.workers[number]} resumes outside a step boundary")
+        self._resuming[number] = request
+        self.advance()
+
+    def confirm(self, server: Peer) -> None:
+        self._unconfirmed.discard(server)
+        if not self._unconfirmed:
+            self._release()
+
+    def note_gone(self, number: int, news: str) -> None:
+        self._stepping.pop(number, None)
+        self._resuming.pop(number, None)
+        if number in self._roster:
+            self._news = [*self._news, news][-_NEWS_MAX:]
+        self.advance()
+
+    def missing(self, number: int) -> tuple[int, ...]:
+        """Whom the `Step` or `Resume` of a worker is waiting for."""
+        come = self._stepping if number in self._stepping else self._resuming
+        return tuple(sorted(self._members.active - come.keys())) if number in come else ()
+
+    def advance(self) -> None:
+        members = self._members
+        listed = [number for number in self._roster if members.workers[number].present]
+        if not members.active or self._unconfirmed:
+            return
+        if all(number in self._resuming for number in listed):
+            self._admit(listed)
+        elif members.active <= self._stepping.keys():
+            self._close(listed + sorted(self._stepping.keys() - members.active))
+
+    def _close(self, roster: list[int]) -> None:
+        members = self._members
+        # A worker that is being preempted must get past the boundary in order to save.
+        stopping = any((report := members.workers[number].report) and report.stopping for number in roster)
+        if len(roster) < members.workers_min and not stopping:
+            lacking = members.workers_min - len(roster)
+            shortage = (
+                f"{lacking} more to join: {len(roster)} are left of at least {members.workers_min} workers"
+            )
+            if shortage != self.shortage:
+                self.shortage = shortage
+                for number in roster:
+                    self._send(members.workers[number].peer, Pending(shortage))
+            return
+        newcomers = [members.workers[number] for number in roster if number not in members.active]
+        news = "; ".join([*self._news, *(f"{one.hello.label} joins" for one in newcomers[:_NEWS_MAX])])
+        self.generation += roster != self._roster
+        self._roster, self._news, self.shortage = roster, [], ""
+        on_host = Counter[str]()
+        for rank, number in enumerate(roster):
+            worker = members.workers[number]
+            worker.rank, host = rank, worker.hello.host
+            place = rank, on_host[host], self.generation, tuple(roster)
+            self._send(worker.peer, Roster(self._stepping.pop(number), *place, bool(newcomers), news))
+            on_host[host] += 1
+
+    def _admit(self, listed: list[int]) -> None:
+        members = self._members
+        self._newcomers = tuple(number for number in listed if number not in members.active)
+        self._keys = self._resuming[min(members.active)].keys
+        self._collectives.enrol(self._newcomers)
+        members.active.update(self._newcomers)
+        self._unconfirmed = {server.peer for server in members.servers}
+        for server in members.servers:
+            near = tuple(
+                one for one in self._newcomers if members.workers[one].hello.host == server.hello.host
+            )
+            self._send(server.peer, Admit(self._newcomers, near, members.ring_bytes(server)))
+
+    def _release(self) -> None:
+        resuming, self._resuming = self._resuming, {}
+        for number, request in resuming.items():
+            keys = self._keys if number in self._newcomers else ()
+            self._send(self._members.workers[number].peer, Resumed(request.id, self._newcomers, keys))
+        self._keys = ()

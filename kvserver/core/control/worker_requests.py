@@ -1,0 +1,133 @@
+"""What workers ask of the coordinator while the job runs: the places of keys, and collective calls."""
+
+import itertools
+from collections.abc import Callable
+
+from kvserver.core.control.collectives import PendingCollective, PendingCollectives
+from kvserver.core.control.key_catalog import Catalog, Conflict
+from kvserver.core.control.membership import Membership, Peer
+from kvserver.core.names import gather_text, key_text, left_text
+from kvserver.core.placement import Placer
+from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost
+from kvserver.wire.control import (
+    Control,
+    Declare,
+    Fail,
+    Free,
+    Gather,
+    Gathered,
+    Placed,
+    Refused,
+    Reserve,
+    Reserved,
+    Scope,
+)
+
+_CALLS_SAMPLED_MAX = 16
+
+
+class WorkerRequests:
+    """An error that concerns one request is its answer. One that is raised ends the job."""
+
+    def __init__(self, members: Membership, send: Callable[[Peer, Control], None]) -> None:
+        self.catalog = Catalog(Placer([1 / members.servers_wanted] * members.servers_wanted))
+        """Empty, until the job starts and brings the real one."""
+        self.collectives = PendingCollectives(members.active)
+        self._members = members
+        self._send = send
+        self._inits: list[tuple[int, Declare]] = []
+        """Declarations that wait for the lowest rank's."""
+        self._releasing: dict[Scope, set[int]] = {}
+        """The scopes that some workers have released, and the workers that have not."""
+
+    def declare(self, rank: int, request: Declare) -> None:
+        peer, known = self._members.workers[rank].peer, len(self.catalog)
+        try:
+            layouts = self.catalog.declare(rank, request, min(self._members.active))
+        except Conflict as conflict:
+            raise Mismatch(str(conflict)) from None
+        except KVStoreError as error:
+            self._send(peer, Refused(request.id, *Fail.of(error)))
+            return
+        if layouts is None:
+            self._inits.append((rank, request))
+            return
+        self._send(peer, Placed(request.id, layouts))
+        if len(self.catalog) > known:
+            self._retry_inits()
+
+    def reserve(self, rank: int, request: Reserve) -> None:
+        answer: Control = Reserved(request.id)
+        try:
+            self.catalog.reserve(request.scope, request.needs)
+        except KVStoreError as error:
+            answer = Refused(request.id, *Fail.of(error))
+        self._send(self._members.workers[rank].peer, answer)
+
+    def release(self, rank: int, scope: Scope) -> None:
+        """Only those who take part now are waited for: a later newcomer has no use for the scope either."""
+        if rank in (active := self._members.active):
+            self._releasing.setdefault(scope, set(active)).discard(rank)
+            self._free()
+
+    def _free(self) -> None:
+        for scope, holders in list(self._releasing.items()):
+            if holders.isdisjoint(self._members.active):
+                del self._releasing[scope]
+                self.collectives.forget_scope(scope)
+                free = Free(self.catalog.remove(scope))
+                for server in self._members.servers + self._members.relays if free.segments else ():
+                    if server.present:
+                        self._send(server.peer, free)
+
+    def gather(self, rank: int, request: Gather, now_s: float) -> None:
+        if request.drop_after_s is not None and not self._members.elasticity:
+            raise ProtocolError(f"rank {rank} asked to drop workers from a fixed job")
+        if call := self.collectives.add(rank, request, now_s):
+            self._answer(call)
+
+    def forget(self, rank: int) -> None:
+        """Answer all that was waiting only for a worker who is no longer active."""
+        for call in self.collectives.forget(rank):
+            self._answer(call)
+        self._inits = [(other, request) for other, request in self._inits if other != rank]
+        self._retry_inits()
+        self._free()
+
+    def missing(self, rank: int, id: int) -> tuple[int, ...]:
+        """Whom a request is waiting for, if it waits here."""
+        for call in self.collectives:
+            if rank in call and call[rank].id == id:
+                return self.collectives.missing(call)
+        if any((rank, id) == (waiter, request.id) for waiter, request in self._inits):
+            return (min(self._members.active),)
+        return ()
+
+    def awaited(self) -> set[int]:
+        """The workers that the oldest collective calls lack."""
+        calls = itertools.islice(self.collectives, _CALLS_SAMPLED_MAX)
+        return {number for call in calls for number in self.collectives.missing(call)}
+
+    def check_abandoned(self) -> None:
+        """In a fixed job: raise if a call waits for a worker that has left."""
+        gone = {rank for rank, worker in enumerate(self._members.workers) if not worker.present}
+        if not gone:
+            return
+        for call in self.collectives:
+            if lacking := gone - call.keys():
+                raise WorkerLost(f"{gather_text(next(iter(call.values())))}: {left_text(lacking)}")
+        if self._inits and 0 in gone:
+            request = self._inits[0][1]
+            raise WorkerLost(f"init of {key_text(request.scope, request.specs[0].name)}: {left_text([0])}")
+
+    def _retry_inits(self) -> None:
+        waiting, self._inits = self._inits, []
+        for rank, request in waiting:
+            self.declare(rank, request)
+
+    def _answer(self, call: PendingCollective) -> None:
+        senders = tuple(sorted(call))
+        payloads = tuple(call[rank].payload for rank in senders)
+        for rank in senders:
+            if (worker := self._members.workers[rank]).present:
+                self._send(worker.peer, Gathered(call[rank].id, senders, payloads))

@@ -1,0 +1,37 @@
+"""A relay has a shard, which serves its host's workers, and a connection upstream to the real servers."""
+
+from kvserver.core.relay.segment import RelaySegment
+from kvserver.core.relay.upstream import Upstream
+from kvserver.core.server.optimizer_state import Updates
+from kvserver.core.server.shard import Shard
+from kvserver.wire.control import Control, Free, Left, Probe, Start
+
+
+class Relay:
+    def __init__(self, updates: Updates) -> None:
+        self.upstream = upstream = Upstream()
+        self.shard = Shard(updates, lambda values, _, everyone: RelaySegment(values, everyone, upstream))
+        self._leaving: list[int] = []
+        """Workers that have left. The servers must not hear of that before they have their pushes."""
+
+    def receive_control(self, message: Control) -> Control | None:
+        """Act on a message from the coordinator, and return the answer if it takes one."""
+        match message:
+            case Start():
+                self.upstream.transfers.connect(message)
+                return None
+            case Probe():
+                return self.shard.report(self.upstream.transfers.links.values())
+            case Left(rank):
+                self._leaving.append(rank)
+            case Free(segments):
+                self.upstream.transfers.forget(segments)
+        return self.shard.receive_control(message)
+
+    def drain_control(self) -> list[Control]:
+        if not self._leaving or self.upstream.has_undelivered:
+            return []
+        segments = [one for one in self.shard.segments.values() if isinstance(one, RelaySegment)]
+        left = [rank for rank in self._leaving if not any(one.holds_push_of(rank) for one in segments)]
+        self._leaving = [rank for rank in self._leaving if rank not in left]
+        return [Left(rank) for rank in left]

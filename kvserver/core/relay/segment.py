@@ -1,0 +1,129 @@
+"""A host's copy of a segment. It closes a round by pushing the host's sum, and pulling the outcome.
+
+Compression starts here: it applies to the host's sum, and the workers get the outcome decoded.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import numpy as np
+
+from kvserver.core.client.operations import Call, Key, Operation
+from kvserver.core.error_feedback import Encoder
+from kvserver.core.ranges import RangeMap
+from kvserver.core.relay.upstream import Upstream
+from kvserver.core.server.readers import Outcome, Reader
+from kvserver.core.server.sums import Contribution, is_moderate
+from kvserver.core.server.sync_segment import RoundState, SyncSegment
+from kvserver.core.server.values import Values
+from kvserver.wire.compression import Compression
+from kvserver.wire.control import Piece
+from kvserver.wire.data import Op, Pull, Push
+from kvserver.wire.dtypes import Array, accumulator
+from kvserver.wire.update_rules import Rule, unpack_rule
+
+
+class RelaySegment(SyncSegment):
+    """A range stays open while its sum is on the way there and back."""
+
+    def __init__(self, values: Values, local: int, upstream: Upstream) -> None:
+        super().__init__(values, local, deterministic=False)
+        self._upstream = upstream
+        self._forwarded: dict[Call, Piece] = {}
+        self._fresh = RangeMap(values.spec.size, False)
+        """Where a worker has asked for the residuals to be dropped before the open round's sum leaves."""
+
+    @cached_property
+    def _residual(self) -> Array:
+        return np.zeros(self.values.spec.size, np.float32)
+
+    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
+        if push.fresh:
+            self._check_range(push.lo, push.hi)
+            self._fresh.assign(push.lo, push.hi, True)
+        super().contribute(ranks, push, owned)
+
+    def read(self, reader: Reader) -> None:
+        super().read(reader)
+        pull, states = reader.pull, self._ranges.states
+        if self._needed(pull.round):
+            return
+        # Nobody on this host has a part in this round, so only asking will bring it here.
+        span = self._split(pull.lo, pull.hi)
+        for index in span:
+            if states[index].readers == (reader,):
+                lo, hi = self._ranges.edges[index : index + 2]
+                self._forward(self._operation(lo, hi, pull.round, pull.priority))
+        self._ranges.join(span)
+
+    def promote(self, reader: Reader, priority: float) -> None:
+        for call in self._calls_for(reader.pull):
+            self._upstream.transfers.promote(call.operations[0].key, priority)
+
+    def inquire(self, reader: Reader, answer: Callable[[Iterable[int]], None]) -> None:
+        calls = self._calls_for(reader.pull)
+        if not (calls and self._upstream.inquire(calls[0], answer)):
+            super().inquire(reader, answer)
+
+    def holds_push_of(self, rank: int) -> bool:
+        """Whether a push of `rank` waits here for its neighbours'."""
+        return any(state.ranks >> rank & 1 and self._everyone & ~state.ranks for state in self._ranges.states)
+
+    def _calls_for(self, pull: Pull) -> list[Call]:
+        return [call for call, piece in self._forwarded.items() if piece.lo < pull.hi and pull.lo < piece.hi]
+
+    def _forward(self, operation: Operation) -> None:
+        self._forwarded[self._upstream.send(operation, self._on_settled)] = operation.key.pieces[0]
+
+    def _on_settled(self, call: Call) -> None:
+        operation, piece = call.operations[0], self._forwarded.pop(call)
+        edges, states = self._ranges.edges, self._ranges.states
+        span = self._split(piece.lo, piece.hi)
+        if call.rejection:
+            for index in span:
+                self._turn_away(index, call.rejection.kind, call.rejection.text)
+            return
+        outcome = Outcome(operation.round, operation.total_weight, operation.has_data)
+        for index in span:
+            states[index] = self._publish(edges[index], edges[index + 1], states[index], outcome)
+        self._ranges.join(span)
+
+    def _complete(
+        self, lo: int, hi: int, state: RoundState, push: Push, last: Contribution | None
+    ) -> RoundState:
+        operation = self._operation(lo, hi, push.round, push.priority)
+        operation.op, operation.weight, operation.scale = push.op, math.fsum(state.weights), 1.0
+        dtype, local_op = self.values.stored.dtype, push.op
+        compression = unpack_rule(state.rule or b"").compression
+        if (
+            push.op is Op.MEAN
+            and dtype == accumulator(dtype)
+            and not compression.coding
+            and is_moderate(operation.weight)
+        ):
+            local_op = Op.SUM
+        elif push.op is Op.MEAN:
+            # A sum might overflow, where the mean cannot.
+            operation.scale = operation.weight
+        operation.rule = state.idle_rule
+        if state.rule is not None:
+            self.values.close(lo, hi, local_op, Rule(), last, state.total, operation.weight)
+            operation.source, operation.rule = operation.target, state.rule
+            if compression.coding:
+                weight = 1 if push.op is Op.MEAN else operation.weight
+                operation.encoder = self._encoder(lo, hi, compression, weight)
+        self._forward(operation)
+        return state._replace(total=None)
+
+    def _encoder(self, lo: int, hi: int, compression: Compression, weight: float) -> Encoder:
+        residual, fresh = self._residual[lo:hi], any(self._fresh.within(lo, hi))
+        if fresh:
+            residual[:] = 0
+            self._fresh.assign(lo, hi, False)
+        return Encoder.of_sum(compression, weight, residual, fresh)
+
+    def _operation(self, lo: int, hi: int, round: int, priority: float) -> Operation:
+        spec = self.values.spec
+        key = Key.part(spec.scope, spec.key, Piece(spec.server, spec.segment, spec.size, lo, hi, 0), round)
+        return Operation(key, priority, target=self.values.stored[lo:hi])

@@ -1,0 +1,53 @@
+"""A relay's connection to the servers, to which it is one worker that speaks for several ranks."""
+
+from collections.abc import Callable, Iterable
+
+from kvserver.core.client.operations import Call, Operation
+from kvserver.core.client.replies import Reply
+from kvserver.core.client.transfers import Transfers
+from kvserver.wire.data import Batch
+
+
+class Upstream:
+    def __init__(self) -> None:
+        self._changed: list[Call] = []
+        self.transfers = Transfers(self._changed)
+        self._on_settled: dict[Call, Callable[[Call], None]] = {}
+        self._inquiries: dict[Call, list[Callable[[Iterable[int]], None]]] = {}
+
+    @property
+    def has_undelivered(self) -> bool:
+        return any(call.undelivered for call in self._on_settled)
+
+    def send(self, operation: Operation, on_settled: Callable[[Call], None]) -> Call:
+        call = Call(())
+        self._on_settled[call] = on_settled
+        operation.undelivered = int(operation.op is not None)
+        self.transfers.submit(call, [operation], advance_round=False)
+        return call
+
+    def inquire(self, call: Call, answer: Callable[[Iterable[int]], None]) -> bool:
+        """Ask the servers which ranks `call` waits for. False if they have not been sent it yet."""
+        call.asked, call.missing = 0, set()
+        self.transfers.inquire(call)
+        if call.asked:
+            self._inquiries.setdefault(call, []).append(answer)
+        return bool(call.asked)
+
+    def receive(self, server: int, batch: Batch, now_s: float) -> None:
+        replies = [Reply(server, batch, now_s)]
+        self.transfers.write(replies)
+        self.transfers.book(replies)
+        changed, self._changed[:] = self._changed[:], []
+        for call in changed:
+            if not call.asked or call.settled:
+                for answer in self._inquiries.pop(call, ()):
+                    answer(call.missing)
+            if call.settled and (on_settled := self._on_settled.pop(call, None)):
+                on_settled(call)
+
+    def drain(self, now_s: float) -> list[tuple[int, Batch]]:
+        """What to send now, and to which server."""
+        batches = self.transfers.schedule(now_s)
+        self.transfers.load()
+        return batches

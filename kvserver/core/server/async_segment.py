@@ -1,0 +1,91 @@
+"""A segment of a `dist_async` job: a push is applied as it arrives.
+
+Each stretch counts the pushes of every rank, its clock. A pull names its sender's clock, and is answered once
+that push has been applied and no other rank is more than `max_staleness` behind. `init`, `broadcast` and
+`all_reduce` still go by rounds.
+"""
+
+from typing import NamedTuple
+
+from kvserver.core.names import mask_of
+from kvserver.core.ranges import RangeMap
+from kvserver.core.server.readers import Outcome, Reader
+from kvserver.core.server.sync_segment import SyncSegment
+from kvserver.core.server.values import Values
+from kvserver.errors import ProtocolError
+from kvserver.wire.data import NO_ROUND, Op, Pull, Push
+from kvserver.wire.update_rules import unpack_rule
+
+
+class _Clocks(NamedTuple):
+    counts: tuple[int, ...]
+    readers: tuple[Reader, ...] = ()
+
+
+class AsyncSegment(SyncSegment):
+    stable = False
+
+    def __init__(self, values: Values, everyone: int, max_staleness: int | None) -> None:
+        super().__init__(values, everyone, deterministic=False)
+        self._max_staleness = max_staleness
+        self._gone = 0
+        self._clocks = RangeMap(values.stored.size, _Clocks((0,) * everyone.bit_length()))
+
+    def read(self, reader: Reader) -> None:
+        pull = reader.pull
+        if pull.round != NO_ROUND:
+            super().read(reader)
+            return
+        self._check_range(pull.lo, pull.hi)
+        span = self._clocks.split(pull.lo, pull.hi)
+        for index in span:
+            counts, readers = self._clocks.states[index]
+            self._answer(index, counts, sorted((*readers, reader), key=lambda one: (one.sender, one.id)))
+        self._clocks.join(span)
+
+    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
+        if push.round != NO_ROUND or push.op is Op.RESTORE:
+            super().contribute(ranks, push, owned)
+            return
+        self._check_range(push.lo, push.hi)
+        rank, states = ranks.bit_length() - 1, self._clocks.states
+        span = self._clocks.split(push.lo, push.hi)
+        if push.op not in (Op.SUM, Op.MEAN) or any(states[at].counts[rank] != push.clock - 1 for at in span):
+            raise ProtocolError(f"push {push.clock} of rank {rank} is out of order")
+        if push.data is not None:
+            # The mean of one push is that push, whatever its weight.
+            alone = push._replace(scale=1.0) if push.op is Op.MEAN else push
+            contribution = self.values.decode(alone, push.data, owned)
+            self.values.apply_async(push.lo, push.hi, unpack_rule(push.rule), contribution)
+        for index in span:
+            counts, readers = states[index]
+            self._answer(index, (*counts[:rank], push.clock, *counts[rank + 1 :]), list(readers))
+        self._clocks.join(span)
+
+    def awaited(self, pull: Pull) -> int:
+        if pull.round != NO_ROUND:
+            return super().awaited(pull)
+        states = self._clocks.within(pull.lo, pull.hi)
+        return mask_of({rank for state in states for rank in self._behind(state.counts, pull)})
+
+    def abandon(self, gone: int) -> None:
+        """A worker that has left holds nobody back."""
+        super().abandon(gone)
+        if gone != self._gone:
+            self._gone = gone
+            for index, (counts, readers) in enumerate(self._clocks.states):
+                self._answer(index, counts, list(readers))
+
+    def _behind(self, counts: tuple[int, ...], pull: Pull) -> list[int]:
+        least = 0 if self._max_staleness is None else pull.clock - self._max_staleness
+        return [rank for rank, count in enumerate(counts) if count < least and not self._gone >> rank & 1]
+
+    def _answer(self, index: int, counts: tuple[int, ...], readers: list[Reader]) -> None:
+        waiting = []
+        for reader in readers:
+            if counts[reader.sender] < reader.pull.clock or self._behind(counts, reader.pull):
+                waiting.append(reader)
+            else:
+                lo, hi = self._clocks.edges[index : index + 2]
+                reader.offer(lo, hi, Outcome(NO_ROUND, 0.0, True), stable=False)
+        self._clocks.states[index] = _Clocks(counts, tuple(waiting))

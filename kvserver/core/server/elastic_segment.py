@@ -1,0 +1,66 @@
+"""A segment of an elastic job: a round closes when all who are still there have contributed.
+
+Each stretch lives on one server and closes once, so the survivors get the same bytes whatever a dying
+worker had delivered. Nobody is indispensable: all offer their value in an `init` or a `broadcast`, and the
+lowest rank's wins.
+"""
+
+from kvserver.core.server.sync_segment import KeptContribution, SyncSegment, check_push
+from kvserver.wire.codecs import Coding
+from kvserver.wire.data import INIT_ROUND, Op, Push
+
+_CHOICES = (Op.BROADCAST, Op.SEED)
+_NOTHING = Push(0, 0, 0, 0, 0, 0, 0.0, Op.SUM, b"", 0.0, 0.0, False, Coding.RAW, None)
+
+
+class ElasticSegment(SyncSegment):
+    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
+        if push.op not in _CHOICES:
+            super().contribute(ranks, push, owned)
+            return
+        self._check_range(push.lo, push.hi)
+        offer = (
+            ()
+            if push.data is None
+            else (KeptContribution(ranks, self.values.decode(push, push.data, owned).kept()),)
+        )
+        states, span = self._ranges.states, self._ranges.split(push.lo, push.hi)
+        # An `init` closes with the lowest rank's offer, so the others' may come late.
+        open = [index for index in span if not push.round == INIT_ROUND <= states[index].last.round]
+        for index in open:
+            check_push(states[index], ranks, push)
+        for index in open:
+            old = states[index]
+            states[index] = old._replace(
+                ranks=old.ranks | ranks,
+                op=push.op,
+                rule=push.rule if offer else old.rule,
+                weights=tuple(sorted((*old.weights, push.weight))),
+                kept=tuple(sorted(old.kept + offer, key=lambda kept: kept.ranks)[:1]),
+                round=push.round,
+            )
+            self._close_if_complete(index)
+        self._ranges.join(span)
+
+    def expect(self, everyone: int) -> None:
+        self._everyone = everyone
+        span = range(len(self._ranges.states))
+        for index in span if everyone else ():
+            self._close_if_complete(index)
+        self._ranges.join(span)
+
+    def abandon(self, gone: int) -> None:
+        """No round needs a worker that is gone."""
+
+    def _close_if_complete(self, index: int) -> None:
+        state, (lo, hi) = self._ranges.states[index], self._ranges.edges[index : index + 2]
+        if (op := state.op) is None or self._needed(state.round) & ~state.ranks:
+            return
+        chosen = None
+        if op in _CHOICES and state.kept:
+            chosen, state = state.kept[0].contribution, state._replace(kept=())
+        abstention = _NOTHING._replace(round=state.round, op=op)
+        self._ranges.states[index] = self._complete(lo, hi, state, abstention, chosen)
+
+    def _needed(self, round: int) -> int:
+        return self._everyone & -self._everyone if round == INIT_ROUND else self._everyone

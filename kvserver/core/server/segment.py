@@ -1,0 +1,59 @@
+"""What every kind of segment must do. The kinds differ in when a push takes effect, and a pull is answered.
+
+A segment is one array on a shard: a piece of a large key, or a page of small ones. It leaves arithmetic to
+its `Values`, so any kind of segment works with any kind of values. Sets of ranks are bit masks.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+from kvserver.core.names import ranks_in
+from kvserver.core.server.readers import Reader
+from kvserver.core.server.values import Values
+from kvserver.wire.data import Pull, Push
+
+
+class Segment(ABC):
+    values: Values
+
+    @abstractmethod
+    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
+        """Take a push that counts for `ranks`, and answer the readers that were waiting for it.
+
+        Raises `Mismatch` if the round began with another op or rule, and then changes no value. Unless the
+        payload is `owned`, the shard calls `keep` before it acknowledges the push.
+        """
+
+    @abstractmethod
+    def read(self, reader: Reader) -> None:
+        """Offer or reject each part of the reader's range exactly once: now, or when it is ready."""
+
+    @abstractmethod
+    def borrows(self, lo: int, hi: int) -> bool:
+        """Whether a running total in `lo:hi` is still a push's own payload."""
+
+    @abstractmethod
+    def keep(self, lo: int, hi: int) -> None:
+        """Copy what is still needed of the payloads that were pushed to `lo:hi`."""
+
+    @abstractmethod
+    def awaited(self, pull: Pull) -> int:
+        """The ranks that keep a pull waiting."""
+
+    @abstractmethod
+    def missing(self, lo: int, hi: int, round: int) -> int:
+        """The ranks that have yet to push some of `lo:hi` in a round."""
+
+    @abstractmethod
+    def abandon(self, gone: int) -> None:
+        """These ranks have left the job. No reader may go on waiting for them."""
+
+    def expect(self, everyone: int) -> None:  # noqa: B027
+        """In an elastic job: from now on rounds need these ranks, those that are open included."""
+
+    def promote(self, reader: Reader, priority: float) -> None:  # noqa: B027
+        """A waiting reader has become more urgent."""
+
+    def inquire(self, reader: Reader, answer: Callable[[Iterable[int]], None]) -> None:
+        """Call `answer` with the ranks that a reader waits for: now, or once that is known."""
+        answer(ranks_in(self.awaited(reader.pull)))

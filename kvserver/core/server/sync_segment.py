@@ -1,0 +1,201 @@
+"""The rounds of one segment: who has contributed to each stretch, and who waits for its outcome.
+
+A stretch has one open round at most, because a worker keeps its next push of a key until it has received
+all that it asked of the last. For the same reason a stored value cannot change while a reply refers to it:
+the next round needs that reader's push.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvserver.core.names import left_text, ranks_in
+from kvserver.core.ranges import RangeMap
+from kvserver.core.server.readers import Outcome, Reader
+from kvserver.core.server.segment import Segment
+from kvserver.core.server.sums import Contribution
+from kvserver.core.server.values import Values
+from kvserver.errors import Mismatch, ProtocolError, WorkerLost
+from kvserver.wire.data import INIT_ROUND, NO_ROUND, Op, Pull, Push
+from kvserver.wire.payloads import StoredState
+from kvserver.wire.update_rules import unpack_rule
+
+
+@dataclass(eq=False, slots=True)
+class KeptContribution:
+    """A contribution kept whole, so that it can be added in rank order."""
+
+    ranks: int
+    contribution: Contribution
+
+
+class RoundState(NamedTuple):
+    """The tuples are sorted, so that stretches with the same history compare equal and merge."""
+
+    last: Outcome
+    readers: tuple[Reader, ...] = ()
+    ranks: int = 0
+    """A bit for each rank that has contributed to the open round."""
+    op: Op | None = None
+    rule: bytes | None = None
+    """That of the pushes with data, and None until there is one."""
+    weights: tuple[float, ...] = ()
+    total: Contribution | None = None
+    """Of the pushes with data so far."""
+    kept: tuple[KeptContribution, ...] = ()
+    refusal: tuple[str, str] | None = None
+    """Why the open round can never close: an error's class and text."""
+    round: int = INIT_ROUND
+    """The open one, once it has an `op`."""
+    idle_rule: bytes = b""
+    """That of a push without data, if it has an optimizer."""
+
+
+class SyncSegment(Segment):
+    stable = True
+    """Whether a value stays as it is until its readers have it."""
+
+    def __init__(self, values: Values, everyone: int, deterministic: bool) -> None:
+        """`everyone` has a bit for each rank that a round needs."""
+        self.values = values
+        self._everyone = everyone
+        self._deterministic = deterministic
+        self._ranges = RangeMap(values.stored.size, RoundState(Outcome(INIT_ROUND - 1, 0.0, False)))
+
+    def read(self, reader: Reader) -> None:
+        pull = reader.pull
+        edges, states = self._ranges.edges, self._ranges.states
+        span = self._split(pull.lo, pull.hi)
+        for index in span:
+            state = states[index]
+            if pull.round in (state.last.round, NO_ROUND):
+                reader.offer(edges[index], edges[index + 1], state.last, self.stable)
+            elif state.refusal:
+                reader.reject(edges[index], edges[index + 1], *state.refusal)
+            else:
+                _check_next(state, pull.round)
+                readers = sorted((*state.readers, reader), key=lambda reader: (reader.sender, reader.id))
+                states[index] = RoundState(state.last, tuple(readers), *state[2:])
+        self._ranges.join(span)
+
+    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
+        self._check_range(push.lo, push.hi)
+        if push.op is Op.RESTORE:
+            self.values.restore(push.lo, push.hi, StoredState.unpack(push.data or b"", push.hi - push.lo))
+            return
+        contribution = None if push.data is None else self.values.decode(push, push.data, owned)
+        edges, states = self._ranges.edges, self._ranges.states
+        span = self._ranges.split(push.lo, push.hi)
+        needed, kept = self._needed(push.round), None
+        for index in span:
+            check_push(states[index], ranks & needed, push)
+        if self._deterministic and contribution is not None and needed != ranks:
+            kept, contribution = KeptContribution(ranks, contribution.kept()), None
+        for index in span:
+            lo, hi, old = edges[index], edges[index + 1], states[index]
+            complete, total = not needed & ~(old.ranks | ranks), old.total
+            if contribution is not None and not complete:
+                total = self.values.add(lo, hi, push.op, contribution, total)
+            state = RoundState(
+                old.last,
+                old.readers,
+                old.ranks | ranks,
+                push.op,
+                old.rule if push.data is None else push.rule,
+                tuple(sorted((*old.weights, push.weight))),
+                total,
+                (*old.kept, kept) if kept else old.kept,
+                old.refusal,
+                push.round,
+                push.rule if push.data is None and unpack_rule(push.rule).optimizer else old.idle_rule,
+            )
+            states[index] = self._complete(lo, hi, state, push, contribution) if complete else state
+        self._ranges.join(span)
+
+    def borrows(self, lo: int, hi: int) -> bool:
+        return any(state.total and not state.total.owned for state in self._ranges.within(lo, hi))
+
+    def keep(self, lo: int, hi: int) -> None:
+        edges, states = self._ranges.edges, self._ranges.states
+        for index in self._ranges.overlapping(lo, hi):
+            if (total := states[index].total) is not None and not total.owned:
+                kept = self.values.keep(edges[index], edges[index + 1], total)
+                states[index] = states[index]._replace(total=kept)
+
+    def awaited(self, pull: Pull) -> int:
+        return self.missing(pull.lo, pull.hi, pull.round)
+
+    def missing(self, lo: int, hi: int, round: int) -> int:
+        ranks = 0
+        for state in self._ranges.within(lo, hi):
+            if state.last.round < round:
+                ranks |= self._needed(round) & ~state.ranks
+        return ranks
+
+    def abandon(self, gone: int) -> None:
+        for index, state in enumerate(self._ranges.states):
+            if state.readers and (lacking := gone & self._needed(state.readers[0].pull.round) & ~state.ranks):
+                self._turn_away(index, WorkerLost.__name__, left_text(ranks_in(lacking)))
+
+    def _turn_away(self, index: int, kind: str, text: str) -> None:
+        edges, states = self._ranges.edges, self._ranges.states
+        for reader in states[index].readers:
+            reader.reject(edges[index], edges[index + 1], kind, text)
+        states[index] = states[index]._replace(readers=(), refusal=(kind, text))
+
+    def _needed(self, round: int) -> int:
+        return self._everyone & 1 if round == INIT_ROUND else self._everyone
+
+    def _check_range(self, lo: int, hi: int) -> None:
+        if not 0 <= lo < hi <= self.values.stored.size:
+            raise ProtocolError(f"range {lo}:{hi} of a segment of {self.values.stored.size} values")
+
+    def _split(self, lo: int, hi: int) -> range:
+        self._check_range(lo, hi)
+        return self._ranges.split(lo, hi)
+
+    def _complete(
+        self, lo: int, hi: int, state: RoundState, push: Push, last: Contribution | None
+    ) -> RoundState:
+        """Close a round to which all have contributed. Only the `last` term has yet to be added."""
+        # `fsum` does not depend on the order of arrival, so all stretches of a key report the same weight.
+        weight, total = math.fsum(state.weights), state.total
+        for kept in sorted(state.kept, key=lambda kept: kept.ranks):
+            total = self.values.add(lo, hi, push.op, kept.contribution, total)
+        if state.rule is not None:
+            self.values.close(lo, hi, push.op, unpack_rule(state.rule), last, total, weight)
+        elif not state.idle_rule and (push.op is Op.SUM or (push.op is Op.MEAN and weight)):
+            self.values.clear(lo, hi)
+        return self._publish(lo, hi, state, Outcome(push.round, weight, state.rule is not None))
+
+    def _publish(self, lo: int, hi: int, state: RoundState, outcome: Outcome) -> RoundState:
+        for reader in state.readers:
+            reader.offer(lo, hi, outcome, self.stable)
+        return RoundState(outcome)
+
+
+def check_push(state: RoundState, ranks: int, push: Push) -> None:
+    _check_next(state, push.round)
+    if not ranks or ranks & state.ranks:
+        raise ProtocolError(f"round {push.round} expects nothing more from this sender")
+    if not 0 <= push.weight < math.inf:
+        raise ProtocolError(f"a weight of {push.weight}")
+    if state.op is not None and state.op is not push.op:
+        raise Mismatch(
+            f"rank {ranks_in(ranks)[0]} asked for a {push.op.name.lower()}, "
+            f"but rank {ranks_in(state.ranks)[0]} for a {state.op.name.lower()}. "
+            "All workers must use the same op in a round."
+        )
+    if push.data is not None and state.rule is not None and state.rule != push.rule:
+        mine, theirs = unpack_rule(push.rule).differences(unpack_rule(state.rule))
+        raise Mismatch(
+            f"rank {ranks_in(ranks)[0]} pushed with {mine}, "
+            f"but rank {ranks_in(state.ranks)[0]} with {theirs}. "
+            "All workers must make the same settings, before the same push."
+        )
+
+
+def _check_next(state: RoundState, round: int) -> None:
+    # A key that did not come from `init` skips the round that `init` fills.
+    if round not in (state.last.round + 1, max(state.last.round, INIT_ROUND) + 1):
+        raise ProtocolError(f"round {round} named, but the last one closed is {state.last.round}")

@@ -1,0 +1,98 @@
+"""The server process that a worker starts for its host.
+
+Until the job has begun, the server ends with that worker. From then on it ends with the job.
+"""
+
+import contextlib
+import errno
+import logging
+import multiprocessing.util
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+
+from kvserver.deadline import Deadline
+from kvserver.errors import KVStoreError, Timeout
+from kvserver.launch.processes import SERVE, read_address
+from kvserver.limits import FAREWELL_S, HEARTBEAT_TIMEOUT_S
+from kvserver.transport.address import Address
+from kvserver.transport.interfaces import bind_error
+
+logger = logging.getLogger("kvstore")
+
+# After a restart, the failed job's server may hold a fixed port for this long.
+_PORT_PATIENCE_S = HEARTBEAT_TIMEOUT_S + 2 * FAREWELL_S
+
+
+class HostedServer:
+    def __init__(self, flags: list[str], token: str, launcher_pid: int) -> None:
+        with _on_cores_of(launcher_pid):
+            self._process = subprocess.Popen(
+                [*SERVE, "--quiet", "--outlast-sigterm", f"--parent={os.getpid()}", *flags],
+                env={**os.environ, "KV_TOKEN": token, "TMPDIR": tempfile.gettempdir()},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                # Launchers signal a worker's whole process group, some also when it has merely finished.
+                start_new_session=True,
+            )
+        self._reaper = threading.Thread(target=self._process.wait, name="kvstore-server", daemon=True)
+        self._reaper.start()
+
+    def address(self, deadline: Deadline) -> Address:
+        return read_address(self._process, deadline.left_s)
+
+    def stop(self) -> None:
+        self._process.send_signal(signal.SIGINT)
+
+    def _await_end(self, deadline: Deadline) -> None:
+        deadline.poll(
+            lambda: None if self._reaper.is_alive() else True,
+            lambda: f"the other workers to finish with this host's server (pid {self._process.pid})",
+        )
+
+    def await_end_at_exit(self, timeout_s: float) -> None:
+        """A container ends with its script, and Slurm clears a node once its tasks have ended."""
+
+        def linger() -> None:
+            try:
+                self._await_end(Deadline(timeout_s))
+            except Timeout as error:
+                logger.error("at exit: %s", error)
+
+        # A negative priority runs after this worker itself has left the job.
+        multiprocessing.util.Finalize(None, linger, exitpriority=-1)
+
+
+def await_ports(addresses: list[Address], deadline: Deadline) -> None:
+    """Give fixed ports a while to become free. Any other obstacle is for the server to name."""
+    until_s = time.monotonic() + _PORT_PATIENCE_S
+    taken: list[str] = []
+
+    def attempt() -> bool | None:
+        errors = {str(address): bind_error(address) for address in addresses if address.port}
+        taken[:] = [name for name, error in errors.items() if error and error.errno == errno.EADDRINUSE]
+        if taken and time.monotonic() > until_s:
+            raise KVStoreError(f"cannot listen on {taken[0]}: {os.strerror(errno.EADDRINUSE)}")
+        return None if taken else True
+
+    deadline.poll(attempt, lambda: f"{' and '.join(taken)} to become free")
+
+
+@contextlib.contextmanager
+def _on_cores_of(pid: int) -> Iterator[None]:
+    """A launcher may pin each worker to one core. A child inherits the cores of the thread that starts it."""
+    if not hasattr(os, "sched_getaffinity"):
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, own | os.sched_getaffinity(pid))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, own)

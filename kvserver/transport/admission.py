@@ -1,0 +1,125 @@
+"""Who gets in at a listening socket, and how much those who do not can cost.
+
+ZeroMQ's handshake stops a stranger before it can send a message. But until then each connection may fill one
+frame, and ZeroMQ accepts any number of them. So frames are small, and when too many connections have yet to
+prove themselves, the oldest is cut. The proof is an empty message, which members send on connecting.
+"""
+
+import contextlib
+import logging
+import socket
+from collections.abc import Callable
+
+import zmq
+
+from kvserver.limits import STRANGERS_MAX
+from kvserver.transport.address import Address
+from kvserver.transport.event_loop import EventLoop, Socket, bind
+from kvserver.transport.tcp import borrowed
+
+logger = logging.getLogger("kvserver")
+
+_EVENTS = (
+    zmq.EVENT_ACCEPTED
+    | zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+# A monitor's queue holds fewer than this.
+_EVENTS_QUEUED_MAX = 4096
+_REFUSALS_LOGGED_IN_FULL = 10
+
+
+class Refusals:
+    """Logs the first few and then ever fewer, so that a flood can fill no disk or pipe."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def log(self, text: str) -> None:
+        self._count += 1
+        if self._count <= _REFUSALS_LOGGED_IN_FULL:
+            logger.warning("refused %s", text)
+        elif self._count.bit_count() == 1:
+            logger.warning("refused %s (%d refusals so far)", text, self._count)
+
+
+class Admission:
+    def __init__(
+        self,
+        loop: EventLoop,
+        listener: Socket,
+        address: Address,
+        admits: Callable[[list[bytes]], bool],
+        accepted: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """Bind `listener`, which needs a context to itself. `accepted` gets each connection's descriptor."""
+        self.expected = 0
+        """How many connections the job's members make. All of them may be on their way in at once."""
+        self.refusals = Refusals()
+        self._admits = admits
+        self._accepted = accepted
+        self._unproven: dict[int, Address | None] = {}
+        """Where each descriptor's connection comes from, oldest first."""
+        self._proven: set[int] = set()
+        self._proofs_due = 0
+        self._hung_up = False
+        listener.zap_domain = b"kvserver"
+        handler = loop.socket(listener.context, zmq.REP)
+        handler.bind("inproc://zeromq.zap.01")
+        self._requests = loop.watch(handler, self._judge)
+        self._events = loop.monitor(listener, _EVENTS, self._event)
+        self.address = bind(listener, address)
+
+    def prove(self, descriptor: int) -> None:
+        """A message has come over this connection."""
+        # Descriptors are used again, so the events of this one's past must not come afterwards.
+        self._events.read(_EVENTS_QUEUED_MAX)
+        if descriptor in self._unproven:
+            del self._unproven[descriptor]
+            self._proven.add(descriptor)
+            self._proofs_due -= 1
+
+    def _judge(self) -> None:
+        version, request, _, host, _, _, *credentials = self._requests.socket.recv_multipart()
+        admitted = self._admits(credentials)
+        self._requests.send(version, request, b"200" if admitted else b"400", b"", b"", b"")
+        if not admitted:
+            self.refusals.log(f"a connection from {host.decode(errors='replace')}: wrong credentials")
+
+    def _event(self, event: int, _: str, descriptor: int) -> None:
+        # A peer that hangs up in the handshake, as `knock` does, is reported just before its descriptor is.
+        hung_up, self._hung_up = self._hung_up, event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+        if event == zmq.EVENT_ACCEPTED:
+            self._accepted(descriptor)
+            self._unproven[descriptor] = self._origin(descriptor)
+            if len(self._unproven) > STRANGERS_MAX + max(0, self.expected - len(self._proven)):
+                self._cut(next(iter(self._unproven)))
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._proofs_due += 1
+        elif event == zmq.EVENT_DISCONNECTED:
+            self._proven.discard(descriptor)
+            if descriptor in self._unproven:
+                origin = self._unproven.pop(descriptor)
+                if not hung_up and self._proofs_due > 0:
+                    self._proofs_due -= 1
+                elif not hung_up:
+                    self._refused(origin, "it has another token, or does not speak this protocol")
+
+    def _origin(self, descriptor: int) -> Address | None:
+        """None if the connection has ended, and its descriptor is closed or stands for something else."""
+        with contextlib.suppress(OSError), borrowed(descriptor) as connection:
+            if connection.getsockname()[1:2] == (self.address.port,):
+                return Address(*connection.getpeername()[:2])
+        return None
+
+    def _cut(self, descriptor: int) -> None:
+        origin = self._unproven.pop(descriptor)
+        with contextlib.suppress(OSError), borrowed(descriptor) as connection:
+            if connection.getpeername()[:2] == origin:
+                # ZeroMQ closes it, and frees what it holds, once it reads the end.
+                connection.shutdown(socket.SHUT_RDWR)
+                self._refused(origin, "too many have connected without showing credentials")
+
+    def _refused(self, origin: Address | None, reason: str) -> None:
+        self.refusals.log(f"a connection{f' from {origin.host}' if origin else ''}: {reason}")

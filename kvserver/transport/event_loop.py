@@ -1,0 +1,239 @@
+"""The event loop: reads whatever its sockets hold, then lets its owner act on all of it at once."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+
+import uvloop
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from kvserver.errors import KVStoreError
+from kvserver.limits import KIB
+from kvserver.transport.address import Address
+from kvserver.wire.dtypes import Buffer
+from kvserver.wire.framing import cut_frames, join_frames
+
+Socket = zmq.SyncSocket
+Context = zmq.Context[Socket]
+
+# Plain integers, because pyzmq's enums cost a microsecond each time they are combined.
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_READS_PER_TURN_MAX = 256
+# What CURVE adds to a frame, and some more.
+_ENVELOPE_BYTES = 64
+# A connection that breaks is reported and never made again. ZeroMQ's own "never", -1, would also discard
+# the messages that had arrived before the break.
+_RECONNECT_NEVER_MS = 2**30
+# Below this, a copy costs less than the thread of pyzmq's that has to wake up to release lent memory.
+_COPY_BYTES_MAX = 512 * KIB
+
+
+def new_socket(context: Context, kind: int) -> Socket:
+    socket = context.socket(kind)
+    # Our windows bound the queues. At its own bound, ZeroMQ would drop messages in silence.
+    socket.sndhwm = socket.rcvhwm = 0
+    socket.linger = 0
+    socket.copy_threshold = _COPY_BYTES_MAX
+    socket.reconnect_ivl = _RECONNECT_NEVER_MS
+    if kind == zmq.ROUTER:
+        socket.router_mandatory = True
+    return socket
+
+
+def bind(socket: Socket, address: Address) -> Address:
+    """Bind to a resolved address, and return it with the port that it got."""
+    socket.ipv6 = ":" in address.host
+    socket.backlog = 4096
+    try:
+        socket.bind(address.endpoint)
+    except zmq.ZMQError as error:
+        raise KVStoreError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
+    return Address(address.host, int(socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
+
+
+def connect(socket: Socket, address: Address) -> None:
+    socket.ipv6 = ":" in address.host
+    socket.connect(address.endpoint)
+
+
+class Channel:
+    """A socket whose messages a loop reads. `EventLoop.watch` makes it.
+
+    ZeroMQ's descriptor signals changes only, and sending or connecting can swallow the signal. So both go
+    through here, and the loop asks the socket again after the turn.
+    """
+
+    def __init__(
+        self, socket: Socket, read: Callable[[], None], used: set["Channel"], frame_bytes_max: int
+    ) -> None:
+        self.socket = socket
+        self._read = read
+        self._used = used
+        self._frame_bytes_max = frame_bytes_max
+
+    def send(self, *frames: Buffer) -> bool:
+        """Send one message. Return False if there is no connection for it."""
+        first, *rest = cut_frames(frames, self._frame_bytes_max)
+        self._used.add(self)
+        send = self.socket.send
+        try:
+            send(first, _MORE if rest else _LAST)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            return False
+        for place, frame in enumerate(rest, 1):
+            send(frame, _MORE if place < len(rest) else _LAST, copy=False)
+        return True
+
+    def receive(self, arrived: Callable[[int], None] | None = None) -> list[Buffer]:
+        """The frames of the next message. For a listener, `arrived` gets a new connection's descriptor.
+
+        That comes with the empty message which opens each connection, and the list is then empty.
+        """
+        recv = self.socket.recv
+        frame = recv(copy=False)
+        frames: list[Buffer] = [frame.buffer]
+        while frame.more:
+            frame = recv(copy=False)
+            frames.append(frame.buffer)
+        if arrived is not None and len(frames) == 2 and not frames[1]:
+            arrived(frame.get(zmq.SRCFD))
+            return []
+        return join_frames(frames, self._frame_bytes_max)
+
+    def connect(self, address: Address) -> None:
+        self._used.add(self)
+        connect(self.socket, address)
+
+    def readable(self) -> bool:
+        return bool(self.socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+    def read(self, limit: int = sys.maxsize) -> int:
+        """Deal with the messages that have arrived, up to `limit`, and return their number."""
+        reads = 0
+        while reads < limit and self.readable():
+            self._read()
+            reads += 1
+        if reads == limit:
+            self._used.add(self)
+        return reads
+
+
+class EventLoop(contextlib.ExitStack):
+    """It owns the sockets that are opened for it, and must be closed even if it never runs.
+
+    Left to the cycle collector, a context waits for ever for its sockets, in whatever thread collects it.
+    """
+
+    def __init__(self, act: Callable[[], None]) -> None:
+        """`act` runs after messages have been read, and after `wake`. An exception anywhere ends `run`."""
+        super().__init__()
+        self.events = uvloop.new_event_loop()
+        self.callback(self.events.close)
+        self.events.set_exception_handler(self._crashed)
+        self._act = act
+        self._used: set[Channel] = set()
+        self._error: BaseException | None = None
+        self._until: Callable[[], bool] | None = None
+        self._woken = False
+        self._alarmed = False
+
+    def context(self) -> Context:
+        context: Context = zmq.Context()
+        self.callback(context.term)
+        return context
+
+    def socket(self, context: Context, kind: int) -> Socket:
+        return self.enter_context(new_socket(context, kind))
+
+    def watch(self, socket: Socket, read: Callable[[], None], frame_bytes_max: int = 2**30) -> Channel:
+        """Call `read` for each message. Both ends must agree on the frames' size, before they connect."""
+        socket.maxmsgsize = frame_bytes_max + _ENVELOPE_BYTES
+        channel = Channel(socket, read, self._used, frame_bytes_max)
+        self.events.add_reader(socket.fileno(), self._turn, channel)
+        self.events.call_soon(self._turn, channel)
+        return channel
+
+    def monitor(self, socket: Socket, events: int, report: Callable[[int, str, int], None]) -> Channel:
+        """Report each connection event, its endpoint and its value."""
+        monitor = self.enter_context(socket.get_monitor_socket(events))
+
+        def read() -> None:
+            event = recv_monitor_message(monitor)
+            report(event["event"], event["endpoint"].decode(), event["value"])
+
+        return self.watch(monitor, read)
+
+    def on_readable(self, descriptor: int, read: Callable[[], None]) -> None:
+        """As `watch`, for a socket that is not ZeroMQ's."""
+
+        def turn() -> None:
+            read()
+            self._finish_turn()
+
+        self.events.add_reader(descriptor, turn)
+
+    def every(self, interval_s: float, tick: Callable[[float], None]) -> None:
+        """Call `tick` with the time that has really passed, and then act."""
+
+        def fire(last_s: float) -> None:
+            now_s = time.monotonic()
+            self.events.call_later(interval_s, fire, now_s)
+            tick(now_s - last_s)
+            self._finish_turn()
+
+        self.events.call_later(interval_s, fire, time.monotonic())
+
+    def wake(self) -> None:
+        """Act soon. Any thread may call it, also after the loop has ended."""
+        if not self._woken:
+            self._woken = True
+            with contextlib.suppress(RuntimeError):
+                self.events.call_soon_threadsafe(self._wake_up)
+
+    def wake_after(self, delay_s: float) -> None:
+        """Act after this time, or sooner if that has been asked for already."""
+        if not self._alarmed:
+            self._alarmed = True
+            self.events.call_later(delay_s, self._ring)
+
+    def run(self, until: Callable[[], bool] | None = None) -> None:
+        """Run until `stop` is called, or `until` holds after a turn."""
+        self._until = until
+        self.events.run_forever()
+        if self._error is not None:
+            raise self._error
+
+    def stop(self) -> None:
+        self.events.stop()
+
+    def _wake_up(self) -> None:
+        self._woken = False
+        self._finish_turn()
+
+    def _ring(self) -> None:
+        self._alarmed = False
+        self._finish_turn()
+
+    def _turn(self, channel: Channel) -> None:
+        if channel.read(_READS_PER_TURN_MAX):
+            self._finish_turn()
+
+    def _finish_turn(self) -> None:
+        self._act()
+        if self._until is not None and self._until():
+            self.stop()
+        while self._used:
+            if (channel := self._used.pop()).readable():
+                self.events.call_soon(self._turn, channel)
+
+    def _crashed(self, _: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
+        error = context.get("exception")
+        self._error = self._error or (error if isinstance(error, BaseException) else RuntimeError(context))
+        self.events.stop()

@@ -1,0 +1,62 @@
+"""Finding a coordinator with a plain socket, which unlike ZeroMQ says why a connection fails."""
+
+import logging
+import socket
+import time
+from typing import NamedTuple
+
+from kvserver.errors import ServerLost, Timeout
+from kvserver.limits import WAIT_LOG_S
+from kvserver.transport.address import Address
+
+logger = logging.getLogger("kvserver")
+
+_ATTEMPT_S = 5.0
+_PAUSE_S = 0.1
+_FIRST_LOG_S = 1.0
+# The start of a ZMTP 3.1 greeting, which makes the other end send all of its own.
+_GREETING_START = b"\xff" + bytes(8) + b"\x7f\x03"
+_GREETING_BYTES = 64
+
+
+class NetworkPath(NamedTuple):
+    coordinator: Address
+    """Resolved."""
+    interface: str
+    """This host's address on the way there."""
+
+
+def find(address: Address, timeout_s: float, began_s: float) -> NetworkPath:
+    """Wait for a coordinator to appear at `address`, saying so meanwhile."""
+    log_s = _FIRST_LOG_S
+    while True:
+        try:
+            return knock(address, min(_ATTEMPT_S, timeout_s))
+        except OSError as error:
+            reason = error.strerror or str(error)
+        waited_s = time.monotonic() - began_s
+        if waited_s >= timeout_s:
+            raise Timeout(f"no coordinator answered at {address} within {timeout_s:g} s: {reason}")
+        if waited_s >= log_s:
+            logger.warning(
+                "waiting for the coordinator at %s (%s); retrying for up to %g s", address, reason, timeout_s
+            )
+            log_s += WAIT_LOG_S
+        time.sleep(_PAUSE_S)
+
+
+def knock(address: Address, timeout_s: float = _ATTEMPT_S) -> NetworkPath:
+    """Raises `OSError` if nobody answers, and `ServerLost` if something other than a coordinator does."""
+    resolved = address.resolve()
+    with socket.create_connection(resolved, timeout_s) as connection, connection.makefile("rb") as incoming:
+        connection.sendall(_GREETING_START)
+        greeting = incoming.read(_GREETING_BYTES)
+        interface = connection.getsockname()[0]
+    # A port forwarder with nothing behind it hangs up, and a socket that connects to itself hears an echo.
+    if not greeting or greeting == _GREETING_START:
+        raise ConnectionError("the connection was closed")
+    if greeting[12:17] == b"PLAIN":
+        raise ServerLost(f"{address} is a server's data port. Use the address that the coordinator printed.")
+    if greeting[12:17] != b"CURVE":
+        raise ServerLost(f"whatever listens at {address} is not a kvserver coordinator")
+    return NetworkPath(resolved, interface)

@@ -1,0 +1,57 @@
+"""Payloads that are only of use whole: a table's rows, a seed, and the state of a range."""
+
+import struct
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from kvserver.errors import ProtocolError
+from kvserver.wire.dtypes import Array, Buffer, dtype_named, from_bytes, to_bytes
+
+ID = np.dtype(np.int64)
+SEED = struct.Struct("<Qd")
+"""A seed, and the standard deviation of the normal values to draw from it."""
+
+
+def pack_rows(ids: Array, rows: Array) -> memoryview:
+    """`ids` rise, and count from the first row that the server holds."""
+    return np.concatenate([np.asarray(part).ravel().view(np.uint8) for part in (ids.astype(ID), rows)]).data
+
+
+def unpack_rows(data: Buffer, dtype: np.dtype[Any], width: int, height: int) -> tuple[Array, Array]:
+    count = len(data) // (ID.itemsize + width * dtype.itemsize)
+    view, middle = memoryview(data), count * ID.itemsize
+    rows = from_bytes(view[middle:], dtype, count * width).reshape(count, width)
+    return unpack_ids(view[:middle], height), rows
+
+
+def unpack_ids(data: Buffer, height: int) -> Array:
+    ids = from_bytes(data, ID, len(data) // ID.itemsize)
+    if ids.size and not (ids[0] >= 0 and ids[-1] < height and (ids[1:] > ids[:-1]).all()):
+        raise ProtocolError(f"row ids must rise, and lie below {height}")
+    return ids
+
+
+class StoredState(NamedTuple):
+    """All that a server holds for a range of a key."""
+
+    optimizer: str
+    """The last that was applied, if any."""
+    steps: int
+    arrays: dict[str, Array]
+    """Flat: "value"; "master", its float32 form, for half precision; and torch's names for other state."""
+
+    def pack(self) -> bytes:
+        arrays = {name: (array.dtype.name, to_bytes(array.ravel())) for name, array in self.arrays.items()}
+        packed: bytes = msgpack.packb((self.optimizer, self.steps, arrays))
+        return packed
+
+    @classmethod
+    def unpack(cls, data: Buffer, size: int) -> "StoredState":
+        try:
+            optimizer, steps, plain = msgpack.unpackb(data)
+            arrays = {name: from_bytes(raw, dtype_named(dtype), size) for name, (dtype, raw) in plain.items()}
+            return cls(str(optimizer), int(steps), arrays)
+        except (AttributeError, TypeError, ValueError, msgpack.UnpackException) as error:
+            raise ProtocolError(f"malformed state: {error}") from None

@@ -1,0 +1,118 @@
+"""What a server does with a round's sum. The rule travels with each push, as names and numbers.
+
+So a change applies from the same round on every server, and a server needs no other message to learn of it.
+"""
+
+import functools
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgpack
+
+from kvserver.errors import Mismatch, ProtocolError
+from kvserver.wire.codecs import Coding
+from kvserver.wire.compression import EXACT, Compression, checked_compression
+from kvserver.wire.control import MemoryNeeds
+
+UPDATER = "updater"
+"""In place of an optimizer's name: the user's own function."""
+
+_ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
+_COMMON = {"weight_decay": 0.0, "maximize": False, "rescale_grad": 1.0, "clip_gradient": None}
+
+# The settings of each optimizer, with torch's defaults.
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "sgd": {**_COMMON, "lr": 1e-3, "momentum": 0.0, "dampening": 0.0, "nesterov": False},
+    "adam": {**_COMMON, **_ADAM, "decoupled_weight_decay": False},
+    "adamw": {**_COMMON, **_ADAM, "weight_decay": 1e-2},
+    "adagrad": {**_COMMON, "lr": 1e-2, "lr_decay": 0.0, "initial_accumulator_value": 0.0, "eps": 1e-10},
+    "rmsprop": {**_COMMON, "lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "momentum": 0.0, "centered": False},
+}
+
+
+class Rule(NamedTuple):
+    optimizer: str = ""
+    """Empty: the sum replaces the value."""
+    settings: Mapping[str, Any] = {}
+    compression: Compression = EXACT
+    """Of the pushes and, unless there is an optimizer, of the outcome."""
+
+    def pack(self) -> bytes:
+        fields = self[:2] if self.compression == EXACT else self
+        packed: bytes = msgpack.packb(fields) if any(fields) else b""
+        return packed
+
+    def slots(self) -> dict[str, float]:
+        """The state that it needs, under torch's names, and the value with which each starts."""
+        settings = self.settings
+        wanted = {
+            "exp_avg": "betas" in settings,
+            "exp_avg_sq": "betas" in settings,
+            "max_exp_avg_sq": settings.get("amsgrad"),
+            "sum": self.optimizer == "adagrad",
+            "square_avg": self.optimizer == "rmsprop",
+            "grad_avg": settings.get("centered"),
+            "momentum_buffer": settings.get("momentum"),
+        }
+        return {slot: settings.get("initial_accumulator_value", 0.0) for slot, used in wanted.items() if used}
+
+    def needs(self) -> MemoryNeeds:
+        return MemoryNeeds(bool(self.optimizer), len(self.slots()), self.compression != EXACT)
+
+    def differences(self, other: "Rule") -> tuple[str, str]:
+        """The first thing in which two rules differ, as each has it."""
+        if self.compression != other.compression:
+            return f"compression {self.compression.as_dict()}", f"compression {other.compression.as_dict()}"
+        mine, theirs = ({"optimizer": rule.optimizer or None, **rule.settings} for rule in (self, other))
+        name = next((name for name in mine if mine[name] != theirs.get(name)), "optimizer")
+        return f"{name}={mine[name]!r}", f"{name}={theirs.get(name)!r}"
+
+
+@functools.lru_cache(maxsize=256)
+def unpack_rule(packed: bytes) -> Rule:
+    try:
+        rule = Rule(*msgpack.unpackb(packed, use_list=False)) if packed else Rule()
+        coding, threshold = rule.compression
+        rule = rule._replace(
+            compression=checked_compression(Compression(Coding(coding), threshold).as_dict())
+        )
+        if rule.optimizer in ("", UPDATER):
+            return rule._replace(settings={})
+        return rule._replace(settings=checked_settings(rule.optimizer, rule.settings))
+    except (AttributeError, TypeError, ValueError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"malformed update rule: {error}") from None
+
+
+def checked_settings(optimizer: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """All settings of an optimizer as plain numbers, in one order, with defaults for those not given."""
+    if optimizer not in OPTIMIZERS:
+        raise Mismatch(f"unknown optimizer {optimizer!r}. The servers have {', '.join(OPTIMIZERS)}.")
+    defaults = OPTIMIZERS[optimizer]
+    if unknown := given.keys() - defaults.keys():
+        raise Mismatch(f"{optimizer} has no setting {min(unknown)!r}. It has {', '.join(sorted(defaults))}.")
+    settings = {name: _checked(name, given.get(name, default), default) for name, default in defaults.items()}
+    if settings.get("nesterov") and (not settings["momentum"] or settings["dampening"]):
+        raise Mismatch("nesterov needs a momentum, and no dampening")
+    return settings
+
+
+def _checked(name: str, value: Any, default: Any) -> Any:
+    if isinstance(default, bool):
+        if value not in (True, False):
+            raise Mismatch(f"{name} must be True or False, not {value!r}")
+        return bool(value)
+    if isinstance(default, tuple):
+        betas = tuple(_checked(name, one, 0.0) for one in value) if isinstance(value, tuple | list) else ()
+        if len(betas) != 2 or max(betas) >= 1:
+            raise Mismatch(f"{name} must be two numbers from 0 up to 1, not {value!r}")
+        return betas
+    if value is None and default is None:
+        return None
+    # A scheduler may keep a rate in a tensor and change that in place, so it is read now.
+    number = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+    lowest = -math.inf if name == "rescale_grad" else 0
+    if not isinstance(number, numbers.Real) or not math.isfinite(number) or number < lowest:
+        raise Mismatch(f"{name} must be a finite number{'' if lowest else ', 0 or more'}, not {value!r}")
+    return float(number)
