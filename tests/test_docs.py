@@ -28,7 +28,7 @@ import kvstore.federated
 from tests.jobs import run_job, successes
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FEDERATED = ROOT / "docs/federated.md"
 PUBLIC = {
     name: getattr(module, name)
