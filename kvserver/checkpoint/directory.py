@@ -1,8 +1,8 @@
 """A directory of checkpoints, which any number of processes may write and read at once, without a lock.
 
-Each save makes a subdirectory that is numbered above all others, and commits by creating an empty file there.
-The committed one with the highest number is the newest. One rule keeps that whole: a save deletes only what
-is numbered below a committed one. So whoever is slow, or wakes from a freeze, can spoil only its own.
+Each save makes a subdirectory with a higher number than all others, and commits by creating an empty file in
+it. The committed save with the highest number is the newest. A save deletes other saves only if they are
+numbered below a committed one, so a process that is slow, or wakes from a freeze, can harm only its own save.
 """
 
 import contextlib
@@ -21,27 +21,30 @@ logger = logging.getLogger("kvstore")
 _SAVE = re.compile(r"save-(\d{8})-[0-9a-f]{8}")
 _COMMITTED = "complete"
 _READER = re.compile(r"being-read-(\d{1,12})-[0-9a-f]{8}")
-# A load that was killed leaves its mark behind.
-_READ_S = 3600
-_LOOKS_MAX = 100
-_ITSELF = ""
-"""Stands for a checkpoint that lies in the directory itself, as those of version 1 do. It is the oldest."""
+# A reader's marker file expires after this long, because a load that is killed leaves it behind.
+_READ_MARKER_EXPIRY_S = 3600
+_LISTINGS_MAX = 100
+_TOP_LEVEL = ""
+"""The name for a version 1 checkpoint, which has no subdirectory. It counts as the oldest."""
 
 
 def newest(directory: Location) -> Location:
-    for _ in range(_LOOKS_MAX):
+    for _ in range(_LISTINGS_MAX):
         names = directory.names()
         if committed := _committed(directory, names):
             return directory / committed[-1] if committed[-1] else directory
-        # Or a save may have replaced the one that was listed.
+        # A save may have just replaced the checkpoint that was listed, so look again if the list changed.
         if directory.names() == names:
             raise CheckpointNotFound(f"there is no checkpoint at {directory}")
-    raise CheckpointError(f"{directory} changes too fast to be read")
+    raise CheckpointError(f"cannot read {directory}: other saves keep changing it. Try again.")
 
 
 @contextlib.contextmanager
 def reading(checkpoint: Location) -> Iterator[None]:
-    """Ask saves to leave it for later. They may have begun to delete it, and we may be unable to write."""
+    """Mark a checkpoint as being read, so that saves do not delete it.
+
+    This is best effort: a save may already be deleting it, and the directory may be read-only.
+    """
     mark = checkpoint / f"being-read-{int(time.time())}-{secrets.token_hex(4)}"
     with contextlib.suppress(CheckpointError):
         if _COMMITTED in checkpoint.names():
@@ -66,13 +69,13 @@ class PendingSave:
         numbers = [int(found[1]) for name in directory.names() if (found := _SAVE.fullmatch(name))]
         self._directory = directory
         self._name = f"save-{max(numbers, default=0) + 1:08}-{secrets.token_hex(4)}"
-        self._decided = False
+        self._may_be_committed = False
         self.location = directory / self._name
         self.location.make_directory()
 
     def commit(self, keep_last: int) -> None:
         self.check_not_overtaken()
-        self._decided = True
+        self._may_be_committed = True
         (self.location / _COMMITTED).write()
         try:
             self._delete_older(keep_last)
@@ -84,12 +87,12 @@ class PendingSave:
         if committed := _committed(self._directory, later):
             raise CheckpointError(
                 f"another save into {self._directory} began later and has finished, so {committed[-1]} is "
-                "its checkpoint, and this one was given up. Give each job a directory of its own."
+                "its checkpoint, and this save was discarded. Give each job a directory of its own."
             )
 
     def abandon(self) -> None:
-        """Once it may have been committed, others may have deleted what came before it."""
-        if not self._decided:
+        """Delete this save, unless it may be committed: other saves may then have deleted the older ones."""
+        if not self._may_be_committed:
             with contextlib.suppress(CheckpointError):
                 _delete(self.location)
 
@@ -99,23 +102,27 @@ class PendingSave:
         for name in filter(_SAVE.fullmatch, names):
             if name not in kept and not _is_being_read(self._directory / name):
                 _delete(self._directory / name)
-        if _ITSELF not in kept and MANIFEST in names:
+        if _TOP_LEVEL not in kept and MANIFEST in names:
             _delete_version_1(self._directory, names)
 
 
 def _committed(directory: Location, names: list[str]) -> list[str]:
-    """Oldest first. Looked at in that order, one that has just gone is followed by what has replaced it."""
+    """The committed saves among `names`, oldest first.
+
+    They are checked in that order, so if one has just been deleted, the save that replaced it is checked
+    later.
+    """
     saves = [name for name in names if _SAVE.fullmatch(name) and _COMMITTED in (directory / name).names()]
-    return [_ITSELF] * (MANIFEST in names) + saves
+    return [_TOP_LEVEL] * (MANIFEST in names) + saves
 
 
 def _is_being_read(checkpoint: Location) -> bool:
     marks = filter(None, map(_READER.fullmatch, checkpoint.names()))
-    return any(int(mark[1]) > time.time() - _READ_S for mark in marks)
+    return any(int(mark[1]) > time.time() - _READ_MARKER_EXPIRY_S for mark in marks)
 
 
 def _delete(checkpoint: Location) -> None:
-    """Only the files that a save makes. The user may have put others beside them."""
+    """Delete only the files that a save makes. The user may have put others beside them."""
     for name in (_COMMITTED, MANIFEST):
         (checkpoint / name).delete()
     for name in checkpoint.names():
@@ -125,7 +132,7 @@ def _delete(checkpoint: Location) -> None:
 
 
 def _delete_version_1(directory: Location, names: list[str]) -> None:
-    """A manifest without such files beside it is another program's."""
+    """Delete a version 1 checkpoint. A manifest with no version 1 files belongs to another program."""
     if files := list(filter(FILE_NAMES[1].fullmatch, names)):
         for name in (MANIFEST, *files):
             (directory / name).delete()

@@ -1,4 +1,4 @@
-"""The file that says what a checkpoint holds, and where in its other files."""
+"""Reads and writes the manifest, which lists what a checkpoint holds and in which tensor files."""
 
 import contextlib
 import json
@@ -14,7 +14,8 @@ from kvserver.errors import CheckpointError
 MANIFEST = "manifest.json"
 FORMAT = "kvstore-checkpoint"
 VERSION = 2
-# What a manifest may list under "needs". A later release adds to it where skipping would lose something.
+# The features that this release accepts in a manifest's "needs". A later release adds one when an older
+# reader would lose data by skipping it.
 _FEATURES: frozenset[str] = frozenset()
 FILE_NAMES = {1: re.compile(r"kv-[0-9a-f]{16}-\d{5,}\.safetensors"), 2: re.compile(r"\d{5,}\.safetensors")}
 
@@ -24,16 +25,16 @@ class TooNew(CheckpointError):
 
 
 def read_manifest(checkpoint: Location) -> Json:
-    """The contents of a manifest that has passed its checksum, in the form of the present version."""
+    """Verify a manifest's checksum, and return its contents converted to the current format version."""
     path = checkpoint / MANIFEST
-    with _blamed_on(path):
+    with _reported_as_damage(path):
         manifest = json.loads(path.read())
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise CheckpointError(f"{path} is not the manifest of a kvstore checkpoint")
     version, contents = manifest.get("version"), manifest.get("contents")
     if isinstance(version, int) and version > VERSION:
         raise _too_new(path, f"has format version {version}")
-    with _blamed_on(path):
+    with _reported_as_damage(path):
         if (
             version not in (1, 2)
             or not isinstance(contents, dict)
@@ -58,8 +59,8 @@ def write_manifest(checkpoint: Location, contents: Json) -> None:
 
 
 def check_tensors(checkpoint: Location, contents: Json, sizes: Sizes) -> None:
-    """That the files hold what the manifest says they do."""
-    with _blamed_on(checkpoint / MANIFEST):
+    """Check that the tensor files hold what the manifest lists."""
+    with _reported_as_damage(checkpoint / MANIFEST):
         check_coverage(contents, sizes)
 
 
@@ -72,7 +73,7 @@ def _too_new(path: Location, how: str) -> TooNew:
 
 
 @contextlib.contextmanager
-def _blamed_on(path: Location) -> Iterator[None]:
+def _reported_as_damage(path: Location) -> Iterator[None]:
     try:
         yield
     except (ValueError, OverflowError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""What a manifest's contents must look like. Its checksum shows only that they are as they were written.
+"""Validates a manifest's contents. The checksum shows only that they have not changed since the save.
 
 Both checks raise `ValueError`, so that a load can be refused before it has changed anything.
 """
@@ -16,9 +16,10 @@ Json = dict[str, Any]
 EXTRA = ""
 """The name under which `extra` is treated as a state."""
 Sizes = Mapping[tuple[int, str], int]
-"""The bytes of each tensor, by its file's number and its name."""
+"""The size in bytes of each tensor, by file number and tensor name."""
 
-# A list stands for any number of its item, a tuple for just its items, and a set for one of its types.
+# In these forms, a list means any number of its item, a tuple exactly its items, and a set any one of its
+# types.
 _NAME = {int, str}
 _ARRAYS = [{"bytes": int, "parts": [(int, str)]}]
 _PART = {"start": int, "optimizer": str, "steps": int, "tensors": dict}
@@ -56,7 +57,7 @@ def check_form(contents: Json) -> None:
 
 
 def check_coverage(contents: Json, sizes: Sizes) -> None:
-    """That the files' tensors fill every array and key exactly."""
+    """Check that the files' tensors fill every array and key exactly."""
 
     def size(file: int, name: str) -> int:
         if (file, name) not in sizes:

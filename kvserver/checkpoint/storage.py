@@ -1,4 +1,4 @@
-"""Where checkpoints lie: a disk, or whatever fsspec reaches. Nothing here needs to rename or append."""
+"""File access for checkpoints, on a disk or through fsspec. The storage need not support rename or append."""
 
 import contextlib
 import errno
@@ -13,8 +13,8 @@ from kvserver.errors import CheckpointError, Mismatch
 Chunks = Sequence[bytes | memoryview]
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
-# What `pathlib` makes of a URL.
-_SPOILT_URL = re.compile(r"[A-Za-z][\w+.-]+:/(?!/)")
+# `pathlib` turns a URL's "://" into ":/".
+_MANGLED_URL = re.compile(r"[A-Za-z][\w+.-]+:/(?!/)")
 
 
 class FileMissing(CheckpointError):
@@ -36,16 +36,16 @@ class Location:
         return Location(os.path.join(self.path, name))
 
     def names(self) -> list[str]:
-        """Sorted. Empty if there is no such directory."""
+        """The directory's entries, sorted. Empty if there is no such directory."""
         with contextlib.suppress(FileMissing), self._failing(f"use {self} as a directory"):
             return sorted(self._list())
         return []
 
     def read(self, size_bytes: int | None = None) -> bytes:
-        """With `size_bytes`, a file of another size is damaged."""
+        """Read the whole file. If `size_bytes` is given, a file of any other size is reported as damaged."""
         with self._failing(f"read {self}"):
             if size_bytes is not None and (found := self._size()) != size_bytes:
-                raise CheckpointError(f"{self} is damaged: it has {found:,} bytes, and had {size_bytes:,}")
+                raise CheckpointError(f"{self} is damaged: it has {found:,} bytes, not {size_bytes:,}")
             return self._read()
 
     def write(self, chunks: Chunks = ()) -> None:
@@ -146,8 +146,8 @@ class _Remote(Location):
 
 def locate(path: Any) -> Location:
     if not isinstance(path, str | bytes | os.PathLike) or not (text := os.fsdecode(path)):
-        raise Mismatch(f"a checkpoint's path names a directory, and {path!r:.80} does not")
-    if _SPOILT_URL.match(text):
+        raise Mismatch(f"expected a checkpoint path that names a directory, got {path!r:.80}")
+    if _MANGLED_URL.match(text):
         raise Mismatch(f"{text!r} looks like a URL that has lost a slash, as in a pathlib.Path. Pass a str.")
     if not _URL.match(text):
         return Location(os.path.expanduser(text))

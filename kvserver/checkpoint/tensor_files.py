@@ -1,7 +1,7 @@
-"""Flat arrays in safetensors files of bounded size. A thread does the disk's work while the caller goes on.
+"""Writes and reads flat arrays as safetensors files of bounded size, with the I/O on a helper thread.
 
-The safetensors library copies what it writes, and in NumPy cannot read bfloat16. Its format is only a
-length, a JSON header and the bytes, so this module does without it.
+The safetensors library is not used: it copies what it writes, and cannot read bfloat16 into NumPy. The format
+is only a length, a JSON header and the bytes.
 """
 
 import functools
@@ -24,7 +24,8 @@ FILE_BYTES = 16 * MIB
 _TENSORS_MAX = 50_000
 _LENGTH = struct.Struct("<Q")
 
-# The format's name for a dtype, and the size of that. Complex values go as pairs, and others as bytes.
+# Each dtype's safetensors name and item size. Complex values are stored as pairs of floats, and dtypes that
+# are not listed as bytes.
 _DTYPES = {
     "float64": ("F64", 8), "float32": ("F32", 4), "float16": ("F16", 2), "bfloat16": ("BF16", 2),
     "complex128": ("F64", 8), "complex64": ("F32", 4), "bool": ("BOOL", 1),
@@ -57,7 +58,7 @@ class TensorWriter:
         self._thread = ThreadPoolExecutor(1, "kvstore-checkpoint")
 
     def add(self, name: str, dtype: str, data: Array) -> tuple[int, str]:
-        """Borrow the bytes of a tensor until `finish`, and return its file's number and its name."""
+        """Queue a tensor, and return its file number and name. `data` must not change until `finish`."""
         number = len(self._files)
         self._tensors.append(_Tensor(name, *_DTYPES.get(dtype, _BYTES), data))
         self._held_bytes += data.size
@@ -67,7 +68,7 @@ class TensorWriter:
         return number, name
 
     def finish(self) -> list[File]:
-        """Return once all is on the disk."""
+        """Wait until every file is written, and return the files."""
         if self._tensors:
             self._flush()
         return [file.result() for file in self._files]
@@ -86,7 +87,7 @@ class TensorWriter:
 
 
 class TensorReader:
-    """Holds one file and reads the next ahead, so it is fast in the order of writing."""
+    """Keeps one file in memory and prefetches the next, so reading in the order of writing is fastest."""
 
     def __init__(self, directory: Location, files: list[File]) -> None:
         self.files = files
@@ -95,7 +96,7 @@ class TensorReader:
         self._thread = ThreadPoolExecutor(1, "kvstore-checkpoint")
 
     def tensors(self, number: int) -> dict[str, Array]:
-        """The bytes of each tensor in a file, which has passed its checksum."""
+        """Verify a file's checksum, and return the bytes of each tensor in it."""
         self._loaded = {
             one: self._loaded.get(one)
             or background.start(self._thread, functools.partial(_read, self._directory, self.files[one]))
@@ -109,7 +110,7 @@ class TensorReader:
 
 
 def _write(checkpoint: Location, file_name: str, tensors: list[_Tensor]) -> File:
-    # The format allows no gaps. With the widest first, every tensor is aligned all the same.
+    # The format allows no padding. Putting the widest dtypes first keeps every tensor aligned.
     tensors = sorted(tensors, key=lambda tensor: -tensor.itemsize)
     header, offset = {}, 0
     for name, dtype, itemsize, data in tensors:
