@@ -19,7 +19,7 @@ _EXAMPLES = """examples:
   KV_ADDRESS=10.0.0.1:9091 KV_RANK=0 python train.py             each worker
   kvserver status 10.0.0.1:9091                                  how the job is doing
 
-Off loopback, every process of a job needs the same secret in KV_TOKEN."""
+Unless a job listens only on loopback, all its processes need the same secret in KV_TOKEN."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

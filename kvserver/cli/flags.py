@@ -1,4 +1,4 @@
-"""What the commands share: the forms of their flags' values, and the flags that several have."""
+"""The flags and the parsers of flag values that the subcommands share."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ _SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])i?)?b?", re.IGNO
 def add_command(
     commands: Commands, name: str, run: Run, summary: str, text: str | None = None
 ) -> argparse.ArgumentParser:
-    """`args.run(args)` will call `run` with the command's parser, for its `error`."""
+    """Add a subcommand. `args.run(args)` calls `run(parser, args)`, so that `run` can use `parser.error`."""
     parser = commands.add_parser(
         name,
         help=summary,
@@ -37,8 +37,8 @@ def add_encrypt(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encrypt",
         action=argparse.BooleanOptionalAction,
-        help="whether values are encrypted on the network; a job follows its coordinator, and a server that "
-        "is given --encrypt joins no job without it (default: KV_ENCRYPT, or else they are)",
+        help="encrypt values on the network; the coordinator decides for the whole job, and a server with "
+        "--encrypt refuses to join an unencrypted job (default: KV_ENCRYPT, or else on)",
     )
 
 
@@ -62,7 +62,7 @@ servers = whole_number(1, SERVERS_MAX)
 
 
 def size(text: str) -> int:
-    """As for Docker and Slurm, each unit is 1,024 of the last, however it is spelled."""
+    """Parse a size into bytes. As in Docker and Slurm, units are powers of 1,024: G, GB and GiB are equal."""
     match = _SIZE.fullmatch(text.strip())
     size_bytes = int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())) if match else 0
     if not 0 < size_bytes < 2**63:
@@ -71,7 +71,7 @@ def size(text: str) -> int:
 
 
 def workers(text: str) -> tuple[int | None, int]:
-    """The least number, if the job is elastic, and the greatest."""
+    """Parse N or MIN:MAX into (minimum, maximum). The minimum is None unless the job is elastic."""
     *least, most = map(whole_number(1, WORKERS_MAX), text.split(":", 1))
     if least and least[0] > most:
         raise argparse.ArgumentTypeError(f"MIN must not be above MAX, got {text!r}")

@@ -1,4 +1,4 @@
-"""`kvserver launch`."""
+"""`kvserver launch`: runs a whole job on this machine."""
 
 import argparse
 import os
@@ -15,7 +15,7 @@ def add_parser(commands: flags.Commands) -> None:
         type=flags.workers,
         default=(None, 1),
         metavar="N|MIN:MAX",
-        help="how many times to run the command; MIN:MAX starts MAX, as an elastic job (default: 1)",
+        help="how many workers to start; MIN:MAX starts MAX workers as an elastic job (default: 1)",
     )
     add(
         "--servers", type=flags.servers, default=1, metavar="N", help="how many servers to start (default: 1)"
@@ -26,7 +26,7 @@ def add_parser(commands: flags.Commands) -> None:
         type=flags.whole_number(0, 10**9),
         default=0,
         metavar="N",
-        help="how often to replace a lost worker of an elastic job, or to restart a failed job (default: 0)",
+        help="how many times to restart a failed job, or replace an elastic job's lost worker (default: 0)",
     )
     flags.add_encrypt(parser)
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...", help="what each worker runs")

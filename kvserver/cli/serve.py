@@ -1,4 +1,4 @@
-"""`kvserver serve`."""
+"""`kvserver serve`: runs one server until its job ends."""
 
 import argparse
 import dataclasses
@@ -26,7 +26,7 @@ def add_parser(commands: flags.Commands) -> None:
         "--workers",
         type=flags.workers,
         metavar="N|MIN:MAX",
-        help="coordinate a job of N workers, or an elastic one that outlives lost workers and takes more",
+        help="coordinate a job of N workers, or an elastic job, which workers can leave and join",
     )
     add(
         "--start-wait",
@@ -64,15 +64,15 @@ def add_parser(commands: flags.Commands) -> None:
         "--advertise",
         type=flags.address(0),
         metavar="HOST[:PORT]",
-        help="where workers find that port, behind NAT",
+        help="the address at which workers reach the data port, if it is behind NAT",
     )
     add(
         "--shards",
         type=flags.whole_number(1, SHARDS_MAX),
         metavar="N",
-        help="processes that share this server's work, each with a port for values; after a chosen port they "
-        "take the next ones (default: KV_SHARDS, or as many as the cores and the link call for, but 1 with a "
-        "chosen port or an updater)",
+        help="processes that share this server's work, each with its own data port; with a fixed port they "
+        "use consecutive ports (default: KV_SHARDS, or chosen from the cores and the link speed, but 1 with "
+        "a fixed port or an updater)",
     )
     flags.add_token_file(parser)
     add(
@@ -87,7 +87,7 @@ def add_parser(commands: flags.Commands) -> None:
         type=flags.seconds,
         default=HEARTBEAT_TIMEOUT_S,
         metavar="S",
-        help="how long a silent coordinator counts as alive (default: %(default)g)",
+        help="how long the coordinator may be silent before it counts as lost (default: %(default)g)",
     )
     add(
         "--updater",
@@ -101,22 +101,23 @@ def add_parser(commands: flags.Commands) -> None:
         "--max-memory",
         type=flags.size,
         metavar="SIZE",
-        help="refuse keys and optimizers with which this server's processes would take more than this, such "
-        "as 8G or 512Mi (default: no limit)",
+        help="memory limit for all of this server's processes, such as 8G or 512Mi; keys and optimizers that "
+        "would exceed it are refused (default: no limit)",
     )
     add(
         "--metrics-port",
         type=flags.port,
         metavar="PORT",
-        help="serve Prometheus metrics there; 0 picks a free one",
+        help="serve Prometheus metrics on this port; 0 picks a free one",
     )
     add(
         "--metrics-host",
         type=flags.host,
         metavar="HOST",
-        help=f"where to serve them, to anyone who can reach it (default: {LOOPBACK})",
+        help=f"the address to serve metrics on; anyone who can reach it can read them (default: {LOOPBACK})",
     )
-    # For servers that we start ourselves: the workers report why a job failed, and a parent may die.
+    # Hidden flags, for servers that a launcher, a worker or another server starts. With --quiet, reporting
+    # why a job failed is left to the workers. `Settings` describes most of the others.
     add("--quiet", action="store_true", help=argparse.SUPPRESS)
     add("--outlast-sigterm", action="store_true", help=argparse.SUPPRESS)
     add("--relay", default="", help=argparse.SUPPRESS)
@@ -127,9 +128,10 @@ def add_parser(commands: flags.Commands) -> None:
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    # Slurm's --signal=USR1 reaches every process of a step. It is for the workers, who save and end the job.
+    # Slurm's --signal=USR1 reaches every process of a step. It is meant for the workers, which then save and
+    # end the job.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    # It brings all of the core, which the other commands do without.
+    # Imported late, because the server loads all of the core, which the other commands do not need.
     from kvserver.server import Server
     from kvserver.transport.malloc_tuning import keep_freed_memory
 
@@ -167,7 +169,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parent=args.parent,
         journal=args.journal,
     )
-    settings = dataclasses.replace(settings, shard_of=_place(parser, args, settings))
+    settings = dataclasses.replace(settings, shard_of=_choose_shard(parser, args, settings))
     if args.updater:
         # As under `python -m`, modules in the working directory can be named.
         sys.path.append(os.getcwd())
@@ -189,13 +191,14 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     return 0
 
 
-def _place(parser: argparse.ArgumentParser, args: argparse.Namespace, settings: Settings) -> ShardOf:
+def _choose_shard(parser: argparse.ArgumentParser, args: argparse.Namespace, settings: Settings) -> ShardOf:
     if args.shard_of:
         group, shard, shards, coordinates = args.shard_of
         return ShardOf(group, int(shard), int(shards), coordinates == "1")
     if args.relay:
         return ShardOf()
-    # A firewall may let only the chosen port through, and an updater may keep state for all keys together.
+    # Default to one shard with a fixed port, since a firewall may allow only that port, and with an updater,
+    # since it may keep state across keys.
     ports = settings.chosen_port, settings.advertise.port if settings.advertise else 0
     shards = (
         args.shards or shards_asked_for() or (1 if any(ports) or args.updater else shards_for_this_machine())

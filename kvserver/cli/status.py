@@ -1,4 +1,4 @@
-"""`kvserver status`."""
+"""`kvserver status`: shows a job's workers and servers, and what they wait for."""
 
 import argparse
 import json
@@ -26,7 +26,7 @@ def add_parser(commands: flags.Commands) -> None:
         metavar="HOST:PORT",
         help=f"the coordinator (default: KV_ADDRESS, or {LOOPBACK}:{DEFAULT_PORT})",
     )
-    add("--watch", action="store_true", help="show it anew each second, until the job ends")
+    add("--watch", action="store_true", help="refresh every second until the job ends")
     add("--json", action="store_true", help="print JSON; with --watch, one object a line")
     flags.add_token_file(parser)
 
@@ -55,7 +55,8 @@ def _watch(address: Address, token: str, as_json: bool) -> int:
             with live_view() as show:
                 job = follow_status(address, token, show)
     except BrokenPipeError:
-        # The reader has seen enough, as `head` does. Python would complain again when it flushes at exit.
+        # The reader closed the pipe, as `head` does. Redirect stdout, or Python's flush at exit would fail
+        # too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     return 1 if job["error"] else 0
