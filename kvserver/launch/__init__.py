@@ -1,1 +1,1 @@
-"""Starting a job's processes on this machine, and seeing them to their end."""
+"""Starts a job's processes on this machine, and supervises them until they end."""

@@ -1,6 +1,6 @@
 """The server process that a worker starts for its host.
 
-Until the job has begun, the server ends with that worker. From then on it ends with the job.
+Before the job starts, the server exits when that worker does. After that, it exits when the job ends.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ class HostedServer:
                 env={**os.environ, "KV_TOKEN": token, "TMPDIR": tempfile.gettempdir()},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
-                # Launchers signal a worker's whole process group, some also when it has merely finished.
+                # Launchers signal a worker's whole process group, some even after a normal exit.
                 start_new_session=True,
             )
         self._reaper = threading.Thread(target=self._process.wait, name="kvstore-server", daemon=True)
@@ -55,7 +55,11 @@ class HostedServer:
         )
 
     def await_end_at_exit(self, timeout_s: float) -> None:
-        """A container ends with its script, and Slurm clears a node once its tasks have ended."""
+        """Make this process wait at exit until the server has ended.
+
+        Otherwise the server could be killed early: a container stops when its script ends, and Slurm clears a
+        node once its tasks have ended.
+        """
 
         def linger() -> None:
             try:
@@ -68,7 +72,7 @@ class HostedServer:
 
 
 def await_ports(addresses: list[Address], deadline: Deadline) -> None:
-    """Give fixed ports a while to become free. Any other obstacle is for the server to name."""
+    """Wait a while for fixed ports that are in use. Other bind errors are left for the server to report."""
     until_s = time.monotonic() + _PORT_PATIENCE_S
     taken: list[str] = []
 
@@ -84,7 +88,10 @@ def await_ports(addresses: list[Address], deadline: Deadline) -> None:
 
 @contextlib.contextmanager
 def _on_cores_of(pid: int) -> Iterator[None]:
-    """A launcher may pin each worker to one core. A child inherits the cores of the thread that starts it."""
+    """Let children started in this block also use the cores of process `pid`.
+
+    A launcher may pin each worker to one core, and a child inherits the cores of the thread that starts it.
+    """
     if not hasattr(os, "sched_getaffinity"):
         yield
         return

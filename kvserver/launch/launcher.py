@@ -1,4 +1,4 @@
-"""A whole job on this machine: its servers, its workers, and how it ends."""
+"""Runs a whole job on this machine: starts its servers and workers, forwards signals, and restarts it."""
 
 import contextlib
 import logging
@@ -20,7 +20,8 @@ from kvserver.transport.auth import read_token
 logger = logging.getLogger("kvserver")
 
 _AFTER_SIGINT_S = 3.0
-# Slurm sends SIGUSR1 as long before the time limit as its user has asked for, to save in.
+# How long workers get to exit after each signal. With SIGUSR1, the Slurm user chooses how much time is left
+# for saving, so that wait is long.
 _AFTER_S = {signal.SIGTERM: AFTER_SIGTERM_S, signal.SIGUSR1: TIMEOUT_S}
 
 
@@ -46,7 +47,7 @@ def launch(
                 while not signals and (code := supervisor.check()) is None:
                     time.sleep(POLL_S)
                 if signals:
-                    return _pass_on(signals, supervisor.workers)
+                    return _forward_signal(signals, supervisor.workers)
             if not code or signals or not restarts.take():
                 return code or 0
             logger.warning("starting the job again (%s)", restarts)
@@ -60,7 +61,7 @@ def _start_workers(
         "LOCAL_WORLD_SIZE": str(job.workers),
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(master_port),
-        # Left alone, each worker would start a thread for every core.
+        # Otherwise each worker would start a thread for every core.
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // job.workers))),
     }
 
@@ -74,7 +75,7 @@ def _start_workers(
     return ElasticSupervisor(job, workers, workers_min, restarts, start)
 
 
-def _pass_on(signals: list[int], workers: list[Process]) -> int:
+def _forward_signal(signals: list[int], workers: list[Process]) -> int:
     signal_all(workers, signals[0])
     deadline_s = time.monotonic() + _AFTER_S.get(signal.Signals(signals[0]), _AFTER_SIGINT_S)
     # A second signal ends the wait.
@@ -86,7 +87,7 @@ def _pass_on(signals: list[int], workers: list[Process]) -> int:
 
 @contextlib.contextmanager
 def _caught_signals() -> Iterator[list[int]]:
-    """The children have sessions of their own, so the terminal's signals reach them only through us."""
+    """Collect signals to forward. The children have their own sessions, and miss the terminal's signals."""
     caught: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
     previous = {
@@ -105,7 +106,10 @@ def _caught_signals() -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def _token_flag(token: str) -> Iterator[str]:
-    """The flag that gives `kvserver status` a token we made, in a file that only this user can read."""
+    """Yield the `--token-file` flag for `kvserver status`, or "" if the token came from `KV_TOKEN`.
+
+    Only this user can read the file.
+    """
     if token == read_token():
         yield ""
         return
@@ -119,7 +123,7 @@ def _token_flag(token: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _reserved_port() -> Iterator[int]:
-    """A port on which torch's store can listen, and which the kernel gives to nobody else meanwhile."""
+    """Reserve a port for torch's store. The store can bind it, and the kernel assigns it to nobody else."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((LOOPBACK, 0))

@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive their parent, and starting servers as such."""
+"""Starts child processes that cannot outlive their parent, and reads a new server's address."""
 
 import contextlib
 import os
@@ -49,7 +49,7 @@ class Children:
         self._reaper.communicate()
 
     def end(self, child: Process) -> None:
-        """Kill its whole group, also if the child itself has ended: a DataLoader's processes may be left."""
+        """Kill the child's process group, even if the child has exited: DataLoader processes may remain."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()
@@ -62,7 +62,7 @@ class Children:
 
 
 def cores() -> int:
-    """Those that this process and its children may use."""
+    """The number of cores that this process and its children may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -81,7 +81,7 @@ def wait_all(children: list[Process], timeout_s: float) -> None:
 
 
 def read_address(server: Process, timeout_s: float = _SERVER_START_S) -> Address:
-    """Wait for a server, whose standard output is a pipe, to say where it listens."""
+    """Wait for a server to print its address. Its standard output must be a pipe."""
     assert server.stdout is not None
     with server.stdout:
         # Not `select`, which fails in a worker that has over a thousand files open.

@@ -1,7 +1,7 @@
 """Ends a launcher's children when the launcher itself is killed. It runs as a bare script.
 
-Standard input brings a line `+PID` for each process group to end, and `-PID` once that is no longer needed.
-It closes when the launcher dies, whatever the cause.
+It reads lines from standard input: `+PID` adds a process group to kill, and `-PID` removes one. Standard
+input closes when the launcher dies, whatever the cause, and the remaining groups are then killed.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""The servers of a job on this machine."""
+"""Starts a job's servers on this machine, and reads what their coordinator reports."""
 
 import contextlib
 import json
@@ -32,7 +32,7 @@ class LocalServers:
         self.processes: list[Process] = []
         self._journal = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._read_bytes = 0
-        self._news: list[int | str] = []
+        self._entries: list[int | str] = []
         try:
             flags = f"--bind={LOOPBACK}:{port}", f"--workers={size}", f"--servers={servers}"
             journal = self._journal.fileno()
@@ -57,29 +57,29 @@ class LocalServers:
         return {"KV_ADDRESS": self.address, "KV_TOKEN": self.token, "KV_RANK": str(rank)}
 
     def status(self) -> dict[str, Any] | None:
-        """None if the coordinator has ended, or does not answer."""
+        """The job's status, or None if the coordinator has ended or does not answer."""
         with contextlib.suppress(KVStoreError):
             return fetch_status(Address.parse(self.address), self.token, _STATUS_S)
         return None
 
     def leavers(self) -> list[int]:
-        """The `KV_RANK` of each worker that has left the job in good order since the last call."""
+        """The `KV_RANK` of each worker that has left the job cleanly since the last call."""
         self._read_journal()
-        ranks = [one for one in self._news if isinstance(one, int)]
-        self._news = [one for one in self._news if isinstance(one, str)]
+        ranks = [one for one in self._entries if isinstance(one, int)]
+        self._entries = [one for one in self._entries if isinstance(one, str)]
         return ranks
 
     def failure(self) -> str | None:
-        """The cause of the job's failure, as the coordinator has named it."""
+        """Why the job failed, as the coordinator recorded it, or None."""
         self._read_journal()
-        return next((one for one in self._news if isinstance(one, str)), None)
+        return next((one for one in self._entries if isinstance(one, str)), None)
 
     def _read_journal(self) -> None:
         journal = self._journal.fileno()
         lines = os.pread(journal, os.fstat(journal).st_size - self._read_bytes, self._read_bytes)
         lines = lines[: lines.rfind(b"\n") + 1]
         self._read_bytes += len(lines)
-        self._news += map(json.loads, lines.splitlines())
+        self._entries += map(json.loads, lines.splitlines())
 
     def _serve(self, *flags: str, **options: Any) -> Process:
         command = [*SERVE, "--quiet", f"--shards={self._shards}", *flags]

@@ -1,4 +1,4 @@
-"""The further processes of one server. Each holds a part of its keys, and joins the job as the first did."""
+"""Starts a server's extra shard processes. Each holds part of its keys, and joins the job like the first."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ from kvserver.transport.address import Address
 # A shard keeps two cores busy, one in Python and one in ZeroMQ, and half of the cores may be the workers'.
 _CORES_PER_SHARD = 4
 _MBIT_PER_SHARD = 5000
-# Most virtual network cards do not tell.
+# Assumed when no card reports a speed. Most virtual network cards do not.
 _UNKNOWN_MBIT = 10_000
 _CHOSEN_MAX = 8
 
@@ -32,12 +32,12 @@ def shards_for(cores: int, link_mbit: int) -> int:
 
 
 def shards_for_this_machine(servers: int = 1) -> int:
-    """For each of so many servers that share it."""
+    """The default number of shards for each server, when `servers` servers share this machine."""
     return shards_for(cores() // servers, link_mbit())
 
 
 def link_mbit(cards: Path = Path("/sys/class/net")) -> int:
-    """The speed of the fastest network card. Bridges and the like have no device, and make theirs up."""
+    """The speed of the fastest network card. Bridges and the like, which make up a speed, are skipped."""
     speeds = []
     for device in cards.glob("*/device"):
         with contextlib.suppress(OSError, ValueError):
@@ -46,7 +46,7 @@ def link_mbit(cards: Path = Path("/sys/class/net")) -> int:
 
 
 class Shards(contextlib.ExitStack):
-    """They are gone after the `with` statement, and when this process is killed."""
+    """The extra shard processes. They end with the `with` statement, or when this process is killed."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class Shards(contextlib.ExitStack):
         self._processes: list[Process] = []
 
     def start(self, coordinator: Address, data: Address) -> None:
-        """`data` is where the first shard listens. If its port was chosen, theirs are the next ones."""
+        """Start the other shards. `data` is the first one's address. With a fixed port, they use the next."""
         settings = self._settings
         group, _, shards, _ = settings.shard_of
         if shards == 1:

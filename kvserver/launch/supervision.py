@@ -1,4 +1,4 @@
-"""Watching over a job's processes on this machine, until it has succeeded or failed."""
+"""Monitors a job's processes on this machine until the job has succeeded or failed."""
 
 import logging
 import signal
@@ -41,29 +41,29 @@ class Restarts:
 
 
 class Supervisor:
-    """For a fixed job, which fails with any of its processes."""
+    """Supervises a job with a fixed number of workers, which fails if any of its processes fails."""
 
     def __init__(self, servers: LocalServers, workers: list[Process]) -> None:
         self.workers = workers
         self._servers = servers
         self._started = False
-        self._deserted_s: float | None = None
+        self._workers_ended_s: float | None = None
 
     def check(self) -> int | None:
-        """Call it every `POLL_S`. Once the job is over, it returns the status to exit with."""
-        if (code := self._judge()) is not None:
+        """Return the exit status once the job is over, and None until then. Call it every `POLL_S`."""
+        if (code := self._exit_status()) is not None:
             return code
         if any(worker.returncode is None for worker in self.workers):
-            self._deserted_s = None
-        elif self._deserted_s is None:
-            self._deserted_s = time.monotonic()
-        elif time.monotonic() - self._deserted_s > _AFTER_WORKERS_S:
+            self._workers_ended_s = None
+        elif self._workers_ended_s is None:
+            self._workers_ended_s = time.monotonic()
+        elif time.monotonic() - self._workers_ended_s > _AFTER_WORKERS_S:
             stuck = ", ".join(self._name(one) for one in self._servers.processes if one.returncode is None)
             logger.error("the job failed: its workers have ended, and a server is frozen (%s)", stuck)
             return 1
         return None
 
-    def _judge(self) -> int | None:
+    def _exit_status(self) -> int | None:
         everyone = self.workers + self._servers.processes
         if failed := [process for process in everyone if process.poll()]:
             return self._fail(failed)
@@ -93,12 +93,14 @@ class Supervisor:
 
     def _fail(self, failed: list[Process]) -> int:
         wait_all(self.workers, 0 if self._forming() else _AFTER_FAILURE_S)
-        return self._blame(failed + [one for one in self.workers + self._servers.processes if one.poll()])
+        return self._report_cause(
+            failed + [one for one in self.workers + self._servers.processes if one.poll()]
+        )
 
-    def _blame(self, failed: list[Process]) -> int:
-        """Name the likeliest cause among `failed`, which is in order of exit, and return its status."""
+    def _report_cause(self, failed: list[Process]) -> int:
+        """Log the likeliest cause among `failed`, which is in order of exit, and return its exit status."""
         workers = self.workers
-        # Those that only heard of a failure exit with 1, and often sooner than the one that caused it.
+        # Processes that were only told of a failure exit with 1, often before the one that caused it.
         cause = min(failed, key=lambda one: (one.returncode > 0, one.returncode == 1, one not in workers))
         code, name = cause.returncode, self._name(cause)
         if code > 0 and cause in workers:
@@ -116,7 +118,7 @@ class Supervisor:
 
 
 class ElasticSupervisor(Supervisor):
-    """The coordinator decides how the job ends. A worker is known by the rank that it was started with."""
+    """Supervises an elastic job, whose coordinator decides how it ends. Workers go by their initial rank."""
 
     def __init__(
         self,
@@ -131,13 +133,13 @@ class ElasticSupervisor(Supervisor):
         self._restarts = restarts
         self._start_worker = start_worker
         self._lost: list[Process] = []
-        """Those that failed while the job went on, and were not replaced."""
+        """Workers that failed while the job went on, and were not replaced."""
         self._left: set[Process] = set()
-        """Those that left the job in good order. They may have more to do, such as saving a model."""
+        """Workers that left the job cleanly. They may have more to do, such as saving a model."""
         self._ending_s: float | None = None
         self._asked_s = 0.0
 
-    def _judge(self) -> int | None:
+    def _exit_status(self) -> int | None:
         codes = [server.poll() for server in self._servers.processes]
         failed = [worker for worker in self.workers if worker.poll() and worker not in self._lost]
         self._left.update(self.workers[rank] for rank in self._servers.leavers() if rank < len(self.workers))
@@ -152,7 +154,7 @@ class ElasticSupervisor(Supervisor):
             return self._check_shortage()
         status = self._servers.status()
         state = None if status is None else status["state"]
-        # With the last worker the job's state is lost, even if the coordinator has yet to notice.
+        # If no worker survives, the job's state is lost, even if the coordinator has not noticed yet.
         survivors = any(worker.returncode is None for worker in self.workers)
         if not (state == "forming" or (state in ("starting", "running") and survivors)):
             self._ending_s = time.monotonic() + _AFTER_FAILURE_S + 2 * FAREWELL_S
@@ -162,20 +164,20 @@ class ElasticSupervisor(Supervisor):
         return None
 
     def _replace(self, worker: Process) -> None:
-        rank, news = (
+        rank, exit_text = (
             self.workers.index(worker),
             f"the worker started as {self._name(worker)} {_exit_text(worker)}",
         )
         self._servers.children.end(worker)
         if self._restarts.take():
-            logger.warning("%s; starting another (%s)", news, self._restarts)
+            logger.warning("%s; starting another (%s)", exit_text, self._restarts)
             self.workers[rank] = self._start_worker(rank)
         else:
-            logger.warning("%s, and is not replaced (--max-restarts %d)", news, self._restarts.limit)
+            logger.warning("%s, and is not replaced (--max-restarts %d)", exit_text, self._restarts.limit)
             self._lost.append(worker)
 
     def _check_shortage(self) -> int | None:
-        """A job that waits for more workers would wait in vain."""
+        """End the job if it waits for more workers while too few are running, since no more will start."""
         running = sum(worker.returncode is None for worker in self.workers)
         if running >= self._workers_min or time.monotonic() < self._asked_s + _SHORTAGE_POLL_S:
             return None
@@ -183,15 +185,18 @@ class ElasticSupervisor(Supervisor):
         if status is None or not status["waiting_for"]:
             return None
         if status["state"] == "forming" and not (status["workers"] or self._lost):
-            # The command may have no use for the job.
+            # The command may never use kvstore.
             return None if running else 0
         logger.error("%d of at least %d workers are left, and no more will come", running, self._workers_min)
         signal_all(self.workers, signal.SIGTERM)
         wait_all(self.workers, AFTER_SIGTERM_S)
-        return self._blame(self._lost[::-1]) if self._lost else 1
+        return self._report_cause(self._lost[::-1]) if self._lost else 1
 
     def _conclude(self) -> int | None:
-        """The job has finished. The others are still starting, or froze and were dropped."""
+        """After the job has finished, wait for the workers that left cleanly, and kill the others.
+
+        The others are still starting, or froze and were dropped.
+        """
         finishers = [worker for worker in self.workers if worker in self._left and worker not in self._lost]
         if any(worker.returncode is None for worker in finishers):
             return None
@@ -199,14 +204,14 @@ class ElasticSupervisor(Supervisor):
             if worker.returncode is None:
                 self._servers.children.end(worker)
         failed = [worker for worker in finishers if worker.returncode]
-        return self._blame(failed) if failed else 0
+        return self._report_cause(failed) if failed else 0
 
     def _fail(self, failed: list[Process]) -> int:
         wait_all(self.workers, _AFTER_FAILURE_S)
         ended = [
             one for one in self.workers + self._servers.processes if one.poll() and one not in self._lost
         ]
-        return self._blame(failed + ended)
+        return self._report_cause(failed + ended)
 
 
 def _exit_text(process: Process) -> str:
