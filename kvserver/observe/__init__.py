@@ -1,1 +1,1 @@
-"""Seeing inside a job: a worker's statistics, the timeline, the live view, metrics and logs."""
+"""Monitoring of a job: worker statistics, the timeline, the live view, metrics and logs."""

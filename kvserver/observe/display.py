@@ -1,4 +1,4 @@
-"""A job's status as a headline and two tables of plain text."""
+"""Formats a job's status as plain text: a headline and two tables."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from kvserver.observe.stats import size_text
 
 JobStatus = dict[str, Any]
 Rows = list[list[str]]
-"""The first has the titles."""
+"""The first row holds the column titles."""
 
 
 def status_text(job: JobStatus) -> str:
@@ -72,7 +72,7 @@ def _number(number: int | None) -> str:
 
 
 def _printable(text: str) -> str:
-    """Keys and host names are users' text, and must not steer the terminal."""
+    """Escape control characters. Keys and host names come from users, and must not control the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

@@ -18,14 +18,14 @@ _ROOMY_COLUMNS = 110
 
 @contextlib.contextmanager
 def live_view() -> Iterator[Callable[[JobStatus], None]]:
-    """Gives a function that shows a status in place of the last."""
+    """Yield a function that replaces the status on the screen."""
     console = Console()
     with Live(console=console, auto_refresh=False) as live:
         yield lambda job: live.update(render(job, console.width, console.height), refresh=True)
 
 
 def render(job: JobStatus, width: int, height: int) -> Group:
-    """All text goes through `Text`, which reads no markup."""
+    """Lay a status out to fit the terminal. All text goes through `Text`, so none is parsed as markup."""
     room = max(height - _FRAME_LINES, 2)
     servers = min(len(job["servers"]), max(room // 3, room - len(job["workers"]), 1))
     workers = job["workers"]

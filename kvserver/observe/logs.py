@@ -1,18 +1,18 @@
-"""Has each of our log records say who wrote it: as `role` and `rank`, and as `writer` for formats."""
+"""Adds this process's identity to our log records: `role`, `rank`, and `writer`, a prefix for formats."""
 
 import logging
 import os
 from collections.abc import Callable
 
 Identity = Callable[[], tuple[str, int | None]]
-"""Gives the role and the present rank, or a server's index."""
+"""Returns the role, and a worker's current rank or a server's index."""
 
 _LOGGERS = ("kvserver", "kvstore", "kvstore.training")
 _identities: list[Identity] = []
 
 
 def sign_in(identity: Identity) -> None:
-    """A process that is in several jobs goes by the first."""
+    """Add an identity for log records. A process that is in several jobs uses the first."""
     _identities.append(identity)
 
 
@@ -22,7 +22,7 @@ def sign_out(identity: Identity) -> None:
 
 
 def log_to_stderr(command: str) -> None:
-    """For our own commands."""
+    """Set up logging for the `kvserver` commands."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"{command}: %(writer)s%(message)s", defaults={"writer": ""}))
     logging.basicConfig(level=logging.INFO, handlers=[handler])

@@ -1,4 +1,4 @@
-"""The memory of this process."""
+"""Measures this process's resident memory."""
 
 import psutil
 

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Import it only on use: it takes a fair part of a server's time to start."""
+"""Serves Prometheus metrics. Import it only on use, since it slows a server's start noticeably."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from kvserver.errors import KVStoreError
 from kvserver.transport.address import Address
 
-# A metric's name, the field of a status row that it shows, and its help. Names in `_total` are counters.
+# Each metric's name, its field in a status row, and its help. Names that end in `_total` are counters.
 _OF_MEMBERS = (
     ("sent_bytes_total", "sent_bytes", "Payload sent."),
     ("received_bytes_total", "received_bytes", "Payload received."),
@@ -41,7 +41,7 @@ class Metrics(Collector):
         self.address = Address(address.host, self._http.server_port)
 
     def update(self, sent_bytes: int, received_bytes: int, job: dict[str, Any] | None) -> None:
-        """Only the coordinator knows the `job`."""
+        """Set the figures to serve. `job` is the job's status on the coordinator, and None elsewhere."""
         self._figures = sent_bytes, received_bytes, job
 
     def close(self) -> None:

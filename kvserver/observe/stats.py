@@ -1,4 +1,4 @@
-"""Where a worker's time goes, step by step, and what would make it faster."""
+"""Measures where a worker's time goes in each step, and suggests what would make it faster."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,13 +26,13 @@ class Stats:
     steps: int
     step_s: float
     compute_s: float
-    """All that is not `wait_s`."""
+    """The part of `step_s` that is not `wait_s`."""
     wait_s: float
-    """The training thread was blocked in the store: the time that overlap did not hide."""
+    """Time that the training thread was blocked in the store: what overlap with compute did not hide."""
     wait_sending_s: float
     """The part of `wait_s` in which this worker's own pushes were still under way."""
     link_use: float
-    """The share of the step in which they were."""
+    """The fraction of the step in which this worker's pushes were under way."""
     sent_bytes: float
     received_bytes: float
     longest_waits: tuple[tuple[str, float], ...]
@@ -89,7 +89,7 @@ class _Period:
 
 
 class Meter:
-    """Its owner brings the times, and the lock."""
+    """Accumulates a worker's statistics. The caller supplies the times and does the locking."""
 
     def __init__(self, totals: Totals) -> None:
         self.reset(totals)
@@ -104,7 +104,7 @@ class Meter:
         self._open.wait_sending_s += min(sending_s, wait_s)
 
     def stepped(self, totals: Totals) -> None:
-        """The first step also sets the job up, so it counts only until there is a second."""
+        """End a step. The first includes the job's setup, so it is dropped once there is a second."""
         step, self._open = self._open, _Period(totals)
         if self._finished.steps == self._warmup_steps:
             self._finished, self._warmup_steps = _Period(step.began), 0
@@ -157,7 +157,7 @@ def advise(setup: Setup, wait_share: float, sending_share: float, bytes_per_s: f
     """`sending_share` is the part of the wait in which pushes were under way, at `bytes_per_s`."""
     if wait_share < _WAIT_SHARE_MIN:
         return "The transfers are hidden, so neither more servers nor compression would help."
-    # The link of a worker with a relay ends on its own host, and says nothing of the network.
+    # A worker with a relay sends only within its host, so its sending time says nothing about the network.
     if sending_share < 0.5 and not setup.relayed:
         whom = "a slower worker (`kvserver status` names it), " * (setup.workers > 1)
         return (

@@ -1,4 +1,4 @@
-"""Asking a coordinator how its job is doing, once or for as long as it runs."""
+"""Fetches a job's status from its coordinator, once or until the job ends."""
 
 import signal
 import threading
@@ -60,7 +60,8 @@ def _ask(
 
     with EventLoop(lambda: None) as loop:
         if show is not None and threading.current_thread() is threading.main_thread():
-            # Raised at just any moment, it could leave a socket or the terminal half way.
+            # Handle Ctrl-C in the loop. A KeyboardInterrupt at an arbitrary point could leave a socket or the
+            # terminal in a broken state.
             loop.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
             loop.events.add_signal_handler(signal.SIGINT, interrupt)
         loop.every(timeout_s, check_answered)

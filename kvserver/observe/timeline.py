@@ -1,7 +1,8 @@
-"""The file that `KV_TRACE` asks for: JSON trace events, which Perfetto opens.
+"""Writes the timeline that `KV_TRACE` turns on: a file of JSON trace events, which Perfetto opens.
 
-All processes of a job add to one file, under a lock, and leave it whole each time. So there is nothing to
-merge, and a job that is killed leaves a timeline too. Each converts its times to the coordinator's clock.
+All processes of a job append to one file, under a lock, and leave it valid JSON after each write. So there is
+nothing to merge, and a job that is killed leaves a timeline too. Each process converts its times to the
+coordinator's clock.
 """
 
 import contextlib
@@ -29,13 +30,16 @@ _LOCK_POLL_S = 0.005
 _END = b"\n]\n"
 # Two quartz clocks drift apart by less than this, in seconds a second.
 _DRIFT = 1e-4
-# The first readings follow each other at once, while the links are still empty.
+# This many clock readings are taken back to back at the start, while the links are still idle.
 _FIRST_READINGS = 8
 _MICROSECONDS = 1e6
 
 
 class Offset:
-    """What to add to our clock to get a peer's. It read its own between our question and its answer."""
+    """Estimates what to add to our clock to get a peer's.
+
+    Each reading bounds the offset, because the peer read its clock between our request and its reply.
+    """
 
     def __init__(self) -> None:
         self.readings = 0
@@ -57,7 +61,7 @@ class Offset:
 
 
 class JobClock:
-    """The coordinator's clock, on which a timeline is drawn. Its start names the file."""
+    """The coordinator's clock, which all times in a timeline refer to. Its start time names the file."""
 
     def __init__(self) -> None:
         self._began_s, self._began_unix_us = time.monotonic(), time.time_ns() // 1000
@@ -67,7 +71,7 @@ class JobClock:
 
 
 class Timeline:
-    """One process's part. Any thread may add spans; a thread of its own formats and writes them."""
+    """One process's part of the timeline. Any thread may add spans; a background thread writes them."""
 
     @classmethod
     def if_wanted(cls) -> "Timeline | None":
@@ -94,7 +98,7 @@ class Timeline:
         self._writer = threading.Thread(target=self._keep_writing, name="kvserver-timeline", daemon=True)
 
     def begin(self, number: int, name: str) -> None:
-        """The job has started. No two of its processes have the same `number`."""
+        """Start writing, once the job has started. `number` must be unique among the job's processes."""
         self._process = number, name
         self._writer.start()
 
@@ -102,13 +106,13 @@ class Timeline:
         return AskClock(time.monotonic())
 
     def set_clock(self, clock: Clock) -> bool:
-        """Take the coordinator's answer. Returns whether to ask again at once."""
+        """Record the coordinator's reply, and return whether to ask again at once."""
         self._offset.add(clock.asked_s, clock.now_s, time.monotonic())
         self._clock = clock
         return self._offset.readings < _FIRST_READINGS
 
     def add(self, track: str, name: str, start_s: float, end_s: float, **details: Any) -> None:
-        """The part of a span that the one before it on its track covers is left out."""
+        """Add a span. Any part that overlaps the previous span on its track is left out."""
         if len(self._spans) >= _SPANS_BUFFERED_MAX:
             self._stop("it cannot be written as fast as it grows")
         elif not self._stopped:
@@ -194,7 +198,7 @@ def _file_name(clock: Clock) -> str:
 
 
 def _lock(descriptor: int) -> None:
-    """Not for ever, since the holder may be frozen."""
+    """Lock the file, with a timeout, since the process that holds the lock may be frozen."""
     deadline_s = time.monotonic() + 15 * FAREWELL_S
     while True:
         try:

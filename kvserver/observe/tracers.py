@@ -1,4 +1,4 @@
-"""Turn what the core does into the spans of a timeline."""
+"""Records a worker's transfers and a server's work as timeline spans."""
 
 import math
 import time
@@ -13,7 +13,7 @@ from kvserver.wire.data import Open, Push
 
 FIRST_WORKER = 1
 FIRST_SERVER = FIRST_WORKER + JOINS_MAX
-"""The numbers of the processes in a timeline."""
+"""The process numbers at which workers and servers begin in a timeline."""
 
 
 @dataclass(slots=True)
@@ -26,9 +26,9 @@ class _Times:
 
 
 class TransferTracer:
-    """A track for each key. An operation is "queued", then "push", "round" and "pull" follow each other.
+    """Records a track for each key. Each operation goes through "queued", "push", "round" and "pull".
 
-    The start of a large key returns while its end is still leaving. That time counts as "push".
+    Results for the start of a large key arrive while its end is still being sent. That time counts as "push".
     """
 
     def __init__(self, timeline: Timeline) -> None:
@@ -77,7 +77,7 @@ class TransferTracer:
 
 
 class ShardTracer:
-    """One track, with a span for each slice that is added. The last of a round includes the update."""
+    """Records one track, with a span for each slice summed. A round's last span includes the update."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
