@@ -1,1 +1,1 @@
-"""Sockets, authentication and the event loop. Servers and workers share this one driver."""
+"""Sockets, authentication and the event loop, shared by servers and workers."""

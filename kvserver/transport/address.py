@@ -1,4 +1,4 @@
-"""Addresses as people type them, and what makes two processes neighbours."""
+"""Parses and resolves network addresses, and identifies the host that a process runs on."""
 
 import ipaddress
 import os
@@ -41,7 +41,10 @@ class Address(NamedTuple):
         return f"tcp://{self}"
 
     def resolve(self) -> "Address":
-        """ZeroMQ binds only to numbers. Both ends prefer IPv4, so that they agree on `localhost`."""
+        """Look up the IP address, which ZeroMQ needs to bind. IPv4 is preferred, so both ends agree on it.
+
+        That matters for names that have both kinds of address, such as `localhost`.
+        """
         try:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         except UnicodeError as error:
@@ -50,7 +53,7 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """For a resolved address."""
+        """The address must already be resolved."""
         return ipaddress.ip_address(self.host).is_loopback
 
     @property
@@ -58,7 +61,7 @@ class Address(NamedTuple):
         return self.host in _WILDCARDS
 
     def reachable(self) -> "Address":
-        """The way to reach a socket that is bound to this address, from the same host."""
+        """The address to connect to, from the same host, for a socket that is bound to this one."""
         return Address(_WILDCARDS.get(self.host, self.host), self.port)
 
 

@@ -1,8 +1,9 @@
-"""Who gets in at a listening socket, and how much those who do not can cost.
+"""Authenticates connections to a listening socket, and limits the memory that unauthenticated ones use.
 
-ZeroMQ's handshake stops a stranger before it can send a message. But until then each connection may fill one
-frame, and ZeroMQ accepts any number of them. So frames are small, and when too many connections have yet to
-prove themselves, the oldest is cut. The proof is an empty message, which members send on connecting.
+ZeroMQ's handshake rejects a peer without credentials before it can send a message. But until then each
+connection may fill one frame, and ZeroMQ accepts any number of connections. So frames are small, and when too
+many connections are unproven, the oldest is closed. A connection is proven by the empty message that the
+job's members send on connecting, which can arrive only after a successful handshake.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ _REFUSALS_LOGGED_IN_FULL = 10
 
 
 class Refusals:
-    """Logs the first few and then ever fewer, so that a flood can fill no disk or pipe."""
+    """Logs the first few refusals and then ever fewer, so that a flood cannot fill a disk or a pipe."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -55,7 +56,7 @@ class Admission:
     ) -> None:
         """Bind `listener`, which needs a context to itself. `accepted` gets each connection's descriptor."""
         self.expected = 0
-        """How many connections the job's members make. All of them may be on their way in at once."""
+        """How many connections the job's members make. All of them may be in the handshake at once."""
         self.refusals = Refusals()
         self._admits = admits
         self._accepted = accepted
@@ -67,20 +68,20 @@ class Admission:
         listener.zap_domain = b"kvserver"
         handler = loop.socket(listener.context, zmq.REP)
         handler.bind("inproc://zeromq.zap.01")
-        self._requests = loop.watch(handler, self._judge)
+        self._requests = loop.watch(handler, self._authenticate)
         self._events = loop.monitor(listener, _EVENTS, self._event)
         self.address = bind(listener, address)
 
     def prove(self, descriptor: int) -> None:
-        """A message has come over this connection."""
-        # Descriptors are used again, so the events of this one's past must not come afterwards.
+        """Mark a connection as authenticated, because a message has arrived on it."""
+        # Descriptors are reused, so first handle any queued events of an earlier connection with this one.
         self._events.read(_EVENTS_QUEUED_MAX)
         if descriptor in self._unproven:
             del self._unproven[descriptor]
             self._proven.add(descriptor)
             self._proofs_due -= 1
 
-    def _judge(self) -> None:
+    def _authenticate(self) -> None:
         version, request, _, host, _, _, *credentials = self._requests.socket.recv_multipart()
         admitted = self._admits(credentials)
         self._requests.send(version, request, b"200" if admitted else b"400", b"", b"", b"")
@@ -88,7 +89,8 @@ class Admission:
             self.refusals.log(f"a connection from {host.decode(errors='replace')}: wrong credentials")
 
     def _event(self, event: int, _: str, descriptor: int) -> None:
-        # A peer that hangs up in the handshake, as `knock` does, is reported just before its descriptor is.
+        # When a peer hangs up during the handshake, as `knock` does, the handshake failure comes just before
+        # the disconnect event, which has the descriptor.
         hung_up, self._hung_up = self._hung_up, event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         if event == zmq.EVENT_ACCEPTED:
             self._accepted(descriptor)
@@ -107,7 +109,7 @@ class Admission:
                     self._refused(origin, "it has another token, or does not speak this protocol")
 
     def _origin(self, descriptor: int) -> Address | None:
-        """None if the connection has ended, and its descriptor is closed or stands for something else."""
+        """The peer's address, or None if the connection has ended and its descriptor is closed or reused."""
         with contextlib.suppress(OSError), borrowed(descriptor) as connection:
             if connection.getsockname()[1:2] == (self.address.port,):
                 return Address(*connection.getpeername()[:2])
@@ -117,7 +119,7 @@ class Admission:
         origin = self._unproven.pop(descriptor)
         with contextlib.suppress(OSError), borrowed(descriptor) as connection:
             if connection.getpeername()[:2] == origin:
-                # ZeroMQ closes it, and frees what it holds, once it reads the end.
+                # ZeroMQ closes the connection and frees its buffers when it reads the end of the stream.
                 connection.shutdown(socket.SHUT_RDWR)
                 self._refused(origin, "too many have connected without showing credentials")
 

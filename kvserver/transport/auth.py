@@ -22,12 +22,12 @@ from kvserver.limits import TOKEN_BYTES_MAX
 from kvserver.transport.event_loop import Socket
 from kvserver.wire.tickets import ticket
 
-# Makes guessing a weak token from a recorded handshake slow, for some 20 ms at each start.
+# Slows down guessing a weak token from a recorded handshake. It costs about 20 ms at each start.
 _STRETCH_ROUNDS = 50_000
 
 
 def read_token(path: str | None = None) -> str:
-    """The token in the file at `path`, or else in `KV_TOKEN`, or else none: an empty one."""
+    """The token in the file at `path` or, without a path, in `KV_TOKEN`. Empty if that is not set."""
     if path is None:
         return clean_token(os.environ.get("KV_TOKEN", ""))
     try:
@@ -44,7 +44,7 @@ def read_token(path: str | None = None) -> str:
 
 
 def clean_token(text: str) -> str:
-    """Without the byte order mark and the line end that it may have brought from a file."""
+    """Strip the byte order mark and the whitespace that a token copied from a file may have."""
     return text.lstrip("\ufeff").strip()
 
 
@@ -56,11 +56,11 @@ def users_token() -> str:
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
                 draft.write(secrets.token_hex())
                 draft.flush()
-                # Of two processes that start together, the first wins, and neither sees half a file.
+                # If two processes start together, the first link wins, and neither sees a partial file.
                 with contextlib.suppress(FileExistsError):
                     os.link(draft.name, path)
     except OSError as error:
-        raise AuthError(f"cannot keep a token for this user: {error}. Set KV_TOKEN, or TMPDIR.") from None
+        raise AuthError(f"cannot store a token for this user: {error}. Set KV_TOKEN, or TMPDIR.") from None
     return read_token(str(path))
 
 
@@ -70,7 +70,7 @@ class CurveKeys(NamedTuple):
 
     @classmethod
     def derive(cls, token: str) -> "CurveKeys":
-        """Without a token, a job has its user's."""
+        """Derive both keys from `token` or, if it is empty, from `users_token`."""
         secret = (token or users_token()).encode(errors="surrogateescape")
         material = hashlib.pbkdf2_hmac("sha512", secret, b"kvserver", _STRETCH_ROUNDS)
         return cls(z85.encode(material[:32]), z85.encode(material[32:]))
@@ -89,7 +89,7 @@ class CurveKeys(NamedTuple):
 
 
 class Tickets:
-    """A server's check of data connections. A ticket is sent in the clear, so it works only once."""
+    """Checks the tickets of a server's data connections. A ticket is sent unencrypted, so it works once."""
 
     def __init__(self) -> None:
         self.secret = os.urandom(32)

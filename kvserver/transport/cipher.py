@@ -1,8 +1,8 @@
 """AES-GCM for the frames of a data connection.
 
-Each connection has a secret of its own, which came over the control connection, and from it a key for each
-direction. A frame's nonce is its number, so one that is replayed, dropped or out of order is refused just as
-one that was changed.
+Each connection has its own secret, received over the control connection, from which a key is derived for each
+direction. A frame's nonce is its sequence number, so a replayed, dropped or reordered frame fails to decrypt,
+just like a modified one.
 """
 
 import hmac
@@ -55,7 +55,7 @@ class Cipher:
         return encrypted
 
     def decrypt(self, frames: Sequence[Buffer]) -> list[Buffer]:
-        """The frames are new memory, which the caller may write to."""
+        """Decrypt into new buffers, which the caller may write to."""
         plain: list[Buffer] = []
         for frame in frames:
             size_bytes = max(len(frame) - _TAG_BYTES, 0)

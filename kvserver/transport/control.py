@@ -1,8 +1,9 @@
-"""Control connections: encrypted, and apart from the data, so that they never queue behind it.
+"""Control connections to the coordinator. They are encrypted, and never queue behind data connections.
 
-Each peer opens two. One carries its messages. The other is its lifeline: a thread inside libzmq returns the
-coordinator's pings on it, so a peer counts as alive even while its Python holds the GIL. ZeroMQ's own
-heartbeats run the other way on the lifeline, and tell the peer when the coordinator freezes.
+Each peer opens two. One carries its messages. The other, the lifeline, carries only heartbeats: a thread
+inside libzmq echoes the coordinator's pings, so a peer counts as alive even while its Python code holds the
+GIL. ZeroMQ's own heartbeats run the other way on the lifeline, and tell the peer when the coordinator
+freezes.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from kvserver.wire.control import Control, JobSettings, Ping
 from kvserver.wire.framing import BANNER, decode_control, encode_control
 
 _LIFELINE = b"/lifeline"
-# Its two, and the knock before them.
+# A peer's two connections, and the `knock` that precedes them.
 _CONNECTIONS_PER_PEER = 3
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -33,7 +34,7 @@ _HANDSHAKE_FAILED = (
 CONNECTION_EVENTS = (
     zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | _HANDSHAKE_FAILED
 )
-# The last messages of a peer that closes get this long to leave.
+# How long a closing socket may take to send its last messages.
 _LINGER_MS = 200
 
 
@@ -61,7 +62,7 @@ class Listener:
         self.address = self._admission.address
 
     def expect(self, peers: int) -> None:
-        """That many more may be joining at once."""
+        """Allow `peers` more peers to be joining at once."""
         self._admission.expected += peers * _CONNECTIONS_PER_PEER
 
     def send(self, peer: bytes, message: Control) -> bool:
@@ -102,10 +103,10 @@ class Dialer:
         lost: Callable[[KVStoreError], None],
         encrypt: bool = False,
     ) -> None:
-        """With `encrypt` it refuses a job that does not encrypt its values, and sends it nothing."""
+        """With `encrypt`, refuse a job that does not encrypt values, before sending it any queued message."""
         self.job_settings: JobSettings | None = None
-        """The job's, from before the first call of `receive`."""
-        self._listen_options = JobSettings(encrypt)
+        """The job's settings. They are set before the first call of `receive`."""
+        self._required_settings = JobSettings(encrypt)
         self.address = address
         self.heartbeat_timeout_s = heartbeat_timeout_s
         self._receive = receive
@@ -153,7 +154,7 @@ class Dialer:
                 self._receive(message)
 
     def _agree(self, job_settings: JobSettings) -> None:
-        if self._listen_options.encrypted and not job_settings.encrypted:
+        if self._required_settings.encrypted and not job_settings.encrypted:
             advice = "Start its coordinator without --no-encrypt or KV_ENCRYPT=0."
             self._lose(
                 Mismatch(f"encryption was asked for, but the job at {self.address} has none. {advice}")
@@ -165,19 +166,19 @@ class Dialer:
 
     def _event(self, event: int, *_: object) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            # The lifeline goes first, so that it is there when the coordinator hears of this peer.
+            # The lifeline connects first, so that it is ready when the coordinator hears of this peer.
             if not self._connected:
                 self._connected = True
                 self._channel.connect(self.address)
-                self._channel.send(encode_control(self._listen_options))
+                self._channel.send(encode_control(self._required_settings))
         elif self._lost is not None:
-            # The coordinator's last words say more than the end of its connection does.
+            # Read the coordinator's last messages first. They may give a better reason than a disconnect.
             self._channel.read()
             self._lose(self._diagnose())
 
     def _diagnose(self) -> KVStoreError:
         if not self._connected:
-            # With the wrong keys, CURVE hangs up without a word. A coordinator that is still there did that.
+            # CURVE hangs up silently on wrong keys. So if the coordinator still answers, the token is wrong.
             with contextlib.suppress(OSError, ServerLost):
                 knock(self.address)
                 return AuthError(

@@ -1,4 +1,4 @@
-"""Data connections. Each end has one ROUTER socket, on which a peer is a number.
+"""Data connections, which carry values. Each end has one ROUTER socket, and identifies peers by number.
 
 A peer on the same host is connected too, but its batches go through shared memory.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable
 import msgpack
 import zmq
 
-# Loaded now, its exit handler runs after ours, which may still have values to send without a copy.
+# Imported early so that its exit handler runs after ours, which may still have zero-copy sends to do.
 import zmq.utils.garbage
 
 from kvserver.errors import KVStoreError, ProtocolError, ServerLost
@@ -29,8 +29,8 @@ from kvserver.wire.dtypes import Buffer
 from kvserver.wire.framing import decode_batch, encode_batch
 from kvserver.wire.tickets import connection_secret
 
-# A connection may need to retransmit for a while on a crowded link without being dead.
-_PATIENCE_S_MIN = 30.0
+# The least timeout of a data connection. On a congested link, a live one may retransmit for a while.
+_TIMEOUT_S_MIN = 30.0
 
 
 class DataPort:
@@ -40,15 +40,15 @@ class DataPort:
         receive: Callable[[int, Batch, bool], None],
         fault: Callable[[KVStoreError], None],
     ) -> None:
-        """`receive` is told whether it may keep the payloads. If not, they last until they are acknowledged.
+        """Call `receive(peer, batch, owned)` for each batch, and `fault` when a peer or a link breaks.
 
-        `fault` hears of broken peers and links.
+        With `owned`, `receive` may keep the payloads. Otherwise they are valid until they are acknowledged.
         """
         self._loop = loop
         self._receive = receive
         self._fault = fault
         self._socket = loop.socket(loop.context(), zmq.ROUTER)
-        # The kernel's probes find a cut link while nothing is being sent. Heartbeats would queue behind data.
+        # TCP keepalive detects a broken link while it is idle. ZeroMQ's heartbeats would queue behind data.
         self._socket.tcp_keepalive = 1
         self._socket.tcp_keepalive_idle = self._socket.tcp_keepalive_intvl = 5
         self._socket.tcp_keepalive_cnt = 6
@@ -62,7 +62,7 @@ class DataPort:
         self._channel = loop.watch(self._socket, self._read, DATA_FRAME_BYTES_MAX)
 
     def send(self, peer: int, batch: Batch) -> None:
-        """Large payloads may be sent from where they lie, so they must not change until acknowledged."""
+        """Send a batch. Large payloads may not be copied, so they must not change until acknowledged."""
         if neighbour := self._neighbours.get(peer):
             neighbour.send(batch)
             return
@@ -80,7 +80,7 @@ class DataPort:
 
     def forget(self, peer: int) -> None:
         """Free the shared memory of a peer that was dropped, and ignore what it still sends."""
-        self._part_from(peer)
+        self._close_neighbour(peer)
         self._forgotten.add(peer)
 
     def _cipher(self, peer: int) -> Cipher | None:
@@ -95,20 +95,20 @@ class DataPort:
             except ProtocolError as error:
                 self._refuse(peer, error)
 
-        self._part_from(peer)
+        self._close_neighbour(peer)
         if peer in self._forgotten:
             neighbour.close()
         else:
             self._neighbours[peer] = neighbour
             neighbour.watch(read)
 
-    def _part_from(self, peer: int) -> None:
+    def _close_neighbour(self, peer: int) -> None:
         if neighbour := self._neighbours.pop(peer, None):
             neighbour.close()
 
     def _close(self) -> None:
         for peer in list(self._neighbours):
-            self._part_from(peer)
+            self._close_neighbour(peer)
 
     def _read(self) -> None:
         if not (frames := self._channel.receive(self._arrived)):
@@ -128,20 +128,21 @@ class DataPort:
         try:
             if cipher := self._cipher(peer):
                 frames = cipher.decrypt(frames)
-            self._part_from(peer)  # If it is a neighbour, it gave up on its offer just as we took it.
+            # A peer with shared memory sends here only if its offer timed out just as we accepted it.
+            self._close_neighbour(peer)
             self._receive(peer, decode_batch(frames[0], fetch), True)
         except ProtocolError as error:
             self._refuse(peer, error)
 
     def _refuse(self, peer: int, error: ProtocolError) -> None:
-        # Its later messages may rest on this one.
+        # Ignore the peer from now on, since its later messages may depend on this one.
         self.forget(peer)
         self._fault(ProtocolError(f"refused a message on data connection {peer}: {error}"))
 
 
 class ServerPort(DataPort):
     mailbox = ""
-    """Where workers of this host offer shared memory."""
+    """The name of the Unix socket at which workers on this host offer shared memory."""
 
     def listen(self, address: Address, tickets: Tickets, encrypted: bool) -> Address:
         self._secret = tickets.secret if encrypted else None
@@ -156,8 +157,8 @@ class ServerPort(DataPort):
     def lend_nothing(self) -> None:
         """Copy every payload as it is sent.
 
-        An elastic job's rounds go on while replies to a frozen worker are still queued. Sent from where they
-        lie, they would reach it as a mix of rounds.
+        An elastic job's rounds go on while replies to a frozen worker are still queued. Without a copy, later
+        rounds would overwrite those replies, and the worker would get a mix of rounds.
         """
         if self._secret is None:  # Encrypting makes a copy.
             self._socket.copy_threshold = 2**30
@@ -186,14 +187,14 @@ class ClientPort(DataPort):
             elif endpoint in connected:
                 self._fault(ServerLost(f"{who} lost its connection to {names[endpoint]}"))
             else:
-                advice = "Open that port (--data-port fixes it), or give its public address with --advertise."
+                advice = "Open that port (--data-port sets it), or give its public address with --advertise."
                 self._fault(ServerLost(f"{who} cannot connect to {names[endpoint]}. {advice}"))
 
         self._loop.monitor(self._socket, CONNECTION_EVENTS | zmq.EVENT_CONNECTED, event)
         self._socket.routing_id = b"%d" % sender
         self._socket.probe_router = True
-        patience_ms = int(min(max(control.heartbeat_timeout_s, _PATIENCE_S_MIN) * 1000, 2**30))
-        self._socket.connect_timeout = self._socket.tcp_maxrt = patience_ms
+        timeout_ms = int(min(max(control.heartbeat_timeout_s, _TIMEOUT_S_MIN) * 1000, 2**30))
+        self._socket.connect_timeout = self._socket.tcp_maxrt = timeout_ms
         for peer, route in enumerate(routes):
             address = Address.parse(route.address)
             try:

@@ -1,4 +1,4 @@
-"""The event loop: reads whatever its sockets hold, then lets its owner act on all of it at once."""
+"""The event loop: reads the messages waiting on its sockets, then calls its owner once to act on them."""
 
 import asyncio
 import contextlib
@@ -26,16 +26,16 @@ _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _READS_PER_TURN_MAX = 256
 # What CURVE adds to a frame, and some more.
 _ENVELOPE_BYTES = 64
-# A connection that breaks is reported and never made again. ZeroMQ's own "never", -1, would also discard
-# the messages that had arrived before the break.
+# A broken connection is reported and never reconnected. ZeroMQ's own "never", -1, would also discard the
+# messages that arrived before the break.
 _RECONNECT_NEVER_MS = 2**30
-# Below this, a copy costs less than the thread of pyzmq's that has to wake up to release lent memory.
+# Below this size, copying is cheaper than a zero-copy send, which wakes a pyzmq thread to release the buffer.
 _COPY_BYTES_MAX = 512 * KIB
 
 
 def new_socket(context: Context, kind: int) -> Socket:
     socket = context.socket(kind)
-    # Our windows bound the queues. At its own bound, ZeroMQ would drop messages in silence.
+    # Our flow control bounds the queues. At its own high-water mark, ZeroMQ would drop messages silently.
     socket.sndhwm = socket.rcvhwm = 0
     socket.linger = 0
     socket.copy_threshold = _COPY_BYTES_MAX
@@ -64,8 +64,8 @@ def connect(socket: Socket, address: Address) -> None:
 class Channel:
     """A socket whose messages a loop reads. `EventLoop.watch` makes it.
 
-    ZeroMQ's descriptor signals changes only, and sending or connecting can swallow the signal. So both go
-    through here, and the loop asks the socket again after the turn.
+    ZeroMQ's descriptor is edge-triggered, and sending or connecting can consume the edge. So both go through
+    this class, and the loop polls the socket again at the end of the turn.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class Channel:
     def receive(self, arrived: Callable[[int], None] | None = None) -> list[Buffer]:
         """The frames of the next message. For a listener, `arrived` gets a new connection's descriptor.
 
-        That comes with the empty message which opens each connection, and the list is then empty.
+        That happens on the empty message that opens each connection, and the returned list is then empty.
         """
         recv = self.socket.recv
         frame = recv(copy=False)
@@ -126,9 +126,10 @@ class Channel:
 
 
 class EventLoop(contextlib.ExitStack):
-    """It owns the sockets that are opened for it, and must be closed even if it never runs.
+    """An event loop that owns its sockets. It must be closed, even if it never runs.
 
-    Left to the cycle collector, a context waits for ever for its sockets, in whatever thread collects it.
+    Otherwise the garbage collector ends a ZeroMQ context, which blocks that thread for ever, waiting for the
+    sockets to close.
     """
 
     def __init__(self, act: Callable[[], None]) -> None:
@@ -142,7 +143,7 @@ class EventLoop(contextlib.ExitStack):
         self._error: BaseException | None = None
         self._until: Callable[[], bool] | None = None
         self._woken = False
-        self._alarmed = False
+        self._timer_pending = False
 
     def context(self) -> Context:
         context: Context = zmq.Context()
@@ -180,7 +181,7 @@ class EventLoop(contextlib.ExitStack):
         self.events.add_reader(descriptor, turn)
 
     def every(self, interval_s: float, tick: Callable[[float], None]) -> None:
-        """Call `tick` with the time that has really passed, and then act."""
+        """Every `interval_s`, call `tick` with the time that has really passed, and then call `act`."""
 
         def fire(last_s: float) -> None:
             now_s = time.monotonic()
@@ -191,17 +192,17 @@ class EventLoop(contextlib.ExitStack):
         self.events.call_later(interval_s, fire, time.monotonic())
 
     def wake(self) -> None:
-        """Act soon. Any thread may call it, also after the loop has ended."""
+        """Have `act` called soon. Any thread may call this, even after the loop has ended."""
         if not self._woken:
             self._woken = True
             with contextlib.suppress(RuntimeError):
                 self.events.call_soon_threadsafe(self._wake_up)
 
     def wake_after(self, delay_s: float) -> None:
-        """Act after this time, or sooner if that has been asked for already."""
-        if not self._alarmed:
-            self._alarmed = True
-            self.events.call_later(delay_s, self._ring)
+        """Have `act` called after `delay_s`. Does nothing while an earlier `wake_after` is pending."""
+        if not self._timer_pending:
+            self._timer_pending = True
+            self.events.call_later(delay_s, self._timer_fired)
 
     def run(self, until: Callable[[], bool] | None = None) -> None:
         """Run until `stop` is called, or `until` holds after a turn."""
@@ -217,8 +218,8 @@ class EventLoop(contextlib.ExitStack):
         self._woken = False
         self._finish_turn()
 
-    def _ring(self) -> None:
-        self._alarmed = False
+    def _timer_fired(self) -> None:
+        self._timer_pending = False
         self._finish_turn()
 
     def _turn(self, channel: Channel) -> None:

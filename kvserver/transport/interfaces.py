@@ -1,4 +1,4 @@
-"""Which address and ports an embedded server listens on."""
+"""Chooses the address and the ports that an embedded server listens on."""
 
 import ipaddress
 import socket
@@ -12,7 +12,7 @@ from kvserver.transport.address import Address
 
 
 class ListenOptions(NamedTuple):
-    """What the user has fixed. An empty host or a port of 0 is left to us."""
+    """The user's `KV_INTERFACE` and `KV_PORT`. An empty host or a port of 0 is chosen automatically."""
 
     host: str
     control_port: int
@@ -29,7 +29,7 @@ class ListenOptions(NamedTuple):
 
 
 def own_address_toward(host: str | None) -> str:
-    """This machine's address on the way to `host`. Empty if that is loopback, or there is no way."""
+    """This machine's address on the route to `host`. Empty if that is loopback, or there is no route."""
     if not host:
         return ""
     try:
@@ -44,7 +44,7 @@ def own_address_toward(host: str | None) -> str:
 
 
 def bind_error(address: Address) -> OSError | None:
-    """What stands in the way of listening there."""
+    """The error from trying to listen on `address`, or None if that works."""
     try:
         socket.create_server(address, family=_family(address.host)).close()
     except OSError as error:

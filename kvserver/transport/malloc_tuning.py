@@ -1,7 +1,7 @@
-"""Has the C library reuse the memory of messages, which ZeroMQ allocates anew for each.
+"""Tunes glibc's malloc to reuse the buffers that ZeroMQ allocates for every message.
 
-Left to itself glibc returns large blocks to the kernel, and every message then faults its pages in again.
-That costs more than copying it.
+By default glibc returns large blocks to the kernel, so every message page-faults its buffer in again. That
+costs more than copying it.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def keep_freed_memory() -> None:
-    """For a server, before it starts threads. Arrays larger than messages are still given back."""
+    """Keep freed memory, except arrays much larger than a message. Call it in a server, before any thread."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 4 * MESSAGE_BYTES_MAX)
@@ -25,5 +25,8 @@ def keep_freed_memory() -> None:
 
 
 def expect_large_blocks() -> None:
-    """For a worker, whose settings are its user's. Once glibc has freed a block, it keeps twice that much."""
+    """Make glibc keep freed memory in a worker, without changing the user's malloc settings.
+
+    After freeing a large block, glibc keeps up to twice that much free memory.
+    """
     np.empty(7 * MESSAGE_BYTES_MAX, np.uint8)

@@ -1,4 +1,4 @@
-"""Finding a coordinator with a plain socket, which unlike ZeroMQ says why a connection fails."""
+"""Checks for a coordinator with a plain socket, which unlike ZeroMQ reports why a connection fails."""
 
 import logging
 import socket
@@ -21,13 +21,13 @@ _GREETING_BYTES = 64
 
 class NetworkPath(NamedTuple):
     coordinator: Address
-    """Resolved."""
+    """The resolved address."""
     interface: str
-    """This host's address on the way there."""
+    """This host's address on the route to the coordinator."""
 
 
 def find(address: Address, timeout_s: float, began_s: float) -> NetworkPath:
-    """Wait for a coordinator to appear at `address`, saying so meanwhile."""
+    """Wait for a coordinator to appear at `address`, and log a warning at intervals meanwhile."""
     log_s = _FIRST_LOG_S
     while True:
         try:
@@ -46,7 +46,10 @@ def find(address: Address, timeout_s: float, began_s: float) -> NetworkPath:
 
 
 def knock(address: Address, timeout_s: float = _ATTEMPT_S) -> NetworkPath:
-    """Raises `OSError` if nobody answers, and `ServerLost` if something other than a coordinator does."""
+    """Check once that a coordinator listens at `address`.
+
+    Raises `OSError` if nothing answers, and `ServerLost` if something other than a coordinator does.
+    """
     resolved = address.resolve()
     with socket.create_connection(resolved, timeout_s) as connection, connection.makefile("rb") as incoming:
         connection.sendall(_GREETING_START)
@@ -58,5 +61,5 @@ def knock(address: Address, timeout_s: float = _ATTEMPT_S) -> NetworkPath:
     if greeting[12:17] == b"PLAIN":
         raise ServerLost(f"{address} is a server's data port. Use the address that the coordinator printed.")
     if greeting[12:17] != b"CURVE":
-        raise ServerLost(f"whatever listens at {address} is not a kvserver coordinator")
+        raise ServerLost(f"the program listening at {address} is not a kvserver coordinator")
     return NetworkPath(resolved, interface)

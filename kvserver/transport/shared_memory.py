@@ -1,8 +1,8 @@
-"""Batches between processes of one host: payloads in memory that both map, headers by Unix socket.
+"""Sends batches between processes of one host: payloads through shared memory, headers by Unix socket.
 
-The worker makes a nameless file and a pair of sockets, and hands them to the server over an abstract Unix
-socket. So nothing exists in any file system, not even after SIGKILL; the size of /dev/shm does not matter;
-and no other user can open it. If any step fails, the two use ZeroMQ, as between hosts.
+The worker creates an anonymous file (memfd) and a socket pair, and passes them to the server over an abstract
+Unix socket. So nothing is left in any file system, even after SIGKILL; the size of /dev/shm does not matter;
+and no other user can open the memory. If any step fails, the two use ZeroMQ, as between hosts.
 """
 
 import contextlib
@@ -30,8 +30,8 @@ from kvserver.wire.framing import encode_batch, load_batch
 
 logger = logging.getLogger("kvserver")
 
-# Large arrays begin just after the start of a page. A copy to a few bytes further into a page than its source
-# is four times slower on some processors, so the rings begin in the middle of one.
+# The rings begin in the middle of a page. Large arrays begin just after the start of one, and on some
+# processors a copy is four times slower when its target's page offset is a few bytes above its source's.
 _LEAD_BYTES = 2112
 _ALIGNMENT = 64
 _CREDENTIALS = struct.Struct("iII")
@@ -46,14 +46,14 @@ def enabled() -> bool:
 
 
 def new_file(ring_bytes: int) -> int:
-    """The descriptor of memory for the worker's ring and then the server's."""
+    """Create the shared memory for the worker's ring and then the server's, and return its descriptor."""
     # Conda's Python has no `os.memfd_create`.
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvserver", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.fchmod(descriptor, 0o600)
-        # Reserved now, a lack of memory is an error here and not a SIGBUS later.
+        # Reserve it now, so that a lack of memory is an error here and not a SIGBUS later.
         os.posix_fallocate(descriptor, 0, _LEAD_BYTES + 2 * ring_bytes)
     except OSError:
         os.close(descriptor)
@@ -69,13 +69,13 @@ class Rings:
         self._ring_bytes = rings.shape[1]
         self._outgoing = rings[int(is_server)]
         self._incoming: memoryview = rings[int(not is_server)].data
-        # Positions count on for ever, and wrap only when used.
+        # Positions keep growing, and are taken modulo the ring's size on use.
         self._written = 0
         self._freed = 0
         self._leases: deque[tuple[int, int]] = deque()
 
     def write(self, payload: Buffer, batch: int) -> int | None:
-        """Copy a payload of the `batch`-th batch in, and return its place. None if the ring is full."""
+        """Copy in a payload of batch number `batch`, and return its offset, or None if the ring is full."""
         size, start = len(payload), self._written
         if start % self._ring_bytes + size > self._ring_bytes:
             start += -start % self._ring_bytes
@@ -102,7 +102,7 @@ class Rings:
 
 
 class Neighbour:
-    """The connection to another process of this host. That it has ended is for ZeroMQ's to report."""
+    """A shared-memory connection to a process on this host. The ZeroMQ connection reports disconnects."""
 
     def __init__(self, loop: EventLoop, connection: socket.socket, rings: Rings) -> None:
         connection.setblocking(False)
@@ -119,7 +119,7 @@ class Neighbour:
         self._loop.on_readable(self._connection.fileno(), read)
 
     def send(self, batch: Batch) -> None:
-        """A payload for which the ring has no room travels in the header."""
+        """Send a batch. A payload that does not fit in the ring is sent in the header."""
         self._sent += bool(batch.entries)
         waiting = bool(self._unsent)
         self._unsent += encode_batch(batch, self._attach, self._pack)
@@ -156,7 +156,7 @@ class Neighbour:
         return self._rings.write(payload, self._sent)
 
     def _flush(self) -> bool:
-        """Return whether nothing is left."""
+        """Send as much as the socket takes, and return whether everything has been sent."""
         try:
             del self._unsent[: self._connection.send(self._unsent, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
@@ -171,7 +171,7 @@ class Neighbour:
 
 
 def offer(loop: EventLoop, mailbox: str, rank: int, ticket: bytes, ring_bytes: int) -> Neighbour | None:
-    """The worker's side. It returns once the server has mapped the memory, or failed to."""
+    """Offer shared memory to a server, and wait until it has mapped it. Return None if that fails."""
     try:
         with contextlib.ExitStack() as failure:
             with contextlib.ExitStack() as handed_over:
@@ -196,7 +196,7 @@ def offer(loop: EventLoop, mailbox: str, rank: int, ticket: bytes, ring_bytes: i
 
 
 class Mailbox:
-    """The server's side: takes the offers of workers that run as the same user and have a ticket."""
+    """Accepts shared memory, on a server, from workers that run as the same user and have a ticket."""
 
     def __init__(self, loop: EventLoop, tickets: Tickets, accept: Callable[[int, Neighbour], None]) -> None:
         self.name = f"kvserver-{os.urandom(16).hex()}"

@@ -1,4 +1,4 @@
-"""What ZeroMQ has no name for, done to its TCP connections directly."""
+"""Sets TCP options that ZeroMQ does not expose, directly on its connections."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _REVIEW_S = 0.25
 
 
 def borrowed(descriptor: int) -> socket.socket:
-    """A copy of a descriptor of ZeroMQ's. Raises `OSError` if that is no longer a socket."""
+    """Duplicate one of ZeroMQ's descriptors as a socket. Raises `OSError` if it is no longer a socket."""
     copy = os.dup(descriptor)
     try:
         connection = socket.socket(fileno=copy)
@@ -27,11 +27,12 @@ def borrowed(descriptor: int) -> socket.socket:
 
 
 class Congestion:
-    """Replaces BBR by Reno, which any user may ask for, except on a long path that loses packets.
+    """Switches connections from BBR to Reno, which needs no privileges, except on long paths with loss.
 
     BBR paces each connection at the rate it last saw, but priorities shift our traffic among connections
-    within milliseconds, and the one that is held back stalls a round. Our own window already keeps the queue
-    short. But on a long path Reno takes seconds to recover from each loss, so the first brings BBR back.
+    within milliseconds, and a connection that is held back stalls a round. Our own window already keeps the
+    queue short. On a long path, however, Reno takes seconds to recover from each loss, so the first loss
+    switches the connection back to BBR.
     """
 
     def __init__(self, loop: EventLoop) -> None:
