@@ -1,4 +1,4 @@
-"""The arithmetic that needs torch. A server loads it on first use, so one that sums float32 never does."""
+"""Server-side updates that need torch. It is imported on first use, so summing float32 never loads it."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -13,7 +13,8 @@ from kvserver.wire.dtypes import Array
 Updater = Callable[[Any, Any, Any], object]
 """Called as `updater(key, gradient, weight)`, to change `weight` in place."""
 
-# With these, SGD is one subtraction, with torch's bits. A server that only averages changes needs no torch.
+# With these settings SGD is one subtraction, bit-identical to torch's. So a server that only averages weight
+# changes does not need torch.
 _AVERAGING = {
     "lr": 1,
     "momentum": 0,
@@ -25,7 +26,7 @@ _AVERAGING = {
 
 
 class TorchUpdates:
-    """The `kvserver.core.server.optimizer_state.Updates` of real jobs."""
+    """Implements `kvserver.core.server.optimizer_state.Updates` with torch, for real jobs."""
 
     def __init__(self, threads: int | None = None) -> None:
         self.updaters: dict[Scope, Updater] = {}

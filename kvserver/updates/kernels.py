@@ -1,4 +1,4 @@
-"""Torch's kernels, applied to slices that NumPy owns."""
+"""Runs torch's optimizer kernels on slices of NumPy arrays."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -30,7 +30,7 @@ def step(
     gradient: Array,
     slots: dict[str, Array],
 ) -> None:
-    """Take step number `step`, from 1, in place. The arrays are flat and contiguous."""
+    """Apply one optimizer step in place. `step` counts from 1. The arrays are flat and contiguous."""
 
     def run(arrays: list[Array]) -> None:
         weight, grad, *state = map(torch.from_numpy, arrays)
