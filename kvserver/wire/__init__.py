@@ -1,1 +1,1 @@
-"""What travels between processes, and its bytes. No I/O."""
+"""The messages between processes, and their encoding. No I/O."""

@@ -1,8 +1,9 @@
-"""Lossy forms of float32 values on the wire.
+"""Lossy codecs that compress float32 values for sending.
 
-A run of values is encoded in blocks, counted from its start, of which only the last may be short. A block
-depends on its own values alone, so the bytes may be cut between any two, and the outcome does not depend on
-how a key was sliced. Decoding uses only exactly rounded operations: every machine gets the same bits.
+A range of values is encoded in blocks, counted from its start. Only the last block may be short. Each block
+depends only on its own values, so the bytes may be split between any two blocks, and the result does not
+depend on how a key was sliced. Decoding uses only exactly rounded operations, so every machine gets the same
+bits.
 
 Callers silence NumPy's warnings, since Inf and NaN are values like any other here.
 """
@@ -25,9 +26,10 @@ _TINY = float(np.finfo(np.float32).tiny)
 _FLOAT16_OVERFLOW = 65520
 _FLOAT16_LEAST_NORMAL = 0x38800000  # The bits of 2**-14 as a float32.
 _GROUP = 128
-# A share counts down from the bits of 1.0 as a float32, in 16 steps for each halving. The last one is zero.
+# A share is a fraction stored in one byte. Code 0 is 1.0, every 16 codes halve it, and code 255 is zero.
+# Decoding subtracts the shifted code from the float32 bits of 1.0.
 _ONE_BITS, _SHARE_SHIFT = 0x3F800000, 19
-# The many passes over this many values stay in a core's cache.
+# Values are coded in tiles of this size, so that the many passes over a tile stay in a core's cache.
 _TILE_VALUES = 16 * CHUNK_VALUES
 
 
@@ -43,7 +45,7 @@ class Coding(IntEnum):
 
 
 class Threshold(NamedTuple):
-    """What reaches `least` in size is sent as `level`. Only `Coding.THRESHOLD` has a use for it."""
+    """A value of magnitude `least` or more is sent as plus or minus `level`. For `Coding.THRESHOLD` only."""
 
     level: float
     least: float
@@ -51,7 +53,7 @@ class Threshold(NamedTuple):
 
 class Codec(ABC):
     block_values = 1024
-    """It divides a chunk."""
+    """Must divide `CHUNK_VALUES`."""
 
     @abstractmethod
     def size_bytes(self, count: int) -> int:
@@ -66,7 +68,7 @@ class Codec(ABC):
         """Fill the `values` of one tile from the bytes `data`."""
 
     def tiles(self, count: int) -> Iterator[tuple[slice, slice]]:
-        """Places in the values and in their bytes. A tile is some whole blocks, or the short one."""
+        """Yield each tile's slices of the values and the bytes. A tile is whole blocks, or the short one."""
         whole = count - count % self.block_values
         edges = [*range(0, whole, _TILE_VALUES), whole, count]
         for lo, hi in itertools.pairwise(edges):
@@ -94,7 +96,7 @@ class _BFloat16(Codec):
 
 
 class _Float16(Codec):
-    """NumPy's own casts go value by value, and crawl on the subnormal numbers that small gradients become."""
+    """Converts by bit operations. NumPy's casts are scalar, and very slow on small (subnormal) gradients."""
 
     @functools.cached_property
     def _meanings(self) -> Array:
@@ -108,7 +110,7 @@ class _Float16(Codec):
         if not sizes.max() < _FLOAT16_OVERFLOW:
             data.view(np.float16)[:] = values
             return
-        # Adding a power of two that is 13 bits larger rounds a size, and leaves the result in the low bits.
+        # Adding a power of two that is 13 bits larger rounds a magnitude, and leaves it in the low bits.
         exponents = sizes.view(np.uint32) & 0x7F800000
         exponents.clip(np.uint32(_FLOAT16_LEAST_NORMAL), np.uint32(0x7F800000), out=exponents)
         exponents += 13 << 23
@@ -127,11 +129,14 @@ class _Float16(Codec):
 
 
 class _Sign(Codec):
-    """Each value becomes the mean of those on its side of zero, in its group. Zero counts as positive.
+    """One bit for each value, which decodes to the mean of its group's values of that sign (0 is positive).
 
-    Groups must be small, or the busy rows of a matrix lag far behind at the pace of the quiet ones. So a mean
-    takes only a byte, as a share of its block's level for that side. That level keeps the side's total.
-    A block is the two levels, the groups' shares for one side and then the other, and a bit for each value.
+    Groups must be small, or a matrix's rows with large gradients are averaged with those with small ones, and
+    lag far behind. To keep small groups cheap, a mean takes one byte: a share (fraction) of its block's level
+    for that sign. The level is chosen to preserve the total of the block's values of that sign.
+
+    A block holds the two levels, the groups' shares for one sign and then the other, and a bit for each
+    value.
     """
 
     block_values = CHUNK_VALUES
@@ -200,18 +205,18 @@ class _Quantizer(Codec):
     """A block is two float32 numbers, and then a code for each value, from the low bits of a byte up."""
 
     def __init__(self, bits: int, meanings: Array) -> None:
-        """`meanings` has an entry for each code, from which `_restore` starts."""
+        """`meanings` gives each code's unscaled value, which `_restore` turns into the decoded one."""
         self._bits = bits
         codes_of_byte = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
         self._meanings_of_byte = meanings[codes_of_byte]
 
     @abstractmethod
     def _quantize(self, blocks: Array, threshold: Threshold) -> tuple[Array, Array, Array]:
-        """For blocks in rows: their first numbers, their second numbers, and their packed codes."""
+        """Encode blocks, one in each row. Return their first and second header numbers, and packed codes."""
 
     @abstractmethod
     def _restore(self, first: Array, second: Array, blocks: Array) -> None:
-        """Turn the meanings of codes into values, in place. The numbers come as columns."""
+        """Scale the codes' `meanings` in `blocks` into values, in place. The header numbers are columns."""
 
     def size_bytes(self, count: int) -> int:
         return _parts(count, self.block_values) * _HEADER_BYTES + _parts(count * self._bits, 8)
@@ -235,7 +240,7 @@ class _Quantizer(Codec):
         self._restore(numbers[:, :1], numbers[:, 1:], blocks)
 
     def _pack(self, codes: Array) -> Array:
-        """From one code in each byte."""
+        """Pack codes, given one to a byte, into `bits` bits each."""
         if self._bits == 8:
             return codes
         if spare := -codes.shape[1] % (8 // self._bits):
@@ -248,7 +253,7 @@ class _Quantizer(Codec):
 
 
 class _Threshold(_Quantizer):
-    """Zero, plus or minus the level, or not finite. The second number says whether that is Inf or NaN."""
+    """Codes a value as zero, plus or minus the level, or not finite. The second number says Inf or NaN."""
 
     def __init__(self) -> None:
         super().__init__(2, np.array([0, 1, -1, np.nan], np.float32))
@@ -271,7 +276,7 @@ class _Threshold(_Quantizer):
 
 
 class _Levels(_Quantizer):
-    """Evenly spaced levels, given as the lowest and the step, from a block's least value to its greatest."""
+    """Rounds to evenly spaced levels that span a block's values. The header is the lowest and the step."""
 
     def __init__(self, bits: int) -> None:
         super().__init__(bits, np.arange(1 << bits, dtype=np.float32))
@@ -298,8 +303,9 @@ class _Levels(_Quantizer):
 def _fit_four_levels(places: Array) -> tuple[Array, Array, Array]:
     """Codes for the rows of `places`, and the lowest level and the step that fit them by least squares.
 
-    Four levels that reached the extremes would be further from most values than the two of one bit are. These
-    are about a standard deviation apart, which is best for a normal distribution.
+    Four levels that spanned the minimum and the maximum would be less accurate for most values than the two
+    levels of 1-bit coding. These are about a standard deviation apart, which is best for a normal
+    distribution.
     """
     count = np.float32(places.shape[1])
     mean = _sums(places) / count
@@ -329,7 +335,7 @@ def _dots(left: Array, right: Array) -> Array:
 
 
 def _not_finite(blocks: Array) -> Array:
-    """What stands for all of a block that holds Inf or NaN, or whose numbers overflow."""
+    """The one value that replaces a whole block if it holds Inf or NaN, or its header numbers overflow."""
     total = blocks.sum(axis=1)
     return np.where(np.isfinite(total), np.float32(np.inf), total)
 

@@ -1,4 +1,4 @@
-"""The setting of `set_gradient_compression`: as users write it, and as it travels in a rule."""
+"""Validates the argument of `set_gradient_compression`, and converts it to and from its form in a `Rule`."""
 
 import numbers
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ def checked_compression(given: Any) -> Compression:
         raise Mismatch(f'a compression is a dict such as {{"type": "1bit"}}, or None, not {given!r:.80}')
     kind, known = given.get("type"), [*_CODINGS, "qbit"]
     if not isinstance(kind, str) or kind not in known:
-        raise Mismatch(f"a compression's type is one of {', '.join(map(repr, known))}, not {kind!r:.80}")
+        raise Mismatch(f"the compression type must be one of {', '.join(map(repr, known))}, not {kind!r:.80}")
     for name in given:
         if name != "type" and (kind not in _OPTIONS or name != _OPTIONS[kind]):
             own = f"only {_OPTIONS[kind]!r}" if kind in _OPTIONS else "none"
@@ -71,6 +71,7 @@ def checked_compression(given: Any) -> Compression:
         or threshold < _THRESHOLD_MIN
     ):
         raise Mismatch(
-            f"a threshold is a positive number, {_THRESHOLD_MIN} to {_THRESHOLD_MAX}, not {threshold!r:.80}"
+            f"threshold must be a positive number from {_THRESHOLD_MIN} to {_THRESHOLD_MAX}, "
+            f"not {threshold!r:.80}"
         )
     return Compression(Coding.THRESHOLD, float(threshold))

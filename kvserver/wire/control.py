@@ -1,9 +1,9 @@
 """Messages between the coordinator and its peers: workers, servers and `kvserver status`.
 
 peer                                   coordinator
-Terms                           ->     Terms, before anything else
-JoinWorker, JoinServer          ->     Pending, until all have come
-                                <-     Summon, to one worker on each host that is to have a relay
+JobSettings                     ->     JobSettings, before anything else
+JoinWorker, JoinServer          ->     Pending, until all have joined
+                                <-     StartRelay, to one worker on each host that is to have a relay
                                 <-     Serve (to servers), then, once all are Serving, Start (to workers)
 Declare                         ->     Placed or Refused
 Reserve                         ->     Reserved or Refused
@@ -12,9 +12,9 @@ Inventory                       ->     Listed
 Gather                          ->     Gathered, once every worker has sent its own
 Step, Resume                    ->     Roster, Resumed, at an elastic job's step boundaries
 Serving                         <-     Admit, to the servers, before Resumed
-Who                             ->     Missing
+AskMissing                      ->     Missing
 Report                          <-     Probe, twice a second
-AskClock                        ->     Clock, for those who write a timeline
+AskClock                        ->     Clock, for peers that write a timeline
 Leave                           ->     Stop to that worker, Left to the servers, and after the last, Stop
 Fail                            <->    Fail, with the first cause it heard of, to all
 """
@@ -35,11 +35,11 @@ class JoinWorker(NamedTuple):
     host: str
     """Equal for processes that share a kernel and a network namespace."""
     label: str
-    """Host name and process id, for people."""
+    """Host name and process id, for messages."""
     heartbeat_timeout_s: float
     deterministic: bool
     expected_workers: int | None
-    """What the worker's launcher says, if it has one."""
+    """The world size that the worker's launcher gives, if it has one."""
     sums_on_host: bool = True
     asynchronous: bool = False
     max_staleness: int | None = None
@@ -54,7 +54,7 @@ class JoinServer(NamedTuple):
     """The coordinator derives the workers' tickets for this server from it."""
     coordinates: bool
     mailbox: str = ""
-    """Where processes of its host offer shared memory."""
+    """The Unix socket at which processes on its host offer shared memory."""
     relays: bool = False
     updater: str = ""
     memory_bytes_max: int | None = None
@@ -75,12 +75,12 @@ class StartRelay(NamedTuple):
 
 class Serve(NamedTuple):
     number: int
-    """Each server's first shard has that server's index. Further shards count on, and then relays."""
+    """A server's first shard has the server's index. Other shards are numbered next, and then relays."""
     workers: int
     servers: int
-    """Their shards, in all."""
+    """The number of shards, over all servers."""
     relays: tuple[tuple[int, ...], ...]
-    """The ranks that each relay speaks for."""
+    """For each relay, the ranks whose pushes it sums."""
     near: tuple[int, ...]
     """The senders on the server's own host."""
     deterministic: bool
@@ -109,19 +109,19 @@ class Route(NamedTuple):
 
 class Start(NamedTuple):
     rank: int
-    """Relays and newcomers count on from the last rank. The servers know a worker by this number for good."""
+    """The permanent number that servers know this sender by. Relays and late joiners follow the last rank."""
     local_rank: int
     workers: int
     routes: tuple[Route, ...]
     relayed: bool
     """The last route leads to this host's relay."""
     updater: bool
-    """The servers have a function of the user's for the keys outside any scope."""
+    """The servers have a user's updater function for the keys outside any scope."""
     elastic: bool = False
     late: bool = False
-    """The job is running, and this worker has no part in it until it has entered."""
+    """The job is already running. This worker takes part only once it is admitted at a step boundary."""
     crowding: float = 0.0
-    """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""
+    """The busiest link's traffic, divided by the least that more servers could make it. 0 on one host."""
     limited: bool = False
     """Some server has a limit on its memory, so a worker sends `Reserve`."""
 
@@ -130,7 +130,7 @@ class Intent(IntEnum):
     LOOK_UP = 0
     """`push` and `pull`: the key must exist."""
     INIT = 1
-    """Rank 0 creates the key and owes it a first value. Other ranks wait for rank 0."""
+    """Rank 0 creates the key and must send its first value. Other ranks wait for rank 0."""
     INTRODUCE = 2
     """`pushpull` and `broadcast`: whoever comes first creates the key."""
 
@@ -151,7 +151,7 @@ class Declare(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The values of a key from `offset` on lie at `lo:hi` of a segment, a flat array on one shard."""
+    """One part of a key: its values from `offset` on are at `lo:hi` of a segment, a flat array on a shard."""
 
     server: int
     segment: int
@@ -174,11 +174,11 @@ class Placed(NamedTuple):
 
 
 class MemoryNeeds(NamedTuple):
-    """What a scope's optimizer and compression have a server keep beside each value."""
+    """What a server must store beside each value, for a scope's optimizer and compression."""
 
     optimized: bool = False
     slots: int = 0
-    """Arrays of the optimizer's state."""
+    """The number of arrays in the optimizer's state."""
     compressed: bool = False
 
     def with_those_of(self, other: "MemoryNeeds") -> "MemoryNeeds":
@@ -200,7 +200,7 @@ class Reserved(NamedTuple):
 
 
 class Release(NamedTuple):
-    """The worker is done for good with a scope and those within it."""
+    """The worker will never again use this scope or those nested in it."""
 
     scope: Scope
 
@@ -233,7 +233,7 @@ class Gather(NamedTuple):
     """Must be the same on all workers."""
     payload: bytes
     drop_after_s: float | None = None
-    """In an elastic job: the time that the others have to send theirs."""
+    """In an elastic job: how long the other workers have to send theirs before they are dropped."""
 
 
 class Gathered(NamedTuple):
@@ -266,7 +266,7 @@ class KeyState(NamedTuple):
 
 
 class Resume(NamedTuple):
-    """The worker's rounds have all closed, and its keys stand as listed."""
+    """All of the worker's rounds have finished. `keys` gives each key's layout and round."""
 
     id: int
     keys: tuple[KeyState, ...]
@@ -293,7 +293,7 @@ class Refused(NamedTuple):
 
 
 class AskMissing(NamedTuple):
-    """Asks which ranks a request is waiting for. Servers take it too."""
+    """Asks which ranks a request is waiting for. It can be sent to the coordinator or to a server."""
 
     id: int
 
@@ -304,7 +304,7 @@ class Missing(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A server's first shard, which serves its metrics, is told the traffic of the others."""
+    """Asks for a `Report`. To a server's first shard, which serves metrics, it gives the others' traffic."""
 
     sent_bytes: int = 0
     received_bytes: int = 0
@@ -312,7 +312,7 @@ class Probe(NamedTuple):
 
 class Report(NamedTuple):
     still: bool
-    """All that the peer sent is acknowledged, and only a message can make it send more."""
+    """The peer is idle: all that it sent is acknowledged, and only a message can make it send more."""
     activity: int
     """Grows whenever the peer does anything."""
     waiting: str
@@ -323,10 +323,10 @@ class Report(NamedTuple):
     memory_bytes: int = 0
     step: int = 0
     round: int = 0
-    """The highest that a worker has pushed."""
+    """The highest round that a worker has pushed."""
     waited_s: float = 0.0
     awaited: tuple[int, ...] = ()
-    """From a server: the workers that keep others waiting who have done their part."""
+    """From a server: the workers that others are waiting for, after doing their own part."""
     stopping: bool = False
     """From a worker: it has been told to save and stop."""
 
@@ -362,17 +362,17 @@ class Fail(NamedTuple):
         return cls((kind or KVStoreError).__name__, text)
 
     def error(self) -> KVStoreError:
-        """A new exception each time, since one that was raised keeps its frames, and their tensors, alive."""
+        """Build a new exception. A reused one would keep its traceback's frames, and their tensors, alive."""
         error: KVStoreError = _ERRORS.get(self.kind, KVStoreError)(self.text)
         return error
 
 
 class Ping(NamedTuple):
-    """Sent down a peer's lifeline, which returns it without the help of Python."""
+    """A heartbeat on a peer's lifeline connection. libzmq echoes it without running Python code."""
 
 
 class JobSettings(NamedTuple):
-    """What a peer insists on or, from the coordinator, what holds for the job."""
+    """From a peer, the settings that it requires. From the coordinator, the job's settings."""
 
     encrypted: bool
     workers_max: int = 0
@@ -386,7 +386,7 @@ class Clock(NamedTuple):
     asked_s: float
     now_s: float
     began_s: float
-    """When the coordinator started: by the same clock, and in `began_unix_us` by the calendar."""
+    """When the coordinator started, on the clock of `now_s`. `began_unix_us` is the same in Unix time."""
     began_unix_us: int
 
 

@@ -1,8 +1,8 @@
 """Messages between a worker and a server. Each is a `Batch` of entries.
 
-Servers hold segments, flat arrays, and every entry speaks of a range `lo:hi` of one. A worker's request is
-one `Pull` and, if it contributes, as many `Push` slices as its link calls for. It is over when `Result` and
-`Rejected` entries have covered its range.
+Servers store values in segments, which are flat arrays, and entries refer to a range `lo:hi` of one. A
+worker's request is one `Pull` and, if it sends values, one or more `Push` slices sized for its link. The
+request is complete when `Result` and `Rejected` entries have covered its range.
 """
 
 from enum import IntEnum
@@ -22,14 +22,14 @@ class Op(IntEnum):
     SEED = 5
     """Fills a table with random values."""
     RESTORE = 6
-    """Writes a `State`, outside any round."""
+    """Writes a `StoredState`, outside any round."""
 
 
 class Want(IntEnum):
     NOTICE = 0
     VALUES = 1
     ROWS = 2
-    """Those whose ids the pull carries."""
+    """The rows whose ids are in the pull's `data`."""
     TOUCHED_ROWS = 3
     STATE = 4
 
@@ -37,7 +37,7 @@ class Want(IntEnum):
 INIT_ROUND = 0
 """The round that `init` fills. It needs rank 0 alone; a worker's k-th push belongs to round k."""
 NO_ROUND = -2
-"""For reading and writing state, and for `dist_async`, which goes by the clock: a count of own pushes."""
+"""Used to read and write state, and in `dist_async`, which uses `clock`: a worker's count of its pushes."""
 
 
 class Open(NamedTuple):
@@ -53,14 +53,14 @@ class Open(NamedTuple):
 
 
 class Part(NamedTuple):
-    """The start of a payload that cannot be cut by ranges. The next entry with this id has its end."""
+    """The start of a payload that cannot be split by range. The next entry with this id has the rest."""
 
     id: int
     data: Buffer
 
 
 class Pull(NamedTuple):
-    """Asks for the outcome of a round, now or when it closes."""
+    """Asks for a round's result. The reply comes once the round has finished."""
 
     id: int
     segment: int
@@ -89,7 +89,7 @@ class Push(NamedTuple):
     fresh: bool
     """The sender has dropped its residual, and the receiver is to drop its own."""
     coding: Coding
-    """Of `data`. On the way to a relay it is raw, whatever the rule says."""
+    """The encoding of `data`. Pushes to a relay are always raw, whatever the rule says."""
     data: Buffer | None
 
 
@@ -99,7 +99,7 @@ class Promote(NamedTuple):
 
 
 class Match(NamedTuple):
-    """Another worker has pushed a segment's round up to `hi`, and then turned to something more urgent."""
+    """Asks a worker to catch up: another pushed this round up to `hi`, then moved to a more urgent key."""
 
     segment: int
     round: int
@@ -118,7 +118,7 @@ class Result(NamedTuple):
 
 
 class Rejected(NamedTuple):
-    """The round can never close."""
+    """The request failed, because its round can never finish."""
 
     id: int
     lo: int
@@ -134,7 +134,7 @@ Entry = Open | Part | Pull | Push | Promote | AskMissing | Match | Result | Reje
 
 class Batch(NamedTuple):
     acknowledged: int
-    """How many batches with entries the sender has dealt with so far."""
+    """How many non-empty batches from the other end the sender has processed so far."""
     arrived_s: float
     """When the last of those arrived, by the sender's clock."""
     entries: list[Entry]

@@ -22,7 +22,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
         raise ProtocolError(f"unknown dtype {name!r}")
     if name != "bfloat16":
         return np.dtype(name)
-    # Some of its releases take over a second to load, which a job without bfloat16 need not pay.
+    # Imported late: some releases of ml_dtypes take over a second to load, and only bfloat16 needs it.
     import ml_dtypes
 
     bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
@@ -36,7 +36,10 @@ def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def to_bytes(values: Array) -> memoryview:
-    """The memory of a flat, contiguous array. The detour is for bfloat16, which exports no buffer."""
+    """The bytes of a flat, contiguous array, without a copy. It goes through uint8 for bfloat16's sake.
+
+    A bfloat16 array does not export a buffer itself.
+    """
     return values.view(np.uint8).data
 
 

@@ -1,4 +1,4 @@
-"""Messages to ZeroMQ frames and back: msgpack for headers, raw frames for values."""
+"""Converts messages to ZeroMQ frames and back: msgpack for headers, raw frames for values."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ PROTOCOL = 2
 # Every control message starts with this line. Its form must never change, so that any two versions can
 # tell each other that they differ.
 BANNER = f"kvserver {__version__} (protocol {PROTOCOL})".encode()
-# A frame of its own costs a payload more than being copied into the header, up to about this size.
+# Up to about this size, copying a payload into the header is cheaper than sending it as its own frame.
 _INLINE_BYTES_MAX = 8 * KIB
 
 _CONTROL = Schema(Control)
@@ -48,7 +48,11 @@ def decode_control(frame: bytes) -> Control:
 def encode_batch(
     batch: Batch, attach: Callable[[Buffer], int | None], pack: Callable[[Any], bytes] = msgpack.packb
 ) -> bytes:
-    """Return the header. Each large payload goes to `attach`. If that gives a number, it takes its place."""
+    """Encode a batch, and return its header.
+
+    Each large payload is passed to `attach`. If that returns a number, the header holds the number and the
+    length instead of the payload.
+    """
     entries = []
     for entry in batch.entries:
         plain = _ENTRIES.dump(entry)
@@ -61,7 +65,7 @@ def encode_batch(
 
 
 def decode_batch(header: Buffer, fetch: Callable[[int, int], Buffer]) -> Batch:
-    """`fetch` gets a number that `attach` returned and a length, and returns that payload."""
+    """Decode a batch. `fetch(number, length)` returns the payload for which `attach` returned `number`."""
     return load_batch(_unpack(header), fetch)
 
 
@@ -82,7 +86,7 @@ def load_batch(header: Any, fetch: Callable[[int, int], Buffer]) -> Batch:
 
 
 def cut_frames(frames: Sequence[Buffer], size: int) -> Sequence[Buffer]:
-    """Frames of `size` bytes at most. One of exactly that size goes on in the next, which may be empty."""
+    """Split frames into pieces of at most `size` bytes. A shorter piece, possibly empty, ends each frame."""
     if max(map(len, frames)) < size:
         return frames
     return [memoryview(one)[lo : lo + size] for one in frames for lo in range(0, len(one) + 1, size)]

@@ -1,4 +1,4 @@
-"""Payloads that are only of use whole: a table's rows, a seed, and the state of a range."""
+"""Encodes the payloads that cannot be split by range: a table's rows, a seed, and a range's stored state."""
 
 import struct
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ SEED = struct.Struct("<Qd")
 
 
 def pack_rows(ids: Array, rows: Array) -> memoryview:
-    """`ids` rise, and count from the first row that the server holds."""
+    """Pack row ids and their rows. `ids` increase, and count from the first row that the server holds."""
     return np.concatenate([np.asarray(part).ravel().view(np.uint8) for part in (ids.astype(ID), rows)]).data
 
 
@@ -37,10 +37,10 @@ class StoredState(NamedTuple):
     """All that a server holds for a range of a key."""
 
     optimizer: str
-    """The last that was applied, if any."""
+    """The last optimizer that was applied, or empty."""
     steps: int
     arrays: dict[str, Array]
-    """Flat: "value"; "master", its float32 form, for half precision; and torch's names for other state."""
+    """Flat arrays: "value", "master" (a float32 copy, for half precision), and state under torch's names."""
 
     def pack(self) -> bytes:
         arrays = {name: (array.dtype.name, to_bytes(array.ravel())) for name, array in self.arrays.items()}

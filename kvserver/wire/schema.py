@@ -1,4 +1,4 @@
-"""Named tuples to plain msgpack arrays and back, checked against their annotations."""
+"""Converts named tuples to plain msgpack arrays and back, and checks them against their annotations."""
 
 import reprlib
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Schema:
 
 
 def problem_text(error: Exception) -> str:
-    """An error may hold the peer's data, which can be of any size and depth."""
+    """A short text for an error, which may hold a peer's data of any size and depth."""
     reason = error.args[0] if error.args else ""
     return f"{type(error).__name__}: {reason[:200] if isinstance(error, TypeError) else reprlib.repr(reason)}"
 
@@ -54,7 +54,8 @@ def _reader(annotation: Any) -> _Reader:
 def _record_reader(kind: Any) -> _Reader:
     hints = list(get_type_hints(kind).values())
     readers = [_reader(hint) for hint in hints]
-    # For other fields the type is all there is to check, so each combination of types is checked only once.
+    # Only tuples and enums need converting. For other fields the type is all there is to check, so each
+    # combination of types is checked only once.
     converted = [(place, readers[place]) for place, hint in enumerate(hints) if _is_converted(hint)]
     proven: set[tuple[type, ...]] = set()
 

@@ -8,5 +8,5 @@ def ticket(server_secret: bytes, rank: int) -> bytes:
 
 
 def connection_secret(server_secret: bytes, rank: int) -> bytes:
-    """What encrypts that rank's connection. A job never gives a rank's number out twice."""
+    """The secret that encrypts that rank's connection. A job never reuses a rank's number."""
     return hmac.digest(server_secret, b"cipher %d" % rank, "sha256")

@@ -1,6 +1,7 @@
-"""What a server does with a round's sum. The rule travels with each push, as names and numbers.
+"""Update rules, which say what a server does with a round's sum: the optimizer and the compression.
 
-So a change applies from the same round on every server, and a server needs no other message to learn of it.
+The rule is sent with each push, as names and numbers. So a change applies from the same round on every
+server, and needs no message of its own.
 """
 
 import functools
@@ -17,7 +18,7 @@ from kvserver.wire.compression import EXACT, Compression, checked_compression
 from kvserver.wire.control import MemoryNeeds
 
 UPDATER = "updater"
-"""In place of an optimizer's name: the user's own function."""
+"""Used in place of an optimizer's name to select the user's updater function."""
 
 _ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
 _COMMON = {"weight_decay": 0.0, "maximize": False, "rescale_grad": 1.0, "clip_gradient": None}
@@ -37,7 +38,7 @@ class Rule(NamedTuple):
     """Empty: the sum replaces the value."""
     settings: Mapping[str, Any] = {}
     compression: Compression = EXACT
-    """Of the pushes and, unless there is an optimizer, of the outcome."""
+    """Applies to the pushes and, unless there is an optimizer, to the result."""
 
     def pack(self) -> bytes:
         fields = self[:2] if self.compression == EXACT else self
@@ -45,7 +46,7 @@ class Rule(NamedTuple):
         return packed
 
     def slots(self) -> dict[str, float]:
-        """The state that it needs, under torch's names, and the value with which each starts."""
+        """The optimizer's state arrays, under torch's names, and the initial value of each."""
         settings = self.settings
         wanted = {
             "exp_avg": "betas" in settings,
@@ -62,7 +63,7 @@ class Rule(NamedTuple):
         return MemoryNeeds(bool(self.optimizer), len(self.slots()), self.compression != EXACT)
 
     def differences(self, other: "Rule") -> tuple[str, str]:
-        """The first thing in which two rules differ, as each has it."""
+        """Describe the first setting in which two rules differ: this rule's value, and the other's."""
         if self.compression != other.compression:
             return f"compression {self.compression.as_dict()}", f"compression {other.compression.as_dict()}"
         mine, theirs = ({"optimizer": rule.optimizer or None, **rule.settings} for rule in (self, other))
@@ -110,7 +111,7 @@ def _checked(name: str, value: Any, default: Any) -> Any:
         return betas
     if value is None and default is None:
         return None
-    # A scheduler may keep a rate in a tensor and change that in place, so it is read now.
+    # A scheduler may keep the learning rate in a tensor and change it in place, so read the number now.
     number = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
     lowest = -math.inf if name == "rescale_grad" else 0
     if not isinstance(number, numbers.Real) or not math.isfinite(number) or number < lowest:
