@@ -1,4 +1,4 @@
-"""Work on a helper thread, which Python refuses once the main thread has ended."""
+"""Runs work on a helper thread, or on the calling thread once Python is shutting down."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -8,7 +8,11 @@ T = TypeVar("T")
 
 
 def start(executor: Executor, work: Callable[[], T]) -> "Future[T]":
-    """In an `atexit` function, or a thread that outlives the main one, the caller does the work itself."""
+    """Submit `work` to `executor`, or run it here if the executor refuses.
+
+    Executors refuse work after the main thread has ended: in an `atexit` function, or in a thread that
+    outlives it.
+    """
     try:
         return executor.submit(work)
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""Runs the coordinator on a thread of its own, where no barrier or new key waits behind a sum."""
+"""Runs the coordinator on its own thread, so that barriers and new keys never wait for gradient summing."""
 
 import json
 import os
@@ -22,17 +22,17 @@ class CoordinatorThread:
     def __init__(
         self, address: Address, keys: CurveKeys, settings: Settings, ended: Callable[[], None]
     ) -> None:
-        """Bind the port. `ended` is called, from any thread, once the job is `over` or we have `crashed`."""
+        """Bind the port. `ended` is called, from any thread, once `over` is true or `crash` is set."""
         self.crash: BaseException | None = None
         self._core = Coordinator(settings.workers, settings.servers, elasticity=settings.elasticity)
         self.status: dict[str, Any] = self._core.status()
-        """Kept fresh if there are metrics to serve."""
+        """Refreshed periodically, but only if metrics are served."""
         self._ended = ended
         self._journal = settings.journal
         self._clock = JobClock()
         self._loop = EventLoop(self._act)
         self._thread = threading.Thread(target=self._run, name="kvserver-coordinator", daemon=True)
-        # A relay has two workers or more.
+        # A relay serves at least two workers, so there are at most half as many relays as workers.
         peers = settings.workers + settings.workers // 2 + settings.servers
         job_settings = JobSettings(settings.encrypt is not False, settings.workers)
         try:
@@ -81,9 +81,9 @@ class CoordinatorThread:
         if self.over:
             self._ended()
 
-    def _record(self, news: int | str) -> None:
+    def _record(self, entry: int | str) -> None:
         if self._journal is not None:
-            os.write(self._journal, json.dumps(news).encode() + b"\n")
+            os.write(self._journal, json.dumps(entry).encode() + b"\n")
 
     def _note_status(self, _: float) -> None:
         self.status = self._core.status()

@@ -1,4 +1,4 @@
-"""One time limit for all the waits of `create`."""
+"""One timeout shared by all the waits in `kvstore.create`."""
 
 import logging
 import time
@@ -26,11 +26,11 @@ class Deadline:
 
     @property
     def left_s(self) -> float:
-        """Never zero, which to some callees means no limit."""
+        """The time left. It is never zero, because some callees take zero to mean no timeout."""
         return max(round(self.timeout_s - self._spent_s, 2), _LAST_TRY_S)
 
     def poll(self, attempt: Callable[[], T | None], what: Callable[[], str]) -> T:
-        """Return the first result of `attempt` that is not None. `what` says what is still lacking."""
+        """Return the first result of `attempt` that is not None. `what` describes the wait, for messages."""
         pause_s = _PAUSE_S_MIN
         while (result := attempt()) is None:
             if self._spent_s >= self.timeout_s:

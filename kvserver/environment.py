@@ -1,4 +1,4 @@
-"""What a process is given by its surroundings: variables, a private folder, and its limit on open files."""
+"""Access to environment variables, the user's private temporary folder, and the limit on open files."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ def variable(name: str) -> str:
 
 
 def setting(name: str) -> str:
-    """One of our own variables. Docker's `--env-file` leaves the quotes around a value."""
+    """Read a KV_ variable, without the quotes that Docker's `--env-file` leaves around a value."""
     return variable(name).strip("\"'")
 
 
@@ -33,7 +33,7 @@ def number(name: str) -> int | None:
 
 
 def switch(name: str) -> bool | None:
-    """None if it is not set."""
+    """Read an on/off variable. None if it is not set."""
     text = setting(name)
     if text and text.lower() not in _SWITCHES:
         raise Mismatch(f"{name} must be 1 or 0, not {text!r}")
@@ -41,7 +41,7 @@ def switch(name: str) -> bool | None:
 
 
 def private_folder() -> Path:
-    """One that only this user can enter. Raises `OSError` if it cannot be made."""
+    """A temporary folder that only this user can access. Raises `OSError` if it cannot be created."""
     folder = Path(tempfile.gettempdir(), f"kvstore-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
@@ -51,7 +51,7 @@ def private_folder() -> Path:
 
 
 def allow_open_files(needed: int, purpose: str) -> None:
-    """Raise this process's limit as far as it goes. That must be at least `needed`."""
+    """Raise this process's limit on open files as far as allowed, and fail if that is below `needed`."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         wanted = max(soft, needed, _FILES_MAX) if hard == resource.RLIM_INFINITY else hard

@@ -29,7 +29,7 @@ class Timeout(KVStoreError, TimeoutError):
 
 
 class Deadlock(KVStoreError):
-    """Every worker waits, and nothing that could wake one is under way."""
+    """Every worker is waiting, and nothing in progress could unblock any of them."""
 
 
 class JobEnded(KVStoreError):

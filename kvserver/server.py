@@ -1,6 +1,6 @@
-"""A server process: a shard behind a data port and, on server 0, the coordinator as well.
+"""The server process: serves one shard on a data port and, on server 0, also runs the coordinator.
 
-That process's own shard joins it over a control connection, as any other does.
+Server 0's shard joins the coordinator over a control connection, like every other shard.
 """
 
 import logging
@@ -58,7 +58,7 @@ class Server:
         self._upstream: ClientPort | None = None
         self._coordination: CoordinatorThread | None = None
         self._error: KVStoreError | None = None
-        self._dismissed = False
+        self._shutting_down = False
         self._outlasts_sigterm = settings.outlasts_sigterm
         self._number: int | None = None
         self._other_shards = Probe()
@@ -92,7 +92,7 @@ class Server:
             bind = chosen or self._permitted(Address(interface, settings.data_port))
             self._dial(coordinator, keys)
             self.address = data = self._port.listen(bind, tickets, self._await_job_settings().encrypted)
-            # Bound to every interface, it names the one that leads to the coordinator.
+            # If bound to every interface, advertise the one that leads to the coordinator.
             host = interface if data.is_wildcard and not coordinator.is_loopback else data.host
         self.coordinator, self.data_address = coordinator, data
         advertise, (group, shard, shards, coordinates) = (
@@ -152,12 +152,12 @@ class Server:
     def _dial(self, coordinator: Address, keys: CurveKeys) -> None:
         patience_s, encrypt = self._settings.heartbeat_timeout_s, bool(self._settings.encrypt)
         self._control = Dialer(
-            self._loop, coordinator, keys, patience_s, self._receive_control, self._dismiss, encrypt
+            self._loop, coordinator, keys, patience_s, self._receive_control, self._shut_down, encrypt
         )
 
     def _await_job_settings(self) -> JobSettings:
-        late = Timeout(f"the coordinator at {self._control.address} is there, but does not answer")
-        timer = self._loop.events.call_later(self._settings.timeout_s, self._dismiss, late)
+        late = Timeout(f"the coordinator at {self._control.address} accepts connections, but does not answer")
+        timer = self._loop.events.call_later(self._settings.timeout_s, self._shut_down, late)
         self._loop.run(until=lambda: self._control.job_settings is not None)
         timer.cancel()
         if self._control.job_settings is None:
@@ -168,7 +168,7 @@ class Server:
     def run(self, ready: Callable[[], None], trouble: Callable[[], str]) -> None:
         """Serve until the job has ended. Raises the error that ended it, if it failed.
 
-        Until the job begins, `trouble` is asked now and then for a reason to give up.
+        Until the job begins, `trouble` is polled. If it returns a reason, the server fails with it.
         """
         with self._loop:
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -184,7 +184,7 @@ class Server:
     def _signalled(self, number: signal.Signals) -> None:
         if number is signal.SIGTERM and self._outlasts_sigterm and self._number is not None:
             self._outlasts_sigterm = False
-            logger.warning("got SIGTERM, and serves on so that the workers can save. A second one stops it.")
+            logger.warning("got SIGTERM; still serving so that workers can save. A second SIGTERM stops it.")
         else:
             self._give_up(f"was stopped by {number.name}")
 
@@ -216,7 +216,7 @@ class Server:
                 self._control.send(message)
         if self._coordination and self._coordination.crash:
             raise self._coordination.crash
-        if self._dismissed and (not self._coordination or self._coordination.over):
+        if self._shutting_down and (not self._coordination or self._coordination.over):
             self._loop.stop()
 
     def _receive(self, rank: int, batch: Batch, owned: bool) -> None:
@@ -237,7 +237,7 @@ class Server:
                     self._control.send(self._timeline.ask_clock())
                 return
             case Stop() | Fail():
-                self._dismiss(message.error() if isinstance(message, Fail) else None)
+                self._shut_down(message.error() if isinstance(message, Fail) else None)
                 return
             case Start() if self._relay:
                 self._connect_upstream(message, self._relay)
@@ -260,7 +260,7 @@ class Server:
             self._allow_peers(len(job.near) if self._settings.relay else job.workers)
         except KVStoreError as error:
             self._give_up(f"cannot begin: {error}")
-        # The connection of a worker that froze is still open when its replacement comes.
+        # In an elastic job, a frozen worker's connection is still open when its replacement connects.
         self._port.expect(
             self._control.job_settings.workers_max * (2 if job.elastic else 1) + len(job.relays)
         )
@@ -277,9 +277,9 @@ class Server:
         self._upstream = ClientPort(self._loop, receive, self._fault)
         self._upstream.connect(start.rank, f"a host's relay ({process_label()})", start.routes, self._control)
 
-    def _dismiss(self, error: KVStoreError | None) -> None:
-        if not self._dismissed:
-            self._dismissed, self._error = True, error
+    def _shut_down(self, error: KVStoreError | None) -> None:
+        if not self._shutting_down:
+            self._shutting_down, self._error = True, error
             self._loop.wake()
 
     def _give_up(self, how: str) -> None:
@@ -292,7 +292,7 @@ class Server:
 
     def _check(self, trouble: Callable[[], str]) -> None:
         if self._number is not None:
-            return  # The coordinator watches over everyone now.
+            return  # Once the job has begun, the coordinator detects lost processes.
         if self._settings.parent not in (None, os.getppid()):
             self._give_up("lost the worker that started it, before the job had begun")
         elif reason := trouble():

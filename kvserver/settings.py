@@ -1,4 +1,4 @@
-"""What a server process is started with."""
+"""The settings of a server process."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from kvserver.transport.address import Address
 
 
 class ShardOf(NamedTuple):
-    """A process's place among those of its server."""
+    """Which of its server's shards a process is."""
 
     group: str = ""
     shard: int = 0
@@ -33,21 +33,23 @@ class Settings:
     heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
     updater: str = ""
     encrypt: bool | None = None
-    """None: a coordinator does, and any other server follows it."""
+    """With None, a coordinator encrypts, and any other server follows its coordinator."""
     outlasts_sigterm: bool = False
-    """Whatever signals the workers signals this process too, and they need it in order to save."""
+    """Keep serving after the first SIGTERM. The workers get it too, and need the server in order to save."""
     memory_bytes_max: int | None = None
     metrics: Address | None = None
     relay: str = ""
-    """The host whose workers' pushes to sum, in place of holding a shard."""
+    """If set, this process is that host's relay: it sums its workers' pushes instead of holding a shard."""
     parent: int | None = None
-    """If this process ends before the job has started, so does the server."""
+    """The parent's pid. If the parent exits before the job has started, so does the server."""
     journal: int | None = None
-    """A descriptor that gets lines of JSON: the rank asked for by each worker that leaves in good order, and
-    the error that ends the job."""
+    """A file descriptor to which the coordinator writes lines of JSON.
+
+    They give the requested rank of each worker that leaves cleanly, and the error that ends the job.
+    """
     shard_of: ShardOf = field(default_factory=ShardOf)
 
     @property
     def chosen_port(self) -> int:
-        """The port for values, or 0 for any."""
+        """The data port that the user fixed, or 0 for any free one."""
         return self.bind.port if self.join and self.bind else self.data_port
