@@ -1,6 +1,6 @@
-"""The decisions of workers, servers and the coordinator. No socket, clock, thread or torch.
+"""The protocol logic of workers, servers and the coordinator. It uses no socket, clock, thread or torch.
 
-Each machine takes messages through `receive` methods, and hands over what it wants sent when its driver
-calls `drain`. Time comes in as an argument. The server, the client's thread, the `local` store and the
+Each state machine takes messages through its `receive` methods, and returns the messages to send when its
+driver calls `drain`. Time comes in as an argument. The server, the client's thread, the `local` store and the
 simulator all drive these same classes.
 """

@@ -1,7 +1,7 @@
-"""Error feedback: what a codec leaves out stays behind as a residual, and is added to the next values.
+"""Error feedback: what compression loses is kept as a residual, and added to the next values.
 
-Whoever encodes has one: a worker for its pushes, a relay for its host's sums, a server for its outcomes. The
-workers decide when all of them are dropped, and say so with `Push.fresh`.
+Every sender that encodes keeps a residual: a worker for its pushes, a relay for its host's sums, and a server
+for its round results. The workers decide when all of them are dropped, and signal that with `Push.fresh`.
 """
 
 from typing import NamedTuple, Protocol
@@ -12,9 +12,9 @@ from kvserver.wire.codecs import CODECS, Coding, Threshold
 from kvserver.wire.compression import Compression
 from kvserver.wire.dtypes import Array
 
-# When all of n workers send t, rounding may leave their sum just short of n·t.
+# When all n workers send the threshold t, rounding may leave their sum just below n·t.
 _SUM_SLACK = 2.0**-14
-_OWED_RATIO_MAX = 256
+_RESIDUAL_RATIO_MAX = 256
 
 
 class Encoder(NamedTuple):
@@ -22,13 +22,13 @@ class Encoder(NamedTuple):
     threshold: Threshold
     residual: Array
     fresh: bool = False
-    """The residual has just been dropped, so those further along the way should drop theirs."""
+    """The residual has just been dropped, so the relay and the server must drop theirs too."""
 
     @classmethod
     def of_sum(
         cls, compression: Compression, weight: float, residual: Array, fresh: bool = False
     ) -> "Encoder":
-        """For a sum whose terms have `weight` in all. That of a mean is 1."""
+        """An encoder for a sum whose weights add up to `weight`. Pass 1 for a mean."""
         level = compression.threshold * weight
         return cls(compression.coding, Threshold(level, level * (1 - _SUM_SLACK)), residual, fresh)
 
@@ -53,13 +53,14 @@ class Encoder(NamedTuple):
 
 
 def _drop_outliers(owed: Array, values: Array, block_values: int, level: float) -> None:
-    """A residual far above all that its block is given now is left from a spike.
+    """Zero the residual of each block where it is far above all of the block's new values.
 
-    Clipping would have dealt with the spike in one step, and cannot with what trickles out over thousands.
+    Such a residual is left over from a gradient spike. Gradient clipping handles a spike that arrives in one
+    step, but not one that leaks out over thousands of steps.
     """
     blocks = owed.reshape(-1, min(owed.size, block_values))
     given = np.maximum(np.abs(values).reshape(blocks.shape).max(axis=1).astype(np.float32), level)
-    blocks[(np.abs(blocks).max(axis=1) > _OWED_RATIO_MAX * given) & (given > 0)] = 0
+    blocks[(np.abs(blocks).max(axis=1) > _RESIDUAL_RATIO_MAX * given) & (given > 0)] = 0
 
 
 class CompressedKey(Protocol):
@@ -68,11 +69,11 @@ class CompressedKey(Protocol):
 
 
 class Residuals:
-    """A worker's, for the keys of one scope.
+    """A worker's residuals for the keys of one scope.
 
-    A step in which Inf or NaN came back is one that a loss scaler skips. Its finite values may be huge too,
-    and must not reach later steps, so all residuals are dropped when the next step begins: that is, when a
-    key is pushed again.
+    A loss scaler skips a step in which Inf or NaN came back. That step's finite values may be huge too, and
+    must not reach later steps. So all residuals are dropped when the next step begins, which is when a key is
+    pushed again.
     """
 
     def __init__(self) -> None:
@@ -82,7 +83,7 @@ class Residuals:
         self._dropped = False
 
     def drop(self) -> None:
-        """Pushes that have been issued keep the residual that they were given."""
+        """Drop all residuals. Pushes that were already issued keep the residual that they were given."""
         arrays, self._arrays = self._arrays, {}
         for key in arrays:
             key.residuals = None
@@ -90,7 +91,7 @@ class Residuals:
         self._overflowed = False
 
     def encoder(self, key: CompressedKey, compression: Compression, has_data: bool) -> Encoder | None:
-        """For the next push of `key`. One without data needs none, and leaves its residual as it is."""
+        """The encoder for the next push of `key`. A push without data gets None, and keeps its residual."""
         if key in self._step:
             self._step.clear()
             if self._overflowed:
@@ -106,6 +107,6 @@ class Residuals:
         return Encoder(compression.coding, threshold, residual, fresh)
 
     def watch(self, outcome: Array) -> None:
-        """Take note of values that have come back."""
+        """Check a round's result for Inf and NaN."""
         if not np.isfinite(outcome).all():
             self._overflowed = True

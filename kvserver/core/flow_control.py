@@ -1,11 +1,11 @@
-"""One end of a worker's connection to a server: a priority queue, released against a window.
+"""One end of a worker's connection to a server: a priority queue that sends as its window allows.
 
-Both ends use it. Credit returns when a batch has been received, not when its round closes: that would
-deadlock workers that push in different orders.
+Both ends use it. A batch frees its part of the window when it has been received. Waiting until its round
+closes would deadlock workers that push in different orders.
 
-A worker's links to other hosts share one window, and it serves them in one order. With a window each they
+A worker's links to other hosts share one window, and send in one common order. With a window each they would
 drift apart, since TCP does not share a link evenly, and a round closes only as fast as its slowest flow. A
-server has a window for each worker, so that a slow one holds up no other.
+server has a window for each worker, so that a slow worker does not delay the others.
 """
 
 import heapq
@@ -23,10 +23,10 @@ from kvserver.wire.control import Report
 from kvserver.wire.data import Batch, Entry, Part, Pull, Push, Result
 from kvserver.wire.dtypes import Buffer
 
-# What an entry counts for besides its payload, so that a batch of tiny ones is bounded too.
+# The overhead counted for each entry, so that a batch of tiny entries is bounded too.
 _ENTRY_BYTES = 64
 _NOTICES_PER_BATCH_MAX = 4096
-# A batch goes once it is this full, rather than end with a sliver.
+# A batch is sent once it is this full, so that it does not end with a tiny slice.
 _FULL = 0.75
 # A compressed slice decodes to 1 MiB at most, so that a codec's passes over it stay in the cache.
 _CODED_CHUNKS_MAX = MIB // (4 * CHUNK_VALUES)
@@ -44,7 +44,7 @@ class Stream(ABC):
         self.priority = priority
 
     def turn(self) -> tuple[float, ...]:
-        """Among the streams at the front of a sender's links, the least goes first."""
+        """The sort key among the streams at the front of a sender's links. The smallest is sent first."""
         return -self.priority, self.id
 
     def emptied(self) -> "Stream | None":
@@ -72,14 +72,17 @@ def cut_coded(lo: int, hi: int, room_bytes: int, coding: Coding) -> int:
 
 
 class PayloadSplitter:
-    """Cuts a payload that is only of use whole into `Part` entries. The receiving link puts it together."""
+    """Cuts a payload that is only usable whole into `Part` entries. The receiving link reassembles it."""
 
     def __init__(self, id: int, payload: Buffer) -> None:
         self._id = id
         self._rest = memoryview(payload)
 
     def take(self, room_bytes: int, entries: list[Entry]) -> tuple[int, Buffer | None]:
-        """Append a part, or else return the end, for the entry that owns the payload. The size is first."""
+        """Take the next part of the payload. Return its size and, if it is the last part, its data.
+
+        Earlier parts are appended to `entries`. The caller puts the last in the entry that owns the payload.
+        """
         room_bytes = max(room_bytes, CHUNK_VALUES)
         data, self._rest = self._rest[:room_bytes], self._rest[room_bytes:]
         if self._rest:
@@ -107,10 +110,10 @@ class Link:
         self.received = 0
         """How many batches with entries have come."""
         self.held_from: int | None = None
-        """The first of those whose payloads are still in use, and which may not be acknowledged yet."""
+        """The first batch whose payloads are still in use. Neither it nor later ones may be acknowledged."""
         self._acknowledged = 0
         self._arrivals_s: deque[float] = deque()
-        """Of the batches after that one."""
+        """The arrival times of the batches that have not been acknowledged yet."""
         self._arrived_s = 0.0
         self._delay = Delay()
         self._parts: dict[int, bytearray] = {}
@@ -136,11 +139,11 @@ class Link:
         self._notices.append(entry)
 
     def enqueue(self, stream: Stream) -> None:
-        """Call it again when the priority has risen: the old place is skipped once the stream is empty."""
+        """Queue a stream. Call it again if the priority rises: the old entry is skipped once it is empty."""
         heapq.heappush(self._queue, (-stream.priority, stream.id, next(self._serial), stream))
 
     def receive(self, batch: Batch, now_s: float) -> list[Stream]:
-        """Book a batch from the peer. Return the streams whose last slice it acknowledges."""
+        """Record a batch from the peer. Return the streams whose last slice it acknowledges."""
         acknowledged = batch.acknowledged - self._acknowledged_by_peer
         if not 0 <= acknowledged <= len(self._sent):
             raise ProtocolError(f"{acknowledged} batches acknowledged, with {len(self._sent)} under way")
@@ -159,7 +162,7 @@ class Link:
         return delivered
 
     def entries(self, batch: Batch) -> Iterator[Entry]:
-        """The entries of a batch from the peer, with payloads that came in parts made whole."""
+        """The entries of a batch from the peer, with payloads that came in parts reassembled."""
         for entry in batch.entries:
             if isinstance(entry, _CARRIERS) and entry.data is not None:
                 self.received_bytes += len(entry.data)
@@ -171,7 +174,7 @@ class Link:
             yield entry
 
     def may_send(self) -> bool:
-        """A link with nothing under way always may, so that one stuck peer cannot block the others."""
+        """A link with nothing unacknowledged may always send, so one stuck peer cannot block the rest."""
         queue = self._queue
         while queue and not queue[0][-1].pending():
             heapq.heappop(queue)
@@ -185,7 +188,7 @@ class Link:
         del self._notices[:_NOTICES_PER_BATCH_MAX]
         emptied = []
         size_bytes, limit_bytes = len(entries) * _ENTRY_BYTES, self.window.message_bytes
-        # Slices may rely on notices posted before them, so they wait until all of those are out.
+        # Slices may depend on notices that were queued before them, so all notices are sent first.
         while not self._notices and self.may_send():
             stream = self._queue[0][-1]
             payload_bytes = stream.take(limit_bytes - size_bytes, entries)
@@ -200,7 +203,7 @@ class Link:
         return self._batch(entries)
 
     def leftovers(self, now_s: float) -> Iterator[Batch]:
-        """The notices and the acknowledgement that found no data to travel with."""
+        """Batches for the notices and the acknowledgement that could not be sent along with data."""
         while self._notices:
             yield self.next_batch(now_s)
         if self._acknowledged != self._dealt_with:
@@ -213,7 +216,7 @@ class Link:
 
 
 def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:
-    """What to send now, and to whom. It acknowledges all that was received, so deal with that first."""
+    """What to send now, and to whom. It acknowledges the received batches, so process those first."""
     batches = []
     ready = [(link.turn(), peer) for peer, link in links.items() if link.may_send()]
     heapq.heapify(ready)
@@ -230,7 +233,7 @@ def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:
 
 
 def report(links: Iterable[Link], blocked: bool, calls: int = 0, waiting: str = "") -> Report:
-    """Answer a probe for the owner of `links`. `blocked`: it would do nothing of its own accord."""
+    """Answer a probe for the owner of `links`. `blocked` means that only a message can wake the owner."""
     links = list(links)
     return Report(
         still=blocked and all(link.idle for link in links),

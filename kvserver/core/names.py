@@ -1,4 +1,4 @@
-"""How keys and ranks are written in errors and logs. Users' text is always quoted."""
+"""Formats keys and ranks for errors and logs. Text that came from a user is always quoted."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from kvserver.limits import KEY_BYTES_MAX
 from kvserver.wire.control import Gather, Name, Scope, Spec
 
 COLLECTIVES = ""
-"""Ends the scopes of the keys behind `all_reduce`, after a number. Users cannot give a scope this name."""
+"""The scope of an `all_reduce` key ends with a number and then this name, which users cannot choose."""
 
 _RANKS_SHOWN_MAX = 16
 
@@ -73,11 +73,11 @@ def mask_of(ranks: Iterable[int]) -> int:
 def check_sendable(name: Name) -> None:
     if isinstance(name, int):
         if not -(2**63) <= name < 2**64:
-            raise Mismatch(f"an integer key must fit in 64 bits, but one has {name.bit_length()}")
+            raise Mismatch(f"an integer key must fit in 64 bits, but this one needs {name.bit_length()}")
         return
     try:
         size = len(name.encode())
     except UnicodeEncodeError:
         raise Mismatch(f"{name!r:.80} cannot be a name: it is not valid Unicode") from None
     if size > KEY_BYTES_MAX:
-        raise Mismatch(f"{name!r:.80}... is {size:,} bytes long, and a name may have {KEY_BYTES_MAX:,}")
+        raise Mismatch(f"{name!r:.80}... is {size:,} bytes long, but the limit is {KEY_BYTES_MAX:,}")

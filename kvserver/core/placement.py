@@ -1,4 +1,4 @@
-"""Where keys live: spread over the servers by bytes, in pieces cut on the chunk grid."""
+"""Places keys on servers: balanced by bytes, in pieces that are cut at chunk boundaries."""
 
 import copy
 import itertools
@@ -18,10 +18,11 @@ from kvserver.wire.dtypes import dtype_named
 
 
 def server_shares(worker_hosts: Sequence[str], server_hosts: Sequence[str]) -> list[float]:
-    """The fraction of all bytes that each server should hold, so that the busiest link is least busy.
+    """The fraction of all bytes that each server should hold, to minimise the load on the busiest link.
 
-    With n hosts of workers, a share s of the model costs such a host's link 1 + (n − 2)s models a step, and
-    a dedicated host's n·s. Making the two equal gives the optimum of the BytePS paper.
+    With n worker hosts, a server that holds a share s of the model loads its link with 1 + (n − 2)s model
+    sizes per step if it is on a worker's host, and with n·s if it has its own host. Making the two equal
+    gives the optimum of the BytePS paper.
     """
     working, serving = set(worker_hosts), Counter(server_hosts)
     n, colocated, dedicated = len(working), len(serving.keys() & working), len(serving.keys() - working)
@@ -44,7 +45,7 @@ def row_values(spec: Spec) -> int:
 
 
 def block_values(spec: Spec) -> int:
-    """The step of a key's grid. A table's is whole rows, and large enough to be worth a generator each."""
+    """The unit in which a key is cut. For a table it is whole rows, enough to justify one RNG per block."""
     if not spec.sparse:
         return CHUNK_VALUES
     return max(1, TABLE_BLOCK_VALUES // row_values(spec)) * row_values(spec)
@@ -60,7 +61,7 @@ class Placer:
     ) -> None:
         """With `whole_keys`, each dense key is a segment by itself, as a user's updater needs.
 
-        `shards` has the numbers of each server's. `widely`: cut into smaller pieces, to fill every link.
+        `shards` lists the shard numbers of each server. `widely` cuts smaller pieces, to use every link.
         """
         self._whole_keys = whole_keys
         self.loads_bytes = [0] * len(shares)
@@ -74,14 +75,14 @@ class Placer:
         """The piece that was last put on each page that is being filled."""
 
     def trial(self) -> "Placer":
-        """A copy that places keys just as this one would."""
+        """A copy for a dry run. It places keys just as this one would."""
         twin = copy.copy(self)
         twin.loads_bytes = self.loads_bytes.copy()
         twin._pages, twin._shard_loads_bytes = self._pages.copy(), self._shard_loads_bytes.copy()
         return twin
 
     def place(self, scope: Scope, spec: Spec) -> tuple[Piece, ...]:
-        """Every large key is spread widely, so that whichever is most urgent keeps all links busy."""
+        """Place a key. A large one is spread over the servers, so that it alone keeps all links busy."""
         size, itemsize = slots(spec), dtype_named(spec.dtype).itemsize
         total_bytes = sum(self.loads_bytes) + size * itemsize
         owed = [
@@ -132,7 +133,7 @@ class Placer:
 
 
 def _cut(start: int, stop: int, block: int, weights: dict[int, float]) -> Iterator[tuple[int, int, int]]:
-    """Share `start:stop` out in whole blocks. Gives each owner that gets any, with its range."""
+    """Divide `start:stop` by weight, in whole blocks. Yield each owner that gets any, with its range."""
     blocks, total, first = math.ceil((stop - start) / block), sum(weights.values()), start
     for owner, so_far in zip(weights, itertools.accumulate(weights.values()), strict=True):
         end = min(stop, first + round(blocks * so_far / total) * block)

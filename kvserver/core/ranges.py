@@ -1,4 +1,4 @@
-"""Books kept by ranges, so that their cost follows the number of messages and not of values."""
+"""A map from ranges to states, so that bookkeeping costs time per message and not per value."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class RangeMap(Generic[T]):
-    """Maps `0:size` to states. Stretch i is `edges[i]:edges[i + 1]`, and is in `states[i]`."""
+    """Maps `0:size` to states. Range i is `edges[i]:edges[i + 1]`, and has the state `states[i]`."""
 
     __slots__ = ("edges", "states")
 
@@ -33,7 +33,7 @@ class RangeMap(Generic[T]):
         self.join(span)
 
     def split(self, lo: int, hi: int) -> range:
-        """Make `lo` and `hi` edges, and return the stretches between them. Call `join` afterwards."""
+        """Make `lo` and `hi` edges, and return the indices of the ranges between. Call `join` afterwards."""
         first = self._edge(lo)
         return range(first, self._edge(hi))
 

@@ -1,36 +1,36 @@
-"""How many bytes may be unacknowledged, and how large a message should be.
+"""Congestion control: how many bytes may be unacknowledged, and how large a message should be.
 
-Bytes that have left our queue cannot be overtaken, so a window should be no larger than it takes to keep the
-link busy. We steer by delay, as FAST TCP does: once a round trip, the window moves towards the size at which
-a message would spend a set time in queues. All flows through a bottleneck see the same queue, so many senders
-to one server keep it as short as one would.
+An urgent message cannot overtake bytes that have left our queue, so the window should be just large enough to
+keep the link busy. It is controlled by delay, as in FAST TCP: once per round trip, it moves towards the size
+at which a message would spend a set time in queues. All flows through a bottleneck see the same queue, so
+many senders to one server keep it as short as one sender would.
 
-Only the way there counts, as in LEDBAT. By the round trip, pushes and replies would each shrink for the queue
-that the other had built.
+Only the one-way delay counts, as in LEDBAT. With round-trip delay, pushes would slow down for a queue that
+replies had built, and the other way round.
 """
 
 import math
 
 from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 
-# It must hold several messages, and cover the pauses of a Python thread on a busy host. It is the same for
-# all flows: where two meet, one that aimed at a shorter queue would be starved.
+# The target time in queues. It must fit several messages, and cover the pauses of a Python thread on a busy
+# host. All flows use the same target, because one that aimed at a shorter queue would be starved.
 _QUEUE_S = 0.025
-# On a fast link that time is a lot of memory, and the CPU is the limit anyway.
+# Caps the queue on a fast link, where that time means a lot of memory and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MESSAGE_BYTES_MAX
-# A message is this long on the sender's link, which bounds the messages a second that Python has to handle.
+# The time to send one message on the sender's link. It bounds the messages per second that Python handles.
 _MESSAGE_S = 0.008
-# Each flow also claims the geometric mean of this and its window. Small windows gain more by it than large
-# ones, so flows that share a link converge to equal rates.
+# Each flow adds the geometric mean of this and its window to its target. Small windows gain more by that than
+# large ones, so flows that share a link converge to equal rates.
 _CLAIM_BYTES = 4 * KIB
 _WINDOW_BYTES_FIRST = 256 * KIB
 _WINDOW_BYTES_MIN = 32 * KIB
-# The least delay is forgotten after this long, since routes change and clocks drift apart.
+# The minimum delay is forgotten after this long, since routes change and clocks drift apart.
 _BASE_AGE_S = 20.0
 
 
 class Delay:
-    """Tells the time that a message spent in queues from the distance, and from the offset of two clocks."""
+    """Estimates a message's time in queues, leaving out the link's latency and the offset of the clocks."""
 
     def __init__(self) -> None:
         self._base_s = math.inf
@@ -38,7 +38,7 @@ class Delay:
         self._expires_s = -math.inf
 
     def queued_s(self, sent_s: float, arrived_s: float, was_idle: bool) -> float:
-        """`arrived_s` is by the peer's clock. `was_idle`: nothing else of ours was under way."""
+        """`arrived_s` is by the peer's clock. `was_idle` means that no other batch was unacknowledged."""
         way_s = arrived_s - sent_s
         self._next_base_s = min(self._next_base_s, way_s)
         self._base_s = min(self._base_s, way_s)
@@ -50,9 +50,13 @@ class Delay:
 
 class Window:
     def __init__(self, siblings: int = 1, ring_bytes: int = 0) -> None:
-        """`siblings` windows, this one included, share the sender's link. Within a host, that is a ring."""
+        """`siblings` windows, this one included, share the sender's link.
+
+        `ring_bytes` is the size of the shared-memory ring, if the peer is on the same host.
+        """
         self._message_bytes_max = max(MIB, ring_bytes // 8) if ring_bytes else MESSAGE_BYTES_MAX
-        # What does not fit a ring goes by socket. One message may overshoot, and one be skipped at its end.
+        # Leave room for two messages: one may overshoot the window, and the ring may skip as much at its end.
+        # A message that does not fit in the ring goes by socket.
         self._size_bytes_max = ring_bytes - 2 * self._message_bytes_max if ring_bytes else WINDOW_BYTES_MAX
         self.in_shared_memory = bool(ring_bytes)
         self.inflight_bytes = 0
@@ -62,7 +66,7 @@ class Window:
         self._start_epoch(-math.inf)
 
     def has_room(self) -> bool:
-        """Ask only with data to send: a short delay proves a window too small only if it held data back."""
+        """Call only with data to send: the window is resized only if it has held data back."""
         room = self.inflight_bytes < self.size_bytes
         self._filled |= not room
         return room
@@ -85,7 +89,7 @@ class Window:
     def _resize(self, trip_s: float, queued_s: float) -> None:
         rate = self.size_bytes / trip_s
         way_s = max(trip_s - queued_s, 0.0)
-        # A long link gets a longer queue, so that its window grows at a useful pace.
+        # A high-latency link gets a longer queue, so that its window grows fast enough.
         queue_bytes = max(min(rate * _QUEUE_S, _QUEUE_BYTES_MAX), rate * way_s / 4)
         target = rate * way_s + queue_bytes + math.sqrt(self.size_bytes * _CLAIM_BYTES)
         size = min((self.size_bytes + target) / 2, 2 * self.size_bytes)

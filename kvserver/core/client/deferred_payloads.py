@@ -1,6 +1,6 @@
-"""Payloads that take work to make: those that are gathered, compressed, or copied from an accelerator.
+"""Builds the payloads that must be concatenated, compressed, or copied from an accelerator.
 
-Choosing the next slices only notes that work. It is done afterwards, without the driver's lock.
+Scheduling only records this work. It is done afterwards, without the driver's lock.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class DeferredPayload(NamedTuple):
     """The payload goes into the `Push` at `entries[place]` or, if it travels in parts, into `out`."""
 
     parts: list[tuple[FlatArray, int, int]]
-    """Each is a range of a source."""
+    """Each is `(source, lo, hi)`."""
     encoder: Encoder | None
     entries: list[Entry] | None = None
     place: int = 0
@@ -25,7 +25,7 @@ class DeferredPayload(NamedTuple):
 
 
 def make_payloads(loads: list[DeferredPayload]) -> None:
-    # All copies from an accelerator are asked for before any is waited for.
+    # Start all copies from accelerators before waiting for any.
     arrays = [[source[lo:hi] for source, lo, hi in load.parts] for load in loads]
     sources = (source for load in loads for source, _, _ in load.parts)
     for copies in {source.copies for source in sources if not isinstance(source, np.ndarray)}:

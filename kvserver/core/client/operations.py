@@ -19,11 +19,11 @@ class Copies(Protocol):
     """The copies between one accelerator and the host."""
 
     def wait(self) -> None:
-        """Return when those that this thread has asked for have been made."""
+        """Block until the copies that this thread has started are complete."""
 
 
 class DeviceArray(Protocol):
-    """A flat array on an accelerator. Both methods only ask for a copy, which `copies` can wait for."""
+    """A flat array on an accelerator. Reads and writes only start a copy, which `copies` can wait for."""
 
     @property
     def copies(self) -> Copies: ...
@@ -38,7 +38,7 @@ FlatArray = Array | DeviceArray
 
 
 def read_all(memory: FlatArray, size: int) -> Array:
-    """A copy of the values, now."""
+    """Return a copy of the values, waiting for the accelerator if necessary."""
     values = memory[0:size]
     if not isinstance(memory, np.ndarray):
         memory.copies.wait()
@@ -76,11 +76,11 @@ class Key:
         self.place: object = None
         """For the client: where the user keeps this key's tensors."""
         self.residuals: Residuals | None = None
-        """Those of its scope, while its pushes are compressed."""
+        """The residuals of its scope, while its pushes are compressed."""
 
     @classmethod
     def part(cls, scope: Scope, spec: Spec, piece: Piece, round: int) -> "Key":
-        """A stand-in for one range of a key, for a single operation that keeps no order with any other."""
+        """A temporary key for one range of a real key. Its one operation is not ordered with any other."""
         key = cls(scope, Layout(spec, True, (piece,)))
         key.round = round
         return key
@@ -95,7 +95,7 @@ class Key:
 
 @dataclass(slots=True)
 class Payloads:
-    """By piece, the payloads of an operation that are only of use whole."""
+    """An operation's payloads that are only usable whole, by piece."""
 
     want: Want = Want.NOTICE
     pushes: dict[Piece, Buffer] = field(default_factory=dict)
@@ -113,7 +113,7 @@ class Operation:
     )  # fmt: skip
 
     call: "Call"
-    """Until it is finished and delivered. Then the two form no cycle, and need no garbage collector."""
+    """Deleted once the operation is finished and delivered, so that no reference cycle is left to collect."""
     round: int
 
     def __init__(
@@ -128,7 +128,7 @@ class Operation:
         payloads: Payloads | None = None,
         rule: bytes = b"",
     ) -> None:
-        """Without `op` it only pulls. `source` and `target` are flat; `fill` runs once all has come."""
+        """Without `op` it only pulls. `source` and `target` are flat. `fill` runs after the last reply."""
         self.key = key
         self.priority = priority
         self.op = op
@@ -170,7 +170,7 @@ class Call:
         self.push_only = push_only
         self.operations: list[Operation] = []
         self.gated = False
-        """The operations' memory is not ready yet. They keep their places, and start on `Worker.release`."""
+        """The buffers are not ready yet. The operations stay queued in order until `Transfers.release`."""
         self.buffer_bytes = 0
         self.undelivered = 0
         self.unfinished = 0
@@ -191,7 +191,7 @@ class Call:
 
     @property
     def done(self) -> bool:
-        """Whether its memory is the caller's again. A mere push does not wait for its round to close."""
+        """Whether the caller may reuse its buffers. A push-only call does not wait for its round to close."""
         return (self.dropped or not self.undelivered) if self.push_only else self.settled
 
     @property

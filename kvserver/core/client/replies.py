@@ -1,4 +1,4 @@
-"""Writes the values that come back into their targets. It needs no lock: see `transfers`."""
+"""Writes the values in replies into their targets. It needs no lock: see `transfers`."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -26,7 +26,7 @@ def open_request(requests: Mapping[int, Request], id: int) -> Request:
 
 
 def write_results(entries: list[Entry], requests: Mapping[int, Request]) -> list[Operation]:
-    """Return the operations whose outs are now whole."""
+    """Write the results, and return the operations whose targets are now complete."""
     whole: list[Operation] = []
     copying: set[Copies] = set()
     try:
@@ -56,7 +56,8 @@ def _write(request: Request, result: Result, whole: list[Operation], copying: se
             if (residuals := operation.key.residuals) is not None:
                 residuals.watch(values[lo - base : hi - base])
         operation.unreceived -= hi - lo
-        # The ranges differ only where a worker was lost. All survivors see the same, in whatever order.
+        # Ranges differ in weight only if a worker was lost. Taking the minimum gives all survivors the same
+        # weight, in whatever order the replies arrive.
         weight = operation.weight if operation.round == NO_ROUND else result.weight
         if weight < operation.total_weight:
             operation.total_weight = weight

@@ -1,4 +1,4 @@
-"""Operations on the wire: one request for each piece of a large key, or for a run of small ones."""
+"""Turns operations into requests: one for each piece of a large key, or for a run of adjacent small keys."""
 
 import sys
 from bisect import bisect_right
@@ -18,7 +18,7 @@ from kvserver.wire.dtypes import Buffer, to_bytes
 
 
 class Request(Stream):
-    """A range of one segment. `operations[i]` has `edges[i]:edges[i + 1]` of it."""
+    """A request for a range of one segment. `operations[i]` covers `edges[i]:edges[i + 1]`."""
 
     __slots__ = (
         "_first_id",
@@ -33,7 +33,7 @@ class Request(Stream):
     )
 
     def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
-        """Slices that cannot be sent from where they lie go without data, and are noted in `unloaded`."""
+        """A slice that needs copying or encoding is added to `unloaded`, and gets its data later."""
         super().__init__(id, operation.priority)
         self._unloaded = unloaded
         self._first_id = id - operation.key.pieces.index(piece)
@@ -41,16 +41,17 @@ class Request(Stream):
         self.operations = [operation]
         self.edges = [piece.lo, piece.hi]
         self.encoder = operation.encoder
-        """None if the values travel as they are."""
+        """None if the values are sent uncompressed."""
         self.unanswered = piece.hi - piece.lo
         self.announced = False
         """Whether the server has been sent its `Pull`."""
         self._sent_to = piece.hi if operation.op is None else piece.lo
 
     def extend(self, operation: Operation, piece: Piece) -> bool:
-        """Take in a small key if it comes next in the page, and the same happens to it.
+        """Add a small key to this request, if it comes next in the page and has the same kind of operation.
 
-        Compressed keys go alone, or a block's levels would depend on which neighbours happened to be ready.
+        Compressed keys are never merged. Otherwise a block's quantisation levels would depend on which
+        neighbouring keys happened to be ready.
         """
         first = self.operations[0]
         if (
@@ -81,10 +82,10 @@ class Request(Stream):
         return Pull(self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority, want, ids)
 
     def turn(self) -> tuple[float, ...]:
-        """The pieces of a key advance side by side, so that all servers get a share of every moment.
+        """The sort key. It interleaves the pieces of a key, so that all servers receive data all the time.
 
-        Ties go by the order of the pieces, which differs from key to key. If one server always went first,
-        it would get more of each key that is interrupted, while the links of the others idled.
+        Ties go by the order of the pieces, which differs from key to key. If one server always went first, it
+        would get more of each key that is interrupted, while the links of the others idled.
         """
         lo, hi = self.edges[0], self.edges[-1]
         return -self.priority, self._first_id, (self._sent_to - lo) / (hi - lo), self.id
@@ -145,7 +146,7 @@ class Request(Stream):
 
 
 class PayloadRequest(Request):
-    """For payloads that are only of use whole. First the push goes, if there is one, and then the pull."""
+    """A request whose payloads are only usable whole. It sends the push, if any, and then the pull."""
 
     __slots__ = ("_ids", "_payload", "_want")
 
@@ -180,7 +181,7 @@ class PayloadRequest(Request):
 
 
 class CatchUp(Stream):
-    """Sends a request up to `hi` ahead of its turn, since other workers' slices wait for that much of it."""
+    """Sends a request up to `hi` ahead of its priority, since other workers' slices wait for that part."""
 
     __slots__ = ("_hi", "_request")
 
@@ -207,7 +208,7 @@ def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[Deferre
     for operation in sorted(operations, key=lambda operation: -operation.priority):
         key = operation.key
         if key.size > CHUNK_VALUES or operation.payloads or len(key.pieces) > 1:
-            # A small key that is less urgent than this one must not ride along with one that is more so.
+            # End the runs, so that a less urgent small key cannot overtake this key by joining one.
             runs.clear()
             kind = PayloadRequest if operation.payloads else Request
             own = [kind(next(ids), operation, piece, unloaded) for piece in key.pieces]

@@ -1,6 +1,6 @@
-"""The calls of a worker that stands apart from its elastic job: they act as in a job of one.
+"""Runs calls locally, as in a job of one worker, while a worker is outside its elastic job.
 
-So a newcomer can run the start of the same script as the others did, long after them.
+This lets a worker that joins late run the start of the same script that the others ran long before.
 """
 
 from kvserver.core.client.operations import Call, FlatArray, Key, Operation, read_all, write_all
@@ -12,7 +12,7 @@ from kvserver.wire.data import Op
 from kvserver.wire.dtypes import Array
 
 InitialValues = dict[Name, FlatArray | bytes | None]
-"""First values: an array, a packed seed for a table, or None for zeros."""
+"""Initial values: an array, a packed seed for a table, or None for zeros."""
 
 ENTER_FIRST = "This worker joined an elastic job that was running, and must call kv.enter() first."
 
@@ -33,7 +33,7 @@ class SoloMode:
             self._values[key] = None if value is None or isinstance(value, bytes) else read_all(value, size)
 
     def covers(self, operations: list[Operation]) -> bool:
-        """Pulls of the job's own keys change nothing, and are left to the servers."""
+        """Whether these run locally. Pulls of the job's own keys change nothing, and go to the servers."""
         return any(one.op is not None or one.key in self._values for one in operations)
 
     def perform(self, call: Call, operations: list[Operation]) -> None:

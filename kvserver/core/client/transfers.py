@@ -1,11 +1,12 @@
-"""A worker's side of the data path: from operations, through its links, to filled targets.
+"""A worker's side of the data path: sends operations over its links, and fills their targets.
 
-The operations on a key run in order. A push starts when all before it have finished, so a server has one
-open round of it and later rounds wait here, without holding up other keys. A pull starts as soon as the push
-before it has, and waits on the server. Without rounds to bind to, in `dist_async`, it waits its turn too.
+The operations on a key run in order. A push starts when all earlier ones have finished. So a server has one
+open round of the key, and later rounds wait here without delaying other keys. A pull starts as soon as the
+push before it has started, and waits on the server. `dist_async` has no rounds, so there a pull also waits
+for all earlier operations to finish.
 
-Users' threads submit, and one thread drives. All methods need the lock that they share, except `load` and
-`write`, which do all the copying and coding and touch only what belongs to the driver:
+User threads submit operations, and one driver thread runs the cycle below. All methods need the shared lock
+except `load` and `write`, which do all the copying and coding and touch only the driver's own state.
 
     write(replies)    book(replies)    schedule()    load()    send the batches
 """
@@ -45,13 +46,13 @@ class TransferObserver(Protocol):
     def submitted(self, operations: list[Operation]) -> None: ...
 
     def sent(self, request: Request) -> None:
-        """Some of it is about to leave."""
+        """Part of the request is about to be sent."""
 
     def delivered(self, request: Request) -> None:
-        """The server has all of its push."""
+        """The server has received the request's whole push."""
 
     def answered(self, request: Request) -> None:
-        """Some of its outcome has been stored."""
+        """Part of the request's result has been stored."""
 
 
 class Transfers:
@@ -60,7 +61,7 @@ class Transfers:
         self.links: dict[int, Link] = {}
         self.observer: TransferObserver | None = None
         self.round = 0
-        """The highest that has been pushed, going by the first key of each call."""
+        """The highest round pushed so far, judged by the first key of each call."""
         self._windows: set[Window] = set()
         self._sending_s = 0.0
         self._sending_since_s: float | None = None
@@ -78,7 +79,7 @@ class Transfers:
         self._written: list[Operation] = []
 
     def connect(self, start: Start) -> None:
-        """Comes before the first `schedule`."""
+        """Call it before the first `schedule`."""
         network = Window()
         self.links = {
             peer: Link(Window(ring_bytes=route.ring_bytes) if route.near else network)
@@ -96,7 +97,7 @@ class Transfers:
         return bool(self._requests)
 
     def sending_s(self, now_s: float) -> float:
-        """For how long, in all, something that was sent has been unacknowledged."""
+        """The total time during which some sent data was unacknowledged."""
         return self._sending_s + (0.0 if self._sending_since_s is None else now_s - self._sending_since_s)
 
     def submit(self, call: Call, operations: list[Operation], advance_round: bool = True) -> None:
@@ -131,17 +132,17 @@ class Transfers:
             self._advance(operation.key)
 
     def is_pushing(self, segments: Iterable[int]) -> bool:
-        """An elastic job's `init` can be over before this worker's own offer has left."""
+        """Whether a push to these segments is undelivered. An elastic job's `init` can finish before that."""
         return not self._pushing.keys().isdisjoint(segments)
 
     def forget(self, segments: Iterable[int]) -> None:
-        """They will never be used again."""
+        """Drop the records of segments that will never be used again."""
         for segment in segments:
             self._matches.pop(segment, None)
             self._opened.difference_update((link, segment) for link in self.links.values())
 
     def inquire(self, call: Call) -> None:
-        """Ask the servers who keeps the first unfinished operation of a call waiting."""
+        """Ask the servers which ranks the call's first unfinished operation is waiting for."""
         for operation in itertools.islice((one for one in call.operations if not one.finished), 1):
             # If it has not started, it waits for whatever the front of its queue waits for.
             for request in self._open_requests(
@@ -153,14 +154,14 @@ class Transfers:
                     self._link(request).notify(AskMissing(request.id))
 
     def schedule(self, now_s: float) -> list[tuple[int, Batch]]:
-        """What to send now, and to whom. The batches are whole after `load`."""
+        """What to send now, and to whom. Call `load` to fill in the payloads before sending."""
         startable, self._startable = self._startable, []
         for request in plan(startable, self._ids, self._unloaded) if startable else ():
             self._requests[request.id] = request
             piece, first = request.piece, request.operations[0]
             link = self._link(request)
             if link is self._relay:
-                request.encoder = None  # It compresses the host's sum.
+                request.encoder = None  # The relay compresses the host's sum instead.
             if (link, piece.segment) not in self._opened:
                 self._opened.add((link, piece.segment))
                 link.notify(
@@ -181,7 +182,7 @@ class Transfers:
             else:
                 link.notify(request.announce())
         batches = drain(self.links, now_s)
-        # Only a batch that leaves can begin a spell of sending, and only one that arrives can end it.
+        # A period of sending can start only when a batch is sent, and end only when one arrives.
         if batches and self._sending_since_s is None and self._sending():
             self._sending_since_s = now_s
         if self.observer is not None:
@@ -196,10 +197,10 @@ class Transfers:
             make_payloads(loads)
 
     def write(self, replies: list[Reply]) -> None:
-        """Copy the replies' values out. Pass the same replies to `book` next."""
+        """Copy the replies' values into their targets. Pass the same replies to `book` next."""
         entries: list[Entry] = []
         for server, batch, _ in replies:
-            # A part stands in for itself until its payload is whole, so that its batch is acknowledged.
+            # If the batch has only `Part` entries, keep one: an empty batch would not be acknowledged.
             whole = list(self.links[server].entries(batch))
             batch.entries[:] = whole or batch.entries[:1]
             entries += whole
@@ -244,7 +245,7 @@ class Transfers:
         return any(window.inflight_bytes for window in self._windows)
 
     def _link(self, request: Request) -> Link:
-        # A relay holds a copy of all that passes through it, which a table is too large for.
+        # Tables bypass the relay: it keeps a copy of all that passes through it, and they are too large.
         direct = isinstance(request, PayloadRequest) or request.operations[0].key.spec.sparse
         return self._relay if self._relay and not direct else self.links[request.piece.server]
 
@@ -252,7 +253,7 @@ class Transfers:
         request, match = self._pushing.get(segment), self._matches.get(segment)
         if request and match and match.round == request.operations[0].round:
             link = self._link(request)
-            # A larger gap is no accident of timing, and closing it would hold up what is urgent.
+            # A larger gap is not just timing jitter, and closing it would delay more urgent data.
             if 0 < request.unsent_bytes(match.hi) <= link.window.size_bytes / 2:
                 link.enqueue(CatchUp(request, match.hi))
 
@@ -307,7 +308,7 @@ class Transfers:
         return request
 
     def _finish(self, operation: Operation) -> None:
-        # A handle that the user keeps must not keep the memory that was lent.
+        # A handle that the user keeps must not keep the user's buffers alive.
         operation.target = operation.fill = operation.payloads = None
         operation.finished, operation.request_ids = True, ()
         key, call = operation.key, operation.call

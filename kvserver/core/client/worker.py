@@ -22,13 +22,13 @@ class Worker:
     def __init__(self, hello: control.JoinWorker) -> None:
         self.start: control.Start | None = None
         self.roster = control.Roster(0, 0, 0, 0, ())
-        """In an elastic job it changes at step boundaries."""
+        """This worker's rank and the job's members. In an elastic job they change at step boundaries."""
         self.solo: SoloMode | None = None
-        """While it stands apart from an elastic job: before it is in step, and after it has withdrawn."""
+        """Set while this worker is outside its elastic job: before it has entered, and after it withdraws."""
         self.error: KVStoreError | None = None
         """Once set, every call fails with it."""
         self.dismissed = False
-        """The coordinator has had its last word, or is gone: the connections can be closed."""
+        """The coordinator has sent its final message, or is gone, so the connections can be closed."""
         self.keys: dict[Scope, dict[Name, Key]] = {}
         self.calls: dict[Call, None] = {}
         """The calls that are not done, or have failed, in order of issue."""
@@ -44,7 +44,7 @@ class Worker:
         self._write_error: KVStoreError | None = None
         self._left = False
         self.stopping = False
-        """It has been told to save and stop. A signal's handler may set it."""
+        """The worker has been told to save and stop. A signal handler may set this."""
         self._releasing: dict[Scope, list[Key]] = {}
         self._asynchronous = hello.asynchronous
 
@@ -58,7 +58,7 @@ class Worker:
 
     @property
     def offers_values(self) -> bool:
-        """Whether its value may be the one that counts in an `init` or a `broadcast`."""
+        """Whether this worker sends its value in an `init` or a `broadcast`, since it may be the one used."""
         return self.rank == 0 or self.elastic
 
     def check(self) -> None:
@@ -70,9 +70,9 @@ class Worker:
     def declare(
         self, scope: Scope, intent: Intent, specs: list[Spec], values: InitialValues | None = None
     ) -> Call:
-        """Learn where keys live. When the call is done they are in `keys`, and their `init` is stored.
+        """Ask where keys are placed. When the call is done they are in `keys`, and their `init` is stored.
 
-        For an `init`, a worker that `offers_values` passes them, by name.
+        For an `init`, a worker that `offers_values` passes the initial `values`, by name.
         """
         what = "init" if intent is Intent.INIT else "the place"
         call = Call(scope, f"{what} of {key_text(scope, specs[0].name)}")
@@ -84,13 +84,13 @@ class Worker:
         return call
 
     def reserve(self, scope: Scope, needs: control.MemoryNeeds) -> Call:
-        """The call fails if a server's limit has no room for that."""
+        """Reserve server memory for `needs`. The call fails if that would exceed a server's limit."""
         call = Call(scope, "room on the servers")
         self._ask(call, control.Reserve(next(self._ids), scope, needs))
         return call
 
     def release(self, outer: Scope) -> None:
-        """Give up a scope and those within it for good. The coordinator hears when transfers are over."""
+        """Release a scope and its inner scopes for good. The coordinator is told once their transfers end."""
         inner = [scope for scope in self.keys if scope[: len(outer)] == outer]
         keys = [key for scope in inner for key in self.keys.pop(scope).values()]
         if self.solo:
@@ -129,9 +129,9 @@ class Worker:
         return call
 
     def resume(self) -> Call:
-        """Let in the newcomers of `roster`, whose numbers will be the `answer`. No round may be open.
+        """Admit the newcomers in `roster`. The call's `answer` will be their numbers. No round may be open.
 
-        A newcomer has the job's keys afterwards, and takes part in whatever comes next.
+        Afterwards a newcomer knows the job's keys, and takes part in the calls that follow.
         """
         known = [] if self.solo else [key for keys in self.keys.values() for key in keys.values()]
         keys = tuple(
@@ -143,7 +143,7 @@ class Worker:
         return call
 
     def set_solo(self, apart: bool) -> list[Key]:
-        """Begin or end a `SoloMode`. Returns the keys that existed only in the last one."""
+        """Begin or end `SoloMode`. Return the keys that existed only in the previous solo mode."""
         solo_keys = self.solo.forget() if self.solo else []
         self.solo = SoloMode(self.keys) if apart else None
         return solo_keys
@@ -166,9 +166,10 @@ class Worker:
         self._changed.append(call)
 
     def flush(self, rounds: Mapping[Key, int] | None = None) -> Call:
-        """A call that is done when the pushes now on their way have arrived, and those up to `rounds`.
+        """Return a call that is done when the started pushes, and those up to `rounds`, have been delivered.
 
-        Others may wait for an earlier round, which a worker that waits for us has yet to push.
+        It leaves out other queued pushes. They may wait for an earlier round that another worker has yet to
+        push, and that worker may be waiting for this one.
         """
         flush = Call((), "earlier pushes to arrive", push_only=True)
         for operation in self._undelivered():
@@ -190,7 +191,7 @@ class Worker:
         return [one for call in self.calls for one in call.operations if one.undelivered and not one.finished]
 
     def inquire(self, call: Call) -> None:
-        """Find out whom a call waits for. `call.missing` is complete when `call.asked` is back at 0."""
+        """Ask which ranks a call waits for. `call.missing` is complete when `call.asked` is back at 0."""
         call.asked, call.missing = 0, set()
         if call.request_id is None:
             self.transfers.inquire(call)
@@ -203,11 +204,11 @@ class Worker:
         self._outbox.append(control.Leave())
 
     def suspect(self, error: KVStoreError) -> None:
-        """Report a fault that may only be the echo of another. The coordinator answers with the cause."""
+        """Report an error that may only be a symptom of another. The coordinator replies with the cause."""
         self._outbox.append(Fail.of(error))
 
     def fail(self, error: KVStoreError) -> None:
-        """End the job for all."""
+        """Fail all unfinished calls with `error`, and report it to the coordinator, which may end the job."""
         if self.error is None:
             self.suspect(error)
             self.error = error
@@ -222,7 +223,7 @@ class Worker:
         self.dismissed = True
         self._outbox.clear()
 
-    # What the driver brings and takes
+    # Called by the driver
 
     def receive_control(self, message: Control) -> None:
         """Take any message from the coordinator but `Probe`, which the driver answers through `report`."""
@@ -281,7 +282,7 @@ class Worker:
     ) -> None:
         """Answer a probe. `waits` are the calls in which the user's threads are blocked.
 
-        `complete` adds what takes a clock, or the system, to know.
+        `complete` fills in the fields that need a clock or a system call.
         """
         waits = list(waits)
         busy = self.transfers.has_work or any(call.gated for call in self.calls)
@@ -291,8 +292,8 @@ class Worker:
         self._outbox.append(complete(answer._replace(round=self.transfers.round, stopping=self.stopping)))
 
     def write(self, replies: list[Reply]) -> None:
-        """The four steps of a turn are those of `Transfers`. This one and `load` need no lock."""
-        # After a failure the targets are the user's again, and nothing may be written to them.
+        """This, `book`, `schedule` and `load` wrap those of `Transfers`. This and `load` need no lock."""
+        # After a failure the user owns the target buffers again, so nothing may be written to them.
         if self.error is None:
             try:
                 self.transfers.write(replies)
@@ -307,7 +308,7 @@ class Worker:
                 self.transfers.book(replies)
             except KVStoreError as error:
                 self.fail(error)
-            # A round that a leaver will never complete is an error only for those who wait for it.
+            # If a round cannot close because a worker left, only the calls that wait for it fail.
             for call in self._changed:
                 if call.rejection and call.error and not isinstance(call.error, WorkerLost):
                     self.fail(call.error)
@@ -386,7 +387,7 @@ class Worker:
             if own := solo_keys.get((scope, key.spec.name)):
                 key.place = own.place
                 if own.spec != key.spec._replace(sparse=own.spec.sparse):
-                    # Only this worker is at fault, so only it must go.
+                    # Only this worker is at fault, so report it as lost: the job goes on without it.
                     text = mismatch_text(scope, self.rank, key.spec, own.spec)
                     self.suspect(WorkerLost(f"a newcomer differs from the job: {text}"))
                     self.fail(Mismatch(text))

@@ -1,4 +1,4 @@
-"""Barriers and the object calls: each worker hands in a payload, and all get all of them."""
+"""Barriers and object collectives: each worker sends a payload, and receives the payloads of all."""
 
 import math
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ CollectiveId = tuple[Scope, str, int]
 
 class PendingCollectives:
     def __init__(self, active: set[int]) -> None:
-        """A call needs the workers in `active`, which its owner may change."""
+        """A call needs the workers in `active`. The caller may change that set later."""
         self._active = active
         self._counts: defaultdict[int, Counter[tuple[Scope, str]]] = defaultdict(Counter)
         self._deadlines_s: dict[CollectiveId, float] = {}
@@ -55,7 +55,7 @@ class PendingCollectives:
                 del counts[channel]
 
     def enrol(self, newcomers: Iterable[int]) -> None:
-        """Their next calls will be those that the others make next."""
+        """Align the call counts of new workers, so that their next calls match the other workers' next."""
         for rank in newcomers:
             self._counts[rank] = self._counts[min(self._active)].copy()
 

@@ -1,7 +1,7 @@
 """The coordinator: starts the job, places keys, runs barriers, and decides how the job ends.
 
-It alone names the cause of a failure. Whoever notices one tells it, and it tells everyone the first that it
-heard of, so that all workers raise the same error.
+Only the coordinator decides what caused a failure. A process that notices one reports it here, and the first
+report is sent to everyone, so that all workers raise the same error.
 """
 
 import math
@@ -34,7 +34,7 @@ class Phase(Enum):
 
 
 _UNDER_WAY = (Phase.STARTING, Phase.RUNNING)
-# A worker that reports one of these has failed, or been cut off, by itself. If a server has, we will notice.
+# These errors mean that the reporting worker itself failed or was cut off. A lost server is noticed anyway.
 _OWN_FAULTS = (WorkerLost.__name__, ServerLost.__name__)
 _WATCHERS_MAX = 64
 _ENDED = "the job finished before this worker could enter it"
@@ -42,12 +42,12 @@ _ENDED = "the job finished before this worker could enter it"
 
 class Coordinator:
     _start_messages: StartMessages
-    """Once the roll is closed."""
+    """Set when the job leaves `Phase.FORMING`."""
 
     def __init__(
         self, workers: int, servers: int, whole_keys: bool = False, elasticity: Elasticity | None = None
     ) -> None:
-        """`whole_keys` keeps every key in one piece, as the servers' having an updater does."""
+        """`whole_keys` keeps every key in one piece. That also happens if the servers have an updater."""
         self._whole_keys = whole_keys
         self.phase = Phase.FORMING
         self.failure: Fail | None = None
@@ -59,15 +59,15 @@ class Coordinator:
         self._overview = Overview(self.members)
         self._watchers: deque[Peer] = deque(maxlen=_WATCHERS_MAX)
         self._unanswered: set[Peer] = set()
-        """Who still owes a `Serving`, or a `Report` in this wave."""
+        """The peers that have yet to send `Serving`, or a `Report` for the current wave of probes."""
         self._outbox: list[tuple[Peer, Control]] = []
         self._now_s = 0.0
         self._due_s = math.inf
-        """When the next probe is due or, at the start and the end, the next phase."""
+        """When the next probe is due. While the job starts or ends: when the current phase times out."""
 
     @property
     def waiting_for(self) -> str:
-        """Whom the job lacks, if it cannot start or go on without them."""
+        """The workers or servers that the job needs in order to start or go on. Empty if there are none."""
         if self.phase is Phase.FORMING:
             return self.members.absent_text()
         return self._boundaries.shortage if self._boundaries else ""
@@ -105,7 +105,7 @@ class Coordinator:
             self._remove(member, member.lost(how))
 
     def tick(self, elapsed_s: float) -> None:
-        # Time in which this process did not run is not held against the others.
+        # If this process was paused, do not count that time as silence of the others.
         elapsed_s = min(elapsed_s, 2 * TICK_S)
         self._now_s += elapsed_s
         for member in list(self.members.present.values()):
@@ -120,7 +120,7 @@ class Coordinator:
         if self._now_s < self._due_s:
             return
         if self.phase is Phase.FORMING:
-            self._close_roll()
+            self._begin_start()
         elif self.phase is Phase.RUNNING and not self._unanswered:
             self._due_s = self._now_s + PROBE_S
             self._unanswered = set(self.members.present)
@@ -158,24 +158,24 @@ class Coordinator:
             self._send(peer, Fail.of(error))
             return
         if self.phase is Phase.FORMING:
-            self._review_roll()
+            self._start_if_ready()
         elif self._boundaries:
             self._greet_newcomer(members.workers[-1])
         elif len(members.relays) == len(members.relayed):
             self._prepare_servers()
 
-    def _review_roll(self) -> None:
+    def _start_if_ready(self) -> None:
         members = self.members
         if members.elasticity and members.sufficient:
             self._due_s = min(self._due_s, self._now_s + members.elasticity.start_wait_s)
         else:
             self._due_s = math.inf
         if members.complete or self._due_s <= self._now_s:
-            self._close_roll()
+            self._begin_start()
         else:
             self._tell(members.workers, control.Pending(members.absent_text()))
 
-    def _close_roll(self) -> None:
+    def _begin_start(self) -> None:
         members = self.members
         members.close_roll()
         self._start_messages = start_messages = StartMessages(members)
@@ -215,17 +215,20 @@ class Coordinator:
         return members.active != {member.number} and not (members.elasticity.anchored and member.number == 0)
 
     def _fails_alone(self, member: AnyMember, failure: Fail) -> bool:
-        """Only its anchor speaks for an anchored job: another's impatience must not end it for all."""
+        """Whether a failure removes only this worker. In an anchored job, only the anchor's ends the job.
+
+        So another worker's timeout cannot end an anchored job for everyone.
+        """
         anchored = self.members.elasticity is not None and self.members.elasticity.anchored
         return anchored or failure.kind in _OWN_FAULTS or member.number not in self.members.active
 
     def _remove(self, member: AnyMember, error: KVStoreError | None) -> None:
-        """Before the start a member's place becomes free again. Afterwards its loss ends a fixed job."""
+        """Remove a member. Before the start another may replace it. Later, losing it ends a fixed job."""
         forming = self.phase is Phase.FORMING
         self.members.remove(member, free_place=forming)
         self._unanswered.discard(member.peer)
         if forming:
-            self._review_roll()
+            self._start_if_ready()
         elif error and not self._can_spare(member):
             self.fail(error)
         elif self._boundaries and self.phase in _UNDER_WAY and member.number is not None:
@@ -324,7 +327,7 @@ class Coordinator:
                     self._send(member.peer, control.Missing(id, self._missing(rank, id)))
                 case control.Leave():
                     self._send(member.peer, control.Stop())
-                    # A relay passes the news on once the leaver's pushes have reached the servers.
+                    # A relay forwards `Left` once the worker's pushes have reached the servers.
                     relay = self.members.relay_of(member)
                     self._tell([relay] if relay else self.members.servers, control.Left(rank))
                     self._remove(member, None)
@@ -341,7 +344,7 @@ class Coordinator:
         )
 
     def _awaited(self) -> set[int]:
-        """The workers that a barrier, an object call or a step boundary lacks."""
+        """The workers that a barrier, an object collective or a step boundary is waiting for."""
         awaited = self._requests.awaited()
         if self._boundaries:
             awaited.update(next(filter(None, map(self._boundaries.missing, self.members.active)), ()))
@@ -356,7 +359,7 @@ class Coordinator:
         elif self.phase is Phase.RUNNING:
             wave = [member.report for member in self.members.present.values() if member.report]
             self._overview.note_wave(self._awaited())
-            # A newcomer can end a shortage, and time a call that has a deadline.
+            # It is no deadlock if a new worker may still join, or a call's deadline will drop a worker.
             if self.waiting_for or self._requests.collectives.overdue(math.inf):
                 self._deadlock.reset()
             elif self._deadlock.proven_by(wave):

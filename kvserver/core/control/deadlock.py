@@ -1,15 +1,16 @@
-"""Proof that a job is deadlocked.
+"""Detects a deadlocked job from the replies to the coordinator's probes.
 
-A report is `still` if its sender is blocked and every batch that it sent has been acknowledged. One wave of
-still reports proves nothing, as they are taken at different moments. But if the next wave shows that nobody
-has done anything since, there was a moment between the two at which all were blocked with nothing under way.
+A report is `still` if its sender is blocked and every batch that it sent has been acknowledged. A wave is one
+report from every member. One wave of still reports proves nothing, as they are taken at different moments.
+But if the next wave shows that nobody has done anything since, then at some moment between the two all
+members were blocked with no message in transit.
 """
 
 from collections.abc import Sequence
 
 from kvserver.wire.control import Report
 
-# Two would be proof. The others give a thread that has not used its store yet a moment to turn up.
+# Two waves would be proof. The extra ones give a thread that has not used its store yet time to make a call.
 _WAVES = 4
 
 

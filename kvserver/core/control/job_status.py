@@ -24,10 +24,10 @@ class Overview:
         """For each wave, the numbers of the workers for whom others were waiting."""
 
     def note_wave(self, awaited_here: Iterable[int]) -> None:
-        """All have answered a probe. `awaited_here` are those that the coordinator's own calls lack."""
+        """Record a wave of reports. `awaited_here` are the workers that the coordinator waits for."""
         reports = {member: member.report for member in self._members.present.values() if member.report}
         awaited = set(awaited_here).union(*(report.awaited for report in reports.values()))
-        # A server only sees that a host's sum is late. Its relay sees whose fault that is.
+        # A server only sees that a host's sum is late. The host's relay knows which worker is late.
         for relay in self._members.relays:
             if relay in reports and (late := reports[relay].awaited):
                 awaited -= set(self._members.relayed[relay.hello.host]).difference(late, awaited_here)
@@ -60,7 +60,7 @@ class Overview:
         }
 
     def probes(self) -> dict[Peer, Probe]:
-        """For the first shard of each server."""
+        """The probe for each server's first shard, which carries the traffic totals of its other shards."""
         return {
             first.peer: Probe(
                 sum(one.report.sent_bytes for one in others if one.report),
@@ -106,5 +106,5 @@ class Overview:
         reports = [wave[member] for wave in self._reports if member in wave]
         if not (member.present and reports and (elapsed_s := reports[-1].now_s - reports[0].now_s) > 0):
             return 0.0
-        # A server's totals fall when a worker's link goes.
+        # A server's totals fall when a worker's link is removed.
         return max(0.0, float(getattr(reports[-1], counter) - getattr(reports[0], counter)) / elapsed_s)

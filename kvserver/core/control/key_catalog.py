@@ -1,4 +1,4 @@
-"""The coordinator's list of keys. It places each once, and holds every worker to the same shape and dtype."""
+"""The coordinator's list of keys. It places each once, and checks that workers agree on shape and dtype."""
 
 import copy
 from typing import NamedTuple
@@ -13,7 +13,10 @@ from kvserver.wire.dtypes import DTYPE_NAMES
 
 
 class Conflict(Exception):
-    """Two workers introduced a key in different forms. Neither is more right, and one has begun a round."""
+    """Two workers introduced a key with different shapes or dtypes.
+
+    This ends the job: neither takes precedence, and one of them has already begun a round.
+    """
 
 
 class _Record(NamedTuple):
@@ -48,7 +51,7 @@ class Catalog:
         if self._count + len(new) > KEYS_MAX:
             raise KVStoreError(f"a job holds at most {KEYS_MAX:,} keys")
         waits = bool(new) and intent is Intent.INIT and rank != first
-        # Before they start to wait for rank 0, so that all ranks are refused alike.
+        # Check memory before any rank starts to wait for rank 0, so that all ranks get the same refusal.
         if new and self._memory:
             trial = self.placer.trial()
             layouts = [Layout(spec, False, trial.place(scope, spec)) for spec in new.values()]

@@ -1,4 +1,4 @@
-"""Who is in the job: admission, ranks, and signs of life."""
+"""Who is in the job: admission, ranks and heartbeat timeouts."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -24,9 +24,9 @@ Hello = TypeVar("Hello", JoinWorker, JoinServer)
 class Elasticity(NamedTuple):
     workers_min: int
     start_wait_s: float = START_WAIT_S
-    """How long to wait for more, once there are enough."""
+    """How long to wait for more workers once `workers_min` have joined."""
     anchored: bool = False
-    """The job cannot start without the worker that asks for rank 0, nor outlive its loss."""
+    """The job needs its anchor, the worker that asks for rank 0: it waits for it, and fails if it is lost."""
 
 
 @dataclass(eq=False)
@@ -34,9 +34,9 @@ class Member(Generic[Hello]):
     peer: Peer
     hello: Hello
     number: int | None = None
-    """The rank of a worker, or a shard's `Serve.number`. Those not asked for are given out at the start."""
+    """A worker's rank, or a shard's `Serve.number`. Assigned at the start, unless a worker asked for one."""
     rank: int | None = None
-    """In an elastic job, a worker's rank since the last step boundary. Its number stays."""
+    """In an elastic job, a worker's rank since the last step boundary. Its `number` never changes."""
     server: int | None = None
     """The index of a shard's server."""
     present: bool = True
@@ -78,7 +78,7 @@ class Membership:
         """The ranks on each host that is to have a relay."""
         self.present: dict[Peer, AnyMember] = {}
         self.on_host = Counter[str]()
-        """How many workers are present on each."""
+        """How many workers are present on each host."""
         self.active: set[int] = set()
         """The numbers of the workers that rounds and collective calls need."""
 
@@ -88,7 +88,7 @@ class Membership:
 
     @property
     def shards(self) -> list[list[Member[JoinServer]]]:
-        """Those of each server."""
+        """The shards, grouped by server."""
         groups: dict[Peer | str, list[Member[JoinServer]]] = {}
         for shard in self.servers:
             groups.setdefault(shard.hello.group or shard.peer, []).append(shard)
@@ -100,7 +100,7 @@ class Membership:
 
     @property
     def sufficient(self) -> bool:
-        """Whether the job could start with those who have come."""
+        """Whether enough workers and servers have joined for the job to start."""
         anchored = self.elasticity and self.elasticity.anchored
         return (
             len(self.workers) >= self.workers_min
@@ -125,15 +125,17 @@ class Membership:
         self.on_host[hello.host] += 1
 
     def _check_elastic(self, hello: JoinWorker, others: list[Member[JoinWorker]]) -> None:
-        """A rank that is asked for only orders those who start the job."""
+        """Check a worker for an elastic job. A requested rank only sets the order of the initial workers."""
         if hello.asynchronous:
-            raise Mismatch("an elastic job changes at steps that all take together, and dist_async has none")
+            raise Mismatch("an elastic job needs synchronous steps, and dist_async has none. Use dist_sync.")
         # Until the anchor has come, one place is kept for it.
         kept = self.elasticity and self.elasticity.anchored and not self.active and hello.rank != 0
         if len(others) + bool(kept and all(other.hello.rank != 0 for other in others)) >= self.workers_wanted:
             raise KVStoreError(f"the job is full: it takes at most {self.workers_wanted} workers")
         if len(self.workers) >= JOINS_MAX:
-            raise KVStoreError(f"the job has seen {JOINS_MAX:,} workers. Restart it from a checkpoint.")
+            raise KVStoreError(
+                f"the job has reached its limit of {JOINS_MAX:,} joins. Restart it from a checkpoint."
+            )
 
     def _check_fixed(self, hello: JoinWorker, others: list[Member[JoinWorker]]) -> None:
         wanted = self.workers_wanted
@@ -172,7 +174,7 @@ class Membership:
 
     def admit_relay(self, peer: Peer, hello: JoinServer) -> None:
         if hello.host not in self.relayed.keys() - {relay.hello.host for relay in self.relays}:
-            raise KVStoreError("the job has no use for a relay on this host")
+            raise KVStoreError("the job does not expect a relay on this host")
         self.relays.append(Member(peer, hello, len(self.servers) + len(self.relays)))
         self.present[peer] = self.relays[-1]
 
@@ -180,7 +182,7 @@ class Membership:
         return next((relay for relay in self.relays if relay.hello.host == worker.hello.host), None)
 
     def close_roll(self) -> None:
-        """Put `workers` in order of rank and `servers` of index, and choose the hosts that get a relay."""
+        """Fix the initial members: sort workers by rank, number the shards, and pick the hosts for relays."""
         free = iter(sorted(set(range(self.workers_wanted)) - {worker.number for worker in self.workers}))
         for worker in sorted(self.workers, key=lambda one: (one.hello.rank is None, one.hello.rank)):
             worker.rank = worker.number = next(free) if worker.number is None else worker.number
@@ -194,8 +196,8 @@ class Membership:
         self.servers.sort(key=lambda shard: (shard.hello.shard, shard.server))
         for number, server in enumerate(self.servers):
             server.number = number
-        # Summing on a host changes the order of addition, makes workers wait for each other, and cuts keys.
-        # In an elastic job it would be a part that cannot be lost.
+        # A relay changes the order of addition, makes workers wait for each other, and cuts keys into slices.
+        # An elastic job could not survive the loss of one.
         job = self.workers[0].hello
         possible = not (
             job.deterministic or job.asynchronous or self.servers[0].hello.updater or self.elasticity
@@ -224,7 +226,7 @@ class Membership:
             self.servers = [server for server in self.servers if server is not member]
 
     def patience_s(self, member: AnyMember) -> float:
-        """How long a member may be silent. A server gets what the least patient worker asked for."""
+        """How long a member may be silent. A server gets the shortest timeout that any worker asked for."""
         if isinstance(member.hello, JoinWorker):
             return member.hello.heartbeat_timeout_s
         asked = [

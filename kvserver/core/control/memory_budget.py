@@ -1,4 +1,4 @@
-"""What the job's keys will take on each server at most, against its `--max-memory`."""
+"""Estimates the peak memory that the job's keys need on each server, and checks it against `--max-memory`."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ from kvserver.limits import CHUNK_VALUES, PROCESS_BYTES, TORCH_BYTES
 from kvserver.wire.control import Layout, MemoryNeeds, Scope
 from kvserver.wire.dtypes import accumulator, dtype_named
 
-# A residual in float32, and the outcome in 16 bits at most.
+# Per compressed value: a float32 residual, and the encoded result in at most 16 bits.
 _COMPRESSION_BYTES = 6
 # The records of a key, on its server and on the coordinator.
 _KEY_BYTES = 1024
@@ -26,7 +26,10 @@ class MemoryBudget:
     def __init__(
         self, limits_bytes: Mapping[int, int], server_of: Mapping[int, int], open_pushes: int = 0
     ) -> None:
-        """`server_of` is by shard. A deterministic job keeps so many `open_pushes` beside a round's total."""
+        """`server_of` maps shards to servers.
+
+        `open_pushes` is how many pushes a deterministic job keeps besides a round's total.
+        """
         self.limits_bytes = limits_bytes
         self._server_of = server_of
         self._shards = Counter(server_of.values())
@@ -36,7 +39,7 @@ class MemoryBudget:
         self._needs: dict[Scope, MemoryNeeds] = {}
 
     def add_keys(self, scope: Scope, layouts: Iterable[Layout], what: str) -> None:
-        """Raises `KVStoreError` about `what` if they do not fit, and then changes nothing."""
+        """Count new keys. If they do not fit, raise `KVStoreError` that names `what`, and change nothing."""
         values, keys = self._values.get(scope, Counter()).copy(), self._keys.get(scope, 0)
         for spec, _, pieces in layouts:
             keys += 1
@@ -48,14 +51,14 @@ class MemoryBudget:
         self._change(what, self._values | {scope: values}, self._keys | {scope: keys}, self._needs)
 
     def add_needs(self, scope: Scope, needs: MemoryNeeds, what: str) -> None:
-        """The same for an optimizer or compression. State that a server has once made, it keeps."""
+        """Like `add_keys`, for optimizer or compression state. A server keeps such state once it exists."""
         needs = needs.with_those_of(self._needs.get(scope, MemoryNeeds()))
         self._change(what, self._values, self._keys, self._needs | {scope: needs})
 
     def remove(self, outer: Scope) -> None:
-        for book in (self._values, self._keys, self._needs):
-            for scope in [scope for scope in book if scope[: len(outer)] == outer]:
-                del book[scope]
+        for by_scope in (self._values, self._keys, self._needs):
+            for scope in [scope for scope in by_scope if scope[: len(outer)] == outer]:
+                del by_scope[scope]
 
     def _change(
         self,

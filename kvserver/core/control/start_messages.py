@@ -1,4 +1,4 @@
-"""What each member is told of the job when it starts."""
+"""Builds the messages that describe the job to each worker, server and relay when it starts."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,9 +13,9 @@ from kvserver.wire.tickets import connection_secret, ticket
 
 class StartMessages:
     def __init__(self, members: Membership) -> None:
-        """Made once the roll is closed. Workers that come later are newcomers."""
+        """Create it after `Membership.close_roll`. Workers that join later are newcomers."""
         self._members = members
-        self._founders = list(members.workers)
+        self._initial_workers = list(members.workers)
         self.updater = bool(members.servers[0].hello.updater)
         self._server_hosts = server_hosts = [shards[0].hello.host for shards in members.shards]
         self.shares = server_shares([worker.hello.host for worker in members.workers], server_hosts)
@@ -34,17 +34,17 @@ class StartMessages:
             # A server with a limit must not be given more than its share of a key.
             widely=len(set(self._server_hosts)) > 1 or bool(limits_bytes),
         )
-        open_pushes = self._members.workers_wanted if self._founders[0].hello.deterministic else 0
+        open_pushes = self._members.workers_wanted if self._initial_workers[0].hello.deterministic else 0
         return Catalog(
             placer, MemoryBudget(limits_bytes, placer.server_of, open_pushes) if limits_bytes else None
         )
 
     def for_servers(self) -> Iterator[tuple[AnyMember, Serve]]:
-        """Relays are among them."""
-        members, job = self._members, self._founders[0].hello
+        """The `Serve` message for each shard and each relay."""
+        members, job = self._members, self._initial_workers[0].hello
         groups = tuple(members.relayed[relay.hello.host] for relay in members.relays)
         hosts = [client.hello.host for client in self._clients()]
-        workers, servers = len(self._founders), len(members.servers)
+        workers, servers = len(self._initial_workers), len(members.servers)
         mode = job.deterministic, job.asynchronous, job.max_staleness, bool(members.elasticity)
         for number, server in enumerate(members.servers + members.relays):
             near = tuple(sender for sender, host in enumerate(hosts) if host == server.hello.host)
@@ -52,21 +52,21 @@ class StartMessages:
             yield server, Serve(number, workers, servers, groups, near, *mode, *own)
 
     def for_clients(self) -> Iterator[tuple[AnyMember, Start]]:
-        """Relays are among these too."""
+        """The `Start` message for each initial worker and each relay."""
         on_host, crowding = Counter[str](), self._crowding()
         for sender, client in enumerate(self._clients()):
-            start = self._start(client, sender, on_host[client.hello.host], len(self._founders))
+            start = self._start(client, sender, on_host[client.hello.host], len(self._initial_workers))
             yield client, start._replace(crowding=crowding)
             on_host[client.hello.host] += 1
 
     def for_newcomer(self, newcomer: AnyMember, number: int) -> Start:
-        """Until it has entered, it passes for the last rank."""
+        """The `Start` message for a late worker. Until it has entered, it acts as the last rank."""
         on_host = self._members.on_host
         start = self._start(newcomer, number, on_host[newcomer.hello.host] - 1, on_host.total())
         return start._replace(late=True, crowding=self._crowding())
 
     def _clients(self) -> list[AnyMember]:
-        return [*self._founders, *self._members.relays]
+        return [*self._initial_workers, *self._members.relays]
 
     def _start(self, client: AnyMember, sender: int, local_rank: int, workers: int) -> Start:
         members = self._members
@@ -88,7 +88,7 @@ class StartMessages:
         return Start(sender, local_rank, workers, routes, bool(relay), *job, limited=limited)
 
     def _crowding(self) -> float:
-        """The bytes on the busiest link, over the least that more servers could make them. 0 on one host."""
+        """The load on the busiest link, relative to the least that more servers allow. 0 on one host."""
         members = self._members
         pushes = +members.on_host
         pushes.update({host: 1 - pushes[host] for host in members.relayed})

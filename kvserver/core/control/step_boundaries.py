@@ -1,11 +1,11 @@
-"""The step boundaries of an elastic job: the only places where ranks change and newcomers get in.
+"""The step boundaries of an elastic job: the only points at which ranks change and new workers enter.
 
-A worker that is lost stops counting at once, but keeps its rank until the next boundary. Letting a newcomer
-in takes two moves, so that a script can finish its step between them:
+Rounds stop waiting for a lost worker at once, but it keeps its rank until the next boundary. A new worker
+enters in two stages, so that a script can finish its step between them:
 
-1. When all who take part have sent `Step`, they and the newcomers that have sent one get the new `Roster`.
-2. If it has newcomers, each on it sends `Resume` once its rounds have closed. The servers are told to
-   count the newcomers from now on, and when all have confirmed that, everyone gets `Resumed`.
+1. When all active workers have sent `Step`, they and the newcomers that have sent one get the new `Roster`.
+2. If the roster has newcomers, each worker on it sends `Resume` once its rounds have closed. The servers are
+   told to count the newcomers from now on, and when all have confirmed that, everyone gets `Resumed`.
 
 Since no round is open when the servers hear of a newcomer, a push need not say which workers it expects.
 """
@@ -42,7 +42,7 @@ class StepBoundaries:
     def step(self, number: int, id: int) -> None:
         present = [other for other in self._roster if self._members.workers[other].present]
         if number in self._roster and (self._unconfirmed or not self._members.active.issuperset(present)):
-            raise ProtocolError(f"{self._members.workers[number]} steps on, and has not let the newcomers in")
+            raise ProtocolError(f"{self._members.workers[number]} stepped before admitting the newcomers")
         self._stepping[number] = id
         self.advance()
 
@@ -65,7 +65,7 @@ class StepBoundaries:
         self.advance()
 
     def missing(self, number: int) -> tuple[int, ...]:
-        """Whom the `Step` or `Resume` of a worker is waiting for."""
+        """The workers that this worker's `Step` or `Resume` is waiting for."""
         come = self._stepping if number in self._stepping else self._resuming
         return tuple(sorted(self._members.active - come.keys())) if number in come else ()
 

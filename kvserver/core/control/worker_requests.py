@@ -1,4 +1,4 @@
-"""What workers ask of the coordinator while the job runs: the places of keys, and collective calls."""
+"""Handles workers' requests to the coordinator while the job runs: key placement and collective calls."""
 
 import itertools
 from collections.abc import Callable
@@ -27,18 +27,18 @@ _CALLS_SAMPLED_MAX = 16
 
 
 class WorkerRequests:
-    """An error that concerns one request is its answer. One that is raised ends the job."""
+    """An error that concerns only one request is sent as its reply. A raised error ends the job."""
 
     def __init__(self, members: Membership, send: Callable[[Peer, Control], None]) -> None:
         self.catalog = Catalog(Placer([1 / members.servers_wanted] * members.servers_wanted))
-        """Empty, until the job starts and brings the real one."""
+        """An empty placeholder, which the coordinator replaces when the job starts."""
         self.collectives = PendingCollectives(members.active)
         self._members = members
         self._send = send
         self._inits: list[tuple[int, Declare]] = []
         """Declarations that wait for the lowest rank's."""
         self._releasing: dict[Scope, set[int]] = {}
-        """The scopes that some workers have released, and the workers that have not."""
+        """For each scope that some workers have released, the workers that still hold it."""
 
     def declare(self, rank: int, request: Declare) -> None:
         peer, known = self._members.workers[rank].peer, len(self.catalog)
@@ -65,7 +65,7 @@ class WorkerRequests:
         self._send(self._members.workers[rank].peer, answer)
 
     def release(self, rank: int, scope: Scope) -> None:
-        """Only those who take part now are waited for: a later newcomer has no use for the scope either."""
+        """Free a scope once all workers that are active now have released it. Later ones do not need it."""
         if rank in (active := self._members.active):
             self._releasing.setdefault(scope, set(active)).discard(rank)
             self._free()
@@ -87,7 +87,7 @@ class WorkerRequests:
             self._answer(call)
 
     def forget(self, rank: int) -> None:
-        """Answer all that was waiting only for a worker who is no longer active."""
+        """Answer the requests that were waiting only for `rank`, which is no longer active."""
         for call in self.collectives.forget(rank):
             self._answer(call)
         self._inits = [(other, request) for other, request in self._inits if other != rank]
@@ -95,7 +95,7 @@ class WorkerRequests:
         self._free()
 
     def missing(self, rank: int, id: int) -> tuple[int, ...]:
-        """Whom a request is waiting for, if it waits here."""
+        """The workers that a request is waiting for. Empty if it is not waiting here."""
         for call in self.collectives:
             if rank in call and call[rank].id == id:
                 return self.collectives.missing(call)
@@ -104,7 +104,7 @@ class WorkerRequests:
         return ()
 
     def awaited(self) -> set[int]:
-        """The workers that the oldest collective calls lack."""
+        """The workers that the oldest collective calls are waiting for."""
         calls = itertools.islice(self.collectives, _CALLS_SAMPLED_MAX)
         return {number for call in calls for number in self.collectives.missing(call)}
 

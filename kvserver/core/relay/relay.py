@@ -1,4 +1,4 @@
-"""A relay has a shard, which serves its host's workers, and a connection upstream to the real servers."""
+"""A relay: a shard that serves one host's workers, and a connection upstream to the servers."""
 
 from kvserver.core.relay.segment import RelaySegment
 from kvserver.core.relay.upstream import Upstream
@@ -12,10 +12,10 @@ class Relay:
         self.upstream = upstream = Upstream()
         self.shard = Shard(updates, lambda values, _, everyone: RelaySegment(values, everyone, upstream))
         self._leaving: list[int] = []
-        """Workers that have left. The servers must not hear of that before they have their pushes."""
+        """Workers that have left. The servers are told only once they have received those workers' pushes."""
 
     def receive_control(self, message: Control) -> Control | None:
-        """Act on a message from the coordinator, and return the answer if it takes one."""
+        """Handle a message from the coordinator, and return the reply if it needs one."""
         match message:
             case Start():
                 self.upstream.transfers.connect(message)

@@ -1,6 +1,6 @@
-"""A host's copy of a segment. It closes a round by pushing the host's sum, and pulling the outcome.
+"""A relay's copy of a segment. It closes a round by pushing the host's sum and pulling the result.
 
-Compression starts here: it applies to the host's sum, and the workers get the outcome decoded.
+With a relay, compression applies to the host's sum, and the workers get the result decoded.
 """
 
 import math
@@ -25,14 +25,14 @@ from kvserver.wire.update_rules import Rule, unpack_rule
 
 
 class RelaySegment(SyncSegment):
-    """A range stays open while its sum is on the way there and back."""
+    """A range's round stays open until the servers have replied to the host's sum."""
 
     def __init__(self, values: Values, local: int, upstream: Upstream) -> None:
         super().__init__(values, local, deterministic=False)
         self._upstream = upstream
         self._forwarded: dict[Call, Piece] = {}
         self._fresh = RangeMap(values.spec.size, False)
-        """Where a worker has asked for the residuals to be dropped before the open round's sum leaves."""
+        """The ranges whose residual must be dropped, at a worker's request, before the next sum is sent."""
 
     @cached_property
     def _residual(self) -> Array:
@@ -49,7 +49,7 @@ class RelaySegment(SyncSegment):
         pull, states = reader.pull, self._ranges.states
         if self._needed(pull.round):
             return
-        # Nobody on this host has a part in this round, so only asking will bring it here.
+        # No worker on this host pushes in this round, so the relay has to pull the result itself.
         span = self._split(pull.lo, pull.hi)
         for index in span:
             if states[index].readers == (reader,):
@@ -67,7 +67,7 @@ class RelaySegment(SyncSegment):
             super().inquire(reader, answer)
 
     def holds_push_of(self, rank: int) -> bool:
-        """Whether a push of `rank` waits here for its neighbours'."""
+        """Whether a push of `rank` is waiting here for those of the host's other workers."""
         return any(state.ranks >> rank & 1 and self._everyone & ~state.ranks for state in self._ranges.states)
 
     def _calls_for(self, pull: Pull) -> list[Call]:
@@ -104,7 +104,7 @@ class RelaySegment(SyncSegment):
         ):
             local_op = Op.SUM
         elif push.op is Op.MEAN:
-            # A sum might overflow, where the mean cannot.
+            # Send the host's mean, since its sum might overflow.
             operation.scale = operation.weight
         operation.rule = state.idle_rule
         if state.rule is not None:

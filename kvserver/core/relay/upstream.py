@@ -1,4 +1,4 @@
-"""A relay's connection to the servers, to which it is one worker that speaks for several ranks."""
+"""A relay's connection to the servers. They treat it as one worker that pushes for several ranks."""
 
 from collections.abc import Callable, Iterable
 
@@ -27,7 +27,7 @@ class Upstream:
         return call
 
     def inquire(self, call: Call, answer: Callable[[Iterable[int]], None]) -> bool:
-        """Ask the servers which ranks `call` waits for. False if they have not been sent it yet."""
+        """Ask the servers which ranks `call` waits for. Return False if `call` has not been sent yet."""
         call.asked, call.missing = 0, set()
         self.transfers.inquire(call)
         if call.asked:

@@ -1,8 +1,8 @@
 """A segment of a `dist_async` job: a push is applied as it arrives.
 
-Each stretch counts the pushes of every rank, its clock. A pull names its sender's clock, and is answered once
-that push has been applied and no other rank is more than `max_staleness` behind. `init`, `broadcast` and
-`all_reduce` still go by rounds.
+Each range counts the pushes of every rank. That count is the rank's clock. A pull carries its sender's clock,
+and is answered once that push has been applied and no other rank is more than `max_staleness` behind. `init`,
+`broadcast` and `all_reduce` still use synchronous rounds.
 """
 
 from typing import NamedTuple
@@ -69,7 +69,7 @@ class AsyncSegment(SyncSegment):
         return mask_of({rank for state in states for rank in self._behind(state.counts, pull)})
 
     def abandon(self, gone: int) -> None:
-        """A worker that has left holds nobody back."""
+        """A worker that has left no longer counts towards `max_staleness`."""
         super().abandon(gone)
         if gone != self._gone:
             self._gone = gone

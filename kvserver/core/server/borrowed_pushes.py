@@ -1,7 +1,7 @@
-"""Pushes that lie in their senders' memory, and are only lent until they are acknowledged.
+"""Tracks pushes whose payloads are in the sender's memory, and valid only until they are acknowledged.
 
-The first slice of a round has nothing to be added to. Rather than copy it, a server holds its acknowledgement
-back for a moment: the second is usually close behind, and the two are then summed from where they lie.
+The first slice of a round has nothing to be added to. Instead of copying it, the server briefly delays its
+acknowledgement. The second slice usually arrives soon, and the two are then summed without a copy.
 """
 
 import math
@@ -12,15 +12,15 @@ from kvserver.core.flow_control import Link
 from kvserver.core.server.segment import Segment
 from kvserver.limits import BORROW_S, CHUNK_VALUES
 
-# Less than this is copied sooner than it is waited for.
+# For fewer values than this, copying is faster than waiting.
 _VALUES_MIN = CHUNK_VALUES
-# After a wait in vain there is none for this long, so that a worker which runs ahead is hardly slowed.
+# After a wait times out, do not wait for this long, so that a worker which runs ahead is hardly slowed.
 _PAUSE_S = 10 * BORROW_S
 
 
 class BorrowedPush(NamedTuple):
     batch: int
-    """Its number on the link."""
+    """The number of its batch on the link."""
     arrived_s: float
     segment: Segment
     lo: int

@@ -1,4 +1,4 @@
-"""The compressed form of a round's outcome. It is encoded once, so that every worker gets the same bytes."""
+"""Caches a round's compressed result. It is encoded once, so that every worker gets the same bytes."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class EncodedRange:
 
 
 class CodecCache:
-    """For one segment. It takes no memory until an outcome is compressed."""
+    """The cache of one segment. It takes no memory until a result is compressed."""
 
     def __init__(self, stored: Array) -> None:
         self._stored = stored
@@ -49,7 +49,7 @@ class CodecCache:
         )
 
     def forget(self, lo: int, hi: int) -> None:
-        """Call it when the stored values change in any other way."""
+        """Drop the cached bytes. Call it when the stored values change other than through `store`."""
         if self._coded is not None:
             self._coded.assign(lo, hi, None)
 

@@ -1,4 +1,4 @@
-"""The values of ordinary keys: a round replaces a range by its sum, or steps an optimizer with that."""
+"""The values of dense keys. A round stores its sum, or uses it as the gradient of an optimizer step."""
 
 import numpy as np
 

@@ -1,8 +1,8 @@
-"""A segment of an elastic job: a round closes when all who are still there have contributed.
+"""A segment of an elastic job: a round closes when all remaining workers have contributed.
 
-Each stretch lives on one server and closes once, so the survivors get the same bytes whatever a dying
-worker had delivered. Nobody is indispensable: all offer their value in an `init` or a `broadcast`, and the
-lowest rank's wins.
+Each range lives on one server and closes once, so the survivors get the same bytes however much a dying
+worker had delivered. Any worker may be lost: in an `init` or a `broadcast` all of them send their value, and
+the lowest rank's is used.
 """
 
 from kvserver.core.server.sync_segment import KeptContribution, SyncSegment, check_push
@@ -25,7 +25,7 @@ class ElasticSegment(SyncSegment):
             else (KeptContribution(ranks, self.values.decode(push, push.data, owned).kept()),)
         )
         states, span = self._ranges.states, self._ranges.split(push.lo, push.hi)
-        # An `init` closes with the lowest rank's offer, so the others' may come late.
+        # An `init` closes on the lowest rank's push, so the other ranks' pushes may arrive after it closed.
         open = [index for index in span if not push.round == INIT_ROUND <= states[index].last.round]
         for index in open:
             check_push(states[index], ranks, push)

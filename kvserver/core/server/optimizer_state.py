@@ -84,7 +84,7 @@ class OptimizerState:
     def _reset(self, slot: str, lo: int, hi: int, value: float | Array) -> None:
         if slot not in self._slots:
             self._slots[slot] = np.zeros(self._weights.size, self._weights.dtype)
-            # Zeros that are never written take no memory, which a table with few rows in use benefits from.
+            # Zeros that are never written take no memory, which helps a table with few rows in use.
             if isinstance(value, float) and not value:
                 return
         both_parts = isinstance(value, float) and self._weights.dtype.kind == "c"

@@ -1,4 +1,4 @@
-"""Pulls on a server. As a reader's range closes, it becomes a reply in its link's queue."""
+"""A server's open pulls. As each part of a pull's range closes, a reply is queued on the worker's link."""
 
 from collections import deque
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
 
 
 class Reader(Stream):
-    """Wants only to hear that a round has closed. It stays in `open` until its whole range is answered."""
+    """A pull without values: it only reports that a round closed. It is in `open` until fully answered."""
 
     __slots__ = ("_link", "_open", "_unanswered", "_values", "pull", "sender")
 
@@ -36,7 +36,7 @@ class Reader(Stream):
         open[pull.id] = self
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
-        """`lo:hi` is ready. Unless it is `stable`, it may change before its turn on the link has come."""
+        """Reply for `lo:hi`, which is ready. Unless `stable`, its values may change before they are sent."""
         self._link.notify(Result(self.id, lo, hi, outcome.weight, outcome.has_data, Coding.RAW, None))
         self._answered(hi - lo)
 

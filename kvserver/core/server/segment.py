@@ -1,4 +1,4 @@
-"""What every kind of segment must do. The kinds differ in when a push takes effect, and a pull is answered.
+"""The interface of segments. Implementations differ in when they apply a push and answer a pull.
 
 A segment is one array on a shard: a piece of a large key, or a page of small ones. It leaves arithmetic to
 its `Values`, so any kind of segment works with any kind of values. Sets of ranks are bit masks.
@@ -30,7 +30,7 @@ class Segment(ABC):
 
     @abstractmethod
     def borrows(self, lo: int, hi: int) -> bool:
-        """Whether a running total in `lo:hi` is still a push's own payload."""
+        """Whether a running total in `lo:hi` still uses a push's borrowed payload."""
 
     @abstractmethod
     def keep(self, lo: int, hi: int) -> None:
@@ -46,10 +46,10 @@ class Segment(ABC):
 
     @abstractmethod
     def abandon(self, gone: int) -> None:
-        """These ranks have left the job. No reader may go on waiting for them."""
+        """The `gone` ranks have left the job. Make sure that no reader goes on waiting for them."""
 
     def expect(self, everyone: int) -> None:  # noqa: B027
-        """In an elastic job: from now on rounds need these ranks, those that are open included."""
+        """In an elastic job: set the ranks that rounds need from now on, including open rounds."""
 
     def promote(self, reader: Reader, priority: float) -> None:  # noqa: B027
         """A waiting reader has become more urgent."""

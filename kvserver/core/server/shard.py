@@ -1,4 +1,4 @@
-"""A server's share of the values: takes the workers' batches, and answers in order of priority."""
+"""A shard holds part of a server's values. It takes workers' batches, and replies in priority order."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -44,10 +44,10 @@ class ShardObserver(Protocol):
     """Times the work, with a clock of its own."""
 
     def working(self) -> None:
-        """The shard turns to the pushes that have come in."""
+        """The shard starts to process the pushes that have arrived."""
 
     def added(self, sender: int, push: Push, segment: Open) -> None:
-        """It has dealt with the next of them."""
+        """The shard has processed one of those pushes."""
 
 
 def segment_for(values: Values, job: Serve, everyone: int) -> Segment:
@@ -63,25 +63,25 @@ class Shard:
         self._updates = updates
         self._new_segment = new_segment
         self.links: dict[int, Link] = {}
-        """By sender: a worker's rank or, counting on from the last rank, a relay."""
+        """By sender number. A worker's is its rank, and relays are numbered after the last rank."""
         self.segments: dict[int, Segment] = {}
         self.observer: ShardObserver | None = None
         self._ranks: dict[int, int] = {}
-        """For each sender, a bit for each rank that it speaks for."""
+        """For each sender, the bit mask of the ranks that it pushes for."""
         self._everyone = 0
         self._gone = 0
         self._near: set[int] = set()
         self._job: Serve | None = None
         self._readers: dict[int, dict[int, Reader]] = {}
         self._pushes: list[tuple[int, Push, tuple[int, float] | None]] = []
-        """With the number and arrival of its batch, if a payload is only lent."""
+        """Pushes to process. One with a borrowed payload comes with its batch's number and arrival time."""
         self.borrowed = BorrowedPushes()
         """While there are any, `drain` must be called again soon."""
         self._recent: dict[int, tuple[float, dict[int, Match]]] = {}
-        """For each sender: the priority of its last slice, and how far it has got since that last rose."""
+        """For each sender: the priority of its last slice, and what it has pushed since its priority rose."""
 
     def receive_control(self, message: Control) -> Control | None:
-        """Act on a message from the coordinator, and return the answer if it takes one."""
+        """Handle a message from the coordinator, and return the reply if it needs one."""
         match message:
             case Serve():
                 self._job = message
@@ -113,10 +113,10 @@ class Shard:
         )
 
     def receive(self, sender: int, batch: Batch, now_s: float, owned: bool = False) -> None:
-        """Take a batch. Its payloads are the shard's if `owned`, and else lent until it is acknowledged."""
+        """Take a batch. Unless it is `owned`, its payloads are valid only until it is acknowledged."""
         if sender not in self.links:
             if self._gone >> sender & 1:
-                return  # It was dropped, and does not know yet.
+                return  # The worker was dropped from the job, and does not know yet.
             raise ProtocolError(f"sender {sender} is not in the job")
         link = self.links[sender]
         link.receive(batch, now_s)
@@ -129,13 +129,13 @@ class Shard:
         if self._pushes:
             self._work()
         if self.borrowed:
-            # Only now, so that slices which came in together are added straight from where they lie.
+            # After the work, so that slices which arrived together are added without being copied.
             with np.errstate(all="ignore"):
                 self.borrowed.settle(now_s)
         return drain(self.links, now_s)
 
     def _awaited(self) -> int:
-        """The ranks awaited by those who have done their part, going by a sample of the oldest pulls."""
+        """The ranks that block workers who have already pushed, judged by a sample of the oldest pulls."""
         waiting = [readers for readers in self._readers.values() if readers][:_READERS_SAMPLED_MAX]
         awaited = 0
         for readers in waiting:
@@ -156,13 +156,13 @@ class Shard:
         self._expect()
 
     def _drop(self, sender: int) -> None:
-        """What it has delivered counts."""
+        """Remove a worker from an elastic job. The pushes that it has already delivered still count."""
         self._work()
         self._gone |= 1 << sender
         self._everyone &= ~self._gone
         self._near.discard(sender)
-        for book in (self.links, self._ranks, self._readers, self._recent):
-            book.pop(sender, None)
+        for by_sender in (self.links, self._ranks, self._readers, self._recent):
+            by_sender.pop(sender, None)
         self._expect()
 
     def _expect(self) -> None:
@@ -199,9 +199,9 @@ class Shard:
         match entry:
             case Push():
                 self._pushes.append((sender, entry, lent))
-                # A link that the server shares with a worker never idles: pushes fill what replies leave.
+                # Not needed if a worker shares this host: its pushes keep the link busy between replies.
                 if not self._near:
-                    self._follow(sender, entry)
+                    self._request_catch_up(sender, entry)
             case Pull(id=id) if id in readers:
                 raise ProtocolError(f"a second pull with id {id}")
             case Pull():
@@ -220,15 +220,16 @@ class Shard:
                     link.enqueue(reader)
                     self.segments[reader.pull.segment].promote(reader, entry.priority)
             case AskMissing():
-                self._say_who(link, entry.id, readers.get(entry.id))
+                self._report_missing(link, entry.id, readers.get(entry.id))
             case _:
                 raise ProtocolError(f"a server does not take {type(entry).__name__}")
 
-    def _follow(self, sender: int, push: Push) -> None:
-        """When a worker turns to a more urgent key, ask the others to match what it sent of the last ones.
+    def _request_catch_up(self, sender: int, push: Push) -> None:
+        """When a worker switches to a more urgent key, ask the others to catch up with it on its last keys.
 
-        Each is interrupted at a slightly different place. Left at that, only the least of their amounts could
-        close, and the links back would idle: time that a full link never makes up for.
+        Each worker is interrupted at a slightly different offset, and a round closes only up to the smallest
+        of them. Without catching up, the links that carry replies would idle, and a saturated link never
+        makes up for lost time.
         """
         priority, reached = self._recent.get(sender, (push.priority, {}))
         if push.priority > priority:
@@ -255,7 +256,7 @@ class Shard:
         values = (TableValues if spec.key.sparse else DenseValues)(spec, self._updates)
         return self._new_segment(values, self._job, self._everyone)
 
-    def _say_who(self, link: Link, id: int, reader: Reader | None) -> None:
+    def _report_missing(self, link: Link, id: int, reader: Reader | None) -> None:
         def answer(ranks: Iterable[int]) -> None:
             link.notify(Missing(id, tuple(ranks)))
 
@@ -266,7 +267,7 @@ class Shard:
 
 
 def _senders(job: Serve) -> dict[int, int]:
-    """For each sender, the ranks that it speaks for. A relay's shard hears only the workers of its host."""
+    """For each sender, the ranks that it pushes for. A relay's shard serves only the workers of its host."""
     if job.number >= job.servers:
         return {rank: 1 << rank for rank in job.relays[job.number - job.servers]}
     return dict(enumerate([*(1 << rank for rank in range(job.workers)), *map(mask_of, job.relays)]))

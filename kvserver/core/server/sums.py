@@ -1,7 +1,7 @@
 """Adds up the pushes of a round, with their weights, in at least float32.
 
-A running total begins as the first push's own message. So a slice is not copied before it is added, and the
-memory of one slice serves the next while it is still in the CPU's cache.
+A running total starts in the buffer of the first push. So a slice is not copied before it is added, and its
+memory is reused for the next slice while it is still in the CPU's cache.
 """
 
 import math
@@ -29,14 +29,14 @@ class Contribution:
     values: Array
     scale: float
     owned: bool
-    """The server may keep `values` and write to them. Otherwise they are gone once they are acknowledged."""
+    """If set, the server may keep and overwrite `values`. If not, they are valid only until acknowledged."""
     rows: Array | None = None
 
     def view(self, lo: int, hi: int) -> Array:
         return self.values[lo - self.lo : hi - self.lo] if self.rows is None else self.values
 
     def kept(self) -> "Contribution":
-        """This term, in memory that outlasts its message."""
+        """This contribution, in memory that stays valid after its message is acknowledged."""
         if self.owned:
             return self
         rows = None if self.rows is None else self.rows.copy()
@@ -59,7 +59,7 @@ class Adder:
         weight: float,
         out: Array | None,
     ) -> Array:
-        """The round's sum or mean. It is made right in `out` where that loses nothing, which saves a pass."""
+        """The round's sum or mean. To save a pass, it is computed in `out` if that loses no precision."""
         exact = self._dtype == self.wide_dtype or op is Op.BROADCAST
         if not exact or any(
             contribution and self._is_extreme(contribution) for contribution in (so_far, last)
@@ -88,7 +88,7 @@ class Adder:
         return folded
 
     def scaled(self, lo: int, hi: int, contribution: Contribution) -> Array:
-        """A term's values, weighted and in the dtype of sums. They may be its own memory."""
+        """A contribution's values, weighted and in the accumulator dtype. They may share its memory."""
         values = contribution.view(lo, hi)
         if self._is_extreme(contribution):
             values = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
@@ -101,7 +101,7 @@ class Adder:
         return scaled
 
     def _is_extreme(self, contribution: Contribution) -> bool:
-        """Whether it is weighted in float64, or is a total of such terms."""
+        """Whether it needs float64: its weight is very large or small, or it is a total of such pushes."""
         wide = self.wide_dtype
         return contribution.values.itemsize > wide.itemsize or (
             not is_moderate(contribution.scale) and wide.kind in "fc"
@@ -113,11 +113,11 @@ class Adder:
         return values if self._may_overwrite(contribution) else values.copy()
 
     def _may_overwrite(self, contribution: Contribution) -> bool:
-        """Whether `scaled` gives memory of the server's own."""
+        """Whether `scaled` returns memory that the server owns."""
         return contribution.owned or contribution.scale != 1 or contribution.values.dtype != self.wide_dtype
 
     def copy(self, out: Array, values: Array) -> Array:
-        # NumPy converts float16 one value at a time. A job with only small keys of it need not load torch.
+        # NumPy converts float16 slowly, so torch does it. Small arrays skip that, to avoid loading torch.
         if out.dtype != values.dtype and out.size > CHUNK_VALUES and self._dtype == np.float16:
             self._updates.convert(out, values)
         else:
@@ -126,7 +126,10 @@ class Adder:
 
 
 def is_moderate(weight: float) -> bool:
-    """A product with any other weight might vanish or overflow in float32, where the mean would not."""
+    """Whether float32 is safe for this weight. With others a product may underflow or overflow.
+
+    That can happen even when the mean itself fits in float32.
+    """
     return 2.0**-10 <= weight <= 2.0**20
 
 

@@ -1,7 +1,7 @@
-"""The rounds of one segment: who has contributed to each stretch, and who waits for its outcome.
+"""A segment with synchronous rounds: tracks who has pushed to each range, and who waits for the result.
 
-A stretch has one open round at most, because a worker keeps its next push of a key until it has received
-all that it asked of the last. For the same reason a stored value cannot change while a reply refers to it:
+A range has at most one open round, because a worker holds back its next push of a key until it has received
+all replies for the previous one. For the same reason a stored value cannot change while a reply refers to it:
 the next round needs that reader's push.
 """
 
@@ -30,7 +30,7 @@ class KeptContribution:
 
 
 class RoundState(NamedTuple):
-    """The tuples are sorted, so that stretches with the same history compare equal and merge."""
+    """The state of one range. Its tuples are sorted, so that ranges with the same history can merge."""
 
     last: Outcome
     readers: tuple[Reader, ...] = ()
@@ -38,22 +38,22 @@ class RoundState(NamedTuple):
     """A bit for each rank that has contributed to the open round."""
     op: Op | None = None
     rule: bytes | None = None
-    """That of the pushes with data, and None until there is one."""
+    """The update rule of the pushes with data. None until there is such a push."""
     weights: tuple[float, ...] = ()
     total: Contribution | None = None
-    """Of the pushes with data so far."""
+    """The running total of the pushes with data."""
     kept: tuple[KeptContribution, ...] = ()
     refusal: tuple[str, str] | None = None
     """Why the open round can never close: an error's class and text."""
     round: int = INIT_ROUND
-    """The open one, once it has an `op`."""
+    """The open round. Valid only once `op` is set."""
     idle_rule: bytes = b""
-    """That of a push without data, if it has an optimizer."""
+    """The update rule of a push without data, if that rule has an optimizer."""
 
 
 class SyncSegment(Segment):
     stable = True
-    """Whether a value stays as it is until its readers have it."""
+    """Whether stored values stay unchanged until all their readers have received them."""
 
     def __init__(self, values: Values, everyone: int, deterministic: bool) -> None:
         """`everyone` has a bit for each rank that a round needs."""
@@ -158,7 +158,7 @@ class SyncSegment(Segment):
         self, lo: int, hi: int, state: RoundState, push: Push, last: Contribution | None
     ) -> RoundState:
         """Close a round to which all have contributed. Only the `last` term has yet to be added."""
-        # `fsum` does not depend on the order of arrival, so all stretches of a key report the same weight.
+        # `fsum` does not depend on the order of arrival, so all ranges of a key report the same weight.
         weight, total = math.fsum(state.weights), state.total
         for kept in sorted(state.kept, key=lambda kept: kept.ranks):
             total = self.values.add(lo, hi, push.op, kept.contribution, total)
@@ -198,4 +198,4 @@ def check_push(state: RoundState, ranks: int, push: Push) -> None:
 def _check_next(state: RoundState, round: int) -> None:
     # A key that did not come from `init` skips the round that `init` fills.
     if round not in (state.last.round + 1, max(state.last.round, INIT_ROUND) + 1):
-        raise ProtocolError(f"round {round} named, but the last one closed is {state.last.round}")
+        raise ProtocolError(f"got round {round}, but the last closed round is {state.last.round}")

@@ -1,5 +1,8 @@
-"""The arithmetic of a sparse key. A push covers the whole segment and names its rows, so a server has one
-round for the table, whose cost follows the rows touched."""
+"""The values of a sparse key, such as an embedding table.
+
+A push covers the whole segment and lists its rows. So a server runs one round for its part of the table, at a
+cost proportional to the rows touched.
+"""
 
 import numpy as np
 
@@ -23,8 +26,8 @@ def sum_rows(ids: Array, rows: Array) -> tuple[Array, Array]:
     starts = np.flatnonzero(np.diff(ids, prepend=-1))
     counts = np.diff(starts, append=len(ids))
     total = rows.take(order[starts], axis=0).astype(accumulator(rows.dtype), copy=False)
-    # `reduceat` costs a microsecond for each row of its result, so it gets only the ids that are frequent.
-    # The choice depends on an id's own count alone, and so do the bits of its sum.
+    # `reduceat` costs a microsecond for each row of its result, so it is used only for frequent ids. The
+    # method depends only on an id's own count, so other ids cannot change the bits of its sum.
     frequent = counts > _PASSES_MAX
     if frequent.any():
         lengths, theirs = counts[frequent], rows.take(order[np.repeat(frequent, counts)], axis=0)
@@ -106,7 +109,7 @@ class TableValues(DenseValues):
         return pack_rows(wanted, self._rows[wanted])
 
     def _draw(self, seed: int, std: float) -> None:
-        """Each block of the grid has a generator of its own, so the values do not depend on the servers."""
+        """Fill the table with random values. Each block has its own RNG, so placement does not matter."""
         block = block_values(self.spec.key)
         for lo in range(0, self.stored.size if std else 0, block):
             values = self.stored[lo : lo + block]

@@ -1,12 +1,12 @@
-"""What every kind of stored values must do. `dense_values` and `table_values` are the kinds.
+"""The interface of a segment's stored values. `dense_values` and `table_values` implement it.
 
-A `Segment` decides when a round closes, and its `Values` compute the outcome. For each range, a round is:
+A `Segment` decides when a round closes, and its `Values` compute the result. For each range, a round calls:
 
     decode(push)             for each push that has data
     add(...)                 for all but the last of those, and `keep` if a total outlives its message
     close(...) or clear()    once
 
-`lo:hi` counts values from the segment's start. What no correct worker sends is a `ProtocolError`.
+`lo:hi` counts values from the segment's start. Input that no correct worker sends raises `ProtocolError`.
 """
 
 from abc import ABC, abstractmethod
@@ -32,11 +32,11 @@ class Values(ABC):
     def add(
         self, lo: int, hi: int, op: Op, contribution: Contribution, total: Contribution | None
     ) -> Contribution | None:
-        """The new running total, which may be `contribution` itself. None if the total is kept in here."""
+        """Return the new running total, which may be `contribution` itself. None if this object keeps it."""
 
     @abstractmethod
     def keep(self, lo: int, hi: int, total: Contribution) -> Contribution:
-        """That range of a running total, in memory that outlasts its message."""
+        """`lo:hi` of a running total, in memory that stays valid after its message is acknowledged."""
 
     @abstractmethod
     def close(

@@ -12,7 +12,7 @@ from kvserver.wire.update_rules import UPDATER, Rule
 
 
 class Weights:
-    """For one segment. The master copy and the optimizer's state are made on first use."""
+    """The weights of one segment. The master copy and the optimizer's state are created on first use."""
 
     def __init__(self, spec: Open, stored: Array, adder: Adder, updates: Updates) -> None:
         self._spec = spec
