@@ -1,4 +1,4 @@
-"""Puts a wrapper into the store's checkpoints for as long as the script keeps it."""
+"""Includes a model or optimizer wrapper in the store's checkpoints, without keeping it alive."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from kvstore.store import KVStore
 
 class _Wrapper(Protocol):
     def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
-        """All workers call it together. A `brief` one leaves out what the servers hold."""
+        """All workers call it together. With `brief`, leave out the state that the servers hold."""
 
     def _load_from_checkpoint(self, state: dict[str, Any]) -> None: ...
 
     def _parameters_in_checkpoint(self) -> Iterable[Tensor]:
-        """Those that are frozen may be left out of it."""
+        """The wrapper's parameters. The checkpoint may leave out the frozen ones."""
 
 
 class _WeakState:
-    """The garbage collector may take the wrapper in the middle of a save or a load."""
+    """Refers to the wrapper weakly. It may be garbage-collected in the middle of a save or a load."""
 
     def __init__(self, wrapper: _Wrapper, reads_late: bool, loads_last: bool) -> None:
         self.loads_last = loads_last

@@ -56,14 +56,14 @@ def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
 
     keys.under_way.append(handle)
     if bucket.is_last():
-        # DDP is about to wait for them anyway. Here, `kv.stats()` sees it.
+        # DDP is about to wait for them anyway. Waiting here lets `kv.stats()` count the time.
         under_way, keys.under_way = keys.under_way, []
         for one in under_way:
             with contextlib.suppress(KVStoreError):
                 one.wait()
 
     def result(_: torch.futures.Future[None]) -> Tensor:
-        # DDP would take an exception set on a future for its value. One raised inside `then` reaches it.
+        # Raise inside `then`: DDP would mistake an exception set on the future for its value.
         handle.wait()
         return gradients
 

@@ -1,4 +1,4 @@
-"""`ElasticSampler`: shares out an epoch among whoever is in the job at each step."""
+"""`ElasticSampler`: splits each epoch among the workers that are in the job at each step."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sized
@@ -12,7 +12,7 @@ from kvstore.store import KVStore, default_store
 
 
 class ElasticSampler:
-    """Batches of indices, such that no sample of an epoch is skipped, whoever comes or goes.
+    """Yields batches of indices, and skips no sample of an epoch when workers join or leave.
 
         sampler = kvstore.ElasticSampler(dataset, batch_size=32)
         kv.enter()
@@ -20,9 +20,10 @@ class ElasticSampler:
             for images, labels in sampler.load(dataset, num_workers=4):
                 ...
 
-    Iterating goes on where the epoch stands, and at its end turns to the next. All workers get equally many
-    batches, none empty, so the last may repeat a few samples. The batches of a lost worker's last two steps,
-    whose gradients may not have arrived, are dealt again. It registers itself as the state `name`.
+    Iteration resumes at the current position in the epoch, and moves to the next epoch at its end. All
+    workers get the same number of batches, none empty, so the last may repeat a few samples. The batches of a
+    lost worker's last two steps are handed out again, since their gradients may not have arrived. The sampler
+    registers itself as the state `name`.
 
     Args:
         dataset: the samples, or their number.
@@ -48,8 +49,8 @@ class ElasticSampler:
         self._dealt: list[tuple[int, dict[int, list[int]]]] = []
         """The recent steps, each with the batch of every worker."""
         self._ahead: tuple[dict[str, Any], int] | None = None
-        """The attributes of a DataLoader's iterator that draws ahead, and how many batches we counted."""
-        self._turn_to(0, 0, [])
+        """The attributes of a DataLoader's iterator that prefetches, and how many batches we counted."""
+        self._seek(0, 0, [])
         self._kv.register_state(name, self, per_rank=False)
 
     @property
@@ -58,9 +59,9 @@ class ElasticSampler:
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Turn to the start of another epoch. Naming the present one changes nothing."""
+        """Go to the start of another epoch. Passing the current epoch changes nothing."""
         if checked_count("epoch", epoch) != self.epoch:
-            self._turn_to(epoch, 0, self._owed)
+            self._seek(epoch, 0, self._owed)
 
     def __len__(self) -> int:
         """The batches in a whole epoch, with the present workers."""
@@ -73,39 +74,44 @@ class ElasticSampler:
         return self._batches()
 
     def load(self, dataset: Any, **options: Any) -> Iterator[Any]:
-        """The rest of the epoch, through a `DataLoader` with these options, which restarts at each change."""
+        """Yield the rest of the epoch from a `DataLoader`, which restarts when workers join or leave.
+
+        `options` go to the `DataLoader`.
+        """
         from torch.utils.data import DataLoader
 
         generation, loader = None, iter(())
         while (batch := self._draw()) is not None:
             if generation != self._kv.generation:
                 generation = self._kv.generation
-                loader = iter(DataLoader(dataset, batch_sampler=[batch, *self._foresee()], **options))
+                loader = iter(
+                    DataLoader(dataset, batch_sampler=[batch, *self._remaining_batches()], **options)
+                )
             yield next(loader)
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()
-        self._reclaim()
+        self._requeue_lost_batches()
         return {"size": self._size, "epoch": self._epoch, "position": self._position, "owed": self._owed}
 
     def brief_state_dict(self) -> dict[str, Any]:
-        """A newcomer must also know who got what. In a checkpoint, that would be about another job."""
+        """The state for a joining worker. Unlike a checkpoint, it also says which worker got which batch."""
         return {**self.state_dict(), "dealt": self._dealt}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["size"] != self._size:
             raise Mismatch(f"the state is for {state['size']:,} samples, and this sampler has {self._size:,}")
-        self._turn_to(state["epoch"], state["position"], list(state["owed"]))
+        self._seek(state["epoch"], state["position"], list(state["owed"]))
         self._dealt = list(state.get("dealt", ()))
 
-    def _turn_to(self, epoch: int, position: int, owed: list[int]) -> None:
+    def _seek(self, epoch: int, position: int, owed: list[int]) -> None:
         self._epoch, self._position, self._owed = epoch, position, owed
         self._ahead = None
         generator = np.random.default_rng([self._seed, epoch])
         self._order = generator.permutation(self._size) if self._shuffle else np.arange(self._size)
 
     def _batches(self) -> Iterator[list[int]]:
-        if (loader := _drawing_ahead()) is None:
+        if (loader := _prefetching_iterator()) is None:
             while (batch := self._draw()) is not None:
                 yield batch
         elif self._kv.elastic or not loader.get("_in_order", True):
@@ -115,33 +121,33 @@ class ElasticSampler:
             )
         else:
             self._ahead = loader, 0
-            yield from self._foresee()
+            yield from self._remaining_batches()
 
     def _catch_up(self) -> None:
-        """Count the batches that the script has had from a DataLoader, and not those that were drawn."""
+        """Advance by the batches that the DataLoader has yielded, not by those that it has prefetched."""
         if self._ahead is not None:
             loader, counted = self._ahead
             for _ in range(counted, loader["_num_yielded"]):
-                _, self._position, self._owed = self._deal(self._position, self._owed)
+                _, self._position, self._owed = self._split_step(self._position, self._owed)
             self._ahead = loader, loader["_num_yielded"]
             if self._position == self._size and not self._owed:
-                self._turn_to(self._epoch + 1, 0, [])
+                self._seek(self._epoch + 1, 0, [])
 
     def _draw(self) -> list[int] | None:
         self._catch_up()
-        self._reclaim()
+        self._requeue_lost_batches()
         if self._position == self._size and not self._owed:
-            self._turn_to(self._epoch + 1, 0, [])
+            self._seek(self._epoch + 1, 0, [])
             return None
         steps = self._kv._session.steps
         steps.begin()
-        batches, self._position, self._owed = self._deal(self._position, self._owed)
+        batches, self._position, self._owed = self._split_step(self._position, self._owed)
         if self._kv.elastic:
             self._dealt.append((self._kv.step, dict(zip(steps.members, batches, strict=True))))
         return batches[self._kv.rank]
 
-    def _deal(self, position: int, owed: list[int]) -> tuple[list[list[int]], int, list[int]]:
-        """One step's batches by rank, and the position and the debt after it."""
+    def _split_step(self, position: int, owed: list[int]) -> tuple[list[list[int]], int, list[int]]:
+        """One step's batches by rank, the next position, and the samples still to be handed out again."""
         workers = self._kv.num_workers
         count = workers * self._batch_size
         fresh = self._order[position : position + max(0, count - len(owed))].tolist()
@@ -152,15 +158,15 @@ class ElasticSampler:
             owed[count:],
         )
 
-    def _foresee(self) -> list[list[int]]:
+    def _remaining_batches(self) -> list[list[int]]:
         """This worker's batches up to the epoch's end, if nothing changes."""
         batches, position, owed = [], self._position, self._owed
         while position < self._size or owed:
-            dealt, position, owed = self._deal(position, owed)
+            dealt, position, owed = self._split_step(position, owed)
             batches.append(dealt[self._kv.rank])
         return batches
 
-    def _reclaim(self) -> None:
+    def _requeue_lost_batches(self) -> None:
         members = set(self._kv._session.steps.members)
         for _, batches in self._dealt:
             for lost in sorted(batches.keys() - members):
@@ -169,8 +175,11 @@ class ElasticSampler:
         self._dealt = [(step, batches) for step, batches in self._dealt if step >= self._kv.step - 1]
 
 
-def _drawing_ahead() -> dict[str, Any] | None:
-    """Only the attributes of the iterator, whose processes would live as long as we held it."""
+def _prefetching_iterator() -> dict[str, Any] | None:
+    """The attributes of the prefetching DataLoader iterator that is calling us, if there is one.
+
+    Holding the iterator itself would keep its processes alive.
+    """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_try_put_index":
         frame = frame.f_back

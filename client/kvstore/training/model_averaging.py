@@ -1,4 +1,4 @@
-"""Push the change, pull the model: how workers that have trained alone agree on one model again.
+"""Merges the models of workers that have trained independently: each pushes its change and pulls the result.
 
 The servers hold the model. A worker pushes `start - present`, which points the way a gradient does, so any
 server optimizer can apply it. SGD with rate 1 on the mean change is plain averaging. Block momentum is SGD
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from kvstore.store import Handle, KVStore
 
 _HALF_BITS = 32
-# With its residual added, it must still round to a finite float16.
+# The largest change that still rounds to a finite float16 after its residual is added.
 _FLOAT16_CHANGE_MAX = 65_000
 
 
@@ -59,7 +59,7 @@ class ModuleBuffers(Mapping[str, Tensor]):
 
 
 class SharedModel:
-    """A worker's tensors, and the model on the servers from which they started.
+    """Ties a worker's tensors to the model on the servers, and tracks their change since the last pull.
 
         shared = SharedModel(kv.scope("model"), dict(model.named_parameters()), ModuleBuffers(model))
         shared.broadcast()
@@ -70,7 +70,7 @@ class SharedModel:
     `kv.set_optimizer` says otherwise) and its compression apply to their changes. Buffers, of any dtype, are
     never optimized or compressed: each becomes the weighted mean, rounded if it holds integers.
 
-    Making one communicates nothing. Begin with `init` and `pull`, or with `broadcast`.
+    The constructor does not communicate. Begin with `init` and `pull`, or with `broadcast`.
     """
 
     def __init__(
@@ -115,7 +115,7 @@ class SharedModel:
     def push(self, weight: float = 1) -> Handle:
         """Start to send what has changed since the last pull. A `weight` of 0 abstains, and sends no data.
 
-        The tensors are free at once. The handle's `weight` lists the round's total for each parameter.
+        The tensors may be changed at once. The handle's `weight` lists the round's total for each parameter.
         """
         if self.buffers:
             self._buffer_store.push(list(self.buffers), self._wide_buffers(), op="mean", weight=weight)
@@ -155,7 +155,10 @@ class SharedModel:
         return float(min(handle.weight))
 
     def not_finite(self) -> str | None:
-        """The first tensor whose push would put inf or NaN into the model. A mask may have had them."""
+        """Name the first tensor whose push would put inf or NaN into the model.
+
+        Buffer values that were already not finite at the last pull, as in a mask, do not count.
+        """
         in_float16 = (self.kv.gradient_compression or {}).get("type") == "fp16"
         for name, parameter in self.parameters.items():
             change = (self.start[name] - parameter.detach()).abs()
@@ -194,7 +197,7 @@ def _change(start: Tensor, present: Tensor) -> Tensor | None:
 
 
 def widened(buffer: Tensor) -> Tensor:
-    """A copy in a form that has means, and in which the mean of equal values rounds back to that value."""
+    """A float64 or complex128 copy for averaging. The mean of equal values rounds back to that value."""
     if buffer.dtype is torch.int64:  # Too long for one float64.
         return torch.stack([buffer >> _HALF_BITS, buffer & (2**_HALF_BITS - 1)]).double()
     return buffer.to(torch.complex128 if buffer.is_complex() else torch.float64, copy=True)

@@ -25,15 +25,15 @@ def copy_parameters(kv: KVStore, slots: Sequence[Slot], source: int) -> None:
     keys = [slot.layout.key for slot in slots]
     values = [slot.layout.on_wire(slot.parameter.detach()) for slot in slots]
     values = [value.view(torch.uint8) if value.dtype is torch.bool else value for value in values]
-    # A scope without compression, which the servers hold no longer than this takes.
-    passing = kv.scope(kv._numbered("copy"))
-    passing._broadcast_from(source, keys, values, values)
-    passing._free()
+    # A temporary scope without compression. The servers free it after the copy.
+    temporary = kv.scope(kv._numbered("copy"))
+    temporary._broadcast_from(source, keys, values, values)
+    temporary._free()
     kv.barrier()
 
 
 class BufferCopy:
-    """Carries one worker's buffers, such as BatchNorm's statistics, to the others as a single key."""
+    """Copies one worker's buffers, such as BatchNorm's statistics, to the others as a single key."""
 
     def __init__(self, kv: KVStore, module: nn.Module, names: Collection[str]) -> None:
         self._kv = kv
@@ -69,9 +69,9 @@ class BufferCopy:
             _copy_all(buffers, views)
 
     def follow(self, source: int, moment: int) -> None:
-        """The same, but the source only sends. So, unlike under DDP, it may call the model alone.
+        """Like `copy`, but the source does not wait. So, unlike under DDP, it may call the model alone.
 
-        All pass the same `moment`, which never falls.
+        All workers pass the same `moment`, a step or round number that never decreases.
         """
         if self._kv.num_workers == 1:
             return
@@ -88,14 +88,15 @@ class BufferCopy:
                 _copy_all(buffers, views)
 
     def _receive(self, source: int, moment: int) -> bool:
-        """False if an elastic job has lost the source. Copies that it made while it was alone are skipped."""
+        """Return False if an elastic job has lost the source. Skips copies sent before `moment`."""
         while True:
             handle = self._kv._broadcast_from(source, _FOLLOWED_KEY, None, self._words, async_op=True)
             try:
                 handle.wait()
             except Deadlock as error:
                 advice = (
-                    "As under DDP, a forward pass waits for rank 0's buffers: alone, call `model.module`."
+                    "As under DDP, a forward pass waits for rank 0's buffers. To run the model on one "
+                    "worker only, call `model.module`."
                 )
                 error.args = (f"{error} {advice}",)
                 raise

@@ -1,4 +1,4 @@
-"""What a model is made of: whether all workers built the same, and whether it has stayed so."""
+"""Checks that all workers built the same model, and that it gains no parameters after wrapping."""
 
 import hashlib
 import itertools
@@ -51,7 +51,7 @@ class NewParameterCheck:
         self._count()
 
     def check(self) -> None:
-        # Walking the modules costs far more than looking at the tables that hold their members.
+        # Comparing the ids in the modules' own dicts is far cheaper than `named_parameters()`.
         if self._ids() == self._expected_ids:
             return
         for name, parameter in self._module.named_parameters():

@@ -46,7 +46,7 @@ class _GroupStep:
         self._class = lazy.plain_class(optimizer)
         self._optimizer = optimizer
         self._attributes = {name: one for name, one in vars(optimizer).items() if name != "state"}
-        # By value: schedulers write into a tensor `lr`.
+        # Copied, because schedulers change a tensor `lr` in place.
         self._settings = {
             key: value if isinstance(value, (float, int)) else copy.deepcopy(value)
             for key, value in group.items()
@@ -54,26 +54,26 @@ class _GroupStep:
         }
 
     def __call__(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
-        # A stand-in optimizer steps stand-in tensors on the same memory. The user's objects stay as they are,
-        # and the parameters stay guarded until their values are final.
+        # A temporary optimizer updates temporary tensors that share the parameters' memory. The user's
+        # objects stay as they are, and the parameters stay guarded until their values are final.
         state = vars(self._optimizer)["state"]
-        twins = [parameter.data for parameter in parameters]
-        twin_state: defaultdict[Tensor, Any] = defaultdict(dict)
+        views = [parameter.data for parameter in parameters]
+        view_state: defaultdict[Tensor, Any] = defaultdict(dict)
         stateless = []
-        for parameter, twin, gradient in zip(parameters, twins, gradients, strict=True):
-            twin.grad = gradient
+        for parameter, view, gradient in zip(parameters, views, gradients, strict=True):
+            view.grad = gradient
             if (own := state.get(parameter)) is None:
-                stateless.append((parameter, twin))
+                stateless.append((parameter, view))
             else:
-                twin_state[twin] = own
-        stand_in = object.__new__(self._class)
-        stand_in.__dict__.update(
-            self._attributes, state=twin_state, param_groups=[{**self._settings, "params": twins}]
+                view_state[view] = own
+        temporary = object.__new__(self._class)
+        temporary.__dict__.update(
+            self._attributes, state=view_state, param_groups=[{**self._settings, "params": views}]
         )
-        self._class.step.__wrapped__(stand_in)  # Without the step hooks: they ran once, in `step()`.
-        for parameter, twin in stateless if twin_state else ():
-            if twin in twin_state:
-                state[parameter] = twin_state[twin]
+        self._class.step.__wrapped__(temporary)  # Without the step hooks: they ran once, in `step()`.
+        for parameter, view in stateless if view_state else ():
+            if view in view_state:
+                state[parameter] = view_state[view]
 
 
 class DistributedOptimizer(WrappingOptimizer):
@@ -86,7 +86,8 @@ class DistributedOptimizer(WrappingOptimizer):
     share their `param_groups` and `state`, and a scheduler may be built on either.
 
     With `update_on_kvstore=True`, which all workers pass together, the servers run the optimizer and hold its
-    state. They update during `backward()`, so each one needs its `step()`, and gradients cannot be read.
+    state. They update during `backward()`, so `step()` must follow each `backward()`, and gradients
+    cannot be read.
     """
 
     def __init__(self, optimizer: Optimizer, model: nn.Module, update_on_kvstore: bool = False) -> None:
@@ -111,7 +112,7 @@ class DistributedOptimizer(WrappingOptimizer):
         self.optimizer = optimizer
         self._model = model
         self._exchanges = [wrapper._synchronizer.exchange for wrapper in wrappers]
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         # `Optimizer.__init__` would make groups and state of our own. This sets up only its hooks.
         super().__setstate__({key: value for key, value in vars(optimizer).items() if "state_dict_p" in key})
         self._independent = (
@@ -126,8 +127,8 @@ class DistributedOptimizer(WrappingOptimizer):
             )
 
     def __getattr__(self, name: str) -> Any:
-        # Private names stay behind. Seeing `_step_supports_amp_scaling`, a GradScaler would hand the scale
-        # to us, and a fused optimizer would apply gradients that are still scaled.
+        # Private names are not forwarded. A GradScaler that saw `_step_supports_amp_scaling` would leave the
+        # unscaling to us, and a fused optimizer would apply gradients that are still scaled.
         if name.startswith("_") or name == "optimizer":
             raise AttributeError(name)
         return getattr(self.optimizer, name)
@@ -177,7 +178,7 @@ class DistributedOptimizer(WrappingOptimizer):
                 raise too_late(
                     "step hooks on the inner optimizer, arguments of step(), and differentiable=True"
                 )
-            self._say_once(
+            self._warn_once(
                 f"{type(inner).__name__} may need all gradients at once, so each step waits for them"
             )
             return inner.step(**options) if closure is None else inner.step(closure, **options)
@@ -189,7 +190,7 @@ class DistributedOptimizer(WrappingOptimizer):
         if self._servers is None:
             self._step_lazily()
         elif self._servers.step():
-            self._say_once(_ALIASED)
+            self._warn_once(_ALIASED)
         return loss
 
     def _step_lazily(self) -> None:
@@ -212,7 +213,7 @@ class DistributedOptimizer(WrappingOptimizer):
                     ):
                         at_once[-1][1].append(parameter)
                     elif state_is_kept or guard.has_alias() or aliases.state_is_kept(state, parameter):
-                        self._say_once(_ALIASED)
+                        self._warn_once(_ALIASED)
                         at_once[-1][1].append(parameter)
                     else:
                         deferrals.append((guard, update))
@@ -222,7 +223,7 @@ class DistributedOptimizer(WrappingOptimizer):
             for guard, update in deferrals:
                 guard.defer(update)
         if not deferred and any(exchange.gradient_was_read for exchange in self._exchanges):
-            self._say_once(
+            self._warn_once(
                 "gradients were read before step(), as clipping by global norm and GradScaler do. "
                 "The exchange then overlaps the backward pass, but not the next forward pass."
             )
@@ -236,9 +237,9 @@ class DistributedOptimizer(WrappingOptimizer):
         for exchange in self._exchanges:
             exchange.complete()
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
             logger.warning(message)
 
 

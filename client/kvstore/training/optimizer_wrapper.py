@@ -1,4 +1,4 @@
-"""What the optimizers that stand in for one of torch's have in common."""
+"""The base class of the optimizers that wrap a torch optimizer."""
 
 import inspect
 from collections import defaultdict
@@ -11,13 +11,13 @@ _NOT_SETTINGS = {"params", "foreach", "fused", "capturable", "differentiable"}
 
 
 def setting_defaults(kind: type[Optimizer]) -> dict[str, Any]:
-    """The arguments that decide the numbers, unlike those that only choose a kernel."""
+    """The defaults of the arguments that affect the result. Those that only choose a kernel are left out."""
     arguments = inspect.signature(kind).parameters
     return {name: one.default for name, one in arguments.items() if name not in _NOT_SETTINGS}
 
 
 class WrappingOptimizer(Optimizer):
-    """It shares its groups and state with `optimizer`, even after `load_state_dict` has rebound them."""
+    """Shares its groups and state with `optimizer`, even after `load_state_dict` has rebound them."""
 
     optimizer: Optimizer
 

@@ -1,4 +1,4 @@
-"""The module wrapper that stands where torch's `DistributedDataParallel` stood."""
+"""A drop-in replacement for torch's `DistributedDataParallel`."""
 
 from __future__ import annotations
 
@@ -43,17 +43,17 @@ class DistributedDataParallel(_TorchDDP):
     All workers construct it together, and start from rank 0's parameters and buffers. With a plain optimizer,
     `backward()` returns when the means are in `.grad`. With a `DistributedOptimizer` it returns at once.
 
-    It derives from torch's class so that whatever looks for that finds it, but uses none of its machinery.
+    It subclasses torch's class so that `isinstance` checks pass, but uses none of its implementation.
 
     Args:
         kv: the store to use; by default the process's own. Its compression applies to the gradients.
-        name: tells this model from others, in the store and in checkpoints. Models of one name are matched
+        name: identifies this model in the store and in checkpoints. Models with the same name are matched
             in order of creation.
         prioritize: False sends gradients first in, first out, to measure what priority gains.
-        compare_every: after how many rounds the workers compare their parameters again. None: never.
+        compare_every: the rounds between checks that all workers have equal parameters. None: never.
         device_ids: one device, to which the inputs are moved.
-        broadcast_buffers: False leaves each worker its own buffers, from the start.
-        forward_sync_buffers: False does so after a first copy from rank 0.
+        broadcast_buffers: False never syncs the buffers, not even at the start.
+        forward_sync_buffers: False copies rank 0's buffers at the start, and never again.
         init_sync: False skips the check and the copy at the start.
         ddp_options: torch's other keywords. `bucket_cap_mb` says where `torch.compile` splits a graph. The
             others tune torch's reducer, and have no effect here.
@@ -102,7 +102,7 @@ class DistributedDataParallel(_TorchDDP):
     def _attach(self, kv: KVStore | None, sync_buffers: bool) -> None:
         self.kv = default_store() if kv is None else kv
         self._label = self.kv._numbered(self.name)
-        self._in_checkpoints = False  # A copy stays out: a resumed script may not have made it yet.
+        self._in_checkpoints = False  # Copies are not saved: a resumed script may not have made them yet.
         self._optimizer_count = 0
         scope = self.kv.scope(self._label, checkpoint=False, inherit_compression=True)
         self._synchronizer: Synchronizer = Synchronizer(
@@ -117,7 +117,7 @@ class DistributedDataParallel(_TorchDDP):
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._before_forward(args, kwargs)
-        # Told of a wrapper, the compiler splits its graph, so that gradients appear during the backward pass.
+        # With this set, torch.compile splits its graph, so that gradients appear during the backward pass.
         outer, _TorchDDP._active_ddp_module = _TorchDDP._active_ddp_module, self
         try:
             output = _call(self.module, args, kwargs)
@@ -146,7 +146,7 @@ class DistributedDataParallel(_TorchDDP):
 
     @property
     def require_backward_grad_sync(self) -> bool:
-        """While False, forward passes lead to gradients that accumulate on this worker and are not sent."""
+        """If False during a forward pass, its gradients accumulate on this worker and are not sent."""
         return self._synchronizer.hooks.enabled
 
     @require_backward_grad_sync.setter
@@ -185,7 +185,7 @@ class DistributedDataParallel(_TorchDDP):
         if synchronizer.joining is not None:
             raise RuntimeError("this model is already inside join()")
         if throw and asynchronous:
-            raise ValueError("throw_on_early_termination needs steps in common, and dist_async has none")
+            raise ValueError("throw_on_early_termination needs synchronous steps. Use a dist_sync store.")
         synchronizer.begin_join(UnevenInputs(synchronizer.exchange.kv, weight=weight, throw=throw))
         try:
             yield
@@ -222,7 +222,7 @@ class DistributedDataParallel(_TorchDDP):
 
     @property
     def process_group(self) -> Any:  # type: ignore[override]
-        """The world's, if the script has made one. We do not use it."""
+        """The default process group, if the script has made one. This wrapper does not use it."""
         return torch.distributed.group.WORLD
 
     @property
@@ -234,20 +234,20 @@ class DistributedDataParallel(_TorchDDP):
         self._synchronizer.sync_buffers = bool(value)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """Takes the hooks that only average, which is what happens anyway."""
+        """Accept only the hooks that just average, which this wrapper does anyway."""
         if hook not in (allreduce_hook, ddp_comm_hook):
             raise RuntimeError(
-                f"{getattr(hook, '__name__', hook)} needs torch's buckets, and here each gradient travels by "
-                "itself. To send fewer bits, call model.kv.set_gradient_compression. To change a gradient "
-                "before it leaves, use the parameter's register_hook."
+                f"{getattr(hook, '__name__', hook)} needs torch's buckets, which this wrapper does not "
+                "use. To send fewer bits, call model.kv.set_gradient_compression. To change a gradient "
+                "before it is sent, use the parameter's register_hook."
             )
 
     def _set_static_graph(self) -> None:
-        """Every graph is handled alike."""
+        """Only sets the flag: static graphs get no special handling."""
         self.static_graph = True
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """As torch's function, for all of the model's gradients, those of its tables too. Returns their norm.
+        """Clip all of the model's gradients, including its tables', as torch does. Return their norm.
 
         It waits for the means. If the model has tables, all workers call it together.
         """
@@ -275,15 +275,15 @@ class DistributedDataParallel(_TorchDDP):
         return {**state, "name": f"{self.name} copy", "sync_buffers": self._synchronizer.sync_buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A copy says nothing until it is trained, so one rank alone may keep a moving average in it.
+        # A copy does not communicate until it is trained, so a single rank may keep a moving average in it.
         kv, sync_buffers = state.pop("kv", None), state.pop("sync_buffers")
         nn.Module.__setstate__(self, state)
         self._attach(kv, sync_buffers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
-        memo[id(self)] = twin = type(self).__new__(type(self))
-        twin.__setstate__({**copy.deepcopy(self.__getstate__(), memo), "kv": self.kv})
-        return twin
+        memo[id(self)] = duplicate = type(self).__new__(type(self))
+        duplicate.__setstate__({**copy.deepcopy(self.__getstate__(), memo), "kv": self.kv})
+        return duplicate
 
 
 class _StandIn(JoinHook):
@@ -298,7 +298,7 @@ class _StandIn(JoinHook):
 
 
 def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Where compilation starts if the wrapper is compiled. By themselves, torch's own modules are skipped."""
+    """The frame that torch.compile traces in a compiled wrapper. Without it, built-in modules are skipped."""
     return module(*args, **kwargs)
 
 

@@ -1,7 +1,7 @@
-"""Refuses an optimizer's step that would apply one worker's own gradients to a wrapped model.
+"""Refuses an optimizer step that would apply unaveraged gradients to a wrapped model.
 
-Whatever has stopped the averaging, the step is where it would do harm. So every optimizer in the process asks
-here first.
+Averaging can stop for many reasons, but the harm is always done in `step()`. So the check is a global
+pre-step hook, which runs for every optimizer in the process.
 """
 
 import functools
@@ -32,7 +32,7 @@ def watch(averager: Averager) -> None:
 
 
 def unwatch(averager: Averager, module: nn.Module | None) -> None:
-    """`module` has lost its wrapper, and its copies on the workers must not go their own ways unnoticed."""
+    """Forget a deleted wrapper. Later steps on `module` raise, since its replicas would diverge."""
     _averagers.discard(averager)
     if module is not None:
         _unwrapped.add(module)
@@ -55,8 +55,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     ):
         raise RuntimeError(
             "an optimizer stepped inside backward(), where the gradients have not been averaged yet. Step "
-            "after backward(), with kvstore.DistributedOptimizer: it too updates each parameter as early as "
-            "it can."
+            "after backward(), with kvstore.DistributedOptimizer: it also updates each parameter as early as "
+            "possible."
         )
     for averager in averagers:
         averager.before_step(optimizer)

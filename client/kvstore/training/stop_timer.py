@@ -19,15 +19,15 @@ _SIGNALS_APART_S = 0.1
 
 
 class StopTimer:
-    """A limit on the time trained, over all runs that resume from one another's checkpoints.
+    """Limits the total training time, including that of earlier runs resumed from checkpoints.
 
     It registers itself with `kv` as the state "stop_timer", so make it before `load_checkpoint`.
 
     Args:
         hours: 0 or None: no limit.
-        on_sigterm: Have SIGTERM or SIGUSR1 to any worker stop all, and not end the process, until `close`.
-            In an elastic job only the workers that got it stop. Unless that is all of them, they have then
-            left the job, and their `save_checkpoint` does nothing.
+        on_sigterm: Until `close`, SIGTERM or SIGUSR1 to any worker stops training on all workers, instead of
+            ending the process. In an elastic job only the signalled workers stop. If others keep training,
+            the signalled ones have left the job, and their `save_checkpoint` does nothing.
     """
 
     def __init__(self, kv: KVStore, hours: float | None = None, *, on_sigterm: bool = False) -> None:
@@ -42,7 +42,7 @@ class StopTimer:
         self.load_state_dict({})
         kv.register_state(_NAME, self, per_rank=False)
         numbers = [signal.SIGTERM] * bool(on_sigterm)
-        # Slurm's --signal=USR1 would end the process, unless the script has a use of its own for it.
+        # Slurm's --signal=USR1 would end the process, so handle it too, unless the script already does.
         numbers += [signal.SIGUSR1] * (
             bool(on_sigterm) and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
         )
@@ -50,7 +50,7 @@ class StopTimer:
 
     @property
     def elapsed(self) -> float:
-        """Seconds trained: those of the loaded state, and those since it was loaded or the timer was made."""
+        """Seconds trained: the loaded state's time, plus the time since loading or creating the timer."""
         return time.monotonic() - self._zero_s
 
     @property
@@ -60,19 +60,20 @@ class StopTimer:
 
     @property
     def terminated(self) -> bool:
-        """Whether `should_stop` has learnt of a SIGTERM."""
+        """Whether `should_stop` has seen a SIGTERM."""
         return self._terminated
 
     def should_stop(self) -> bool:
         """Whether any worker is past the limit or has had SIGTERM. All workers call it, after each step.
 
-        It waits for the others to ask, but never for gradients. With nothing to watch it returns at once.
+        It waits for the other workers' calls, but never for gradients. With no limit and no `on_sigterm` it
+        returns at once.
         """
         if not self._asks:
             return False
         elapsed_s, expired, terminated, spared = self._vote()
         if self._kv.elastic and terminated and spared and not expired:
-            # A launcher signals its workers one after another, and then they should stop as one.
+            # A launcher signals its workers one by one. Wait and vote again, so that they stop together.
             time.sleep(_SIGNALS_APART_S)
             signalled = self._signalled
             elapsed_s, expired, terminated, spared = self._vote()
@@ -95,7 +96,7 @@ class StopTimer:
         self._expired = elapsed_s >= self._limit_s
 
     def close(self) -> None:
-        """Give the signals their earlier meaning back."""
+        """Restore the previous signal handlers."""
         self._kv._session.note_stopping(False)
         for number, previous in self._previous.items():
             if signal.getsignal(number) == self._note_signal:
@@ -111,6 +112,6 @@ class StopTimer:
         self._signalled = True
         self._kv._session.note_stopping(True)
         if os.getpid() != self._pid and number == signal.SIGTERM:
-            # A forked child inherits the handler, but never asks: it would become impossible to terminate.
+            # A forked child inherits the handler but never calls `should_stop`, so SIGTERM must end it.
             self.close()
             signal.raise_signal(number)

@@ -1,4 +1,4 @@
-"""Everything that keeps one model in step with its copies on the other workers."""
+"""Keeps one model's parameters and buffers in sync with its replicas on the other workers."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ _ASYNC_NEEDS_SERVERS = (
 )
 
 _closed: weakref.WeakSet[GradientExchange] = weakref.WeakSet()
-"""Of the wrappers that have been dropped. They and their parameters refer to each other."""
+"""The exchanges of deleted wrappers. Each is in a reference cycle with its parameters."""
 
 
 class Synchronizer:
-    """It does not refer to the wrapper, so that dropping the wrapper removes the hooks at once."""
+    """Holds no reference to the wrapper, so that deleting the wrapper removes the hooks at once."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Synchronizer:
     ) -> None:
         """Communicates nothing yet. `kv` is the model's own scope."""
         if _closed:
-            # Such a model's memory, here and on the servers, would wait for one of Python's rare full passes.
+            # Free deleted models now, here and on the servers. Python rarely runs a full collection.
             _closed.clear()
             gc.collect()
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
@@ -62,7 +62,7 @@ class Synchronizer:
         self.joining: UnevenInputs | None = None
         self._forward_was_seen = self._forward_had_graph = self._had_round = False
         self._members: tuple[int, ...] | None = None
-        """The job's, when the last round ended. None until the model has talked to its copies."""
+        """The job's members when the last round ended. None until this model has first communicated."""
         self._buffers_due = False
         self._rounds = 0
         step_checks.watch(self)
@@ -71,7 +71,7 @@ class Synchronizer:
     def close(self) -> None:
         self.hooks.remove()
         _closed.add(self.exchange)
-        # A copy that was never trained is this worker's own, and so is a model that has no others.
+        # Nothing can diverge if this is a copy that was never trained, or if there is only one worker.
         shared = self._members is not None and len(self._members) > 1
         step_checks.unwatch(self, self._module if shared else None)
 
@@ -79,7 +79,7 @@ class Synchronizer:
         return not self.hooks.parameter_ids.isdisjoint(parameter_ids)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """A step without a round is usual under `no_sync()`, and for one of several optimizers."""
+        """Raise if gradients were missed. No round is normal in `no_sync()` or with several optimizers."""
         self.hooks.raise_late_error()
         had_round, self._had_round = self._had_round, False
         if had_round or self._members is None:
@@ -87,7 +87,7 @@ class Synchronizer:
         held = step_checks.parameter_ids(optimizer)
         if held.isdisjoint(map(id, self._module.parameters())):
             return
-        if self.hooks.parameter_ids:  # Or a newer wrapper has taken over.
+        if self.hooks.parameter_ids:  # Empty if a newer wrapper has taken over.
             self._new_parameters.check()
         lost = self.hooks.lost()
         if missed := [
@@ -129,21 +129,21 @@ class Synchronizer:
         return None
 
     def reunite(self) -> None:
-        """On an asynchronous store: wait for all workers, and give each the weights that they have made."""
+        """On an asynchronous store: wait for all workers, then pull the same weights on each."""
         self.settle()
         self._kv.barrier()
         for servers in self._servers:
             servers.pull_weights()
-        self._kv.barrier()  # Or a fast worker's next step could reach a slow one's pull.
+        self._kv.barrier()  # Keeps a fast worker's next step out of a slow worker's pull.
 
     def before_forward(self) -> None:
         self._steps.require_loaded()
         has_graph = torch.is_grad_enabled()
         if torch._C._current_graph_task_id() == -1:
-            # Ahead of `begin`, which in an elastic job needs all rounds to be closed.
+            # This comes before `begin`, which in an elastic job needs all rounds to be closed.
             if self._buffers_due:
-                self._follow_the_source()
-            # DDP's rule, but for a model that only evaluates, which rank 0 may do alone with gradients on.
+                self._sync_buffers_from_source()
+            # As in DDP, except in eval mode: rank 0 may evaluate alone with gradients enabled.
             self._buffers_due = has_graph and self.hooks.enabled and self._module.training
             self._forward_was_seen, self._forward_had_graph = True, has_graph
         if has_graph:
@@ -157,7 +157,7 @@ class Synchronizer:
         if self._kv.elastic:
             raise RuntimeError("an elastic job needs no join(): a worker that runs out of data just leaves")
         for servers in self._servers:
-            servers.reconcile()  # A worker without any data would not get to it.
+            servers.reconcile()  # A worker with no data never begins a round, which would do this.
         self.joining = joining
 
     def stand_in(self) -> bool:
@@ -172,7 +172,7 @@ class Synchronizer:
         return what is NextCall.GRADIENTS
 
     def end_join(self) -> None:
-        """All workers have finished, and get the model of the last."""
+        """Once all workers have finished, give them the model of the one that finished last."""
         assert self.joining is not None
         if self.exchange.asynchronous:
             self.reunite()
@@ -184,8 +184,8 @@ class Synchronizer:
             self._copy_model(self.joining.source, with_buffers=self.sync_buffers)
         self.joining, self._members, self._buffers_due = None, self._steps.members, True
 
-    def _follow_the_source(self) -> None:
-        # A newcomer has just been given the buffers, and would not know to take part.
+    def _sync_buffers_from_source(self) -> None:
+        # Skip this if the members changed: a new worker has just got the buffers, and expects no copy.
         if (
             self._buffers
             and self.sync_buffers
@@ -214,9 +214,10 @@ class Synchronizer:
         self._members, self._had_round = self._steps.members, True
         self._rounds += 1
         self._buffers_due |= self._forward_had_graph
-        # If the script calls `model.module`, this is our only chance. Inside `join()`, its end is the next.
+        # If the script calls `model.module`, no forward pass syncs the buffers, so do it here. Inside
+        # `join()` that waits until the context ends.
         if not self._forward_was_seen and self.joining is None:
-            self._follow_the_source()
+            self._sync_buffers_from_source()
         self._forward_was_seen = self._forward_had_graph = False
 
     def _copy_model(self, source: int, *, with_buffers: bool) -> None:
@@ -225,5 +226,5 @@ class Synchronizer:
             self._buffers.copy(source)
 
     def _follow(self, source: int) -> None:
-        # Where workers come and go, they agree on the job's step and not on a count of rounds.
+        # In an elastic job workers have seen different numbers of rounds, but agree on the job's step.
         self._buffers.follow(source, self._kv.step if self._kv.elastic else self._rounds)

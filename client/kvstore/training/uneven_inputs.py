@@ -1,4 +1,4 @@
-"""Uneven batches: a worker that has run out of data stands in for itself until all have."""
+"""Supports `join()`: a worker that has run out of data takes part in rounds until all have finished."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class UnevenInputs:
         self._enabled: bool | None = None  # Known from the first announcement of a step.
 
     def announce(self, what: NextCall) -> None:
-        """For a worker that has data."""
+        """On a worker that has data: tell the finished workers which call comes next."""
         if self._enabled is None:
             self._enabled = self._notify()
         if self._enabled:
@@ -42,7 +42,7 @@ class UnevenInputs:
             self._enabled = None
 
     def listen(self) -> NextCall:
-        """For one that has none."""
+        """On a finished worker: learn which call the others make next."""
         return self._poll([-1, self._kv.rank, NextCall.NOTHING])
 
     def _poll(self, own: list[int]) -> NextCall:

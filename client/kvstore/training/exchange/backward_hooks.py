@@ -40,7 +40,7 @@ class _Pass:
     unread: set[Slot]  # Nothing was seen to read these between the last step and this pass.
     sends: bool = False
     gradients_seen: int = 0
-    awaited: list[Slot] = field(default_factory=list)  # These cannot be left in flight when the pass ends.
+    awaited: list[Slot] = field(default_factory=list)  # The pass waits for these before it ends.
     nested_tasks: dict[int, bool] = field(default_factory=dict)
     relays: list[RemovableHandle] = field(default_factory=list)
 
@@ -96,7 +96,7 @@ class BackwardHooks:
             self._exchange.read_probe.begin()
 
     def after_forward(self, output: Any) -> None:
-        """Make sure of a round even if this worker's pass reaches no parameter: the others' may."""
+        """Hook the outputs, so that a backward pass that reaches no parameter here still joins the round."""
         if not torch.is_grad_enabled():
             return
         hook = functools.partial(self._on_output_gradient, self.enabled)
@@ -104,12 +104,12 @@ class BackwardHooks:
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(hook)
             elif tensor.requires_grad and id(tensor) not in _hook_owners:
-                # An input that was handed through. Its accumulator lasts only while somebody holds it.
+                # An input returned unchanged. Keep a reference, or its accumulator would be freed.
                 node = get_gradient_edge(tensor).node
                 self._leaf_hooks.append((node, node.register_prehook(hook)))
 
     def lost(self) -> list[Slot]:
-        """The parameters whose gradients would pass us by. A change of dtype or device does that."""
+        """The parameters whose hooks no longer fire, as after a change of dtype or device."""
         with lazy.unguarded(), torch.enable_grad():
             return [
                 slot
@@ -138,7 +138,7 @@ class BackwardHooks:
         with torch.enable_grad():
             accumulator = get_gradient_edge(parameter.requires_grad_()).node
         parameter.requires_grad_(trained)
-        # Hooks on the accumulator run after the user's hooks on the tensor, which so see the local gradient.
+        # Hooks on the accumulator run after the user's hooks on the tensor, so those see the local gradient.
         self._hooks[slot] = accumulator, accumulator.register_hook(functools.partial(self._on_gradient, slot))
 
     @lazy.uncompiled
@@ -163,7 +163,7 @@ class BackwardHooks:
                 raise RuntimeError(
                     f"parameter {slot.name!r} got a gradient from values older than the last step. Either "
                     "the forward pass ran before that step, or it read the parameter by its address; for the "
-                    "latter, call model.synchronize() ahead of it."
+                    "latter, call model.synchronize() before that read."
                 )
             # Reentrant checkpointing runs a backward pass for each segment, and any later one may add to the
             # gradient. Only a parameter that is known to stay out of those is sent before the end.
@@ -199,8 +199,11 @@ class BackwardHooks:
             self._exchange.send(slot)
 
     def _is_reused(self, slot: Slot, gradient: Tensor) -> bool:
-        """Whether the last pass used the same memory. Then it is a buffer that some Function keeps for this
-        gradient, as a CUDA graph does, and its other holder is no part of the running pass."""
+        """Whether the last pass used the same memory for this gradient.
+
+        If so, it is a buffer that some Function reuses, as a CUDA graph does, and the running pass does not
+        read it through the other reference.
+        """
         storage, last = gradient.untyped_storage(), self._last_storage.get(slot)
         self._last_storage[slot] = weakref.ref(storage)
         return last is not None and last() is storage
@@ -208,7 +211,8 @@ class BackwardHooks:
     def _current_pass(self, sends: bool) -> tuple[_Pass, bool]:
         """The pass that is running, and whether we are in one nested inside it.
 
-        A new one goes by the last forward pass or, if there has been none since the last pass, by `sends`.
+        A new pass sends if sync was enabled at the last forward pass. If there has been no forward pass since
+        the last backward pass, `sends` decides.
         """
         task = torch._C._current_graph_task_id()
         if self._pass is not None and task in self._pass.nested_tasks:
@@ -245,7 +249,7 @@ class BackwardHooks:
             self._on_task_end()
 
         if compiled_autograd.in_compiled_autograd_region:
-            # It never runs its callbacks, but does drop them before `backward()` returns.
+            # Compiled autograd never runs its callbacks, but does drop them before `backward()` returns.
             weakref.finalize(callback, self._on_compiled_task_end).atexit = False
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -265,7 +269,8 @@ class BackwardHooks:
             this = self._pass
             if this is None:
                 return
-            # A node is running only if it started this task. Its successors lead us to the task around it.
+            # A running node means that this task is nested in it. Hooks on its successors find the outer
+            # task.
             if (running := torch._C._current_autograd_node()) is not None:
                 successors = [node for node, _ in running.next_functions if node is not None]
                 this.relays = [node.register_prehook(self._relay) for node in successors]

@@ -13,7 +13,7 @@ _ODD = 0x2545F4914F6CDD1D
 
 
 def digests(tensors: Sequence[Tensor]) -> list[int]:
-    """A number for each that depends on every value and its place, and not on the device or the processor."""
+    """A hash of each tensor's values and their positions, equal on every device and processor."""
     mixed = _fetch([_mix(tensor) for tensor in tensors])
     return [(number * _ODD % 2**64) >> (64 - DIGEST_BITS) for number in mixed]
 

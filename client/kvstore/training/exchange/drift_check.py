@@ -1,4 +1,4 @@
-"""The last net under a model's replicas: now and then, the workers compare their parameters."""
+"""Detects replicas that have drifted apart, by comparing digests of the parameters every few rounds."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ from kvstore.training.exchange.parameter_slot import Slot
 logger = logging.getLogger("kvstore.training")
 
 COMPARE_EVERY = 64
-# Most causes are there from the start.
+# Compare once early, since most causes of drift are there from the start.
 _FIRST_ROUND = 8
 
 
 class DriftCheck:
     def __init__(self, kv: KVStore, every: int | None) -> None:
         self.after_uneven_join = False
-        """As under DDP, the optimizers' states differ then, and the parameters are bound to follow."""
+        """After an uneven `join()` the optimizer states differ, as under DDP, so drift is expected."""
         self._kv = kv
         self._every = every
         self._rounds = 0
 
     def next_round(self, trained: Collection[Slot]) -> dict[int, int]:
-        """The digests that are due, by position. All updates must have landed."""
+        """The digests that are due, by position. All updates must be complete."""
         self._rounds += 1
-        # A newcomer has seen fewer rounds, but knows the job's step.
+        # A worker that joined late has seen fewer rounds, but knows the job's step.
         number = self._kv.step + 1 if self._kv.elastic else self._rounds
         if not self._every or self._kv.num_workers == 1 or (number % self._every and number != _FIRST_ROUND):
             return {}

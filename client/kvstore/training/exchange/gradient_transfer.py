@@ -1,4 +1,4 @@
-"""Where one parameter's gradient stands in this step: what is in flight, and what happens when it is back."""
+"""Tracks one parameter's gradient in this step: the call in flight, and what to do with its result."""
 
 import enum
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def too_late(what: str) -> RuntimeError:
 
 
 class FinalGrad(enum.Enum):
-    """What `.grad` is to hold once the mean has landed."""
+    """What `.grad` is to hold once the transfer is complete."""
 
     MEAN = enum.auto()
     ZEROS = enum.auto()
@@ -38,7 +38,7 @@ class PendingCall:
 @dataclass(eq=False, slots=True)
 class GradientTransfer:
     priority: int
-    sparse: bool  # Whether the last gradient was.
+    sparse: bool  # Whether the last gradient was sparse.
     updated_in: KVStore | None = None  # The scope whose optimizer updates the parameter on the servers.
 
     # From when it is sent until it is complete:

@@ -1,8 +1,9 @@
 """Averages gradients through the store, in the background and in their own memory.
 
-A round is `begin()`, `send()` for gradients as they appear, and `finish()`. A gradient leaves `.grad` when it
-is sent, because a later backward pass would add to it unseen. It *lands* when somebody needs it or finds that
-it has arrived: its deferred update runs, and the mean goes back into `.grad` unless that has been cleared.
+A round is `begin()`, `send()` for gradients as they appear, and `finish()`. A gradient is taken out of
+`.grad` when it is sent, because a later backward pass would add to it unnoticed. Its transfer is *completed*
+when something needs the result or finds that it has arrived: the deferred update runs, and the mean goes back
+into `.grad` unless that has been cleared.
 
 Where the servers run the optimizer, what comes back is the new weights, and `.grad` stays empty.
 
@@ -30,8 +31,8 @@ from kvstore.training.exchange.replica_check import ReplicaCheck
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.cuda_streams import TrainingStreams
 
-# Smaller gradients wait for company, since a call costs far more than their bytes do. The last batch of a
-# round travels ahead of the first layer's gradient, which is why it is not larger: 2 ms at 500 Mbit.
+# Gradients below this size are batched, since a call costs far more than their bytes do. It is kept small
+# because a round's last batch delays the first layer's gradient: by 2 ms at 500 Mbit.
 BATCH_BYTES = 128 * 1024
 # Without a network there is no link to keep busy, and each call wakes threads that take a core from training.
 ONE_HOST_BATCH_BYTES = 8 * 1024 * 1024
@@ -62,7 +63,7 @@ class GradientExchange:
         self.read_probe = ReadProbe([slot.guard for slot in self.slots], self)
         self.streams = TrainingStreams(parameters.values())
         self._undeclared = [slot for slot in self.slots if not slot.layout.by_rows]
-        """The servers hold nothing for a parameter that is frozen, or twice for one that they update."""
+        """Declared at first use, so that frozen and server-updated parameters get no unused key."""
         self._names = list(parameters)
         self._prioritize = prioritize
         self._full_batch_bytes = ONE_HOST_BATCH_BYTES if kv._session.on_one_host else BATCH_BYTES
@@ -78,7 +79,7 @@ class GradientExchange:
         self._batch_bytes = 0
 
     def begin(self, trained: Collection[Slot], weight: float = 1) -> None:
-        """Open a round for `trained`, which must be the same on all workers, once the last one has landed."""
+        """Complete the last round and open one for `trained`, which must be the same on all workers."""
         self.complete(self.slots)
         self.read_probe.note_round()
         self.gradient_was_read = False
@@ -125,7 +126,7 @@ class GradientExchange:
         for kv, slots in self._by_store(trained).items():
             if keys := [slot.layout.round_key for slot in slots if not slot.layout.by_rows]:
                 kv.push(keys, [None] * len(keys), op="mean", weight=weight)
-        # The others may not have made a key of rows yet, and only an out tells the store what it is.
+        # The others may not have created a sparse key yet, and only an `out` tells the store its shape.
         # These calls wait for their rounds, so they come last.
         for handle in [
             (slot.transfer.updated_in or self.kv).pushpull(
@@ -138,7 +139,7 @@ class GradientExchange:
         return bool(trained)
 
     def release_weights(self, slots: list[Slot], install: Update) -> None:
-        """`step()` for slots that the servers update: `install` their weights, now or when they land."""
+        """`step()` for slots that the servers update: `install` their weights, now or on arrival."""
         with self._lock, lazy.unguarded():
             for slot in slots:
                 weights, slot.transfer.early_weights, slot.transfer.awaits_step = (
@@ -153,7 +154,7 @@ class GradientExchange:
                 slot.guard.adjust()
 
     def complete(self, slots: Collection[Slot] = ()) -> None:
-        """Wait until `slots` have landed. Whatever else has arrived lands with them."""
+        """Wait for the transfers of `slots` and complete them, along with any others that have arrived."""
         self.complete_transfers(slot.transfer for slot in slots)
 
     @lazy.uncompiled
@@ -161,17 +162,17 @@ class GradientExchange:
         with self._lock:
             awaited = dict.fromkeys(one.call for one in transfers if one.call is not None)
             if not all(call.handle.is_completed() for call in awaited):
-                self._complete_arrived([])  # Time that would be spent waiting anyway.
+                self._complete_arrived([])  # Use the wait to apply what has already arrived.
             self._complete_arrived(list(awaited))
 
     def settle(self) -> None:
-        """Finish all transfers and updates, and leave every parameter plain."""
+        """Finish all transfers and updates, and remove the parameters' guards."""
         self.read_probe.settle()
 
     def _launch_batch(self) -> None:
         batch, self._batch, self._batch_bytes = self._batch, [], 0
         if batch:
-            # In the order of their keys, neighbours travel as one run.
+            # Sorted by key, so that adjacent keys are sent as one contiguous run.
             for slots in self._by_store(sorted(batch, key=lambda slot: slot.layout.position)).values():
                 self._launch(slots)
 
@@ -222,7 +223,7 @@ class GradientExchange:
         calls = [call for call in dict.fromkeys(calls) if call in self._in_flight]
         if not calls:
             return
-        with contextlib.nullcontext() if self.asynchronous else _pointing_to_join():
+        with contextlib.nullcontext() if self.asynchronous else _suggest_join_on_deadlock():
             if self._replica_check is not None:
                 self._replica_check.wait()
                 self.drift.judge(self._replica_check.differing())
@@ -249,7 +250,7 @@ class GradientExchange:
                     parameters, gradients = updates.setdefault(slot.transfer.update, ([], []))
                     parameters.append(slot.parameter)
                     gradients.append(mean)
-            # The store's thread may hold the handle a moment longer, which would pass for a kept gradient.
+            # The store's thread may hold the handle a moment longer. That must not look like a kept gradient.
             call.outs.clear()
             del self._in_flight[call]
         try:
@@ -267,7 +268,7 @@ class GradientExchange:
 
 
 @contextlib.contextmanager
-def _pointing_to_join() -> Iterator[None]:
+def _suggest_join_on_deadlock() -> Iterator[None]:
     try:
         yield
     except Deadlock as error:

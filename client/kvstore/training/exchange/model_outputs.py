@@ -10,7 +10,7 @@ _OUTPUT_DEPTH_MAX = 8
 
 
 def tensors_in(output: Any, depth: int = 0) -> Iterator[Tensor]:
-    """It looks into containers, dataclasses, and objects such as distributions."""
+    """Searches containers, dataclasses, and objects such as distributions."""
     if isinstance(output, Tensor):
         yield output
     elif depth < _OUTPUT_DEPTH_MAX and not isinstance(output, (nn.Module, type)):
@@ -21,7 +21,7 @@ def tensors_in(output: Any, depth: int = 0) -> Iterator[Tensor]:
         elif dataclasses.is_dataclass(output):
             parts = [getattr(output, field.name, None) for field in dataclasses.fields(output)]
         else:
-            # No further into objects that we do not know, which may lead anywhere.
+            # Limit the depth in unknown objects, which may refer to anything.
             parts, depth = list(getattr(output, "__dict__", {}).values()), max(depth, _OUTPUT_DEPTH_MAX - 2)
         for part in parts:
             yield from tensors_in(part, depth + 1)

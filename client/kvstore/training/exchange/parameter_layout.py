@@ -9,7 +9,7 @@ class ParameterLayout:
         self.position = position
         self.size_bytes = parameter.nbytes
         self.key = f"parameter {name}"
-        # A key is sparse or dense for good, so only a gradient known in advance to be sparse travels so.
+        # A key cannot switch between sparse and dense, so only gradients known to be sparse are sent as rows.
         self.by_rows = sparse and parameter.is_contiguous() and parameter.numel() > 0
         self.round_key = f"rows of {name}" if self.by_rows else self.key
         self._parameter = parameter

@@ -30,11 +30,11 @@ class ReadGuard:
         # Whether reads pass through the guard. None: not known yet. False: each round waits for this mean.
         self.reads_are_seen: bool | None = None if lazy.can_guard(parameter) else False
         self.probing = False
-        self.neighbours: list[ReadGuard] = []  # In the same buffer, where a view of one can reach the others.
+        self.neighbours: list[ReadGuard] = []  # They share its buffer, so a view of one can read the others.
         self._name = name
 
     def has_alias(self) -> bool:
-        """Whether something can read the parameter without touching it. Call it while `lazy.unguarded`."""
+        """Whether an alias can read the parameter past its guard. Call it while `lazy.unguarded`."""
         buffer = self.parameter.untyped_storage()._cdata if self.neighbours else None
         still = sum(other.parameter.untyped_storage()._cdata == buffer for other in self.neighbours)
         return aliases.parameter_has_alias(self.parameter, still)
@@ -63,7 +63,7 @@ class ReadGuard:
 
     def before_value_read(self) -> None:
         if self.probing:
-            # A stream that the model has branched off would not wait for an update queued after that.
+            # If the model reads on a side stream, that stream would not wait for an update queued later.
             self.end_probe(self.exchange.streams.are_current())
         if self.transfer.update is not None:
             self.exchange.complete_transfers([one.transfer for one in (self, *self.neighbours)])

@@ -1,4 +1,4 @@
-"""Finds the parameters that are read behind Python's back, by C++ or by compiled code.
+"""Finds the parameters that are read outside Python, by C++ or by compiled code.
 
 No guard can make such a read wait, so the backward pass has to wait for their gradients instead.
 """
@@ -12,7 +12,7 @@ logger = logging.getLogger("kvstore.training")
 
 
 class ReadProbe:
-    """It is the `lazy.Owner` of the guards."""
+    """Tests which parameters' reads the guards can see. It is the guards' `lazy.Owner`."""
 
     def __init__(self, guards: list[ReadGuard], exchange: Completer) -> None:
         self._guards = guards
@@ -26,8 +26,10 @@ class ReadProbe:
         self._rounds += 1
 
     def begin(self) -> None:
-        """Guard each parameter that was never seen in use, with nothing at stake, to learn whether we would
-        see it. One that gets its gradient while still on trial is read behind Python's back."""
+        """Guard each untested parameter, with no update pending, to learn whether its reads are seen.
+
+        One that gets its gradient before any read was seen is read outside Python.
+        """
         if self._unprobed:
             lazy.register_owner(self)
             self._unprobed = [guard for guard in self._unprobed if guard.reads_are_seen is None]
@@ -48,7 +50,7 @@ class ReadProbe:
         guarded = [guard for guard in self._guards if lazy.watcher_of(guard.parameter) is guard]
         if not guarded:
             return
-        # A lone compilation may concern other code. If it is this model's, our guards make it recur.
+        # A single compilation may be of other code. If it is of this model, our guards make it repeat.
         probing = any(guard.probing for guard in guarded)
         repeated = self._round_of_last_compile not in (None, self._rounds)
         self._round_of_last_compile = self._rounds
@@ -57,6 +59,6 @@ class ReadProbe:
             logger.warning(
                 "compiled code takes its parameters all at once, so backward() waits for their gradients"
             )
-            # Outside a trial, chance decides which gradients have landed and left their guards by now.
+            # When not probing, which parameters are still guarded depends on timing, so mark them all.
             for guard in guarded if probing else self._guards:
                 guard.reads_are_seen = False

@@ -1,4 +1,4 @@
-"""A few bytes per round: who takes part, with which parameters, and now and then with which values."""
+"""Checks in each round that all workers train the same parameters, and periodically compares their values."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ _FROZEN = 2**16
 class ReplicaCheck:
     """One round's count of the workers that train each parameter, and of those that have frozen it.
 
-    Frozen parameters have no rounds. Were one frozen on some workers only, gradients of different steps
-    would be averaged in silence. The call leaves ahead of the round's gradients, so it is back before them.
+    Frozen parameters take no part in rounds. If one were frozen on only some workers, gradients of different
+    steps would be averaged without an error. The call is sent before the round's gradients, so it returns
+    before them.
     """
 
     def __init__(
@@ -28,7 +29,7 @@ class ReplicaCheck:
         `digests` are of the values of some parameters, by position.
         """
         self._names = names
-        # Each row stands by itself, since a dying worker may deliver only some.
+        # Each row is self-contained, since a dying worker may deliver only some.
         self._rows = np.zeros((len(names), 4), np.int64)
         if trained is not None:
             self._rows[:, 0] = np.where(trained, 1, _FROZEN)
@@ -51,6 +52,6 @@ class ReplicaCheck:
         return [int(position) for position in np.flatnonzero(counts)]
 
     def differing(self) -> list[str]:
-        """After `wait`: the parameters whose digests were not all equal, and so have a variance."""
+        """After `wait`: the parameters whose digests differ between workers (their variance is not zero)."""
         _, count, total, squares = self._rows.T
         return [self._names[position] for position in np.flatnonzero(count * squares != total**2).tolist()]

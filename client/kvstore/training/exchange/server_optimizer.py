@@ -1,7 +1,7 @@
-"""Runs a torch optimizer on the servers: gradients go up as usual, and new weights come back in their place.
+"""Runs a torch optimizer on the servers: workers push gradients as usual, and get new weights back.
 
-The weights arrive in the gradient's memory, so the backward pass never sees them. `step()` only lets them
-into the parameters, by the same deferred update that otherwise runs the optimizer.
+The weights arrive in the gradient's memory, so the backward pass never sees them. `step()` only copies them
+into the parameters, through the same deferred update that otherwise runs the optimizer.
 """
 
 from __future__ import annotations
@@ -38,9 +38,10 @@ class ServerUpdates:
         self._members: list[list[int]] = []  # By `id`, as `param_groups` had them when last looked at.
         self._groups: list[list[Slot]] = []
         self._sent_settings: list[dict[str, Any]] = []
-        self._versions: dict[Slot, int] = {}  # Autograd's count of writes, when the servers had the same.
-        # By `id` of the parameter, the servers' weights: from a step to the next backward pass, in the memory
-        # in which they came. A frozen parameter has none, and is stored again when it thaws.
+        self._versions: dict[Slot, int] = {}  # `_version` when the servers last had the same values.
+        # The servers' weights, by `id` of the parameter. They are kept from a step to the next backward pass,
+        # in the memory that received them. A frozen parameter has none, and is stored again when it is
+        # unfrozen.
         self._copies: dict[int, Tensor] = {}
 
         one_group = object.__new__(lazy.plain_class(optimizer))
@@ -61,7 +62,7 @@ class ServerUpdates:
         if any(slot.transfer.awaits_step for slot in self._slots()):
             raise too_late("skipping step(), or accumulating gradients outside no_sync()")
         if self._present_members() != self._members:
-            self._enrol()
+            self._register_groups()
         settings = self._settings()
         for number, (slots, new) in enumerate(zip(self._groups, settings, strict=True)):
             if slots and [new] != self._sent_settings[number : number + 1]:
@@ -73,7 +74,7 @@ class ServerUpdates:
         self.state.store_changes()
 
     def step(self) -> bool:
-        """Let the new weights in. Returns whether an alias of some parameter made us wait for them."""
+        """Install the new weights. Return whether an alias of some parameter made us wait for them."""
         slots = self._slots()
         stepped = [slot for slot in slots if slot.transfer.awaits_step]
         if any(lazy.get_gradient(slot.parameter) is not None for slot in slots):
@@ -109,7 +110,7 @@ class ServerUpdates:
             self._note_weights(slots)
 
     def _slots(self) -> list[Slot]:
-        """Without those that a newer optimizer has taken over."""
+        """This optimizer's slots, except those that a newer optimizer has taken over."""
         return [slot for slots in self._groups for slot in slots if slot.transfer.updated_in is self._kv]
 
     def _present_members(self) -> list[list[int]]:
@@ -129,7 +130,7 @@ class ServerUpdates:
         with lazy.unguarded():
             self._versions.update((slot, slot.parameter._version) for slot in slots)
 
-    def _enrol(self) -> None:
+    def _register_groups(self) -> None:
         members, known = self._present_members(), {id(slot.parameter): slot for slot in self._exchange.slots}
         if any(member not in known for group in members for member in group):
             raise ValueError(
@@ -170,7 +171,7 @@ class ServerUpdates:
             )
 
     def _store_weights(self, slots: list[Slot]) -> None:
-        # Not into the parameters, which a running backward pass may read.
+        # Receive into new tensors, not into the parameters, which a running backward pass may read.
         outs = [torch.empty_like(weights) for weights in _weights(slots)]
         try:
             self._kv.broadcast([slot.layout.round_key for slot in slots], _weights(slots), outs)
@@ -183,7 +184,7 @@ class ServerUpdates:
         self._note_weights(slots)
 
     def _after_load(self) -> None:
-        self._sent_settings = []  # A newcomer has been given the scope's settings too.
+        self._sent_settings = []  # A worker that joins late has been given the scope's settings too.
         self.reconcile()
 
     def _install(self, parameters: list[Tensor], weights: list[Tensor]) -> None:
@@ -197,7 +198,7 @@ class ServerUpdates:
                     target.index_copy_(0, new._indices()[0], new._values())
 
     def _note_weights(self, slots: list[Slot]) -> None:
-        """The servers have the same now."""
+        """Record that the servers now hold the same weights as these parameters."""
         self._note_versions(slots)
         with lazy.unguarded():
             for slot in slots:
@@ -206,7 +207,7 @@ class ServerUpdates:
                     self._copies[id(slot.parameter)] = slot.parameter.data.clone()
 
     def _written(self) -> list[Slot]:
-        """Autograd does not count writes through `.data`, so the weights are compared with the servers'."""
+        """The slots whose weights differ from the servers'. `_version` misses writes through `.data`."""
         with lazy.in_default_modes():
             trained = [slot for slot in self._slots() if slot.parameter.requires_grad]
             known = [slot for slot in trained if id(slot.parameter) in self._copies]
@@ -218,12 +219,12 @@ class ServerUpdates:
 
 
 def _weights(slots: list[Slot]) -> list[Tensor]:
-    with lazy.unguarded():  # Or it would count as the forward pass's read of a parameter on trial.
+    with lazy.unguarded():  # Otherwise the read probe would take this for a read by the forward pass.
         return [slot.layout.on_wire(slot.parameter.detach()) for slot in slots]
 
 
 def _by_value(setting: Any) -> Any:
-    """Schedulers write into a tensor `lr`."""
+    """A snapshot of `setting`, since schedulers change a tensor `lr` in place."""
     if isinstance(setting, (tuple, list)):
         return tuple(map(_by_value, setting))
     return setting.item() if isinstance(setting, Tensor) else setting

@@ -1,4 +1,4 @@
-"""`optimizer.state` while the servers hold it: fetched when the script looks, and stored if changed."""
+"""Mirrors the servers' optimizer state in `optimizer.state`: fetched when read, and sent back if changed."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ class ServerState:
     def __init__(
         self, kv: KVStore, optimizer: Optimizer, slots: Callable[[], list[Slot]], on_load: Callable[[], None]
     ) -> None:
-        """What the optimizer holds now counts as a change."""
+        """Any state that the optimizer already holds is sent to the servers as a change."""
         self._kv = kv
         self._optimizer = optimizer
         self._slots = slots
         self._on_load = on_load
         self._shown: States | None = {}
-        """A copy of what the script was given. None while it has not looked since the last round."""
+        """A copy of what the script was given. None if it has not read the state since the last round."""
         self._loaded: States = {}
         # Hooks on the inner optimizer, so that the script may load through either.
         optimizer.register_load_state_dict_pre_hook(self._set_aside)
         optimizer.register_load_state_dict_post_hook(self._take_loaded, prepend=True)
 
     def store_changes(self) -> None:
-        """Before a round. If there are any, all workers must have changed the same parameters' state."""
+        """Send the script's changes before a round. All workers must change the same parameters' state."""
         if self._shown is None:
             return
         state = self._optimizer.state
@@ -53,7 +53,7 @@ class ServerState:
             lazy.unguard_state(self._optimizer)
 
     def state_dict(self, brief: bool) -> dict[str, Any]:
-        """The optimizer's, of which it keeps nothing. A `brief` one leaves the state on the servers."""
+        """The optimizer's `state_dict()`. No local copy is kept. `brief` leaves out the servers' state."""
         self.store_changes()
         lazy.unguard_state(self._optimizer)
         try:
@@ -86,7 +86,10 @@ class ServerState:
         return states
 
     def _set_aside(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """torch would round the state to the parameters' precision. It checks the groups after this."""
+        """Take the state out of `saved`, or torch would round it to the parameters' precision.
+
+        torch checks the groups only after this hook.
+        """
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._loaded = {p: saved["state"].get(n, {}) for n, p in zip(numbers, parameters, strict=False)}
@@ -114,7 +117,7 @@ def _for_servers(slot: Slot, given: Mapping[str, Any]) -> dict[str, Any]:
     if float(state.get("step", 1)) == 0:  # Adagrad's, before any step. The servers start the same.
         return {}
     master = state.pop("master", None)
-    # A float32 copy of other weights than the model's would undo them at the next step.
+    # Drop a float32 master copy that does not match the model: the next step would overwrite the weights.
     if master is not None and torch.equal(master.to(slot.parameter), slot.parameter):
         state["master"] = master
     return {

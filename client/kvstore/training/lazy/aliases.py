@@ -1,7 +1,8 @@
-"""Finds second references to a tensor's memory. A read through one would go unseen by `lazy`.
+"""Finds aliases of a tensor's memory, since `lazy` cannot see a read through an alias.
 
-The counts are torch's own. Where one is higher than expected, the caller waits or copies, so a count that
-changes in a later torch costs speed first; `tests/training/test_aliases.py` pins each in both directions.
+The reference counts are torch's own. If one is higher than expected, the caller waits or copies, so a count
+that rises in a later torch only costs speed. `tests/training/test_aliases.py` checks each count with and
+without an alias.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ def tensors_sharing(tensor: Tensor) -> int:
 def parameter_has_alias(parameter: Tensor, neighbours: int = 0) -> bool:
     """Whether a view, a kept `state_dict()` or a TorchScript module can read `parameter`.
 
-    The caller keeps the parameter's gradient accumulator alive: that and Python are the two rightful holders.
+    Two references are expected: Python's, and that of the gradient accumulator, which the caller keeps alive.
     `neighbours` other parameters lie in the same buffer.
     """
     return tensors_sharing(parameter) > 1 + neighbours or _holders(parameter) > 2
@@ -66,7 +67,7 @@ def all_state_is_kept(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def neighbours(parameters: Iterable[Tensor]) -> list[list[int]]:
-    """For each parameter, the places of the others in its buffer, such as the weights of a cuDNN RNN."""
+    """For each parameter, the indices of the others that share its buffer, as a cuDNN RNN's weights do."""
     buffers: dict[int, list[tuple[int, Tensor]]] = {}
     found: list[list[int]] = []
     for place, parameter in enumerate(parameters):
@@ -75,7 +76,7 @@ def neighbours(parameters: Iterable[Tensor]) -> list[list[int]]:
             buffers.setdefault(parameter.untyped_storage()._cdata, []).append((place, parameter))
     for members in buffers.values():
         spans = sorted((one.data_ptr(), one.data_ptr() + one.nbytes) for _, one in members)
-        # Updates of values that two parameters share would have to keep their order.
+        # Leave out overlapping parameters: their updates would have to run in order.
         if all(first[1] <= second[0] for first, second in itertools.pairwise(spans)):
             for place, _ in members:
                 found[place] = [other for other, _ in members if other != place]

@@ -1,4 +1,4 @@
-"""Keeps updates that were put off in their place among a GPU's streams."""
+"""Runs deferred updates on the CUDA streams that `step()` would have used."""
 
 import contextlib
 from collections.abc import Iterable, Iterator

@@ -37,7 +37,7 @@ def uncompiled(function: _Function) -> _Function:
 
 @contextlib.contextmanager
 def in_default_modes() -> Iterator[None]:
-    """A read can come from anywhere, but an update must not be cast, traced, counted or differentiated."""
+    """Turn off guards, autocast, tracing, dispatch modes and autograd: any read may trigger an update."""
     with (
         unguarded(),
         _untraced(),

@@ -5,9 +5,9 @@ about each read. The watcher finishes the work and swaps the class back, so the 
 ones, run on the plain object at full speed. Module hooks could not do this: `MultiheadAttention` reads
 `out_proj.weight` without calling that module, and `state_dict()` calls no module at all.
 
-A parameter's subclass hears of reads in two ways. Operators call its `__torch_function__`. All else that
-takes a tensor, from `torch.tensor(p)` to a C++ extension, first asks `isinstance(p, Tensor)`. So `Tensor` is
-left out of the subclass's MRO, which makes Python ask the object for its `__class__`: a property of ours.
+The subclass intercepts reads in two ways. Operators call its `__torch_function__`. Everything else that takes
+a tensor, from `torch.tensor(p)` to a C++ extension, first checks `isinstance(p, Tensor)`. So `Tensor` is left
+out of the subclass's MRO, which makes Python read the object's `__class__`, and that is our property.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ _OPERATOR = re.compile(
 
 
 class Guard(enum.IntEnum):
-    """Which reads of a parameter its watcher hears about."""
+    """Which reads of a parameter are reported to its watcher."""
 
     NOTHING = 0
     GRADIENT = 1
@@ -98,10 +98,10 @@ _owners: weakref.WeakSet[Owner] = weakref.WeakSet()
 
 
 def register_owner(owner: Owner) -> None:
-    """Call before guarding. Cheap, and to be repeated: `torch.compiler.reset()` forgets our callback."""
+    """Call it each time before guarding, since `torch.compiler.reset()` drops our callback. It is cheap."""
     _owners.add(owner)
     if torch.__version__ < (2, 11):  # type: ignore[operator]
-        # Or compiled code would not look at its parameters again, and so not wait for them.
+        # Otherwise compiled code would not check its parameters again, and so would not wait for them.
         torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
     if _before_compile not in callback_handler.start_callbacks:
         callback_handler.register_start_callback(_before_compile)
@@ -184,7 +184,7 @@ def _await_values(parameter: Tensor) -> None:
 
 
 def _awaiting(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Nobody asks for the class of `self`, and some methods do not call `__torch_function__`."""
+    """Make `method` wait. `self` gets no `isinstance` check, and some methods skip `__torch_function__`."""
 
     def call(parameter: Tensor, *args: Any, **kwargs: Any) -> Any:
         _await_values(parameter)
@@ -215,8 +215,8 @@ def _read_class(parameter: Tensor) -> type:
 
 def _read_gradient(parameter: Tensor) -> Tensor | None:
     if (watcher := watcher_of(parameter)) is not None:
-        # Knowing the caller serves every module and optimizer that holds the parameter, and patches none
-        # of them. A caller that we fail to recognise merely waits.
+        # Recognising `zero_grad` by its frame works for every module and optimizer without patching them. A
+        # caller that we fail to recognise just waits.
         caller = sys._getframe(1)
         if caller.f_code in _ZERO_GRAD_CODE:
             watcher.on_gradient_cleared(to_zeros=not caller.f_locals["set_to_none"])
@@ -232,7 +232,7 @@ def _write_gradient(parameter: Tensor, gradient: Tensor | None = None) -> None:
 
 
 def _detach(parameter: Tensor) -> Tensor:
-    # `nn.Parameter(p)` takes our subclass for a tensor type of its own, whose `detach` must keep the type.
+    # `nn.Parameter(p)` treats our subclass as a custom tensor type, whose `detach` must keep the type.
     if sys._getframe(1).f_code is nn.Parameter.__new__.__code__ and plain_class(parameter) is nn.Parameter:
         return nn.Parameter(_as_plain_parameter("detach")(parameter))
     _await_values(parameter)
@@ -247,7 +247,7 @@ def _as_plain_parameter(method: str) -> Callable[..., Any]:
             watcher.settle()
         if watcher_of(parameter) is None:
             return getattr(parameter, method)(*args)
-        # The watcher waits for the script, not for us. The copy must not get it.
+        # The guard stays until the script calls `step()`. Keep it out of the copy.
         guarded, attributes = type(parameter), parameter.__dict__
         parameter.__class__ = plain_class(parameter)
         parameter.__dict__ = {name: value for name, value in attributes.items() if name != WATCHER}
@@ -277,7 +277,7 @@ _METHODS_OF_TENSOR = type(
 
 
 def _subclass_without_tensor(plain: type, namespace: dict[str, Any]) -> type:
-    """It has all the methods of `plain`, but does not pass for a `Tensor` without being asked."""
+    """A subclass with all methods of `plain`, for which `isinstance(p, Tensor)` has to read `__class__`."""
     hidden = False
 
     def mro(kind: type) -> list[type]:
@@ -286,14 +286,14 @@ def _subclass_without_tensor(plain: type, namespace: dict[str, Any]) -> type:
     kind: type = type("Guarding", (type(plain),), {"mro": mro})(
         plain.__name__, (plain,), {"__module__": __name__, _PLAIN: plain, **namespace}
     )
-    # Only now, since torch refuses to make such a class. Assigning its bases has the MRO worked out again.
+    # torch refuses to create such a class, so hide `Tensor` afterwards. Setting the bases recomputes the MRO.
     hidden, kind.__bases__ = True, kind.__bases__
     return kind
 
 
 @functools.cache
 def _family(kind: type) -> tuple[Any, ...]:
-    """By guard, the classes between which a parameter of this class moves."""
+    """The class that a parameter of this class has under each `Guard`, indexed by it."""
     if (plain := getattr(kind, _PLAIN, kind)) is not kind:
         return _family(plain)
     return tuple(_guarded_parameter_class(plain, guard) if guard else plain for guard in Guard)
