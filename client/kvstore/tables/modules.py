@@ -19,15 +19,15 @@ class Embedding(Table):
         users = kvstore.Embedding(100_000_000, 64)
         optimizer = kvstore.TableOptimizer(users, "adagrad", lr=0.1)
 
-    All workers construct it together. After that, each may look up as often as it likes, and sees the table
-    as its own last step left it. The first arguments are torch's. `max_norm` is refused, and whatever
+    All workers construct it together. After that, each may do any number of lookups, and sees the table as of
+    its own last step. The first arguments are torch's. `max_norm` is refused, and whatever
     `sparse` says, a step touches only the rows that were looked up.
 
     Args:
         kv: the store to use; by default the process's own.
-        name: tells this table from others. Tables of one name are matched in order of creation.
-        seed: from which the servers draw the values; by default one from torch's generator. Rank 0's counts.
-        std: the deviation of those values, which are normal.
+        name: identifies this table. Tables with the same name are matched in order of creation.
+        seed: for the initial values; by default drawn from torch's generator. Rank 0's seed is used.
+        std: the standard deviation of the initial values, which are normally distributed.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class Embedding(Table):
 
 
 class EmbeddingBag(Table):
-    """`torch.nn.EmbeddingBag` with its table on the servers. All that `kvstore.Embedding` says holds here."""
+    """`torch.nn.EmbeddingBag` with its table on the servers. See `kvstore.Embedding` for the details."""
 
     def __init__(
         self,
@@ -153,5 +153,5 @@ class EmbeddingBag(Table):
 
 def _shape(embeddings: Tensor) -> tuple[int, int]:
     if embeddings.dim() != 2:
-        raise Mismatch(f"embeddings must be a matrix, and has shape {tuple(embeddings.shape)}")
+        raise Mismatch(f"embeddings must be a matrix, but has shape {tuple(embeddings.shape)}")
     return embeddings.size(0), embeddings.size(1)

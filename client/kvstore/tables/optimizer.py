@@ -1,4 +1,4 @@
-"""The torch optimizer that stands for the servers' optimizer of some tables."""
+"""`TableOptimizer`: a torch optimizer for embedding tables, whose updates run on the servers."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ class TableOptimizer(optim.Optimizer):
 
     Args:
         tables: a table, a module with tables in it, or a list of those. Or parameter groups, as in torch,
-            with such things as their "params".
+            whose "params" are any of those.
         optimizer: "sgd", "adam", "adamw", "adagrad" or "rmsprop".
         settings: those of `KVStore.set_optimizer`. All workers must have the same at each step.
     """
 
-    # So that a GradScaler calls `step`, which refuses, and does not skip it on one worker in silence.
+    # Makes a GradScaler always call `step`, which raises. Otherwise it could silently skip it on one worker.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -68,8 +68,8 @@ class TableOptimizer(optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Push each table's gradient as one round, clear it, and return without waiting for the others.
 
-        The servers apply the mean over all workers, in which one without a gradient counts as zeros. So all
-        call it equally often, unless the store is "dist_async".
+        The servers apply the mean over all workers, where a worker without a gradient counts as zeros. So all
+        workers must call it equally often, unless the store is "dist_async".
         """
         if hasattr(self, "found_inf"):
             raise Mismatch(
@@ -81,7 +81,7 @@ class TableOptimizer(optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._steps.begin()
-        # A setting that is refused must leave every table in the same round.
+        # Configure all tables before any push, so that a refused setting leaves them in the same round.
         for group in self.param_groups:
             for stand_in in group["params"]:
                 self._configure(self._tables[stand_in], group)
@@ -91,7 +91,7 @@ class TableOptimizer(optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings. The state for each row is on the servers, from where a checkpoint takes it."""
+        """Only the settings. The per-row state is on the servers, and `kv.save_checkpoint` saves it."""
         tables = {path: table.name for table, path in self._paths.items()}
         return {**super().state_dict(), "optimizer": self._name, "tables": tables}
 
@@ -108,7 +108,7 @@ class TableOptimizer(optim.Optimizer):
 
 
 def _tables_in(given: nn.Module | Iterable[nn.Module]) -> dict[Table, str]:
-    """Each with its place among what was given."""
+    """The tables in `given`, each with its path there."""
     tables: dict[Table, str] = {}
     for place, module in enumerate([given] if isinstance(given, nn.Module | Tensor) else given):
         if not isinstance(module, nn.Module):

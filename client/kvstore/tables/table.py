@@ -1,4 +1,4 @@
-"""A matrix on the servers, as a module: its name there, its rows, and this worker's gradient for them."""
+"""The base module of the embedding tables: fetches rows from the servers and collects their gradients."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Table(nn.Module):
 
     A lookup fetches the distinct rows that it needs, and runs torch's own function on those. To autograd the
     table is `_stand_in`, a sparse tensor of its shape with no values, whose `.grad` collects the touched
-    rows. It is no registered parameter, so that wrappers and dense optimizers leave the table alone.
+    rows. It is not a registered parameter, so wrappers and dense optimizers leave the table alone.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Table(nn.Module):
         self.name = kv._numbered("table" if name is None else checked_label("table", name))
         self._store = kv.scope(self.name)
         if weight is None:
-            # From torch's generator, so that `torch.manual_seed` settles it and two tables differ.
+            # From torch's generator, so that `torch.manual_seed` determines it and two tables differ.
             seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
             self._store.init_table(_KEY, shape, self._like.dtype, seed=seed, std=std)
         else:
@@ -107,9 +107,11 @@ class Table(nn.Module):
         return mean
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """Torch's calls on a whole model reach its parts only through `parameters()`, which passes here.
+        """Make a parent module's `zero_grad` and `requires_grad_` reach the table, and refuse torch's
+        clipping.
 
-        A table can be no parameter, or every optimizer would take it for its own. So it looks who is asking.
+        They all walk `parameters()`, which calls this. The table cannot be a parameter, or every optimizer
+        would update it, so this method inspects its caller instead.
         """
         if not torch.compiler.is_compiling():
             caller = sys._getframe(1)
@@ -139,7 +141,8 @@ class Table(nn.Module):
         if saved_name != self.name:
             raise Mismatch(
                 f"the table at {path!r} is {self.name!r}, but was {str(saved_name)!r} when it was saved, so "
-                "it would get another's rows. Build the tables in the same order, or give each a name=."
+                "it would get another table's rows. Build the tables in the same order, or give each a "
+                "name=."
             )
 
     def extra_repr(self) -> str:
@@ -166,7 +169,7 @@ class Table(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _look_up(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
-        """The ids, the weight and the padding index for the same lookup in a table of just these rows."""
+        """Fetch the rows for `ids`. Return ids, weight and padding index for a lookup in just those rows."""
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
             kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise Mismatch(f"{self.name!r} takes a tensor of int64 or int32 ids, not {kind}")
@@ -180,7 +183,7 @@ class Table(nn.Module):
         return places, rows, _place_of(self.padding_idx, distinct)
 
     def _fetch(self, ids: Tensor) -> Tensor:
-        """`ids` rise."""
+        """`ids` must be sorted and distinct."""
         rows: Tensor = self._store.row_sparse_pull(_KEY, row_ids=ids).values().cpu()
         if (place := _place_of(self._blank_row, ids)) is not None:
             rows[place] = 0
@@ -204,9 +207,9 @@ class Table(nn.Module):
         self._has_optimizer = True
 
     def _push(self) -> None:
-        # Without a gradient it is still a round, as other workers may have one.
+        # Push even without a gradient, as other workers may have one.
         self._store.push(_KEY, None if self.grad is None else self.grad.to(self._stored_dtype), op="mean")
-        # A script that clears only its dense optimizer's gradients would have it applied at every step.
+        # Clear it here: a script that clears only its dense optimizer would otherwise push it at every step.
         self.zero_grad()
 
 
@@ -251,6 +254,6 @@ def _check_arguments(
             "what all workers share. Normalise the lookup's result instead."
         )
     if weight is not None and weight.shape != shape:
-        raise Mismatch(f"the weight has shape {tuple(weight.shape)}, and the table {shape}")
+        raise Mismatch(f"the weight has shape {tuple(weight.shape)}, but the table has shape {shape}")
     if not dtype.is_floating_point:
         raise Mismatch(f"dtype must be a floating-point type, not {dtype}")
