@@ -90,7 +90,7 @@ class _BlockRule:
     outer: OuterOptimizer | None
 
     def set_on(self, kv: KVStore, samples: int | None = None) -> None:
-        """Before each block's push: the number of workers, or a scheduler, may have changed the settings."""
+        """Set the servers' optimizer before each push. Schedulers and the worker count change it."""
         match self.outer:
             case None:
                 momentum = self._momentum(kv.num_workers)
@@ -136,7 +136,7 @@ class BlockMomentumLearner(DistributedLearner):
         rule.set_on(self._shared.kv)
         self._block_samples = 0
         self._loaded_weights: list[Tensor] | None = None
-        """What the first block started from, if a script has changed the weights since making the learner."""
+        """The first block's starting weights, if the script changed them after creating the learner."""
         self._open()
 
     def _distributed_step(self, step: LocalStep) -> StepResult:
@@ -151,7 +151,7 @@ class BlockMomentumLearner(DistributedLearner):
         loaded, self._loaded_weights = self._loaded_weights, None
         calls = self._gather((step.samples, self._block_samples, loaded and _checksum(loaded)))
         in_step, in_block, checksums = zip(*calls.values(), strict=True)
-        if loaded and len(set(checksums)) == 1:  # All have loaded a model: no change for momentum to carry.
+        if loaded and len(set(checksums)) == 1:  # All loaded the same model: keep that out of the momentum.
             self._set_start(loaded)
         if any(in_block):
             self._rule.set_on(self._shared.kv, sum(in_block))
@@ -194,7 +194,7 @@ class BlockMomentumLearner(DistributedLearner):
         }
         return {
             "distributed": {**self._progress(), "start": values(self._shared.start)},
-            # In an elastic job nobody keeps a rank, and this is also what a newcomer gets.
+            # In an elastic job ranks change, so save one worker's state. A joining worker gets it too.
             "workers": [own] if self._kv.elastic else self._scratch._gather_states(own),
             "frozen": values(self._frozen),
         }

@@ -1,4 +1,4 @@
-"""CNTK's view of a job."""
+"""CNTK's `Communicator` API: the ranks, the workers and a barrier, on top of a store."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class WorkerDescriptor(NamedTuple):
 
 
 class _AlsoOnTheClass(Generic[T]):
-    """A method that is static in CNTK. On the class, it concerns this process's communicator."""
+    """A method that is static in CNTK. Called on the class, it uses this process's communicator."""
 
     def __init__(self, method: Callable[[Communicator], T]) -> None:
         self._method = method
@@ -29,7 +29,7 @@ class _AlsoOnTheClass(Generic[T]):
 
     def __get__(self, instance: Communicator | None, owner: type | None = None) -> Callable[[], T]:
         def call() -> T:
-            # Once finalized, it still knows its rank, and there is no job left to join.
+            # After `finalize`, reuse the old communicator: it knows its rank, and there is no job to join.
             finalized = _own if _own is not None and _own._finalized else None
             return self._method(instance or finalized or mpi_communicator())
 
@@ -37,7 +37,7 @@ class _AlsoOnTheClass(Generic[T]):
 
 
 class Communicator:
-    """The workers of the job of `kv`, who all make it together. `mpi_communicator()` is the usual one."""
+    """The workers of `kv`'s job. All construct it together, usually through `mpi_communicator()`."""
 
     def __init__(self, kv: KVStore) -> None:
         if not isinstance(kv, KVStore):
@@ -73,7 +73,7 @@ class Communicator:
 
     @_AlsoOnTheClass
     def finalize(self) -> None:
-        """Close the store. One that the script had made before `mpi_communicator()` is left to the script."""
+        """Close the store, unless the script had created it before `mpi_communicator()`."""
         self._finalized = True
         self.kv.close()
 

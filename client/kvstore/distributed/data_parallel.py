@@ -79,23 +79,24 @@ class DataParallelLearner(DistributedLearner):
         gradients = self._scratch.scope("gradients")
         if bits != 32:
             gradients.set_gradient_compression(_COMPRESSION[bits])
-        # The exchange works on twins, so a gradient in flight is out of reach of the script's next pass.
-        self._twins = {name: nn.Parameter(p.detach(), False) for name, p in self._parameters.items()}
+        # The exchange uses aliases with their own `.grad`, so the next pass cannot touch a gradient in
+        # flight.
+        self._aliases = {name: nn.Parameter(p.detach(), False) for name, p in self._parameters.items()}
         sparse = set() if model is None else with_sparse_gradients(model)
         self._exchange = GradientExchange(
-            gradients, self._twins, sparse=self._twins if isinstance(learner, SparseAdam) else sparse
+            gradients, self._aliases, sparse=self._aliases if isinstance(learner, SparseAdam) else sparse
         )
         self._buffer_copy = (
             None if model is None else model_broadcast.BufferCopy(self._scratch, model, self._buffers)
         )
-        self._round_is_void = False
+        self._round_overflowed = False
         self._open()
 
     def _distributed_step(self, step: LocalStep) -> StepResult:
         previous = self._take_means()
         self._send(step)
         calls = self._gather((step.samples, step.overflowed))
-        overflowed = self._round_is_void = any(flag for _, flag in calls.values())
+        overflowed = self._round_overflowed = any(flag for _, flag in calls.values())
         with_data = [rank for rank, (samples, _) in calls.items() if samples]
         if with_data and self._buffer_copy is not None:
             self._buffer_copy.copy(0 if self._kv.elastic else with_data[0])
@@ -112,7 +113,7 @@ class DataParallelLearner(DistributedLearner):
     def _send(self, step: LocalStep) -> None:
         parameters = list(self._parameters.values())
         trained = [slot for slot in self._exchange.slots if parameters[slot.layout.position].requires_grad]
-        # An overflow abstains, and so never gets near a residual.
+        # An overflowed gradient gets weight 0, so it is not sent and cannot corrupt a compression residual.
         self._exchange.begin(trained, weight=0 if step.overflowed else step.samples)
         for slot in trained:
             gradient = parameters[slot.layout.position].grad
@@ -121,19 +122,19 @@ class DataParallelLearner(DistributedLearner):
         self._exchange.finish()
 
     def _wait_for_means(self) -> list[Tensor | None]:
-        """Wait for the round in flight. Its means stay with the twins until they are taken."""
+        """Wait for the round in flight. Its means stay in the aliases' `.grad` until `_take_means`."""
         self._exchange.settle()
-        return [None if self._round_is_void else twin.grad for twin in self._twins.values()]
+        return [None if self._round_overflowed else alias.grad for alias in self._aliases.values()]
 
     def _take_means(self) -> list[Tensor | None]:
         means = self._wait_for_means()
-        for twin in self._twins.values():
-            twin.grad = None
+        for alias in self._aliases.values():
+            alias.grad = None
         return means
 
     def _take_main_model(self) -> None:
-        for twin, parameter in zip(self._twins.values(), self._parameters.values(), strict=True):
-            twin.data = parameter.data
+        for alias, parameter in zip(self._aliases.values(), self._parameters.values(), strict=True):
+            alias.data = parameter.data
         model_broadcast.copy_parameters(self._exchange.kv, self._exchange.slots, 0)
         if self._buffer_copy is not None:
             self._buffer_copy.copy(0)
@@ -147,12 +148,15 @@ class DataParallelLearner(DistributedLearner):
     def _load(self, state: StateDict) -> None:
         means = state["distributed"]["late_gradients"]
         if not self._late and any(mean is not None for mean in means):
-            raise Mismatch("the state has a gradient that is yet to be applied: async_parameter_update=True")
+            raise Mismatch(
+                "the state has a gradient that is yet to be applied. Load it into a learner with "
+                "async_parameter_update=True."
+            )
         self.optimizer.load_state_dict({key: state[key] for key in state.keys() - {"distributed", "weights"}})
         self._take_means()
-        self._round_is_void = False
-        for twin, mean in zip(self._twins.values(), means, strict=True):
-            twin.grad = None if mean is None else mean.to(twin, copy=True)
+        self._round_overflowed = False
+        for alias, mean in zip(self._aliases.values(), means, strict=True):
+            alias.grad = None if mean is None else mean.to(alias, copy=True)
         for tensors, saved in zip(self._weights(), state.get("weights", ()), strict=False):
             fill(tensors, saved)
 

@@ -1,4 +1,4 @@
-"""What the learners have in common: being an optimizer, the warm start, counting, saving and resuming."""
+"""The base class of the learners: the optimizer interface, warm start, sample counts, saving and resuming."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
 
     @property
     def total_number_of_samples_seen(self) -> int:
-        """Over all workers, and the same on all. Block momentum counts a block's samples when it ends.
+        """The total over all workers, equal on each. Block momentum counts a block's samples when it ends.
 
         During the warm start, in which all read the same data, it is this worker's own count.
         """
@@ -104,10 +104,10 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
 
     @property
     def synchronized(self) -> bool:
-        """Whether the last step left all workers with one model, as each step or each block's last does.
+        """Whether all workers have the same model after the last step: any step, or the last of a block.
 
-        Workers with uneven sample counts fit different numbers of steps into a block or the warm start. This
-        is where they can make a call together, such as `save_checkpoint` or `all_reduce`.
+        Workers with uneven sample counts take different numbers of steps in a block or in the warm start. So
+        make collective calls, such as `save_checkpoint` or `all_reduce`, only when this is True.
         """
         return self._synchronized
 
@@ -116,7 +116,8 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
     ) -> bool:
         """Learn from the gradients of a mean loss over `sample_count` samples.
 
-        A worker out of data passes 0 and keeps calling. Returns False once all have, with equal models.
+        A worker that is out of data passes 0 and keeps calling. Returns False once all workers pass 0, and
+        their models are then equal.
 
         Args:
             scaler: the one that scaled the loss. Call its `update()` afterwards, and not its `step()`.
@@ -146,15 +147,15 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         return outcome.goes_on
 
     def state_dict(self) -> StateDict:
-        """The wrapped optimizer's, with ours under "distributed". As in torch, the weights are not in it.
+        """The wrapped optimizer's state, with the learner's under "distributed". It has no model weights.
 
-        One worker may ask alone, and asking does not change the run.
+        One worker may call it alone, and the call does not affect training.
         """
         return {**self.optimizer.state_dict(), "distributed": {**self._progress(), **self._own_state()}}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """All workers call it, each with its own state or all with one worker's."""
-        if "distributed" not in state_dict:  # A plain optimizer's.
+        if "distributed" not in state_dict:  # The state of a plain optimizer.
             self.optimizer.load_state_dict(state_dict)
             return
         ours = state_dict["distributed"]
@@ -182,11 +183,11 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
 
     @abc.abstractmethod
     def _state_for_checkpoint(self, brief: bool) -> StateDict:
-        """With the weights, but not what the servers hold, which a checkpoint or a newcomer has anyway."""
+        """Includes the weights. Leaves out the servers' state, which is saved and shared separately."""
 
     @abc.abstractmethod
     def _load(self, state: StateDict) -> None:
-        """Take the subclass's part and the wrapped optimizer's, from either kind of state."""
+        """Load the subclass's and the wrapped optimizer's state, from a `state_dict()` or a checkpoint."""
 
     def _load_from_checkpoint(self, state: StateDict) -> None:
         self.load_state_dict(state)
@@ -200,7 +201,8 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._take_main_model()
         if self._frozen:
             fill(self._frozen, self._scratch._broadcast_state(values(self._frozen)))
-        # A model that the script registers too has only rank 0's weights, and we may have each worker's own.
+        # Load last: a model that the script also registered has rank 0's weights, and we may have each
+        # rank's.
         checkpoint_registration.register(self._kv, self._label, self, loads_last=True)
         self._kv._session.steps.attach(self)
 
@@ -214,7 +216,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         goes_on = any(samples for samples, _ in counts)
         self._samples_seen, self._warming = max(seen for _, seen in counts), not goes_on
         self._take_main_model()
-        # Or equal gradients would give unequal updates.
+        # Take rank 0's optimizer state too, or equal gradients would give different updates.
         own = self.optimizer.state_dict()
         self.optimizer.load_state_dict({**own, "state": self._scratch._broadcast_state(own["state"])})
         return StepResult(goes_on, step.overflowed)
@@ -229,7 +231,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self.optimizer.step()
 
     def _gather(self, obj: Any) -> dict[int, Any]:
-        """By rank, of the workers that are still there."""
+        """Gather `obj` by rank from the workers that are still in the job."""
         return {rank: one for rank, one in enumerate(self._scratch.all_gather_object(obj)) if one is not None}
 
     def _check_agreement(self, settings: Mapping[str, Any]) -> None:
@@ -277,7 +279,7 @@ def fill(tensors: Mapping[str, Tensor], sources: list[Tensor]) -> None:
 
 
 def checked_flag(name: str, value: Any, default: bool, alias: str = "", alias_value: Any = None) -> bool:
-    """A flag that may also go by another spelling."""
+    """Check a boolean argument that may also be passed under the name `alias`."""
     for spelling, given in ((name, value), (alias, default if alias_value is None else alias_value)):
         if given not in (True, False):
             raise Mismatch(f"{spelling} must be True or False, not {given!r}")
@@ -304,4 +306,4 @@ def _check_arguments(learner: Any, communicator: Any, model: Any) -> None:
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
     if isinstance(model, DistributedDataParallel | nn.parallel.DistributedDataParallel):
-        raise TypeError("the learner exchanges by itself. Leave out DistributedDataParallel.")
+        raise TypeError("the learner syncs the model itself. Pass it without DistributedDataParallel.")

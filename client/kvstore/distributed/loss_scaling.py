@@ -8,19 +8,21 @@ from kvserver.errors import Mismatch
 
 
 class LossScaling:
-    """Gradients are unscaled before they leave, so a residual or a late gradient outlives any scale."""
+    """Unscales gradients before they are sent, so residuals and late gradients survive a change of scale."""
 
     def __init__(self, device: torch.device) -> None:
         # A scaler learns of overflows only from the gradients that it unscales, so we hand it this one.
-        self._verdict = torch.zeros(1, device=device)
-        self._messenger = torch.optim.SGD([self._verdict])
+        self._overflow_flag = torch.zeros(1, device=device)
+        self._flag_optimizer = torch.optim.SGD([self._overflow_flag])
 
     def unscale(self, scaler: GradScaler, *aliases: Optimizer) -> bool:
         """Unscale the gradients of `aliases`, which share their parameters. Return whether any overflowed."""
         records = scaler._per_optimizer_states
-        if id(self._messenger) in records:
+        if id(self._flag_optimizer) in records:
             raise Mismatch("call scaler.update() after each step(..., scaler=scaler)")
-        scaler.scale(self._verdict)  # A scaler starts at its first loss, and this worker may have had none.
+        scaler.scale(
+            self._overflow_flag
+        )  # A scaler initialises on first use, and this worker may have had no loss.
         # The script may have unscaled them itself, to look at them.
         done = [alias for alias in aliases if records[id(alias)]["stage"] is not OptState.READY]
         if not done:
@@ -28,6 +30,6 @@ class LossScaling:
         return any(records[id((done or aliases)[0])]["found_inf_per_device"].values())
 
     def report(self, scaler: GradScaler, *, overflowed: bool) -> None:
-        """Decide what the script's `scaler.update()` will do."""
-        self._verdict.grad = torch.full_like(self._verdict, torch.inf if overflowed else 0)
-        scaler.unscale_(self._messenger)
+        """Tell `scaler` whether its next `update()` should treat this step as an overflow."""
+        self._overflow_flag.grad = torch.full_like(self._overflow_flag, torch.inf if overflowed else 0)
+        scaler.unscale_(self._flag_optimizer)
