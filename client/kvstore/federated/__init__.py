@@ -1,4 +1,4 @@
-"""Training across sites: trainers, the aggregators above them, and the tasklets that all are made of.
+"""Federated training across sites: trainers, aggregators, and the tasklets that make up their loops.
 
 See docs/federated.md.
 """

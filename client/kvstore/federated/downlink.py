@@ -19,7 +19,7 @@ from kvstore.training.model_averaging import SharedModel
 
 logger = logging.getLogger("kvstore")
 
-# Newcomers enter only at a step boundary, so an aggregator that waits for some holds one this often.
+# New members enter only at a step boundary, so a waiting aggregator calls `next_step` this often.
 _ADMIT_S = 0.1
 _PORT_MAX = 65535
 
@@ -55,8 +55,8 @@ class Downlink:
                 )
         self._compression = compression
         if compression is not None:
-            with create("local") as trial:
-                trial.set_gradient_compression(compression)
+            with create("local") as validator:
+                validator.set_gradient_compression(compression)
         if checked_count("data_port", data_port) > _PORT_MAX:
             raise Mismatch(f"data_port must be at most {_PORT_MAX}, not {data_port}")
         self._data_port = int(data_port)
@@ -71,11 +71,11 @@ class Downlink:
 
     @property
     def members(self) -> int:
-        """How many there were at the last `admit`."""
+        """The number of members at the last `admit`."""
         return self._kv.num_workers - 1
 
     def listen(self) -> str:
-        """Start the job, unless it has been, and return its address."""
+        """Start the job if it is not running yet, and return its address."""
         if self._server is None:
             deadline = Deadline(self._access.timeout_s)
             await_ports([self._bind, self._bind._replace(port=self._data_port)], deadline)
@@ -104,7 +104,7 @@ class Downlink:
         self._kv.enter()
 
     def admit(self, wanted: int = 0, patience_s: float = 0, give_up: Callable[[], bool] = bool) -> int:
-        """Let newcomers in until there are `wanted` members or patience runs out. Return their number."""
+        """Admit members until there are `wanted` or `patience_s` has passed. Return how many there are."""
         until_s = time.monotonic() + patience_s
         while True:
             if self._between_rounds:
@@ -118,7 +118,7 @@ class Downlink:
     def announce(
         self, round: int | None, version: int = 0, optimizer: tuple[str, dict[str, Any]] = AVERAGING
     ) -> None:
-        """After `admit`: begin a round with the replica's model, whose `version` tells a new one."""
+        """After `admit`: begin a round with the replica's model, which is broadcast if `version` is new."""
         broadcast, timed = self._held != version, self._round_timeout_s is not None
         self._kv.broadcast_object(tuple(Announcement(round, optimizer, broadcast, self._top, timed)))
         self._between_rounds = False

@@ -1,4 +1,4 @@
-"""`MiddleAggregator`: a member of the tier above, which trains by holding a round of the tier below."""
+"""`MiddleAggregator`: runs a round among its own members, and sends their average to the tier above."""
 
 import logging
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class MiddleAggregator:
         round_timeout: Close a round after this many seconds, with those who have reported.
         compression: For the changes that come to this aggregator, as in `set_gradient_compression`.
         token: The secret of the tier below. Default: `KV_TOKEN`.
-        upstream_token: That of the tier above. Default: `KV_TOKEN`.
+        upstream_token: The secret of the tier above. Default: `KV_TOKEN`.
         encrypt, data_port, advertise: For the tier below, as in `kvserver serve`.
         rejoin_timeout, timeout, heartbeat_timeout: As for `Trainer`.
     """
@@ -57,7 +57,7 @@ class MiddleAggregator:
             raise Mismatch("trainers must be at least 1")
         self._wanted = trainers
         self._empty = False
-        """Whether the site has been given up on, and nobody has reported since."""
+        """Whether the wait for a trainer timed out, and no trainer has reported since."""
         self._serving = False
         self._report = RoundReport(0)
         self._touched = False
@@ -83,7 +83,7 @@ class MiddleAggregator:
         return composer
 
     def listen(self) -> str:
-        """Open the port, if `run` has not yet, and return the address. That tells what port 0 became."""
+        """Open the port if it is not open yet. Return the address, with the real port if 0 was given."""
         return self._below.listen()
 
     def run(self) -> None:
@@ -102,7 +102,7 @@ class MiddleAggregator:
             self._serving = True
 
     def wait_for_trainers(self) -> None:
-        """Let in those who have come. If none has in time, send a dummy so that the tier above goes on."""
+        """Admit waiting trainers. If none joins in time, send a dummy so that the tier above goes on."""
         self.nobody_came = not self._below.admit(self._wanted, 0 if self._empty else self.join_timeout)
         self._wanted = 1
         if self.nobody_came:
@@ -130,6 +130,6 @@ class MiddleAggregator:
         self._above.send(self._report, self._touched)
 
     def finish(self) -> None:
-        """Pass the last model and the stop on. Without that model just leave, which tells the members so."""
+        """Send the members the last model and stop them. If that model was missed, they see the job end."""
         if not self._above.missed_the_end:
             self._below.dismiss(self._above.version)

@@ -1,14 +1,15 @@
-"""What an aggregator and the members of its tier, trainers or lower aggregators, say to each other.
+"""The protocol between an aggregator and the members of its tier (trainers or lower aggregators).
 
 A tier is one elastic job. Its aggregator hosts the server and is rank 0, and everybody else joins late.
 All of them make these calls, over and over:
 
-1. `next_step`, at which newcomers enter and get the `Layout` and the compression.
+1. `next_step`, at which new members enter and get the `ModelLayout` and the compression.
 2. `broadcast_object`: an `Announcement`, or None if the aggregator is still waiting, and then back to 1.
-3. The model goes down: by a broadcast if that is announced, and else by a pull for those who lack it.
+3. Members get the model: by a broadcast if one is announced, or else by a pull if they lack it.
 4. The members train. A `barrier` drops those who are late, before they have sent anything.
 5. `all_gather_object`: each member's `RoundReport`.
-6. Unless no report has samples, all push their change, weighted by their samples. The aggregator abstains.
+6. Unless no report has samples, all push their change, weighted by their samples. The aggregator's weight is
+0.
 
 The last announcement has no round: everybody takes the model, and leaves after the barrier.
 """
@@ -38,7 +39,7 @@ class Announcement(NamedTuple):
     broadcast: bool
     """Whether the aggregator has a new model, which it now broadcasts."""
     top: bool
-    """Whether the outcome of the pushes is the next model, so that it can come down while they go up."""
+    """Whether the result of the pushes is the next model, so that members can pull while they push."""
     timed: bool
     """Whether a member may be dropped for being late."""
 
@@ -46,9 +47,9 @@ class Announcement(NamedTuple):
 class RoundReport(NamedTuple):
     samples: float
     patience_s: float = 0.0
-    """For a dummy of an empty site: how long the top should hold the round open, if all sites are empty."""
+    """Set by a site with no trainers: how long the top should keep the round open if all sites are empty."""
     left_out: tuple[str, ...] = ()
-    """Who has abstained because of an update that was not finite, here or in a tier below, and why."""
+    """The members, here or in a lower tier, whose update was left out as not finite, each with the reason."""
 
     @classmethod
     def total(cls, reports: Iterable[Any]) -> "RoundReport | None":

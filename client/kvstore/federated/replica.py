@@ -1,4 +1,4 @@
-"""A role's copy of the model, and the description of it from which a middle aggregator makes its own."""
+"""The local copy of the model, and the layout from which a middle aggregator builds its copy."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class TensorSpec(NamedTuple):
 
 
 class ModelLayout(dict[str, TensorSpec]):
-    """The model's tensors by name. As registered state it reaches each newcomer, and only once."""
+    """The model's tensors by name. It is registered state, so each new member receives it once."""
 
     def state_dict(self) -> dict[str, Any]:
         return {name: tuple(entry) for name, entry in self.items()}
@@ -66,13 +66,13 @@ class Replica(NamedTuple):
 
     @classmethod
     def blank(cls, layout: ModelLayout) -> "Replica":
-        """Zeros. Its buffers stay in the wide form in which they travel, so no tier rounds a mean of them."""
+        """A replica of zeros. Its buffers stay `widened`, so that no middle tier rounds their mean."""
         parameters: dict[str, Tensor] = {}
         buffers = {}
         for name, entry in layout.items():
             zeros = torch.zeros(entry.shape, dtype=getattr(torch, entry.dtype))
             if entry.kind == "parameter":
-                # Frozen, so that one which no trainer has changed is not sent upward.
+                # Frozen, so that a parameter that no trainer has changed is not sent upward.
                 parameters[name] = nn.Parameter(zeros, requires_grad=False)
             else:
                 buffers[name] = widened(zeros)

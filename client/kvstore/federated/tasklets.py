@@ -27,7 +27,7 @@ _open: ContextVar[tuple[Composer, ...]] = ContextVar("composers", default=())
 
 
 class _Link:
-    """What may stand beside `>>`: a run of steps, known by its two ends."""
+    """An operand of `>>`: a sequence of steps, identified by its first and last."""
 
     _first: _Step
     _last: _Step
@@ -40,7 +40,7 @@ class _Link:
 
 
 class Tasklet(_Link):
-    """One step: a call of `function()`. It goes by `name`, or else by the function's."""
+    """One step: a call of `function()`. `name` defaults to the function's name."""
 
     def __init__(self, function: Callable[[], object], name: str | None = None) -> None:
         self._function = _checked_function("a tasklet", function)
@@ -51,7 +51,7 @@ class Tasklet(_Link):
             composers[-1]._chains.append([self])
 
     def set_continue_fn(self, cont_fn: Check) -> Tasklet:
-        """Ask `cont_fn()` after this tasklet. If it is true, go back to the start of the innermost loop."""
+        """Call `cont_fn()` after this tasklet. If it is true, go back to the start of the innermost loop."""
         self._continue_fn = _checked_function("a continue function", cont_fn)
         return self
 
@@ -62,7 +62,7 @@ class Tasklet(_Link):
 class Loop:
     """`Loop(check)(a >> b)` repeats the chain, and leaves it after the first step at which `check()` is true.
 
-    The check is not asked after a tasklet that continues. A loop within the chain counts as one step.
+    The check is skipped when a continue function returns true. A loop within the chain counts as one step.
     """
 
     def __init__(self, loop_check_fn: Check) -> None:
@@ -93,7 +93,7 @@ class Composer:
 
     def __init__(self) -> None:
         self._chains: list[list[_Step]] = []
-        """Those that are not inside a loop. In the end there must be one."""
+        """The chains that are not inside a loop. In the end there must be one."""
         self._enclosed: set[_Step] = set()
 
     def __enter__(self) -> Composer:
@@ -165,29 +165,29 @@ class Composer:
 def _run(step: _Step) -> bool:
     """Return whether the loop around the step is to start over."""
     if isinstance(step, Tasklet):
-        with _blaming(str(step)):
+        with _errors_from(str(step)):
             step._function()
-        with _blaming(f"the continue function of {step}"):
+        with _errors_from(f"the continue function of {step}"):
             return step._continue_fn is not None and bool(step._continue_fn())
     while True:
         for inner in step.steps:
             if _run(inner):
                 break
-            with _blaming(f"the loop's check after {inner}"):
+            with _errors_from(f"the loop's check after {inner}"):
                 if step.check():
                     return False
 
 
 @contextlib.contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def _errors_from(source: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if error.args == (str(error),):
-            error.args = (f"in {culprit}: {error}",)
+            error.args = (f"in {source}: {error}",)
         else:
             # Its arguments are data, as a `KeyError`'s are. Python 3.11 prints notes under the message.
-            vars(error).setdefault("__notes__", []).append(f"in {culprit}")
+            vars(error).setdefault("__notes__", []).append(f"in {source}")
         raise
 
 

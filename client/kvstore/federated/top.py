@@ -34,13 +34,13 @@ class TopAggregator:
     Args:
         model: The first global model. It is updated in place after each round.
         bind: Where middle aggregators, or trainers, find this one.
-        sites: How many of those to wait for before the first round. More may come, and any may go.
+        sites: How many of those to wait for before the first round. They may join or leave later.
         rounds: Stop after this many, those of the checkpoint included.
         optimizer: What to apply to the averaged change, in place of plain averaging: a server optimizer as
             `{"type": "adam", "lr": 0.01}` or a torch instance, or the type "block_momentum".
         checkpoint: A directory to resume from, if it has a checkpoint, and to save to after each round.
         stop_time_hours, on_sigterm: For the `StopTimer`, which is asked before each round.
-        join_timeout: How many seconds after the first site has come to begin without the missing ones.
+        join_timeout: Begin without the missing sites this many seconds after the first one has joined.
         round_timeout, compression, token, encrypt, data_port, advertise, timeout, heartbeat_timeout: As for
             `MiddleAggregator`.
     """
@@ -79,7 +79,7 @@ class TopAggregator:
         self.round = 0
         """How many rounds are complete."""
         self.sample_count = 0.0
-        """Over all trainers, in the last round."""
+        """The samples of all trainers in the last round."""
         self.done = False
         """Set it, as in `evaluate`, to stop all tiers."""
         self.still_open = False
@@ -118,12 +118,12 @@ class TopAggregator:
         self._states[name] = obj
 
     def listen(self) -> str:
-        """Open the port, if `run` has not yet, and return the address. That tells what port 0 became."""
+        """Open the port if it is not open yet. Return the address, with the real port if 0 was given."""
         return self._below.listen()
 
     def run(self) -> None:
         """Hold rounds until `rounds`, the timer or `done` ends them, and stop every tier."""
-        # Checkpoints and the timer need all workers of their store, so theirs is the top's alone.
+        # Checkpoints and the timer involve every worker of their store, so they get a local store.
         with create("local") as self._own, self._below:
             hours, on_sigterm = self._time_limit
             with contextlib.closing(StopTimer(self._own, hours, on_sigterm=on_sigterm)) as self.timer:
@@ -143,7 +143,7 @@ class TopAggregator:
         self._optimizer.start(self._below.shared)
 
     def wait_for_sites(self) -> None:
-        """This wait does not count as time trained."""
+        """Wait for the sites before the first round. This does not count as training time."""
 
         def terminated() -> bool:
             return self.timer.should_stop() and self.timer.terminated
@@ -167,8 +167,9 @@ class TopAggregator:
     def gather(self) -> None:
         """Wait for the sites' reports.
 
-        Empty sites answer at once. If all are empty, the round stays open for their `join_timeout`: it is
-        offered again and again, so that the first trainer to come anywhere waits for no other site.
+        Empty sites answer at once. If all are empty, the round stays open for their `join_timeout`. It is
+        announced repeatedly, so that the first trainer to join any site can start without waiting for the
+        other sites.
         """
         self.sample_count, patience_s, _ = self._below.collect() or RoundReport(0)
         self.still_open = not self.sample_count and time.monotonic() - self._opened_s < patience_s
@@ -188,14 +189,14 @@ class TopAggregator:
             self._own.save_checkpoint(self.checkpoint, extra={"round": self.round})
 
     def evaluate(self, round: int) -> None:
-        """Called with the model after each round, the first being 1. Changes to `model` go nowhere."""
+        """Called after each round, counted from 1. Changes to `model` do not affect training."""
 
     def finish(self) -> None:
         """Hand out the last model, and stop every tier."""
         self._below.dismiss()
 
     def _admit_one(self, give_up: Callable[[], bool]) -> bool:
-        """Let newcomers in, and wait for one if nobody is here. Return False if `give_up` ended that."""
+        """Admit new sites, and wait for one if there are none. Return False if `give_up` ended the wait."""
         deadline = Deadline(self._access.timeout_s)
         deadline.poll(lambda: self._below.admit() or give_up() or None, lambda: f"a site at {self.listen()}")
         return bool(self._below.members)

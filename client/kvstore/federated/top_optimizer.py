@@ -1,4 +1,4 @@
-"""What the top does with the averaged change: a server optimizer, and its state for checkpoints."""
+"""The server optimizer that the top aggregator applies to the averaged change, and its checkpoint state."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ _BLOCK_MOMENTUM = {"momentum": None, "lr": 1.0, "nesterov": True}
 
 
 class ServerOptimizer:
-    """As registered state, it must be loaded before `start`."""
+    """The optimizer's settings and state. Load any checkpoint before `start`."""
 
     def __init__(self, choice: Any) -> None:
         """`choice` is None, a name, `{"type": name, **settings}` or a torch optimizer."""
@@ -23,7 +23,7 @@ class ServerOptimizer:
         self._loaded: Mapping[str, Any] = {}
 
     def read(self) -> tuple[str, dict[str, Any]]:
-        """The name and the settings as they now stand: a scheduler may have changed them."""
+        """The current name and settings: a scheduler may have changed them."""
         if self._choice is None:
             return AVERAGING
         settings = dict(self._choice) if isinstance(self._choice, Mapping) else {"type": self._choice}
@@ -34,7 +34,7 @@ class ServerOptimizer:
         return read_optimizer(kind, settings)
 
     def start(self, shared: SharedModel) -> None:
-        """Call it while the top is alone in its job."""
+        """Put the optimizer and any loaded state on the server. Call it before any member has entered."""
         self._shared = shared
         name, settings = self.read()
         shared.kv.set_optimizer(name, **settings)

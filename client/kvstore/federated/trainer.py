@@ -16,9 +16,9 @@ class Trainer:
 
     Args:
         model: It must have the top aggregator's tensors, and is filled with the global model in place.
-        address: That of a middle aggregator, or of the top.
+        address: The address of a middle aggregator, or of the top aggregator.
         token: That tier's secret. Default: `KV_TOKEN`.
-        rejoin_timeout: How many seconds a lost aggregator has to come back.
+        rejoin_timeout: How many seconds to wait for a lost aggregator to come back.
         timeout: The limit in seconds on every other wait, such as that for the next round.
         heartbeat_timeout: How many seconds a silent peer counts as alive.
     """
@@ -60,7 +60,7 @@ class Trainer:
         self.round, self.done = round or self.round, round is None
 
     def train(self) -> float:
-        """Train `model`, and return on how many samples. That is its weight in the average; 0 abstains."""
+        """Train `model` and return the sample count, its weight in the average. 0 sends no update."""
         raise NotImplementedError(f"{type(self).__name__} must override train() and return a sample count")
 
     def train_and_count(self) -> None:

@@ -1,4 +1,4 @@
-"""A member's side of a tier: fetches models, sends changes, and joins anew after any loss."""
+"""A member's side of a tier: fetches models, sends changes, and rejoins after losing the connection."""
 
 import contextlib
 import logging
@@ -25,7 +25,7 @@ _MEMBER_RANK = 1
 
 
 class Uplink:
-    """Close it with a `with` statement. Its `replica` is the one given, or else made to the top's layout."""
+    """Close it with a `with` statement. Without a given `replica`, it builds one from the top's layout."""
 
     _shared: SharedModel
     _announced: Announcement
@@ -43,19 +43,21 @@ class Uplink:
         self._rejoin_timeout_s = min(checked_seconds("rejoin_timeout", rejoin_timeout), access.timeout_s)
         self._kv: KVStore | None = None
         self._standby: KVStore | None = None
-        """A second connection, which has not entered. It hears of the job's end while we are dropped."""
+        """A second connection that has not entered the job. It learns of the job's end if we are dropped."""
         self._losses = 0
-        """Since the job was last entered."""
+        """The connections lost since the job was last entered."""
         self._stale = True
 
     def fetch(self) -> int | None:
         """Wait for the next round, fill the replica with its model, and return its number. None: the end."""
         while True:
             try:
-                with self._surviving():
+                with self._rejoin_on_loss():
                     return self._fetch()
             except JobEnded:
-                logger.warning("training at %s has ended, and its last model is out of reach", self._address)
+                logger.warning(
+                    "training at %s has ended, and its last model cannot be fetched", self._address
+                )
                 self.missed_the_end = True
                 return None
 
@@ -66,13 +68,13 @@ class Uplink:
             problem = f"{name!r} has inf or NaN, or a change too large to send"
             logger.warning("round %s: %s, so this update is left out", self._announced.round, problem)
             report = RoundReport(0, left_out=(*report.left_out, f"{process_label()}, where {problem}"))
-        with self._surviving():
+        with self._rejoin_on_loss():
             assert self._kv is not None
             self._kv.barrier()
             total = RoundReport.total(self._kv.all_gather_object(tuple(report)))
             if total and total.samples and self._announced.top:
                 self._shared.pushpull(report.samples)
-                self._renewed()
+                self._note_new_model()
             elif total and total.samples:
                 self._shared.push(report.samples).wait()
 
@@ -103,10 +105,10 @@ class Uplink:
             self._standby = self._connect()
         if self._announced.broadcast:
             self._shared.broadcast()
-            self._renewed()
+            self._note_new_model()
         elif self._stale:
             self._shared.pull()
-            self._renewed()
+            self._note_new_model()
         if self._announced.round is None:
             with contextlib.suppress(WorkerLost, ServerLost):
                 kv.barrier()
@@ -132,17 +134,17 @@ class Uplink:
                 raise Timeout(f"the aggregator did not come back, or training has ended: {error}") from None
         kv = self._access.join(str(self._address), _MEMBER_RANK)
         if not kv.joined_late:
-            # We came before the aggregator itself. Only a latecomer is given the layout.
+            # We connected before the aggregator did. Reconnect, since only a late joiner gets the layout.
             kv.close()
             kv = self._access.join(str(self._address), _MEMBER_RANK)
         return kv
 
-    def _renewed(self) -> None:
+    def _note_new_model(self) -> None:
         self._stale, self.version = False, self.version + 1
 
     @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
-        """After a loss, the next `fetch` joins anew."""
+    def _rejoin_on_loss(self) -> Iterator[None]:
+        """Swallow a lost worker or server and close the connection, so that the next `fetch` rejoins."""
         try:
             yield
         except (WorkerLost, ServerLost) as error:
@@ -150,7 +152,7 @@ class Uplink:
             if self._losses > _ATTEMPTS_MAX:
                 raise
             if self._losses == 1:
-                logger.warning("joining the aggregator at %s anew: %s", self._address, error)
+                logger.warning("rejoining the aggregator at %s: %s", self._address, error)
             kv, self._kv = self._kv, None
             if kv is not None:
                 with contextlib.suppress(KVStoreError):
