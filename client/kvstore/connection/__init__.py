@@ -1,1 +1,1 @@
-"""The connection to the job: finding it, the sockets' thread, and waiting. Start at `engine.py`."""
+"""A worker's connection to its job: rendezvous, the socket thread and waiting. Start at `engine.py`."""

@@ -1,4 +1,4 @@
-"""The functions that `Handle.add_done_callback` has registered."""
+"""Stores and runs the callbacks registered with `Handle.add_done_callback`."""
 
 import logging
 import time
@@ -12,11 +12,11 @@ Callback = Callable[[], None]
 
 
 class Callbacks:
-    """Needs the engine's lock. The callbacks themselves run without it."""
+    """Hold the engine's lock to use it. Run the callbacks themselves without the lock."""
 
     def __init__(self) -> None:
         self._pending: dict[Call, tuple[float, list[Callback]]] = {}
-        """With their deadlines, since no thread waits for these calls and could time out."""
+        """Each call's deadline and callbacks. The deadline is here since no thread may be waiting for it."""
 
     def add(self, call: Call, callback: Callback, timeout_s: float) -> None:
         self._pending.setdefault(call, (time.monotonic() + timeout_s, []))[1].append(callback)

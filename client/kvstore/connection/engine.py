@@ -1,4 +1,4 @@
-"""Lets several threads share the core's `Worker`. `local_engine` and `remote_engine` carry its messages."""
+"""Makes the core's `Worker` thread-safe. `LocalEngine` and `RemoteEngine` deliver its messages."""
 
 import contextlib
 import os
@@ -35,17 +35,17 @@ class Engine(ABC):
         """The background thread, if there is one."""
         self._lock = threading.Condition(threading.RLock())
         self._moving = threading.RLock()
-        """Held through a turn, and so while users' tensors are read or written. It comes before `_lock`."""
+        """Held during `_turn`, which reads and writes users' tensors. Acquire it before `_lock`."""
         self.waits = Waits(self.worker, self._lock, self._observer, timeout_s)
         self._callbacks = Callbacks()
 
     @abstractmethod
     def _kick(self) -> None:
-        """See to it that what the core has queued is sent. Called without the lock."""
+        """Send what the core has queued, or wake the thread that does. Call it without the lock."""
 
     @abstractmethod
     def _disconnect(self) -> None:
-        """Release everything, after a bounded wait for the coordinator's last word."""
+        """Release all resources, after a bounded wait for the coordinator's final message."""
 
     def distant_servers(self) -> list[Address]:
         return []
@@ -65,7 +65,7 @@ class Engine(ABC):
 
     @contextlib.contextmanager
     def core(self) -> Iterator[Worker]:
-        """Lend the core to a user's thread."""
+        """Give a user's thread the `Worker` under the lock, then send whatever it has queued."""
         self.check()
         try:
             with self._lock:
@@ -89,13 +89,13 @@ class Engine(ABC):
             return self._observer.stats(compressed, reset)
 
     def release(self, call: Call) -> None:
-        """Let a gated call start."""
+        """Start a call that was held back (`Call.gated`) until its tensors were ready."""
         with self._lock:
             self.worker.transfers.release(call)
         self._kick()
 
     def wait(self, call: Call, settled: bool = False, began_s: float | None = None) -> None:
-        """Return when the call is done or, if asked, when its rounds have closed. Raise if it failed."""
+        """Wait until the call is done or, with `settled`, until its rounds close. Raise if it failed."""
         if not is_over(call, settled):
             if self.forked:
                 self.check()
@@ -107,11 +107,11 @@ class Engine(ABC):
             if isinstance(error, WorkerLost):
                 self._fail(error)
             self.error_reported = self.worker.error is not None
-            self._await_turn()
+            self._await_copies()
             raise Fail.of(error).error()
 
     def block(self, call: Call, settled: bool, began_s: float) -> None:
-        """As `wait`, but a call that has failed is left for the caller to look at."""
+        """Like `wait`, but do not raise the call's own error: the caller checks for it."""
         if threading.current_thread() is self._thread:
             raise KVStoreError(
                 f"a handle's callback runs on the store's own thread, and cannot wait for {call}"
@@ -139,7 +139,7 @@ class Engine(ABC):
         callback()
 
     def abort(self, cause: BaseException) -> None:
-        """Tell the others at once that this worker has failed."""
+        """Tell the other workers at once that this one has failed."""
         if self.closed or self.forked:
             return
         self.error_reported = True
@@ -157,11 +157,11 @@ class Engine(ABC):
             self.worker.fail(error)
             callbacks = self._collect()
         self._kick()
-        self._await_turn()
+        self._await_copies()
         run_callbacks(callbacks)
 
     def _turn(self, replies: list[Reply]) -> tuple[list[tuple[int, Batch]], list[Control], list[Callback]]:
-        """Take in what has come, and return what to send and what to run. Bytes move outside the lock."""
+        """Process replies, and return what to send and the callbacks to run. Copies run without `_lock`."""
         worker = self.worker
         with self._moving:
             if replies:
@@ -173,8 +173,8 @@ class Engine(ABC):
             worker.load()
         return due
 
-    def _await_turn(self) -> None:
-        """A call that has failed gives its tensors back, so a copy that began before must be over."""
+    def _await_copies(self) -> None:
+        """Wait for any copy in progress, because the user may reuse a failed call's tensors at once."""
         if not self.forked and self._moving.acquire(timeout=FAREWELL_S):
             self._moving.release()
 

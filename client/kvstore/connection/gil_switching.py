@@ -1,7 +1,7 @@
-"""Gets the background thread its turns beside a Python thread that never lets go of the GIL.
+"""Shortens Python's thread switch interval, so that a busy thread does not starve the background thread.
 
-Each socket call and each copy gives the GIL up, and Python lets a busy thread keep it for 5 ms: a large
-transfer would wait that long hundreds of times. So that time is shortened while a store is in use.
+Each socket call and each copy releases the GIL, and by default a busy thread may then keep it for 5 ms. A
+large transfer would wait that long hundreds of times, so the interval is shortened while a store is in use.
 """
 
 import math
@@ -29,14 +29,14 @@ class SwitchInterval:
             self._users.add(user)
 
     def restore(self, user: object) -> None:
-        """A setting that the script has made meanwhile stays."""
+        """Restore the interval when its last user is done, unless the script has changed it meanwhile."""
         with self._lock:
             if self._users == {user} and math.isclose(sys.getswitchinterval(), _SHORT_S, rel_tol=0.05):
                 sys.setswitchinterval(self._usual_s)
             self._users.discard(user)
 
     def reset(self) -> None:
-        """In a forked child, which has none of the threads."""
+        """Restore the interval in a forked child, which has no background threads."""
         self._lock = threading.Lock()
         for user in list(self._users):
             self.restore(user)

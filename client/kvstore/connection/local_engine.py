@@ -1,4 +1,4 @@
-"""A job of one worker, with its coordinator and its server in this process and on the caller's thread."""
+"""The engine of a one-worker job. Its coordinator and server run in this process, on the caller's thread."""
 
 import time
 
@@ -45,7 +45,7 @@ class LocalEngine(Engine):
             except BaseException as error:
                 # Ctrl-C or a failed allocation has left a message half handled.
                 with self._lock:
-                    self.worker.dismiss(KVStoreError(f"a call was broken off by {error!r}"))
+                    self.worker.dismiss(KVStoreError(f"a call was interrupted by {error!r}"))
                 raise
         run_callbacks(callbacks)
 
@@ -53,7 +53,7 @@ class LocalEngine(Engine):
         self._shard = Shard(self.updates)
 
     def _coordinate(self, messages: list[Control]) -> bool:
-        """Return whether the coordinator had anything to say."""
+        """Exchange messages with the coordinator, and return whether it sent any."""
         for message in messages:
             self._coordinator.receive(_WORKER, message)
         answers = self._coordinator.drain()

@@ -1,4 +1,4 @@
-"""A worker of a job with real servers. One background thread owns its sockets."""
+"""The engine of a worker whose servers are other processes. One background thread owns its sockets."""
 
 import logging
 import os
@@ -30,11 +30,11 @@ logger = logging.getLogger("kvstore")
 
 class RemoteEngine(Engine):
     def __init__(self, hello: JoinWorker, address: Address, token: str, deadline: Deadline) -> None:
-        """Return when the whole job has come together."""
+        """Join the job, and return once all of its workers and servers have joined."""
         sums_on_host = switch("KV_HOST_SUM") is not False
         super().__init__(hello._replace(sums_on_host=sums_on_host), deadline.timeout_s)
         self._encrypt = bool(switch("KV_ENCRYPT"))
-        switch("KV_SHM")  # A value that means nothing is refused here, and not on the background thread.
+        switch("KV_SHM")  # Reject an invalid value here, rather than on the background thread.
         self._coordinator = find(address, deadline.timeout_s, deadline.began_s).coordinator
         self._token = token
         self._replies: list[Reply] = []
@@ -70,18 +70,19 @@ class RemoteEngine(Engine):
         logs.sign_out(self._identity)
         if not (self._thread and self._thread.is_alive()):
             return
-        # A worker that leaves, or fails, must be heard, or the others would only learn that it died.
+        # Give the goodbye or the error time to reach the coordinator. Otherwise the other workers would only
+        # learn that this one died.
         self._thread.join(HEARTBEAT_TIMEOUT_S if self.worker.error else self.hello.heartbeat_timeout_s)
-        self._lose(None)
+        self._drop_out(None)
         self._kick()
         self._thread.join(FAREWELL_S)
 
     # The rest runs on the background thread.
 
     def _serve(self) -> None:
-        # Sockets are made here, where Ctrl-C cannot leave them half set up.
+        # Create the sockets on this thread, where Ctrl-C cannot interrupt their setup.
         try:
-            self._port = ClientPort(self._loop, self._receive, self._suspect)
+            self._port = ClientPort(self._loop, self._receive, self._report_fault)
             keys, heartbeat_s = CurveKeys.derive(self._token), self.hello.heartbeat_timeout_s
             self._control = Dialer(
                 self._loop,
@@ -89,11 +90,11 @@ class RemoteEngine(Engine):
                 keys,
                 heartbeat_s,
                 self._receive_control,
-                self._lose,
+                self._drop_out,
                 self._encrypt,
             )
         except Exception as error:
-            self._lose(KVStoreError(f"cannot open this worker's sockets: {error}"))
+            self._drop_out(KVStoreError(f"cannot open this worker's sockets: {error}"))
             self._loop.close()
             return
         self._loop.every(PROBE_S, self._tick)
@@ -106,7 +107,7 @@ class RemoteEngine(Engine):
             self.abort(error)
             for message in self.worker.drain_control():
                 self._control.send(message)
-            self._lose(WorkerLost(f"this worker's background thread failed with {error!r}"))
+            self._drop_out(WorkerLost(f"this worker's background thread failed with {error!r}"))
         finally:
             switch_interval.restore(self)
             self._loop.close()
@@ -139,7 +140,7 @@ class RemoteEngine(Engine):
     def _receive(self, server: int, batch: Batch, _owned: bool) -> None:
         self._replies.append(Reply(server, batch, time.monotonic()))
 
-    def _suspect(self, error: KVStoreError) -> None:
+    def _report_fault(self, error: KVStoreError) -> None:
         with self._lock:
             self.worker.suspect(error)
 
@@ -168,7 +169,7 @@ class RemoteEngine(Engine):
             self._port.connect(message.rank, f"rank {message.rank}", message.routes, self._control)
 
     def _start_relay(self) -> None:
-        """It is a process of its own, to keep its work off our GIL. As any server, it ends with the job."""
+        """Start the host's relay, as a process so that it does not share our GIL. It exits with the job."""
         flags = [f"--relay={self.hello.host}", f"--join={self._coordinator}", f"--bind={LOOPBACK}:0"]
         flags += [f"--timeout={RELAY_START_S}", f"--heartbeat-timeout={self.hello.heartbeat_timeout_s}"]
         try:
@@ -176,9 +177,11 @@ class RemoteEngine(Engine):
             relay.address(Deadline(RELAY_START_S))
             relay.await_end_at_exit(self.waits.timeout_s)
         except (OSError, KVStoreError) as error:
-            self._suspect(ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays."))
+            self._report_fault(
+                ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays.")
+            )
 
-    def _lose(self, error: KVStoreError | None) -> None:
+    def _drop_out(self, error: KVStoreError | None) -> None:
         with self._lock:
             self.worker.dismiss(error)
             callbacks = self._collect()

@@ -1,4 +1,4 @@
-"""Leaves a job in good order: first the transfers under way are finished, so that no push is lost."""
+"""Leaves a job cleanly. Transfers in progress are finished first, so that no push is lost."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ _POLL_S = 0.01
 
 
 def close(engine: Engine, stalled_s: float | None = None) -> None:
-    """With `stalled_s`, only deliver the pushes, and give up once nothing has moved for that long."""
+    """Leave the job. With `stalled_s`, wait only for pushes, and give up after that long without progress."""
     if engine.closed or engine.forked:
         return
     try:
@@ -22,7 +22,7 @@ def close(engine: Engine, stalled_s: float | None = None) -> None:
             with engine.core() as worker:
                 worker.leave()
         elif not engine.error_reported and engine.worker.calls:
-            # Work was lost, and no call has said so yet.
+            # The job failed with calls outstanding, and the script has not seen the error yet.
             engine.worker.check()
     except BaseException as error:
         engine.abort(error)

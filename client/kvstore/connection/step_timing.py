@@ -23,7 +23,7 @@ class Wait(NamedTuple):
 
 
 class StepTimer:
-    """All but `timeline` needs the engine's lock."""
+    """Hold the engine's lock to use anything here except `timeline`."""
 
     def __init__(self, worker: Worker) -> None:
         self.timeline = Timeline.if_wanted()
@@ -32,13 +32,13 @@ class StepTimer:
         self._worker = worker
         self._meter = Meter(self._totals())
         self._trainer = threading.get_ident()
-        """The thread that ends the steps. Others wait in the background, which costs a step nothing."""
+        """The training thread, which ends the steps. Only its waits count towards a step's time."""
         self._step_began_s = time.monotonic()
         self._waited_s = 0.0
-        self._exposed: Wait | None = None
+        self._training_wait: Wait | None = None
 
     def begin(self, label: str) -> None:
-        """The job has started."""
+        """Start timing. Call it when the job has started."""
         start = self._worker.start
         assert start is not None
         self._meter, self._step_began_s = Meter(self._totals()), time.monotonic()
@@ -46,19 +46,19 @@ class StepTimer:
             self.timeline.begin(FIRST_WORKER + start.rank, f"worker {start.rank} ({label})")
 
     def begin_wait(self, call: Call, thread: threading.Thread) -> Wait:
-        # A thread that Python did not start, such as autograd's, works on behalf of the trainer.
+        # A thread that Python did not start, such as autograd's, counts as the training thread.
         trains = thread.ident == self._trainer or isinstance(thread, threading._DummyThread)
         now_s = time.monotonic()
         wait = Wait(cause_of(call), thread, now_s, self._worker.transfers.sending_s(now_s))
-        if trains and self._exposed is None and self._worker.start is not None:
-            self._exposed = wait
+        if trains and self._training_wait is None and self._worker.start is not None:
+            self._training_wait = wait
         return wait
 
     def end_wait(self, wait: Wait) -> None:
         now_s = time.monotonic()
-        if wait is self._exposed:
+        if wait is self._training_wait:
             wait_s, sending_s = now_s - wait.began_s, self._worker.transfers.sending_s(now_s) - wait.sending_s
-            self._waited_s, self._exposed = self._waited_s + wait_s, None
+            self._waited_s, self._training_wait = self._waited_s + wait_s, None
             self._meter.waited(wait.cause, wait_s, sending_s)
         if self.timeline is not None:
             self.timeline.add(f"waits of {wait.thread.name}", cause_text(wait.cause), wait.began_s, now_s)
@@ -82,9 +82,9 @@ class StepTimer:
         return stats
 
     def complete(self, report: Report, step: int) -> Report:
-        """Add what the core cannot know."""
+        """Add what the core does not track to a report: the time, memory use, step and time spent waiting."""
         now_s = time.monotonic()
-        waited_s = self._waited_s + (now_s - self._exposed.began_s if self._exposed else 0.0)
+        waited_s = self._waited_s + (now_s - self._training_wait.began_s if self._training_wait else 0.0)
         return report._replace(now_s=now_s, memory_bytes=resident_bytes(), step=step, waited_s=waited_s)
 
     def _totals(self) -> Totals:
@@ -95,7 +95,7 @@ class StepTimer:
 
 
 def profiled(call: Call) -> contextlib.AbstractContextManager[object]:
-    """Names a wait in `torch.profiler`, if that is running. It never imports torch."""
+    """Label a wait in `torch.profiler`, if that is running. This never imports torch."""
     profiler = sys.modules.get("torch.autograd.profiler")
     if profiler is None or not getattr(profiler, "_is_profiler_enabled", False):
         return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Blocks a user's thread until its call is done, and says in logs and timeouts which ranks it waits for."""
+"""Blocks a user's thread until its call is done. Warnings and timeouts name the ranks that it waits for."""
 
 import logging
 import sys
@@ -21,12 +21,12 @@ _OWN_THREADS = "kvstore"
 
 
 def is_over(call: Call, settled: bool) -> bool:
-    """With `settled`, even a mere push must have seen its round close."""
+    """Whether the call is done. With `settled`, a plain push must also wait for its round to close."""
     return call.settled if settled else call.done
 
 
 class Waits:
-    """All but `block` needs the engine's lock."""
+    """Tracks the waiting threads. Hold the engine's lock for every method except `block`."""
 
     def __init__(
         self, worker: Worker, lock: threading.Condition, observer: StepTimer, timeout_s: float
@@ -39,7 +39,7 @@ class Waits:
         self._blocked: dict[threading.Thread, tuple[Call, bool]] = {}
 
     def note_thread(self) -> None:
-        """This thread uses the store. Autograd's do not count: they run only while `backward()` waits."""
+        """Record this thread as a store user. Skip autograd's, which run only while `backward()` waits."""
         thread, torch = threading.current_thread(), sys.modules.get("torch")
         if not (
             isinstance(thread, threading._DummyThread) and torch and torch._C._current_graph_task_id() != -1
@@ -47,7 +47,10 @@ class Waits:
             self._users.add(thread)
 
     def block(self, call: Call, settled: bool, began_s: float, flush: Callable[[], None]) -> Timeout | None:
-        """Wait until the call or the job is over, or else return the error. `flush` sends what is queued."""
+        """Wait until the call or the job ends, and return a `Timeout` if neither does in time.
+
+        `flush` sends the queued messages.
+        """
 
         def over() -> bool:
             return is_over(call, settled) or self._worker.error is not None or self._worker.dismissed
@@ -76,7 +79,7 @@ class Waits:
                 self._observer.end_wait(wait)
 
     def wake(self, changed: list[Call]) -> None:
-        """Only if a thread has a reason to wake, since each wake-up takes the GIL."""
+        """Wake the waiting threads, but only if one has a reason to, since each wake-up takes the GIL."""
         if self._blocked and (
             self._worker.error
             or self._worker.dismissed
@@ -89,7 +92,8 @@ class Waits:
         waits = {
             thread: call for thread, (call, settled) in self._blocked.items() if not is_over(call, settled)
         }
-        # Any thread may yet make the call that ends a wait, unless it is a daemon that has never made one.
+        # A thread that is not waiting could still make the call that ends a wait. Daemon threads that have
+        # never used the store are assumed not to.
         stuck = bool(waits) and not any(
             thread not in waits and (thread in self._users or not thread.daemon)
             for thread in threading.enumerate()

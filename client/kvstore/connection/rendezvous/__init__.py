@@ -1,1 +1,1 @@
-"""How a worker finds its job, and starts servers under torchrun, MPI or Slurm. Start at `find_job.py`."""
+"""Finds a worker's job, and starts its servers under torchrun, MPI or Slurm. Start at `find_job.py`."""

@@ -1,14 +1,14 @@
-"""How rank 0 learns where the other workers are, and they learn where its server is.
+"""Exchanges addresses at startup: rank 0 learns the workers', and they learn the coordinator's.
 
-A board outlives restarts and earlier jobs of the same processes, and no counter is known to agree on all
-hosts. So each side believes only a note that is filed under a random number that it has just drawn:
+The launcher's store may hold stale entries from restarts and earlier jobs, and no counter is known to agree
+on all hosts. So each side trusts only an entry whose key contains a nonce that it has just drawn (N or M):
 
 rank 0                                  each other rank
 call = N                        ->
-                                <-      answer.N.RANK = where I am, and M
-reply.M = where the server is   ->
+                                <-      answer.N.RANK = `WorkerInfo`, with M
+reply.M = `ServerInfo`          ->
 
-A rank that has answered an old call gets no reply, and answers again when the call changes.
+A rank that has answered a stale N gets no reply, and answers again when N changes.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ class WorkerInfo(NamedTuple):
     host: str
     """Equal for workers that can share a server on loopback."""
     address: str
-    """The worker's own, on the way to the board. Empty if unknown."""
+    """The worker's address on its route to the launcher's store. Empty if unknown."""
     has_token: bool
     wants_encryption: bool
     public_key: str
@@ -39,13 +39,13 @@ class WorkerInfo(NamedTuple):
 class ServerInfo(NamedTuple):
     coordinator: str
     token: str
-    """In an envelope for this worker. Empty if the workers have their own."""
+    """The job's token, encrypted for this worker. Empty if the workers already have one."""
     serves: bool
     """Whether this worker starts the server of its host."""
 
 
 class AddressExchange:
-    """Rank 0's side."""
+    """Rank 0's side of the exchange."""
 
     def __init__(self, store: LauncherStore, workers: int, deadline: Deadline) -> None:
         self._store = store
@@ -56,14 +56,14 @@ class AddressExchange:
 
     @contextlib.contextmanager
     def collected(self) -> Iterator[list[WorkerInfo]]:
-        """Wait for the answers of ranks 1 and up. They are told of an error, also one in the body."""
+        """Wait for the answers of ranks 1 and up. An error, here or in the `with` block, is sent to them."""
         try:
             self._store.set("call", _encode(self._call))
             self._deadline.poll(
                 lambda: self._read(self._absent()) or None,
                 lambda: _absent_text(self._absent(), self._store),
             )
-            # A worker may have given up and come again meanwhile.
+            # Read them all again, since a worker may have timed out and retried meanwhile.
             self._read(list(self._others))
             self._withdraw()
             yield [self._answers[rank] for rank in self._others]
@@ -81,7 +81,7 @@ class AddressExchange:
         self._store.set(f"reply.{answer.nonce}", _encode(reply))
 
     def _await_readers(self) -> None:
-        """A board on the network may live in this process, and would take the replies with it."""
+        """Wait until the replies are read, since the launcher's store may be hosted by this process."""
         replies = [f"reply.{answer.nonce}" for answer in self._answers.values()]
         Deadline(HEARTBEAT_TIMEOUT_S).poll(
             lambda: not any(map(self._store.get, replies)) or None, lambda: "the others to read the error"
@@ -92,8 +92,8 @@ class AddressExchange:
 
     def _read(self, ranks: list[int]) -> bool:
         for rank in ranks:
-            if note := _decode(self._store, f"answer.{self._call}.{rank}"):
-                self._answers[rank] = WorkerInfo(*_fields(note, WorkerInfo, self._store))
+            if entry := _decode(self._store, f"answer.{self._call}.{rank}"):
+                self._answers[rank] = WorkerInfo(*_fields(entry, WorkerInfo, self._store))
         return not self._absent()
 
     def _withdraw(self) -> None:
@@ -105,7 +105,7 @@ class AddressExchange:
 def check_in(
     store: LauncherStore, rank: int, workers: int, answer: WorkerInfo, deadline: Deadline
 ) -> ServerInfo:
-    """The side of every other rank."""
+    """The exchange for ranks 1 and up: send this worker's address, and wait for rank 0's reply."""
     answer = answer._replace(nonce=secrets.token_hex(16))
     answered = None
 
@@ -124,21 +124,21 @@ def check_in(
         absent = [other for other in range(1, workers) if not store.get(f"answer.{answered}.{other}")]
         return _absent_text(absent or [0], store)
 
-    note = deadline.poll(attempt, lacking)
-    # Rank 0 may have gone, with its board, if the reply is an error.
+    entry = deadline.poll(attempt, lacking)
+    # If the reply is an error, rank 0 may have exited, and the launcher's store with it.
     with contextlib.suppress(KVStoreError):
         store.delete(f"reply.{answer.nonce}")
-    if isinstance(note, dict):
-        raise Fail(str(note.get("error")), str(note.get("text"))).error()
-    return ServerInfo(*_fields(note, ServerInfo, store))
+    if isinstance(entry, dict):
+        raise Fail(str(entry.get("error")), str(entry.get("text"))).error()
+    return ServerInfo(*_fields(entry, ServerInfo, store))
 
 
 def _absent_text(ranks: list[int], store: LauncherStore) -> str:
     return f"{ranks_text(ranks)} to call kvstore.create() and come to {store.name}"
 
 
-def _encode(note: object) -> bytes:
-    return json.dumps(note).encode()
+def _encode(entry: object) -> bytes:
+    return json.dumps(entry).encode()
 
 
 def _decode(store: LauncherStore, key: str) -> Any:
@@ -146,14 +146,14 @@ def _decode(store: LauncherStore, key: str) -> Any:
     try:
         return None if data is None else json.loads(data)
     except ValueError:
-        raise _foreign(store) from None
+        raise _unreadable(store) from None
 
 
-def _fields(note: Any, form: type, store: LauncherStore) -> list[Any]:
-    if not isinstance(note, list) or list(map(type, note)) != list(form.__annotations__.values()):
-        raise _foreign(store)
-    return note
+def _fields(entry: Any, form: type, store: LauncherStore) -> list[Any]:
+    if not isinstance(entry, list) or list(map(type, entry)) != list(form.__annotations__.values()):
+        raise _unreadable(store)
+    return entry
 
 
-def _foreign(store: LauncherStore) -> ProtocolError:
-    return ProtocolError(f"cannot read a note in {store.name}. Do all machines run one version of kvserver?")
+def _unreadable(store: LauncherStore) -> ProtocolError:
+    return ProtocolError(f"cannot parse an entry in {store.name}. Run one version of kvserver everywhere.")

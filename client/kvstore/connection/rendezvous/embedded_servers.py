@@ -1,4 +1,7 @@
-"""A job without dedicated servers: the lowest rank on each host starts one, and rank 0's coordinates."""
+"""Starts the servers of a job that has no dedicated ones.
+
+The lowest rank on each host starts one server. Rank 0's server is also the coordinator.
+"""
 
 import contextlib
 import logging
@@ -26,7 +29,7 @@ logger = logging.getLogger("kvstore")
 
 @contextlib.contextmanager
 def embed(launch: Launch, deadline: Deadline, heartbeat_s: float) -> Iterator[tuple[Address, str]]:
-    """Give the coordinator's address and the token. If the body fails to join, this worker's server ends."""
+    """Yield the coordinator's address and token. If the `with` block raises, stop this worker's server."""
     embedding = _EmbeddedStart(launch, deadline, heartbeat_s)
     try:
         yield embedding.lead() if launch.rank == 0 else embedding.follow()
@@ -45,7 +48,8 @@ class _EmbeddedStart:
         self._listen_options = ListenOptions.read()
         self._token = read_token()
         self._store = open_launcher_store(launch, deadline)
-        # Then they have their user's token, and whoever writes to the launcher's store gains nothing.
+        # On one machine the workers use their user's token. None is passed through the launcher's store, so
+        # being able to write to that store gives no access to the job.
         self._one_machine = launch.one_host or number("LOCAL_WORLD_SIZE") == launch.workers
         self._recipient = TokenRecipient()
         options = bool(self._token), bool(switch("KV_ENCRYPT")), self._recipient.public_key
@@ -76,9 +80,9 @@ class _EmbeddedStart:
         if not (self._token or self._one_machine):
             self._token = self._recipient.open(reply.token)
         # The coordinator was listening a moment ago, so a long wait would not help.
-        patience_s = min(HEARTBEAT_TIMEOUT_S, self._deadline.left_s)
+        wait_s = min(HEARTBEAT_TIMEOUT_S, self._deadline.left_s)
         try:
-            coordinator, interface = find(Address.parse(reply.coordinator), patience_s, time.monotonic())
+            coordinator, interface = find(Address.parse(reply.coordinator), wait_s, time.monotonic())
         except Timeout as error:
             raise ServerLost(
                 f"rank 0 has started the job's coordinator, but {error}. If rank 0 still runs, choose a "
@@ -87,7 +91,7 @@ class _EmbeddedStart:
         if reply.serves:
             data = Address(self._chosen_host() or interface, self._listen_options.data_port)
             await_ports([data], self._deadline)
-            self._serve([f"--join={coordinator}", f"--bind={data}", f"--timeout={patience_s}"])
+            self._serve([f"--join={coordinator}", f"--bind={data}", f"--timeout={wait_s}"])
         return coordinator, self._token
 
     def _serve(self, flags: list[str]) -> Address:
@@ -102,9 +106,10 @@ class _EmbeddedStart:
         return self._listen_options.host
 
     def _public_host(self, others: list[WorkerInfo]) -> str:
-        # On its own machine, MASTER_ADDR often resolves to loopback. The way to another machine does not.
-        ways = (own_address_toward(answer.address) for answer in others if answer.host != self._own.host)
-        if host := self._chosen_host() or self._own.address or next(filter(None, ways), ""):
+        # MASTER_ADDR often resolves to loopback on its own machine, so fall back to our address on the route
+        # to another machine.
+        addresses = (own_address_toward(answer.address) for answer in others if answer.host != self._own.host)
+        if host := self._chosen_host() or self._own.address or next(filter(None, addresses), ""):
             return host
         raise KVStoreError("cannot tell which network joins the job's machines. Set KV_INTERFACE.")
 

@@ -1,4 +1,4 @@
-"""Which job this process belongs to, and as which rank."""
+"""Finds the job that this process belongs to, and its rank in it."""
 
 import contextlib
 import functools
@@ -24,14 +24,14 @@ class JobLocation(NamedTuple):
     token: str
     rank: int | None
     workers: int | None
-    """How many the launcher started, if they are the whole job."""
+    """The number of workers that the launcher started, if they are the whole job."""
 
 
 @contextlib.contextmanager
 def discover(
     address: str | None, rank: int | None, token: str | None, deadline: Deadline, heartbeat_s: float
 ) -> Iterator[JobLocation | None]:
-    """Give the job for the body to join. None: there is no job but this process."""
+    """Yield the job for the `with` block to join, or None if this process is a job by itself."""
     if rank is None:
         rank = number("KV_RANK")
     elif isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or not 0 <= rank < WORKERS_MAX:
@@ -44,7 +44,7 @@ def discover(
         address = setting("KV_ADDRESS") or None
 
     if address is not None:
-        # Whoever numbers the workers by hand may be making one job out of several launches.
+        # An explicit rank may mean that the job spans several launches, so the launcher is then ignored.
         launch = find_launch() if rank is None else None
         rank, workers = (launch.rank, launch.workers) if launch else (rank, None)
         yield JobLocation(
@@ -54,13 +54,13 @@ def discover(
         with embed(launch, deadline, heartbeat_s) as (coordinator, shared):
             yield JobLocation(coordinator, shared, launch.rank if rank is None else rank, launch.workers)
     elif rank:
-        raise Mismatch(f"this is rank {rank}, but of which job? Set KV_ADDRESS, or pass address=.")
+        raise Mismatch(f"rank {rank} was given, but no job to join. Set KV_ADDRESS, or pass address=.")
     else:
         if launch is None:
-            _tell_alone()
+            _warn_single_worker()
         yield None
 
 
 @functools.cache
-def _tell_alone() -> None:
+def _warn_single_worker() -> None:
     logger.warning("no KV_ADDRESS and no launcher found: this is a job of one worker")

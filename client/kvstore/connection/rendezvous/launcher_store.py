@@ -1,4 +1,4 @@
-"""Where the workers of a launcher leave notes for one another, before they have a server."""
+"""The small key-value store in which a launcher's workers exchange addresses, before they have a server."""
 
 import contextlib
 import datetime
@@ -22,19 +22,22 @@ T = TypeVar("T")
 
 _DEFAULT_MASTER_PORT = 29500
 _CONNECT_S = 5.0
-# Even at the deadline a healthy store gets time to answer, so that the error can name who is absent.
+# A healthy store gets this long to answer even at the deadline, so that the error can name the missing ranks.
 _ANSWER_S_MIN = 1.0
-# Only ends a thread that we have given up on. Our own deadline is the one that counts.
+# This only ends threads that we have abandoned. The timeout that users see is our own deadline.
 _TORCH_TIMEOUT = datetime.timedelta(hours=1)
 
 _hosted: dict[int, Any] = {}
-"""By port. They stay open, since others may already be connecting for a process group or a second job."""
+"""The TCPStores that this process hosts, by port.
+
+They stay open, since other workers may already be connecting for a process group or a second job.
+"""
 
 
 class LauncherStore(Protocol):
     name: str
     master: str | None
-    """The host on which the board is, if it is reached through the network."""
+    """The store's host, if it is reached over the network."""
 
     def get(self, key: str) -> bytes | None: ...
     def set(self, key: str, value: bytes) -> None: ...
@@ -46,7 +49,7 @@ def open_launcher_store(launch: Launch, deadline: Deadline) -> LauncherStore:
 
 
 class _FileStore:
-    """In a directory that only this user can enter. It needs no port, so jobs cannot collide."""
+    """Files in a directory that only this user can access. It needs no port, so jobs cannot collide."""
 
     master: str | None = None
 
@@ -117,8 +120,8 @@ class _TorchStore:
             _hosted[address.port] = self._store
 
     def get(self, key: str) -> bytes | None:
-        # `get` would wait for a key that is missing, or was deleted after a `check`. Swapping a value that
-        # no key has for itself changes nothing, and returns that value if the key is missing.
+        # Torch's `get` blocks on a missing key, even one deleted just after a `check`. `compare_set` from "?"
+        # to "?" does not block: it changes nothing, and returns "?" if the key is missing.
         value: bytes = self._call(lambda: self._store.compare_set(self._prefix + key, "?", "?"))
         return None if value in (b"?", b"") else value
 
@@ -129,7 +132,7 @@ class _TorchStore:
         self._call(lambda: self._store.delete_key(self._prefix + key))
 
     def _await_listener(self, address: Address) -> None:
-        """Torch's own retries pause for ever longer, and overrun their timeout."""
+        """Wait until the port is open. Torch's own retries back off, and overrun their timeout."""
         reason = ""
 
         def attempt() -> bool | None:
@@ -159,7 +162,7 @@ class _TorchStore:
         )
 
     def _call(self, function: Callable[[], T]) -> T:
-        """On a thread, since a call to a store that has frozen heeds neither our deadline nor Ctrl-C."""
+        """Run `function` on a thread, since a call to a frozen store ignores our deadline and Ctrl-C."""
         outcome: Future[T] = Future()
 
         def run() -> None:
@@ -168,7 +171,7 @@ class _TorchStore:
             except Exception as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=run, name="kvstore-board", daemon=True).start()
+        threading.Thread(target=run, name="kvstore-launcher-store", daemon=True).start()
         if not wait([outcome], _ANSWER_S_MIN).done:
             self._deadline.poll(lambda: outcome.done() or None, lambda: f"an answer from {self.name}")
         if error := outcome.exception():

@@ -1,4 +1,4 @@
-"""What a launcher tells the processes that it starts."""
+"""Reads the rank and the number of workers from the launcher: a process group, torchrun, MPI or Slurm."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ class Launch(NamedTuple):
     rank: int
     workers: int
     marker: str = ""
-    """A variable that the launcher gives to its workers, and does not have itself."""
+    """An environment variable that is set in the workers, but not in the launcher itself."""
     one_host: bool = False
     """Whether the workers are known to share this host, and have no store from their launcher."""
     job: str = ""
@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
 
 def find_launch() -> Launch | None:
-    """Launchers nest, as in `srun torchrun`, so those that tend to be innermost come first."""
+    """Detect the launcher. Launchers nest, as in `srun torchrun`, so the usual innermost are tried first."""
     launch = _process_group() or _torchrun() or _open_mpi() or _mpich() or _slurm() or _bare_ranks()
     if launch and not 0 <= launch.rank < launch.workers <= WORKERS_MAX:
         raise Mismatch(
@@ -41,9 +41,10 @@ def find_launch() -> Launch | None:
 
 
 def launcher_pid(launch: Launch) -> int:
-    """The launcher's process on this host. Wrappers, such as shell scripts, may stand in between."""
+    """The pid of the launcher on this host, skipping wrappers such as shell scripts."""
     pid = os.getppid()
-    # A process that we may not look at, such as Slurm's daemon, is another user's, and so no wrapper.
+    # A process that we cannot inspect, such as Slurm's daemon, belongs to another user, so it is not a
+    # wrapper.
     with contextlib.suppress(psutil.Error):
         while launch.marker and pid > 1 and launch.marker in (process := psutil.Process(pid)).environ():
             pid = process.ppid()
@@ -93,5 +94,5 @@ def _slurm() -> Launch | None:
 
 
 def _bare_ranks() -> Launch | None:
-    """Too little to find the others by, but such a worker must not train alone in silence."""
+    """Detect a rank with no way to find the other workers, so that it does not silently train alone."""
     return _read("RANK and WORLD_SIZE", "RANK", "WORLD_SIZE") or _read("PMI", "PMI_RANK", "PMI_SIZE")

@@ -1,4 +1,4 @@
-"""Passes a token to another worker through a store that anyone may read. Only public keys lie open there."""
+"""Encrypts the job's token for one worker, so that it can pass through a store that anyone can read."""
 
 import hashlib
 
@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from kvserver.errors import AuthError
 
 _KEY_BYTES = 32
-# Each envelope has a key of its own.
+# A fixed nonce is safe, because each token is sealed with a new key.
 _NONCE = bytes(12)
 
 
