@@ -1,4 +1,4 @@
-"""Checks the arguments of the store's calls, and brings single keys and lists to one form."""
+"""Validates the arguments of the store's calls, and normalizes single keys and lists of keys."""
 
 import numbers
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from kvserver.wire.data import Op
 from kvstore.checks import checked_priority
 
 _OPS = {op.name.lower(): op for op in Op}
-# Written as `list | tuple`, each would be built anew at every call.
+# Constants, because `list | tuple` would be rebuilt at every call.
 _SEQUENCES = (list, tuple)
 _LISTS = (list, tuple, range)
 
@@ -41,7 +41,7 @@ def key_arguments(key: Any, value: Any, out: Any, priority: Any) -> KeyArguments
         priorities = [checked_priority(priority)] * len(names)
     places = dict.fromkeys(names)
     if len(places) == 1:
-        # However they are listed, all tensors belong to this key.
+        # There is only one key, so all the tensors belong to it, however they are nested.
         values, outs = [_devices(names[0], value)], [_devices(names[0], out)]
         return KeyArguments(names[:1], values, outs, [max(priorities)], [0] * len(names))
 
@@ -96,7 +96,7 @@ def _devices(name: Name, given: Any) -> Any:
     if not isinstance(given, _SEQUENCES):
         return given
     if not given:
-        raise Mismatch(f"key {name!r} was given an empty list, where one tensor for each device belongs")
+        raise Mismatch(f"key {name!r} was given an empty list. Pass one tensor for each device.")
     tensors = []
     for one in given:
         if isinstance(one, _SEQUENCES):

@@ -1,4 +1,4 @@
-"""The calls on keys: chooses their outs, starts them, and returns a result or a handle."""
+"""Runs the calls on keys: chooses their outs, starts them, and returns a result or a handle."""
 
 import contextlib
 import gc
@@ -36,12 +36,12 @@ class Calls:
         with _collector_paused(rows):
             copied = self._keys.submit(call, rows, op, weight, copy=not async_op, root=root)
         self._note_priority(rows, async_op)
-        return None if copied else self._conclude(call, None, rows, async_op)
+        return None if copied else self._result_or_handle(call, None, rows, async_op)
 
     def exchange(
         self, rows: KeyArguments, result: Any, op: Op | None, weight: float, async_op: bool, root: int = 0
     ) -> Any:
-        """A transfer that ends in outs. A missing out is the value or, without one, a new tensor."""
+        """Run a transfer that fills outs. A missing out defaults to the value, or else to a new tensor."""
         outs = [value if out is None else out for value, out in zip(rows.values, rows.outs, strict=True)]
         if result is None or any(out is None for out in outs):
             outs = self._keys.new_outs(rows._replace(outs=outs))
@@ -50,7 +50,7 @@ class Calls:
         with _collector_paused(rows):
             self._keys.submit(call, rows._replace(outs=outs), op, weight, root=root)
         self._note_priority(rows, async_op)
-        return self._conclude(call, result, rows, async_op)
+        return self._result_or_handle(call, result, rows, async_op)
 
     def pull(self, rows: KeyArguments, result: Any, ignore_sparse: bool, async_op: bool) -> Any:
         firsts = [out[0] if type(out) is list else out for out in rows.outs]
@@ -62,7 +62,7 @@ class Calls:
         dense = [None if row in sparse else out for row, out in enumerate(outs)]
         tables = {} if ignore_sparse else {row: outs[row] for row in sparse}
         self._keys.submit(call, rows._replace(outs=dense), None, sparse_outs=tables)
-        return self._conclude(call, _shaped(outs, rows), rows, async_op)
+        return self._result_or_handle(call, _shaped(outs, rows), rows, async_op)
 
     def _warn_of_ignoring(self, name: Name) -> None:
         if not self._has_ignored:
@@ -77,9 +77,9 @@ class Calls:
         outs = self._keys.new_outs(rows, sparse=True)
         call = Call(self._scope)
         self._keys.submit_rows(call, rows._replace(outs=outs), row_ids)
-        return self._conclude(call, _shaped(outs, rows) if result is None else result, rows, async_op)
+        return self._result_or_handle(call, _shaped(outs, rows) if result is None else result, rows, async_op)
 
-    def _conclude(self, call: Call, result: Any, rows: KeyArguments, async_op: bool) -> Any:
+    def _result_or_handle(self, call: Call, result: Any, rows: KeyArguments, async_op: bool) -> Any:
         handle = Handle(self._engine, call, result, rows.rows)
         return handle if async_op else handle.wait()
 
@@ -100,9 +100,10 @@ class Calls:
 
 @contextlib.contextmanager
 def _collector_paused(rows: KeyArguments) -> Iterator[None]:
-    """The records of many keys would outlast the collections that making them sets off.
+    """Pause the garbage collector while a call with many keys creates its objects.
 
-    They would so pass for long-lived, and bring on a pass over all of the process's objects at every call.
+    Otherwise they survive the collections that their creation triggers and reach the oldest generation, which
+    causes a full collection at every call.
     """
     pauses = len(rows.names) >= _MANY_KEYS and gc.isenabled()
     try:

@@ -1,4 +1,4 @@
-"""The calls that all workers make together, and that are matched by their order within a scope."""
+"""Collective calls: all-reduce, gather, broadcast and barrier. They are matched by order within a scope."""
 
 import contextlib
 import math
@@ -23,9 +23,10 @@ from kvstore.ops.scopes import Scopes
 
 
 class Collectives:
-    """Tensors pass through keys of its own, which are never optimized, compressed or saved.
+    """The collective calls of one scope.
 
-    These lie in a numbered scope. When that has grown large, all workers give it up at the same call.
+    Tensors go through internal keys, which are never optimized, compressed or saved. Those keys live in a
+    numbered inner scope. When it grows too large, all workers release it at the same call and start the next.
     """
 
     def __init__(self, scopes: Scopes, scope: Scope) -> None:
@@ -45,7 +46,7 @@ class Collectives:
         return Handle(self._engine, call, value, None)
 
     def broadcast_bytes(self, data: Array, root: int, *, receives: bool) -> None:
-        """All workers call it. Those that receive get the `data` of rank `root`."""
+        """Overwrite `data` with rank `root`'s on the workers that pass `receives`. All workers call it."""
         name, sends = f"{data.size} bytes of state", self._engine.worker.rank == root
         rows = KeyArguments([name], [data if sends else None], [data if receives else None], [0.0], None)
         with self._keys() as keys:
@@ -54,7 +55,7 @@ class Collectives:
         self._engine.wait(call)
 
     def all_gather(self, channel: str, obj: object) -> dict[int, Any]:
-        """Each worker's plain data by rank, without the lost."""
+        """Each worker's plain data by rank. Lost workers are left out."""
         return _loaded(self._gather(channel, plain_objects.dumps(obj)))
 
     def all_gather_object(self, obj: object) -> dict[int, Any]:
@@ -77,7 +78,7 @@ class Collectives:
             self._deliver_held_back(places, held)
 
     def _deliver_held_back(self, places: list[tuple[Scope, Name]], held: list[Key]) -> None:
-        """A push can arrive if all workers have pushed the round before it."""
+        """Wait for each queued push that can be delivered: all workers have pushed the round before it."""
         with self._engine.core() as worker:
             keys = [worker.keys.get(scope, {}).get(name) for scope, name in places]
         pushed = self.all_gather("barrier", [key.round if key else 0 for key in keys]).values()
@@ -89,7 +90,7 @@ class Collectives:
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[tuple[Call, str]]:
-        """A call of the user's, and the thread that makes it."""
+        """Yield a new `Call` for a user's collective, and the name of the calling thread."""
         call, caller, order = Call(self._scope), thread_names.caller(self._scopes.first_thread), self._order
         with order.lock:
             thread, earlier = order.last

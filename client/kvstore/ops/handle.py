@@ -1,4 +1,4 @@
-"""What a call with `async_op=True` returns."""
+"""`Handle`, which a call with `async_op=True` returns."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from kvstore.connection.engine import Engine
 
 
 class Handle:
-    """A transfer under way. Its tensors are borrowed: leave them alone until it is completed."""
+    """A transfer in progress. Leave its tensors alone until it is completed."""
 
     __slots__ = ("_call", "_engine", "_result", "_rows")
 
@@ -28,17 +28,21 @@ class Handle:
         return self._call.done
 
     def add_done_callback(self, callback: Callable[["Handle"], None]) -> None:
-        """Call `callback(handle)` on completion or failure: now, or on a thread that it must not block."""
+        """Call `callback(handle)` when the transfer completes or fails.
+
+        If it already has, the callback runs at once. Otherwise it may run on the store's thread, so it must
+        not block.
+        """
         self._engine.add_callback(self._call, lambda: callback(self))
 
     @property
     def weight(self) -> Any:
-        """The total weight of the round, or a list of them for a list of keys. Waits for it to close."""
+        """The round's total weight, or a list of them for a list of keys. Waits for the round to close."""
         return self._outcome("total_weight")
 
     @property
     def has_data(self) -> Any:
-        """Whether anyone sent data in the round, or a list for a list of keys. Waits for it to close."""
+        """Whether any worker sent data in the round (a list for a list of keys). Waits for it to close."""
         return self._outcome("has_data")
 
     def _outcome(self, field: str) -> Any:

@@ -66,7 +66,7 @@ class Keyspace:
         self._note_places(rows)
 
     def create(self, specs: list[Spec], values: InitialValues) -> None:
-        """`init`, given what rank 0 sends for each key that is new."""
+        """Initialise keys. `values` holds what rank 0 sends for each new key."""
         for spec in specs:
             if spec.name in self.keys and spec != (known := self.keys[spec.name].spec):
                 raise Mismatch(mismatch_text(self._scope, self._rank, known, spec))
@@ -76,7 +76,7 @@ class Keyspace:
         self._declare(Intent.INTRODUCE, specs)
 
     def reserve(self, names: list[Name], more: MemoryNeeds | None = None) -> None:
-        """Where servers have a limit: raise unless they have room for what the keys' rules make them keep."""
+        """Raise if servers with a memory limit lack room for the state that these keys' rules need."""
         worker, rules = self._engine.worker, self.rules
         if worker.start is None or not worker.start.limited or worker.solo:
             return
@@ -90,13 +90,13 @@ class Keyspace:
             rules.reserved = needs
 
     def look_up(self, rows: KeyArguments) -> None:
-        """Make sure that keys which others have initialised are known here."""
+        """Fetch the layout of keys that other workers have initialised and this one has not used yet."""
         if unknown := [Spec(name, "", ()) for name in rows.names if name not in self.keys]:
             self._declare(Intent.LOOK_UP, unknown)
             self._note_places(rows)
 
     def new_outs(self, rows: KeyArguments, sparse: bool = False) -> list[Any]:
-        """The outs, with a new tensor for each that is missing: of the kind that its key was first given."""
+        """The outs, with each missing one allocated like the key's first tensor: NumPy, or on its device."""
         missing = [name for name, out in zip(rows.names, rows.outs, strict=True) if out is None]
         self._declare(Intent.LOOK_UP, [Spec(name, "", ()) for name in missing])
         if sparse:
@@ -122,11 +122,12 @@ class Keyspace:
 
         With `copy`, the values are copied if the push buffer has room. Return whether they were.
         With a `signature`, the call is a collective one, and all workers must give the same.
-        `sparse_outs`, by row, get all rows of their tables.
+        `sparse_outs` maps indices into `rows` to sparse outs, each of which gets its whole table.
         A broadcast takes the value of rank `root` or, in an elastic job, of the lowest rank that passes one.
         """
         buffers, keys = self._buffers(), self.keys
-        # A tensor says nothing of whether its key is sparse, so that is checked again once the key is known.
+        # A dense tensor may belong to a sparse key, so the specs are checked again once the keys are
+        # declared.
         specs = [
             keys[name].spec if name in keys else buffers.describe(name, out if value is None else value)
             for name, value, out in zip(rows.names, rows.values, rows.outs, strict=True)
@@ -138,16 +139,16 @@ class Keyspace:
             cost = sum(map(self._push_cost, rows.names, rows.values))
             copy = self._engine.worker.buffer_bytes + cost <= PUSH_BUFFER_BYTES
             call.buffer_bytes = cost if copy else 0
-        silent = weight == 0 or (
+        sends_nothing = weight == 0 or (
             op is Op.BROADCAST and self._rank != root and not self._engine.worker.elastic
         )
         # An updater takes a key whole, so its values must be on the host from the start.
         snapshot = copy or (combines and self.rules.optimizer == UPDATER)
         shared = rows_sharing_memory(rows)
         memory = [
-            self._rows(buffers, spec, value, out, silent)
+            self._rows(buffers, spec, value, out, sends_nothing)
             if spec.sparse and combines
-            else self._memory(buffers, spec, value, out, silent, snapshot or row in shared)
+            else self._memory(buffers, spec, value, out, sends_nothing, snapshot or row in shared)
             for row, (spec, value, out) in enumerate(zip(specs, rows.values, rows.outs, strict=True))
         ]
         for row, out in (sparse_outs or {}).items():
@@ -204,26 +205,31 @@ class Keyspace:
 
     @staticmethod
     def _memory(
-        buffers: CallTensors, spec: Spec, value: Any, out: Any, silent: bool, snapshot: bool
+        buffers: CallTensors, spec: Spec, value: Any, out: Any, sends_nothing: bool, snapshot: bool
     ) -> tuple[Any, ...]:
-        """An operation's source, target and fill, and no parcels."""
-        if out is value and value is not None and not silent and not snapshot:
+        """The source, target and fill of a dense operation, and None since it has no row payloads."""
+        if out is value and value is not None and not sends_nothing and not snapshot:
             return (*buffers.in_place(spec, value), None)
         source = None
-        if value is not None and silent:
+        if value is not None and sends_nothing:
             buffers.check(spec, value)
         elif value is not None:
             source = buffers.source(spec, value, snapshot)
         return (source, None, None, None) if out is None else (source, *buffers.target(spec, out), None)
 
     @staticmethod
-    def _rows(buffers: CallTensors, spec: Spec, value: Any, out: Any, silent: bool) -> tuple[Any, ...]:
-        """The same for a push of rows. Dense outs get the whole table."""
+    def _rows(buffers: CallTensors, spec: Spec, value: Any, out: Any, sends_nothing: bool) -> tuple[Any, ...]:
+        """Like `_memory`, for a push of sparse rows. Dense outs get the whole table."""
         pushed = None if value is None else sparse_rows.read_rows(buffers, spec, value)
         target = fill = None
         if out is not None and not is_sparse(out[0] if type(out) is list else out):
             (target, fill), out = buffers.target(spec, out), None
-        return None, target, fill, sparse_rows.prepare(buffers, spec, None if silent else pushed, out, None)
+        return (
+            None,
+            target,
+            fill,
+            sparse_rows.prepare(buffers, spec, None if sends_nothing else pushed, out, None),
+        )
 
     def _attach_rules(self, operations: list[Operation]) -> None:
         whole = self.rules.optimizer == UPDATER

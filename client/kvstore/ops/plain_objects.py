@@ -1,4 +1,4 @@
-"""Plain Python data to bytes and back, exactly, and without pickle."""
+"""Serializes plain Python data to bytes and back, exactly and without pickle."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A scope's optimizer and compression: what this worker sends along with its next push of each key."""
+"""A scope's optimizer and compression settings, which this worker sends with its pushes."""
 
 import functools
 import sys
@@ -21,13 +21,13 @@ class ScopeSettings:
         self._base = Rule(UPDATER if servers_have_updater else "")
         self.default = self._base.pack()
         self.overrides: dict[Name, bytes] = {}
-        """For keys with settings of their own, as those of a parameter group have."""
+        """The rules of keys that have their own settings, such as those of a parameter group."""
         self.residuals = Residuals()
         self.collectives = CollectiveOrder()
         self.reserved = MemoryNeeds()
         """What the servers are known to have room for."""
         self._heirs: list[ScopeSettings] = []
-        """Of the scopes that take this one's compression."""
+        """The settings of the scopes that inherit this one's compression."""
 
     @property
     def optimizer(self) -> str:
@@ -59,7 +59,7 @@ class ScopeSettings:
             heir.set_compression(compression)
 
     def pass_compression_to(self, heir: "ScopeSettings") -> None:
-        """The present setting, and every later one."""
+        """Make `heir` follow this scope's compression setting, now and after every change."""
         if heir not in self._heirs:
             self._heirs.append(heir)
             heir.set_compression(self.compression)
@@ -100,7 +100,7 @@ class ScopeSettings:
 
 
 def read_optimizer(optimizer: Any, settings: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The name and all settings of a server optimizer, given as `set_optimizer` takes one."""
+    """The name and all settings of a server optimizer, from the arguments of `set_optimizer`."""
     if not isinstance(optimizer, str):
         optimizer, own = _read(optimizer)
         settings = {**own, **settings}
@@ -115,7 +115,7 @@ def _compressed(rule: bytes, compression: Compression) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _applied(rule: bytes, dtype: str, sparse: bool) -> tuple[bytes, Compression]:
-    """A rule and its compression, as they hold for one kind of key."""
+    """The rule and compression for one kind of key. Sparse keys, and dtypes it cannot shrink, stay exact."""
     compression = unpack_rule(rule).compression
     if compression == EXACT or (compression.shrinks(dtype) and not sparse):
         return rule, compression
@@ -139,8 +139,8 @@ def _read(optimizer: Any) -> tuple[str, dict[str, Any]]:
     _check_sliceable(name)
     if name not in OPTIMIZERS or getattr(torch.optim, kind.__name__, None) is not kind:
         raise Mismatch(
-            f"{kind.__name__} cannot run on the servers: only names and numbers are sent, never code, "
-            f"and they have {', '.join(OPTIMIZERS)}. Run it on the workers, or use `serve --updater`."
+            f"{kind.__name__} cannot run on the servers: only names and numbers are sent, never code. "
+            f"They support {', '.join(OPTIMIZERS)}. Run it on the workers, or use `serve --updater`."
         )
     first, *others = (
         checked_settings(name, {setting: group[setting] for setting in OPTIMIZERS[name] if setting in group})

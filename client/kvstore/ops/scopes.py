@@ -1,4 +1,4 @@
-"""All scopes of a job. Stores of the same scope share its keys and settings through here."""
+"""Holds the keys and settings of each scope of a job, so that stores of the same scope share them."""
 
 import threading
 
@@ -24,7 +24,7 @@ class Scopes:
         return Keyspace(self.engine, scope, keys, rules, self.stream_waiter)
 
     def release(self, outer: Scope) -> None:
-        """Give up a scope and those within it for good. The servers free them once all workers have."""
+        """Permanently release a scope and its nested scopes. The servers free them once all workers have."""
         with self.engine.core() as worker:
             worker.release(outer)
             gone = {self.rules.pop(scope) for scope in list(self.rules) if scope[: len(outer)] == outer}

@@ -8,7 +8,7 @@ from kvstore.ops.arguments import KeyArguments
 
 
 def rows_sharing_memory(rows: KeyArguments) -> set[int]:
-    """The rows whose value may be overwritten, by another's result or its own, before it has been sent."""
+    """The rows whose value could be overwritten before it is sent, by their own result or another row's."""
     if len(rows.names) == 1 and (rows.outs[0] is rows.values[0] or rows.outs[0] is None):
         return set()
     if all(one is None for one in rows.outs) or all(one is None for one in rows.values):
@@ -30,7 +30,7 @@ def rows_sharing_memory(rows: KeyArguments) -> set[int]:
 
 
 def _span(tensor: Any) -> tuple[int, int] | None:
-    """The addresses between which a dense tensor lies. What is no tensor is refused elsewhere."""
+    """The address range of a dense tensor. None for anything else, which is validated elsewhere."""
     if isinstance(tensor, np.ndarray):
         start, strides = tensor.ctypes.data, tensor.strides
     else:

@@ -1,4 +1,4 @@
-"""The rows of a sparse key, between the user's tensors and the parcels for each server."""
+"""Converts the rows of a sparse key between the user's tensors and the payloads for each server."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,7 +23,7 @@ def new_sparse(spec: Spec, place: Any) -> Tensor:
 
 
 def read_rows(buffers: CallTensors, spec: Spec, value: Tensors) -> tuple[Array, Array]:
-    """The rising ids and the rows of a value, or of the sum of a list. A dense tensor has all rows."""
+    """The sorted row ids and the rows of a value, or of the sum of a list. A dense tensor has all rows."""
     parts = [_rows_of(buffers, spec, tensor) for tensor in (value if type(value) is list else [value])]
     ids, rows = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
     ids, rows = sum_rows(_in_range(buffers, spec, ids), rows)
@@ -44,23 +44,23 @@ def read_ids(buffers: CallTensors, spec: Spec, row_ids: Any) -> Array:
 def prepare(
     buffers: CallTensors, spec: Spec, pushed: tuple[Array, Array] | None, out: Tensors, wanted: Array | None
 ) -> Callable[[Key], tuple[Payloads, Fill | None]]:
-    """Check `out`, which is to get the `wanted` rows or else those that the round touched.
+    """Check `out`, which will get the `wanted` rows or, if that is None, the rows that the round touched.
 
-    Return a function that makes the parcels, once the key's place is known.
+    Return a function that builds the payloads, once the key's placement on the servers is known.
     """
     writers = (
         [] if out is None else [_writer(buffers, spec, one) for one in (out if type(out) is list else [out])]
     )
 
     def make(key: Key) -> tuple[Payloads, Fill | None]:
-        # Without rounds, the rows touched are one's own.
+        # An asynchronous key has no rounds, so the touched rows are those that this worker pushed.
         ids = (pushed[0] if pushed else np.empty(0, ID)) if wanted is None and key.asynchronous else wanted
         payloads = Payloads(Want.NOTICE if not writers else Want.TOUCHED_ROWS if ids is None else Want.ROWS)
         if pushed is not None:
-            for piece, first, part in _shares(key, pushed[0]):
+            for piece, first, part in _split_by_piece(key, pushed[0]):
                 payloads.pushes[piece] = pack_rows(pushed[0][part] - first, pushed[1][part])
         if ids is not None and writers:
-            for piece, first, part in _shares(key, ids):
+            for piece, first, part in _split_by_piece(key, ids):
                 payloads.ids[piece] = to_bytes(ids[part] - first)
 
         def fill() -> None:
@@ -95,8 +95,8 @@ def _in_range(buffers: CallTensors, spec: Spec, ids: Array) -> Array:
     return ids
 
 
-def _shares(key: Key, ids: Array) -> Iterator[tuple[Piece, int, slice]]:
-    """For each piece: its first row, and which of the rising `ids` it holds."""
+def _split_by_piece(key: Key, ids: Array) -> Iterator[tuple[Piece, int, slice]]:
+    """For each piece: its first row, and which of the sorted `ids` it holds."""
     width = row_values(key.spec)
     for piece in key.pieces:
         first = piece.offset // width

@@ -1,6 +1,6 @@
-"""Reading and writing all that the servers hold for a key, part by part, outside any round.
+"""Reads and writes a key's value and optimizer state on the servers, in parts and outside any round.
 
-It is only meaningful while no round is open: after `settle` on every worker, and a barrier.
+Use it only while no round is open: after `settle` on every worker, followed by a barrier.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ from kvserver.wire.payloads import StoredState
 from kvstore.connection.engine import Engine
 
 PART_VALUES = 1024 * 1024
-"""How much of a key to move at a time, so that no worker ever holds a table."""
+"""How many values of a key to transfer at a time, so that no worker ever holds a whole table."""
 
 
 class Span(NamedTuple):
@@ -42,7 +42,7 @@ def inventory(engine: Engine) -> list[Listing]:
 
 
 def begin_read(engine: Engine, spans: list[Span]) -> Callable[[], list[list[StoredState]]]:
-    """Ask for spans. The function returned waits, and gives each in a part for each server that has some."""
+    """Request spans. The returned function waits, and gives for each span its parts, one per server piece."""
     asked = [{piece: Payloads(Want.STATE) for piece in _pieces(*span)} for span in spans]
     operations = [
         Operation(_part(span.key, piece), 0, payloads=one)
@@ -65,7 +65,7 @@ def begin_read(engine: Engine, spans: list[Span]) -> Callable[[], list[list[Stor
 
 
 def begin_write(engine: Engine, parts: Iterable[tuple[Key, int, StoredState]]) -> Callable[[], None]:
-    """Replace the state of keys from a flat position on. The function returned waits for that.
+    """Start overwriting the state of keys, each from a flat offset. The returned function waits for it.
 
     If values have changed, all workers must call `refresh` afterwards.
     """
@@ -89,7 +89,7 @@ def write_state(engine: Engine, key: Key, start: int, state: StoredState) -> Non
 
 
 def refresh(engine: Engine, keys: list[Key]) -> None:
-    """An empty round of each key, after which a host's relay no longer serves its old copy."""
+    """Run an empty round of each key, so that each host's relay stops serving its cached copy."""
     call = Call(())
     with engine.core() as worker:
         worker.submit(call, [Operation(key, 0, Op.BROADCAST) for key in keys])

@@ -1,7 +1,7 @@
-"""Torch tensors and NumPy arrays as the flat arrays that the core sends and fills.
+"""Converts torch tensors and NumPy arrays to the flat arrays that the core sends and fills.
 
-A contiguous tensor is used where it lies, on the CPU or on a CUDA device. Others go through a copy.
-Torch is imported only once the user has passed, or asked for, a tensor.
+A contiguous tensor is used in place, on the CPU or on a CUDA device. Others are copied. Torch is imported
+only once the user has passed, or asked for, a tensor.
 """
 
 import functools
@@ -25,7 +25,7 @@ Tensors = Any
 Fill = Callable[[], None]
 
 NUMPY = "numpy"
-"""Stands where a torch device would, for a NumPy array."""
+"""The "device" of a NumPy array."""
 
 
 def place_of(tensor: Tensor) -> Any:
@@ -45,7 +45,7 @@ def is_sparse(value: Tensor) -> bool:
 
 
 def to_array(tensor: Tensor) -> Array:
-    """The values of a dense tensor on any device, now. It may be the tensor's own memory."""
+    """A dense tensor on any device as a NumPy array, copied at once if needed. It may share its memory."""
     if _is_torch(tensor):
         return _numpy(tensor.detach().cpu().resolve_conj().resolve_neg())
     array = np.asarray(tensor)
@@ -67,7 +67,7 @@ def _is_torch(value: object) -> bool:
 
 
 class CallTensors:
-    """The memory of one call. Nothing that the user can see changes before `commit`."""
+    """Checks one call's tensors and makes its buffers. The user sees no change before `commit`."""
 
     def __init__(self, scope: Scope, rank: int) -> None:
         self._scope = scope
@@ -103,7 +103,7 @@ class CallTensors:
                 self._gpus.add(tensor.device)
 
     def source(self, spec: Spec, value: Tensors, snapshot: bool = False) -> FlatArray:
-        """What to send for `value`. A `snapshot` is on the host, and stays as it is when `value` changes."""
+        """The buffer to send for `value`. A `snapshot` is a host copy, unaffected by changes to `value`."""
         if type(value) is list:
             return self._sum(spec, value, snapshot)
         array = self._view(spec, value)
@@ -116,7 +116,7 @@ class CallTensors:
         return array.flatten() if snapshot else array.ravel()
 
     def target(self, spec: Spec, out: Tensors) -> tuple[FlatArray, Fill | None]:
-        """Where to receive for `out`, and what remains to be done afterwards."""
+        """The buffer to receive into for `out`, and a function that then copies it to `out` if needed."""
         if type(out) is list or not getattr(out, "is_cuda", False) or not out.numel():
             return self.host_target(spec, out)
         self._writable_view(spec, out)
@@ -126,7 +126,7 @@ class CallTensors:
         return copies.GpuArray(flat, dtype_named(spec.dtype)), functools.partial(copies.write, flat, out)
 
     def host_target(self, spec: Spec, out: Tensors) -> tuple[Array, Fill | None]:
-        """As `target`, but always on the host."""
+        """Like `target`, but the buffer is always on the host."""
         outs: list[Tensor] = out if type(out) is list else [out]
         views = [self._writable_view(spec, one) for one in outs]
         direct = next((view for view in views if view is not None and _is_flat(view)), None)
@@ -139,7 +139,7 @@ class CallTensors:
         return array.ravel(), functools.partial(_copy_out, array, copies)
 
     def in_place(self, spec: Spec, value: Tensors) -> tuple[FlatArray, FlatArray, Fill | None]:
-        """`source` and `target` in one. It is safe to share them: a result comes after its push has gone."""
+        """Both `source` and `target`. One buffer can do, since a reply arrives after its push is sent."""
         if type(value) is not list:
             array = self._writable_view(spec, value)
             if array is not None and _is_flat(array) and array.size:
@@ -151,7 +151,7 @@ class CallTensors:
         return (self.source(spec, value), *self.target(spec, value))
 
     def commit(self) -> Callable[[], None] | None:
-        """Return what to wait for before the buffers are touched, if a GPU may still be using them."""
+        """Mark the outs as modified. If a GPU may still use the buffers, return a function that waits."""
         if self._written:
             # Writing through NumPy would hide from autograd that a saved tensor has changed.
             sys.modules["torch"].autograd.graph.increment_version(self._written)
@@ -210,12 +210,12 @@ class CallTensors:
 
 
 def _is_flat(array: Array) -> bool:
-    """Whether its bytes are those that travel."""
+    """Whether its bytes can be sent as they are."""
     return array.flags.c_contiguous and array.dtype.isnative
 
 
 def _numpy(tensor: Tensor) -> Array:
-    """Raises if the tensor's memory is not on the host, or does not hold its values as they are."""
+    """A NumPy view of a tensor. Raises if it is not on the host, or is a conjugate or negative view."""
     if tensor.requires_grad:
         tensor = tensor.detach()
     torch = sys.modules["torch"]
@@ -227,7 +227,7 @@ def _numpy(tensor: Tensor) -> Array:
 
 
 def _staged(spec: Spec, tensor: Tensor, snapshot: bool) -> FlatArray:
-    """For a tensor that NumPy cannot view. Only CUDA's are copied in the background."""
+    """The source for a tensor that NumPy cannot view. Only CUDA tensors are copied in the background."""
     if snapshot or not tensor.is_cuda:
         return to_array(tensor).ravel()
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()

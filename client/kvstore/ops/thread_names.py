@@ -1,7 +1,7 @@
 """Names the calling thread in a way that is the same on all workers.
 
-Collective calls are matched by their order, which is a matter of chance where two threads make them. So each
-call says which thread made it, and calls of different threads are refused instead of being mixed.
+Collective calls are matched by order, and the order is a race when two threads make them. So each call
+carries its thread's name, and calls from different threads raise an error instead of being matched.
 """
 
 from __future__ import annotations
@@ -18,23 +18,23 @@ POOL = "a pool's thread"
 
 @dataclass
 class CollectiveOrder:
-    """Where a scope's collective calls stand."""
+    """Tracks the sequence of a scope's collective calls."""
 
     number: int = 0
-    """Of the scope that holds their keys."""
+    """The number of the inner scope that holds their keys."""
     lock: threading.RLock = field(default_factory=threading.RLock)
     last: tuple[int, Callable[[], Call | None]] = 0, lambda: None
-    """The thread that made the last one, and that call."""
+    """The id of the thread that made the last call, and a weak reference to that call."""
 
 
 def caller(home: threading.Thread) -> str:
-    """Empty for the thread that made the store, and for those that Python did not start, as autograd's."""
+    """The current thread's name. Empty for the store's creator and non-Python threads like autograd's."""
     thread = threading.current_thread()
     if thread is home or isinstance(thread, threading._DummyThread):
         return ""
     if re.fullmatch(r".*_\d+", thread.name):
         return POOL
-    # Python numbers all threads, and a worker may have some that the others lack.
+    # Ignore Python's thread numbers, which differ when one worker has more threads than another.
     stem = _stem(thread)
     alike = [other for other in threading.enumerate() if _stem(other) == stem]
     return f"thread {stem!r}" + f" number {alike.index(thread) + 1}" * (alike[0] is not thread)

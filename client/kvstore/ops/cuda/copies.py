@@ -1,10 +1,10 @@
-"""Moving slices between a GPU and the host, without stalling the thread or the stream that computes.
+"""Copies slices between a GPU and the host, without stalling the training thread or its CUDA stream.
 
-1. A call records an event on the caller's stream. Its transfers start once that has passed: see `fence`.
-2. When a slice's turn on the link comes, the store's thread copies it into pinned memory, on its own stream.
+1. A call records an event on the caller's stream. Its transfers start once it has completed: see `fence`.
+2. When a slice is due to be sent, the store's thread copies it into pinned memory, on its own stream.
 3. A reply goes back the same way, and the call is done only when those copies are.
 
-So a tensor is used on our stream only while its call holds it, and any stream may read it afterwards.
+So our stream uses a tensor only while its call is in progress, and any stream may read it afterwards.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _of_thread = threading.local()
 
 
 class Copier:
-    """One thread's copies to and from one GPU. They are gathered, and launched together by `wait`."""
+    """One thread's copies to and from one GPU. They are queued, and launched together by `wait`."""
 
     def __init__(self, device: "torch.device") -> None:
         import torch
@@ -66,7 +66,7 @@ class Copier:
 
     @contextlib.contextmanager
     def own_stream(self) -> Iterator[None]:
-        """Work that is queued inside has finished on leaving. It may write to inference tensors too."""
+        """Run the block on our stream, and synchronize at its end. It may write to inference tensors too."""
         import torch
 
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream), torch.inference_mode():
@@ -76,7 +76,7 @@ class Copier:
                 self._stream.synchronize()
 
     def _stage(self, size_bytes: int) -> "tuple[Array, torch.Tensor]":
-        """Beyond the arena it is ordinary memory, which is slower and as right."""
+        """A host buffer for one copy. It is pinned if the arena has room, or else pageable and slower."""
         import torch
 
         if (staged := self._pinned.take(size_bytes)) is None:
@@ -94,7 +94,7 @@ class GpuArray:
     def __init__(self, tensor: "torch.Tensor", dtype: np.dtype[Any]) -> None:
         import torch
 
-        # `.data` leaves the tensor's version to `Buffers.commit`.
+        # `.data` does not bump the tensor's version counter. `CallTensors.commit` does that.
         self._bytes = tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
         self._device = tensor.device
         self._dtype = dtype
@@ -138,7 +138,7 @@ def fence(devices: Iterable["torch.device"]) -> Callable[[], None] | None:
 
 
 def write(values: "torch.Tensor", out: "torch.Tensor") -> None:
-    """Copy into a tensor of any layout on any device, and wait for that but not for other work."""
+    """Copy into a tensor of any layout on any device. Wait for this copy, but not for other GPU work."""
     import torch
 
     with Copier.of(out.device).own_stream() if out.is_cuda else torch.inference_mode():
@@ -146,19 +146,20 @@ def write(values: "torch.Tensor", out: "torch.Tensor") -> None:
 
 
 def sparse_writer(out: "torch.Tensor") -> Callable[["torch.Tensor"], None]:
-    """A function with which any thread can give a sparse tensor new rows from the host."""
+    """Return a function that replaces a sparse tensor's rows with rows from the host, on any thread."""
     import torch
 
     reader = torch.cuda.current_stream(out.device) if out.is_cuda else None
 
     def write_rows(rows: "torch.Tensor") -> None:
-        # The mode belongs to the caller's thread, and an out made in it takes only tensors of its kind.
+        # Inference mode is per thread, and an out that was created in it accepts only inference tensors.
         with (
             Copier.of(out.device).own_stream() if out.is_cuda else contextlib.nullcontext(),
             torch.inference_mode(out.is_inference()),
         ):
             out.data = rows.to(out.device, copy=out.is_inference())
-            # They were allocated on our stream, which must not get them back while the caller's reads them.
+            # These were allocated on our stream. Keep the allocator from reusing them while the caller's
+            # stream reads them.
             if reader is not None:
                 out._indices().record_stream(reader)
                 out._values().record_stream(reader)

@@ -1,4 +1,4 @@
-"""The one arena of pinned host memory through which slices pass on their way to and from GPUs."""
+"""The process's arena of pinned host memory, which stages the copies to and from GPUs."""
 
 import functools
 import threading
@@ -17,7 +17,7 @@ _first_use = threading.Lock()
 
 
 class Allocator:
-    """Hands out parts of one block after another, for one thread.
+    """A bump allocator for one thread, which takes one block of the arena at a time.
 
     A block returns to the arena when the last array on it is gone, so nobody has to free anything: ZeroMQ
     holds a slice for as long as it needs it.
@@ -30,7 +30,7 @@ class Allocator:
         self._used_bytes = 0
 
     def take(self, size_bytes: int) -> "tuple[Array, torch.Tensor] | None":
-        """The same bytes as an array and as a tensor, valid while the array lives. None without room."""
+        """A buffer as both an array and a tensor, valid while the array lives. None if there is no room."""
         if size_bytes > MESSAGE_BYTES_MAX:
             return None
         if self._block is None or self._used_bytes + size_bytes > MESSAGE_BYTES_MAX:
