@@ -1,1 +1,1 @@
-"""The state of a job besides its rounds: what is saved, loaded, and handed to a newcomer."""
+"""Saves and loads a job's state, and sends it to workers that join late."""

@@ -1,4 +1,4 @@
-"""Carries the registered state from the lowest surviving rank to newcomers."""
+"""Sends the registered state from the lowest surviving rank to workers that join an elastic job late."""
 
 import logging
 from collections.abc import Collection
@@ -22,7 +22,7 @@ class Handover:
         self._received: list[Any] = []
 
     def collect(self, steps: dict[str, Any]) -> None:
-        """On those who have the state. All ask for it, since any may have to send it."""
+        """Serialize the state. Every existing worker does this, since any of them may have to send it."""
         rules = [
             (scope, own.default, own.overrides, own.collectives.number)
             for scope, own in self._scopes.rules.items()
@@ -37,18 +37,18 @@ class Handover:
                 *(SerializedState(state, state_text(*place)) for place, state in states.items()),
             ]
         except Mismatch as error:
-            # The survivors need no state, and must not suffer for a newcomer.
+            # Do not raise: the existing workers can go on without the new one, which gets the error.
             logger.error("no newcomer can enter this job: %s", error)
             self._trees = [SerializedState({"refusal": str(error)}, "")]
 
     def travel(self, newcomers: Collection[int]) -> None:
-        """All workers call it. It starts again if the sender is lost."""
+        """Send the state to the new workers. All workers call it, and it retries if the sender is lost."""
         roster = self._scopes.engine.worker.roster
 
         def attempt(group: WorkerGroup) -> None:
             if roster.members[group.leader] in newcomers:
                 raise WorkerLost("all workers that had the job's state were lost before it had arrived")
-            # The state travels through the keys of `all_reduce`, so their place cannot be part of it.
+            # The state is sent through the collective keys, so their scope number must be agreed on first.
             order = self._scopes[()].rules.collectives
             order.number = max(group.gather(order.number).values())
             self._received = StateTransfer(group).carry(self._trees, receives=not self._trees)
@@ -56,7 +56,7 @@ class Handover:
         run_on_all_workers(self._scopes, (), "a newcomer's entry", attempt)
 
     def load(self) -> dict[str, Any]:
-        """On a newcomer, while it stands apart. Returns what `collect` was given."""
+        """Load the state on a new worker, while it is in solo mode. Return what was passed to `collect`."""
         own, *states = self._received
         if "refusal" in own:
             raise Mismatch(f"the job's state cannot be handed to a newcomer: {own['refusal']}")

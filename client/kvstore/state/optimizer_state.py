@@ -1,4 +1,4 @@
-"""The servers' optimizer state for one key, in the form in which torch keeps a parameter's."""
+"""Gets and sets a key's optimizer state on the servers, in the form of torch's `optimizer.state[param]`."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -47,7 +47,7 @@ def get(engine: Engine, key: Key) -> dict[str, Any]:
 
 
 def put(scopes: Scopes, key: Key, optimizer: str, state: Callable[[], Mapping[str, Any]]) -> None:
-    """Only the main worker calls `state`."""
+    """Replace a key's optimizer state. All workers call it, and only the main worker calls `state`."""
     run_on_all_workers(
         scopes, key.scope, "set_optimizer_state", lambda group: _put(group, key, optimizer, state)
     )
@@ -79,7 +79,7 @@ def _checked(key: Key, optimizer: str, state: Mapping[str, Any]) -> StoredState:
         return StoredState("", 0, {})
     if optimizer not in _NAMES:
         raise Mismatch(f"{key}: its scope has no optimizer to take a state. Call set_optimizer first.")
-    # Torch's SGD counts no steps. Its state only says that there has been one.
+    # Torch's SGD has no step count. That it has a state shows only that it has stepped.
     steps = float(given.pop("step", 1 if optimizer == "sgd" else math.nan))
     if not (steps.is_integer() and 0 <= steps < 2**63):
         raise Mismatch(f"{key}: the state needs a whole number as its 'step', and has {state.get('step')!r}")

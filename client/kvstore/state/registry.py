@@ -1,4 +1,4 @@
-"""What a checkpoint holds besides the store's keys, and which keys it leaves out."""
+"""Tracks the objects registered for checkpoints, and the scratch scopes whose keys are not saved."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ def full_state(obj: Stateful) -> Any:
 
 
 def brief_state(obj: Stateful) -> Any:
-    """Its state for use within the running job: it may leave out what the servers hold."""
+    """The state to send within the running job. It may omit what the servers already hold."""
     return getattr(obj, "brief_state_dict", bare(obj).state_dict)()
 
 
@@ -60,7 +60,7 @@ class Registry:
         self.states[scope, name], self.per_rank[scope, name] = obj, per_rank
 
     def check_loaded(self) -> None:
-        """Call it before registered state is used or saved."""
+        """Raise if a saved state was registered too late to load. Call it before using or saving state."""
         if self.skipped and (late := self.skipped & self.states.keys()):
             raise Mismatch(
                 f"{state_text(*min(late))} is in the checkpoint, but was made after load_checkpoint, and so "
@@ -69,7 +69,7 @@ class Registry:
             )
 
     def in_order(self) -> dict[StateId, Stateful]:
-        """The order of loading. It is a copy, since the garbage collector may give up a name at any time."""
+        """The states in load order. A copy, since the garbage collector may unregister one at any time."""
         return dict(
             sorted(self.states.copy().items(), key=lambda item: getattr(item[1], "loads_last", False) is True)
         )

@@ -1,6 +1,6 @@
-"""Nested Python data to JSON and a list of arrays, and back: exactly, and without pickle.
+"""Serializes nested Python data to JSON plus a list of arrays, and back, exactly and without pickle.
 
-None, bools, text, lists and ordinary numbers are themselves. All else is `{kind: payload}`.
+None, bools, text, lists and ordinary numbers are plain JSON. Everything else is `{kind: payload}`.
 """
 
 import collections
@@ -25,7 +25,7 @@ _KINDS = {kind: name for name, kind in {**_SEQUENCES, **_MAPPINGS}.items()}
 
 
 class TableName(str):
-    """Stands for a table in a `state_dict()`. Only our checkpoints, which have the rows too, can save it."""
+    """A table's placeholder in a `state_dict()`. Only `save_checkpoint`, which adds the rows, can save it."""
 
     __slots__ = ()
 
@@ -38,7 +38,7 @@ class TableName(str):
 
 
 class LazyTensor(NamedTuple):
-    """Stands for an array, or in a decoded value for a tensor, that is read only when it is needed."""
+    """A placeholder for an array, or for a tensor in a decoded value, that is read only when needed."""
 
     read: Callable[[], Any]
 
@@ -121,7 +121,7 @@ class SerializedState:
         return {"tensor" if type(value) is torch.Tensor else "parameter": entry}
 
     def _add(self, array: Any, identity: object = None) -> int:
-        """Tied tensors have one `identity`. They are stored once, and come back sharing their memory."""
+        """Add an array and return its index. Tensors with one `identity` are stored once, and stay tied."""
         number = self._numbers.setdefault(identity or object(), len(self.arrays))
         if number == len(self.arrays):
             self.arrays.append(array)
@@ -129,7 +129,7 @@ class SerializedState:
 
 
 def identity_of(array: Any) -> object:
-    """Equal for tensors that show the same memory in the same way."""
+    """A key that is equal for tensors that are identical views of the same memory."""
     if isinstance(array, np.ndarray):
         return object()
     view = array.dtype, array.shape, array.stride(), array.is_conj(), array.is_neg()
@@ -145,7 +145,7 @@ def dtype_name(array: Any) -> str:
 
 
 def raw_bytes(array: Any) -> Array:
-    """The values of one of a tree's arrays, in row-major order. It may be the array's own memory."""
+    """The bytes of an array or tensor, in row-major order. They may share its memory."""
     if not array.nbytes:
         return np.empty(0, np.uint8)
     if isinstance(array, np.ndarray):
@@ -157,7 +157,7 @@ def raw_bytes(array: Any) -> Array:
 
 
 def decode(node: Any, arrays: Sequence[Array | LazyTensor]) -> Any:
-    """The value of a `SerializedState.json`, in the memory of `arrays`: the `raw_bytes` of its own."""
+    """Rebuild a value from `SerializedState.json` and the `raw_bytes` of its arrays, sharing their memory."""
     if isinstance(node, list):
         return [decode(item, arrays) for item in node]
     if not isinstance(node, dict):
@@ -233,6 +233,6 @@ def _torch_object(kind: str, payload: Any) -> Any:
 def _refusal(path: tuple[Any, ...], problem: str) -> Mismatch:
     where = path[0] + "".join(f"[{step!r:.80}]" for step in path[1:])
     return Mismatch(
-        f"{where} would not come back as it is: {problem}. Use tensors, arrays, None, numbers, text, bytes, "
-        "and Python's own containers of them."
+        f"{where} would not come back unchanged if saved: {problem}. Use tensors, arrays, None, numbers, "
+        "text, bytes, and Python's own containers of them."
     )

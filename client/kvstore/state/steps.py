@@ -1,9 +1,9 @@
-"""Counts a worker's steps and, in an elastic job, makes their ends the boundaries where ranks change.
+"""Counts a worker's steps. In an elastic job, ranks change and new workers enter between steps.
 
-An optimizer's `step()` is not the end of the script's loop: a scheduler steps after it, a loss is averaged, a
-timer asked. A newcomer, who starts at the top of the loop, would miss all that. So the ranks change in
-`stepped`, but the state is handed over in the `begin` of the next step, and the newcomer's own calls act
-alone until it has reached the same `begin`.
+An optimizer's `step()` is not the end of the script's loop: a scheduler may step, a loss be averaged or a
+timer be checked after it. A new worker starts at the top of the loop, and would miss all that. So the ranks
+change in `stepped`, but the state is sent in the next step's `begin`. Until the new worker reaches that
+`begin` too, it is in solo mode: its calls act as in a job of one worker.
 """
 
 import logging
@@ -18,7 +18,8 @@ from kvstore.state.registry import Registry
 
 logger = logging.getLogger("kvstore")
 
-# An optimizer that has sat out this many steps of others has been retired, and is no longer waited for.
+# An optimizer that stays idle for this many steps of the others counts as unused, and is no longer waited
+# for.
 _IDLE_STEPS_MAX = 32
 
 
@@ -31,18 +32,18 @@ class Steps:
         self.entered = not engine.worker.start.late
         self.withdrawn = False
         self._numbers: dict[int, int] = {}
-        """By `id`, the place of each optimizer in the order of creation."""
+        """Each optimizer's index in order of creation, by its `id`."""
         self._idle: list[int] = []
         self._done: set[int] = set()
         self._explicit = False
-        """The script marks its own steps, so the optimizers do not."""
+        """Whether the script calls `next_step`, in which case the optimizers do not end steps."""
         self._between = False
-        """A boundary has passed, and the next step has not begun."""
+        """Whether a step has ended and the next has not begun."""
         self._lock = threading.RLock()
 
     @property
     def members(self) -> tuple[int, ...]:
-        """By rank, a number that each worker keeps for good."""
+        """The workers' permanent ids, by rank."""
         return self._engine.worker.roster.members
 
     def attach(self, optimizer: object) -> None:
@@ -50,7 +51,7 @@ class Steps:
         self._idle.append(0)
 
     def stepped(self, optimizer: object) -> None:
-        """The step is over when every optimizer in use has stepped, as both of a GAN's must."""
+        """Record an optimizer's step. The step ends once all optimizers in use have stepped, as in a GAN."""
         number = self._numbers[id(optimizer)]
         self._idle = [0 if other == number else idle + 1 for other, idle in enumerate(self._idle)]
         self._done.add(number)
@@ -106,7 +107,7 @@ class Steps:
             self.entered = True
             self._load(handover.load())
         except BaseException as error:
-            # The others already count on this worker, whatever its script makes of the error.
+            # The other workers now wait for this one, so tell them even if the script catches the error.
             engine.abort(error)
             raise
         self._between = True
@@ -114,7 +115,7 @@ class Steps:
             self.begin()
 
     def withdraw(self) -> None:
-        """Leave the job now. What the script still calls on its way out acts as in a job of one."""
+        """Leave the job now. The script's remaining calls act as in a job of one worker."""
         self._settle()
         with self._engine.core() as worker:
             worker.leave()

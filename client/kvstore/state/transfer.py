@@ -1,7 +1,7 @@
 """Sends bytes and state of any size from one worker to the others.
 
-Checkpoints, newcomers and learners use it. It runs within `run_on_all_workers`, which starts again if
-the sender is lost.
+It serves checkpoints, late joiners and learners. It runs within `run_on_all_workers`, which retries if the
+sender is lost.
 """
 
 import hashlib
@@ -17,15 +17,15 @@ from kvstore.ops.scopes import Scopes
 from kvstore.state.serialization import SerializedState, decode, raw_bytes
 from kvstore.state.worker_group import WorkerGroup, run_on_all_workers
 
-# All bytes pass through a few keys, whose sizes are powers of two.
-_PIPE_BYTES_MIN = 64 * KIB
-_PIPE_BYTES_MAX = 8 * MIB
-# Each filling of a pipe costs a round trip, and the last may be nearly empty.
-_FILLINGS_WANTED = 8
+# Bytes are sent in chunks whose sizes are powers of two, so that only a few keys are needed.
+_CHUNK_BYTES_MIN = 64 * KIB
+_CHUNK_BYTES_MAX = 8 * MIB
+# A trade-off: each chunk costs a round trip, and the last one is sent whole even if nearly empty.
+_CHUNKS_WANTED = 8
 
 
 class StateTransfer:
-    """All workers call its methods together. The sender is the leader or, in a fixed job, any `source`."""
+    """All workers call its methods together. The leader sends or, if the job is not elastic, any `source`."""
 
     def __init__(self, group: WorkerGroup, source: int | None = None) -> None:
         self._group = group
@@ -33,14 +33,14 @@ class StateTransfer:
         self._sends = group.engine.worker.rank == self._source
 
     def share_json(self, value: Any) -> Any:
-        """The sender's `value`."""
+        """Return the sender's `value` on every worker."""
         data = np.frombuffer(json.dumps(value).encode(), np.uint8)
         size = self._group.gather(data.size)[self._source]
         self.share([data := data if self._sends else np.empty(size, np.uint8)])
         return json.loads(data.tobytes())
 
     def stand_by(self, size_bytes: int) -> None:
-        """Take part in a `share` of so many bytes, and get none of them."""
+        """Take part in a `share` of `size_bytes` without receiving the data."""
         self._stream([], size_bytes)
 
     def share(self, buffers: list[Array]) -> None:
@@ -48,7 +48,7 @@ class StateTransfer:
         self._stream(buffers, sum(buffer.size for buffer in buffers))
 
     def carry(self, trees: list[SerializedState], *, receives: bool) -> list[Any]:
-        """Return the values of the sender's `trees` to those who receive, and an empty list to the others."""
+        """Send the sender's `trees`. Other workers get the decoded values with `receives`, or else `[]`."""
         own = [(tree.json, [array.nbytes for array in tree.arrays]) for tree in trees if self._sends]
         listing = self.share_json(own)
         if self._sends:
@@ -62,26 +62,26 @@ class StateTransfer:
         return []
 
     def _stream(self, buffers: list[Array], size_bytes: int) -> None:
-        """A worker without `buffers` takes part in the rounds, and gets none of the bytes."""
+        """Broadcast the bytes in chunks. A worker without `buffers` joins the rounds but receives nothing."""
         if len(self._group.engine.worker.roster.members) == 1:
             return
-        wanted_bytes = 1 << (size_bytes // _FILLINGS_WANTED).bit_length()
-        pipe = np.zeros(min(max(wanted_bytes, _PIPE_BYTES_MIN), _PIPE_BYTES_MAX), np.uint8)
+        wanted_bytes = 1 << (size_bytes // _CHUNKS_WANTED).bit_length()
+        chunk = np.zeros(min(max(wanted_bytes, _CHUNK_BYTES_MIN), _CHUNK_BYTES_MAX), np.uint8)
         remaining = buffers[::-1]
-        for _ in range(0, size_bytes, pipe.size):
-            pairs = _take(remaining, pipe)
-            for own, in_pipe in pairs if self._sends else ():
-                in_pipe[:] = own
+        for _ in range(0, size_bytes, chunk.size):
+            pairs = _take(remaining, chunk)
+            for own, in_chunk in pairs if self._sends else ():
+                in_chunk[:] = own
             self._group.collectives.broadcast_bytes(
-                pipe, self._source, receives=bool(pairs) and not self._sends
+                chunk, self._source, receives=bool(pairs) and not self._sends
             )
-            for own, in_pipe in () if self._sends else pairs:
-                own[:] = in_pipe
+            for own, in_chunk in () if self._sends else pairs:
+                own[:] = in_chunk
         self._group.confirm()
 
 
 def broadcast(scopes: Scopes, scope: Scope, value: Any) -> Any:
-    """The value of the lowest rank that lives to deliver it."""
+    """Return rank 0's value on every worker or, if rank 0 is lost, that of the lowest surviving rank."""
     tree = SerializedState(value, "the state")
     digest = hashlib.sha256(json.dumps(tree.json).encode())
     for array in tree.arrays:
@@ -89,7 +89,7 @@ def broadcast(scopes: Scopes, scope: Scope, value: Any) -> Any:
 
     def attempt(group: WorkerGroup) -> list[Any]:
         if len(set(group.gather(digest.digest()).values())) == 1:
-            return []  # All have it already, as they have a pretrained model.
+            return []  # Every worker already has it, as with a pretrained model.
         return StateTransfer(group).carry([tree], receives=True)
 
     received = run_on_all_workers(scopes, scope, "a broadcast of state", attempt)
@@ -97,7 +97,7 @@ def broadcast(scopes: Scopes, scope: Scope, value: Any) -> Any:
 
 
 def collect(scopes: Scopes, scope: Scope, value: Any) -> list[Any]:
-    """In a fixed job: all values by rank, on the main worker. Another's list has only its own."""
+    """Gather all values by rank on the main worker, in a non-elastic job. Others get only their own."""
     group, tree = WorkerGroup(scopes, scope, "a collection of state"), SerializedState(value, "the state")
     values = [
         value if rank == group.engine.worker.rank else None
@@ -109,14 +109,14 @@ def collect(scopes: Scopes, scope: Scope, value: Any) -> list[Any]:
     return values
 
 
-def _take(remaining: list[Array], pipe: Array) -> list[tuple[Array, Array]]:
-    """Take as many bytes off the stack as fit into `pipe`, and pair each part with its place there."""
+def _take(remaining: list[Array], chunk: Array) -> list[tuple[Array, Array]]:
+    """Take as many bytes off the stack as fit into `chunk`, and pair each part with its place there."""
     pairs = []
-    while remaining and pipe.size:
+    while remaining and chunk.size:
         buffer = remaining.pop()
-        count = min(buffer.size, pipe.size)
-        pairs.append((buffer[:count], pipe[:count]))
-        pipe = pipe[count:]
+        count = min(buffer.size, chunk.size)
+        pairs.append((buffer[:count], chunk[:count]))
+        chunk = chunk[count:]
         if count < buffer.size:
             remaining.append(buffer[count:])
     return pairs

@@ -1,4 +1,4 @@
-"""A model's state under the names of the model itself, whatever wraps it."""
+"""Unwraps DDP and `torch.compile`, so that saved state uses the model's own parameter names."""
 
 import collections
 import re
@@ -10,7 +10,7 @@ _WRAPPED = re.compile(r"(module|_orig_mod)(\.|$)")
 
 
 def bare(obj: Any) -> Any:
-    """The model within `DistributedDataParallel` and `torch.compile`. Anything else is itself."""
+    """The model inside `DistributedDataParallel` and `torch.compile`. Anything else is returned as it is."""
     torch = sys.modules.get("torch")
     while torch is not None and isinstance(obj, torch.nn.Module):
         if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
@@ -23,7 +23,7 @@ def bare(obj: Any) -> Any:
 
 
 def load_bare(obj: Any, state: Any) -> None:
-    """`state` may have a wrapper's names, as it has in checkpoints of version 1."""
+    """Load `state` into the unwrapped model. Wrapper prefixes, as in version 1 checkpoints, are stripped."""
     model, torch = bare(obj), sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module) and isinstance(state, Mapping):
         own = model.state_dict().keys()

@@ -1,1 +1,1 @@
-"""`save_checkpoint` and `load_checkpoint`. The files themselves are `kvserver.checkpoint`'s."""
+"""Implements `save_checkpoint` and `load_checkpoint`. The file format is in `kvserver.checkpoint`."""

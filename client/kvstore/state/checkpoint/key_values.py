@@ -1,4 +1,4 @@
-"""Streams keys between the servers and a checkpoint's files. The next batch travels while one is handled."""
+"""Streams keys between the servers and a checkpoint's files, overlapping transfers with file I/O."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -91,7 +91,7 @@ def _merged(states: list[StoredState]) -> Iterator[StoredState]:
 
 
 def _batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[tuple[list[T], int]]:
-    """Small keys travel together, or each would cost a round trip."""
+    """Group items into batches, so that small keys do not cost a round trip each."""
     batch, count = [], 0
     for item in items:
         batch.append(item)

@@ -1,5 +1,8 @@
-"""`load_checkpoint`. What can fail comes first: the files are checked, then registered state is loaded and
-put back if any worker refuses it, and only then do the keys change."""
+"""Implements `load_checkpoint`.
+
+The steps that can fail come first. The files are verified. Then the registered state is loaded, and rolled
+back if any worker rejects it. Only then do the keys change.
+"""
 
 import contextlib
 import functools
@@ -46,7 +49,8 @@ def load(scopes: Scopes, registry: Registry, scope: Scope, path: Any, missing_ok
                     found = group.on_main(functools.partial(loading.open, path, may_be_missing))
                     if (contents := StateTransfer(group).share_json(found)) is None:
                         return None
-                    # If the leader is lost from here on, the next must not pass over a half-done load.
+                    # If the leader is lost from here on, the retry must not report a half-done load as "no
+                    # checkpoint".
                     may_be_missing = False
                     extra = loading.load(contents)
                     return {} if extra is None and missing_ok else extra
@@ -107,7 +111,7 @@ class _Loading:
         return False
 
     def load(self, contents: Json) -> Any:
-        """Returns `extra`."""
+        """Load the states and then the keys, and return `extra`."""
         group = self._group
         states = StateLoader(group, self.covered, contents, self._read_array)
         group.on_main(lambda: self._compare(states))
@@ -115,7 +119,7 @@ class _Loading:
         extra = states.load()
         self._load_keys(contents)
         self.covered.note_skipped(states.unused() if self._strict else set())
-        # What compression still owed belongs to the steps that have just been undone.
+        # The compression residuals belong to the steps that the load has just undone.
         self.covered.drop_residuals()
         if not group.scope:
             group.engine.step = contents["step"]
@@ -133,7 +137,7 @@ class _Loading:
                 "loaded. Build, wrap and register just what the job that saved it did, in the same order. To "
                 "leave the rest as it is, pass strict=False."
             )
-        problems = [f"does not have, so it leaves as it is, {_listed(lacking)}"] * bool(lacking)
+        problems = [f"does not have {_listed(lacking)} (left unchanged)"] * bool(lacking)
         problems += [f"has, but no worker has registered, {_listed(unused)}"] * bool(unused)
         if merged := states.merged():
             problems.append(f"is from other ranks, so all workers get rank 0's {_listed(merged)}")
@@ -190,7 +194,7 @@ class _Loading:
                     f"{key_text(scope, spec.name)} is {spec_text(known)} in this job, but "
                     f"{spec_text(spec)} in {self._directory}. Nothing was loaded."
                 )
-        # A key that did not come from `init` holds only the last sum.
+        # A key that was not created by `init` holds only the last sum, so the checkpoint need not have it.
         others = self.covered.keys([Listing(scope, spec) for (scope, _), spec in existing.items()])
         self._lacking_keys = [str(key) for key in others if key.initialised]
         if scratch := [
@@ -201,7 +205,7 @@ class _Loading:
             )
 
     def _read_array(self, listed: Json, with_progress: bool) -> Array:
-        """Progress can be shown only while the others wait in a step of this load."""
+        """Read one array. Pass `with_progress` only while the other workers wait in a phase of this load."""
         array, start = np.empty(listed["bytes"], np.uint8), 0
         for file, name in listed["parts"]:
             data = self._reader.tensors(file)[name]

@@ -1,4 +1,4 @@
-"""Loads registered state and `extra` on all workers or on none, and one state at a time."""
+"""Loads registered state and `extra`, one state at a time. If any worker fails, all roll back."""
 
 import copy
 import functools
@@ -18,7 +18,7 @@ from kvstore.state.transfer import StateTransfer
 from kvstore.state.unwrapping import parameters_of
 from kvstore.state.worker_group import WorkerGroup
 
-# A setting, such as a learning rate, may be a tensor too.
+# Tensors up to this size are never read lazily, since a setting such as a learning rate may be one.
 _READ_AT_ONCE_BYTES = KIB
 
 
@@ -26,14 +26,14 @@ class StateLoader:
     def __init__(
         self, group: WorkerGroup, covered: ScopeContents, contents: Json, read: Callable[[Json, bool], Array]
     ) -> None:
-        """All workers make one. Only the main one can `read` a listed array, with or without progress."""
+        """All workers make one. Only the main worker can call `read(array_entry, with_progress)`."""
         self._group = group
         self._covered = covered
         self._read = read
         self._objects = covered.states()
         self._workers = contents["workers"]
         self._saved: dict[StateId, dict[int | None, Json]] = {(group.scope, EXTRA): {None: contents["extra"]}}
-        """By rank, and under None the main worker's, which is also for all the others."""
+        """Each state's entries by rank. The one under None is the main worker's, and the default."""
         for entry in (*contents["states"], *contents["ranks"]):
             place = covered.absolute(entry["scope"]), entry["name"]
             self._saved.setdefault(place, {})[entry.get("rank")] = entry
@@ -55,7 +55,7 @@ class StateLoader:
         self._frozen: dict[str, Any] = {}
 
     def lacking(self) -> list[str]:
-        """What is registered, and would be left as it is."""
+        """The registered states that the checkpoint cannot restore."""
         return [
             state_text(*place) + f" for {len(self._holders[place])} workers" * (place in self._saved)
             for place, ranks in self._holders.items()
@@ -63,7 +63,7 @@ class StateLoader:
         ]
 
     def unused(self) -> set[StateId]:
-        """What was saved and is registered nowhere, unless another state has the same tensors."""
+        """The saved states that no worker has registered, except those whose tensors another state loads."""
 
         def parts(place: StateId) -> set[str]:
             return {str(array) for entry in self._saved[place].values() for array in entry["arrays"]}
@@ -73,14 +73,14 @@ class StateLoader:
         return {place for place in unused if not parts(place) or not parts(place) <= used}
 
     def merged(self) -> list[str]:
-        """What differed by rank, and will be the main worker's everywhere."""
+        """The states that were saved per rank, but that every worker will now load from the main worker's."""
         places = [
             place for place, entries in self._saved.items() if len(entries) > 1 and not self._same_ranks
         ]
         return [state_text(*place) if place[1] else "extra" for place in places]
 
     def load(self) -> Any:
-        """Returns `extra`."""
+        """Load the states, and return `extra`."""
         group, rank = self._group, self._group.engine.worker.rank
         objects = {place: obj for place, obj in self._objects.items() if self._entry(place, rank)}
         group.on_all(lambda: self._find_frozen(list(objects)))
@@ -115,7 +115,7 @@ class StateLoader:
         return None if per_rank else entries.get(None)
 
     def _fetch(self, place: StateId) -> Any:
-        """This worker's own value. All take part in carrying everybody's."""
+        """Return this worker's saved value of a state. All workers take part in sending every rank's."""
         group, me, value = self._group, self._group.engine.worker.rank, None
         entries = {rank: entry for rank in self._holders[place] if (entry := self._entry(place, rank))}
         for entry in {id(one): one for one in entries.values()}.values():
@@ -156,7 +156,7 @@ class StateLoader:
         )
 
     def _find_frozen(self, places: list[StateId]) -> None:
-        """A parameter that was left out is known by its digest, and taken from the model that is here."""
+        """Find the frozen parameters that the checkpoint left out, by digest, in the current models."""
         rank = self._group.engine.worker.rank
         wanted = {
             array["frozen"]: (place, array["bytes"])
@@ -171,7 +171,7 @@ class StateLoader:
                     parameter.nbytes in sizes
                     and (digest := digest_of(values := parameter.detach())) in wanted
                 ):
-                    # One that is trained may only happen to be equal, and is about to be overwritten.
+                    # Clone a trainable parameter: it may match by chance, and is about to be overwritten.
                     self._frozen[digest] = values.clone() if parameter.requires_grad else values
         if absent := wanted.keys() - self._frozen.keys():
             raise Mismatch(
@@ -181,11 +181,11 @@ class StateLoader:
             )
 
     def _copy(self, state: Any) -> Any:
-        """On the host, since a GPU may have no room for it."""
+        """Copy a state for rollback. The copy is on the host, since a GPU may have no room for it."""
         try:
             tree = SerializedState(state, "")
         except Mismatch:
-            # It need not be fit to save before it is loaded, as a lazy module's is not.
+            # A state may be unserializable until it is loaded, as a lazy module's is.
             return copy.deepcopy(state)
         unchanged = set(map(identity_of, self._frozen.values()))
         arrays = [

@@ -1,4 +1,4 @@
-"""`save_checkpoint`. All workers come to rest, and the main one writes everything."""
+"""Implements `save_checkpoint`. All workers finish their rounds, then the main worker writes everything."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ def save(
         states.collect_those_of_ranks()
         with contextlib.ExitStack() as cleanup:
             draft = group.on_main(lambda: _write(group, covered, states, path, cleanup))
-            # In a step of its own, which a worker that has been dropped meanwhile does not reach.
+            # Commit in a separate phase, so that a main worker that was dropped while writing never commits.
             group.on_main(lambda: draft.commit(keep_last) if draft else None)
 
     run_on_all_workers(scopes, scope, "save_checkpoint", attempt)
@@ -74,7 +74,7 @@ def _write(
             contents["files"] = [file._asdict() for file in writer.finish()]
         write_manifest(draft.location, contents)
     except Exception as error:
-        draft.abandon()  # Before the others hear of it.
+        draft.abandon()  # Clean up before the other workers get the error.
         if isinstance(error, FileMissing):
             draft.check_not_overtaken()
         raise

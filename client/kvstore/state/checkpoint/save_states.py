@@ -1,4 +1,4 @@
-"""Writes registered state and `extra`: the main worker's, and whatever another rank has that differs."""
+"""Writes the main worker's registered state and `extra`, plus any other rank's that differs from it."""
 
 import hashlib
 import json
@@ -23,16 +23,16 @@ class StateWriter:
         self._trees: dict[StateId, SerializedState] = {}
         self._frozen: set[object] = set()
         self._digests: dict[StateId, list[str]] = {}
-        """Of the arrays of each state that may differ by rank."""
+        """The digests of the arrays of each state that may differ by rank."""
         self._others: list[tuple[int, StateId, Any, list[Any]]] = []
-        """Another rank's state: its value, and for each array that, or the digest of one of ours."""
+        """Other ranks' states, as (rank, id, JSON, arrays). An array that we have too is just its digest."""
         self._written: dict[object, Json] = {}
 
     def collect(self, extra: Any) -> None:
-        """Every worker asks, since a `state_dict` may finish transfers, or need the others."""
+        """Serialize states on every worker, since a `state_dict` may finish transfers or be collective."""
         group, covered = self._group, self._covered
         covered.check_loaded()
-        # In an elastic job nobody keeps a rank.
+        # Ranks change in an elastic job, so it saves no per-rank state.
         compares = not group.engine.worker.elastic and len(group.engine.worker.roster.members) > 1
         for place, obj in covered.states().items():
             own = compares and covered.per_rank(place) is not False
@@ -49,7 +49,7 @@ class StateWriter:
         covered.settle()
 
     def collect_those_of_ranks(self) -> None:
-        """All workers call it. Only arrays that the main worker lacks travel."""
+        """Send differing states to the main worker, without the arrays that it has. All workers call it."""
         group = self._group
         own = {
             place: hashlib.sha256(json.dumps([self._trees[place].json, digests]).encode()).digest()
@@ -75,7 +75,7 @@ class StateWriter:
             ]
 
     def write(self, writer: TensorWriter, progress: Progress) -> Json:
-        """On the main worker. Returns their part of the manifest."""
+        """Write the states, on the main worker. Return their part of the manifest."""
         total_bytes = sum(array.nbytes for tree in self._trees.values() for array in tree.arrays)
 
         def entry(place: StateId, value: Any, arrays: list[Any]) -> Json:
@@ -112,7 +112,7 @@ class StateWriter:
         )
 
     def _write(self, array: Any, writer: TensorWriter) -> Json:
-        """A tensor that is in several states is written once."""
+        """Write an array and return its manifest entry. A tensor shared by several states is written once."""
         identity = identity_of(array)
         if identity not in self._written:
             entry: Json = {"bytes": array.nbytes, "parts": []}

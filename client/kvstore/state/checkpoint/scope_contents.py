@@ -1,4 +1,4 @@
-"""What a checkpoint of a scope covers: that scope and those within it, less the keys of scratch scopes."""
+"""Lists what a scope's checkpoint covers: it and its nested scopes, except the keys of scratch ones."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from kvstore.state.registry import Registry, Stateful, StateId
 
 
 class ScopeContents:
-    """A checkpoint names scopes relative to its own, so it can be loaded into another."""
+    """Scopes are saved relative to the checkpoint's own, so it can be loaded into a different scope."""
 
     def __init__(self, scopes: Scopes, registry: Registry, scope: Scope) -> None:
         self._scopes = scopes
@@ -41,7 +41,7 @@ class ScopeContents:
         self._registry.check_loaded()
 
     def note_skipped(self, places: set[StateId]) -> None:
-        """The states that a load has had no use for."""
+        """Record the saved states that a load skipped because they were not registered."""
         self._registry.skipped = {
             place for place in self._registry.skipped if not self._within(place[0])
         } | places
@@ -50,7 +50,7 @@ class ScopeContents:
         return {scope: rules for scope, rules in self._scopes.rules.items() if self.has_keys_of(scope)}
 
     def drop_residuals(self) -> None:
-        """Those of scratch scopes too, which is where a wrapped model's gradients travel."""
+        """Drop the compression residuals. Include scratch scopes, which hold a wrapped model's gradients."""
         for scope, rules in list(self._scopes.rules.items()):
             if self._within(scope):
                 rules.residuals.drop()
