@@ -1,4 +1,4 @@
-"""`KVStore` and `create`. Front ends import from here, and from nothing below."""
+"""`KVStore` and `create`. Higher layers import from here, never from `connection`, `ops` or `state`."""
 
 from kvstore.ops.handle import Handle
 from kvstore.ops.scope_settings import read_optimizer

@@ -1,4 +1,4 @@
-"""`KVStore`: the calls that users make."""
+"""`KVStore`, the public API: push, pull, collectives, server optimizers and checkpoints."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -28,12 +28,13 @@ Priorities = float | Sequence[float]
 class KVStore:
     """A worker's view of the job's tensors. `kvstore.create` makes one.
 
-    A key is an `int` or a `str`, and a value a torch tensor or a NumPy array. Wherever a key goes, a list of
-    keys may go, with a list of values and outs and one priority or a list. A value may itself be a list, one
-    tensor for each device, which is summed before it leaves; each tensor of such an out is filled.
+    A key is an `int` or a `str`. A value is a torch tensor or a NumPy array. Calls that take a key also take
+    a list of keys, with lists of values and outs, and one priority or a list of them. A value may be a list
+    with one tensor for each device, which is summed before it is sent. If an out is such a list, every tensor
+    in it is filled.
 
-    Larger priorities go first. Calls block unless `async_op=True`, which returns a `Handle` and borrows the
-    tensors until that is completed. Any thread may call.
+    Larger priorities go first. Calls block unless `async_op=True`, which returns a `Handle`: leave the
+    tensors alone until it is completed. Any thread may call.
     """
 
     OPTIMIZER = "optimizer"
@@ -59,7 +60,7 @@ class KVStore:
 
     @property
     def local_rank(self) -> int:
-        """This worker's place among those of its host."""
+        """This worker's index among the workers on its host."""
         return self._engine.worker.roster.local_rank
 
     @property
@@ -72,23 +73,23 @@ class KVStore:
 
     @property
     def elastic(self) -> bool:
-        """Whether the job goes on without lost workers, and takes newcomers."""
+        """Whether the job continues when workers are lost, and accepts new ones."""
         return self._engine.worker.elastic
 
     @property
     def joined_late(self) -> bool:
-        """Whether the job was already running when this worker came."""
+        """Whether the job was already running when this worker joined."""
         start = self._engine.worker.start
         return start is not None and start.late
 
     @property
     def generation(self) -> int:
-        """How often the set of workers has changed."""
+        """How many times the set of workers has changed."""
         return self._engine.worker.roster.generation
 
     @property
     def step(self) -> int:
-        """The steps that the job has finished, also before its checkpoint or this worker's entry."""
+        """How many steps the job has finished, including those before a checkpoint or this worker's entry."""
         return self._engine.step
 
     @property
@@ -102,24 +103,25 @@ class KVStore:
 
     @staticmethod
     def is_capable(capability: str) -> bool:
-        """As in MXNet: whether the store can run an "optimizer", which is all that can be asked."""
+        """As in MXNet: whether the store has a capability. The only one is "optimizer"."""
         if str(capability).strip().lower() != KVStore.OPTIMIZER:
             raise Mismatch(f'unknown capability {capability!r}. The only one is "optimizer".')
         return True
 
     def init(self, key: Keys, value: Any, sparse: bool = False) -> None:
-        """Give a key rank 0's value, and return once that is stored. A key that exists keeps its value.
+        """Set a key to rank 0's value, and return once that is stored. An existing key keeps its value.
 
-        A `sparse` key is a table, whose rows can be pushed and pulled by themselves.
+        A `sparse` key is a table, whose rows can be pushed and pulled individually.
         """
         self._keys.init(key_arguments(key, value, None, 0), bool(sparse))
 
     def init_table(
         self, key: int | str, shape: Sequence[int], dtype: Any = "float32", *, seed: int = 0, std: float = 1.0
     ) -> None:
-        """As `init` with `sparse=True`, but the servers draw the values, so no worker ever holds the table.
+        """Like `init` with `sparse=True`, but the servers generate the values, so no worker holds the table.
 
-        They are normal with deviation `std`, and depend on rank 0's `seed` and the row's length alone.
+        The values are normally distributed with standard deviation `std`. The random numbers depend only on
+        rank 0's `seed` and the length of a row.
         """
         lengths = tuple(checked_count("a table's length", length) for length in shape)
         spec = Spec(checked_name(key), checked_dtype(dtype), lengths, sparse=True)
@@ -149,7 +151,7 @@ class KVStore:
         """Contribute to the key's next round. Returns once `value` may be overwritten, and never changes it.
 
         When every worker has pushed, the key becomes Σ weight · value, divided by Σ weight if `op` is
-        "mean". A value of None counts as zeros, and a weight of 0 abstains.
+        "mean". A value of None counts as zeros. With a weight of 0, this worker contributes nothing.
         """
         rows = key_arguments(key, value, None, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
@@ -165,7 +167,7 @@ class KVStore:
         *,
         async_op: bool = False,
     ) -> Any:
-        """Fill `out`, or a new tensor, with the outcome of this worker's latest push, and return it.
+        """Fill `out`, or a new tensor, with the key's value after this worker's latest push, and return it.
 
         As in MXNet, a sparse `out` is left as it is, or with `ignore_sparse=False` gets all rows.
         """
@@ -184,9 +186,10 @@ class KVStore:
         weight: float = 1,
         async_op: bool = False,
     ) -> Any:
-        """`push`, then `pull` into `out` or else in place, and return the result.
+        """`push`, then `pull` into `out` (by default into `value`), and return the result.
 
-        Without an optimizer the key may be new. A sparse `out` gets the rows that the round touched.
+        The key needs no `init` unless the scope has an optimizer. A sparse `out` gets the rows that the round
+        touched.
         """
         rows = key_arguments(key, value, out, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
@@ -204,17 +207,18 @@ class KVStore:
         *,
         async_op: bool = False,
     ) -> Any:
-        """Pull some rows of a sparse key, each once. For a list of keys, `row_ids` is a list too.
+        """Pull rows of a sparse key, ignoring repeated ids. For a list of keys, `row_ids` is a list too.
 
         A dense `out` has its other rows zeroed. Without `out`, the result is a sparse COO tensor.
         """
         return self._calls.pull_rows(key_arguments(key, None, out, priority), out, row_ids, async_op)
 
     def set_optimizer(self, optimizer: Any, **settings: Any) -> None:
-        """From the next push on, have the servers treat this scope's sums as gradients. All workers call it.
+        """Run an optimizer on the servers, with this scope's summed pushes as the gradients.
 
-        `optimizer` is "sgd", "adam", "adamw", "adagrad" or "rmsprop", an instance of torch's class, or None.
-        The settings are torch's, and `rescale_grad` and `clip_gradient` (by value).
+        All workers call it, and it applies from the next push. `optimizer` is "sgd", "adam", "adamw",
+        "adagrad" or "rmsprop", an instance of one of those torch classes, or None. The settings are torch's,
+        plus `rescale_grad` and `clip_gradient` (which clips by value).
         """
         self._keys.rules.set_optimizer(optimizer, settings)
 
@@ -224,20 +228,21 @@ class KVStore:
         self._keys.rules.change(names, settings)
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any] | None) -> None:
-        """From the next push on, compress this scope's pushes and the sums that return. All workers call it.
+        """Compress this scope's pushes and the returned sums, from the next push on. All workers call it.
 
         The "type" is "2bit" with a "threshold", "1bit", "qbit" with 2, 4 or 8 "bits", "fp16", "bf16" or
-        "none". What a push loses is added to the next one. It applies to dense keys of real floats, and to
-        the gradients of models that are wrapped on this store, before or afterwards.
+        "none". The compression error of each push is added to the next one. It applies to dense keys of real
+        floats, and to the gradients of models wrapped on this store, before or after this call.
         """
         self._engine.check()
         self._keys.rules.set_compression(checked_compression(compression_params))
 
     def get_optimizer_state(self, key: int | str) -> dict[str, Any]:
-        """The servers' optimizer state for a key after this worker's pushes, as torch keeps a parameter's.
+        """Return the servers' optimizer state for a key, in the form of torch's `optimizer.state[param]`.
 
-        It has "step" and tensors of the key's shape, or is empty before the first step. For half precision
-        they are float32, and "master" is the value in that precision. One worker may ask alone.
+        It reflects this worker's pushes so far. It has "step" and tensors of the key's shape, or is empty
+        before the first step. For a half-precision key the tensors are float32, and "master" is the float32
+        copy of the value. The other workers need not call it.
         """
         return optimizer_state.get(self._engine, self._keys.key(key))
 
@@ -246,12 +251,14 @@ class KVStore:
         self._set_optimizer_state_lazily(key, lambda: state)
 
     def set_updater(self, updater: Callable[[Any, Any, Any], object]) -> None:
-        """In a store of this process alone: update this scope's keys by `updater(key, gradient, weight)`.
+        """Update this scope's keys with `updater(key, gradient, weight)`. Only for a single-process store.
 
-        It gets torch tensors, changes `weight` in place, and must not call the store.
+        The updater gets torch tensors, changes `weight` in place, and must not call the store.
         """
         if not isinstance(self._engine, LocalEngine):
-            raise Mismatch("no code is ever sent to a server. Start it with `--updater module:function`.")
+            raise Mismatch(
+                "set_updater cannot send code to a server. Start the server with `--updater module:function`."
+            )
         if not callable(updater):
             raise Mismatch(f"an updater is a function, not a {type(updater).__name__}")
         self._engine.updates.updaters[self._scope] = updater
@@ -266,7 +273,7 @@ class KVStore:
         return handle if async_op else handle.wait()
 
     def all_gather_object(self, obj: Any) -> list[Any]:
-        """Return every worker's `obj`, which must be small, plain data: by rank, and None for a lost one."""
+        """Return every worker's `obj` by rank, with None for a lost worker. It must be small, plain data."""
         objects = self._collectives.all_gather_object(obj)
         return [objects.get(rank) for rank in range(self.num_workers)]
 
@@ -277,23 +284,23 @@ class KVStore:
     def barrier(self, *, drop_after: float | None = None) -> None:
         """Wait until all workers have got here, and their earlier pushes have reached the servers.
 
-        An elastic job drops those who have not within `drop_after` seconds.
+        An elastic job drops the workers that have not arrived within `drop_after` seconds.
         """
         self._collectives.barrier(drop_after)
 
     def enter(self) -> None:
-        """Call it after building and registering the state. Only a newcomer to an elastic job has to wait.
+        """Enter an elastic job's training loop. Call it after building and registering all state.
 
-        That returns at the job's next step boundary, with the others' registered state loaded. Raises
-        `JobEnded` if the job finishes first.
+        A worker that joined late waits for the job's next step boundary, and loads the other workers'
+        registered state. It raises `JobEnded` if the job finishes first. Any other worker returns at once.
         """
         self._engine.check()
         self._steps.enter()
 
     def next_step(self) -> None:
-        """End a step. In an elastic job all workers meet here, ranks change and newcomers enter.
+        """End a step. In an elastic job, all workers synchronize here, ranks change and new workers enter.
 
-        Our optimizers do it themselves, until the script does. Call it last in the loop.
+        Call it last in the loop. Until the script first calls it, kvstore's optimizers end the steps.
         """
         self._engine.check()
         self._steps.next_step()
@@ -303,22 +310,22 @@ class KVStore:
         self._engine.wait_all(self._scope)
 
     def stats(self, *, reset: bool = False) -> Stats:
-        """Where this worker's time goes in a step, over all scopes. `print` it for a summary with advice.
+        """Report where this worker's step time goes, over all scopes. `print` it for a summary with advice.
 
-        It covers the steps since the first, or since the last call with `reset`, and sends nothing.
+        It covers the steps since the first one, or since the last call with `reset`. It sends nothing.
         """
         compressed = any(rules.compression.coding for rules in list(self._session.scopes.rules.values()))
         return self._engine.stats(compressed, bool(reset))
 
     def register_state(self, name: str, obj: Stateful | None, *, per_rank: bool | None = None) -> None:
-        """Have checkpoints hold `obj.state_dict()`. Where that differs by rank, each gets its own back.
+        """Include `obj.state_dict()` in checkpoints. If it differs by rank, each rank gets its own back.
 
-        States load in order of registration. A name of this scope that is taken keeps its place and gets
-        the new object, or with None is given up.
+        States load in order of registration. Registering a name again in this scope replaces its object and
+        keeps its position. `obj=None` unregisters the name.
 
         Args:
-            per_rank: False: all get the main worker's. True: refuse to load under another number of workers,
-                where by default all get the main worker's.
+            per_rank: With False, all ranks load the main worker's state. By default they do so only if the
+                number of workers has changed. With True, such a load is refused instead.
         """
         self._engine.check()
         if per_rank and self.elastic:
@@ -333,7 +340,7 @@ class KVStore:
         keep_last: int = 1,
         trainable_only: bool = False,
     ) -> None:
-        """Add a checkpoint of this scope and those within it to a directory, whole or not at all.
+        """Atomically add a checkpoint of this scope and its nested scopes to a directory.
 
         It holds their keys, optimizers and registered state, and `extra`. All workers call it after the same
         step, and only the main one touches `path`, which may be a URL. If it fails, all raise.
@@ -359,22 +366,22 @@ class KVStore:
     ) -> Any:
         """Load the newest checkpoint at `path`, under any number of workers and servers, and return `extra`.
 
-        All workers call it, after registering their state. If it is refused, all raise and nothing has
-        changed.
+        All workers call it, after registering their state. If the checkpoint is rejected, all of them raise
+        and nothing is changed.
 
         Args:
-            missing_ok: return None if there is no checkpoint, and so `{}` for one without `extra`.
-            strict: False leaves what the checkpoint does not have as it is, with a warning.
+            missing_ok: return None if there is no checkpoint. One saved without `extra` then returns `{}`.
+            strict: with False, state that the checkpoint lacks is left unchanged, with a warning.
         """
         return load.load(
             self._session.scopes, self._session.registry, self._scope, path, bool(missing_ok), bool(strict)
         )
 
     def scope(self, name: str, *, checkpoint: bool = True, inherit_compression: bool = False) -> "KVStore":
-        """A store with keys and collective calls of its own, on the same connections and priority queue.
+        """Return a store with its own keys and collective calls, on the same connections and priority queue.
 
-        After `checkpoint=False`, its keys and those of scopes within it are scratch, and are never saved.
-        After `inherit_compression=True`, it takes this store's compression, now and whenever that is set.
+        With `checkpoint=False`, its keys and those of its nested scopes are scratch: they are never saved.
+        With `inherit_compression=True`, it follows this store's compression setting, including later changes.
         """
         scope = (*self._scope, checked_label("scope", name))
         self._session.free_unused_scopes()
@@ -386,7 +393,7 @@ class KVStore:
         return store
 
     def close(self) -> None:
-        """Finish this worker's transfers, and leave the job. Closing a scope only does the first."""
+        """Finish this worker's transfers, and leave the job. Closing a scope only finishes its transfers."""
         closes_session, self._closes_session = self._closes_session, False
         if closes_session:
             self._session.remove_store()
@@ -407,14 +414,14 @@ class KVStore:
         scope = f", scope {'/'.join(self._scope)!r}" if self._scope else ""
         return f"<KVStore {self._type}, rank {self.rank} of {self.num_workers}{scope}>"
 
-    # Our own front ends also use `_session`, and what follows. None of it is public.
+    # Not public: kvstore's own wrappers use the methods below, and `_session`.
 
     def _numbered(self, name: str) -> str:
-        """`name#1`, then `name#2`, and so on in this scope: workers match objects by order of creation."""
+        """Return `name#1`, then `name#2` and so on in this scope. Workers match objects by creation order."""
         return self._session.numbered(self._scope, name)
 
     def _declare(self, tensors: Mapping[str, Any]) -> None:
-        """Place keys for such tensors in one go, so that small ones lie side by side in this order."""
+        """Declare keys for these tensors at once, so that small ones are adjacent and in this order."""
         self._keys.introduce([self._keys.describe(name, tensor) for name, tensor in tensors.items()])
 
     def _broadcast_from(self, root: int, key: Keys, value: Any, out: Any, *, async_op: bool = False) -> Any:
@@ -425,21 +432,21 @@ class KVStore:
         return self._calls.exchange(rows, out, Op.BROADCAST, 1.0, async_op, root)
 
     def _broadcast_state(self, value: Any) -> Any:
-        """As `broadcast_object`, for anything that a checkpoint can hold, of any size."""
+        """Like `broadcast_object`, for anything that a checkpoint can hold, of any size."""
         return transfer.broadcast(self._session.scopes, self._scope, value)
 
     def _gather_states(self, value: Any) -> list[Any]:
-        """In a fixed job: rank 0 gets every rank's such value. Another rank's list has only its own."""
+        """Gather such values on rank 0, in a non-elastic job. Other ranks get only their own value."""
         return transfer.collect(self._session.scopes, self._scope, value)
 
     def _set_optimizer_state_lazily(self, key: int | str, state: Callable[[], Mapping[str, Any]]) -> None:
-        """Only the main worker calls `state`."""
+        """Like `set_optimizer_state`, but `state` is a function, which only the main worker calls."""
         optimizer_state.put(self._session.scopes, self._keys.key(key), self._keys.rules.optimizer, state)
 
     def _free(self) -> None:
-        """Give up this scope for good. The servers free its keys once all workers have."""
+        """Release this scope permanently. The servers free its keys once all workers have released it."""
         self._session.free_scope(self._scope)
 
     def _free_later(self) -> None:
-        """The same for a finalizer. It takes effect when the next scope is made."""
+        """Like `_free`, but safe in a finalizer. It takes effect when the next scope is created."""
         self._session.free_scope_later(self._scope)

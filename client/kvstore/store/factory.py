@@ -1,4 +1,4 @@
-"""`create`: finds or joins a job, and returns a store of it."""
+"""`create`, which joins a job and returns a `KVStore` for it."""
 
 import threading
 
@@ -31,7 +31,7 @@ _TYPES = {
 
 _lock = threading.RLock()
 _own: Session | None = None
-"""That of the job which this process joined last."""
+"""The session of the job that this process joined last."""
 
 
 def create(
@@ -47,16 +47,16 @@ def create(
 ) -> KVStore:
     """Join the job, and return once all of its workers and servers have.
 
-    The job is at `address`, or else `KV_ADDRESS`, or else is the launcher's (torchrun, MPI, Slurm), or else
-    is this process alone. The types "local" and "device" always stay in this process.
+    The job is found from `address`, then `KV_ADDRESS`, then the launcher (torchrun, MPI, Slurm). With none of
+    those, this process is a job of one worker, as it always is for the types "local" and "device".
 
     Args:
-        rank: Default: `KV_RANK`, then the launcher's, then one that is assigned.
+        rank: Default: `KV_RANK`, then the launcher's, then one that the coordinator assigns.
         token: The secret of the job at that address. Default: `KV_TOKEN`.
-        deterministic: Add in order of rank, so that runs repeat bit for bit. Costs the servers memory.
+        deterministic: Sum in rank order, so that runs repeat bit for bit. Uses more server memory.
         max_staleness: For "dist_async": hold back a worker more than this many pushes ahead of the slowest.
         timeout: The limit in seconds on this call as a whole, and on every later wait.
-        heartbeat_timeout: How many seconds a silent peer counts as alive.
+        heartbeat_timeout: How many seconds a peer may be silent before it counts as lost.
     """
     global _own
     kind = _TYPES.get(type.strip().lower()) if isinstance(type, str) else None
@@ -67,7 +67,7 @@ def create(
     if kind in ("local", "device"):
         return KVStore(Session(LocalEngine(hello, timeout_s)), kind, closes_session=True)
     with _lock:
-        # A process is one worker, however many parts of it ask for a store.
+        # A process is one worker, so further calls share the session of the first.
         if address is None and rank is None and _own and _own.in_a_job:
             _own.check_fits(hello)
             return KVStore(_own, kind, closes_session=True)
@@ -80,13 +80,13 @@ def create(
 def join_another(
     address: str, rank: int, token: str, timeout_s: float, heartbeat_timeout_s: float
 ) -> KVStore:
-    """A "dist_sync" store of the job at `address`, which does not become the process's own."""
+    """Join the job at `address` as a "dist_sync" store. `create` and `default_store` will not reuse it."""
     hello = _hello("dist_sync", heartbeat_timeout_s, deterministic=False, max_staleness=None)
     return KVStore(Session(_join(hello, address, rank, token, timeout_s)), "dist_sync", closes_session=True)
 
 
 def default_store() -> KVStore:
-    """The process's own store: the one that the script has made, or else a new one. It need not be closed."""
+    """A store for the job that this process has joined, or else a new one. It need not be closed."""
     with _lock:
         if _own and _own.usable:
             return KVStore(_own, "dist_async" if _own.engine.hello.asynchronous else "dist_sync")

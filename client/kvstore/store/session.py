@@ -1,4 +1,4 @@
-"""`Session`: all that a process has in one job. Every `KVStore` of that job is a view of it."""
+"""`Session` holds a process's connection and state for one job. All `KVStore`s of that job share it."""
 
 import atexit
 import logging
@@ -21,12 +21,12 @@ logger = logging.getLogger("kvstore")
 
 T = TypeVar("T")
 
-# At exit we cannot always tell success from failure, so pushes get only this long to make progress.
+# At exit we cannot always tell whether the script failed, so we give up on pushes that stall for this long.
 _EXIT_STALLED_S = 30.0
 
 
 class Session:
-    """It closes with the last store that `create` returned for it, or at exit."""
+    """Closes when all the stores that `create` returned for it are closed, or at exit."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -40,7 +40,7 @@ class Session:
         self._at_exit = None
         if isinstance(engine, RemoteEngine):
             _open.append(self)
-            # A `multiprocessing` child runs only these when it ends.
+            # A `multiprocessing` child runs these finalizers when it ends, but no `atexit` functions.
             self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
 
     @property
@@ -52,7 +52,7 @@ class Session:
         return isinstance(self.engine, RemoteEngine) and not self.engine.closed
 
     def check_fits(self, wanted: JoinWorker) -> None:
-        """That a second store with these settings can share it."""
+        """Raise unless a second store with these settings can share this session."""
         self.engine.check()
         joined = self.engine.hello
         if wanted.deterministic and not joined.deterministic:
@@ -65,16 +65,16 @@ class Session:
 
     @property
     def on_one_host(self) -> bool:
-        """Whether no value will ever cross a network. An elastic job's newcomers may be anywhere."""
+        """Whether no value will ever cross a network. False if elastic: workers may join from any host."""
         start = self.engine.worker.start
         return start is not None and not start.crowding and not start.elastic
 
     def distant_servers(self) -> list[Address]:
-        """Where this worker reaches the servers on other hosts than its own."""
+        """The addresses of the servers on other hosts."""
         return self.engine.distant_servers()
 
     def note_stopping(self, stopping: bool) -> None:
-        """While it is set, an elastic job that has too few workers does not wait for more."""
+        """While `stopping` is set, an elastic job that has too few workers does not wait for more."""
         self.engine.worker.stopping = stopping
 
     def singleton(self, kind: type[T]) -> T:
@@ -95,7 +95,7 @@ class Session:
             del self._name_counts[name]
 
     def free_scope_later(self, scope: Scope) -> None:
-        """Safe in a finalizer, which may run on any thread and in the middle of any call."""
+        """Queue a scope to be freed. Safe in a finalizer, which may run on any thread and during any call."""
         self.registry.scratch.add(scope)
         self._unused_scopes.append(scope)
 
@@ -118,7 +118,8 @@ class Session:
         finally:
             if self.engine.closed:
                 self.scopes.stream_waiter.close()
-                # A registered model refers to its store, which would keep both until a garbage collection.
+                # Break the cycle between a registered model and its store, or both live until a garbage
+                # collection.
                 self.registry.states.clear()
 
     def _exit(self) -> None:
@@ -137,6 +138,6 @@ _open: list[Session] = []
 
 @atexit.register
 def _close_all() -> None:
-    """Registered on import, it runs after the script's own functions, which may still save."""
+    """Close the open sessions. Registered on import, so the script's `atexit` functions can still save."""
     for session in _open[::-1]:
         session._exit()
