@@ -24,7 +24,7 @@ from kvserver.transport.auth import read_token
 _SECONDS = {
     "join_timeout": "how long to wait for a trainer before sending a dummy update (default: 60)",
     "round_timeout": "close a round after this long, with those who have reported (default: wait for all)",
-    "rejoin_timeout": "how long a lost upstream has to come back (default: 300)",
+    "rejoin_timeout": "how long to wait for a lost upstream to come back (default: 300)",
     "timeout": f"the limit on every other wait (default: {TIMEOUT_S:g})",
     "heartbeat_timeout": f"how long a silent peer counts as alive (default: {HEARTBEAT_TIMEOUT_S:g})",
 }
@@ -40,9 +40,9 @@ def add_parser(commands: flags.Commands) -> None:
         metavar="HOST:PORT",
         help="where to listen; port 0 picks a free one (default: %(default)s)",
     )
-    add("--token-file", metavar="PATH", help="holds the secret of the tier below (default: KV_TOKEN)")
-    add("--upstream-token-file", metavar="PATH", help="holds that of the tier above (default: KV_TOKEN)")
-    add("--trainers", type=int, metavar="N", help="how many to wait for before the first round (default: 1)")
+    add("--token-file", metavar="PATH", help="file with the token of the tier below (default: KV_TOKEN)")
+    add("--upstream-token-file", metavar="PATH", help="the same for the tier above (default: KV_TOKEN)")
+    add("--trainers", type=int, metavar="N", help="trainers to wait for before the first round (default: 1)")
     for name, text in _SECONDS.items():
         add(f"--{name.replace('_', '-')}", type=float, metavar="S", help=text)
     add(
@@ -69,7 +69,7 @@ def _compression(text: str) -> Any:
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    # It brings torch, which the other commands do without.
+    # Imported here because it imports torch, which the other commands load only if they need it.
     from kvstore.federated import MiddleAggregator
 
     level = logging.WARNING if args.quiet else logging.INFO

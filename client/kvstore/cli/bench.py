@@ -1,8 +1,8 @@
 """Find out whether kvstore helps on your links: measure pushpull beside Gloo's all-reduce, which DDP uses.
 
 Each round sums float32 tensors over all workers, and lasts from a barrier until the slowest worker has the
-sums, which are then checked. Throughput is the tensors' bytes over the median time: each worker sends that
-much a second, and receives as much.
+sums, which are then checked. Throughput is the tensors' bytes over the median time: each worker both sends
+and receives at that rate.
 
 With --compute, it also predicts a training step from the measurement, under kvstore and under DDP.
 
@@ -45,7 +45,7 @@ VALUE_BYTES = 4
 SIZE_BYTES_MAX = 16 * UNITS["G"]
 HEADER = f"{'':<10}{'tensors':>8}{'bytes':>15}{'median ms':>12}{'min ms':>12}{'max ms':>12}{'MB/s':>10}"
 GLOO_HEADER = f"{'Gloo ms':>12}{'speed-up':>10}"
-# Of a larger model only this much is measured, in tensors of a usual size.
+# For a larger model, only this many bytes are measured, in tensors of a typical size.
 SAMPLE_BYTES_MAX, SAMPLE_TENSOR_BYTES = 128 * UNITS["M"], 4 * UNITS["M"]
 PATHS = {
     "network": "",
@@ -93,7 +93,7 @@ def add_parser(commands: flags.Commands) -> None:
         "--compute",
         type=flags.seconds,
         metavar="S",
-        help="predict a step of --model or --model-size whose two passes take this long on one worker alone",
+        help="predict a step of --model or --model-size, given one worker's forward plus backward time",
     )
     parser.add_argument("--no-gloo", action="store_true", help="measure only kvstore")
     add = partial(parser.add_argument, metavar="N")
@@ -181,7 +181,7 @@ def _check_plans(kv: KVStore, own: str) -> None:
 
 
 def _path(kv: KVStore) -> str:
-    """What the values cross, as a key of `PATHS`."""
+    """How the values travel, as a key of `PATHS`."""
     if len(set(kv.all_gather_object(host_id()))) > 1:
         return "network"
     if kv._session.distant_servers():
@@ -190,9 +190,9 @@ def _path(kv: KVStore) -> str:
 
 
 def _join_gloo(kv: KVStore) -> Gloo | None:
-    """A worker that shares its host with all servers finds its own address by the way to another worker."""
-    ways = (own_address_toward(address.host) for address in kv._session.distant_servers())
-    own = ListenOptions.read().host or next(filter(None, ways), "")
+    """Set up Gloo. A worker with no remote server takes its address from its route to another worker."""
+    addresses = (own_address_toward(address.host) for address in kv._session.distant_servers())
+    own = ListenOptions.read().host or next(filter(None, addresses), "")
     others = kv.all_gather_object(own)
     try:
         return Gloo(kv, own or next(filter(None, map(own_address_toward, others)), ""))

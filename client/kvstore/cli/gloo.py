@@ -1,4 +1,4 @@
-"""Gloo's all-reduce among the workers of a store, over the same network: what DDP would use."""
+"""Runs Gloo's all-reduce among a store's workers, on the same network, as the DDP baseline for `bench`."""
 
 import contextlib
 import datetime
@@ -18,13 +18,13 @@ from kvstore.store import KVStore
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
-_BUCKET_VALUES = 25 * 2**20 // 4  # DDP's.
-_MEETING = datetime.timedelta(seconds=30)
-_ROUND = datetime.timedelta(minutes=30)
+_BUCKET_VALUES = 25 * 2**20 // 4  # DDP's default bucket size.
+_CONNECT_TIMEOUT = datetime.timedelta(seconds=30)
+_ROUND_TIMEOUT = datetime.timedelta(minutes=30)
 
 
 class Unavailable(Exception):
-    """All workers raise it together."""
+    """Gloo cannot connect the workers. All workers raise it together."""
 
 
 class Gloo:
@@ -33,18 +33,18 @@ class Gloo:
         from torch._C import _distributed_c10d as dist
 
         host = host or LOOPBACK
-        with _together(kv):
+        with _failing_together(kv):
             self._store = _listen(host) if kv.is_main else None
         first_host, port = kv.broadcast_object((host, getattr(self._store, "port", 0)))
-        with _together(kv), _printing_to_stderr():
-            store = self._store or dist.TCPStore(first_host, port, timeout=_MEETING)
+        with _failing_together(kv), _printing_to_stderr():
+            store = self._store or dist.TCPStore(first_host, port, timeout=_CONNECT_TIMEOUT)
             gloo: Any = dist.ProcessGroupGloo
             options = gloo._Options()
-            options._devices, options._timeout = [gloo.create_device(hostname=host)], _MEETING
+            options._devices, options._timeout = [gloo.create_device(hostname=host)], _CONNECT_TIMEOUT
             self._group = gloo(store, kv.rank, kv.num_workers, options)
 
     def exchange(self, shapes: Sequence[Shape]) -> Exchange:
-        """The tensors are views of DDP's buckets, so that Gloo pays for no copy."""
+        """Make the tensors as views of DDP-sized buckets, so that Gloo's time includes no copy."""
         import torch
 
         ends = np.cumsum([np.prod(shape, dtype=np.int64) for shape in shapes])
@@ -52,7 +52,7 @@ class Gloo:
         arrays: list[Array] = list(map(np.reshape, np.split(flat, ends[:-1]), shapes))
         buckets = torch.from_numpy(flat).split(_BUCKET_VALUES)
         options = torch.distributed.AllreduceOptions()
-        options.timeout = _ROUND
+        options.timeout = _ROUND_TIMEOUT
 
         def sum_in_place() -> None:
             for work in [self._group.allreduce([bucket], options) for bucket in buckets]:
@@ -62,17 +62,17 @@ class Gloo:
 
 
 def _listen(host: str) -> "Store":
-    """Left to itself, torch's store would listen on every interface."""
+    """Start a TCPStore that listens only on `host`. By default it would listen on every interface."""
     from torch._C._distributed_c10d import TCPStore
 
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    return TCPStore(host, port, is_master=True, timeout=_MEETING, master_listen_fd=listener.detach())
+    return TCPStore(host, port, is_master=True, timeout=_CONNECT_TIMEOUT, master_listen_fd=listener.detach())
 
 
 @contextlib.contextmanager
 def _printing_to_stderr() -> Iterator[None]:
-    """Some versions of Gloo announce themselves on standard output, where the results go."""
+    """Redirect stdout to stderr. Some versions of Gloo print a banner, which would mix with the results."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -83,7 +83,7 @@ def _printing_to_stderr() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _together(kv: KVStore) -> Iterator[None]:
+def _failing_together(kv: KVStore) -> Iterator[None]:
     problem = ""
     try:
         yield

@@ -1,4 +1,4 @@
-"""Time sums over all workers, and check what they return."""
+"""Times sums over all workers, and checks the results."""
 
 import statistics
 import time
@@ -13,9 +13,9 @@ from kvserver.wire.dtypes import Array
 from kvstore.cli.model_shapes import Shape
 from kvstore.store import KVStore
 
-WARMUP_ROUNDS = 2  # The first round introduces the keys, and both let the windows find the link.
-# Values repeat with this prime period, so that a misplaced slice shows. With the most workers that a job can
-# have, sums stay below 2²⁴ and so are exact.
+WARMUP_ROUNDS = 2  # The first declares the keys, and both let the send windows adapt to the link.
+# Values repeat with this prime period, so that a misplaced slice gives a wrong sum. Even with the maximum
+# number of workers, the sums stay below 2²⁴ and so are exact in float32.
 PERIOD = 2039
 
 
@@ -27,7 +27,7 @@ class Measurement:
     median_s: float
     min_s: float
     max_s: float
-    bytes_per_s: float  # That each worker sends, and also receives, at the median.
+    bytes_per_s: float  # The rate at which each worker both sends and receives, at the median time.
 
 
 class Exchange(NamedTuple):

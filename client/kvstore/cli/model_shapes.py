@@ -1,4 +1,4 @@
-"""The parameter shapes and the work of well-known models, layer by layer in the order of the forward pass."""
+"""The parameter shapes and multiply-add counts of well-known models, layer by layer in forward order."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple

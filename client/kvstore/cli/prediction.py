@@ -1,4 +1,4 @@
-"""What a measured exchange means for a training step."""
+"""Predicts the time of a training step from a measured gradient exchange."""
 
 from dataclasses import dataclass
 
@@ -7,18 +7,18 @@ _FORWARD_SHARE = 1 / 3
 
 @dataclass(frozen=True)
 class Prediction:
-    """The steps that the links allow. Hooks and the optimizer come on top, for both libraries."""
+    """The best step times that the network allows. Hooks and the optimizer add to them, in both libraries."""
 
     model_bytes: int
     compute_s: float
     step_s: float
     clipped_step_s: float
-    """If gradients are read before `step()`, as clipping does."""
+    """The step time if the gradients are read before `step()`, as clipping does."""
     ddp_step_s: float | None
 
     @classmethod
     def of(cls, model_bytes: int, compute_s: float, exchange_s: float, gloo_s: float | None) -> "Prediction":
-        """We overlap the exchange with both passes, and DDP with the backward pass alone."""
+        """kvstore overlaps the exchange with backward and the next forward. DDP uses only backward."""
 
         def behind_backward(transfer_s: float) -> float:
             return compute_s * _FORWARD_SHARE + max(compute_s * (1 - _FORWARD_SHARE), transfer_s)
