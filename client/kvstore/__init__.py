@@ -1,4 +1,4 @@
-"""The workers' side of kvserver: a key-value store for tensors, and training on top of it."""
+"""The worker's library for kvserver: a key-value store for tensors, and training wrappers built on it."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -70,7 +70,7 @@ _NEED_TORCH = {
 
 
 def __getattr__(name: str) -> Any:
-    """Load the names that need torch on first use, which spares NumPy workers two seconds and 200 MB."""
+    """Import the names that need torch on first use. That saves NumPy workers two seconds and 200 MB."""
     if name in ("distributed", "federated"):
         return importlib.import_module(f"kvstore.{name}")
     if name in _NEED_TORCH:

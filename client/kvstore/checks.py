@@ -1,4 +1,4 @@
-"""Checks of the numbers and names that users pass. Each returns a plain value, or raises `Mismatch`."""
+"""Validates the numbers and names that users pass. Each check returns a plain value or raises `Mismatch`."""
 
 import math
 import numbers
@@ -9,9 +9,9 @@ from kvserver.errors import Mismatch
 from kvserver.limits import SECONDS_MAX
 from kvserver.wire.dtypes import DTYPE_NAMES
 
-# A weight travels as a float, which beyond this no longer holds every whole number.
+# A weight is sent as a float64, which cannot represent every integer above this.
 _WEIGHT_MAX = 2**53
-# Below this, its product with a small value would vanish even in float64.
+# A smaller weight times a small value would underflow, even in float64.
 _WEIGHT_MIN = 1e-200
 
 
@@ -59,7 +59,7 @@ def checked_priority(priority: Any) -> float:
 
 
 def _number(value: Any) -> float:
-    """NaN for anything but a number or a tensor of one element."""
+    """Convert a number or a one-element tensor to a float. Anything else gives NaN."""
     try:
         return math.nan if isinstance(value, (str, bytes)) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):

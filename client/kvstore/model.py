@@ -1,7 +1,7 @@
 """MXNet's training helpers, for loops that were written against them.
 
 `param_arrays[i]` and `grad_arrays[i]` are lists with one tensor for each device. An entry that is empty, or
-starts with None, is skipped and still uses up its index. Entry i travels at priority −i.
+starts with None, is skipped but keeps its index. Entry i is sent at priority −i.
 """
 
 import os
@@ -75,10 +75,10 @@ def update_params_on_kvstore(
     param_names: Names,
     aggregation_size: int | None = None,
 ) -> None:
-    """Push the gradients, and pull what the store then holds into the parameters.
+    """Push the gradients, then pull the keys' new values into the parameters.
 
-    With `aggregation_size`, or `MXNET_UPDATE_AGGREGATION_SIZE`, the entries that have gradients go in batches
-    of that size, each at minus the position of its first among them.
+    With `aggregation_size` or `MXNET_UPDATE_AGGREGATION_SIZE`, the entries that have gradients are sent in
+    batches of that size. Batch n, counted from 0, has priority −n · size.
     """
     _check_lengths(param_arrays, grad_arrays=grad_arrays, param_names=param_names)
     indices = _present(grad_arrays)
