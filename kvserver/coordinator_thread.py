@@ -8,7 +8,7 @@ from typing import Any
 
 from kvserver.core.control.coordinator import Coordinator, Phase
 from kvserver.errors import KVStoreError
-from kvserver.limits import FAREWELL_S, PROBE_S, SHARDS_MAX, TICK_S
+from kvserver.limits import PROBE_S, SHARDS_MAX, SHUTDOWN_GRACE_S, TICK_S
 from kvserver.observe.timeline import JobClock
 from kvserver.settings import Settings
 from kvserver.transport.address import Address
@@ -59,7 +59,7 @@ class CoordinatorThread:
     def close(self) -> None:
         if self._thread.is_alive():
             self._loop.events.call_soon_threadsafe(self._loop.stop)
-            self._thread.join(FAREWELL_S)
+            self._thread.join(SHUTDOWN_GRACE_S)
         if not self._thread.is_alive():
             self._loop.close()
 

@@ -12,7 +12,7 @@ JOINS_MAX = 65_536
 KEYS_MAX = 4_000_000
 KEY_BYTES_MAX = 4 * KIB
 OBJECT_BYTES_MAX = 16 * MIB
-TOKEN_BYTES_MAX = 4 * KIB
+TOKEN_CHARS_MAX = 4 * KIB
 CONTROL_MESSAGE_BYTES_MAX = 256 * MIB
 ERROR_CHARS_MAX = 4000
 KEY_VALUES_MAX = 2**48
@@ -37,7 +37,7 @@ WINDOW_BYTES_MAX = 64 * MIB
 CONTROL_FRAME_BYTES_MAX = 16 * KIB
 DATA_FRAME_BYTES_MAX = MESSAGE_BYTES_MAX + 128 * KIB
 # Unauthenticated connections allowed at each port, beyond those that the job's members have yet to make.
-STRANGERS_MAX = 16
+UNAUTHENTICATED_MAX = 16
 # Shared memory for each direction between two processes of one host. Fewer local peers get more each.
 RING_BYTES_MIN = 4 * MIB
 RING_BYTES_MAX = 16 * MIB
@@ -76,4 +76,4 @@ PROBE_S = 0.5
 START_WAIT_S = 15.0
 RELAY_START_S = 120.0
 # How long an exiting process waits for its peers to notice.
-FAREWELL_S = 2.0
+SHUTDOWN_GRACE_S = 2.0

@@ -121,8 +121,8 @@ class Server:
         allow_open_files(SERVER_FILES + PEER_FILES * peers, f"serving {workers:,} workers")
 
     def _observe(self, settings: Settings) -> None:
-        logs.sign_in(self._identity)
-        self._loop.callback(logs.sign_out, self._identity)
+        logs.add_identity(self._identity)
+        self._loop.callback(logs.remove_identity, self._identity)
         if (timeline := self._timeline) is not None:
             self._shard.observer = ShardTracer(timeline)
             self._loop.callback(timeline.close)
@@ -165,15 +165,15 @@ class Server:
             raise self._error
         return self._control.job_settings
 
-    def run(self, ready: Callable[[], None], trouble: Callable[[], str]) -> None:
+    def run(self, ready: Callable[[], None], startup_failure: Callable[[], str]) -> None:
         """Serve until the job has ended. Raises the error that ended it, if it failed.
 
-        Until the job begins, `trouble` is polled. If it returns a reason, the server fails with it.
+        Until the job begins, `startup_failure` is polled. If it returns a reason, the server fails with it.
         """
         with self._loop:
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._loop.events.add_signal_handler(number, self._signalled, number)
-            self._loop.every(TICK_S, lambda _: self._check(trouble))
+            self._loop.every(TICK_S, lambda _: self._check(startup_failure))
             if self._coordination:
                 self._coordination.start()
             ready()
@@ -265,7 +265,7 @@ class Server:
             self._control.job_settings.workers_max * (2 if job.elastic else 1) + len(job.relays)
         )
         if job.elastic:
-            self._port.lend_nothing()
+            self._port.disable_zero_copy()
         if self._timeline is not None:
             name = f"{self._identity()[0]} {job.server} ({process_label()})"
             self._timeline.begin(FIRST_SERVER + job.number, name)
@@ -290,10 +290,10 @@ class Server:
             self._control.send(Fail.of(error))
         self._loop.wake()
 
-    def _check(self, trouble: Callable[[], str]) -> None:
+    def _check(self, startup_failure: Callable[[], str]) -> None:
         if self._number is not None:
             return  # Once the job has begun, the coordinator detects lost processes.
         if self._settings.parent not in (None, os.getppid()):
             self._give_up("lost the worker that started it, before the job had begun")
-        elif reason := trouble():
+        elif reason := startup_failure():
             self._give_up(reason)

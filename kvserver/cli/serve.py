@@ -183,7 +183,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
     try:
         with Shards(settings) as shards:
-            server.run(ready, shards.trouble)
+            server.run(ready, shards.startup_failure)
     except KVStoreError:
         if args.quiet:
             return 1

@@ -202,7 +202,7 @@ class Link:
         self.window.inflight_bytes += size_bytes
         return self._batch(entries)
 
-    def leftovers(self, now_s: float) -> Iterator[Batch]:
+    def flush_notices(self, now_s: float) -> Iterator[Batch]:
         """Batches for the notices and the acknowledgement that could not be sent along with data."""
         while self._notices:
             yield self.next_batch(now_s)
@@ -228,7 +228,7 @@ def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:
                 heapq.heappush(ready, (link.turn(), peer))
     for peer, link in links.items():
         if link.has_leftovers:
-            batches += [(peer, batch) for batch in link.leftovers(now_s)]
+            batches += [(peer, batch) for batch in link.flush_notices(now_s)]
     return batches
 
 
@@ -236,7 +236,7 @@ def report(links: Iterable[Link], blocked: bool, calls: int = 0, waiting: str = 
     """Answer a probe for the owner of `links`. `blocked` means that only a message can wake the owner."""
     links = list(links)
     return Report(
-        still=blocked and all(link.idle for link in links),
+        idle=blocked and all(link.idle for link in links),
         activity=calls + sum(link.activity for link in links),
         waiting=waiting,
         sent_bytes=sum(link.sent_bytes for link in links),

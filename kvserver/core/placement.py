@@ -74,7 +74,7 @@ class Placer:
         self._pages: dict[tuple[int, Scope, str], Piece] = {}
         """The piece that was last put on each page that is being filled."""
 
-    def trial(self) -> "Placer":
+    def copy(self) -> "Placer":
         """A copy for a dry run. It places keys just as this one would."""
         twin = copy.copy(self)
         twin.loads_bytes = self.loads_bytes.copy()

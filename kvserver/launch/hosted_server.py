@@ -18,14 +18,14 @@ from collections.abc import Iterator
 from kvserver.deadline import Deadline
 from kvserver.errors import KVStoreError, Timeout
 from kvserver.launch.processes import SERVE, read_address
-from kvserver.limits import FAREWELL_S, HEARTBEAT_TIMEOUT_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, SHUTDOWN_GRACE_S
 from kvserver.transport.address import Address
 from kvserver.transport.interfaces import bind_error
 
 logger = logging.getLogger("kvstore")
 
 # After a restart, the failed job's server may hold a fixed port for this long.
-_PORT_PATIENCE_S = HEARTBEAT_TIMEOUT_S + 2 * FAREWELL_S
+_PORT_WAIT_S = HEARTBEAT_TIMEOUT_S + 2 * SHUTDOWN_GRACE_S
 
 
 class HostedServer:
@@ -73,7 +73,7 @@ class HostedServer:
 
 def await_ports(addresses: list[Address], deadline: Deadline) -> None:
     """Wait a while for fixed ports that are in use. Other bind errors are left for the server to report."""
-    until_s = time.monotonic() + _PORT_PATIENCE_S
+    until_s = time.monotonic() + _PORT_WAIT_S
     taken: list[str] = []
 
     def attempt() -> bool | None:

@@ -11,7 +11,7 @@ from typing import Any
 from kvserver.errors import KVStoreError
 from kvserver.launch.processes import SERVE, Children, Process, read_address
 from kvserver.launch.shards import shards_asked_for, shards_for_this_machine
-from kvserver.limits import FAREWELL_S
+from kvserver.limits import SHUTDOWN_GRACE_S
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import LOOPBACK, Address
 from kvserver.transport.auth import read_token
@@ -50,7 +50,7 @@ class LocalServers:
 
     def __exit__(self, *_: object) -> None:
         self._journal.close()
-        self.children.close(FAREWELL_S)
+        self.children.close(SHUTDOWN_GRACE_S)
 
     def env(self, rank: int) -> dict[str, str]:
         """The variables by which a worker finds the job."""
@@ -62,7 +62,7 @@ class LocalServers:
             return fetch_status(Address.parse(self.address), self.token, _STATUS_S)
         return None
 
-    def leavers(self) -> list[int]:
+    def ranks_that_left(self) -> list[int]:
         """The `KV_RANK` of each worker that has left the job cleanly since the last call."""
         self._read_journal()
         ranks = [one for one in self._entries if isinstance(one, int)]

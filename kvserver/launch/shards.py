@@ -8,7 +8,7 @@ from pathlib import Path
 from kvserver.environment import setting
 from kvserver.errors import Mismatch
 from kvserver.launch.processes import SERVE, Children, Process, cores, wait_all
-from kvserver.limits import FAREWELL_S, SHARDS_MAX
+from kvserver.limits import SHARDS_MAX, SHUTDOWN_GRACE_S
 from kvserver.settings import Settings
 from kvserver.transport.address import Address
 
@@ -60,8 +60,8 @@ class Shards(contextlib.ExitStack):
         if shards == 1:
             return
         children = Children()
-        self.callback(children.close, FAREWELL_S)
-        self.callback(wait_all, self._processes, FAREWELL_S)
+        self.callback(children.close, SHUTDOWN_GRACE_S)
+        self.callback(wait_all, self._processes, SHUTDOWN_GRACE_S)
         flags = ["--quiet", f"--join={coordinator}", f"--updater={settings.updater}"]
         flags += [f"--timeout={settings.timeout_s}", f"--heartbeat-timeout={settings.heartbeat_timeout_s}"]
         flags += ["--encrypt"] * bool(settings.encrypt) + ["--outlast-sigterm"] * settings.outlasts_sigterm
@@ -81,6 +81,6 @@ class Shards(contextlib.ExitStack):
                 )
             )
 
-    def trouble(self) -> str:
+    def startup_failure(self) -> str:
         failed = [shard for shard, process in enumerate(self._processes, 1) if process.poll()]
         return f"lost its shard {failed[0]} before the job had begun" if failed else ""

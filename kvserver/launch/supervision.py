@@ -9,7 +9,7 @@ from typing import Any
 from kvserver.core.names import ranks_text
 from kvserver.launch.processes import Process, signal_all, wait_all
 from kvserver.launch.servers import LocalServers
-from kvserver.limits import FAREWELL_S
+from kvserver.limits import SHUTDOWN_GRACE_S
 
 logger = logging.getLogger("kvserver")
 
@@ -142,7 +142,9 @@ class ElasticSupervisor(Supervisor):
     def _exit_status(self) -> int | None:
         codes = [server.poll() for server in self._servers.processes]
         failed = [worker for worker in self.workers if worker.poll() and worker not in self._lost]
-        self._left.update(self.workers[rank] for rank in self._servers.leavers() if rank < len(self.workers))
+        self._left.update(
+            self.workers[rank] for rank in self._servers.ranks_that_left() if rank < len(self.workers)
+        )
         if any(codes):
             return self._fail(failed + [server for server in self._servers.processes if server.returncode])
         if None not in codes:
@@ -157,7 +159,7 @@ class ElasticSupervisor(Supervisor):
         # If no worker survives, the job's state is lost, even if the coordinator has not noticed yet.
         survivors = any(worker.returncode is None for worker in self.workers)
         if not (state == "forming" or (state in ("starting", "running") and survivors)):
-            self._ending_s = time.monotonic() + _AFTER_FAILURE_S + 2 * FAREWELL_S
+            self._ending_s = time.monotonic() + _AFTER_FAILURE_S + 2 * SHUTDOWN_GRACE_S
             return None
         for worker in failed:
             self._replace(worker)

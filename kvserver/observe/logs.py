@@ -11,12 +11,12 @@ _LOGGERS = ("kvserver", "kvstore", "kvstore.training")
 _identities: list[Identity] = []
 
 
-def sign_in(identity: Identity) -> None:
+def add_identity(identity: Identity) -> None:
     """Add an identity for log records. A process that is in several jobs uses the first."""
     _identities.append(identity)
 
 
-def sign_out(identity: Identity) -> None:
+def remove_identity(identity: Identity) -> None:
     if identity in _identities:
         _identities.remove(identity)
 

@@ -10,7 +10,7 @@ _CAUSES_LISTED = 10
 _CAUSES_SUMMARISED = 3
 # Below this share of a step, a wait is not worth a user's effort.
 _WAIT_SHARE_MIN = 0.05
-_CROWDING_MIN = 1.1
+_LINK_LOAD_RATIO_MIN = 1.1
 # Above this, encoding takes a core about as long as sending the values as they are.
 _COMPRESSION_BYTES_PER_S_MAX = 400e6
 
@@ -70,7 +70,7 @@ class Totals(NamedTuple):
 class Setup(NamedTuple):
     rank: int
     workers: int
-    crowding: float
+    link_load_ratio: float
     relayed: bool
     compressed: bool
 
@@ -164,7 +164,7 @@ def advise(setup: Setup, wait_share: float, sending_share: float, bytes_per_s: f
             f"For most of the wait it has nothing left to send: it waits for {whom}the servers' work or "
             "their replies. More servers or compression would help only with those last two."
         )
-    if not setup.crowding:
+    if not setup.link_load_ratio:
         return (
             "The job is on one host, where copying and adding are the limit: compression would not help, "
             "and more servers only if cores are idle."
@@ -175,9 +175,9 @@ def advise(setup: Setup, wait_share: float, sending_share: float, bytes_per_s: f
         else f"The network is the limit, at {size_text(bytes_per_s)}/s."
     )
     servers = (
-        f"More servers, on hosts of their own, would help: transfers could be up to {setup.crowding:.1f} "
-        "times as fast."
-        if setup.crowding >= _CROWDING_MIN
+        f"More servers, on hosts of their own, would help: transfers could be up to "
+        f"{setup.link_load_ratio:.1f} times as fast."
+        if setup.link_load_ratio >= _LINK_LOAD_RATIO_MIN
         else "More servers would not help, since the workers' own links are the busiest."
     )
     if setup.compressed:

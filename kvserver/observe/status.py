@@ -11,7 +11,7 @@ from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.control import Dialer
 from kvserver.transport.event_loop import EventLoop
-from kvserver.transport.reachability import knock
+from kvserver.transport.reachability import probe_coordinator
 from kvserver.wire.control import AskStatus, Control, Status
 
 _WATCH_S = 1.0
@@ -30,7 +30,7 @@ def _ask(
     address: Address, token: str, timeout_s: float, show: Callable[[JobStatus], None] | None
 ) -> JobStatus:
     try:
-        coordinator = knock(address, timeout_s).coordinator
+        coordinator = probe_coordinator(address, timeout_s).coordinator
     except OSError as error:
         raise ServerLost(f"no coordinator answers at {address}: {error.strerror or error}") from None
     outcomes: list[JobStatus | KVStoreError | KeyboardInterrupt] = []

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from kvserver.errors import KVStoreError
-from kvserver.limits import FAREWELL_S, MIB
+from kvserver.limits import MIB, SHUTDOWN_GRACE_S
 from kvserver.wire.control import AskClock, Clock
 
 logger = logging.getLogger("kvserver")
@@ -121,7 +121,7 @@ class Timeline:
     def close(self) -> None:
         self._closing.set()
         if self._writer.is_alive():
-            self._writer.join(2 * FAREWELL_S)
+            self._writer.join(2 * SHUTDOWN_GRACE_S)
 
     def _stop(self, reason: str) -> None:
         if not self._stopped:
@@ -199,7 +199,7 @@ def _file_name(clock: Clock) -> str:
 
 def _lock(descriptor: int) -> None:
     """Lock the file, with a timeout, since the process that holds the lock may be frozen."""
-    deadline_s = time.monotonic() + 15 * FAREWELL_S
+    deadline_s = time.monotonic() + 15 * SHUTDOWN_GRACE_S
     while True:
         try:
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import zmq
 
-from kvserver.limits import STRANGERS_MAX
+from kvserver.limits import UNAUTHENTICATED_MAX
 from kvserver.transport.address import Address
 from kvserver.transport.event_loop import EventLoop, Socket, bind
 from kvserver.transport.tcp import borrowed
@@ -89,13 +89,13 @@ class Admission:
             self.refusals.log(f"a connection from {host.decode(errors='replace')}: wrong credentials")
 
     def _event(self, event: int, _: str, descriptor: int) -> None:
-        # When a peer hangs up during the handshake, as `knock` does, the handshake failure comes just before
-        # the disconnect event, which has the descriptor.
+        # When a peer hangs up during the handshake, as `probe_coordinator` does, the handshake failure
+        # comes just before the disconnect event, which has the descriptor.
         hung_up, self._hung_up = self._hung_up, event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         if event == zmq.EVENT_ACCEPTED:
             self._accepted(descriptor)
             self._unproven[descriptor] = self._origin(descriptor)
-            if len(self._unproven) > STRANGERS_MAX + max(0, self.expected - len(self._proven)):
+            if len(self._unproven) > UNAUTHENTICATED_MAX + max(0, self.expected - len(self._proven)):
                 self._cut(next(iter(self._unproven)))
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._proofs_due += 1

@@ -18,7 +18,7 @@ from zmq.utils import z85
 
 from kvserver.environment import private_folder
 from kvserver.errors import AuthError
-from kvserver.limits import TOKEN_BYTES_MAX
+from kvserver.limits import TOKEN_CHARS_MAX
 from kvserver.transport.event_loop import Socket
 from kvserver.wire.tickets import ticket
 
@@ -32,14 +32,14 @@ def read_token(path: str | None = None) -> str:
         return clean_token(os.environ.get("KV_TOKEN", ""))
     try:
         with open(path, encoding="utf-8-sig") as file:
-            data = file.read(TOKEN_BYTES_MAX + 1)
+            data = file.read(TOKEN_CHARS_MAX + 1)
         token = data.strip()
     except OSError as error:
         raise AuthError(f"cannot read the token file {path!r}: {error.strerror}") from None
     except UnicodeError:
         raise AuthError(f"the token file {path!r} is not UTF-8 text. Save it as UTF-8.") from None
-    if len(data) > TOKEN_BYTES_MAX or len(token.splitlines()) != 1 or "\0" in token:
-        raise AuthError(f"the token file {path!r} must hold one line of 1 to {TOKEN_BYTES_MAX} bytes of text")
+    if len(data) > TOKEN_CHARS_MAX or len(token.splitlines()) != 1 or "\0" in token:
+        raise AuthError(f"the token file {path!r} must hold one line of 1 to {TOKEN_CHARS_MAX} characters")
     return token
 
 

@@ -19,12 +19,12 @@ from kvserver.transport.address import Address
 from kvserver.transport.admission import Admission
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.event_loop import EventLoop, Socket, connect, new_socket
-from kvserver.transport.reachability import knock
+from kvserver.transport.reachability import probe_coordinator
 from kvserver.wire.control import Control, JobSettings, Ping
 from kvserver.wire.framing import BANNER, decode_control, encode_control
 
 _LIFELINE = b"/lifeline"
-# A peer's two connections, and the `knock` that precedes them.
+# A peer's two connections, and the `probe_coordinator` that precedes them.
 _CONNECTIONS_PER_PEER = 3
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -180,7 +180,7 @@ class Dialer:
         if not self._connected:
             # CURVE hangs up silently on wrong keys. So if the coordinator still answers, the token is wrong.
             with contextlib.suppress(OSError, ServerLost):
-                knock(self.address)
+                probe_coordinator(self.address)
                 return AuthError(
                     f"the coordinator at {self.address} has a different token. "
                     "Give every process of the job the same KV_TOKEN."

@@ -21,7 +21,7 @@ from kvserver.transport.auth import Tickets
 from kvserver.transport.cipher import Cipher
 from kvserver.transport.control import CONNECTION_EVENTS, Dialer
 from kvserver.transport.event_loop import EventLoop
-from kvserver.transport.shared_memory import Neighbour
+from kvserver.transport.shared_memory import SharedMemoryPeer
 from kvserver.transport.tcp import Congestion
 from kvserver.wire.control import Route
 from kvserver.wire.data import Batch
@@ -55,7 +55,7 @@ class DataPort:
         self._arrived: Callable[[int], None] | None = None
         self._congestion = Congestion(loop)
         self._pack = msgpack.Packer().pack
-        self._neighbours: dict[int, Neighbour] = {}
+        self._neighbours: dict[int, SharedMemoryPeer] = {}
         self._forgotten: set[int] = set()
         self._ciphers: dict[int, Cipher] = {}
         loop.callback(self._close)
@@ -87,7 +87,7 @@ class DataPort:
         """None in a job without encryption."""
         return self._ciphers.get(peer)
 
-    def _adopt(self, peer: int, neighbour: Neighbour) -> None:
+    def _adopt(self, peer: int, neighbour: SharedMemoryPeer) -> None:
         def read() -> None:
             try:
                 for batch in neighbour.receive():
@@ -151,10 +151,10 @@ class ServerPort(DataPort):
         self._arrived = self._admission.prove
         if shared_memory.enabled():
             with contextlib.suppress(OSError):
-                self.mailbox = shared_memory.Mailbox(self._loop, tickets, self._adopt).name
+                self.mailbox = shared_memory.SharedMemoryListener(self._loop, tickets, self._adopt).name
         return self._admission.address
 
-    def lend_nothing(self) -> None:
+    def disable_zero_copy(self) -> None:
         """Copy every payload as it is sent.
 
         An elastic job's rounds go on while replies to a frozen worker are still queued. Without a copy, later

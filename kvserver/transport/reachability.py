@@ -31,7 +31,7 @@ def find(address: Address, timeout_s: float, began_s: float) -> NetworkPath:
     log_s = _FIRST_LOG_S
     while True:
         try:
-            return knock(address, min(_ATTEMPT_S, timeout_s))
+            return probe_coordinator(address, min(_ATTEMPT_S, timeout_s))
         except OSError as error:
             reason = error.strerror or str(error)
         waited_s = time.monotonic() - began_s
@@ -45,7 +45,7 @@ def find(address: Address, timeout_s: float, began_s: float) -> NetworkPath:
         time.sleep(_PAUSE_S)
 
 
-def knock(address: Address, timeout_s: float = _ATTEMPT_S) -> NetworkPath:
+def probe_coordinator(address: Address, timeout_s: float = _ATTEMPT_S) -> NetworkPath:
     """Check once that a coordinator listens at `address`.
 
     Raises `OSError` if nothing answers, and `ServerLost` if something other than a coordinator does.

@@ -101,7 +101,7 @@ class Rings:
         return self._incoming[place : place + size]
 
 
-class Neighbour:
+class SharedMemoryPeer:
     """A shared-memory connection to a process on this host. The ZeroMQ connection reports disconnects."""
 
     def __init__(self, loop: EventLoop, connection: socket.socket, rings: Rings) -> None:
@@ -170,7 +170,9 @@ class Neighbour:
             self._loop.events.remove_writer(self._connection.fileno())
 
 
-def offer(loop: EventLoop, mailbox: str, rank: int, ticket: bytes, ring_bytes: int) -> Neighbour | None:
+def offer(
+    loop: EventLoop, mailbox: str, rank: int, ticket: bytes, ring_bytes: int
+) -> SharedMemoryPeer | None:
     """Offer shared memory to a server, and wait until it has mapped it. Return None if that fails."""
     try:
         with contextlib.ExitStack() as failure:
@@ -189,16 +191,18 @@ def offer(loop: EventLoop, mailbox: str, rank: int, ticket: bytes, ring_bytes: i
             if not ours.recv(1):
                 raise OSError("it declined")
             failure.pop_all()
-            return Neighbour(loop, ours, rings)
+            return SharedMemoryPeer(loop, ours, rings)
     except (OSError, AttributeError) as error:
         logger.info("no shared memory with a server on this host (%s): using sockets", error)
         return None
 
 
-class Mailbox:
+class SharedMemoryListener:
     """Accepts shared memory, on a server, from workers that run as the same user and have a ticket."""
 
-    def __init__(self, loop: EventLoop, tickets: Tickets, accept: Callable[[int, Neighbour], None]) -> None:
+    def __init__(
+        self, loop: EventLoop, tickets: Tickets, accept: Callable[[int, SharedMemoryPeer], None]
+    ) -> None:
         self.name = f"kvserver-{os.urandom(16).hex()}"
         self._loop = loop
         self._tickets = tickets
@@ -221,7 +225,7 @@ class Mailbox:
                 rings = Rings(descriptors[0], is_server=True)
                 with socket.socket(fileno=descriptors.pop()) as connection:
                     connection.send(b"!", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
-                    self._accept(int(name), Neighbour(self._loop, connection.dup(), rings))
+                    self._accept(int(name), SharedMemoryPeer(self._loop, connection.dup(), rings))
         except (OSError, ValueError) as error:
             logger.info("no shared memory with a worker on this host (%s): using sockets", error)
         finally:

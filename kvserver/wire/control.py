@@ -120,7 +120,7 @@ class Start(NamedTuple):
     elastic: bool = False
     late: bool = False
     """The job is already running. This worker takes part only once it is admitted at a step boundary."""
-    crowding: float = 0.0
+    link_load_ratio: float = 0.0
     """The busiest link's traffic, divided by the least that more servers could make it. 0 on one host."""
     limited: bool = False
     """Some server has a limit on its memory, so a worker sends `Reserve`."""
@@ -256,7 +256,7 @@ class Roster(NamedTuple):
     members: tuple[int, ...]
     """By rank, the number that each worker got in its `Start`."""
     has_newcomers: bool = False
-    news: str = ""
+    change_text: str = ""
 
 
 class KeyState(NamedTuple):
@@ -311,7 +311,7 @@ class Probe(NamedTuple):
 
 
 class Report(NamedTuple):
-    still: bool
+    idle: bool
     """The peer is idle: all that it sent is acknowledged, and only a message can make it send more."""
     activity: int
     """Grows whenever the peer does anything."""

@@ -98,7 +98,7 @@ class Promote(NamedTuple):
     priority: float
 
 
-class Match(NamedTuple):
+class AskCatchUp(NamedTuple):
     """Asks a worker to catch up: another pushed this round up to `hi`, then moved to a more urgent key."""
 
     segment: int
@@ -129,7 +129,7 @@ class Rejected(NamedTuple):
 
 Carrier = Part | Pull | Push | Result
 """The entries whose last field is a payload."""
-Entry = Open | Part | Pull | Push | Promote | AskMissing | Match | Result | Rejected | Missing
+Entry = Open | Part | Pull | Push | Promote | AskMissing | AskCatchUp | Result | Rejected | Missing
 
 
 class Batch(NamedTuple):

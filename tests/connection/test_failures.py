@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.limits import FAREWELL_S
+from kvserver.limits import SHUTDOWN_GRACE_S
 from kvstore import Deadlock, Mismatch, ServerLost, Timeout, WorkerLost
 from tests.jobs import (
     FORK,
@@ -133,7 +133,7 @@ def test_the_cause_of_a_failure_outlasts_a_pause_of_the_coordinator():
     with Job() as job:
         survivor, failing = job.start(body, heartbeat_timeout=PATIENCE_S)
         assert paused.wait(PATIENCE_S)
-        failing.process.join(FAREWELL_S + 0.5)
+        failing.process.join(SHUTDOWN_GRACE_S + 0.5)
         assert failing.process.is_alive(), "it went before it was heard"
         job.servers.processes[0].send_signal(signal.SIGCONT)
         raised([survivor.outcome()], WorkerLost, "ZeroDivisionError: no samples")

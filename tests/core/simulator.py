@@ -196,7 +196,7 @@ class Simulator:
         else:
             replies = [Reply(self._routes[name].index(source), batch, self._now_s)]
             machine.write(replies)
-            machine.book(replies)
+            machine.record_replies(replies)
 
     def _deliver_control(self, source, name, message):
         if name == COORDINATOR:

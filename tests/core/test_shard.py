@@ -10,7 +10,7 @@ from kvserver.core.server.shard import Shard
 from kvserver.limits import BORROW_S, RING_BYTES_MIN
 from kvserver.wire.codecs import Coding
 from kvserver.wire.control import Layout, Piece, Route, Serve, Spec, Start
-from kvserver.wire.data import Batch, Match, Op, Open, Push, Rejected
+from kvserver.wire.data import AskCatchUp, Batch, Op, Open, Push, Rejected
 from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.update_rules import UPDATER, Rule
 
@@ -74,7 +74,7 @@ def test_a_slice_that_waits_in_vain_is_copied_and_the_next_does_not_wait():
     for segment in (0, 1):
         lend(shard, 1, second, 1.0, segment)
         assert set(shard.segments[segment].values.stored[:8192]) == {3}
-    assert not shard.loans
+    assert not shard.borrowed
 
 
 def test_work_that_has_come_in_together_is_done_most_urgent_first():
@@ -104,7 +104,7 @@ def test_a_refused_push_leaves_the_round_as_it_was(change):
     assert set(shard.segments[0].values.stored[:8192]) == {2}
 
 
-@pytest.mark.parametrize(("near", "told"), [((), [(2, Match(0, 1, 8192))]), ((1,), [])])
+@pytest.mark.parametrize(("near", "told"), [((), [(2, AskCatchUp(0, 1, 8192))]), ((1,), [])])
 def test_a_dedicated_server_tells_those_behind_where_a_worker_was_interrupted(near, told):
     shard = new_shard(3, near)
     send(shard, 0, push(0))
@@ -123,7 +123,7 @@ def test_a_worker_closes_a_small_gap_before_what_is_urgent_but_not_a_large_one(h
     keys = [
         Key((), Layout(Spec(n, "float32", (SIZE,)), True, (Piece(0, n, SIZE, 0, SIZE, 0),))) for n in (0, 1)
     ]
-    transfers.book([Reply(0, Batch(0, 0.0, [Match(0, 1, hi)]), 0.0)])
+    transfers.record_replies([Reply(0, Batch(0, 0.0, [AskCatchUp(0, 1, hi)]), 0.0)])
 
     transfers.submit(
         Call(()), [Operation(key, key.spec.name, Op.SUM, source=np.ones(SIZE, "f4")) for key in keys]

@@ -68,7 +68,7 @@ def test_the_simulator_notices_a_round_that_forgets_its_running_total(monkeypatc
     def forgetful(self, lo, hi, state, push, last):
         return complete(self, lo, hi, state._replace(total=last or state.total), push, None)
 
-    complete = sync_segment.Segment._complete
+    complete = sync_segment.SyncSegment._complete
     monkeypatch.setattr(sync_segment.SyncSegment, "_complete", forgetful)
     with pytest.raises(AssertionError, match="wrong round"):
         Simulator(0, "abc").run(Workload(0, 3).script)

@@ -16,7 +16,6 @@ from kvstore.distributed import (
     data_parallel_distributed_learner,
     mpi_communicator,
 )
-from kvstore.store import broadcast_state, collect_states
 from tests.distributed.helpers import METHODS, Network, Weight, all_equal, fresh
 from tests.jobs import Job, outcomes, successes
 
@@ -127,11 +126,11 @@ def test_an_asynchronous_store_is_refused():
 def test_state_of_any_size_travels_from_any_rank(kv):
     for size in (0, 3, 1_200_000, 3):
         states = [{7: torch.arange(size + rank), "half": torch.ones(3).half()} for rank in (0, 1)]
-        torch.testing.assert_close(broadcast_state(kv, states[kv.rank]), states[0])
+        torch.testing.assert_close(kv._broadcast_state(states[kv.rank]), states[0])
         torch.testing.assert_close(
-            collect_states(kv, states[kv.rank]), states if kv.is_main else [None, states[1]]
+            kv._gather_states(states[kv.rank]), states if kv.is_main else [None, states[1]]
         )
-    assert broadcast_state(kv, states[0]) is states[0], "what all have already does not travel"
+    assert kv._broadcast_state(states[0]) is states[0], "what all have already does not travel"
 
 
 def test_the_communicator_joins_the_job_on_first_use_and_finalize_leaves_it():

@@ -8,7 +8,6 @@ import torch
 
 import kvstore
 from kvstore.distributed import Communicator, data_parallel_distributed_learner
-from kvstore.store import broadcast_state
 from tests.distributed.helpers import METHODS, Network, Weight, all_equal, fresh
 from tests.jobs import run_job
 
@@ -67,7 +66,7 @@ def test_all_resume_from_what_rank_0_has_saved_alone(kv, method):
     first, second = Network(fresh(kv), method), Network(fresh(kv), method, seed=1)
     before = first.train(range(6))
     saved = (first.model.state_dict(), first.learner.state_dict()) if kv.is_main else None
-    weights, state = broadcast_state(kv, saved)
+    weights, state = kv._broadcast_state(saved)
     second.model.load_state_dict(weights)
     second.learner.load_state_dict(state)
     assert second.snapshot() == before

@@ -13,7 +13,7 @@ from kvserver.observe.stats import Meter, Setup, Totals, advise
 from kvserver.wire.control import JoinServer, JoinWorker
 from tests.jobs import FORK, PATIENCE_S, Job, eventually, successes
 
-SETUP = Setup(rank=3, workers=4, crowding=1.0, relayed=False, compressed=False)
+SETUP = Setup(rank=3, workers=4, link_load_ratio=1.0, relayed=False, compressed=False)
 
 
 def test_a_meter_leaves_out_the_first_step_and_the_unfinished_one():
@@ -42,8 +42,8 @@ def test_a_meter_leaves_out_the_first_step_and_the_unfinished_one():
     [
         ({}, 0.01, 1, 1e7, "neither more servers nor compression"),
         ({}, 0.5, 0.1, 1e7, "a slower worker"),
-        ({"crowding": 0}, 0.5, 1, 1e9, "on one host"),
-        ({"crowding": 4}, 0.5, 1, 1e7, "up to 4.0 times as fast. Compression would help"),
+        ({"link_load_ratio": 0}, 0.5, 1, 1e9, "on one host"),
+        ({"link_load_ratio": 4}, 0.5, 1, 1e7, "up to 4.0 times as fast. Compression would help"),
         ({}, 0.5, 1, 1e7, "More servers would not help"),
         ({}, 0.5, 1, 2e9, "compression may cost more"),
         ({"compressed": True}, 0.5, 1, 1e7, "on already"),
@@ -64,9 +64,9 @@ def test_crowding_is_the_load_on_the_busiest_link(workers, servers, expected):
         members.admit_worker(b"w%d" % rank, JoinWorker(rank, host, "", 10, False, None))
     for index, host in enumerate(servers):
         members.admit_server(b"s%d" % index, JoinServer(host, "", "", b"", not index))
-    members.close_roll()
+    members.finalize()
     _, start = next(StartMessages(members).for_clients())
-    assert start.crowding == pytest.approx(expected)
+    assert start.link_load_ratio == pytest.approx(expected)
 
 
 def test_a_store_of_one_process_counts_its_bytes():

@@ -12,7 +12,7 @@ import zmq
 
 import kvstore
 from kvserver.errors import ProtocolError
-from kvserver.limits import CONTROL_FRAME_BYTES_MAX, DATA_FRAME_BYTES_MAX, MIB, STRANGERS_MAX
+from kvserver.limits import CONTROL_FRAME_BYTES_MAX, DATA_FRAME_BYTES_MAX, MIB, UNAUTHENTICATED_MAX
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
@@ -102,10 +102,10 @@ def test_strangers_are_hung_up_on_and_only_a_few_can_linger(site, flags):
     # Each of these leaves the largest frame that is allowed unfinished.
     for address, mechanism, frame_bytes in ports:
         data = greeting(mechanism) + frame_start(frame_bytes) + bytes(frame_bytes - 1)
-        crowd = [sent(site, address, data) for _ in range(4 * STRANGERS_MAX)]
-        for connection in crowd[: 2 * STRANGERS_MAX]:
+        crowd = [sent(site, address, data) for _ in range(4 * UNAUTHENTICATED_MAX)]
+        for connection in crowd[: 2 * UNAUTHENTICATED_MAX]:
             read_to_the_end(connection)
-    eventually(lambda: job.connections() <= before + 2 * STRANGERS_MAX + 2, "the crowd is cut down")
+    eventually(lambda: job.connections() <= before + 2 * UNAUTHENTICATED_MAX + 2, "the crowd is cut down")
     assert fetch_status(job.control, TOKEN)["state"] == "running"
 
     log = job.finish()
@@ -116,7 +116,7 @@ def test_strangers_are_hung_up_on_and_only_a_few_can_linger(site, flags):
 
 
 def test_many_workers_can_connect_at_once_and_a_crowd_of_strangers_displaces_none(site):
-    workers = STRANGERS_MAX + 4
+    workers = UNAUTHENTICATED_MAX + 4
     server, address = site.serve("--bind=127.0.0.1:0", f"--workers={workers}")
     joined, visited = FORK.Barrier(workers + 1), FORK.Event()
 

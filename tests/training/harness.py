@@ -106,7 +106,7 @@ def logged():
 
 
 class Spy:
-    """A real store that also notes each `pushpull` of its scopes."""
+    """A real store that also notes each `pushpull` of its scopes, and each broadcast that it waits for."""
 
     def __init__(self, kv, calls=None):
         self._kv = kv
@@ -124,6 +124,11 @@ class Spy:
         ]
         self.calls.append((key, priority, addresses))
         return self._kv.pushpull(key, value, out, priority, **options)
+
+    def _broadcast_from(self, root, key, value, out, **options):
+        if out is not None:
+            self.calls.append((key, 0, []))
+        return self._kv._broadcast_from(root, key, value, out, **options)
 
     def gradients(self):
         """(name, priority, address) of each gradient that was sent, in order."""

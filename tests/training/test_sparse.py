@@ -41,7 +41,7 @@ def test_only_the_touched_rows_travel(kv, on_servers):
     model(torch.tensor([3, 3, ROWS - 1 - kv.rank])).sum().backward()
     optimizer.step()
     model.synchronize()
-    # Two rows go up and three come down, each with its id. The roll call is four integers each way.
+    # Two rows go up and three come down, each with its id. The replica check is four integers each way.
     assert 0 <= moved_bytes(kv) - before - 5 * (8 + 4 * WIDTH) <= 64
 
 

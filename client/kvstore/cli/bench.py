@@ -184,14 +184,14 @@ def _path(kv: KVStore) -> str:
     """How the values travel, as a key of `PATHS`."""
     if len(set(kv.all_gather_object(host_id()))) > 1:
         return "network"
-    if kv._session.distant_servers():
+    if kv._session.remote_servers():
         return "network to the servers"
     return "shared memory" if shared_memory.enabled() else "loopback"
 
 
 def _join_gloo(kv: KVStore) -> Gloo | None:
     """Set up Gloo. A worker with no remote server takes its address from its route to another worker."""
-    addresses = (own_address_toward(address.host) for address in kv._session.distant_servers())
+    addresses = (own_address_toward(address.host) for address in kv._session.remote_servers())
     own = ListenOptions.read().host or next(filter(None, addresses), "")
     others = kv.all_gather_object(own)
     try:

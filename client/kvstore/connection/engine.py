@@ -11,7 +11,7 @@ from kvserver.core.client.operations import Call
 from kvserver.core.client.replies import Reply
 from kvserver.core.client.worker import Worker
 from kvserver.errors import KVStoreError, WorkerLost
-from kvserver.limits import FAREWELL_S
+from kvserver.limits import SHUTDOWN_GRACE_S
 from kvserver.observe.stats import Stats
 from kvserver.transport.address import Address
 from kvserver.wire.control import Control, Fail, JoinWorker, Scope
@@ -34,20 +34,20 @@ class Engine(ABC):
         self._thread: threading.Thread | None = None
         """The background thread, if there is one."""
         self._lock = threading.Condition(threading.RLock())
-        self._moving = threading.RLock()
+        self._copy_lock = threading.RLock()
         """Held during `_turn`, which reads and writes users' tensors. Acquire it before `_lock`."""
         self.waits = Waits(self.worker, self._lock, self._observer, timeout_s)
         self._callbacks = Callbacks()
 
     @abstractmethod
-    def _kick(self) -> None:
+    def _flush(self) -> None:
         """Send what the core has queued, or wake the thread that does. Call it without the lock."""
 
     @abstractmethod
     def _disconnect(self) -> None:
         """Release all resources, after a bounded wait for the coordinator's final message."""
 
-    def distant_servers(self) -> list[Address]:
+    def remote_servers(self) -> list[Address]:
         return []
 
     @property
@@ -75,7 +75,7 @@ class Engine(ABC):
             self.error_reported = self.worker.error is not None
             raise
         finally:
-            self._kick()
+            self._flush()
 
     def end_step(self) -> None:
         with self._lock:
@@ -92,7 +92,7 @@ class Engine(ABC):
         """Start a call that was held back (`Call.gated`) until its tensors were ready."""
         with self._lock:
             self.worker.transfers.release(call)
-        self._kick()
+        self._flush()
 
     def wait(self, call: Call, settled: bool = False, began_s: float | None = None) -> None:
         """Wait until the call is done or, with `settled`, until its rounds close. Raise if it failed."""
@@ -116,7 +116,7 @@ class Engine(ABC):
             raise KVStoreError(
                 f"a handle's callback runs on the store's own thread, and cannot wait for {call}"
             )
-        if timeout := self.waits.block(call, settled, began_s, self._kick):
+        if timeout := self.waits.block(call, settled, began_s, self._flush):
             self._fail(timeout)
         if not is_over(call, settled) and self.worker.error is None:
             raise KVStoreError(f"the store was closed during the wait for {call}")
@@ -156,27 +156,27 @@ class Engine(ABC):
         with self._lock:
             self.worker.fail(error)
             callbacks = self._collect()
-        self._kick()
+        self._flush()
         self._await_copies()
         run_callbacks(callbacks)
 
     def _turn(self, replies: list[Reply]) -> tuple[list[tuple[int, Batch]], list[Control], list[Callback]]:
         """Process replies, and return what to send and the callbacks to run. Copies run without `_lock`."""
         worker = self.worker
-        with self._moving:
+        with self._copy_lock:
             if replies:
                 worker.write(replies)
             with self._lock:
                 if replies:
-                    worker.book(replies)
+                    worker.record_replies(replies)
                 due = worker.schedule(time.monotonic()), worker.drain_control(), self._collect()
             worker.load()
         return due
 
     def _await_copies(self) -> None:
         """Wait for any copy in progress, because the user may reuse a failed call's tensors at once."""
-        if not self.forked and self._moving.acquire(timeout=FAREWELL_S):
-            self._moving.release()
+        if not self.forked and self._copy_lock.acquire(timeout=SHUTDOWN_GRACE_S):
+            self._copy_lock.release()
 
     def _collect(self) -> list[Callback]:
         """With the lock held: wake the threads whose calls have changed, and return the callbacks to run."""

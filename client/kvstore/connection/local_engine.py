@@ -24,15 +24,15 @@ class LocalEngine(Engine):
         self.updates = TorchUpdates()
         self._shard = Shard(self.updates)
         self._coordinator.receive(_SERVER, JoinServer(hello.host, hello.label, "this process", b"", True))
-        self._kick()
+        self._flush()
         self._observer.begin(hello.label)
         if (timeline := self._observer.timeline) is not None:
             timeline.set_clock(JobClock().read(timeline.ask_clock()))
             self._shard.observer = ShardTracer(timeline)
 
-    def _kick(self) -> None:
+    def _flush(self) -> None:
         callbacks: list[Callback] = []
-        with self._moving:
+        with self._copy_lock:
             try:
                 replies: list[Reply] = []
                 while True:
@@ -45,7 +45,7 @@ class LocalEngine(Engine):
             except BaseException as error:
                 # Ctrl-C or a failed allocation has left a message half handled.
                 with self._lock:
-                    self.worker.dismiss(KVStoreError(f"a call was interrupted by {error!r}"))
+                    self.worker.disconnect(KVStoreError(f"a call was interrupted by {error!r}"))
                 raise
         run_callbacks(callbacks)
 

@@ -10,7 +10,7 @@ from kvserver.deadline import Deadline
 from kvserver.environment import switch
 from kvserver.errors import KVStoreError, ServerLost, Timeout, WorkerLost
 from kvserver.launch.hosted_server import HostedServer
-from kvserver.limits import FAREWELL_S, HEARTBEAT_TIMEOUT_S, PROBE_S, RELAY_START_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, PROBE_S, RELAY_START_S, SHUTDOWN_GRACE_S
 from kvserver.observe import logs
 from kvserver.transport.address import LOOPBACK, Address
 from kvserver.transport.auth import CurveKeys
@@ -43,7 +43,7 @@ class RemoteEngine(Engine):
         self._loop = EventLoop(self._act)
         self._thread = threading.Thread(target=self._serve, name="kvstore", daemon=True)
         expect_large_blocks()
-        logs.sign_in(self._identity)
+        logs.add_identity(self._identity)
         try:
             self._thread.start()
             self.wait(self.worker.joining, began_s=deadline.began_s)
@@ -52,13 +52,13 @@ class RemoteEngine(Engine):
             self.shut_down()
             raise
 
-    def distant_servers(self) -> list[Address]:
+    def remote_servers(self) -> list[Address]:
         routes = self.worker.start.routes if self.worker.start else ()
         addresses = [Address.parse(route.address) for route in routes if not route.near]
         return [self._coordinator if address.is_wildcard else address for address in addresses]
 
-    def _kick(self) -> None:
-        if self.worker.transfers.has_work and not self.worker.dismissed:
+    def _flush(self) -> None:
+        if self.worker.transfers.has_work and not self.worker.disconnected:
             self._used = True
             switch_interval.shorten(self)
         self._loop.wake()
@@ -67,15 +67,15 @@ class RemoteEngine(Engine):
         return "worker", self.worker.rank if self.worker.start else self.hello.rank
 
     def _disconnect(self) -> None:
-        logs.sign_out(self._identity)
+        logs.remove_identity(self._identity)
         if not (self._thread and self._thread.is_alive()):
             return
         # Give the goodbye or the error time to reach the coordinator. Otherwise the other workers would only
         # learn that this one died.
         self._thread.join(HEARTBEAT_TIMEOUT_S if self.worker.error else self.hello.heartbeat_timeout_s)
         self._drop_out(None)
-        self._kick()
-        self._thread.join(FAREWELL_S)
+        self._flush()
+        self._thread.join(SHUTDOWN_GRACE_S)
 
     # The rest runs on the background thread.
 
@@ -99,7 +99,7 @@ class RemoteEngine(Engine):
             return
         self._loop.every(PROBE_S, self._tick)
         self._ask_clock()
-        self._kick()
+        self._flush()
         try:
             self._loop.run()
         except Exception as error:
@@ -113,14 +113,14 @@ class RemoteEngine(Engine):
             self._loop.close()
 
     def _act(self) -> None:
-        replies, self._replies, dismissed = self._replies, [], self.worker.dismissed
+        replies, self._replies, disconnected = self._replies, [], self.worker.disconnected
         batches, messages, callbacks = self._turn(replies)
         for server, batch in batches:
             self._port.send(server, batch)
         for message in messages:
             self._control.send(message)
         run_callbacks(callbacks)
-        if dismissed:
+        if disconnected:
             self._loop.stop()
 
     def _tick(self, _: float) -> None:
@@ -142,7 +142,7 @@ class RemoteEngine(Engine):
 
     def _report_fault(self, error: KVStoreError) -> None:
         with self._lock:
-            self.worker.suspect(error)
+            self.worker.report_error(error)
 
     def _receive_control(self, message: Control) -> None:
         if isinstance(message, StartRelay):
@@ -183,6 +183,6 @@ class RemoteEngine(Engine):
 
     def _drop_out(self, error: KVStoreError | None) -> None:
         with self._lock:
-            self.worker.dismiss(error)
+            self.worker.disconnect(error)
             callbacks = self._collect()
         run_callbacks(callbacks)

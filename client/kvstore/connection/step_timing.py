@@ -74,7 +74,11 @@ class StepTimer:
         worker, totals = self._worker, self._totals()
         assert worker.start is not None
         setup = Setup(
-            worker.rank, len(worker.roster.members), worker.start.crowding, worker.start.relayed, compressed
+            worker.rank,
+            len(worker.roster.members),
+            worker.start.link_load_ratio,
+            worker.start.relayed,
+            compressed,
         )
         stats = self._meter.stats(totals, setup)
         if reset:

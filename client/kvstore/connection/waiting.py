@@ -53,7 +53,7 @@ class Waits:
         """
 
         def over() -> bool:
-            return is_over(call, settled) or self._worker.error is not None or self._worker.dismissed
+            return is_over(call, settled) or self._worker.error is not None or self._worker.disconnected
 
         thread, log_s = threading.current_thread(), WAIT_LOG_S
         with self._lock:
@@ -82,7 +82,7 @@ class Waits:
         """Wake the waiting threads, but only if one has a reason to, since each wake-up takes the GIL."""
         if self._blocked and (
             self._worker.error
-            or self._worker.dismissed
+            or self._worker.disconnected
             or any(call in changed for call, _ in self._blocked.values())
         ):
             self._lock.notify_all()

@@ -48,7 +48,8 @@ def data_parallel_distributed_learner(
         async_parameter_update: apply each gradient one step late, so that it travels during the next pass.
         use_async_parameter_update: another name for that.
         communicator: by default `mpi_communicator()`.
-        model: after each step, all workers have the buffers of the lowest rank that had samples.
+        model: after each step, all workers have the buffers of the lowest rank that had samples, or in an
+            elastic job those of rank 0.
     """
     bits = num_quantization_bits
     if isinstance(bits, bool) or bits not in list(_COMPRESSION):

@@ -9,7 +9,7 @@ from typing import Any
 from kvserver.deadline import Deadline
 from kvserver.errors import Mismatch
 from kvserver.launch.hosted_server import HostedServer, await_ports
-from kvserver.limits import FAREWELL_S, WORKERS_MAX
+from kvserver.limits import SHUTDOWN_GRACE_S, WORKERS_MAX
 from kvserver.transport.address import Address
 from kvstore.checks import checked_count, checked_seconds
 from kvstore.federated.protocol import AVERAGING, LAYOUT_STATE, Announcement, JoinOptions, RoundReport
@@ -153,5 +153,5 @@ class Downlink:
         server, self._server = self._server, None
         if server is not None:
             # The server ends with its job, once it has told those who were still waiting to enter.
-            server.await_end_at_exit(self._access.heartbeat_timeout_s + FAREWELL_S)
+            server.await_end_at_exit(self._access.heartbeat_timeout_s + SHUTDOWN_GRACE_S)
             self._kv.__exit__(*cause)

@@ -96,7 +96,7 @@ class MiddleAggregator:
         """Wait for the next round above, and its model."""
         round = self._above.fetch()
         self.round, self.done = round or self.round, round is None
-        if not self._serving and not self._above.missed_the_end:
+        if not self._serving and not self._above.missed_final_model:
             assert self._above.replica is not None
             self._below.serve(self._above.replica, self._above.version)
             self._serving = True
@@ -131,5 +131,5 @@ class MiddleAggregator:
 
     def finish(self) -> None:
         """Send the members the last model and stop them. If that model was missed, they see the job end."""
-        if not self._above.missed_the_end:
+        if not self._above.missed_final_model:
             self._below.dismiss(self._above.version)

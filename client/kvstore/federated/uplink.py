@@ -36,7 +36,7 @@ class Uplink:
         self.replica = replica
         self.version = 0
         """Counts the models that have come into the replica."""
-        self.missed_the_end = False
+        self.missed_final_model = False
         """Training is over, and the replica does not hold its last model."""
         self._address = Address.parse(address)
         self._access = access
@@ -58,7 +58,7 @@ class Uplink:
                 logger.warning(
                     "training at %s has ended, and its last model cannot be fetched", self._address
                 )
-                self.missed_the_end = True
+                self.missed_final_model = True
                 return None
 
     def send(self, report: RoundReport, touched: bool = True) -> None:

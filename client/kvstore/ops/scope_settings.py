@@ -64,7 +64,7 @@ class ScopeSettings:
             self._heirs.append(heir)
             heir.set_compression(self.compression)
 
-    def disinherit(self, gone: set["ScopeSettings"]) -> None:
+    def remove_followers(self, gone: set["ScopeSettings"]) -> None:
         self._heirs = [heir for heir in self._heirs if heir not in gone]
 
     def set_optimizer(self, optimizer: Any, settings: Mapping[str, Any]) -> None:

@@ -29,4 +29,4 @@ class Scopes:
             worker.release(outer)
             gone = {self.rules.pop(scope) for scope in list(self.rules) if scope[: len(outer)] == outer}
             for rules in self.rules.values():
-                rules.disinherit(gone)
+                rules.remove_followers(gone)

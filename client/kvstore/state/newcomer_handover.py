@@ -41,7 +41,7 @@ class Handover:
             logger.error("no newcomer can enter this job: %s", error)
             self._trees = [SerializedState({"refusal": str(error)}, "")]
 
-    def travel(self, newcomers: Collection[int]) -> None:
+    def send(self, newcomers: Collection[int]) -> None:
         """Send the state to the new workers. All workers call it, and it retries if the sender is lost."""
         roster = self._scopes.engine.worker.roster
 
@@ -51,7 +51,7 @@ class Handover:
             # The state is sent through the collective keys, so their scope number must be agreed on first.
             order = self._scopes[()].rules.collectives
             order.number = max(group.gather(order.number).values())
-            self._received = StateTransfer(group).carry(self._trees, receives=not self._trees)
+            self._received = StateTransfer(group).send_states(self._trees, receives=not self._trees)
 
         run_on_all_workers(self._scopes, (), "a newcomer's entry", attempt)
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from kvserver.core.names import in_scope
 from kvserver.errors import CheckpointError, Mismatch
 from kvserver.wire.control import Scope
-from kvstore.state.unwrapping import bare, load_bare
+from kvstore.state.unwrapping import load_unwrapped, unwrap
 
 StateId = tuple[Scope, str]
 """A state's scope and name."""
@@ -20,17 +20,17 @@ class Stateful(Protocol):
 
 
 def full_state(obj: Stateful) -> Any:
-    return bare(obj).state_dict()
+    return unwrap(obj).state_dict()
 
 
 def brief_state(obj: Stateful) -> Any:
     """The state to send within the running job. It may omit what the servers already hold."""
-    return getattr(obj, "brief_state_dict", bare(obj).state_dict)()
+    return getattr(obj, "brief_state_dict", unwrap(obj).state_dict)()
 
 
 def load_state(place: StateId, obj: Stateful, state: Any) -> None:
     try:
-        load_bare(obj, state)
+        load_unwrapped(obj, state)
     except CheckpointError:
         raise
     except Exception as error:

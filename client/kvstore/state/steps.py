@@ -101,7 +101,7 @@ class Steps:
         engine, handover = self._engine, Handover(self._scopes, self._registry)
         try:
             self._reach_boundary()
-            handover.travel(self._resume())
+            handover.send(self._resume())
             with engine.core() as worker:
                 worker.set_solo(True)
             self.entered = True
@@ -134,15 +134,15 @@ class Steps:
         with self._engine.core() as worker:
             call = worker.step()
         self._engine.wait(call)
-        if (roster := worker.roster).news and roster.rank == 0:
-            logger.warning("%s. The job goes on with %d workers.", roster.news, len(roster.members))
+        if (roster := worker.roster).change_text and roster.rank == 0:
+            logger.warning("%s. The job goes on with %d workers.", roster.change_text, len(roster.members))
 
     def _hand_over(self) -> None:
         handover = Handover(self._scopes, self._registry)
         handover.collect({"step": self._engine.step, "idle": self._idle, "explicit": self._explicit})
         self._settle()
         if newcomers := self._resume():
-            handover.travel(newcomers)
+            handover.send(newcomers)
 
     def _load(self, state: dict[str, Any]) -> None:
         self._engine.step, self._explicit = state["step"], state["explicit"]

@@ -39,7 +39,7 @@ class StateTransfer:
         self.share([data := data if self._sends else np.empty(size, np.uint8)])
         return json.loads(data.tobytes())
 
-    def stand_by(self, size_bytes: int) -> None:
+    def skip(self, size_bytes: int) -> None:
         """Take part in a `share` of `size_bytes` without receiving the data."""
         self._stream([], size_bytes)
 
@@ -47,7 +47,7 @@ class StateTransfer:
         """Fill flat arrays of uint8 with the sender's, which have the same lengths."""
         self._stream(buffers, sum(buffer.size for buffer in buffers))
 
-    def carry(self, trees: list[SerializedState], *, receives: bool) -> list[Any]:
+    def send_states(self, trees: list[SerializedState], *, receives: bool) -> list[Any]:
         """Send the sender's `trees`. Other workers get the decoded values with `receives`, or else `[]`."""
         own = [(tree.json, [array.nbytes for array in tree.arrays]) for tree in trees if self._sends]
         listing = self.share_json(own)
@@ -58,7 +58,7 @@ class StateTransfer:
             self.share([array for group in arrays for array in group])
             return [decode(node, group) for (node, _), group in zip(listing, arrays, strict=True)]
         else:
-            self.stand_by(sum(sum(sizes) for _, sizes in listing))
+            self.skip(sum(sum(sizes) for _, sizes in listing))
         return []
 
     def _stream(self, buffers: list[Array], size_bytes: int) -> None:
@@ -90,7 +90,7 @@ def broadcast(scopes: Scopes, scope: Scope, value: Any) -> Any:
     def attempt(group: WorkerGroup) -> list[Any]:
         if len(set(group.gather(digest.digest()).values())) == 1:
             return []  # Every worker already has it, as with a pretrained model.
-        return StateTransfer(group).carry([tree], receives=True)
+        return StateTransfer(group).send_states([tree], receives=True)
 
     received = run_on_all_workers(scopes, scope, "a broadcast of state", attempt)
     return received[0] if received else value
@@ -104,7 +104,7 @@ def collect(scopes: Scopes, scope: Scope, value: Any) -> list[Any]:
         for rank in range(len(group.engine.worker.roster.members))
     ]
     for source in range(1, len(values)):
-        if received := StateTransfer(group, source).carry([tree], receives=group.is_main):
+        if received := StateTransfer(group, source).send_states([tree], receives=group.is_main):
             values[source] = received[0]
     return values
 

@@ -9,7 +9,7 @@ from typing import Any
 _WRAPPED = re.compile(r"(module|_orig_mod)(\.|$)")
 
 
-def bare(obj: Any) -> Any:
+def unwrap(obj: Any) -> Any:
     """The model inside `DistributedDataParallel` and `torch.compile`. Anything else is returned as it is."""
     torch = sys.modules.get("torch")
     while torch is not None and isinstance(obj, torch.nn.Module):
@@ -22,9 +22,9 @@ def bare(obj: Any) -> Any:
     return obj
 
 
-def load_bare(obj: Any, state: Any) -> None:
+def load_unwrapped(obj: Any, state: Any) -> None:
     """Load `state` into the unwrapped model. Wrapper prefixes, as in version 1 checkpoints, are stripped."""
-    model, torch = bare(obj), sys.modules.get("torch")
+    model, torch = unwrap(obj), sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module) and isinstance(state, Mapping):
         own = model.state_dict().keys()
         while state and own.isdisjoint(state) and all(_WRAPPED.match(str(name)) for name in state):

@@ -4,7 +4,7 @@ from kvstore.ops.handle import Handle
 from kvstore.ops.scope_settings import read_optimizer
 from kvstore.state.registry import Stateful
 from kvstore.state.serialization import LazyTensor, TableName, raw_bytes
-from kvstore.state.unwrapping import bare, load_bare
+from kvstore.state.unwrapping import load_unwrapped, unwrap
 from kvstore.store.api import KVStore
 from kvstore.store.factory import create, default_store, has_launcher, join_another
 
@@ -14,12 +14,12 @@ __all__ = [
     "LazyTensor",
     "Stateful",
     "TableName",
-    "bare",
     "create",
     "default_store",
     "has_launcher",
     "join_another",
-    "load_bare",
+    "load_unwrapped",
     "raw_bytes",
     "read_optimizer",
+    "unwrap",
 ]

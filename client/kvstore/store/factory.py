@@ -69,7 +69,7 @@ def create(
     with _lock:
         # A process is one worker, so further calls share the session of the first.
         if address is None and rank is None and _own and _own.in_a_job:
-            _own.check_fits(hello)
+            _own.check_compatible(hello)
             return KVStore(_own, kind, closes_session=True)
     session = Session(_join(hello, address, rank, token, timeout_s))
     with _lock:

@@ -36,7 +36,7 @@ class Session:
         self._stores = 0
         self._name_counts = Counter[Scope]()
         self._unused_scopes: deque[Scope] = deque()
-        self._singletons: dict[type, Any] = {}
+        self._singletons: dict[tuple[Scope, type], Any] = {}
         self._at_exit = None
         if isinstance(engine, RemoteEngine):
             _open.append(self)
@@ -51,7 +51,7 @@ class Session:
     def in_a_job(self) -> bool:
         return isinstance(self.engine, RemoteEngine) and not self.engine.closed
 
-    def check_fits(self, wanted: JoinWorker) -> None:
+    def check_compatible(self, wanted: JoinWorker) -> None:
         """Raise unless a second store with these settings can share this session."""
         self.engine.check()
         joined = self.engine.hello
@@ -67,21 +67,21 @@ class Session:
     def on_one_host(self) -> bool:
         """Whether no value will ever cross a network. False if elastic: workers may join from any host."""
         start = self.engine.worker.start
-        return start is not None and not start.crowding and not start.elastic
+        return start is not None and not start.link_load_ratio and not start.elastic
 
-    def distant_servers(self) -> list[Address]:
+    def remote_servers(self) -> list[Address]:
         """The addresses of the servers on other hosts."""
-        return self.engine.distant_servers()
+        return self.engine.remote_servers()
 
     def note_stopping(self, stopping: bool) -> None:
         """While `stopping` is set, an elastic job that has too few workers does not wait for more."""
         self.engine.worker.stopping = stopping
 
-    def singleton(self, kind: type[T]) -> T:
-        """The job's one instance of `kind`, for a front end that has nowhere else to keep its state."""
-        if kind not in self._singletons:
-            self._singletons[kind] = kind()
-        instance: T = self._singletons[kind]
+    def singleton(self, scope: Scope, kind: type[T]) -> T:
+        """A scope's one instance of `kind`, for a front end that has nowhere else to keep its state."""
+        if (scope, kind) not in self._singletons:
+            self._singletons[scope, kind] = kind()
+        instance: T = self._singletons[scope, kind]
         return instance
 
     def numbered(self, scope: Scope, name: str) -> str:

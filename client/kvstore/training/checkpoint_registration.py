@@ -26,9 +26,9 @@ class _Wrapper(Protocol):
 class _WeakState:
     """Refers to the wrapper weakly. It may be garbage-collected in the middle of a save or a load."""
 
-    def __init__(self, wrapper: _Wrapper, reads_late: bool, loads_last: bool) -> None:
+    def __init__(self, wrapper: _Wrapper, loads_lazily: bool, loads_last: bool) -> None:
         self.loads_last = loads_last
-        self.reads_late = reads_late
+        self.loads_lazily = loads_lazily
         self._wrapper = weakref.ref(wrapper)
 
     def parameters(self) -> Iterable[Tensor]:
@@ -48,10 +48,10 @@ class _WeakState:
 
 
 def register(
-    kv: KVStore, name: str, wrapper: _Wrapper, *, reads_late: bool = False, loads_last: bool = False
+    kv: KVStore, name: str, wrapper: _Wrapper, *, loads_lazily: bool = False, loads_last: bool = False
 ) -> None:
-    """With `reads_late` the wrapper is given `LazyTensor`s. With `loads_last` it loads after all others."""
-    kv.register_state(name, _WeakState(wrapper, reads_late, loads_last), per_rank=False)
+    """With `loads_lazily` the wrapper is given `LazyTensor`s. With `loads_last` it loads after all others."""
+    kv.register_state(name, _WeakState(wrapper, loads_lazily, loads_last), per_rank=False)
     # Not at exit, when the script may still save.
     weakref.finalize(wrapper, _unregister, kv, name).atexit = False
 

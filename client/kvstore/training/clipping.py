@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 @runtime_checkable
-class KeptOnServers(Protocol):
+class ServerTable(Protocol):
     """A module whose gradient is averaged only when its optimizer steps."""
 
     @property
@@ -18,7 +18,7 @@ class KeptOnServers(Protocol):
 
 
 def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float) -> Tensor:
-    tables = [child for child in module.modules() if isinstance(child, KeptOnServers)]
+    tables = [child for child in module.modules() if isinstance(child, ServerTable)]
     gradients = _present(parameter.grad for parameter in module.parameters())
     means = gradients + _present(table.mean_grad() for table in tables)
     with torch.no_grad():

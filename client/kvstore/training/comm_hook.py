@@ -18,7 +18,7 @@ from kvstore.store import Handle, KVStore, default_store
 
 @dataclass
 class _Keys:
-    """Names the buckets of all DDP models of a job.
+    """Names the buckets of all DDP models that use one scope.
 
     DDP regroups its buckets after the first step, and two models both have a bucket 0. So a bucket is named
     by its first parameter and its size. DDP hands buckets over in the same order on every rank.
@@ -47,7 +47,7 @@ def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
     gradients = bucket.buffer()
     if gradients.is_sparse:
         raise ValueError("ddp_comm_hook cannot send sparse gradients. Use kvstore.DistributedDataParallel.")
-    keys = kv._session.singleton(_Keys)
+    keys = kv._session.singleton(kv._scope, _Keys)
     key = keys.of(bucket)
     scope = kv.scope("ddp_comm_hook", inherit_compression=True)
     handle = scope.pushpull(key, gradients, op="mean", async_op=True)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kvstore.training import checkpoint_registration, lazy
-from kvstore.training.exchange.gradient_transfer import too_late
+from kvstore.training.exchange.gradient_transfer import server_update_error
 from kvstore.training.exchange.gradients import GradientExchange
 from kvstore.training.exchange.read_guard import ReadGuard
 from kvstore.training.lazy import aliases
@@ -123,7 +123,7 @@ class DistributedOptimizer(WrappingOptimizer):
                 wrapper._synchronizer.hooks.overlap = True
         if owner._in_checkpoints:
             checkpoint_registration.register(
-                owner.kv, f"{owner._label} {name}", self, reads_late=update_on_kvstore
+                owner.kv, f"{owner._label} {name}", self, loads_lazily=update_on_kvstore
             )
 
     def __getattr__(self, name: str) -> Any:
@@ -175,7 +175,7 @@ class DistributedOptimizer(WrappingOptimizer):
             or inner._optimizer_step_post_hooks
         ):
             if self._servers is not None:
-                raise too_late(
+                raise server_update_error(
                     "step hooks on the inner optimizer, arguments of step(), and differentiable=True"
                 )
             self._warn_once(

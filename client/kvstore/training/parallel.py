@@ -16,7 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _recursive_to
 
-from kvstore.store import KVStore, bare, default_store, load_bare
+from kvstore.store import KVStore, default_store, load_unwrapped, unwrap
 from kvstore.training import checkpoint_registration, clipping, lazy
 from kvstore.training.comm_hook import ddp_comm_hook
 from kvstore.training.exchange.drift_check import COMPARE_EVERY
@@ -259,12 +259,12 @@ class DistributedDataParallel(_TorchDDP):
 
     def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
         if self._synchronizer.exchange.asynchronous:
-            self._synchronizer.reunite()
-        state: dict[str, Any] = bare(self).state_dict()
+            self._synchronizer.sync_async_weights()
+        state: dict[str, Any] = unwrap(self).state_dict()
         return state
 
     def _load_from_checkpoint(self, state: dict[str, Any]) -> None:
-        load_bare(self, state)
+        load_unwrapped(self, state)
 
     def _parameters_in_checkpoint(self) -> Iterator[Tensor]:
         return self.parameters()

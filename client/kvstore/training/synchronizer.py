@@ -128,7 +128,7 @@ class Synchronizer:
                 slot.transfer.updated_in = None
         return None
 
-    def reunite(self) -> None:
+    def sync_async_weights(self) -> None:
         """On an asynchronous store: wait for all workers, then pull the same weights on each."""
         self.settle()
         self._kv.barrier()
@@ -175,7 +175,7 @@ class Synchronizer:
         """Once all workers have finished, give them the model of the one that finished last."""
         assert self.joining is not None
         if self.exchange.asynchronous:
-            self.reunite()
+            self.sync_async_weights()
             if self.sync_buffers:
                 self._buffers.copy(0)
         else:

@@ -26,9 +26,9 @@ from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.control import AskMissing, Fail, Missing, Start
 from kvserver.wire.data import (
     NO_ROUND,
+    AskCatchUp,
     Batch,
     Entry,
-    Match,
     Op,
     Open,
     Part,
@@ -72,7 +72,7 @@ class Transfers:
         self._requests: dict[int, Request] = {}
         self._pushing: dict[int, Request] = {}
         """By segment, the pieces of large keys that are not yet delivered."""
-        self._matches: dict[int, Match] = {}
+        self._matches: dict[int, AskCatchUp] = {}
         self._opened: set[tuple[Link, int]] = set()
         self._inquiries: dict[int, list[Call]] = {}
         self._unloaded: list[DeferredPayload] = []
@@ -197,7 +197,7 @@ class Transfers:
             make_payloads(loads)
 
     def write(self, replies: list[Reply]) -> None:
-        """Copy the replies' values into their targets. Pass the same replies to `book` next."""
+        """Copy the replies' values into their targets. Pass the same replies to `record_replies` next."""
         entries: list[Entry] = []
         for server, batch, _ in replies:
             # If the batch has only `Part` entries, keep one: an empty batch would not be acknowledged.
@@ -206,7 +206,7 @@ class Transfers:
             entries += whole
         self._written += write_results(entries, self._requests)
 
-    def book(self, replies: list[Reply]) -> None:
+    def record_replies(self, replies: list[Reply]) -> None:
         for server, batch, arrived_s in replies:
             for request in self.links[server].receive(batch, arrived_s):
                 assert isinstance(request, Request)
@@ -228,7 +228,7 @@ class Transfers:
                         self.observer.answered(request)
                 case Part():
                     pass
-                case Match():
+                case AskCatchUp():
                     self._matches[entry.segment] = entry
                     self._catch_up(entry.segment)
                 case Rejected():

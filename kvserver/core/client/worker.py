@@ -27,7 +27,7 @@ class Worker:
         """Set while this worker is outside its elastic job: before it has entered, and after it withdraws."""
         self.error: KVStoreError | None = None
         """Once set, every call fails with it."""
-        self.dismissed = False
+        self.disconnected = False
         """The coordinator has sent its final message, or is gone, so the connections can be closed."""
         self.keys: dict[Scope, dict[Name, Key]] = {}
         self.calls: dict[Call, None] = {}
@@ -142,10 +142,10 @@ class Worker:
         self._ask(call, control.Resume(next(self._ids), keys))
         return call
 
-    def set_solo(self, apart: bool) -> list[Key]:
+    def set_solo(self, alone: bool) -> list[Key]:
         """Begin or end `SoloMode`. Return the keys that existed only in the previous solo mode."""
         solo_keys = self.solo.forget() if self.solo else []
-        self.solo = SoloMode(self.keys) if apart else None
+        self.solo = SoloMode(self.keys) if alone else None
         return solo_keys
 
     def submit(self, call: Call, operations: list[Operation], advance_round: bool = True) -> None:
@@ -203,24 +203,24 @@ class Worker:
         self._left = True
         self._outbox.append(control.Leave())
 
-    def suspect(self, error: KVStoreError) -> None:
+    def report_error(self, error: KVStoreError) -> None:
         """Report an error that may only be a symptom of another. The coordinator replies with the cause."""
         self._outbox.append(Fail.of(error))
 
     def fail(self, error: KVStoreError) -> None:
         """Fail all unfinished calls with `error`, and report it to the coordinator, which may end the job."""
         if self.error is None:
-            self.suspect(error)
+            self.report_error(error)
             self.error = error
             for call in (self.joining, *self.calls):
                 if not call.done:
                     call.error, call.dropped = error, True
                 self._changed.append(call)
 
-    def dismiss(self, error: KVStoreError | None) -> None:
-        if error is not None and not self.dismissed and not self._left:
+    def disconnect(self, error: KVStoreError | None) -> None:
+        if error is not None and not self.disconnected and not self._left:
             self.fail(error)
-        self.dismissed = True
+        self.disconnected = True
         self._outbox.clear()
 
     # Called by the driver
@@ -268,9 +268,9 @@ class Worker:
                     call.asked, call.missing = 0, set(ranks)
                     self._changed.append(call)
             case control.Stop():
-                self.dismiss(None)
+                self.disconnect(None)
             case Fail():
-                self.dismiss(message.error())
+                self.disconnect(message.error())
             case _:
                 self.fail(ProtocolError(f"a worker does not take {type(message).__name__}"))
 
@@ -292,7 +292,7 @@ class Worker:
         self._outbox.append(complete(answer._replace(round=self.transfers.round, stopping=self.stopping)))
 
     def write(self, replies: list[Reply]) -> None:
-        """This, `book`, `schedule` and `load` wrap those of `Transfers`. This and `load` need no lock."""
+        """This and the next three methods wrap those of `Transfers`. This and `load` need no lock."""
         # After a failure the user owns the target buffers again, so nothing may be written to them.
         if self.error is None:
             try:
@@ -300,12 +300,12 @@ class Worker:
             except KVStoreError as error:
                 self._write_error = error
 
-    def book(self, replies: list[Reply]) -> None:
+    def record_replies(self, replies: list[Reply]) -> None:
         if self._write_error is not None:
             self.fail(self._write_error)
         if self.error is None:
             try:
-                self.transfers.book(replies)
+                self.transfers.record_replies(replies)
             except KVStoreError as error:
                 self.fail(error)
             # If a round cannot close because a worker left, only the calls that wait for it fail.
@@ -389,7 +389,7 @@ class Worker:
                 if own.spec != key.spec._replace(sparse=own.spec.sparse):
                     # Only this worker is at fault, so report it as lost: the job goes on without it.
                     text = mismatch_text(scope, self.rank, key.spec, own.spec)
-                    self.suspect(WorkerLost(f"a newcomer differs from the job: {text}"))
+                    self.report_error(WorkerLost(f"a newcomer differs from the job: {text}"))
                     self.fail(Mismatch(text))
 
     def _answered(self, id: int) -> Call:

@@ -54,7 +54,7 @@ class PendingCollectives:
             for channel in [channel for channel in counts if channel[0][: len(outer)] == outer]:
                 del counts[channel]
 
-    def enrol(self, newcomers: Iterable[int]) -> None:
+    def align_newcomers(self, newcomers: Iterable[int]) -> None:
         """Align the call counts of new workers, so that their next calls match the other workers' next."""
         for rank in newcomers:
             self._counts[rank] = self._counts[min(self._active)].copy()

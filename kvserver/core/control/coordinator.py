@@ -10,14 +10,14 @@ from enum import Enum
 from typing import Any
 
 from kvserver.core.control.deadlock import DeadlockDetector
-from kvserver.core.control.job_status import Overview
+from kvserver.core.control.job_status import JobStatus
 from kvserver.core.control.membership import AnyMember, Elasticity, Membership, Peer
 from kvserver.core.control.start_messages import StartMessages
 from kvserver.core.control.step_boundaries import StepBoundaries
 from kvserver.core.control.worker_requests import WorkerRequests
 from kvserver.core.names import gather_text
 from kvserver.errors import Deadlock, JobEnded, KVStoreError, ProtocolError, ServerLost, WorkerLost
-from kvserver.limits import FAREWELL_S, PROBE_S, RELAY_START_S, TICK_S
+from kvserver.limits import PROBE_S, RELAY_START_S, SHUTDOWN_GRACE_S, TICK_S
 from kvserver.wire import control
 from kvserver.wire.control import Control, Declare, Fail, Gather, JoinServer, JoinWorker
 
@@ -56,7 +56,7 @@ class Coordinator:
         self._boundaries: StepBoundaries | None = None
         """In an elastic job, once it has started."""
         self._deadlock = DeadlockDetector()
-        self._overview = Overview(self.members)
+        self._overview = JobStatus(self.members)
         self._watchers: deque[Peer] = deque(maxlen=_WATCHERS_MAX)
         self._unanswered: set[Peer] = set()
         """The peers that have yet to send `Serving`, or a `Report` for the current wave of probes."""
@@ -137,7 +137,7 @@ class Coordinator:
     def fail(self, error: KVStoreError) -> None:
         if self.phase in (Phase.FORMING, Phase.STARTING, Phase.RUNNING):
             self.failure = Fail.of(error)
-            self.phase, self._due_s = Phase.ENDING, self._now_s + FAREWELL_S
+            self.phase, self._due_s = Phase.ENDING, self._now_s + SHUTDOWN_GRACE_S
             self._tell(self.members.workers, self.failure)
             self._wind_down()
 
@@ -177,7 +177,7 @@ class Coordinator:
 
     def _begin_start(self) -> None:
         members = self.members
-        members.close_roll()
+        members.finalize()
         self._start_messages = start_messages = StartMessages(members)
         self._requests.catalog = start_messages.catalog(self._whole_keys)
         if members.elasticity:
@@ -235,7 +235,7 @@ class Coordinator:
             self._go_on_without(self._boundaries, member.number, str(error or f"{member} left"))
         self._wind_down()
 
-    def _go_on_without(self, boundaries: StepBoundaries, number: int, news: str) -> None:
+    def _go_on_without(self, boundaries: StepBoundaries, number: int, change_text: str) -> None:
         members = self.members
         members.active.discard(number)
         self._deadlock.reset()
@@ -246,7 +246,7 @@ class Coordinator:
                 members.remove(newcomer, free_place=False)
             return
         self._requests.forget(number)
-        boundaries.note_gone(number, news)
+        boundaries.note_gone(number, change_text)
 
     def _wind_down(self) -> None:
         if self.phase in (Phase.RUNNING, Phase.ENDING) and not self.members.present_workers:
@@ -260,7 +260,7 @@ class Coordinator:
             self.phase = Phase.OVER
 
     def _stop_servers(self) -> None:
-        self.phase, self._due_s = Phase.STOPPING, self._now_s + FAREWELL_S
+        self.phase, self._due_s = Phase.STOPPING, self._now_s + SHUTDOWN_GRACE_S
         self._tell(self.members.relays + self.members.servers, self.failure or control.Stop())
         self._outbox += [(peer, control.Status(self.status())) for peer in self._watchers]
 

@@ -1,6 +1,6 @@
 """Detects a deadlocked job from the replies to the coordinator's probes.
 
-A report is `still` if its sender is blocked and every batch that it sent has been acknowledged. A wave is one
+A report is `idle` if its sender is blocked and every batch that it sent has been acknowledged. A wave is one
 report from every member. One wave of still reports proves nothing, as they are taken at different moments.
 But if the next wave shows that nobody has done anything since, then at some moment between the two all
 members were blocked with no message in transit.
@@ -26,7 +26,7 @@ class DeadlockDetector:
     def proven_by(self, wave: Sequence[Report]) -> bool:
         """Take one report from every member, each asked for after the previous wave was complete."""
         activity = [report.activity for report in wave]
-        if not all(report.still for report in wave):
+        if not all(report.idle for report in wave):
             self._waves = 0
         else:
             self._waves = self._waves + 1 if activity == self._activity else 1

@@ -53,8 +53,8 @@ class Catalog:
         waits = bool(new) and intent is Intent.INIT and rank != first
         # Check memory before any rank starts to wait for rank 0, so that all ranks get the same refusal.
         if new and self._memory:
-            trial = self.placer.trial()
-            layouts = [Layout(spec, False, trial.place(scope, spec)) for spec in new.values()]
+            tentative = self.placer.copy()
+            layouts = [Layout(spec, False, tentative.place(scope, spec)) for spec in new.values()]
             largest = max(new.values(), key=slots)
             what = f"{key_text(scope, largest.name)} of {spec_text(largest)}"
             what += f", with {len(new) - 1:,} more," * (len(new) > 1)

@@ -181,7 +181,7 @@ class Membership:
     def relay_of(self, worker: AnyMember) -> Member[JoinServer] | None:
         return next((relay for relay in self.relays if relay.hello.host == worker.hello.host), None)
 
-    def close_roll(self) -> None:
+    def finalize(self) -> None:
         """Fix the initial members: sort workers by rank, number the shards, and pick the hosts for relays."""
         free = iter(sorted(set(range(self.workers_wanted)) - {worker.number for worker in self.workers}))
         for worker in sorted(self.workers, key=lambda one: (one.hello.rank is None, one.hello.rank)):

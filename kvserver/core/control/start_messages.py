@@ -13,7 +13,7 @@ from kvserver.wire.tickets import connection_secret, ticket
 
 class StartMessages:
     def __init__(self, members: Membership) -> None:
-        """Create it after `Membership.close_roll`. Workers that join later are newcomers."""
+        """Create it after `Membership.finalize`. Workers that join later are newcomers."""
         self._members = members
         self._initial_workers = list(members.workers)
         self.updater = bool(members.servers[0].hello.updater)
@@ -53,17 +53,17 @@ class StartMessages:
 
     def for_clients(self) -> Iterator[tuple[AnyMember, Start]]:
         """The `Start` message for each initial worker and each relay."""
-        on_host, crowding = Counter[str](), self._crowding()
+        on_host, link_load_ratio = Counter[str](), self._crowding()
         for sender, client in enumerate(self._clients()):
             start = self._start(client, sender, on_host[client.hello.host], len(self._initial_workers))
-            yield client, start._replace(crowding=crowding)
+            yield client, start._replace(link_load_ratio=link_load_ratio)
             on_host[client.hello.host] += 1
 
     def for_newcomer(self, newcomer: AnyMember, number: int) -> Start:
         """The `Start` message for a late worker. Until it has entered, it acts as the last rank."""
         on_host = self._members.on_host
         start = self._start(newcomer, number, on_host[newcomer.hello.host] - 1, on_host.total())
-        return start._replace(late=True, crowding=self._crowding())
+        return start._replace(late=True, link_load_ratio=self._crowding())
 
     def _clients(self) -> list[AnyMember]:
         return [*self._initial_workers, *self._members.relays]

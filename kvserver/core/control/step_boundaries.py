@@ -18,7 +18,7 @@ from kvserver.core.control.membership import Membership, Peer
 from kvserver.errors import ProtocolError
 from kvserver.wire.control import Admit, Control, KeyState, Pending, Resume, Resumed, Roster
 
-_NEWS_MAX = 8
+_CHANGES_MAX = 8
 
 
 class StepBoundaries:
@@ -37,7 +37,7 @@ class StepBoundaries:
         self._newcomers: tuple[int, ...] = ()
         self._keys: tuple[KeyState, ...] = ()
         self._unconfirmed: set[Peer] = set()
-        self._news: list[str] = []
+        self._changes: list[str] = []
 
     def step(self, number: int, id: int) -> None:
         present = [other for other in self._roster if self._members.workers[other].present]
@@ -57,11 +57,11 @@ class StepBoundaries:
         if not self._unconfirmed:
             self._release()
 
-    def note_gone(self, number: int, news: str) -> None:
+    def note_gone(self, number: int, change_text: str) -> None:
         self._stepping.pop(number, None)
         self._resuming.pop(number, None)
         if number in self._roster:
-            self._news = [*self._news, news][-_NEWS_MAX:]
+            self._changes = [*self._changes, change_text][-_CHANGES_MAX:]
         self.advance()
 
     def missing(self, number: int) -> tuple[int, ...]:
@@ -94,22 +94,24 @@ class StepBoundaries:
                     self._send(members.workers[number].peer, Pending(shortage))
             return
         newcomers = [members.workers[number] for number in roster if number not in members.active]
-        news = "; ".join([*self._news, *(f"{one.hello.label} joins" for one in newcomers[:_NEWS_MAX])])
+        change_text = "; ".join(
+            [*self._changes, *(f"{one.hello.label} joins" for one in newcomers[:_CHANGES_MAX])]
+        )
         self.generation += roster != self._roster
-        self._roster, self._news, self.shortage = roster, [], ""
+        self._roster, self._changes, self.shortage = roster, [], ""
         on_host = Counter[str]()
         for rank, number in enumerate(roster):
             worker = members.workers[number]
             worker.rank, host = rank, worker.hello.host
             place = rank, on_host[host], self.generation, tuple(roster)
-            self._send(worker.peer, Roster(self._stepping.pop(number), *place, bool(newcomers), news))
+            self._send(worker.peer, Roster(self._stepping.pop(number), *place, bool(newcomers), change_text))
             on_host[host] += 1
 
     def _admit(self, listed: list[int]) -> None:
         members = self._members
         self._newcomers = tuple(number for number in listed if number not in members.active)
         self._keys = self._resuming[min(members.active)].keys
-        self._collectives.enrol(self._newcomers)
+        self._collectives.align_newcomers(self._newcomers)
         members.active.update(self._newcomers)
         self._unconfirmed = {server.peer for server in members.servers}
         for server in members.servers:

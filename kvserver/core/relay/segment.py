@@ -82,7 +82,7 @@ class RelaySegment(SyncSegment):
         span = self._split(piece.lo, piece.hi)
         if call.rejection:
             for index in span:
-                self._turn_away(index, call.rejection.kind, call.rejection.text)
+                self._reject_readers(index, call.rejection.kind, call.rejection.text)
             return
         outcome = Outcome(operation.round, operation.total_weight, operation.has_data)
         for index in span:

@@ -37,7 +37,7 @@ class Upstream:
     def receive(self, server: int, batch: Batch, now_s: float) -> None:
         replies = [Reply(server, batch, now_s)]
         self.transfers.write(replies)
-        self.transfers.book(replies)
+        self.transfers.record_replies(replies)
         changed, self._changed[:] = self._changed[:], []
         for call in changed:
             if not call.asked or call.settled:

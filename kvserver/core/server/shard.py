@@ -34,7 +34,7 @@ from kvserver.wire.control import (
     Serve,
     Serving,
 )
-from kvserver.wire.data import INIT_ROUND, Batch, Entry, Match, Open, Promote, Pull, Push, Rejected
+from kvserver.wire.data import INIT_ROUND, AskCatchUp, Batch, Entry, Open, Promote, Pull, Push, Rejected
 
 _MATCHES_MAX = 4
 _READERS_SAMPLED_MAX = 64
@@ -77,7 +77,7 @@ class Shard:
         """Pushes to process. One with a borrowed payload comes with its batch's number and arrival time."""
         self.borrowed = BorrowedPushes()
         """While there are any, `drain` must be called again soon."""
-        self._recent: dict[int, tuple[float, dict[int, Match]]] = {}
+        self._recent: dict[int, tuple[float, dict[int, AskCatchUp]]] = {}
         """For each sender: the priority of its last slice, and what it has pushed since its priority rose."""
 
     def receive_control(self, message: Control) -> Control | None:
@@ -241,7 +241,7 @@ class Shard:
                         self.links[other].notify(match)
             reached = {}
         if push.round > INIT_ROUND and push.hi - push.lo > CHUNK_VALUES and push.segment in self.segments:
-            reached[push.segment] = Match(push.segment, push.round, push.hi)
+            reached[push.segment] = AskCatchUp(push.segment, push.round, push.hi)
             if len(reached) > _MATCHES_MAX:
                 del reached[next(iter(reached))]
         self._recent[sender] = push.priority, reached

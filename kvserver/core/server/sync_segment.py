@@ -135,9 +135,9 @@ class SyncSegment(Segment):
     def abandon(self, gone: int) -> None:
         for index, state in enumerate(self._ranges.states):
             if state.readers and (lacking := gone & self._needed(state.readers[0].pull.round) & ~state.ranks):
-                self._turn_away(index, WorkerLost.__name__, left_text(ranks_in(lacking)))
+                self._reject_readers(index, WorkerLost.__name__, left_text(ranks_in(lacking)))
 
-    def _turn_away(self, index: int, kind: str, text: str) -> None:
+    def _reject_readers(self, index: int, kind: str, text: str) -> None:
         edges, states = self._ranges.edges, self._ranges.states
         for reader in states[index].readers:
             reader.reject(edges[index], edges[index + 1], kind, text)

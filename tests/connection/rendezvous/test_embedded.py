@@ -232,7 +232,7 @@ def test_a_store_that_never_answers_is_a_timeout(run):
 
 
 def test_a_taken_port_is_named_to_every_worker(run, monkeypatch):
-    monkeypatch.setattr("kvserver.launch.hosted_server._PORT_PATIENCE_S", 0.1)
+    monkeypatch.setattr("kvserver.launch.hosted_server._PORT_WAIT_S", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         for error in run(join, slurm(2, KV_PORT=str(port))):

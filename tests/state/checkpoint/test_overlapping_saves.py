@@ -139,7 +139,7 @@ def test_a_save_that_cleared_up_before_its_commit_would_be_caught(contend, monke
         (made := directory.PendingSave(location))._delete_older(1)
         return made
 
-    monkeypatch.setattr(save, "Draft", draft)
+    monkeypatch.setattr(save, "PendingSave", draft)
     with pytest.raises((kvstore.CheckpointError, AssertionError)):
         list(map(contend, range(50)))
 

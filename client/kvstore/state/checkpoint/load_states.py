@@ -38,7 +38,7 @@ class StateLoader:
             place = covered.absolute(entry["scope"]), entry["name"]
             self._saved.setdefault(place, {})[entry.get("rank")] = entry
         own = [
-            (place, covered.per_rank(place), getattr(obj, "reads_late", False) is True)
+            (place, covered.per_rank(place), getattr(obj, "loads_lazily", False) is True)
             for place, obj in self._objects.items()
         ]
         everyone = group.gather(own)
@@ -150,7 +150,7 @@ class StateLoader:
         if receives or group.is_main:
             StateTransfer(group).share(list(carried.values()))
         else:
-            StateTransfer(group).stand_by(sum(sizes.values()))
+            StateTransfer(group).skip(sum(sizes.values()))
         return group.on_all(
             lambda: decode(entry["value"], [array(*one) for one in enumerate(listed)]) if receives else None
         )

@@ -33,7 +33,7 @@ def save(
         covered = ScopeContents(scopes, registry, scope)
         states = StateWriter(group, covered, trainable_only)
         group.on_all(lambda: states.collect(extra))
-        states.collect_those_of_ranks()
+        states.gather_per_rank_states()
         with contextlib.ExitStack() as cleanup:
             draft = group.on_main(lambda: _write(group, covered, states, path, cleanup))
             # Commit in a separate phase, so that a main worker that was dropped while writing never commits.

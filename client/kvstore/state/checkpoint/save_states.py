@@ -48,7 +48,7 @@ class StateWriter:
             self._digests[group.scope, EXTRA] = list(map(digest_of, tree.arrays))
         covered.settle()
 
-    def collect_those_of_ranks(self) -> None:
+    def gather_per_rank_states(self) -> None:
         """Send differing states to the main worker, without the arrays that it has. All workers call it."""
         group = self._group
         own = {
@@ -69,7 +69,7 @@ class StateWriter:
         )
         for rank, places in differing.items():
             trees = [self._lacking(place, known) for place in places if rank == group.engine.worker.rank]
-            received = StateTransfer(group, rank).carry(trees, receives=group.is_main)
+            received = StateTransfer(group, rank).send_states(trees, receives=group.is_main)
             self._others += [
                 (rank, place, value, arrays) for place, (value, arrays) in zip(places, received, strict=False)
             ]

@@ -40,7 +40,7 @@ class DriftCheck:
             found = digests([slot.parameter for slot in slots])
         return {slot.layout.position: digest for slot, digest in zip(slots, found, strict=True)}
 
-    def judge(self, differing: list[str]) -> None:
+    def report_drift(self, differing: list[str]) -> None:
         if not differing:
             return
         which = f"parameter {differing[0]!r}" + f" and {len(differing) - 1} more" * (len(differing) > 1)

@@ -12,7 +12,7 @@ from kvstore.store import Handle, KVStore
 Update = Callable[[list[Tensor], list[Tensor]], None]
 
 
-def too_late(what: str) -> RuntimeError:
+def server_update_error(what: str) -> RuntimeError:
     return RuntimeError(
         f"with update_on_kvstore=True the servers update during backward(), which rules out {what}. "
         "Use the default mode, update_on_kvstore=False."

@@ -226,7 +226,7 @@ class GradientExchange:
         with contextlib.nullcontext() if self.asynchronous else _suggest_join_on_deadlock():
             if self._replica_check is not None:
                 self._replica_check.wait()
-                self.drift.judge(self._replica_check.differing())
+                self.drift.report_drift(self._replica_check.differing())
                 self._replica_check = None
             for call in calls:
                 call.handle.wait()

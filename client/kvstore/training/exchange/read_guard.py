@@ -6,7 +6,12 @@ from typing import Protocol
 from torch import Tensor
 
 from kvstore.training import lazy
-from kvstore.training.exchange.gradient_transfer import FinalGrad, GradientTransfer, Update, too_late
+from kvstore.training.exchange.gradient_transfer import (
+    FinalGrad,
+    GradientTransfer,
+    Update,
+    server_update_error,
+)
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.cuda_streams import TrainingStreams
 
@@ -70,14 +75,18 @@ class ReadGuard:
 
     def before_gradient_read(self) -> None:
         if self.transfer.awaits_step:
-            raise too_late(f"reading the gradient of {self._name!r}, as clipping and a GradScaler do")
+            raise server_update_error(
+                f"reading the gradient of {self._name!r}, as clipping and a GradScaler do"
+            )
         if self.transfer.call is not None and self.transfer.final_grad is not FinalGrad.NOTHING:
             self.exchange.gradient_was_read = True
             self.exchange.complete_transfers([self.transfer])
 
     def on_gradient_cleared(self, *, to_zeros: bool) -> None:
         if self.transfer.awaits_step:
-            raise too_late(f"skipping step(), or replacing the gradient of {self._name!r} before it")
+            raise server_update_error(
+                f"skipping step(), or replacing the gradient of {self._name!r} before it"
+            )
         if self.transfer.final_grad is not FinalGrad.NOTHING:
             self.transfer.final_grad = FinalGrad.ZEROS if to_zeros else FinalGrad.NOTHING
 

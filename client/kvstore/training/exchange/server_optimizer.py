@@ -17,7 +17,7 @@ from kvserver.errors import KVStoreError
 from kvstore.store import KVStore
 from kvstore.training import lazy
 from kvstore.training.exchange.digests import differ
-from kvstore.training.exchange.gradient_transfer import too_late
+from kvstore.training.exchange.gradient_transfer import server_update_error
 from kvstore.training.exchange.gradients import GradientExchange
 from kvstore.training.exchange.parameter_slot import Slot
 from kvstore.training.exchange.server_optimizer_state import ServerState
@@ -60,7 +60,7 @@ class ServerUpdates:
     def reconcile(self) -> None:
         """Tell the servers what the script has changed: groups, settings, weights and state."""
         if any(slot.transfer.awaits_step for slot in self._slots()):
-            raise too_late("skipping step(), or accumulating gradients outside no_sync()")
+            raise server_update_error("skipping step(), or accumulating gradients outside no_sync()")
         if self._present_members() != self._members:
             self._register_groups()
         settings = self._settings()
@@ -78,18 +78,20 @@ class ServerUpdates:
         slots = self._slots()
         stepped = [slot for slot in slots if slot.transfer.awaits_step]
         if any(lazy.get_gradient(slot.parameter) is not None for slot in slots):
-            raise too_late("a gradient that was set by hand, or left by a last backward pass in no_sync()")
+            raise server_update_error(
+                "a gradient that was set by hand, or left by a last backward pass in no_sync()"
+            )
         if not stepped:
             return False
         if self._present_members() != self._members:
-            raise too_late("changing parameter groups between backward() and step()")
+            raise server_update_error("changing parameter groups between backward() and step()")
         for old, new in zip(self._sent_settings, self._settings(), strict=True):
             if name := next((name for name in old if old[name] != new[name]), None):
-                raise too_late(
+                raise server_update_error(
                     f"changing {name} from {old[name]} to {new[name]} between backward() and step()"
                 )
         if changed := [slot for slot in self._changed() if slot.transfer.awaits_step]:
-            raise too_late(f"changing parameter {changed[0].name!r} between backward() and step()")
+            raise server_update_error(f"changing parameter {changed[0].name!r} between backward() and step()")
         with lazy.unguarded():
             # As after a plain step, a graph that saved the old values must refuse to run backward.
             torch.autograd.graph.increment_version([slot.parameter for slot in stepped])

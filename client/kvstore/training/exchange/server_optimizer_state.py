@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from kvstore.store import KVStore, LazyTensor
 from kvstore.training import lazy
 from kvstore.training.exchange.digests import differ
-from kvstore.training.exchange.gradient_transfer import too_late
+from kvstore.training.exchange.gradient_transfer import server_update_error
 from kvstore.training.exchange.parameter_slot import Slot
 from kvstore.training.lazy import aliases
 
@@ -73,7 +73,7 @@ class ServerState:
 
     def _fetch(self) -> States:
         if any(slot.transfer.awaits_step for slot in self._slots()):
-            raise too_late("reading or saving the optimizer's state between backward() and step()")
+            raise server_update_error("reading or saving the optimizer's state between backward() and step()")
         states: States = {}
         for slot in self._slots():
             state = self._kv.get_optimizer_state(slot.layout.round_key)

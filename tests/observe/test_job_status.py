@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvserver.core.control.job_status import Overview
+from kvserver.core.control.job_status import JobStatus
 from kvserver.core.control.membership import Membership
 from kvserver.wire.control import JoinServer, JoinWorker, Report
 
@@ -16,7 +16,7 @@ def members():
     for rank, host in enumerate("aabb"):
         members.admit_worker(b"%d" % rank, JoinWorker(rank, host, "", 10, False, None))
     members.admit_server(b"server", JoinServer("c", "", "", b"", True))
-    members.close_roll()
+    members.finalize()
     for host in "ab":
         members.admit_relay(host.encode(), JoinServer(host, "", "", b"", False, relays=True))
     return members
@@ -34,7 +34,7 @@ def members():
     ids=["behind a relay", "at a barrier", "a moment", "in turn", "long ago"],
 )
 def test_the_straggler(members, waves, straggler):
-    overview = Overview(members)
+    overview = JobStatus(members)
     for at_server, at_relay, at_coordinator in waves:
         members.servers[0].report = IDLE._replace(awaited=at_server)
         members.relays[0].report = IDLE._replace(awaited=at_relay)
@@ -43,7 +43,7 @@ def test_the_straggler(members, waves, straggler):
 
 
 def test_rates_go_by_the_members_own_clock_and_forget_the_past(members):
-    overview = Overview(members)
+    overview = JobStatus(members)
     for wave in range(10):
         sent_bytes = 1000 * wave + 10**9 * bool(wave)
         members.workers[0].report = IDLE._replace(
