@@ -106,7 +106,7 @@ def logged():
 
 
 class Spy:
-    """A real store that also notes each `pushpull` of its scopes, and each broadcast that it waits for."""
+    """A real store that also notes each `pushpull` of its scopes, and each broadcast of buffers that it waits for."""
 
     def __init__(self, kv, calls=None):
         self._kv = kv
@@ -126,7 +126,7 @@ class Spy:
         return self._kv.pushpull(key, value, out, priority, **options)
 
     def _broadcast_from(self, root, key, value, out, **options):
-        if out is not None:
+        if out is not None and isinstance(key, str):
             self.calls.append((key, 0, []))
         return self._kv._broadcast_from(root, key, value, out, **options)
 

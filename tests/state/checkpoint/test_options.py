@@ -36,7 +36,7 @@ def test_a_home_directory_and_a_url_mean_those_places(tmp_path, monkeypatch):
         assert kv.load_checkpoint(path, missing_ok=True) is None
         kv.save_checkpoint(path)
         assert (kv.load_checkpoint(path, missing_ok=True), kv.load_checkpoint(path)) == ({}, None)
-    with pytest.raises(kvstore.Mismatch, match=r"^.s3:/bucket/run. looks like a URL that has lost a slash"):
+    with pytest.raises(kvstore.Mismatch, match="'s3:/bucket/run' looks like a URL that has lost a slash"):
         kv.save_checkpoint(Path("s3://me:secret@bucket/run"))
     with pytest.raises(kvstore.CheckpointError, match=r"cannot reach nostore://bucket/run: "):
         kv.save_checkpoint("nostore://me:secret@bucket/run")
