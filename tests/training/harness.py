@@ -106,7 +106,7 @@ def logged():
 
 
 class Spy:
-    """A real store that also notes each `pushpull` of its scopes, and each broadcast of buffers that it waits for."""
+    """A real store that notes each `pushpull` of its scopes, and each broadcast of buffers that it awaits."""
 
     def __init__(self, kv, calls=None):
         self._kv = kv
