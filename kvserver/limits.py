@@ -1,4 +1,4 @@
-"""Every bound on a size, a queue or a wait. `docs/guarantees.md` lists those that users can meet."""
+"""Limits on sizes, queues and waits. One that concerns a single module may stand at the top of that."""
 
 KIB = 1024
 MIB = 1024 * KIB

@@ -38,9 +38,9 @@ def checked_weight(weight: Any, what: str = "weight") -> float:
     return number
 
 
-def checked_count(what: str, count: Any) -> int:
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**63:
-        raise Mismatch(f"{what} must be a whole number, 0 or more, not {count!r}")
+def checked_count(what: str, count: Any, least: int = 0) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not least <= int(count) < 2**63:
+        raise Mismatch(f"{what} must be a whole number, {least} or more, not {count!r}")
     return int(count)
 
 

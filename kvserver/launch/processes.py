@@ -35,7 +35,8 @@ class Children:
         try:
             child = subprocess.Popen(command, env={**os.environ, **env}, start_new_session=True, **options)
         except OSError as error:
-            raise KVStoreError(f"cannot run {command[0]!r}: {error.strerror}") from None
+            hint = ". To run a script, put `python` before it." if command[0].endswith(".py") else ""
+            raise KVStoreError(f"cannot run {command[0]!r}: {error.strerror}{hint}") from None
         self._running.append(child)
         self._tell_reaper(f"+{child.pid}")
         return child

@@ -183,7 +183,7 @@ class Dialer:
                 probe_coordinator(self.address)
                 return AuthError(
                     f"the coordinator at {self.address} has a different token. "
-                    "Give every process of the job the same KV_TOKEN."
+                    "Give every process of the job the same KV_TOKEN: the token itself, not a file's path."
                 )
         return ServerLost(f"server 0, the coordinator at {self.address}, died, froze or was cut off")
 

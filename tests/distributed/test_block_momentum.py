@@ -118,7 +118,7 @@ def test_weights_loaded_after_making_the_learner_are_the_start_and_no_change(kv)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"block_size": 0}, "block_size must be at least 1"),
+        ({"block_size": 0}, "block_size must be a whole number, 1 or more"),
         ({"block_size": 2.5}, "block_size must be a whole number"),
         ({"block_momentum_as_time_constant": -1}, "block_momentum_as_time_constant must be"),
         ({"block_learning_rate": math.nan}, "block_learning_rate must be"),

@@ -299,7 +299,7 @@ def test_bad_arguments_are_refused_before_anything_starts(arguments, complaint):
         ("", "required: --upstream"),
         ("--upstream a:b", "is not an address"),
         ("--upstream localhost:1 --join-timeout -1", "join_timeout must be a number"),
-        ("--upstream localhost:1 --trainers 0", "at least 1"),
+        ("--upstream localhost:1 --trainers 0", "1 or more"),
         ("--upstream localhost:1 --compression {", "expected a type or JSON"),
         ("--upstream localhost:1 --compression zip", "zip"),
     ],

@@ -112,6 +112,10 @@ def test_a_command_that_does_not_exist(site):
     assert result.stderr.endswith("cannot run './no-such-command': No such file or directory\n")
 
 
+def test_a_script_without_python_before_it_gets_a_hint(site):
+    assert "put `python` before it" in site.run("launch", "--", "train.py").stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda one: one.name)
 def test_a_signal_to_the_launcher_ends_every_process_and_frees_the_port(site, number):
     script = """

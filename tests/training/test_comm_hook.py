@@ -1,5 +1,6 @@
 """torch's own DDP, with its buckets sent through the store."""
 
+import gc
 import threading
 
 import pytest
@@ -56,6 +57,23 @@ def test_an_error_of_the_store_reaches_backward(kv):
     scope = kv.scope("hook error")
     model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8))
     model.register_comm_hook(scope, kvstore.ddp_comm_hook)
-    scope.scope("ddp_comm_hook").init("bucket 0 of 72", torch.zeros(3))
-    with pytest.raises((RuntimeError, kvstore.Mismatch), match="bucket 0 of 72"):
+    scope.scope("ddp_comm_hook#1").init("bucket of 72", torch.zeros(3))
+    with pytest.raises((RuntimeError, kvstore.Mismatch), match="bucket of 72"):
         model(torch.ones(8)).sum().backward()
+
+
+def test_the_keys_of_a_dropped_model_are_released(kv):
+    def keys_in_use():
+        return sum(len(keys) for name, keys in kv._engine.worker.keys.items() if name[:-1] == scope._scope)
+
+    scope, counts = kv.scope("hook of dropped models"), []
+    for _ in range(4):
+        model = nn.parallel.DistributedDataParallel(mlp())
+        model.register_comm_hook(scope, kvstore.ddp_comm_hook)
+        for _ in range(2):
+            model(torch.ones(1, 8)).sum().backward()
+        counts.append(keys_in_use())
+        del model
+        gc.collect()
+    assert counts[0] > 0
+    assert counts == counts[:1] * 4

@@ -62,9 +62,7 @@ def block_momentum_distributed_learner(
         communicator: by default `mpi_communicator()`.
         model: its buffers are averaged at the end of each block.
     """
-    size, time_constant = checked_count("block_size", block_size), block_momentum_as_time_constant
-    if not size:
-        raise Mismatch("block_size must be at least 1")
+    size, time_constant = checked_count("block_size", block_size, least=1), block_momentum_as_time_constant
     if time_constant is not None:
         time_constant = checked_weight(time_constant, "block_momentum_as_time_constant")
     rate = checked_weight(block_learning_rate, "block_learning_rate")

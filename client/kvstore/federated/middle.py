@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
 from kvstore.checks import checked_count, checked_weight
 from kvstore.federated.downlink import Downlink
@@ -53,8 +52,7 @@ class MiddleAggregator:
         self.round = 0
         self.done = False
         self.nobody_came = False
-        if checked_count("trainers", trainers) < 1:
-            raise Mismatch("trainers must be at least 1")
+        checked_count("trainers", trainers, least=1)
         self._wanted = trainers
         self._empty = False
         """Whether the wait for a trainer timed out, and no trainer has reported since."""

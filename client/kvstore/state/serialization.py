@@ -107,7 +107,7 @@ class SerializedState:
         if torch is not None and type(value) in (torch.dtype, torch.device):
             return {f"torch.{type(value).__name__}": str(value).removeprefix("torch.")}
         if torch is None or not (type(value) is torch.Tensor or isinstance(value, torch.nn.Parameter)):
-            raise _refusal(path, f"it is a {type(value).__module__}.{type(value).__qualname__}")
+            raise _refusal(path, f"its type is {type(value).__module__}.{type(value).__qualname__}")
         if torch.nn.parameter.is_lazy(value) or value.is_meta or value.is_nested or value.is_quantized:
             raise _refusal(path, "it is an uninitialised, meta, nested or quantized tensor")
         tensor, shape = value.detach(), list(value.shape)

@@ -349,8 +349,7 @@ class KVStore:
             keep_last: how many checkpoints the directory keeps, this one included.
             trainable_only: leave out frozen parameters. The job that loads it must have the same ones.
         """
-        if not checked_count("keep_last", keep_last):
-            raise Mismatch("keep_last must be at least 1")
+        keep_last = checked_count("keep_last", keep_last, least=1)
         save.save(
             self._session.scopes,
             self._session.registry,

@@ -3,8 +3,9 @@
 # No `from __future__ import annotations`: `register_comm_hook` compares the annotations with the real types.
 
 import contextlib
-import itertools
+import weakref
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,22 +18,23 @@ from kvstore.store import Handle, KVStore, default_store
 
 
 @dataclass
-class _Keys:
-    """Names the buckets of all DDP models that use one scope.
+class _Buckets:
+    """The buckets of all DDP models that use one store.
 
-    DDP regroups its buckets after the first step, and two models both have a bucket 0. So a bucket is named
+    DDP regroups its buckets after the first step, and two models both have a bucket 0. So a bucket is known
     by its first parameter and its size. DDP hands buckets over in the same order on every rank.
     """
 
-    numbers: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
-    counter: "itertools.count[int]" = field(default_factory=itertools.count)
+    scopes: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     under_way: list[Handle] = field(default_factory=list)
 
-    def of(self, bucket: GradBucket) -> str:
-        first = bucket.parameters()[0]
-        if first not in self.numbers:
-            self.numbers[first] = next(self.counter)
-        return f"bucket {self.numbers[first]} of {bucket.buffer().numel()}"
+    def scope_of(self, kv: KVStore, first: Tensor) -> KVStore:
+        """A scope for the buckets that begin with this parameter. It is freed with the parameter."""
+        if first not in self.scopes:
+            scope = kv.scope(kv._numbered("ddp_comm_hook"), checkpoint=False, inherit_compression=True)
+            weakref.finalize(first, scope._free_later).atexit = False
+            self.scopes[first] = scope
+        return cast(KVStore, self.scopes[first])
 
 
 def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
@@ -47,17 +49,16 @@ def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
     gradients = bucket.buffer()
     if gradients.is_sparse:
         raise ValueError("ddp_comm_hook cannot send sparse gradients. Use kvstore.DistributedDataParallel.")
-    keys = kv._session.singleton(kv._scope, _Keys)
-    key = keys.of(bucket)
-    scope = kv.scope("ddp_comm_hook", inherit_compression=True)
-    handle = scope.pushpull(key, gradients, op="mean", async_op=True)
+    buckets = kv._session.singleton(kv._scope, _Buckets)
+    scope = buckets.scope_of(kv, bucket.parameters()[0])
+    handle = scope.pushpull(f"bucket of {gradients.numel()}", gradients, op="mean", async_op=True)
     arrived: Future[None] = Future(devices=None if gradients.is_cpu else [gradients.device])
     handle.add_done_callback(lambda _: arrived.set_result(None))
 
-    keys.under_way.append(handle)
+    buckets.under_way.append(handle)
     if bucket.is_last():
         # DDP is about to wait for them anyway. Waiting here lets `kv.stats()` count the time.
-        under_way, keys.under_way = keys.under_way, []
+        under_way, buckets.under_way = buckets.under_way, []
         for one in under_way:
             with contextlib.suppress(KVStoreError):
                 one.wait()

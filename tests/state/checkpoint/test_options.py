@@ -24,7 +24,7 @@ def test_keep_last_keeps_the_newest_and_any_of_them_loads_by_its_own_path(tmp_pa
         kv.save_checkpoint(tmp_path, step, keep_last=2)
         assert (tmp_path / "manifest.json").exists() == (step == 0)
     assert [kv.load_checkpoint(path) for path in (*sorted(tmp_path.iterdir()), tmp_path)] == [2, 3, 3]
-    with pytest.raises(kvstore.Mismatch, match="keep_last must be at least 1"):
+    with pytest.raises(kvstore.Mismatch, match="keep_last must be a whole number, 1 or more"):
         kv.save_checkpoint(tmp_path, keep_last=0)
 
 

@@ -30,7 +30,7 @@ def waits_to_enter(job, count=1):
     eventually(waiting, "a newcomer waits in enter()")
 
 
-class Door:
+class PausePoint:
     """The scripts stop at it, until the test has a newcomer waiting."""
 
     def __init__(self):
@@ -48,16 +48,16 @@ class Door:
 
 
 def replaced(body, workers=3, servers=2, **options):
-    """Run `body(kv, door)` on a job in which one worker dies before the door, and another joins there.
+    """Run `body(kv, pause)` on a job in which one worker dies before the pause, and another joins there.
 
     Returns what the survivors and then the newcomer returned.
     """
-    door = Door()
+    pause = PausePoint()
     with Job(workers, servers, workers_min=1) as job:
-        started = job.start(lambda kv: body(kv, door), **options)
-        with door.held():
+        started = job.start(lambda kv: body(kv, pause), **options)
+        with pause.held():
             eventually(lambda: len(job.status()["workers"]) < workers, "a worker dies")
-            started.append(job.spawn(joining(lambda kv: body(kv, door), **options), 0))
+            started.append(job.spawn(joining(lambda kv: body(kv, pause), **options), 0))
             waits_to_enter(job)
         results = successes([worker.outcome() for worker in started])
         assert job.exit_codes() == [0] * servers

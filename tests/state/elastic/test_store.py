@@ -9,7 +9,7 @@ import pytest
 
 import kvstore
 from tests.jobs import FORK, PATIENCE_S, Job, eventually, logged, outcomes, successes
-from tests.state.elastic.helpers import Door, die, joining, replaced, waits_to_enter
+from tests.state.elastic.helpers import PausePoint, die, joining, replaced, waits_to_enter
 
 SIZE = 100_000
 
@@ -74,7 +74,7 @@ class Counter:
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_newcomer_runs_the_same_script_and_gets_the_state(victim, tmp_path):
-    def body(kv, door):
+    def body(kv, pause):
         counter, weights = Counter(), np.full(SIZE, 500.0 if kv.joined_late else 100.0)
         kv.init("w", weights)
         kv.pull("w", weights)
@@ -91,7 +91,7 @@ def test_a_newcomer_runs_the_same_script_and_gets_the_state(victim, tmp_path):
                 if kv.rank == victim:
                     die()
             if kv.step == 3:
-                door.wait()
+                pause.wait()
             kv.pushpull("w", np.ones(SIZE), weights)
             counter.count += 10
             kv.next_step()
@@ -106,7 +106,7 @@ def test_a_newcomer_runs_the_same_script_and_gets_the_state(victim, tmp_path):
 
 
 def test_compression_follows_the_number_of_workers_and_reaches_a_newcomer():
-    def body(kv, door):
+    def body(kv, pause):
         kv.enter()
         sums = {}
         while kv.step < 4:
@@ -115,7 +115,7 @@ def test_compression_follows_the_number_of_workers_and_reaches_a_newcomer():
             if kv.step == 1 and kv.rank == 0:
                 die()
             if kv.step == 2:
-                door.wait()
+                pause.wait()
             sums[kv.step] = {*kv.pushpull("g", np.full(SIZE, 0.9, np.float32)).tolist()}
             kv.next_step()
         return sums
@@ -125,7 +125,7 @@ def test_compression_follows_the_number_of_workers_and_reaches_a_newcomer():
 
 
 def test_a_frozen_worker_is_told_that_it_was_dropped_and_changes_nothing():
-    door = Door()
+    pause = PausePoint()
 
     def body(kv):
         kv.pushpull("g", np.ones(SIZE))
@@ -133,13 +133,13 @@ def test_a_frozen_worker_is_told_that_it_was_dropped_and_changes_nothing():
             os.kill(os.getpid(), signal.SIGSTOP)
             return kv.pushpull("g", np.full(SIZE, 1000.0))
         first = kv.pushpull("g", np.ones(SIZE))
-        door.wait()
+        pause.wait()
         return {*first.tolist(), *kv.pushpull("g", np.ones(SIZE)).tolist()}
 
     with Job(3, workers_min=1) as job:
         frozen = job.spawn(joining(body, heartbeat_timeout=5), 0)
         others = [job.spawn(joining(body), rank) for rank in (1, 2)]
-        with door.held():
+        with pause.held():
             process = psutil.Process(frozen.process.pid)
             eventually(lambda: process.status() == psutil.STATUS_STOPPED, "it freezes")
             process.resume()
@@ -221,7 +221,7 @@ def test_a_barrier_drops_those_who_come_too_late():
 
 
 def test_newcomers_that_are_refused_or_go_wrong_harm_nobody():
-    door = Door()
+    pause = PausePoint()
 
     def veteran(kv):
         if kv.rank:
@@ -232,7 +232,7 @@ def test_newcomers_that_are_refused_or_go_wrong_harm_nobody():
             kv.push("w", np.ones(3))
             kv.next_step()
             running.set()
-        door.wait()
+        pause.wait()
         return kv.step
 
     def pushes_early(kv):
@@ -259,7 +259,7 @@ def test_newcomers_that_are_refused_or_go_wrong_harm_nobody():
             assert (type(error), text in str(error)) == (kind, True), error
         assert "dist_async has none" in str(job.spawn(joining(place, type="dist_async"), 1).outcome())
         done.set()
-        with door.held():
+        with pause.held():
             last = job.spawn(joining(other_state), 1)
             waits_to_enter(job)
             assert "the job is full" in str(job.spawn(joining(place), 1).outcome())
@@ -284,7 +284,7 @@ class Fatal(Counter):
 
 
 def test_the_state_comes_from_the_next_rank_if_its_sender_dies(monkeypatch):
-    door = Door()
+    pause = PausePoint()
 
     def body(kv):
         if kv.rank == 2 and not kv.joined_late:
@@ -293,14 +293,14 @@ def test_the_state_comes_from_the_next_rank_if_its_sender_dies(monkeypatch):
         kv.enter()
         if not kv.joined_late:
             kv.next_step()
-            door.wait()
+            pause.wait()
             kv.next_step()
         kv.next_step()
         return place(kv)[:2], {*state.values.tolist()}
 
     with Job(3, workers_min=1) as job:
         workers = job.start(body)
-        with door.held():
+        with pause.held():
             workers.append(job.spawn(joining(body), 2))
             waits_to_enter(job)
         assert [worker.outcome() for worker in workers] == [None, ((0, 2), {7}), None, ((1, 2), {7})]
@@ -327,16 +327,16 @@ def test_workers_that_wait_for_one_another_are_still_deadlocked():
 
 
 def test_a_lost_server_ends_an_elastic_job():
-    door = Door()
+    pause = PausePoint()
 
     def body(kv):
         kv.pushpull("g", np.ones(SIZE))
-        door.wait()
+        pause.wait()
         kv.pushpull("g", np.ones(SIZE))
 
     with Job(2, 2, workers_min=1) as job:
         workers = job.start(body)
-        with door.held():
+        with pause.held():
             job.servers.processes[1].kill()
             job.servers.processes[1].wait()
         assert [type(worker.outcome()) for worker in workers] == [kvstore.ServerLost] * 2
