@@ -23,7 +23,10 @@ def agrees_with_a_plain_mean(kv, build, backward, steps=4):
         else:
             model, optimizer = net, sgd(net.parameters())
             for parameter in net.parameters():
-                dist.broadcast(parameter.detach(), 0)
+                # Gloo cannot broadcast complex numbers in torch 2.8.
+                dist.broadcast(
+                    torch.view_as_real(parameter.data) if parameter.is_complex() else parameter.data, 0
+                )
         for step in range(steps):
             optimizer.zero_grad()
             backward(run, model, net, step)

@@ -116,9 +116,9 @@ def test_states_load_in_order_of_registration_and_gaps_are_named(tmp_path, caplo
     kv.register_state("given up", None)
     kv.load_checkpoint(tmp_path, strict=False)
     assert order == ["b", "a"]
-    assert [line.split(", ")[2:] for line in caplog.messages] == [
-        ["state 'new'", "key 'fresh'"],
-        ["state 'old'"],
+    assert caplog.messages == [
+        f"the checkpoint {tmp_path} does not have state 'new', key 'fresh' (left unchanged)",
+        f"the checkpoint {tmp_path} has, but no worker has registered, state 'old'",
     ]
     with pytest.raises(kvstore.Mismatch, match="has no state_dict"):
         kv.register_state("a", 3)
