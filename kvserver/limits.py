@@ -55,8 +55,9 @@ PUSH_COST_BYTES_MIN = 2 * KIB
 # The keys that a scope's `all_reduce` calls use are freed once they exceed either limit.
 COLLECTIVE_KEYS_MAX = 256
 COLLECTIVE_BYTES_MAX = 64 * MIB
-# What --max-memory sets aside for each process of a server, with its messages, and for torch in it.
+# What --max-memory sets aside for each process of a server, for each worker's messages there, and for torch.
 PROCESS_BYTES = 96 * MIB
+TRANSIT_BYTES = 16 * MIB
 TORCH_BYTES = 256 * MIB
 # Calls that one worker may have unfinished.
 CALLS_MAX = 1_000_000

@@ -8,7 +8,7 @@ from kvserver.cli import _parser
 from kvserver.core.control.key_catalog import Catalog
 from kvserver.core.control.memory_budget import MemoryBudget
 from kvserver.core.placement import Placer
-from kvserver.limits import MIB, PROCESS_BYTES, TORCH_BYTES
+from kvserver.limits import MIB, PROCESS_BYTES, TORCH_BYTES, TRANSIT_BYTES
 from kvserver.wire.control import Declare, Intent, MemoryNeeds, Spec
 from tests.jobs import FORK, PATIENCE_S, finish, successes
 
@@ -19,7 +19,7 @@ def megabytes(count):
 
 def test_what_does_not_fit_is_refused_on_every_rank_at_once_and_the_store_goes_on(site):
     first, address = site.serve("--bind=127.0.0.1:0", "--workers=2", "--servers=2")
-    second, _ = site.serve("--join", address, f"--max-memory={PROCESS_BYTES + 9 * MIB // 2}")
+    second, _ = site.serve("--join", address, f"--max-memory={PROCESS_BYTES + 27 * MIB // 2}")
     refused = FORK.Event()
 
     def body():
@@ -27,7 +27,7 @@ def test_what_does_not_fit_is_refused_on_every_rank_at_once_and_the_store_goes_o
             kv.init("kept", megabytes(2))
             # Rank 1 does not wait for rank 0 to hear of it.
             assert kv.rank or refused.wait(PATIENCE_S / 2)
-            with pytest.raises(kvstore.KVStoreError, match=r"'big'.*Server 1 would need .*105,381,888"):
+            with pytest.raises(kvstore.KVStoreError, match=r"'big'.*Server 1 would need .*114,819,072"):
                 kv.init("big", megabytes(3))
             refused.set()
             with pytest.raises(kvstore.KVStoreError, match=r"'a'.* with 1 more, does not fit"):
@@ -74,6 +74,18 @@ def test_a_key_counts_with_all_that_is_kept_for_it_until_it_is_freed(spec, needs
         (layout,) = roomy.declare(0, Declare(1, ("scope",), Intent.INIT, (spec,)))
         assert (layout.pieces[0].segment, layout.pieces[0].lo, len(roomy)) == (segment, 0, 1)
         assert roomy.remove(("scope",)) == (segment,)
+
+
+@pytest.mark.parametrize(("values", "each_bytes"), [(1000, 8000), (10**7, TRANSIT_BYTES)])
+def test_every_worker_counts_with_its_messages_in_transit(values, each_bytes):
+    def declare(workers):
+        budget = MemoryBudget({0: PROCESS_BYTES + 1024 + 8 * values + 8 * each_bytes}, {0: 0}, 0, workers)
+        spec = Spec("w", "float32", (values,))
+        return Catalog(Placer([1.0]), budget).declare(0, Declare(0, (), Intent.INIT, (spec,)))
+
+    assert len(declare(8)) == 1
+    with pytest.raises(kvstore.KVStoreError, match="does not fit"):
+        declare(9)
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def test_shards_take_the_ports_after_a_chosen_one(site):
 
 def test_the_memory_limit_is_for_all_shards_together(site):
     _, address = site.serve(
-        ANY_PORT, "--workers=1", "--shards=2", f"--max-memory={2 * PROCESS_BYTES + 20 * MIB}"
+        ANY_PORT, "--workers=1", "--shards=2", f"--max-memory={2 * PROCESS_BYTES + 40 * MIB}"
     )
 
     def body(kv):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from kvserver.errors import KVStoreError
-from kvserver.limits import CHUNK_VALUES, PROCESS_BYTES, TORCH_BYTES
+from kvserver.limits import CHUNK_VALUES, PROCESS_BYTES, TORCH_BYTES, TRANSIT_BYTES
 from kvserver.wire.control import Layout, MemoryNeeds, Scope
 from kvserver.wire.dtypes import accumulator, dtype_named
 
@@ -24,7 +24,11 @@ class ValueKind(NamedTuple):
 
 class MemoryBudget:
     def __init__(
-        self, limits_bytes: Mapping[int, int], server_of: Mapping[int, int], open_pushes: int = 0
+        self,
+        limits_bytes: Mapping[int, int],
+        server_of: Mapping[int, int],
+        open_pushes: int = 0,
+        workers: int = 0,
     ) -> None:
         """`server_of` maps shards to servers.
 
@@ -34,6 +38,7 @@ class MemoryBudget:
         self._server_of = server_of
         self._shards = Counter(server_of.values())
         self._open_pushes = open_pushes
+        self._workers = workers
         self._values: dict[Scope, Counter[ValueKind]] = {}
         self._keys: dict[Scope, int] = {}
         self._needs: dict[Scope, MemoryNeeds] = {}
@@ -68,19 +73,22 @@ class MemoryBudget:
         needs: dict[Scope, MemoryNeeds],
     ) -> None:
         for server, limit_bytes in self.limits_bytes.items():
-            data_bytes, loads_torch = sum(keys.values()) * _KEY_BYTES, False
+            data_bytes, wire_bytes, loads_torch = sum(keys.values()) * _KEY_BYTES, 0, False
             for scope, kinds in values.items():
                 own = needs.get(scope, MemoryNeeds())
                 for kind, count in kinds.items():
                     if kind.server == server:
                         data_bytes += count * self._value_bytes(kind, own)
+                        wire_bytes += count * dtype_named(kind.dtype).itemsize
                         loads_torch |= own.optimized or (kind.large and kind.dtype == "float16")
             own_bytes = self._shards[server] * (PROCESS_BYTES + TORCH_BYTES * loads_torch)
+            # A worker has at most one push and one reply under way for each value.
+            own_bytes += self._workers * min(2 * wire_bytes, self._shards[server] * TRANSIT_BYTES)
             if data_bytes + own_bytes > limit_bytes:
                 raise KVStoreError(
                     f"{what} does not fit. Server {server} would need {data_bytes:,} bytes for values, "
-                    f"running totals and state, and {own_bytes:,} for its processes, and has --max-memory "
-                    f"{limit_bytes:,}. Raise that limit, or add servers."
+                    f"running totals and state, and {own_bytes:,} for its processes and messages, "
+                    f"and has --max-memory {limit_bytes:,}. Raise that limit, or add servers."
                 )
         self._values, self._keys, self._needs = values, keys, needs
 

@@ -34,10 +34,10 @@ class StartMessages:
             # A server with a limit must not be given more than its share of a key.
             widely=len(set(self._server_hosts)) > 1 or bool(limits_bytes),
         )
-        open_pushes = self._members.workers_wanted if self._initial_workers[0].hello.deterministic else 0
-        return Catalog(
-            placer, MemoryBudget(limits_bytes, placer.server_of, open_pushes) if limits_bytes else None
-        )
+        workers = self._members.workers_wanted
+        open_pushes = workers if self._initial_workers[0].hello.deterministic else 0
+        budget = MemoryBudget(limits_bytes, placer.server_of, open_pushes, workers) if limits_bytes else None
+        return Catalog(placer, budget)
 
     def for_servers(self) -> Iterator[tuple[AnyMember, Serve]]:
         """The `Serve` message for each shard and each relay."""
