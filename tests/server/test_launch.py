@@ -39,7 +39,10 @@ def launch(site, script, servers=1, port=0, **env):
 
 def alive(process):
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        # A process shows as a zombie once its main thread has ended. Its sockets close with its last thread.
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
     except psutil.NoSuchProcess:
         return False
 
