@@ -147,7 +147,7 @@ class _Remote(Location):
 def locate(path: Any) -> Location:
     if not isinstance(path, str | bytes | os.PathLike) or not (text := os.fsdecode(path)):
         raise Mismatch(f"expected a checkpoint path that names a directory, got {path!r:.80}")
-    url = re.sub(r"(:/+)[^/]*@", r"\1", text)  # Without a password.
+    url = re.sub(r"(://?)[^/]*@", r"\1", text)  # Without a password.
     if _MANGLED_URL.match(text):
         raise Mismatch(f"{url!r} looks like a URL that has lost a slash, as in a pathlib.Path. Pass a str.")
     if not _URL.match(text):

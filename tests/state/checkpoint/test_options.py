@@ -40,6 +40,8 @@ def test_a_home_directory_and_a_url_mean_those_places(tmp_path, monkeypatch):
         kv.save_checkpoint(Path("s3://me:secret@bucket/run"))
     with pytest.raises(kvstore.CheckpointError, match=r"cannot reach nostore://bucket/run: "):
         kv.save_checkpoint("nostore://me:secret@bucket/run")
+    with pytest.raises(kvstore.CheckpointError, match=r"cannot reach nostore:///me@home/run: "):
+        kv.save_checkpoint("nostore:///me@home/run")
     assert {name.split("/save-")[0] for name in listing(tmp_path)} == {"home/run", "home/other"}
 
 
