@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvserver.core.control.job_status import JobStatus
+from kvserver.core.control.job_status import StatusTracker
 from kvserver.core.control.membership import Membership
 from kvserver.wire.control import JoinServer, JoinWorker, Report
 
@@ -34,21 +34,21 @@ def members():
     ids=["behind a relay", "at a barrier", "a moment", "in turn", "long ago"],
 )
 def test_the_straggler(members, waves, straggler):
-    overview = JobStatus(members)
+    tracker = StatusTracker(members)
     for at_server, at_relay, at_coordinator in waves:
         members.servers[0].report = IDLE._replace(awaited=at_server)
         members.relays[0].report = IDLE._replace(awaited=at_relay)
-        overview.note_wave(at_coordinator)
-    assert overview.describe([0])["straggler"] == straggler
+        tracker.note_wave(at_coordinator)
+    assert tracker.describe([0])["straggler"] == straggler
 
 
 def test_rates_go_by_the_members_own_clock_and_forget_the_past(members):
-    overview = JobStatus(members)
+    tracker = StatusTracker(members)
     for wave in range(10):
         sent_bytes = 1000 * wave + 10**9 * bool(wave)
         members.workers[0].report = IDLE._replace(
             now_s=9e5 + wave / 2, sent_bytes=sent_bytes, waited_s=wave / 8
         )
-        overview.note_wave(())
-    worker = overview.describe([0])["workers"][0]
+        tracker.note_wave(())
+    worker = tracker.describe([0])["workers"][0]
     assert (worker["sent_bytes_per_s"], worker["waiting_share"]) == (2000, 0.25)

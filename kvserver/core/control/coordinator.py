@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any
 
 from kvserver.core.control.deadlock import DeadlockDetector
-from kvserver.core.control.job_status import JobStatus
+from kvserver.core.control.job_status import StatusTracker
 from kvserver.core.control.membership import AnyMember, Elasticity, Membership, Peer
 from kvserver.core.control.start_messages import StartMessages
 from kvserver.core.control.step_boundaries import StepBoundaries
@@ -56,7 +56,7 @@ class Coordinator:
         self._boundaries: StepBoundaries | None = None
         """In an elastic job, once it has started."""
         self._deadlock = DeadlockDetector()
-        self._overview = JobStatus(self.members)
+        self._tracker = StatusTracker(self.members)
         self._watchers: deque[Peer] = deque(maxlen=_WATCHERS_MAX)
         self._unanswered: set[Peer] = set()
         """The peers that have yet to send `Serving`, or a `Report` for the current wave of probes."""
@@ -79,7 +79,7 @@ class Coordinator:
             "waiting_for": self.waiting_for or None,
             "generation": self._boundaries.generation if self._boundaries else 0,
             "keys": len(self._requests.catalog),
-            **self._overview.describe(self._requests.catalog.placer.loads_bytes),
+            **self._tracker.describe(self._requests.catalog.placer.loads_bytes),
         }
 
     def drain(self) -> list[tuple[Peer, Control]]:
@@ -124,7 +124,7 @@ class Coordinator:
         elif self.phase is Phase.RUNNING and not self._unanswered:
             self._due_s = self._now_s + PROBE_S
             self._unanswered = set(self.members.present)
-            probes = self._overview.probes()
+            probes = self._tracker.probes()
             self._outbox += [(peer, probes.get(peer, control.Probe())) for peer in self.members.present]
         elif self.phase is Phase.STARTING:
             self.fail(ServerLost("a host's relay did not start. KV_HOST_SUM=0 does without relays."))
@@ -358,7 +358,7 @@ class Coordinator:
             self._start()
         elif self.phase is Phase.RUNNING:
             wave = [member.report for member in self.members.present.values() if member.report]
-            self._overview.note_wave(self._awaited())
+            self._tracker.note_wave(self._awaited())
             # It is no deadlock if a new worker may still join, or a call's deadline will drop a worker.
             if self.waiting_for or self._requests.collectives.overdue(math.inf):
                 self._deadlock.reset()

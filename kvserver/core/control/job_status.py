@@ -16,7 +16,7 @@ _STRAGGLER_WAVES_MIN = 3
 _NO_REPORT = Report(False, 0, "", 0, 0)
 
 
-class JobStatus:
+class StatusTracker:
     def __init__(self, members: Membership) -> None:
         self._members = members
         self._reports: deque[dict[AnyMember, Report]] = deque(maxlen=_RATE_WAVES)

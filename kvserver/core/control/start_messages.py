@@ -53,7 +53,7 @@ class StartMessages:
 
     def for_clients(self) -> Iterator[tuple[AnyMember, Start]]:
         """The `Start` message for each initial worker and each relay."""
-        on_host, link_load_ratio = Counter[str](), self._crowding()
+        on_host, link_load_ratio = Counter[str](), self._link_load_ratio()
         for sender, client in enumerate(self._clients()):
             start = self._start(client, sender, on_host[client.hello.host], len(self._initial_workers))
             yield client, start._replace(link_load_ratio=link_load_ratio)
@@ -63,7 +63,7 @@ class StartMessages:
         """The `Start` message for a late worker. Until it has entered, it acts as the last rank."""
         on_host = self._members.on_host
         start = self._start(newcomer, number, on_host[newcomer.hello.host] - 1, on_host.total())
-        return start._replace(late=True, link_load_ratio=self._crowding())
+        return start._replace(late=True, link_load_ratio=self._link_load_ratio())
 
     def _clients(self) -> list[AnyMember]:
         return [*self._initial_workers, *self._members.relays]
@@ -87,7 +87,7 @@ class StartMessages:
         limited = any(server.hello.memory_bytes_max for server in members.servers)
         return Start(sender, local_rank, workers, routes, bool(relay), *job, limited=limited)
 
-    def _crowding(self) -> float:
+    def _link_load_ratio(self) -> float:
         """The load on the busiest link, relative to the least that more servers allow. 0 on one host."""
         members = self._members
         pushes = +members.on_host
