@@ -19,6 +19,8 @@ import sys
 import time
 import traceback
 
+import psutil
+
 import kvserver.cli
 import kvserver.server
 import kvstore
@@ -261,6 +263,16 @@ def successes(results):
     for rank, error in sorted(errors, key=lambda item: isinstance(item[1], kvstore.WorkerLost)):
         raise AssertionError(f"rank {rank} raised:\n{getattr(error, 'worker_traceback', error)}")
     return results
+
+
+def alive(process):
+    try:
+        # A process shows as a zombie once its main thread has ended. Its sockets close with its last thread.
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    except psutil.NoSuchProcess:
+        return False
 
 
 def eventually(condition, what):

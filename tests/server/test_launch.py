@@ -11,7 +11,7 @@ import pytest
 
 import kvserver.cli
 from kvserver.transport.address import Address
-from tests.jobs import KVSERVER, eventually, finish, logged
+from tests.jobs import KVSERVER, alive, eventually, finish, logged
 
 PRELUDE = """
 import json, os, signal, socket, subprocess, sys, time
@@ -35,16 +35,6 @@ finally:
 def launch(site, script, servers=1, port=0, **env):
     flags = "--workers=2", f"--servers={servers}", f"--port={port}"
     return site.start(*KVSERVER, "launch", *flags, "--", sys.executable, "-c", PRELUDE + script, env=env)
-
-
-def alive(process):
-    try:
-        # A process shows as a zombie once its main thread has ended. Its sockets close with its last thread.
-        return process.is_running() and (
-            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        )
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_workers_get_their_job_and_the_variables_of_torchrun(site):

@@ -15,7 +15,7 @@ import kvstore
 from kvserver.limits import RING_BYTES_MIN
 from kvserver.transport import shared_memory
 from kvstore.store import factory
-from tests.jobs import FORK, Job, eventually, run_job, successes
+from tests.jobs import FORK, Job, alive, eventually, run_job, successes
 
 VALUES = 3_000_000
 
@@ -158,4 +158,4 @@ def test_a_relays_death_is_named_and_it_outlives_no_job(victim, error):
         for outcome in [worker.outcome() for worker in others]:
             assert isinstance(outcome, error)
             assert ("relay" if victim == "relay" else "rank 0") in str(outcome)
-        eventually(lambda: not relay.is_running() or relay.status() == psutil.STATUS_ZOMBIE, "the relay ends")
+        eventually(lambda: not alive(relay), "the relay ends")

@@ -18,7 +18,7 @@ from kvserver.limits import MIB, PROCESS_BYTES
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import Address
 from kvserver.wire.control import Spec
-from tests.jobs import PATIENCE_S, Job, eventually, finish, successes
+from tests.jobs import PATIENCE_S, Job, alive, eventually, finish, successes
 
 ANY_PORT = "--bind=127.0.0.1:0"
 VALUES = 2_000_000
@@ -33,13 +33,7 @@ def shards_of(server, count):
 
 
 def await_end(processes):
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    eventually(lambda: all(map(ended, processes)), "the shards end")
+    eventually(lambda: not any(map(alive, processes)), "the shards end")
 
 
 def worker(site, address, body):
