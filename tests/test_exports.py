@@ -15,7 +15,9 @@ ERRORS = """AuthError CheckpointError CheckpointNotFound Deadlock JobEnded KVSto
 # For each module its names, and for each of those the members that our own code gives it.
 PUBLIC = {
     "kvstore": {
-        **dict.fromkeys(f"{ERRORS} __version__ create ddp_comm_hook distributed federated model".split(), ""),
+        **dict.fromkeys(
+            f"{ERRORS} __version__ create ddp_comm_hook distributed federated integrations model".split(), ""
+        ),
         "DistributedDataParallel": """broadcast_buffers bucket_bytes_cap clip_grad_norm_ device device_ids
             find_unused_parameters forward join join_device join_hook kv module name no_sync output_device
             process_group register_comm_hook require_backward_grad_sync static_graph synchronize""",
@@ -23,6 +25,7 @@ PUBLIC = {
         "ElasticSampler": "brief_state_dict epoch load load_state_dict set_epoch state_dict",
         "Embedding": TABLE,
         "EmbeddingBag": f"{TABLE} include_last_offset mode",
+        "GradScaler": "step",
         "Handle": "add_done_callback has_data is_completed wait weight",
         "KVStore": """all_gather_object all_reduce barrier broadcast broadcast_object close elastic enter
             generation get_optimizer_state gradient_compression init init_table is_main joined_late

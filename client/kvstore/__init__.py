@@ -24,9 +24,10 @@ from kvstore.training.elastic_sampler import ElasticSampler
 from kvstore.training.stop_timer import StopTimer
 
 if TYPE_CHECKING:
-    from kvstore import distributed, federated
+    from kvstore import distributed, federated, integrations
     from kvstore.tables import Embedding, EmbeddingBag, TableOptimizer
     from kvstore.training.comm_hook import ddp_comm_hook
+    from kvstore.training.grad_scaler import GradScaler
     from kvstore.training.optimizer import DistributedOptimizer
     from kvstore.training.parallel import DistributedDataParallel
 
@@ -40,6 +41,7 @@ __all__ = [
     "ElasticSampler",
     "Embedding",
     "EmbeddingBag",
+    "GradScaler",
     "Handle",
     "JobEnded",
     "KVStore",
@@ -56,12 +58,14 @@ __all__ = [
     "ddp_comm_hook",
     "distributed",
     "federated",
+    "integrations",
     "model",
 ]
 
 _NEED_TORCH = {
     "DistributedDataParallel": "training.parallel",
     "DistributedOptimizer": "training.optimizer",
+    "GradScaler": "training.grad_scaler",
     "ddp_comm_hook": "training.comm_hook",
     "Embedding": "tables",
     "EmbeddingBag": "tables",
@@ -71,7 +75,7 @@ _NEED_TORCH = {
 
 def __getattr__(name: str) -> Any:
     """Import the names that need torch on first use. That saves NumPy workers two seconds and 200 MB."""
-    if name in ("distributed", "federated"):
+    if name in ("distributed", "federated", "integrations"):
         return importlib.import_module(f"kvstore.{name}")
     if name in _NEED_TORCH:
         return getattr(importlib.import_module(f"kvstore.{_NEED_TORCH[name]}"), name)

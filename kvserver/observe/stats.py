@@ -38,6 +38,10 @@ class Stats:
     longest_waits: tuple[tuple[str, float], ...]
     """What was waited for, and for how many seconds, the longest first."""
     advice: str
+    clip_steps: int = 0
+    """How many steps used `model.clip_grad_norm_`. Unlike the means, this includes the first step."""
+    clip_waits: int = 0
+    """How many of those had to wait for all gradients."""
 
     def summary(self) -> str:
         """One paragraph: where the time goes, and what would help."""
@@ -52,8 +56,13 @@ class Stats:
             f"and {_time(self.wait_s)} ({_ratio(self.wait_s, self.step_s):.0%}) exposed wait. It sends "
             f"{size_text(self.sent_bytes)} and receives {size_text(self.received_bytes)}, and its link is in "
             f"use {self.link_use:.0%} of the time. {f'It waits longest for {waits}. ' if waits else ''}"
-            f"{self.advice}"
+            f"{self._clipping()}{self.advice}"
         )
+
+    def _clipping(self) -> str:
+        if not self.clip_steps:
+            return ""
+        return f"Clipping had to wait for all gradients in {self.clip_waits:,} of {self.clip_steps:,} steps. "
 
     __str__ = summary
 
@@ -97,7 +106,11 @@ class Meter:
 
     def reset(self, totals: Totals) -> None:
         self._finished, self._open = _Period(totals), _Period(totals)
-        self._warmup_steps = 0
+        self._warmup_steps = self._clip_steps = self._clip_waits = 0
+
+    def clipped(self, waited: bool) -> None:
+        self._clip_steps += 1
+        self._clip_waits += waited
 
     def waited(self, cause: Cause, wait_s: float, sending_s: float) -> None:
         self._open.add_wait(cause, wait_s)
@@ -139,6 +152,8 @@ class Meter:
             advice=advise(
                 setup, _ratio(wait_s, step_s), _ratio(wait_sending_s, wait_s), _ratio(sent, sending_s)
             ),
+            clip_steps=self._clip_steps,
+            clip_waits=self._clip_waits,
         )
 
 

@@ -124,6 +124,8 @@ class Start(NamedTuple):
     """The busiest link's traffic, divided by the least that more servers could make it. 0 on one host."""
     limited: bool = False
     """Some server has a limit on its memory, so a worker sends `Reserve`."""
+    relayed_workers: int = 1
+    """The number of workers that use this host's relay."""
 
 
 class Intent(IntEnum):

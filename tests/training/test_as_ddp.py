@@ -74,7 +74,7 @@ def test_torchs_join_can_throw_or_be_off(kv):
 
 def test_wrapped_again_by_a_framework_it_says_what_to_use(kv):
     outer = nn.parallel.DistributedDataParallel(kvstore.DistributedDataParallel(mlp(), kv))
-    with pytest.raises(RuntimeError, match=r"register kvstore\.ddp_comm_hook on their wrapper"):
+    with pytest.raises(RuntimeError, match=r"their versions in kvstore\.integrations"):
         outer(torch.ones(2, 8))
 
 

@@ -1,9 +1,13 @@
 """`torch.compile`, wherever it is applied. Compiled code reads parameters without telling Python."""
 
+import contextlib
+import copy
+import ctypes
+
 import pytest
 import torch
 
-from tests.training.harness import agrees_with_ddp, mlp
+from tests.training.harness import Run, agrees_with_ddp, is_pending, logged, mlp, rank_0_first
 
 PLACES = ["inside", "outside", "in place", "one layer", "inner module", "whole step", "optimizer"]
 
@@ -92,3 +96,93 @@ def test_a_model_compiled_for_evaluation_sees_each_update(kv):
         return seen
 
     agrees_with_ddp(kv, script)
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = torch.nn.Linear(8, 16), torch.nn.Linear(16, 8)
+        self.function = two_layers
+
+    def forward(self, x):
+        return x + self.function(x, *self.inner.parameters(), *self.outer.parameters())
+
+
+def two_layers(x, first, first_bias, second, second_bias):
+    return (x @ first.T + first_bias).tanh() @ second.T + second_bias
+
+
+class ByAddress(torch.autograd.Function):
+    """As a Triton or C++ kernel does, it reads the weights through their address."""
+
+    @staticmethod
+    def forward(ctx, x, bias):
+        return x + torch.tensor((ctypes.c_float * 8).from_address(bias.data_ptr()))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.sum(0)
+
+
+def compile_blocks(net, how, backend):
+    for place, block in enumerate(net):
+        if how == "module":
+            net[place] = torch.compile(block, backend=backend, fullgraph=True)
+        elif how == "in place":
+            block.compile(backend=backend, fullgraph=True)
+        elif how == "forward":
+            block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
+        elif how == "function":
+            block.function = torch.compile(two_layers, backend=backend, fullgraph=True)
+        else:
+            block.function = lambda x, a, b, c, d: ByAddress.apply(two_layers(x, a, b, c, 0), d)
+
+
+@pytest.mark.parametrize("how", ["module", "in place", "forward", "function", "kernel"])
+@pytest.mark.parametrize("after_wrapping", [False, True])
+def test_a_compiled_block_or_a_kernel_waits_in_the_next_forward_pass(kv, how, after_wrapping):
+    def script(run):
+        torch.compiler.reset()
+        graphs, seen = [], []
+
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return opaque(graph, inputs)
+
+        net = Net(*(Block() for _ in range(10)))
+        if run.ours and not after_wrapping:
+            compile_blocks(net, how, backend)
+        model, optimizer = run.wrap(net)
+        if run.ours and after_wrapping:
+            compile_blocks(net, how, backend)
+        for step in range(8):
+            loss = model(torch.randn(4 + (step > 1), 8)).square().mean() / 10
+            # With rank 1 held back, rank 0 would hang here if it waited for a gradient.
+            with rank_0_first() if run.ours else contextlib.nullcontext():
+                loss.backward()
+                del loss
+                optimizer.step()
+                optimizer.zero_grad()
+                assert not run.ours or run.rank or all(map(is_pending, net.parameters()))
+            if step % 3 == 2:
+                with torch.no_grad():
+                    seen.append(net(torch.ones(4, 8)))
+        # For the first block and the others, each at two sizes and in evaluation.
+        assert len(graphs) <= 5
+        return seen, [parameter.detach() for parameter in net.parameters()]
+
+    with logged() as messages:
+        agrees_with_ddp(kv, script, atol=1e-5)
+    assert not messages
+
+
+def test_a_model_with_compiled_blocks_can_be_copied_and_loses_its_hooks_with_its_wrapper(kv):
+    run = Run(kv)
+    net = Net(Block(), Block())
+    compile_blocks(net, "in place", opaque)
+    model, optimizer = run.wrap(net)
+    run.step(model, optimizer)
+    torch.testing.assert_close(copy.deepcopy(net)(torch.ones(4, 8)), net(torch.ones(4, 8)))
+    assert net[0]._forward_pre_hooks
+    del model, optimizer
+    assert not net[0]._forward_pre_hooks

@@ -52,8 +52,8 @@ def test_a_digest_sees_signs_scales_places_and_single_bits(dtype):
     one_changed = values.clone()
     one_changed[-1, -1] *= 1.01
     others = [-values, values * 2, values.flip(0), values.roll(512, 0), one_changed]
-    assert len(set(digests([values, *others]))) == 6
-    assert digests([values.t().contiguous().t()]) == digests([values])
+    assert len(set(digests([values, *others], 18))) == 6
+    assert digests([values.t().contiguous().t()], 18) == digests([values], 18)
     assert differ([values] * 5, others) == [True] * 5
     assert differ([values / 0 * 0], [values / 0 * 0]) == [False]
 

@@ -167,7 +167,7 @@ def test_clipping_by_global_norm_is_logged_once(kv):
     with logged() as messages:
         agrees_with_ddp(kv, script)
     assert len(messages) == 1
-    assert "clipping by global norm" in messages[0]
+    assert "Use model.clip_grad_norm_" in messages[0]
 
 
 @pytest.mark.parametrize("clip", [True, False])

@@ -82,6 +82,10 @@ class Engine(ABC):
             self._observer.stepped(self.step)
             self.step += 1
 
+    def note_clipping(self, waited: bool) -> None:
+        with self._lock:
+            self._observer.clipped(waited)
+
     def stats(self, compressed: bool, reset: bool) -> Stats:
         if self.forked:
             self.check()

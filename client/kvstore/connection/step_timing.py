@@ -70,6 +70,9 @@ class StepTimer:
             self.timeline.add("steps", f"step {step}", self._step_began_s, totals.now_s)
         self._step_began_s = totals.now_s
 
+    def clipped(self, waited: bool) -> None:
+        self._meter.clipped(waited)
+
     def stats(self, compressed: bool, reset: bool) -> Stats:
         worker, totals = self._worker, self._totals()
         assert worker.start is not None

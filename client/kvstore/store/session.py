@@ -69,6 +69,16 @@ class Session:
         start = self.engine.worker.start
         return start is not None and not start.link_load_ratio and not start.elastic
 
+    @property
+    def relayed_workers(self) -> int:
+        """How many workers share one copy of a dense key on this host's link. 1 without a relay."""
+        start = self.engine.worker.start
+        return 1 if start is None else start.relayed_workers
+
+    def note_clipping(self, *, waited: bool) -> None:
+        """Count a clipped step for `kv.stats()`, and whether it had to wait for all gradients."""
+        self.engine.note_clipping(waited)
+
     def remote_servers(self) -> list[Address]:
         """The addresses of the servers on other hosts."""
         return self.engine.remote_servers()

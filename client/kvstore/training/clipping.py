@@ -1,13 +1,16 @@
 """Clipping by the global norm of a model's mean gradients, tables included."""
 
+import math
 from collections.abc import Iterable
-from typing import Protocol, runtime_checkable
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
+from kvstore.training.exchange.scaling import clip_by, norm_of
+from kvstore.training.synchronizer import Synchronizer
 
-@runtime_checkable
+
 class ServerTable(Protocol):
     """A module whose gradient is averaged only when its optimizer steps."""
 
@@ -17,17 +20,28 @@ class ServerTable(Protocol):
     def mean_grad(self) -> Tensor | None: ...
 
 
-def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float) -> Tensor:
-    tables = [child for child in module.modules() if isinstance(child, ServerTable)]
-    gradients = _present(parameter.grad for parameter in module.parameters())
-    means = gradients + _present(table.mean_grad() for table in tables)
-    with torch.no_grad():
-        values = [mean.coalesce().values() if mean.is_sparse else mean for mean in means]
-        norm = nn.utils.get_total_norm([one for one in values if one.numel()], norm_type)
-        # As in torch, so that the numbers are the same.
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for gradient in gradients + _present(table.grad for table in tables):
-            gradient.mul_(factor.to(gradient.device))
+def clip_grad_norm_(
+    synchronizer: Synchronizer, module: nn.Module, max_norm: float, norm_type: float, approximate: bool
+) -> Tensor:
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm must be 0 or more, got {max_norm!r}")
+    if approximate and norm_type != 2:
+        raise ValueError(f"approximate=True can estimate only the 2-norm, but norm_type is {norm_type!r}")
+    exchange = synchronizer.exchange
+    tables = [cast(ServerTable, child) for child in module.modules() if hasattr(type(child), "mean_grad")]
+    # Below 1 it is no norm, and the mean of the workers' values does not bound it.
+    if synchronizer.begin_scaling() and not tables and norm_type >= 1:
+        untouched = exchange.is_untouched(module.parameters())
+        if (norm := exchange.scaling.clip(max_norm, norm_type, approximate, untouched)) is not None:
+            return norm
+    if exchange.scaling.enabled and not exchange.asynchronous and max_norm < math.inf:
+        exchange.kv._session.note_clipping(waited=True)
+    with exchange.means_in_grad(), torch.no_grad():
+        gradients = _present(parameter.grad for parameter in module.parameters())
+        means = gradients + _present(table.mean_grad() for table in tables)
+        norm = nn.utils.get_total_norm([norm_of(mean, norm_type) for mean in means], norm_type)
+        if max_norm < math.inf:
+            clip_by(gradients + _present(table.grad for table in tables), max_norm, norm)
     return norm
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Collection, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kvserver.errors import Deadlock
 from kvstore.store import KVStore
 from kvstore.training import lazy
+from kvstore.training.exchange.digests import digests
 from kvstore.training.exchange.parameter_slot import Slot
 
 logger = logging.getLogger("kvstore.training")
@@ -21,15 +24,27 @@ _ALIGNMENT_BYTES = 16  # The size of complex128, the widest type.
 
 
 def copy_parameters(kv: KVStore, slots: Sequence[Slot], source: int) -> None:
-    """Give every worker the parameters of rank `source`."""
-    keys = [slot.layout.key for slot in slots]
-    values = [slot.layout.on_wire(slot.parameter.detach()) for slot in slots]
-    values = [value.view(torch.uint8) if value.dtype is torch.bool else value for value in values]
+    """Give every worker the parameters of rank `source`. Those that all have already are not sent."""
     # A temporary scope without compression. The servers free it after the copy.
     temporary = kv.scope(kv._numbered("copy"))
-    temporary._broadcast_from(source, keys, values, values)
+    if slots := _differing(temporary, slots):
+        keys = [slot.layout.key for slot in slots]
+        values = [slot.layout.on_wire(slot.parameter.detach()) for slot in slots]
+        values = [value.view(torch.uint8) if value.dtype is torch.bool else value for value in values]
+        temporary._broadcast_from(source, keys, values, values)
     temporary._free()
     kv.barrier()
+
+
+def _differing(kv: KVStore, slots: Sequence[Slot]) -> list[Slot]:
+    plain = [slot for slot in slots if type(slot.parameter.data) is Tensor and not slot.parameter.is_sparse]
+    if not plain:
+        return list(slots)
+    with lazy.in_default_modes():
+        own = np.array(digests([slot.parameter for slot in plain], 63), np.int64)
+    highest, negated_lowest = kv.all_reduce(np.stack([own, -own]), op="max")
+    equal = set(itertools.compress(plain, highest == -negated_lowest))
+    return [slot for slot in slots if slot not in equal]
 
 
 class BufferCopy:

@@ -76,3 +76,21 @@ def with_sparse_gradients(module: nn.Module) -> set[str]:
         if not (name == "weight" and isinstance(child, (nn.Embedding, nn.EmbeddingBag)) and child.sparse)
     }
     return {name for name, parameter in module.named_parameters() if id(parameter) not in dense}
+
+
+def embedding_weights(module: nn.Module) -> set[str]:
+    """The parameters in which an embedding looks rows up, whether or not another layer uses them too."""
+    weights = {
+        id(child._parameters.get("weight"))
+        for child in module.modules()
+        if isinstance(child, (nn.Embedding, nn.EmbeddingBag))
+    }
+    return {
+        name
+        for name, parameter in module.named_parameters()
+        if id(parameter) in weights
+        and type(parameter.data) is Tensor
+        and parameter.is_floating_point()
+        and parameter.is_contiguous()
+        and parameter.dim() == 2
+    }

@@ -87,7 +87,7 @@ class DistributedOptimizer(WrappingOptimizer):
 
     With `update_on_kvstore=True`, which all workers pass together, the servers run the optimizer and hold its
     state. They update during `backward()`, so `step()` must follow each `backward()`, and gradients
-    cannot be read.
+    cannot be read. `model.clip_grad_norm_` and `kvstore.GradScaler` work.
     """
 
     def __init__(self, optimizer: Optimizer, model: nn.Module, update_on_kvstore: bool = False) -> None:
@@ -111,7 +111,8 @@ class DistributedOptimizer(WrappingOptimizer):
         self._steps.attach(self)
         self.optimizer = optimizer
         self._model = model
-        self._exchanges = [wrapper._synchronizer.exchange for wrapper in wrappers]
+        self._synchronizers = [wrapper._synchronizer for wrapper in wrappers]
+        self._exchanges = [synchronizer.exchange for synchronizer in self._synchronizers]
         self._warned: set[str] = set()
         # `Optimizer.__init__` would make groups and state of our own. This sets up only its hooks.
         super().__setstate__({key: value for key, value in vars(optimizer).items() if "state_dict_p" in key})
@@ -119,8 +120,8 @@ class DistributedOptimizer(WrappingOptimizer):
             lazy.plain_class(optimizer) in _INDEPENDENT and not self.defaults["differentiable"]
         )
         if self._independent:
-            for wrapper in wrappers:
-                wrapper._synchronizer.hooks.overlap = True
+            for synchronizer in self._synchronizers:
+                synchronizer.overlap_next_forward()
         if owner._in_checkpoints:
             checkpoint_registration.register(
                 owner.kv, f"{owner._label} {name}", self, loads_lazily=update_on_kvstore
@@ -224,8 +225,9 @@ class DistributedOptimizer(WrappingOptimizer):
                 guard.defer(update)
         if not deferred and any(exchange.gradient_was_read for exchange in self._exchanges):
             self._warn_once(
-                "gradients were read before step(), as clipping by global norm and GradScaler do. "
-                "The exchange then overlaps the backward pass, but not the next forward pass."
+                "gradients were read before step(), as torch's clip_grad_norm_ and GradScaler do. The "
+                "exchange then overlaps the backward pass, but not the next forward pass. Use "
+                "model.clip_grad_norm_(max_norm) and kvstore.GradScaler, which keep that overlap."
             )
         if deferred:
             lazy.guard_state(inner, functools.partial(_finish_updates, self._exchanges))

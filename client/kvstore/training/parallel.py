@@ -132,8 +132,8 @@ class DistributedDataParallel(_TorchDDP):
         if outer is not None and not isinstance(outer, DistributedDataParallel) and self in outer.modules():
             raise RuntimeError(
                 "this model has been wrapped again in torch's DistributedDataParallel, as Trainer, "
-                "Accelerate and Lightning do. Give them the plain model, and register kvstore.ddp_comm_hook "
-                "on their wrapper."
+                "Accelerate and Lightning do. Give the plain model to their versions in "
+                "kvstore.integrations."
             )
         if self.device_ids:
             ((args, kwargs),) = _recursive_to((args, kwargs), torch.device(self.device_ids[0]), False)
@@ -246,12 +246,19 @@ class DistributedDataParallel(_TorchDDP):
         """Only sets the flag: static graphs get no special handling."""
         self.static_graph = True
 
-    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Clip all of the model's gradients, including its tables', as torch does. Return their norm.
+    @lazy.uncompiled
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, *, approximate: bool = False
+    ) -> Tensor:
+        """Clip all of the model's gradients, including its tables', as torch does. All workers call it.
 
-        It waits for the means. If the model has tables, all workers call it together.
+        It returns their norm, as a tensor that waits only when it is read. The next forward pass starts early
+        if a small exchange shows that clipping cannot fire, and otherwise waits for all gradients. With
+        `approximate`, it always starts early, and all workers clip by the same estimate, which is within 1%.
         """
-        return clipping.clip_grad_norm_(self.module, float(max_norm), float(norm_type))
+        return clipping.clip_grad_norm_(
+            self._synchronizer, self.module, float(max_norm), float(norm_type), bool(approximate)
+        )
 
     def synchronize(self) -> None:
         """Wait for the gradients in flight, and apply every pending update. Workers may call it alone."""
@@ -311,7 +318,7 @@ def _check_arguments(
         raise TypeError(f"the second argument is the store; write device_ids={kv!r}")
     if device_ids is not None and len(device_ids) > 1:
         raise ValueError(f"device_ids may name one device, got {device_ids!r}. Start a worker for each.")
-    known = inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    known = inspect.signature(_TorchDDP).parameters
     for option, value in ddp_options.items():
         if option not in known:
             raise TypeError(f"DistributedDataParallel got an unexpected keyword argument {option!r}")

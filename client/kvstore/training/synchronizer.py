@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from kvstore.store import KVStore
 from kvstore.training import lazy, model_broadcast, model_structure, step_checks
 from kvstore.training.exchange.backward_hooks import BackwardHooks
+from kvstore.training.exchange.compiled_blocks import CompiledBlocks
+from kvstore.training.exchange.gradient_transfer import server_update_error
 from kvstore.training.exchange.gradients import GradientExchange
 from kvstore.training.exchange.server_optimizer import ServerUpdates
 from kvstore.training.uneven_inputs import NextCall, UnevenInputs
@@ -54,7 +56,13 @@ class Synchronizer:
         sparse = model_structure.with_sparse_gradients(module)
         self.sync_buffers = sync_buffers
         self.exchange = GradientExchange(
-            kv, self._parameters, sparse=sparse, prioritize=prioritize, compare_every=compare_every
+            kv,
+            self._parameters,
+            sparse=sparse,
+            embeddings=model_structure.embedding_weights(module),
+            blocks=CompiledBlocks(module),
+            prioritize=prioritize,
+            compare_every=compare_every,
         )
         self.hooks = BackwardHooks(self.exchange, self._on_round_begin, self._on_round_end)
         self._buffers = model_broadcast.BufferCopy(kv, module, self._named_buffers)
@@ -152,6 +160,23 @@ class Synchronizer:
 
     def settle(self) -> None:
         self.exchange.settle()
+
+    def overlap_next_forward(self) -> None:
+        """Let `backward()` return while gradients are in flight."""
+        self.hooks.overlap = self.exchange.scaling.enabled = True
+
+    def begin_scaling(self) -> bool:
+        """Note that the script clips or unscales. Return whether the workers' own gradients can decide that.
+
+        They cannot if a codec changes them, or if a worker may give no data or be lost in mid-round.
+        """
+        exchange = self.exchange
+        exchange.scaling.in_use = True
+        if self.joining is not None and exchange.holds_gradients and not exchange.asynchronous:
+            raise server_update_error("clipping, and a GradScaler, inside join()")
+        return exchange.scaling.enabled and not (
+            exchange.asynchronous or self._kv.elastic or self.joining or self._kv.gradient_compression
+        )
 
     def begin_join(self, joining: UnevenInputs) -> None:
         if self._kv.elastic:

@@ -85,7 +85,8 @@ class StartMessages:
         )
         job = self.updater, bool(members.elasticity)
         limited = any(server.hello.memory_bytes_max for server in members.servers)
-        return Start(sender, local_rank, workers, routes, bool(relay), *job, limited=limited)
+        start = Start(sender, local_rank, workers, routes, bool(relay), *job, limited=limited)
+        return start._replace(relayed_workers=len(members.relayed[client.hello.host])) if relay else start
 
     def _link_load_ratio(self) -> float:
         """The load on the busiest link, relative to the least that more servers allow. 0 on one host."""

@@ -23,6 +23,7 @@ from kvstore.training import lazy
 from kvstore.training.exchange.gradients import GradientExchange
 from kvstore.training.exchange.model_outputs import tensors_in
 from kvstore.training.exchange.parameter_slot import Slot
+from kvstore.training.exchange.tied_embeddings import last_uses
 from kvstore.training.lazy import aliases
 
 logger = logging.getLogger("kvstore.training")
@@ -78,7 +79,7 @@ class BackwardHooks:
     def remove(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1][1].remove()
-        self._exchange.read_probe.end()
+        self._exchange.read_probe.close()
 
     def before_forward(self) -> None:
         if torch._C._current_graph_task_id() != -1:
@@ -95,12 +96,22 @@ class BackwardHooks:
         if self.overlap:
             self._exchange.read_probe.begin()
 
+    def use_present_setting(self) -> None:
+        """Let `enabled` decide whether the next backward pass sends, whatever it was in the forward pass."""
+        self._enabled_at_forward = self.enabled
+
     def after_forward(self, output: Any) -> None:
         """Hook the outputs, so that a backward pass that reaches no parameter here still joins the round."""
         if not torch.is_grad_enabled():
             return
         hook = functools.partial(self._on_output_gradient, self.enabled)
-        for tensor in tensors_in(output):
+        outputs = list(tensors_in(output))
+        tied = {
+            self._hooks[slot][0]: slot for slot in self._exchange.tied_embeddings() if slot in self._hooks
+        }
+        for slot, user, place in last_uses(outputs, tied):
+            user.register_hook(functools.partial(self._on_early_part, slot, place))
+        for tensor in outputs:
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(hook)
             elif tensor.requires_grad and id(tensor) not in _hook_owners:
@@ -173,6 +184,36 @@ class BackwardHooks:
             slot.transfer.priority = min(this.gradients_seen - 1 - len(self._hooks), -1)
             if this.sends:
                 self._offer(this, slot, incoming[0], complete)
+
+    @lazy.uncompiled
+    def _on_early_part(self, slot: Slot, place: int, parts: tuple[Tensor | None, ...], _: Any) -> Any:
+        """Take an output layer's part of a tied embedding's gradient out of autograd's hands, and send it."""
+        part, parameter = parts[place], slot.parameter
+        # Under `torch.autograd.grad` or `create_graph=True`, the script wants the gradient itself.
+        if (
+            part is None
+            or part.is_sparse
+            or torch.is_grad_enabled()
+            or not torch.autograd._is_checkpoint_valid()
+        ):
+            return None
+        with self._lock, lazy.unguarded():
+            this, nested = self._current_pass(self.enabled)
+            so_far = lazy.get_gradient(parameter)
+            if (
+                nested
+                or not (
+                    this.sends and self._exchange.is_due(slot) and slot in self._exchange.tied_embeddings()
+                )
+                or part.dtype is not parameter.dtype
+                or parameter._backward_hooks  # The script's own hooks must see the whole gradient.
+                or parameter._post_accumulate_grad_hooks
+                or (so_far is not None and (so_far.is_sparse or aliases.gradient_is_kept(so_far)))
+            ):
+                return None
+            del so_far
+            self._exchange.send_early_part(slot, part)
+        return (*parts[:place], None, *parts[place + 1 :])
 
     def _offer(self, this: _Pass, slot: Slot, incoming: Tensor, complete: bool) -> None:
         gradient = lazy.get_gradient(slot.parameter)

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-DIGEST_BITS = 18
 _CHUNK_VALUES = 2**18
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ODD = 0x2545F4914F6CDD1D
 
 
-def digests(tensors: Sequence[Tensor]) -> list[int]:
+def digests(tensors: Sequence[Tensor], bits: int) -> list[int]:
     """A hash of each tensor's values and their positions, equal on every device and processor."""
     mixed = _fetch([_mix(tensor) for tensor in tensors])
-    return [(number * _ODD % 2**64) >> (64 - DIGEST_BITS) for number in mixed]
+    return [(number * _ODD % 2**64) >> (64 - bits) for number in mixed]
 
 
 def differ(firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> list[bool]:
@@ -35,7 +34,7 @@ def _mix(tensor: Tensor) -> Tensor:
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     bits = _bits(tensor).reshape(-1)
     for chunk in (bits.view(torch.int32) if bits.itemsize == 8 else bits).split(_CHUNK_VALUES):
-        total = total * 3 + chunk.long().mul_(_factors(tensor.device)[: len(chunk)]).sum()
+        total = total * _ODD + chunk.long().mul_(_factors(tensor.device)[: len(chunk)]).sum()
     return total
 
 

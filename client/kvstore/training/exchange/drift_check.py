@@ -16,6 +16,7 @@ from kvstore.training.exchange.parameter_slot import Slot
 logger = logging.getLogger("kvstore.training")
 
 COMPARE_EVERY = 64
+DIGEST_BITS = 18  # So that the replica check can add up their squares in int64.
 # Compare once early, since most causes of drift are there from the start.
 _FIRST_ROUND = 8
 
@@ -37,7 +38,7 @@ class DriftCheck:
             return {}
         with lazy.in_default_modes():
             slots = [slot for slot in trained if type(slot.parameter.data) is Tensor]
-            found = digests([slot.parameter for slot in slots])
+            found = digests([slot.parameter for slot in slots], DIGEST_BITS)
         return {slot.layout.position: digest for slot, digest in zip(slots, found, strict=True)}
 
     def report_drift(self, differing: list[str]) -> None:

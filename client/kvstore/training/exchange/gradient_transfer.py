@@ -27,12 +27,30 @@ class FinalGrad(enum.Enum):
     NOTHING = enum.auto()
 
 
-@dataclass(eq=False)
 class PendingCall:
-    """One call to the store."""
+    """One call to the store. Its outs are `tensors`, or views of them."""
 
-    handle: Handle
-    outs: list[Tensor]
+    def __init__(self, handle: Handle, tensors: list[Tensor], *, keeps_empty: bool = False) -> None:
+        """With `keeps_empty`, a round without data has a result too: the servers' weights."""
+        self.handle = handle
+        self.handles = [handle]
+        self._tensors = tensors
+        self._keeps_empty = keeps_empty
+
+    def is_completed(self) -> bool:
+        return all(handle.is_completed() for handle in self.handles)
+
+    def wait(self) -> None:
+        for handle in self.handles:
+            handle.wait()
+
+    def results(self) -> list[Tensor | None]:
+        """Call it once, after `wait`. None stands for a round in which no worker had data."""
+        tensors, self._tensors = self._tensors, []
+        # The store's thread may hold the handle a moment longer. That must not look like a kept gradient.
+        self.handle.wait().clear()
+        found = zip(tensors, self.handle.has_data, strict=True)
+        return [tensor if has_data or self._keeps_empty else None for tensor, has_data in found]
 
 
 @dataclass(eq=False, slots=True)
@@ -43,7 +61,6 @@ class GradientTransfer:
 
     # From when it is sent until it is complete:
     call: PendingCall | None = None
-    gradient: Tensor | None = None
     final_grad: FinalGrad = FinalGrad.MEAN
     update: Update | None = None
 

@@ -5,7 +5,8 @@ A round is `begin()`, `send()` for gradients as they appear, and `finish()`. A g
 when something needs the result or finds that it has arrived: the deferred update runs, and the mean goes back
 into `.grad` unless that has been cleared.
 
-Where the servers run the optimizer, what comes back is the new weights, and `.grad` stays empty.
+Where the servers run the optimizer, what comes back is the new weights, and `.grad` stays empty. The servers
+apply a gradient at once, so if the script may clip or unscale, those gradients are *held* until `step()`.
 
 Parameters are matched by name, so workers may produce their gradients in any order.
 """
@@ -13,6 +14,7 @@ Parameters are matched by name, so workers may produce their gradients in any or
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -23,11 +25,14 @@ from torch import Tensor
 from kvserver.errors import Deadlock
 from kvstore.store import KVStore
 from kvstore.training import lazy
+from kvstore.training.exchange.compiled_blocks import CompiledBlocks
 from kvstore.training.exchange.drift_check import DriftCheck
+from kvstore.training.exchange.embedding_rows import EmbeddingRows
 from kvstore.training.exchange.gradient_transfer import FinalGrad, GradientTransfer, PendingCall, Update
 from kvstore.training.exchange.parameter_slot import Slot
 from kvstore.training.exchange.read_probe import ReadProbe
 from kvstore.training.exchange.replica_check import ReplicaCheck
+from kvstore.training.exchange.scaling import GradientScaling
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.cuda_streams import TrainingStreams
 
@@ -47,10 +52,15 @@ class GradientExchange:
         parameters: Mapping[str, Tensor],
         *,
         sparse: Collection[str] = (),
+        embeddings: Collection[str] = (),
+        blocks: CompiledBlocks | None = None,
         prioritize: bool = True,
         compare_every: int | None = None,
     ) -> None:
-        """`sparse` names the parameters whose gradients are sparse. Only their touched rows travel."""
+        """`sparse` names the parameters whose gradients are sparse, and `embeddings` those of dense lookups.
+
+        Only the touched rows of the former travel, and of the latter where that is smaller.
+        """
         self.kv = kv
         self.asynchronous = kv.type == "dist_async"
         self.slots = [
@@ -60,7 +70,13 @@ class GradientExchange:
         for slot, places in zip(self.slots, aliases.neighbours(parameters.values()), strict=True):
             slot.guard.neighbours = [self.slots[place].guard for place in places]
         self.drift = DriftCheck(kv, compare_every)
-        self.read_probe = ReadProbe([slot.guard for slot in self.slots], self)
+        self.read_probe = ReadProbe([slot.guard for slot in self.slots], self, blocks)
+        self.scaling = GradientScaling(kv.scope("norms"), self._complete_for_norm)
+        self._embeddings = {
+            slot: EmbeddingRows(kv, slot.layout, slot.parameter)
+            for slot in self.slots
+            if slot.name in embeddings and not slot.layout.by_rows and slot.layout.size_bytes >= BATCH_BYTES
+        }
         self.streams = TrainingStreams(parameters.values())
         self._undeclared = [slot for slot in self.slots if not slot.layout.by_rows]
         """Declared at first use, so that frozen and server-updated parameters get no unused key."""
@@ -77,6 +93,8 @@ class GradientExchange:
         self._due: dict[Slot, None] = {}  # Trained, and not yet sent. A dict, for its order.
         self._batch: list[Slot] = []
         self._batch_bytes = 0
+        self._held: dict[Slot, Tensor | None] = {}
+        self._held_are_means = False
 
     def begin(self, trained: Collection[Slot], weight: float = 1) -> None:
         """Complete the last round and open one for `trained`, which must be the same on all workers."""
@@ -86,14 +104,9 @@ class GradientExchange:
         self._weight = weight
         self._due = dict.fromkeys(trained)
         self._batch, self._batch_bytes = [], 0
-        if new := [
-            slot for slot in self._undeclared if slot in self._due and slot.transfer.updated_in is None
-        ]:
-            with lazy.unguarded():
-                self.kv._declare({slot.layout.key: slot.layout.on_wire(slot.parameter.data) for slot in new})
-            self._undeclared = sorted(
-                set(self._undeclared).difference(new), key=lambda slot: slot.layout.position
-            )
+        self._held_are_means = False
+        self.scaling.begin_round(trained)
+        self._declare(self._due)
         if not self.asynchronous:
             flags = [slot in self._due for slot in self.slots]
             self._replica_check = ReplicaCheck(self.kv, self._names, flags, self.drift.next_round(trained))
@@ -104,24 +117,83 @@ class GradientExchange:
     def send(self, slot: Slot) -> None:
         """Send what `.grad` holds at `slot.transfer.priority`: now, or with the next batch if it is small."""
         del self._due[slot]
-        if slot.layout.size_bytes >= self._full_batch_bytes:
-            self._launch([slot])
-            return
-        self._batch.append(slot)
-        self._batch_bytes += slot.layout.size_bytes
-        if self._batch_bytes >= self._full_batch_bytes:
-            self._launch_batch()
+        if slot.transfer.updated_in is not None and self.scaling.expected:
+            self._hold(slot)
+        else:
+            self._queue(slot)
+
+    def tied_embeddings(self) -> list[Slot]:
+        """The slots for which `send_early_part` would pay."""
+        return [slot for slot in self._embeddings if (rows := self._rows_of(slot)) and rows.wants_early_part]
+
+    def send_early_part(self, slot: Slot, part: Tensor) -> None:
+        """Send `part` of an embedding's gradient, with what `.grad` holds. `send` must follow as usual."""
+        with self._lock, lazy.in_default_modes():
+            so_far = self._take_gradient(slot)
+            # A copy, as the mean overwrites it and the rest of the backward pass may read `part`.
+            part = part.clone(memory_format=torch.contiguous_format) if so_far is None else so_far.add_(part)
+            self.scaling.measure(slot, part)
+            self._embeddings[slot].send_early_part(part, self._priority([slot]), self._weight)
 
     def finish(self) -> None:
         """Send the rest. A parameter without a gradient counts as zeros. Does not wait."""
         for slot in sorted(self._due, key=lambda slot: -slot.transfer.priority):
             self.send(slot)
         self._launch_batch()
+        self.scaling.end_measuring()
+
+    def is_untouched(self, parameters: Iterable[Tensor]) -> bool:
+        """Whether the gradients of `parameters` are those of this round, and still as they were measured."""
+        slots, parameters = self.scaling.slots, list(parameters)
+        return (
+            bool(slots)
+            and not (self._held_are_means or self.scaling.clips)
+            and all(slot.transfer.can_defer or slot in self._held for slot in slots)
+            and set(map(id, parameters)).issuperset(id(slot.parameter) for slot in slots)
+            and all(lazy.get_gradient(parameter) is None for parameter in parameters)
+        )
+
+    @property
+    def holds_gradients(self) -> bool:
+        return bool(self._held)
+
+    @contextlib.contextmanager
+    def means_in_grad(self) -> Iterator[None]:
+        """Wait until `.grad` holds the means, even of held gradients. Those are held again afterwards."""
+        servers = {slot: slot.transfer.updated_in for slot in self._held}
+        try:
+            for slot in servers:
+                slot.transfer.updated_in = None
+            if self._held_are_means or self.asynchronous:
+                self._put_back(list(servers))
+            else:
+                self._declare(servers)
+                self._send_held(list(servers))
+            self.complete(self.slots)
+            yield
+        finally:
+            self._held_are_means |= bool(servers)
+            for slot, scope in servers.items():
+                slot.transfer.updated_in = scope
+                self._hold(slot)
+
+    def send_held(self, slots: list[Slot]) -> None:
+        """Clip and unscale the held gradients among `slots`, and send them to the servers' optimizer."""
+        if held := {slot: self._held[slot] for slot in slots if slot in self._held}:
+            with lazy.in_default_modes():
+                self.scaling.apply(held)
+            self._send_held(list(held))
+
+    def drop_held(self, slots: list[Slot]) -> None:
+        held = [slot for slot in slots if slot in self._held]
+        self._held.update(dict.fromkeys(held))
+        self._put_back(held)
 
     def stand_in(self, weight: float) -> bool:
         """Take part in the others' next round without data. False if no worker had any."""
         self.complete(self.slots)
         self.drift.next_round(())
+        self.scaling.begin_round(())
         trained = [self.slots[position] for position in ReplicaCheck(self.kv, self._names, None, {}).wait()]
         for kv, slots in self._by_store(trained).items():
             if keys := [slot.layout.round_key for slot in slots if not slot.layout.by_rows]:
@@ -130,10 +202,10 @@ class GradientExchange:
         # These calls wait for their rounds, so they come last.
         for handle in [
             (slot.transfer.updated_in or self.kv).pushpull(
-                slot.layout.round_key, None, slot.layout.no_rows(), op="mean", weight=weight, async_op=True
+                slot.layout.rows_key, None, slot.layout.no_rows(), op="mean", weight=weight, async_op=True
             )
             for slot in trained
-            if slot.layout.by_rows
+            if slot.layout.by_rows or self._rows_of(slot)
         ]:
             handle.wait()
         return bool(trained)
@@ -161,13 +233,72 @@ class GradientExchange:
     def complete_transfers(self, transfers: Iterable[GradientTransfer]) -> None:
         with self._lock:
             awaited = dict.fromkeys(one.call for one in transfers if one.call is not None)
-            if not all(call.handle.is_completed() for call in awaited):
+            if not awaited and not self.scaling.is_decided():
+                return
+            if self._needs_all():
+                if awaited or all(call.is_completed() for call in self._in_flight):
+                    self._complete_arrived(list(self._in_flight))
+                return
+            if not all(call.is_completed() for call in awaited):
                 self._complete_arrived([])  # Use the wait to apply what has already arrived.
             self._complete_arrived(list(awaited))
 
     def settle(self) -> None:
         """Finish all transfers and updates, and remove the parameters' guards."""
         self.read_probe.settle()
+
+    def _needs_all(self) -> bool:
+        with _suggest_join_on_deadlock():
+            return self.scaling.needs_all()
+
+    @lazy.uncompiled
+    def _complete_for_norm(self, everything: bool) -> None:
+        with self._lock:
+            self._needs_all()
+            self.complete(self.slots if everything else ())
+
+    def _declare(self, slots: Collection[Slot]) -> None:
+        if new := [slot for slot in self._undeclared if slot in slots and slot.transfer.updated_in is None]:
+            with lazy.unguarded():
+                self.kv._declare({slot.layout.key: slot.layout.on_wire(slot.parameter.data) for slot in new})
+            self._undeclared = sorted(
+                set(self._undeclared).difference(new), key=lambda slot: slot.layout.position
+            )
+
+    def _rows_of(self, slot: Slot) -> EmbeddingRows | None:
+        """None if it travels whole on all workers: the servers' optimizer and a codec need all of it."""
+        rows = self._embeddings.get(slot)
+        return (
+            rows if rows and slot.transfer.updated_in is None and not self.kv.gradient_compression else None
+        )
+
+    def _hold(self, slot: Slot) -> None:
+        with self._lock, lazy.unguarded():
+            self._held[slot] = self._take_gradient(slot)
+            self.scaling.measure(slot, self._held[slot])
+            slot.transfer.awaits_step = True
+            slot.guard.adjust()
+
+    def _put_back(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            lazy.set_gradient(slot.parameter, self._held.pop(slot))
+            slot.transfer.awaits_step = False
+            slot.guard.adjust()
+
+    def _send_held(self, slots: list[Slot]) -> None:
+        self._put_back(slots)
+        for slot in sorted(slots, key=lambda slot: -slot.transfer.priority):
+            self._queue(slot)
+        self._launch_batch()
+
+    def _queue(self, slot: Slot) -> None:
+        if slot.layout.size_bytes >= self._full_batch_bytes or self._rows_of(slot):
+            self._launch([slot])
+            return
+        self._batch.append(slot)
+        self._batch_bytes += slot.layout.size_bytes
+        if self._batch_bytes >= self._full_batch_bytes:
+            self._launch_batch()
 
     def _launch_batch(self) -> None:
         batch, self._batch, self._batch_bytes = self._batch, [], 0
@@ -182,40 +313,58 @@ class GradientExchange:
             groups.setdefault(slot.transfer.updated_in or self.kv, []).append(slot)
         return groups
 
+    def _priority(self, slots: list[Slot]) -> int:
+        return max(slot.transfer.priority for slot in slots) if self._prioritize else 0
+
+    @staticmethod
+    def _take_gradient(slot: Slot) -> Tensor | None:
+        gradient: Tensor | None = lazy.GRAD.__get__(slot.parameter)
+        if gradient is not None:
+            lazy.GRAD.__set__(slot.parameter, None)
+            slot.transfer.sparse = gradient.is_sparse
+            if gradient.requires_grad:  # `create_graph=True`: the graph still needs these values.
+                gradient = gradient.detach().clone()
+        return gradient
+
     def _launch(self, slots: list[Slot]) -> None:
-        values: list[Tensor | None] = []
-        outs: list[Tensor] = []
         with self._lock, lazy.unguarded():
-            for slot in slots:
-                gradient = lazy.GRAD.__get__(slot.parameter)
-                if gradient is not None:
-                    lazy.GRAD.__set__(slot.parameter, None)
-                    slot.transfer.sparse = gradient.is_sparse
-                    if gradient.requires_grad:  # `create_graph=True`: the graph still needs these values.
-                        gradient = gradient.detach().clone()
-                if slot.layout.by_rows:
-                    slot.transfer.gradient = slot.layout.no_rows()
-                    outs.append(slot.transfer.gradient)
-                    values.append(gradient)
-                    continue
-                if gradient is None:
-                    slot.transfer.gradient = torch.empty_like(slot.parameter)
-                else:
-                    slot.transfer.gradient = gradient.to_dense() if slot.transfer.sparse else gradient
-                outs.append(slot.layout.on_wire(slot.transfer.gradient))
-                values.append(None if gradient is None else outs[-1])
-            priority = max(slot.transfer.priority for slot in slots) if self._prioritize else 0
-            keys, servers = [slot.layout.round_key for slot in slots], slots[0].transfer.updated_in
-            handle = (servers or self.kv).pushpull(
-                keys, values, outs, priority, op="mean", weight=self._weight, async_op=True
-            )
-            call = PendingCall(handle, outs)
+            rows = self._rows_of(slots[0]) if len(slots) == 1 else None
+            call = self._send_whole(slots) if rows is None else self._send_rows(slots[0], rows)
             self._in_flight[call] = slots
             for slot in slots:
-                slot.transfer.call, slot.transfer.awaits_step = call, servers is not None
+                slot.transfer.call, slot.transfer.awaits_step = call, slot.transfer.updated_in is not None
                 slot.transfer.final_grad = FinalGrad.NOTHING if slot.transfer.awaits_step else FinalGrad.MEAN
                 slot.guard.adjust()
-        handle.add_done_callback(lambda _: self._arrived.append(call))
+        for handle in call.handles:
+            handle.add_done_callback(lambda _: self._arrived.append(call) if call.is_completed() else None)
+
+    def _send_whole(self, slots: list[Slot]) -> PendingCall:
+        values: list[Tensor | None] = []
+        tensors: list[Tensor] = []
+        outs: list[Tensor] = []
+        for slot in slots:
+            gradient = self._take_gradient(slot)
+            self.scaling.measure(slot, gradient)
+            if slot.layout.by_rows:
+                tensors.append(slot.layout.no_rows())
+                outs.append(tensors[-1])
+                values.append(gradient)
+                continue
+            tensors.append(torch.empty_like(slot.parameter) if gradient is None else gradient.to_dense())
+            outs.append(slot.layout.on_wire(tensors[-1]))
+            values.append(None if gradient is None else outs[-1])
+        keys, kv = [slot.layout.round_key for slot in slots], slots[0].transfer.updated_in or self.kv
+        priority = self._priority(slots)
+        handle = kv.pushpull(keys, values, outs, priority, op="mean", weight=self._weight, async_op=True)
+        return PendingCall(handle, tensors, keeps_empty=kv is not self.kv)
+
+    def _send_rows(self, slot: Slot, rows: EmbeddingRows) -> PendingCall:
+        gradient = self._take_gradient(slot)
+        slot.transfer.sparse &= not rows.has_early_part
+        with lazy.in_default_modes():
+            dense = None if gradient is None else gradient.to_dense().contiguous()
+            measure = functools.partial(self.scaling.measure, slot)
+            return rows.send(dense, self._priority([slot]), self._weight, measure)
 
     def _complete_arrived(self, calls: list[PendingCall]) -> None:
         while self._arrived:
@@ -229,33 +378,31 @@ class GradientExchange:
                 self.drift.report_drift(self._replica_check.differing())
                 self._replica_check = None
             for call in calls:
-                call.handle.wait()
+                call.wait()
         with lazy.in_default_modes(), self.streams.entered():
             self._deliver(calls)
 
     def _deliver(self, calls: list[PendingCall]) -> None:
         means: dict[Slot, Tensor | None] = {}
-        updates: dict[Update, tuple[list[Tensor], list[Tensor]]] = {}
         for call in calls:
-            for slot, has_data in zip(self._in_flight[call], call.handle.has_data, strict=True):
-                mean = slot.transfer.gradient
+            for slot, mean in zip(self._in_flight[call], call.results(), strict=True):
                 if slot.transfer.updated_in is not None:
                     slot.transfer.early_weights = mean if slot.transfer.awaits_step else None
-                elif not has_data:
-                    mean = None
                 elif mean is not None and slot.transfer.sparse != slot.layout.by_rows:
                     mean = mean.to_sparse(1) if slot.transfer.sparse else mean.to_dense()
                 means[slot] = mean
-                if mean is not None and slot.transfer.update is not None:
-                    parameters, gradients = updates.setdefault(slot.transfer.update, ([], []))
-                    parameters.append(slot.parameter)
-                    gradients.append(mean)
-            # The store's thread may hold the handle a moment longer. That must not look like a kept gradient.
-            call.outs.clear()
             del self._in_flight[call]
+        updates: dict[Update, tuple[list[Tensor], list[Tensor]]] = {}
+        for slot, mean in means.items():
+            if mean is not None and slot.transfer.update is not None:
+                parameters, gradients = updates.setdefault(slot.transfer.update, ([], []))
+                parameters.append(slot.parameter)
+                gradients.append(mean)
         try:
+            self.scaling.apply(means)
             for update, (parameters, gradients) in updates.items():
                 update(parameters, gradients)
+            self.scaling.raise_if_missed()
         finally:
             for slot, mean in means.items():
                 if mean is not None and slot.transfer.final_grad is not FinalGrad.NOTHING:
@@ -263,7 +410,7 @@ class GradientExchange:
                         mean.zero_()
                     since = lazy.GRAD.__get__(slot.parameter)  # From a backward pass that has just begun.
                     lazy.GRAD.__set__(slot.parameter, mean if since is None else mean.add_(since))
-                slot.transfer.call = slot.transfer.gradient = slot.transfer.update = None
+                slot.transfer.call = slot.transfer.update = None
                 slot.guard.adjust()
 
 

@@ -8,10 +8,12 @@ class ParameterLayout:
     def __init__(self, name: str, parameter: Tensor, position: int, sparse: bool) -> None:
         self.position = position
         self.size_bytes = parameter.nbytes
+        self.values = parameter.numel()
         self.key = f"parameter {name}"
         # A key cannot switch between sparse and dense, so only gradients known to be sparse are sent as rows.
         self.by_rows = sparse and parameter.is_contiguous() and parameter.numel() > 0
-        self.round_key = f"rows of {name}" if self.by_rows else self.key
+        self.rows_key = f"rows of {name}"
+        self.round_key = self.rows_key if self.by_rows else self.key
         self._parameter = parameter
         # Seen in this order of dimensions, a channels-last gradient is contiguous and needs no copy.
         self._dimension_order = None if parameter.is_contiguous() else parameter.dim_order()

@@ -76,7 +76,8 @@ class ReadGuard:
     def before_gradient_read(self) -> None:
         if self.transfer.awaits_step:
             raise server_update_error(
-                f"reading the gradient of {self._name!r}, as clipping and a GradScaler do"
+                f"reading the gradient of {self._name!r}, as torch's clipping and GradScaler do "
+                "(model.clip_grad_norm_ and kvstore.GradScaler work, if they are used from the first step on)"
             )
         if self.transfer.call is not None and self.transfer.final_grad is not FinalGrad.NOTHING:
             self.exchange.gradient_was_read = True

@@ -6,20 +6,26 @@ No guard can make such a read wait, so the backward pass has to wait for their g
 import logging
 
 from kvstore.training import lazy
+from kvstore.training.exchange.compiled_blocks import CompiledBlocks
 from kvstore.training.exchange.read_guard import Completer, ReadGuard
 
 logger = logging.getLogger("kvstore.training")
+
+# New shapes make a block compile again in a few rounds. If it does so in every round, our guards cause it.
+_BLOCK_RECOMPILES_MAX = 4
 
 
 class ReadProbe:
     """Tests which parameters' reads the guards can see. It is the guards' `lazy.Owner`."""
 
-    def __init__(self, guards: list[ReadGuard], exchange: Completer) -> None:
+    def __init__(self, guards: list[ReadGuard], exchange: Completer, blocks: CompiledBlocks | None) -> None:
+        self._blocks = blocks
         self._guards = guards
         self._exchange = exchange
         self._unprobed = list(guards)
         self._rounds = 0
         self._round_of_last_compile: int | None = None
+        self._rounds_of_block_compiles: set[int] = set()
 
     def note_round(self) -> None:
         lazy.register_owner(self)
@@ -30,6 +36,8 @@ class ReadProbe:
 
         One that gets its gradient before any read was seen is read outside Python.
         """
+        if self._blocks is not None and not self._rounds:
+            self._blocks.find()
         if self._unprobed:
             lazy.register_owner(self)
             self._unprobed = [guard for guard in self._unprobed if guard.reads_are_seen is None]
@@ -42,6 +50,12 @@ class ReadProbe:
         for guard in self._unprobed:
             guard.end_probe(None)
 
+    def close(self) -> None:
+        self.end()
+        if self._blocks is not None:
+            self._blocks.remove()
+            self._blocks = None
+
     def settle(self) -> None:
         self.end()
         self._exchange.complete_transfers(guard.transfer for guard in self._guards)
@@ -50,14 +64,20 @@ class ReadProbe:
         guarded = [guard for guard in self._guards if lazy.watcher_of(guard.parameter) is guard]
         if not guarded:
             return
-        # A single compilation may be of other code. If it is of this model, our guards make it repeat.
-        probing = any(guard.probing for guard in guarded)
-        repeated = self._round_of_last_compile not in (None, self._rounds)
-        self._round_of_last_compile = self._rounds
+        if self._blocks is not None and self._blocks.is_compiling_one():
+            self._rounds_of_block_compiles.add(self._rounds)
+            recent = range(self._rounds - _BLOCK_RECOMPILES_MAX, self._rounds)
+            probing, repeated = False, self._rounds_of_block_compiles.issuperset(recent)
+        else:
+            # A single compilation may be of other code. If it is of this model, our guards make it repeat.
+            probing = any(guard.probing for guard in guarded)
+            repeated = self._round_of_last_compile not in (None, self._rounds)
+            self._round_of_last_compile = self._rounds
         self.settle()
         if probing or repeated:
             logger.warning(
-                "compiled code takes its parameters all at once, so backward() waits for their gradients"
+                "compiled code takes its parameters all at once, so backward() waits for their gradients. "
+                "Compile the model block by block to keep the overlap."
             )
             # When not probing, which parameters are still guarded depends on timing, so mark them all.
             for guard in guarded if probing else self._guards:

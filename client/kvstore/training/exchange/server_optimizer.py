@@ -92,6 +92,7 @@ class ServerUpdates:
                 )
         if changed := [slot for slot in self._changed() if slot.transfer.awaits_step]:
             raise server_update_error(f"changing parameter {changed[0].name!r} between backward() and step()")
+        self._exchange.send_held(stepped)
         with lazy.unguarded():
             # As after a plain step, a graph that saved the old values must refuse to run backward.
             torch.autograd.graph.increment_version([slot.parameter for slot in stepped])
@@ -102,6 +103,10 @@ class ServerUpdates:
         self._exchange.complete(aliased + unseen)
         self.state.stepped()
         return bool(aliased)
+
+    def drop_gradients(self) -> None:
+        """Forget the gradients that are held for a step that will not come."""
+        self._exchange.drop_held(self._slots())
 
     def pull_weights(self) -> None:
         """Take the servers' present weights, which on an asynchronous store include the others' steps."""

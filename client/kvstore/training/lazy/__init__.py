@@ -11,6 +11,7 @@ from kvstore.training.lazy.parameters import (
     register_owner,
     set_gradient,
     set_guard,
+    unguard,
     watcher_of,
 )
 
@@ -26,6 +27,7 @@ __all__ = [
     "set_gradient",
     "set_guard",
     "uncompiled",
+    "unguard",
     "unguard_state",
     "unguarded",
     "watcher_of",

@@ -116,13 +116,16 @@ def can_guard(parameter: Tensor) -> bool:
 
 
 def set_guard(parameter: Tensor, guard: Guard, watcher: Watcher) -> None:
-    kind = _family(type(parameter))[guard]
     if guard:
         parameter.__dict__[WATCHER] = watcher
-        parameter.__class__ = kind
+        parameter.__class__ = _family(type(parameter))[guard]
     else:
-        parameter.__class__ = kind
-        parameter.__dict__.pop(WATCHER, None)
+        unguard(parameter)
+
+
+def unguard(tensor: Tensor) -> None:
+    tensor.__class__ = plain_class(tensor)
+    tensor.__dict__.pop(WATCHER, None)
 
 
 def watcher_of(parameter: Tensor) -> Watcher | None:

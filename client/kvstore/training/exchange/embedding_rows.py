@@ -1,0 +1,139 @@
+"""Sends the gradient of a dense embedding as its touched rows, where that is smaller.
+
+Such a gradient has two keys, one dense and one of rows, and its mean is the sum of their means. Each worker
+pushes to both in every round, with data for one or both. So each chooses for itself, and no choice is wrong.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvstore.store import Handle, KVStore
+from kvstore.training.exchange.gradient_transfer import PendingCall
+from kvstore.training.exchange.parameter_layout import ParameterLayout
+
+# After a round in which all workers together touched too many rows, this many rounds travel whole.
+_WHOLE_ROUNDS = 100
+
+
+class EmbeddingRows:
+    def __init__(self, kv: KVStore, layout: ParameterLayout, parameter: Tensor) -> None:
+        self.looks_tied = False
+        """Whether a gradient had too many rows, as one has that includes an output layer's."""
+        self._kv = kv
+        self._layout = layout
+        self._parameter = parameter
+        self._count = len(parameter)
+        # Vocabularies are sorted by frequency. Shuffled, the busy rows are spread over all servers.
+        self._stride = next(
+            n for n in range(self._count * 5 // 8, self._count + 2) if math.gcd(n, self._count) == 1
+        )
+        self._whole_rounds = 0
+        self._early: tuple[Tensor, Handle] | None = None
+
+    @property
+    def wants_early_part(self) -> bool:
+        return self.looks_tied and not self._whole_rounds and self._early is None
+
+    @property
+    def has_early_part(self) -> bool:
+        return self._early is not None
+
+    def send_early_part(self, part: Tensor, priority: float, weight: float) -> None:
+        """Send an output layer's part of the gradient. All that follows in this round travels as rows."""
+        self._early = part, self._send_dense(part, priority, weight)
+
+    def send(
+        self, gradient: Tensor | None, priority: float, weight: float, measure: Callable[[Tensor], None]
+    ) -> PendingCall:
+        """`measure` is called with what is sent, before the mean can overwrite it."""
+        early, self._early = self._early, None
+        ids = None if gradient is None else self._rows_to_send(gradient, always=early is not None)
+        rows = None
+        if gradient is not None and ids is not None:
+            values = gradient.index_select(0, ids)
+            measure(self._sparse(ids, values, coalesced=True))
+            rows = self._sparse(ids * self._stride % self._count, values, coalesced=False)
+        elif gradient is not None:
+            measure(gradient)
+            early = gradient, self._send_dense(gradient, priority, weight)
+        options: dict[str, Any] = {"op": "mean", "weight": weight, "async_op": True}
+        # Without an `out`, nothing comes back. If another worker does send it whole, `_RowsCall` pulls it.
+        buffer, dense = early or (gradient, self._kv.push(self._layout.key, None, priority, **options))
+        out = self._layout.no_rows()
+        handle = self._kv.pushpull([self._layout.rows_key], [rows], [out], priority, **options)
+        return _RowsCall(self, handle, out, dense, buffer, pulled=early is not None, sent=ids)
+
+    def _send_dense(self, gradient: Tensor, priority: float, weight: float) -> Handle:
+        handle: Handle = self._kv.pushpull(
+            [self._layout.key], [gradient], [gradient], priority, op="mean", weight=weight, async_op=True
+        )
+        return handle
+
+    def _rows_to_send(self, gradient: Tensor, *, always: bool) -> Tensor | None:
+        if self._whole_rounds and not always:
+            self._whole_rounds -= 1
+            return None
+        # By the bytes, which is many times faster than `any`.
+        ids = gradient.contiguous().view(torch.uint8).amax(1).nonzero()[:, 0]
+        if always or self._pays(2 * len(ids)):
+            return ids
+        self.looks_tied = True
+        return None
+
+    def _pays(self, rows: int) -> bool:
+        """Rows go up and then come down, while a dense gradient does both at once. Nor are they relayed."""
+        return rows * self._kv._session.relayed_workers < self._count
+
+    def _sparse(self, ids: Tensor, values: Tensor, *, coalesced: bool) -> Tensor:
+        return torch.sparse_coo_tensor(
+            ids[None], values, self._parameter.shape, is_coalesced=coalesced, check_invariants=False
+        )
+
+    def _mean(self, call: _RowsCall) -> Tensor | None:
+        (has_rows,), mean = call.handle.has_data, call.buffer
+        has_dense = any(call.dense.has_data) if call.pulled else call.dense.has_data
+        if not (has_rows or has_dense):
+            return None
+        if mean is None:
+            mean = torch.zeros_like(self._parameter)
+        if has_dense and not call.pulled:
+            self._kv.pull(self._layout.key, mean)
+        ids = call.rows._indices()[0] * pow(self._stride, -1, self._count) % self._count
+        if has_dense:
+            mean.index_add_(0, ids, call.rows._values())
+        else:
+            mean.index_copy_(0, ids, call.rows._values())  # This covers all of this worker's own rows.
+        if not self._pays(call.sent_rows + len(ids)):
+            self._whole_rounds = _WHOLE_ROUNDS
+        return mean
+
+
+class _RowsCall(PendingCall):
+    def __init__(
+        self,
+        owner: EmbeddingRows,
+        handle: Handle,
+        rows: Tensor,
+        dense: Handle,
+        buffer: Tensor | None,
+        *,
+        pulled: bool,
+        sent: Tensor | None,
+    ) -> None:
+        super().__init__(handle, [])
+        self.handles.append(dense)
+        self.rows, self.dense, self.buffer, self.pulled = rows, dense, buffer, pulled
+        self.sent_rows = 0 if sent is None else len(sent)
+        self._owner = owner
+
+    def results(self) -> list[Tensor | None]:
+        mean, self.buffer = self._owner._mean(self), None
+        if self.pulled:
+            self.dense.wait().clear()
+        return [mean]

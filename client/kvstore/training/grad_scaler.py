@@ -1,0 +1,47 @@
+"""A `GradScaler` that decides whether to skip a step without waiting for the mean gradients."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from kvstore.training import lazy
+from kvstore.training.optimizer import DistributedOptimizer
+
+
+class GradScaler(torch.amp.GradScaler):
+    """torch's `GradScaler`, for a `kvstore.DistributedOptimizer`. Its arguments, use and state are torch's.
+
+        scaler = kvstore.GradScaler("cuda")
+
+    Each worker checks its own gradients as they leave, and a small exchange tells all of them whether any
+    overflowed. The means are unscaled as they arrive. With any other optimizer it acts as torch's does.
+    """
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        result = super().step(optimizer, *args, **kwargs)
+        if isinstance(optimizer, DistributedOptimizer) and optimizer._servers is not None:
+            optimizer._servers.drop_gradients()  # Any that are left belong to a skipped step.
+        return result
+
+    @lazy.uncompiled
+    def _unscale_grads_(
+        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        synchronizers = optimizer._synchronizers if isinstance(optimizer, DistributedOptimizer) else []
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        can_check = [one.begin_scaling() for one in synchronizers]
+        # torch refuses float16 parameters, and should say so.
+        if can_check == [True] and not any(parameter.dtype is torch.float16 for parameter in parameters):
+            exchange = synchronizers[0].exchange
+            if (overflowed := exchange.scaling.overflowed(exchange.is_untouched(parameters))) is not None:
+                exchange.scaling.unscale(inv_scale.item())
+                return {found_inf.device: found_inf.fill_(overflowed)}
+        with contextlib.ExitStack() as stack:
+            for synchronizer in synchronizers:
+                stack.enter_context(synchronizer.exchange.means_in_grad())
+            return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
