@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -199,17 +200,19 @@ KEEPS_OF_STATE = {
 
 BEFORE_STEP = {
     "clip": lambda s: nn.utils.clip_grad_norm_(s.model.parameters(), 0.1),
-    "clip by the wrapper": lambda s: (
-        s.model.clip_grad_norm_(0.1, 3)
-        if s.run.ours
-        else nn.utils.clip_grad_norm_(s.model.parameters(), 0.1, 3)
-    ),
+    "clip by the wrapper": lambda s: s.run.clip(s.model, 0.1, 3),
     "read a gradient": lambda s: torch.tensor(s.last.grad),
     "scale a gradient": lambda s: s.first.grad.mul_(0.5),
     "drop a gradient": lambda s: setattr(s.last, "grad", None),
     "read old weights": lambda s: torch.tensor(s.last),
     "buffers": _write_buffers,
     "learning rate": _change_rate,
+}
+
+
+CLIPS = {
+    f"clip at {limit}": lambda s, limit=limit: s.run.clip(s.model, limit)
+    for limit in (0.05, 1, 1000, math.inf)
 }
 
 

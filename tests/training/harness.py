@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 import kvstore
+from kvstore.training import lazy
 
 # Long enough for the other worker to reach its next read. No result depends on it.
 HOLD_BACK_S = 0.02
@@ -18,6 +19,24 @@ HOLD_BACK_S = 0.02
 def mlp():
     # The middle weight travels alone and the rest in batches.
     return nn.Sequential(nn.Linear(8, 192), nn.Tanh(), nn.Linear(192, 192), nn.Tanh(), nn.Linear(192, 8))
+
+
+class LanguageModel(nn.Module):
+    """It takes token ids, or makes them from floats, so that it fits wherever `mlp` does."""
+
+    WORDS, WIDTH = 5000, 32
+
+    def __init__(self, tied=True):
+        super().__init__()
+        self.tokens = nn.Embedding(self.WORDS, self.WIDTH, padding_idx=0)
+        self.middle = nn.Linear(self.WIDTH, self.WIDTH)
+        self.head = nn.Linear(self.WIDTH, self.WORDS if tied else 8, bias=False)
+        if tied:
+            self.head.weight = self.tokens.weight
+
+    def forward(self, x):
+        ids = (x.abs() * 1000).long() % self.WORDS if x.is_floating_point() else x
+        return self.head(self.middle(self.tokens(ids)).tanh()).log_softmax(-1)[..., 1] / 10
 
 
 def sgd(parameters):
@@ -56,6 +75,12 @@ class Run:
             time.sleep(HOLD_BACK_S)
         loss.backward(**options)
 
+    @staticmethod
+    def clip(model, max_norm, norm_type=2.0, **options):
+        if isinstance(model, kvstore.DistributedDataParallel):
+            return model.clip_grad_norm_(max_norm, norm_type, **options)
+        return nn.utils.clip_grad_norm_(model.parameters(), max_norm, norm_type)
+
     def step(self, model, optimizer):
         optimizer.zero_grad()
         self.backward(self.loss(model))
@@ -73,6 +98,10 @@ def agrees_with_ddp(kv, script, atol=1e-6, **options):
     found = script(Run(kv, **options))
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=atol)
     return found
+
+
+def is_pending(parameter):
+    return lazy.watcher_of(parameter) is not None
 
 
 def assert_same_on_all_ranks(tensors):

@@ -18,6 +18,7 @@ from tests.training.harness import (
     adamw,
     agrees_with_ddp,
     assert_same_on_all_ranks,
+    is_pending,
     logged,
     mlp,
     rank_0_first,
@@ -98,36 +99,50 @@ def test_the_call_and_the_step_do_not_wait_for_the_others(kv, max_norm, approxim
     assert norm > 0
 
 
-@pytest.mark.parametrize(("max_norm", "approximate", "scaled"), [(NEVER, False, False), (ALWAYS, True, True)])
-def test_the_first_layer_runs_while_the_last_gradient_is_held_back(kv, max_norm, approximate, scaled):
-    class Late(Spy):
-        """The mean of the middle layer does not come before `gate` has been pushed by both."""
+@pytest.mark.parametrize(("max_norm", "approximate"), [(NEVER, False), (ALWAYS, True)])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_first_layer_is_updated_while_another_gradient_is_late(kv, max_norm, approximate, scaled):
+    late = []
 
+    class LateHandle:
+        def __init__(self, handle):
+            self._handle = handle
+
+        def __getattr__(self, name):
+            return getattr(self._handle, name)
+
+        def is_completed(self):
+            return not late and self._handle.is_completed()
+
+        def wait(self):
+            assert not late, "it waited for the late gradient"
+            return self._handle.wait()
+
+    class Late(Spy):
         def scope(self, name, **options):
-            return Late(self._kv.scope(f"late {approximate} {name}", **options))
+            return Late(self._kv.scope(name, **options))
 
         def pushpull(self, key, *args, **options):
             handle = self._kv.pushpull(key, *args, **options)
-            if key == ["parameter 2.weight"]:
-                handle = (
-                    kv.pushpull("gate", torch.ones(1), [torch.ones(1)], async_op=True)
-                    if kv.rank == 0
-                    else handle
-                )
-            return handle
+            return LateHandle(handle) if key == ["parameter 2.weight"] else handle
 
-    run, scaler = Run(Late(kv)), kvstore.GradScaler("cpu", enabled=scaled)
+    run = Run(Late(kv.scope(f"late {approximate} {scaled}")))
+    scaler = kvstore.GradScaler("cpu", enabled=scaled)
     model, optimizer = run.wrap(mlp())
-    before = model.module[0].weight.clone()
-    scaler.scale(run.loss(model)).backward()
-    scaler.unscale_(optimizer)
-    model.clip_grad_norm_(max_norm, approximate=approximate)
-    scaler.step(optimizer)
-    with rank_0_first():
-        if kv.rank == 0:
-            assert not torch.equal(model.module[0].weight, before)
-        else:
-            kv.pushpull("gate", torch.ones(1))
+    for _ in range(STEPS):
+        before = model.module[0].weight.clone()
+        loss = run.loss(model)
+        late.append(True)
+        scaler.scale(loss).backward()
+        del loss
+        scaler.unscale_(optimizer)
+        model.clip_grad_norm_(max_norm, approximate=approximate)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        assert not torch.equal(model.module[0].weight, before)
+        assert is_pending(model.module[2].weight)
+        late.clear()
 
 
 @both_modes
@@ -155,7 +170,8 @@ def enlarge(model):
 
 
 def replace(model):
-    (first := next(model.parameters())).grad = torch.full(first.shape, 1e3)
+    first = next(model.parameters())
+    first.grad = torch.full(first.shape, 1e3)
 
 
 def accumulate(model):
@@ -164,7 +180,7 @@ def accumulate(model):
 
 
 def clip_first(model):
-    Run(model.kv if isinstance(model, kvstore.DistributedDataParallel) else None).clip(model, ALWAYS)
+    Run.clip(model, ALWAYS)
 
 
 @pytest.mark.parametrize("between", [read_on_rank_0, enlarge, replace, accumulate, clip_first])

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tests.training import habits, harness
-from tests.training.harness import Run, adamw, mlp, sgd
+from tests.training.harness import LanguageModel, Run, adamw, mlp, sgd
 
 SEEDS = int(os.environ.get("SCRIPT_SEEDS", "100"))
 SEEDS_PER_TEST = 20
@@ -23,7 +23,12 @@ def tied():
     return net
 
 
-MODELS = [mlp, tied, lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.BatchNorm1d(8, eps=0.1), mlp())]
+MODELS = [
+    mlp,
+    tied,
+    LanguageModel,
+    lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.BatchNorm1d(8, eps=0.1), mlp()),
+]
 OPTIMIZERS = [
     sgd,
     lambda parameters: torch.optim.SGD(parameters, lr=0.05),
@@ -48,6 +53,8 @@ def play(run, seed, log):
             return table[name](script)
         return None
 
+    # With the optimizer on the servers, a script clips from its first step or never.
+    clips = choose.choice([0, 0, 1, 1 if run.on_servers else 0.5])
     for _ in range(4):
         log.append("STEP")
         choose.choice([optimizer, model]).zero_grad(set_to_none=choose.random() < 0.7)
@@ -59,7 +66,10 @@ def play(run, seed, log):
         run.backward(loss)
         del loss
         perhaps(0.1 if run.on_servers else 0.3, habits.BEFORE_STEP)
+        norm = perhaps(clips, habits.CLIPS)
         optimizer.step()
+        if choose.random() < 0.3 and not run.on_servers:
+            seen.append(habits.snapshot(norm))
         for _ in range(2):
             seen.append(habits.snapshot(script.kept))
             alone = {name: read for name, read in habits.READS.items() if name != "evaluation"}

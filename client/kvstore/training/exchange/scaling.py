@@ -159,9 +159,9 @@ class GradientScaling:
         norm, self._unclipped_norm = self._unclipped_norm, None
         if norm is not None and self._clip is not None and norm.item() + _EPSILON > self._clip.max_norm:
             raise RuntimeError(
-                f"a step that should have been clipped was not: its norm is {norm.item():g}, but its estimate "
-                f"was well under {self._clip.max_norm:g}. Please report this. torch's clip_grad_norm_ uses "
-                "no estimate."
+                f"a step that should have been clipped was not: its norm is {norm.item():g}, but its "
+                f"estimate was well under {self._clip.max_norm:g}. Please report this. torch's "
+                "clip_grad_norm_ uses no estimate."
             )
 
     def _decide(self, clip: _Clip, *, on_servers: bool) -> bool:
