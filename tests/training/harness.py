@@ -149,7 +149,8 @@ class Spy:
 
     def pushpull(self, key, value, out=None, priority=0, **options):
         addresses = [
-            getattr(each, "data_ptr", lambda: None)() for each in (out if isinstance(key, list) else [])
+            each.data_ptr() if isinstance(each, torch.Tensor) and not each.is_sparse else None
+            for each in (out if isinstance(key, list) else [])
         ]
         self.calls.append((key, priority, addresses))
         return self._kv.pushpull(key, value, out, priority, **options)

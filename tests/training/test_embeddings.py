@@ -106,11 +106,15 @@ def checkpointed(run, model):
     )
 
 
-LOSSES = [accumulated, penalised, with_a_gradient_penalty, with_a_hook, in_autocast, checkpointed]
+def twice(run, model):
+    return run.loss(model) + run.loss(model)
+
+
+LOSSES = [accumulated, penalised, with_a_gradient_penalty, with_a_hook, in_autocast, checkpointed, twice]
 
 
 @tied_or_not
-@pytest.mark.parametrize("loss", [*LOSSES, lambda run, model: run.loss(model) + run.loss(model)])
+@pytest.mark.parametrize("loss", LOSSES)
 def test_other_losses(kv, tied, loss):
     def script(run):
         model, optimizer = run.wrap(LanguageModel(tied))

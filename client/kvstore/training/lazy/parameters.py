@@ -118,7 +118,9 @@ def can_guard(parameter: Tensor) -> bool:
 def set_guard(parameter: Tensor, guard: Guard, watcher: Watcher) -> None:
     if guard:
         parameter.__dict__[WATCHER] = watcher
-        parameter.__class__ = _family(type(parameter))[guard]
+        kind: Any = type(parameter)
+        scalar = kind._kvstore_scalar if hasattr(kind, _PLAIN) else parameter.ndim == 0
+        parameter.__class__ = _guarded_class(plain_class(parameter), guard, scalar)
     else:
         unguard(parameter)
 
@@ -295,16 +297,10 @@ def _subclass_without_tensor(plain: type, namespace: dict[str, Any]) -> type:
 
 
 @functools.cache
-def _family(kind: type) -> tuple[Any, ...]:
-    """The class that a parameter of this class has under each `Guard`, indexed by it."""
-    if (plain := getattr(kind, _PLAIN, kind)) is not kind:
-        return _family(plain)
-    return tuple(_guarded_parameter_class(plain, guard) if guard else plain for guard in Guard)
-
-
-def _guarded_parameter_class(plain: type, guard: Guard) -> type:
+def _guarded_class(plain: type, guard: Guard, scalar: bool) -> type:
     gradient = property(_read_gradient, _write_gradient, _write_gradient)
     namespace: dict[str, Any] = {
+        "_kvstore_scalar": scalar,
         "grad": gradient,
         "_grad": gradient,
         "detach": _detach,
@@ -315,4 +311,7 @@ def _guarded_parameter_class(plain: type, guard: Guard) -> type:
         return subclass(plain, namespace)
     namespace["__torch_function__"] = classmethod(uncompiled(_torch_function))
     namespace["__class__"] = property(uncompiled(_read_class), vars(object)["__class__"].__set__)
-    return _subclass_without_tensor(plain, _methods_that_read(plain) | namespace)
+    methods = _methods_that_read(plain)
+    if scalar:
+        del methods["__getitem__"]  # It makes the class a sequence, whose length `torch.tensor([p])` asks.
+    return _subclass_without_tensor(plain, methods | namespace)
