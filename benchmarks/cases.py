@@ -29,6 +29,7 @@ TRAINING = Scenario("training", dedicated=4, buckets_mb=(1,))
 HEADLINE = replace(TRAINING, warmup=2, steps=5, buckets_mb=(1, 5, 25))
 # Where a step takes ten seconds or more, steps differ by far less than contenders do.
 LONG = replace(TRAINING, steps=2)
+GPT2 = replace(LONG, model="gpt2", clip="never", warmup=2, buckets_mb=(5,))
 ONE_HOST = Scenario(
     "exchange",
     hosts=1,
@@ -130,14 +131,23 @@ CASES = (
     ),
     Case(
         "gpt2-clipped",
-        "GPT-2 shapes, clipping by global norm, emulated compute equal to wire time",
-        {
-            "colocated": replace(colocated(LONG), model="gpt2", clip=True, buckets_mb=(5,)),
-            "dedicated": replace(LONG, model="gpt2", clip=True, buckets_mb=(5,)),
-        },
+        "GPT-2 shapes, a tied embedding, clipping that never fires, emulated compute equal to wire time",
+        {"colocated": colocated(GPT2), "dedicated": GPT2},
         WITH_DDP,
-        (t.speedup("ddp", "colocated").at_least(0.97), t.speedup("ddp", "dedicated").at_least(1.15)),
+        (t.speedup("ddp", "colocated").at_least(1.35), t.speedup("ddp", "dedicated").at_least(1.7)),
         letter="G",
+    ),
+    Case(
+        "gpt2-always-clipped",
+        "the same, with clipping that fires at every step",
+        {"colocated": replace(colocated(GPT2), clip="always"), "dedicated": replace(GPT2, clip="always")},
+        ("kvstore-approximate", *WITH_DDP),
+        (
+            t.speedup_of("kvstore-approximate", "ddp", "colocated").at_least(1.35),
+            t.speedup_of("kvstore-approximate", "ddp", "dedicated").at_least(1.7),
+            t.speedup("ddp", "colocated"),
+            t.speedup("ddp", "dedicated"),
+        ),
     ),
     Case(
         "training-1gbit",

@@ -12,7 +12,7 @@ class Scenario:
     model: str = "resnet50"
     real_compute: bool = False
     compute_s: float | None = None  # Emulated, for one step. None: equal to the time on the wire.
-    clip: bool = False  # By global norm, with emulated compute.
+    clip: Literal["never", "always"] | None = None  # How often clipping fires. Needs emulated compute.
     light: bool = False  # Workers use NumPy arrays, and never import torch.
     dtype: str = "float32"  # In an exchange.
     busy_thread: bool = False  # In an exchange, each worker has a Python thread that never rests.
@@ -51,6 +51,7 @@ class Contender:
     lazy_step: bool = True
     encrypt: bool = True
     server_adam: bool = False  # In place of SGD on the workers. Needs emulated compute.
+    approximate: bool = False  # In clipping.
     bucketed: bool = False
     compression: Literal["none", "1bit", "2bit"] = "none"  # Only in an exchange.
 
@@ -61,6 +62,7 @@ CONTENDERS = {
     "kvstore-no-lazy-step": Contender("kvstore", lazy_step=False),
     "kvstore-neither": Contender("kvstore", priority=False, lazy_step=False),
     "kvstore-server-adam": Contender("kvstore", server_adam=True),
+    "kvstore-approximate": Contender("kvstore", approximate=True),
     "kvstore-unencrypted": Contender("kvstore", encrypt=False),
     "kvstore-1bit": Contender("kvstore", compression="1bit"),
     "kvstore-2bit": Contender("kvstore", compression="2bit"),

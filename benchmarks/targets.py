@@ -44,8 +44,9 @@ def speedup(peer: str, point: str = "") -> Target:
     return _against(peer, f"speed, times that of {peer}", point, lambda ours, theirs: _ratio(theirs, ours))
 
 
-def speedup_of(variant: str, peer: str) -> Target:
-    return Target(f"speed of {variant}, times that of {peer}", (("", peer), ("", variant)), _ratio)
+def speedup_of(variant: str, peer: str, point: str = "") -> Target:
+    figure = f"speed of {variant}, times that of {peer}"
+    return Target(f"{point}: {figure}" if point else figure, ((point, peer), (point, variant)), _ratio)
 
 
 def savings(variant: str) -> tuple[Target, Target]:

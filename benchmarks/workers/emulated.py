@@ -3,6 +3,8 @@
 Each layer sleeps in proportion to its multiply-adds, a third in the forward pass and two thirds in the
 backward pass. It reads its parameters first, and its gradients depend on what it read. So a stale read, or a
 wrong or missing gradient, ends in weights that differ from those worked out by `check`.
+
+A layer without work is a real `nn.Embedding`, which looks up ids that follow Zipf's law, as words do.
 """
 
 import math
@@ -13,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from benchmarks.workers.values import WrongValues
@@ -22,6 +25,8 @@ LEARNING_RATE = 0.1
 MOMENTUM = 0.9
 BETAS = (0.9, 0.999)
 EPSILON = 1.0  # With a small one, Adam would hide a gradient of the wrong size from `check`.
+TOKENS = 8192  # In a step of one worker.
+_LOOKUP_GRADIENT = 2**-10
 
 
 class Pacer:
@@ -71,6 +76,25 @@ class _Layer(nn.Module):
         return output
 
 
+class _Lookup(nn.Module):
+    def __init__(self, weight: nn.Parameter, rank: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(len(weight), weight.shape[1], device="meta")
+        self.embedding.weight = weight
+        self.rank, self.steps = rank, 0
+
+    def forward(self, signal: Tensor) -> Tensor:
+        self.steps += 1
+        ids = _token_ids(self.embedding.num_embeddings, self.rank, self.steps)
+        rows: Tensor = self.embedding(torch.from_numpy(ids))
+        return signal + rows.sum() * _LOOKUP_GRADIENT
+
+
+def _token_ids(count: int, rank: int, step: int) -> NDArray[np.int64]:
+    shares = 1 / np.arange(1, count + 1)
+    return np.random.default_rng([rank, step]).choice(count, TOKENS, p=shares / shares.sum())
+
+
 class EmulatedModel(nn.Module):
     """Clear its gradients with `zero_grad()` between backward passes: they cannot accumulate."""
 
@@ -81,15 +105,21 @@ class EmulatedModel(nn.Module):
         shapes = parameter_shapes(layers)
         self._initial = {name: 1 + index / len(shapes) for index, name in enumerate(shapes)}
         self._weights = {name: nn.Parameter(torch.full(shapes[name], self._initial[name])) for name in shapes}
-        self._uses = Counter(name for layer in layers for name in layer.parameters)
+        self._uses = Counter(name for layer in layers if layer.multiply_adds for name in layer.parameters)
+        self._looked_up = {name for layer in layers if not layer.multiply_adds for name in layer.parameters}
         self._pacer = Pacer()
         unit_s = compute_s / sum(layer.multiply_adds for layer in layers)
         self.layers = nn.Sequential()
         for layer in layers:
             weights = [self._weights[name] for name in layer.parameters]
-            self.layers.append(_Layer(weights, layer.multiply_adds * unit_s, rank, self._pacer))
-        # Well below the gradient's norm in the first steps, so that clipping has an effect.
-        self.max_norm = 0.5 * math.sqrt(sum(map(math.prod, shapes.values())))
+            work_s = layer.multiply_adds * unit_s
+            self.layers.append(
+                _Layer(weights, work_s, rank, self._pacer)
+                if layer.multiply_adds
+                else _Lookup(weights[0], rank)
+            )
+        # In the first steps, the gradient's norm is from 1 to 3.5 times this.
+        self.unit_norm = math.sqrt(sum(map(math.prod, shapes.values())))
 
     def forward(self, signal: Tensor) -> Tensor:
         self._pacer.overshoot_s = 0.0
@@ -105,21 +135,31 @@ class EmulatedModel(nn.Module):
         # Fused, because the update too would be an accelerator's work, and should take little of the CPU.
         return torch.optim.SGD(self.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
 
-    def check(self, workers: int, norms: Sequence[float | None]) -> None:
-        """Compare every value with its steps worked out by hand. `norms` has each one's, if it clipped."""
+    def check(self, workers: int, scales: Sequence[float]) -> list[float]:
+        """Compare every value with its steps worked out by hand, and return each step's norm before clipping.
+
+        `scales` has what clipping multiplied each step's gradient by.
+        """
+        squares = np.zeros(len(scales))
         for name, weight in self._weights.items():
-            expected, velocity, square = self._initial[name], 0.0, 0.0
-            for step, norm in enumerate(norms, 1):
-                scale = 1 if norm is None else min(1, self.max_norm / norm)
-                gradient = scale * self._uses[name] * (expected + (workers - 1) / 2)
+            # The values of a row stay equal. So do all rows, unless they are looked up.
+            expected = np.full(len(weight) if name in self._looked_up else 1, self._initial[name])
+            velocity, square = np.zeros((2, len(expected)))
+            for step, scale in enumerate(scales, 1):
+                gradient = np.full_like(expected, self._uses[name] * (expected[-1] + (workers - 1) / 2))
+                for rank in range(workers) if name in self._looked_up else ():
+                    np.add.at(gradient, _token_ids(len(weight), rank, step), _LOOKUP_GRADIENT / workers)
+                squares[step - 1] += np.square(gradient).mean() * weight.numel()
+                gradient *= scale
                 if self._adam:
                     velocity += (1 - BETAS[0]) * (gradient - velocity)
                     square += (1 - BETAS[1]) * (gradient**2 - square)
-                    size = math.sqrt(square / (1 - BETAS[1] ** step)) + EPSILON
+                    size = np.sqrt(square / (1 - BETAS[1] ** step)) + EPSILON
                     expected -= LEARNING_RATE * velocity / (1 - BETAS[0] ** step) / size
                 else:
                     velocity = MOMENTUM * velocity + gradient
                     expected -= LEARNING_RATE * velocity
-            low, high = (bound.item() for bound in torch.aminmax(weight.detach()))
-            if not expected - 1e-4 < low <= high < expected + 1e-4:
-                raise WrongValues(f"{name}: expected {expected} everywhere, got {low} to {high}")
+            bounds = torch.stack(torch.aminmax(weight.detach().view(len(expected), -1), dim=1)).numpy()
+            if not (error := np.abs(bounds - expected).max()) < 1e-4:
+                raise WrongValues(f"{name}: a value is {error} away from what was expected")
+        return [math.sqrt(total) for total in squares]

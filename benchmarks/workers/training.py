@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import kvstore
@@ -17,7 +18,11 @@ from benchmarks.workers.emulated import EmulatedModel
 from benchmarks.workers.gloo import process_group
 from benchmarks.workers.real_models import REAL_MODELS, RealModel
 from benchmarks.workers.task import Task
+from benchmarks.workers.values import WrongValues
 from kvstore.cli.model_shapes import MODELS
+
+# Times `unit_norm`. The higher one is close enough to the norm that kvstore pays for an estimate.
+MAX_NORMS = {"never": 4.5, "always": 0.5}
 
 
 @contextmanager
@@ -60,19 +65,36 @@ def build(task: Task) -> EmulatedModel | RealModel:
     return module
 
 
+def clip(task: Task, model: nn.Module, max_norm: float) -> Tensor:
+    if isinstance(model, kvstore.DistributedDataParallel):
+        return model.clip_grad_norm_(max_norm, approximate=task.contender.approximate)
+    return nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+
+
+def check(task: Task, module: EmulatedModel, max_norm: float | None, norms: list[float]) -> None:
+    scales = [min(1, max_norm / norm) for norm in norms] if max_norm else [1] * len(task.steps)
+    true_norms = module.check(task.scenario.workers, scales)
+    if max_norm and any((scale < 1) != (task.scenario.clip == "always") for scale in scales):
+        raise WrongValues(
+            f"clipping at {max_norm} should fire {task.scenario.clip}, but the norms are {norms}"
+        )
+    if task.contender.approximate and not np.allclose(norms, true_norms, rtol=0.01, atol=0):
+        raise WrongValues(f"the norms are {true_norms}, but were estimated as {norms}")
+
+
 def run(task: Task) -> None:
     module = build(task)
     model_bytes = sum(parameter.nbytes for parameter in module.parameters())
-    norms: list[float | None] = []
+    max_norm, norms = None, []
+    if task.scenario.clip and isinstance(module, EmulatedModel):
+        max_norm = module.unit_norm * MAX_NORMS[task.scenario.clip]
     with WRAPPERS[task.contender.library](task, module, module.optimizer()) as (model, optimizer):
         loss = model(module.batch())
         mark = time.perf_counter()
         for _ in task.steps:
             loss.backward()
-            norm = None
-            if task.scenario.clip and isinstance(module, EmulatedModel):
-                norm = nn.utils.clip_grad_norm_(model.parameters(), module.max_norm).item()
-            norms.append(norm)
+            if max_norm:
+                norms.append(clip(task, model, max_norm))
             optimizer.step()
             optimizer.zero_grad()
             loss = model(module.batch())
@@ -82,4 +104,4 @@ def run(task: Task) -> None:
                 figures["gpu_peak_bytes"] = torch.cuda.max_memory_allocated()
             task.report(mark - previous, **figures)
     if isinstance(module, EmulatedModel):
-        module.check(task.scenario.workers, norms)
+        check(task, module, max_norm, [norm.item() for norm in norms])

@@ -18,7 +18,7 @@ from kvstore.cli.model_shapes import Layer
 
 needs_namespaces = pytest.mark.skipif(not network.available(), reason="needs root or `unshare -Urn`")
 
-TIED = [Layer({"tied": (4, 3)}, 1), Layer({}, 1), Layer({"weight": (3, 3), "tied": (4, 3)}, 2)]
+TIED = [Layer({"tied": (4000, 3)}, 0), Layer({}, 1), Layer({"weight": (3, 3), "tied": (4000, 3)}, 2)]
 
 
 def record(contender, step_s, point="", run="first", **fields):
@@ -78,16 +78,17 @@ def test_the_emulated_model_notices_a_forward_pass_that_ran_before_the_update(st
     loss = model(model.batch())
     for _ in range(3):
         loss.backward()
-        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), model.max_norm).item())
-        early = model(model.batch())
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), model.unit_norm / 2).item())
+        early = model(model.batch()) if stale else None
         optimizer.step()
         optimizer.zero_grad()
         loss = early if stale else model(model.batch())
+    scales = [min(1, model.unit_norm / 2 / norm) for norm in norms]
     if stale:
         with pytest.raises(WrongValues, match="tied"):
-            model.check(1, norms)
+            model.check(1, scales)
     else:
-        model.check(1, norms)
+        assert model.check(1, scales) == pytest.approx(norms, rel=1e-4)
 
 
 def test_sleeps_make_up_for_overshoot_but_not_for_waits(monkeypatch):

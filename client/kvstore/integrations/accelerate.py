@@ -53,6 +53,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise TypeError("pass the plain model to prepare(), which wraps it")
         with adapting.replaced(torch.nn.parallel, "DistributedDataParallel", self._wrap_model):
             prepared = super().prepare_model(model, *args, **kwargs)
+        if isinstance(prepared, DistributedDataParallel):
+            # Regional compilation returns a copy of the wrapper, with copies of the modules.
+            prepared._synchronizer.blocks.model = prepared.module
         self._wrap_optimizers()
         return prepared
 

@@ -55,12 +55,13 @@ class Synchronizer:
         self._new_parameters = model_structure.NewParameterCheck(module)
         sparse = model_structure.with_sparse_gradients(module)
         self.sync_buffers = sync_buffers
+        self.blocks = CompiledBlocks(module)
         self.exchange = GradientExchange(
             kv,
             self._parameters,
             sparse=sparse,
             embeddings=model_structure.embedding_weights(module),
-            blocks=CompiledBlocks(module),
+            blocks=self.blocks,
             prioritize=prioritize,
             compare_every=compare_every,
         )

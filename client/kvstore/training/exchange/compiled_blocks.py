@@ -23,7 +23,7 @@ _CALL = nn.Module._call_impl.__code__
 
 class CompiledBlocks:
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self.model = model
         self._hooks: dict[nn.Module, RemovableHandle] = {}
 
     def find(self) -> None:
@@ -55,8 +55,8 @@ class CompiledBlocks:
             self._hooks.popitem()[1].remove()
 
     def _parts(self) -> set[nn.Module]:
-        whole = {self._model, getattr(self._model, "_orig_mod", self._model)}
-        return set(self._model.modules()) - whole
+        whole = {self.model, getattr(self.model, "_orig_mod", self.model)}
+        return set(self.model.modules()) - whole
 
     def _hook(self, module: nn.Module) -> None:
         if module not in self._hooks and not isinstance(module, torch.jit.ScriptModule):
