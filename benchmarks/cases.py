@@ -29,7 +29,8 @@ TRAINING = Scenario("training", dedicated=4, buckets_mb=(1,))
 HEADLINE = replace(TRAINING, warmup=2, steps=5, buckets_mb=(1, 5, 25))
 # Where a step takes ten seconds or more, steps differ by far less than contenders do.
 LONG = replace(TRAINING, steps=2)
-GPT2 = replace(LONG, model="gpt2", clip="never", warmup=2, buckets_mb=(5,))
+# The first steps take longer, until the memory has stopped growing.
+GPT2 = replace(LONG, model="gpt2", clip="never", warmup=4, buckets_mb=(5,))
 ONE_HOST = Scenario(
     "exchange",
     hosts=1,
@@ -141,12 +142,10 @@ CASES = (
         "gpt2-always-clipped",
         "the same, with clipping that fires at every step",
         {"colocated": replace(colocated(GPT2), clip="always"), "dedicated": replace(GPT2, clip="always")},
-        ("kvstore-approximate", *WITH_DDP),
+        ("kvstore-approximate", "ddp"),
         (
             t.speedup_of("kvstore-approximate", "ddp", "colocated").at_least(1.35),
             t.speedup_of("kvstore-approximate", "ddp", "dedicated").at_least(1.7),
-            t.speedup("ddp", "colocated"),
-            t.speedup("ddp", "dedicated"),
         ),
     ),
     Case(

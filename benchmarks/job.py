@@ -20,6 +20,8 @@ ROOT = Path(__file__).parent.parent
 MXNET_PYTHON = Path(os.environ.get("MXNET_PYTHON", ROOT / "benchmarks/.venv-mxnet/bin/python")).absolute()
 PORT = 9091  # Always free, since every job has hosts of its own.
 POLL_S = 0.1
+# A real embedding allocates its gradient in each step. With these, glibc reuses it as a GPU's allocator does.
+REUSED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
 class JobFailed(Exception):
@@ -49,10 +51,11 @@ class _Job:
             )
 
     def start_workers(self, python: str = sys.executable) -> None:
+        memory = REUSED_MEMORY if self.task.scenario.model == "gpt2" else {}
         for rank in range(self.task.scenario.workers):
             host = self.network.hosts[rank // self.task.scenario.workers_per_host]
             command = [python, "-m", "benchmarks.workers", str(self.task.folder), str(rank)]
-            self.start(f"worker{rank}", host, command, KV_RANK=str(rank))
+            self.start(f"worker{rank}", host, command, KV_RANK=str(rank), **memory)
 
     def start_kvstore(self) -> None:
         address = f"{self.first_server.address}:{PORT}"

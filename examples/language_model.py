@@ -101,7 +101,7 @@ def parse_arguments() -> argparse.Namespace:
         ("--layers", positive, 2, "transformer blocks"),
         ("--lr", float, 5e-3, "the highest learning rate"),
         ("--warm-up", int, 30, "steps until it is reached"),
-        ("--clip", float, 1.0, "the largest gradient norm; 0 lets the next forward pass start early"),
+        ("--clip", float, 1.0, "the largest gradient norm; 0 for no clipping"),
         ("--log-every", positive, 25, "steps between two lines of progress"),
         ("--seed", int, 0, "for the weights and the choice of windows"),
     ):
@@ -146,7 +146,7 @@ def main() -> None:
                 loss.backward()
             step_loss += loss.detach()
         if arguments.clip > 0:
-            nn.utils.clip_grad_norm_(model.parameters(), arguments.clip)
+            model.clip_grad_norm_(arguments.clip)
         optimizer.step()
         scheduler.step()
 

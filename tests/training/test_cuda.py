@@ -10,7 +10,7 @@ import kvstore
 from kvstore.training.exchange import gradients
 from tests.jobs import run_job
 from tests.ops.cuda.devices import Cuda
-from tests.training.harness import adamw, agrees_with_ddp, mlp
+from tests.training.harness import LanguageModel, adamw, agrees_with_ddp, mlp
 
 pytestmark = pytest.mark.gpu
 
@@ -105,17 +105,19 @@ def test_the_comm_hook():
     beside_gloo(lambda kv: agrees_with_ddp(kv, script, atol=1e-5))
 
 
-def test_mixed_precision_with_a_scaler_and_clipping():
+@pytest.mark.parametrize("net", [mlp, LanguageModel])
+@pytest.mark.parametrize("max_norm", [0.1, 1000])
+def test_mixed_precision_with_a_scaler_and_clipping(net, max_norm):
     def script(run):
-        model, optimizer = run.wrap(mlp().cuda())
-        scaler = torch.amp.GradScaler(init_scale=2.0**22)
+        model, optimizer = run.wrap(net().cuda())
+        scaler = kvstore.GradScaler(init_scale=2.0**22)
         for _ in range(8):
             optimizer.zero_grad()
             with torch.autocast("cuda"):
                 loss = model(torch.randn(4, 8).cuda()).square().mean()
             scaler.scale(loss).backward()
             scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            run.clip(model, max_norm)
             scaler.step(optimizer)
             scaler.update()
         return model.state_dict(), scaler.get_scale()

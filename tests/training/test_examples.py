@@ -40,3 +40,14 @@ def test_the_language_model_names_a_file_that_it_cannot_read(tmp_path):
     script = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
     assert script.returncode == 1
     assert script.stderr.strip() == f"cannot read {tmp_path / 'absent.txt'}: No such file or directory"
+
+
+@pytest.mark.slow
+def test_distilgpt2_is_fine_tuned(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    command = [*torchrun, EXAMPLES / "fine_tune.py", "--steps", "10", "--output", tmp_path]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=230, check=False)
+    assert job.returncode == 0, job.stderr
+    before, *_, after = map(float, re.findall(r"'eval_loss': '?([\d.]+)", job.stdout))
+    assert after < before - 0.1
+    assert (tmp_path / "checkpoint-10/model.safetensors").exists()

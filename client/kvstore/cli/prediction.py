@@ -13,7 +13,7 @@ class Prediction:
     compute_s: float
     step_s: float
     clipped_step_s: float
-    """The step time if the gradients are read before `step()`, as clipping does."""
+    """The step time if the gradients are read before `step()`, as exact clipping does when it fires."""
     ddp_step_s: float | None
 
     @classmethod
@@ -27,11 +27,11 @@ class Prediction:
         return cls(model_bytes, compute_s, max(compute_s, exchange_s), behind_backward(exchange_s), ddp_s)
 
     def __str__(self) -> str:
-        steps = {"kvstore": self.step_s, "kvstore, with clipping": self.clipped_step_s}
+        steps = {"kvstore": self.step_s, "kvstore, clipping fires": self.clipped_step_s}
         lines = [f"A step with {self.model_bytes:,} bytes and {self.compute_s:g} s of compute takes at best:"]
         for name, step_s in steps.items():
             gain = f", {self.ddp_step_s / step_s:.2f}× DDP's speed" if self.ddp_step_s else ""
-            lines.append(f"  {name:<24}{step_s:.3g} s{gain}")
+            lines.append(f"  {name:<26}{step_s:.3g} s{gain}")
         if self.ddp_step_s:
-            lines.append(f"  {'DDP on Gloo':<24}{self.ddp_step_s:.3g} s")
+            lines.append(f"  {'DDP on Gloo':<26}{self.ddp_step_s:.3g} s")
         return "\n".join(lines)
