@@ -1,21 +1,35 @@
 """Runs the coordinator on its own thread, so that barriers and new keys never wait for gradient summing."""
 
 import json
+import logging
 import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from kvserver.core.control.coordinator import Coordinator, Phase
+from kvserver.core.control.persistent_coordinator import PersistentCoordinator
 from kvserver.errors import KVStoreError
 from kvserver.limits import PROBE_S, SHARDS_MAX, SHUTDOWN_GRACE_S, TICK_S
 from kvserver.observe.timeline import JobClock
 from kvserver.settings import Settings
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
-from kvserver.transport.control import Listener
 from kvserver.transport.event_loop import EventLoop
+from kvserver.transport.listener import Listener
 from kvserver.wire.control import AskClock, Control, JobSettings, JoinServer, JoinWorker, Leave
+
+logger = logging.getLogger("kvserver")
+
+# How many workers may be connecting at once, if jobs can have any size. Further ones dial again.
+_UNSIZED_WORKERS = 256
+
+
+def _core_for(settings: Settings) -> Coordinator:
+    if not settings.persistent:
+        return Coordinator(settings.workers or 1, settings.servers, elasticity=settings.elasticity)
+    snapshot_every_s = None if settings.data_dir is None else settings.snapshot_every_s
+    return PersistentCoordinator(settings.workers, settings.servers, settings.elasticity, snapshot_every_s)
 
 
 class CoordinatorThread:
@@ -24,7 +38,7 @@ class CoordinatorThread:
     ) -> None:
         """Bind the port. `ended` is called, from any thread, once `over` is true or `crash` is set."""
         self.crash: BaseException | None = None
-        self._core = Coordinator(settings.workers, settings.servers, elasticity=settings.elasticity)
+        self._core = _core_for(settings)
         self.status: dict[str, Any] = self._core.status()
         """Refreshed periodically, but only if metrics are served."""
         self._ended = ended
@@ -33,8 +47,9 @@ class CoordinatorThread:
         self._loop = EventLoop(self._act)
         self._thread = threading.Thread(target=self._run, name="kvserver-coordinator", daemon=True)
         # A relay serves at least two workers, so there are at most half as many relays as workers.
-        peers = settings.workers + settings.workers // 2 + settings.servers
-        job_settings = JobSettings(settings.encrypt is not False, settings.workers)
+        workers = settings.workers or _UNSIZED_WORKERS
+        peers = workers + workers // 2 + settings.servers
+        job_settings = JobSettings(settings.encrypt is not False, settings.workers or 0, settings.persistent)
         try:
             self._listener = Listener(self._loop, address, keys, self._receive, job_settings, peers)
         except BaseException:
@@ -52,8 +67,8 @@ class CoordinatorThread:
     def start(self) -> None:
         self._thread.start()
 
-    def fail(self, error: KVStoreError) -> None:
-        self._loop.events.call_soon_threadsafe(self._core.fail, error)
+    def abort(self, error: KVStoreError) -> None:
+        self._loop.events.call_soon_threadsafe(self._core.abort, error)
         self._loop.wake()
 
     def close(self) -> None:
@@ -75,6 +90,8 @@ class CoordinatorThread:
             for peer, message in messages:
                 if not self._listener.send(peer, message):
                     self._core.disconnected(peer)
+        while isinstance(self._core, PersistentCoordinator) and self._core.failed_jobs:
+            logger.warning("a job failed, and its closed rounds are kept: %s", self._core.failed_jobs.pop(0))
         if self._core.failure is not None:
             self._record(self._core.failure.text)
             self._journal = None

@@ -1,4 +1,4 @@
-"""One timeout shared by all the waits in `kvstore.create`."""
+"""One timeout shared by all the waits of one call, such as `kvstore.create`."""
 
 import logging
 import time
@@ -29,11 +29,15 @@ class Deadline:
         """The time left. It is never zero, because some callees take zero to mean no timeout."""
         return max(round(self.timeout_s - self._spent_s, 2), _LAST_TRY_S)
 
+    @property
+    def has_passed(self) -> bool:
+        return self._spent_s >= self.timeout_s
+
     def poll(self, attempt: Callable[[], T | None], what: Callable[[], str]) -> T:
         """Return the first result of `attempt` that is not None. `what` describes the wait, for messages."""
         pause_s = _PAUSE_S_MIN
         while (result := attempt()) is None:
-            if self._spent_s >= self.timeout_s:
+            if self.has_passed:
                 raise Timeout(f"timed out after {self.timeout_s:g} s, waiting for {what()}")
             if self._spent_s >= self._log_s:
                 self._log_s = self._spent_s + WAIT_LOG_S

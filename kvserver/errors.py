@@ -33,11 +33,11 @@ class Deadlock(KVStoreError):
 
 
 class JobEnded(KVStoreError):
-    """An elastic job finished before this worker could enter it."""
+    """The job finished: before this worker could enter it, or while this client was connected."""
 
 
 class AuthError(KVStoreError):
-    """The token is missing, unreadable, or not the job's."""
+    """The token is missing, unreadable, not the job's, or only good for reading."""
 
 
 class ProtocolError(KVStoreError):

@@ -9,6 +9,9 @@ SERVERS_MAX = 1024
 SHARDS_MAX = 32
 # Workers that may join an elastic job over its whole run.
 JOINS_MAX = 65_536
+# Clients that are connected at one time. Their numbers follow those of all workers and relays.
+CLIENTS_MAX = 1024
+FIRST_CLIENT = 2**20
 KEYS_MAX = 4_000_000
 KEY_BYTES_MAX = 4 * KIB
 OBJECT_BYTES_MAX = 16 * MIB
@@ -59,6 +62,8 @@ COLLECTIVE_BYTES_MAX = 64 * MIB
 PROCESS_BYTES = 96 * MIB
 TRANSIT_BYTES = 16 * MIB
 TORCH_BYTES = 256 * MIB
+# A shard copies more values for a client only while less than this is queued for it.
+CLIENT_COPY_BYTES = 256 * MIB
 # Calls that one worker may have unfinished.
 CALLS_MAX = 1_000_000
 
@@ -73,6 +78,9 @@ WAIT_LOG_S = 30.0
 # How often the coordinator pings every peer.
 TICK_S = 0.2
 PROBE_S = 0.5
+# A process that has lost both of its control connections counts as dead, unless it dials again by then.
+REDIAL_S = 2 * TICK_S
+SNAPSHOT_EVERY_S = 300.0
 # How long an elastic job that could start waits for more workers.
 START_WAIT_S = 15.0
 RELAY_START_S = 120.0

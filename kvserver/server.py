@@ -14,7 +14,7 @@ from kvserver.core.relay.relay import Relay
 from kvserver.core.server.shard import Shard
 from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
-from kvserver.limits import BORROW_S, PEER_FILES, PROBE_S, SERVER_FILES, TICK_S
+from kvserver.limits import BORROW_S, FIRST_CLIENT, PEER_FILES, PROBE_S, SERVER_FILES, TICK_S
 from kvserver.observe import logs
 from kvserver.observe.memory import resident_bytes
 from kvserver.observe.timeline import Timeline
@@ -22,14 +22,17 @@ from kvserver.observe.tracers import FIRST_SERVER, ShardTracer
 from kvserver.settings import Settings
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address, host_id, process_label
 from kvserver.transport.auth import CurveKeys, Tickets
-from kvserver.transport.control import Dialer
-from kvserver.transport.data import ClientPort, ServerPort
+from kvserver.transport.client_port import ClientPort
+from kvserver.transport.dialer import Dialer
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.reachability import find
+from kvserver.transport.server_port import ServerPort
 from kvserver.updates import TorchUpdates, load_updater
 from kvserver.wire.control import (
+    AdmitClient,
     Clock,
     Control,
+    EndJob,
     Fail,
     JobSettings,
     JoinServer,
@@ -59,6 +62,7 @@ class Server:
         self._coordination: CoordinatorThread | None = None
         self._error: KVStoreError | None = None
         self._shutting_down = False
+        self._asked_to_stop = False
         self._outlasts_sigterm = settings.outlasts_sigterm
         self._number: int | None = None
         self._other_shards = Probe()
@@ -73,7 +77,7 @@ class Server:
 
     def _open(self, settings: Settings) -> None:
         self._port = ServerPort(self._loop, self._receive, self._fault)
-        self._allow_peers(settings.elasticity.workers_min if settings.elasticity else settings.workers)
+        self._allow_peers(settings.elasticity.workers_min if settings.elasticity else settings.workers or 1)
         keys, tickets = CurveKeys.derive(settings.token), Tickets()
 
         if settings.join is None:
@@ -165,15 +169,17 @@ class Server:
             raise self._error
         return self._control.job_settings
 
-    def run(self, ready: Callable[[], None], startup_failure: Callable[[], str]) -> None:
+    def run(
+        self, ready: Callable[[], None], startup_failure: Callable[[], str], failure: Callable[[], str]
+    ) -> None:
         """Serve until the job has ended. Raises the error that ended it, if it failed.
 
-        Until the job begins, `startup_failure` is polled. If it returns a reason, the server fails with it.
+        `failure` is polled and, until the job begins, `startup_failure`. A reason from either ends it.
         """
         with self._loop:
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._loop.events.add_signal_handler(number, self._signalled, number)
-            self._loop.every(TICK_S, lambda _: self._check(startup_failure))
+            self._loop.every(TICK_S, lambda _: self._check(startup_failure, failure))
             if self._coordination:
                 self._coordination.start()
             ready()
@@ -185,8 +191,16 @@ class Server:
         if number is signal.SIGTERM and self._outlasts_sigterm and self._number is not None:
             self._outlasts_sigterm = False
             logger.warning("got SIGTERM; still serving so that workers can save. A second SIGTERM stops it.")
+        elif self._is_persistent() and not self._asked_to_stop:
+            self._asked_to_stop = True
+            logger.info("got %s; stopping, after a last snapshot if there is a data directory", number.name)
+            self._control.send(Stop())
+            self._loop.wake()
         else:
             self._give_up(f"was stopped by {number.name}")
+
+    def _is_persistent(self) -> bool:
+        return self._number is not None and not self._relay and self._shard.segments.job.persistent
 
     def _permitted(self, address: Address) -> Address:
         try:
@@ -207,7 +221,7 @@ class Server:
                 self._port.send(rank, batch)
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
-        if self._shard.borrowed:
+        if self._shard.borrowed or self._shard.clients.paused:
             self._loop.wake_after(BORROW_S)
         if self._upstream and self._relay:
             for server, batch in self._relay.upstream.drain(time.monotonic()):
@@ -225,10 +239,10 @@ class Server:
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
 
-    def _fault(self, error: KVStoreError) -> None:
+    def _fault(self, peer: int, error: KVStoreError) -> None:
         if isinstance(error, ProtocolError):
             logger.warning("%s", error)
-        self._control.send(Fail.of(error))
+        self._control.send(Left(peer) if peer >= FIRST_CLIENT else Fail.of(error))
 
     def _receive_control(self, message: Control) -> None:
         match message:
@@ -243,6 +257,12 @@ class Server:
                 self._connect_upstream(message, self._relay)
             case Serve():
                 self._begin(message)
+            case EndJob():
+                self._port.end_job()
+            case AdmitClient(number):
+                self._port.add_client(number)
+            case Left(number) if number >= FIRST_CLIENT:
+                self._port.remove_client(number)
             case Probe():
                 self._other_shards = message
         answer = (self._relay or self._shard).receive_control(message)
@@ -250,8 +270,12 @@ class Server:
             answer = answer._replace(now_s=time.monotonic(), memory_bytes=resident_bytes())
         if answer is not None:
             self._control.send(answer)
-        if isinstance(message, Left) and message.rank not in self._shard.links:
-            self._port.forget(message.rank)
+        if (
+            isinstance(message, Left)
+            and message.rank < FIRST_CLIENT
+            and message.rank not in self._shard.links
+        ):
+            self._port.ignore(message.rank)
 
     def _begin(self, job: Serve) -> None:
         assert self._control.job_settings is not None
@@ -261,12 +285,9 @@ class Server:
         except KVStoreError as error:
             self._give_up(f"cannot begin: {error}")
         # In an elastic job, a frozen worker's connection is still open when its replacement connects.
-        self._port.expect(
-            self._control.job_settings.workers_max * (2 if job.elastic else 1) + len(job.relays)
-        )
-        if job.elastic:
-            self._port.disable_zero_copy()
-        if self._timeline is not None:
+        workers = max(self._control.job_settings.workers_max, job.workers) * (2 if job.elastic else 1)
+        self._port.begin_job(job.job, workers + len(job.relays), job.elastic)
+        if self._timeline is not None and job.job <= 1:
             name = f"{self._identity()[0]} {job.server} ({process_label()})"
             self._timeline.begin(FIRST_SERVER + job.number, name)
 
@@ -275,7 +296,7 @@ class Server:
             relay.upstream.receive(server, batch, time.monotonic())
 
         self._upstream = ClientPort(self._loop, receive, self._fault)
-        self._upstream.connect(start.rank, f"a host's relay ({process_label()})", start.routes, self._control)
+        self._upstream.connect(start, f"a host's relay ({process_label()})", self._control)
 
     def _shut_down(self, error: KVStoreError | None) -> None:
         if not self._shutting_down:
@@ -285,12 +306,14 @@ class Server:
     def _give_up(self, how: str) -> None:
         error = ServerLost(f"the server at {self.address} ({process_label()}) {how}")
         if self._coordination:
-            self._coordination.fail(error)
+            self._coordination.abort(error)
         else:
             self._control.send(Fail.of(error))
         self._loop.wake()
 
-    def _check(self, startup_failure: Callable[[], str]) -> None:
+    def _check(self, startup_failure: Callable[[], str], failure: Callable[[], str]) -> None:
+        if reason := failure():
+            self._give_up(reason)
         if self._number is not None:
             return  # Once the job has begun, the coordinator detects lost processes.
         if self._settings.parent not in (None, os.getppid()):

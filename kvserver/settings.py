@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvserver.core.control.membership import Elasticity
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, SNAPSHOT_EVERY_S, TIMEOUT_S
 from kvserver.transport.address import Address
 
 
@@ -23,7 +23,11 @@ class Settings:
 
     bind: Address | None = None
     join: Address | None = None
-    workers: int = 1
+    workers: int | None = 1
+    """None: a persistent server takes jobs of any size."""
+    persistent: bool = False
+    data_dir: str | None = None
+    snapshot_every_s: float = SNAPSHOT_EVERY_S
     elasticity: Elasticity | None = None
     servers: int = 1
     data_port: int = 0

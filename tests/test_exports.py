@@ -8,6 +8,7 @@ OPTIMIZER = "add_param_group load_state_dict state_dict step"
 WRAPPING = f"{OPTIMIZER} defaults optimizer param_groups state zero_grad"
 TABLE = """embedding_dim extra_repr forward from_pretrained grad mean_grad name named_modules num_embeddings
     padding_idx read_rows requires_grad_ scale_grad_by_freq zero_grad"""
+READING = "address fetch info keys publish pull row_sparse_pull"
 ROLE = "compose done round run"
 ERRORS = """AuthError CheckpointError CheckpointNotFound Deadlock JobEnded KVStoreError Mismatch ServerLost
     Timeout UnknownKey WorkerLost"""
@@ -16,8 +17,12 @@ ERRORS = """AuthError CheckpointError CheckpointNotFound Deadlock JobEnded KVSto
 PUBLIC = {
     "kvstore": {
         **dict.fromkeys(
-            f"{ERRORS} __version__ create ddp_comm_hook distributed federated integrations model".split(), ""
+            f"""{ERRORS} __version__ connect create ddp_comm_hook distributed federated integrations model
+            read_only_token""".split(),
+            "",
         ),
+        "Client": f"{READING} close delete scope",
+        "KeyInfo": "dtype key nbytes scope shape sparse version",
         "DistributedDataParallel": """broadcast_buffers bucket_bytes_cap clip_grad_norm_ device device_ids
             find_unused_parameters forward join join_device join_hook kv module name no_sync output_device
             process_group register_comm_hook require_backward_grad_sync static_graph synchronize""",
@@ -27,7 +32,8 @@ PUBLIC = {
         "EmbeddingBag": f"{TABLE} include_last_offset mode",
         "GradScaler": "step",
         "Handle": "add_done_callback has_data is_completed wait weight",
-        "KVStore": """all_gather_object all_reduce barrier broadcast broadcast_object close elastic enter
+        "KVStore": f"""{READING} delete
+            all_gather_object all_reduce barrier broadcast broadcast_object close elastic enter
             generation get_optimizer_state gradient_compression init init_table is_main joined_late
             load_checkpoint local_rank next_step num_workers pull push pushpull rank register_state
             row_sparse_pull save_checkpoint scope set_gradient_compression set_hyperparameters set_optimizer

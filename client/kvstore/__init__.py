@@ -17,9 +17,10 @@ from kvserver.errors import (
     UnknownKey,
     WorkerLost,
 )
+from kvserver.transport.auth import read_only_token
 from kvstore import model
 from kvstore.ops.handle import Handle
-from kvstore.store import KVStore, create
+from kvstore.store import Client, KeyInfo, KVStore, connect, create
 from kvstore.training.elastic_sampler import ElasticSampler
 from kvstore.training.stop_timer import StopTimer
 
@@ -35,6 +36,7 @@ __all__ = [
     "AuthError",
     "CheckpointError",
     "CheckpointNotFound",
+    "Client",
     "Deadlock",
     "DistributedDataParallel",
     "DistributedOptimizer",
@@ -46,6 +48,7 @@ __all__ = [
     "JobEnded",
     "KVStore",
     "KVStoreError",
+    "KeyInfo",
     "Mismatch",
     "ServerLost",
     "StopTimer",
@@ -54,12 +57,14 @@ __all__ = [
     "UnknownKey",
     "WorkerLost",
     "__version__",
+    "connect",
     "create",
     "ddp_comm_hook",
     "distributed",
     "federated",
     "integrations",
     "model",
+    "read_only_token",
 ]
 
 _NEED_TORCH = {

@@ -36,10 +36,18 @@ _FORM = {
     "keys": [{"scope": [str], **_KEY}],
     "optimizers": [{"scope": [str], "optimizer": str, "settings": dict, "keys": [(_NAME, dict)]}],
 }
+# Only a snapshot has this section.
+_PUBLISHED = [{"scope": [str], "name": _NAME, "version": int, "arrays": _ARRAYS}]
 
 
 def check_form(contents: Json) -> None:
     _check(contents, _FORM, "contents")
+    _check(contents.get("published", []), _PUBLISHED, "published")
+    for model in contents.get("published", []):
+        for name in (*model["scope"], model["name"]):
+            check_sendable(name)
+        if len(model["arrays"]) != 1 or not 0 < model["version"] < 2**63:
+            raise ValueError(f"the published model {model['name']!r:.80} has no bytes, or no version")
     for key in contents["keys"]:
         for name in (*key["scope"], key["name"]):
             check_sendable(name)
@@ -64,7 +72,7 @@ def check_coverage(contents: Json, sizes: Sizes) -> None:
             raise ValueError(f"file {file} has no tensor {name!r:.80}")
         return sizes[file, name]
 
-    for entry in (*contents["states"], *contents["ranks"], contents["extra"]):
+    for entry in (*contents["states"], *contents["ranks"], contents["extra"], *contents.get("published", [])):
         for array in entry["arrays"]:
             if "frozen" in array:
                 _check(array["frozen"], str, "a frozen parameter")

@@ -6,10 +6,12 @@ is only a length, a JSON header and the bytes.
 
 import functools
 import json
+import math
 import struct
 import zlib
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,8 +33,11 @@ _DTYPES = {
     "complex128": ("F64", 8), "complex64": ("F32", 4), "bool": ("BOOL", 1),
     "int64": ("I64", 8), "int32": ("I32", 4), "int16": ("I16", 2), "int8": ("I8", 1),
     "uint64": ("U64", 8), "uint32": ("U32", 4), "uint16": ("U16", 2),
+    "float8_e4m3fn": ("F8_E4M3", 1), "float8_e5m2": ("F8_E5M2", 1),
 }  # fmt: skip
 _BYTES = ("U8", 1)
+
+Progress = Callable[[int, int], None]
 
 
 class File(NamedTuple):
@@ -44,7 +49,6 @@ class File(NamedTuple):
 class _Tensor(NamedTuple):
     name: str
     dtype: str
-    itemsize: int
     data: Array
 
 
@@ -60,7 +64,7 @@ class TensorWriter:
     def add(self, name: str, dtype: str, data: Array) -> tuple[int, str]:
         """Queue a tensor, and return its file number and name. `data` must not change until `finish`."""
         number = len(self._files)
-        self._tensors.append(_Tensor(name, *_DTYPES.get(dtype, _BYTES), data))
+        self._tensors.append(_Tensor(name, dtype, data))
         self._held_bytes += data.size
         self.written_bytes += data.size
         if self._held_bytes >= FILE_BYTES or len(self._tensors) == _TENSORS_MAX:
@@ -104,21 +108,56 @@ class TensorReader:
         }
         return self._loaded[number].result()
 
+    def sizes(self, progress: Progress | None = None) -> dict[tuple[int, str], int]:
+        """Verify all files, and return the size in bytes of each tensor, by file number and name."""
+        sizes: dict[tuple[int, str], int] = {}
+        for number in range(len(self.files)):
+            sizes |= {(number, name): data.size for name, data in self.tensors(number).items()}
+            if progress:
+                progress(number + 1, len(self.files))
+        return sizes
+
+    def array(self, listed: dict[str, Any], progress: Progress | None = None) -> Array:
+        """The bytes of an array that the manifest lists in parts."""
+        array, start = np.empty(listed["bytes"], np.uint8), 0
+        for file, name in listed["parts"]:
+            data = self.tensors(file)[name]
+            array[start : (start := start + data.size)] = data
+            if progress:
+                progress(file + 1, len(self.files))
+        return array
+
     def close(self) -> None:
         self._thread.shutdown()
         self._loaded = {}
 
 
-def _write(checkpoint: Location, file_name: str, tensors: list[_Tensor]) -> File:
-    # The format allows no padding. Putting the widest dtypes first keeps every tensor aligned.
-    tensors = sorted(tensors, key=lambda tensor: -tensor.itemsize)
+def item_bytes(dtype: str) -> int:
+    """The format allows no padding, so a file's tensors are sorted by this, widest first, to stay aligned."""
+    return _DTYPES.get(dtype, _BYTES)[1]
+
+
+def file_header(tensors: Iterable[tuple[str, str, Sequence[int], int]]) -> bytes:
+    """Each has a name, dtype, shape and size in bytes. A dtype stored as pairs or bytes adds an axis."""
     header, offset = {}, 0
-    for name, dtype, itemsize, data in tensors:
-        offsets = [offset, offset := offset + data.size]
-        header[name] = {"dtype": dtype, "shape": [data.size // itemsize], "data_offsets": offsets}
+    for name, dtype, shape, size_bytes in tensors:
+        rest = size_bytes // item_bytes(dtype) // max(math.prod(shape), 1)
+        header[name] = {
+            "dtype": _DTYPES.get(dtype, _BYTES)[0],
+            "shape": [*shape, rest] if rest > 1 else list(shape),
+            "data_offsets": [offset, offset := offset + size_bytes],
+        }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    chunks: list[bytes | memoryview] = [_LENGTH.pack(len(text)) + text, *(one.data.data for one in tensors)]
+    return _LENGTH.pack(len(text)) + text
+
+
+def _write(checkpoint: Location, file_name: str, tensors: list[_Tensor]) -> File:
+    tensors = sorted(tensors, key=lambda tensor: -item_bytes(tensor.dtype))
+    header = file_header(
+        (name, dtype, [data.size // item_bytes(dtype)], data.size) for name, dtype, data in tensors
+    )
+    chunks: list[bytes | memoryview] = [header, *(one.data.data for one in tensors)]
     crc32 = 0
     for chunk in chunks:
         crc32 = zlib.crc32(chunk, crc32)

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Sequence
 
 from kvserver import __version__
-from kvserver.cli import launch, serve, status
+from kvserver.cli import launch, read_only_token, serve, status
 from kvserver.errors import KVStoreError
 from kvserver.observe.logs import log_to_stderr
 
@@ -16,6 +16,7 @@ _EXAMPLES = """examples:
   kvserver launch --workers 4 --servers 2 -- python train.py     a whole job on this machine
   kvserver serve --bind 10.0.0.1:9091 --workers 4 --servers 2    server 0, which also coordinates
   kvserver serve --join 10.0.0.1:9091                            each further server
+  kvserver serve --persistent --data-dir store                   keys that outlive their jobs
   KV_ADDRESS=10.0.0.1:9091 KV_RANK=0 python train.py             each worker
   kvserver status 10.0.0.1:9091                                  how the job is doing
 
@@ -44,6 +45,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"kvserver {__version__}")
     commands = parser.add_subparsers(required=True, dest="name", metavar="COMMAND")
-    for command in (serve, launch, status):
+    for command in (serve, launch, status, read_only_token):
         command.add_parser(commands)
     return parser

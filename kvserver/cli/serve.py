@@ -1,4 +1,4 @@
-"""`kvserver serve`: runs one server until its job ends."""
+"""`kvserver serve`: runs one server, until its job ends or, if it is persistent, until it is stopped."""
 
 import argparse
 import dataclasses
@@ -13,20 +13,38 @@ from kvserver.environment import switch, variable
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.launch.processes import READY_PREFIX
 from kvserver.launch.shards import Shards, shards_asked_for, shards_for_this_machine
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, SHARDS_MAX, START_WAIT_S, TIMEOUT_S
+from kvserver.launch.snapshots import SnapshotProcess
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, SHARDS_MAX, SNAPSHOT_EVERY_S, START_WAIT_S, TIMEOUT_S
 from kvserver.settings import Settings, ShardOf
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 from kvserver.transport.auth import read_token
 
 
 def add_parser(commands: flags.Commands) -> None:
-    parser = flags.add_command(commands, "serve", _run, "run one server until its job ends")
+    parser = flags.add_command(commands, "serve", _run, "run one server, for one job or for many")
     add = parser.add_argument
     add(
         "--workers",
         type=flags.workers,
         metavar="N|MIN:MAX",
         help="coordinate a job of N workers, or an elastic job, which workers can leave and join",
+    )
+    add(
+        "--persistent",
+        action="store_true",
+        help="coordinate servers that keep their keys, and serve clients and one job after another, until "
+        "SIGTERM; without --workers, jobs may have any size",
+    )
+    add(
+        "--data-dir",
+        metavar="DIR",
+        help="with --persistent: load the newest snapshot in DIR at the start, and write snapshots there",
+    )
+    add(
+        "--snapshot-every",
+        type=flags.seconds,
+        metavar="S",
+        help=f"the time between snapshots; there is also one on SIGTERM (default: {SNAPSHOT_EVERY_S:g})",
     )
     add(
         "--start-wait",
@@ -137,10 +155,16 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
     if args.join and (args.workers or args.servers):
         parser.error("--workers and --servers belong to the coordinator, not to a server that joins it")
+    if args.join and (args.persistent or args.data_dir is not None):
+        parser.error("--persistent and --data-dir belong to the coordinator. A server that joins follows it.")
+    if args.data_dir is not None and not (args.persistent and args.data_dir):
+        parser.error("--data-dir needs a directory, and --persistent")
+    if args.snapshot_every and not args.data_dir:
+        parser.error("--snapshot-every needs --data-dir")
     if args.join and args.bind and args.data_port:
         parser.error("a joining server has one port: give it in --bind or in --data-port")
-    if not args.join and not args.workers:
-        parser.error("pass --workers N to coordinate a job, or --join HOST:PORT to join one")
+    if not (args.join or args.workers or args.persistent):
+        parser.error("pass --workers N to coordinate a job, --persistent for many, or --join HOST:PORT")
     try:
         bind = None if args.bind is None else Address.parse(args.bind, 0 if args.join else DEFAULT_PORT)
     except Mismatch as error:
@@ -148,11 +172,14 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.metrics_host and args.metrics_port is None:
         parser.error("--metrics-host needs --metrics-port")
     metrics_host = args.metrics_host or LOOPBACK
-    workers_min, workers = args.workers or (None, 1)
+    workers_min, workers = args.workers or (None, None)
     settings = Settings(
         bind=bind,
         join=args.join,
         workers=workers,
+        persistent=args.persistent,
+        data_dir=args.data_dir,
+        snapshot_every_s=args.snapshot_every or SNAPSHOT_EVERY_S,
         elasticity=Elasticity(workers_min, args.start_wait, args.anchored) if workers_min else None,
         servers=args.servers or 1,
         data_port=args.data_port,
@@ -179,11 +206,12 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     def ready() -> None:
         if not args.shard_of:
             shards.start(server.coordinator, server.data_address)
+            snapshots.start(server.coordinator)
         print(f"{READY_PREFIX}{server.address}", flush=True)
 
     try:
-        with Shards(settings) as shards:
-            server.run(ready, shards.startup_failure)
+        with Shards(settings) as shards, SnapshotProcess(settings) as snapshots:
+            server.run(ready, shards.startup_failure, snapshots.failure)
     except KVStoreError:
         if args.quiet:
             return 1

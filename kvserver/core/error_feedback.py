@@ -90,6 +90,10 @@ class Residuals:
         self._dropped |= bool(arrays) or self._overflowed
         self._overflowed = False
 
+    def forget(self, key: CompressedKey) -> None:
+        self._arrays.pop(key, None)
+        self._step.discard(key)
+
     def encoder(self, key: CompressedKey, compression: Compression, has_data: bool) -> Encoder | None:
         """The encoder for the next push of `key`. A push without data gets None, and keeps its residual."""
         if key in self._step:

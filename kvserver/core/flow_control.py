@@ -142,6 +142,11 @@ class Link:
         """Queue a stream. Call it again if the priority rises: the old entry is skipped once it is empty."""
         heapq.heappush(self._queue, (-stream.priority, stream.id, next(self._serial), stream))
 
+    def discard(self) -> None:
+        """Drop all that is queued or under way. Streams refer to their link, so they would outlive it."""
+        self._queue.clear()
+        self._sent.clear()
+
     def receive(self, batch: Batch, now_s: float) -> list[Stream]:
         """Record a batch from the peer. Return the streams whose last slice it acknowledges."""
         acknowledged = batch.acknowledged - self._acknowledged_by_peer

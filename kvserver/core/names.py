@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from kvserver.errors import Mismatch, UnknownKey
-from kvserver.limits import KEY_BYTES_MAX
-from kvserver.wire.control import Gather, Name, Scope, Spec
+from kvserver.limits import FIRST_CLIENT, KEY_BYTES_MAX
+from kvserver.wire.control import Gather
+from kvserver.wire.keys import Name, Scope, Spec
 
 COLLECTIVES = ""
 """The scope of an `all_reduce` key ends with a number and then this name, which users cannot choose."""
@@ -12,11 +13,26 @@ COLLECTIVES = ""
 _RANKS_SHOWN_MAX = 16
 
 
+def model_scope(serial: int) -> Scope:
+    """Where the bytes of a published model are. Users can choose neither end of it."""
+    return "", str(serial), ""
+
+
+def is_model_scope(scope: Scope) -> bool:
+    return scope[:1] == ("",)
+
+
+def rank_text(rank: int) -> str:
+    return "a client" if rank >= FIRST_CLIENT else f"rank {rank}"
+
+
 def in_scope(scope: Scope) -> str:
     return f" in scope {'/'.join(scope)!r}" if scope else ""
 
 
 def key_text(scope: Scope, name: Name) -> str:
+    if is_model_scope(scope):
+        return f"published model {name!r}"
     if scope[-1:] == (COLLECTIVES,):
         return f"all_reduce of {name}{in_scope(scope[:-2])}"
     return f"key {name!r}{in_scope(scope)}"
@@ -28,7 +44,7 @@ def spec_text(spec: Spec) -> str:
 
 def mismatch_text(scope: Scope, rank: int, expected: Spec, got: Spec) -> str:
     return (
-        f"{key_text(scope, expected.name)}, rank {rank}: expected {spec_text(expected)}, "
+        f"{key_text(scope, expected.name)}, {rank_text(rank)}: expected {spec_text(expected)}, "
         f"got {spec_text(got)}. A key keeps the shape and dtype of its first use, on every rank."
         + (
             " Only `init(..., sparse=True)` makes a key that takes sparse tensors."
@@ -40,7 +56,8 @@ def mismatch_text(scope: Scope, rank: int, expected: Spec, got: Spec) -> str:
 
 def unknown_key(scope: Scope, name: Name, rank: int) -> UnknownKey:
     return UnknownKey(
-        f"{key_text(scope, name)}, rank {rank}: it has no value yet. Call init, broadcast or pushpull first."
+        f"{key_text(scope, name)}, {rank_text(rank)}: it has no value yet."
+        + " Call init, broadcast or pushpull first." * (rank < FIRST_CLIENT)
     )
 
 

@@ -13,8 +13,8 @@ from kvserver.limits import (
     PIECE_BYTES_MIN,
     TABLE_BLOCK_VALUES,
 )
-from kvserver.wire.control import Layout, Piece, Scope, Spec
 from kvserver.wire.dtypes import dtype_named
+from kvserver.wire.keys import Layout, Piece, Scope, Spec
 
 
 def server_shares(worker_hosts: Sequence[str], server_hosts: Sequence[str]) -> list[float]:
@@ -65,7 +65,7 @@ class Placer:
         """
         self._whole_keys = whole_keys
         self.loads_bytes = [0] * len(shares)
-        self._shares = shares
+        self.shares = shares
         self._shards = shards or [[server] for server in range(len(shares))]
         self.server_of = {shard: server for server, own in enumerate(self._shards) for shard in own}
         self._shard_loads_bytes = dict.fromkeys(self.server_of, 0)
@@ -73,21 +73,21 @@ class Placer:
         self._segments = 0
         self._pages: dict[tuple[int, Scope, str], Piece] = {}
         """The piece that was last put on each page that is being filled."""
+        self._keys_on_page = Counter[int]()
 
     def copy(self) -> "Placer":
         """A copy for a dry run. It places keys just as this one would."""
         twin = copy.copy(self)
         twin.loads_bytes = self.loads_bytes.copy()
         twin._pages, twin._shard_loads_bytes = self._pages.copy(), self._shard_loads_bytes.copy()
+        twin._keys_on_page = self._keys_on_page.copy()
         return twin
 
     def place(self, scope: Scope, spec: Spec) -> tuple[Piece, ...]:
         """Place a key. A large one is spread over the servers, so that it alone keeps all links busy."""
         size, itemsize = slots(spec), dtype_named(spec.dtype).itemsize
         total_bytes = sum(self.loads_bytes) + size * itemsize
-        owed = [
-            share * total_bytes - load for share, load in zip(self._shares, self.loads_bytes, strict=True)
-        ]
+        owed = [share * total_bytes - load for share, load in zip(self.shares, self.loads_bytes, strict=True)]
         servers = sorted((server for server in range(len(owed)) if owed[server] > 0), key=lambda s: -owed[s])
         if self._whole_keys and not spec.sparse:
             pieces = [self._alone(self._idlest(servers[0])[0], 0, size)]
@@ -102,10 +102,17 @@ class Placer:
         self._load(pieces, itemsize)
         return tuple(pieces)
 
-    def remove(self, scope: Scope, layout: Layout) -> None:
-        """Call it for all keys of a scope, since they share pages."""
+    def remove(self, scope: Scope, layout: Layout) -> list[int]:
+        """Return the segments that are now unused. A page is, once all of its keys have been removed."""
         self._load(layout.pieces, -dtype_named(layout.spec.dtype).itemsize)
-        self._pages.pop((self.server_of[layout.pieces[0].server], scope, layout.spec.dtype), None)
+        first = layout.pieces[0]
+        if (others := self._keys_on_page.pop(first.segment, 1) - 1) > 0:
+            self._keys_on_page[first.segment] = others
+            return []
+        page = self.server_of[first.server], scope, layout.spec.dtype
+        if page in self._pages and self._pages[page].segment == first.segment:
+            del self._pages[page]
+        return [piece.segment for piece in layout.pieces]
 
     def _load(self, pieces: Sequence[Piece], itemsize: int) -> None:
         for piece in pieces:
@@ -129,6 +136,7 @@ class Placer:
         else:
             shard, segment, lo = last.server, last.segment, last.hi
         piece = self._pages[server, scope, dtype] = Piece(shard, segment, PAGE_VALUES, lo, lo + size, 0)
+        self._keys_on_page[segment] += 1
         return piece
 
 

@@ -16,6 +16,8 @@ from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 # The target time in queues. It must fit several messages, and cover the pauses of a Python thread on a busy
 # host. All flows use the same target, because one that aimed at a shorter queue would be starved.
 _QUEUE_S = 0.025
+# The target of a client, which is meant to be starved by training.
+_YIELDING_QUEUE_S = 0.008
 # Caps the queue on a fast link, where that time means a lot of memory and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MESSAGE_BYTES_MAX
 # The time to send one message on the sender's link. It bounds the messages per second that Python handles.
@@ -59,6 +61,9 @@ class Window:
         # A message that does not fit in the ring goes by socket.
         self._size_bytes_max = ring_bytes - 2 * self._message_bytes_max if ring_bytes else WINDOW_BYTES_MAX
         self.in_shared_memory = bool(ring_bytes)
+        self.yields = False
+        self.queued_s = 0.0
+        """The time in queues of the last batch that was acknowledged."""
         self.inflight_bytes = 0
         self.size_bytes = float(_WINDOW_BYTES_FIRST)
         self.message_bytes = _WINDOW_BYTES_FIRST // 4
@@ -72,6 +77,7 @@ class Window:
         return room
 
     def acknowledged(self, sent_s: float, now_s: float, queued_s: float) -> None:
+        self.queued_s = queued_s
         self._trips_s += now_s - sent_s
         self._queued_s += queued_s
         self._samples += 1
@@ -90,7 +96,8 @@ class Window:
         rate = self.size_bytes / trip_s
         way_s = max(trip_s - queued_s, 0.0)
         # A high-latency link gets a longer queue, so that its window grows fast enough.
-        queue_bytes = max(min(rate * _QUEUE_S, _QUEUE_BYTES_MAX), rate * way_s / 4)
+        queue_s = _YIELDING_QUEUE_S if self.yields else _QUEUE_S
+        queue_bytes = max(min(rate * queue_s, _QUEUE_BYTES_MAX), rate * way_s / 4)
         target = rate * way_s + queue_bytes + math.sqrt(self.size_bytes * _CLAIM_BYTES)
         size = min((self.size_bytes + target) / 2, 2 * self.size_bytes)
         self.size_bytes = min(max(size, _WINDOW_BYTES_MIN), self._size_bytes_max)

@@ -10,18 +10,20 @@ Rows = list[list[str]]
 
 
 def status_text(job: JobStatus) -> str:
-    return "\n".join([headline(job), "", *_aligned(worker_rows(job)), "", *_aligned(server_rows(job))])
+    return "\n".join([headline(job), "", *aligned(worker_rows(job)), "", *aligned(server_rows(job))])
 
 
 def headline(job: JobStatus) -> str:
     parts = [job["state"], f"{job['keys']:,} key{'s' * (job['keys'] != 1)}"]
+    if job["clients"]:
+        parts.append(f"{job['clients']:,} client{'s' * (job['clients'] != 1)}")
     if job["encrypted"]:
         parts.append("encrypted")
     if job["waiting_for"]:
         parts.append(f"waiting for {job['waiting_for']}")
     if job["straggler"] is not None:
         parts.append(f"the straggler is rank {job['straggler']}")
-    return _printable(", ".join(parts) + (f": {job['error']}" if job["error"] else ""))
+    return printable(", ".join(parts) + (f": {job['error']}" if job["error"] else ""))
 
 
 def worker_rows(job: JobStatus, totals: bool = True) -> Rows:
@@ -29,13 +31,13 @@ def worker_rows(job: JobStatus, totals: bool = True) -> Rows:
     return [titles] + [
         [
             _number(one["rank"]),
-            _printable(one["process"]),
+            printable(one["process"]),
             str(one["step"]),
             str(one["round"]),
             *_use(one, totals),
             f"{one['waiting_share']:.0%}",
             f"{one['awaited_share']:.0%}",
-            _printable(one["waiting_for"] or ("" if one["present"] else "(gone)")),
+            printable(one["waiting_for"] or ("" if one["present"] else "(gone)")),
         ]
         for one in job["workers"]
     ]
@@ -46,12 +48,12 @@ def server_rows(job: JobStatus, totals: bool = True) -> Rows:
     return [["server", "process", "shards", *_use_titles(totals), "stores", "share", "address"]] + [
         [
             _number(one["index"]),
-            _printable(one["process"]),
+            printable(one["process"]),
             str(one["shards"]),
             *_use(one, totals),
             size_text(one["stored_bytes"]),
             f"{one['stored_bytes'] / max(stored_bytes, 1):.0%}",
-            _printable(one["address"]),
+            printable(one["address"]),
         ]
         for one in job["servers"]
     ]
@@ -71,11 +73,11 @@ def _number(number: int | None) -> str:
     return "-" if number is None else str(number)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Escape control characters. Keys and host names come from users, and must not control the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _aligned(rows: Rows) -> list[str]:
+def aligned(rows: Rows) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

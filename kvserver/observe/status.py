@@ -9,7 +9,7 @@ from kvserver.limits import HEARTBEAT_TIMEOUT_S
 from kvserver.observe.display import JobStatus
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
-from kvserver.transport.control import Dialer
+from kvserver.transport.dialer import Dialer
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.reachability import probe_coordinator
 from kvserver.wire.control import AskStatus, Control, Status

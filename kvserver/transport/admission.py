@@ -2,8 +2,8 @@
 
 ZeroMQ's handshake rejects a peer without credentials before it can send a message. But until then each
 connection may fill one frame, and ZeroMQ accepts any number of connections. So frames are small, and when too
-many connections are unproven, the oldest is closed. A connection is proven by the empty message that the
-job's members send on connecting, which can arrive only after a successful handshake.
+many connections are unproven, the oldest is closed. A connection is proven by its first message, which the
+job's members send on connecting, and which can arrive only after a successful handshake.
 """
 
 import contextlib
@@ -51,14 +51,17 @@ class Admission:
         loop: EventLoop,
         listener: Socket,
         address: Address,
-        admits: Callable[[list[bytes]], bool],
+        identify: Callable[[list[bytes]], bytes | None],
         accepted: Callable[[int], None] = lambda _: None,
     ) -> None:
-        """Bind `listener`, which needs a context to itself. `accepted` gets each connection's descriptor."""
+        """Bind `listener`, which needs a context to itself. `accepted` gets each connection's descriptor.
+
+        `identify` returns the `Arrival.user` for a peer's credentials, or None to refuse them.
+        """
         self.expected = 0
         """How many connections the job's members make. All of them may be in the handshake at once."""
         self.refusals = Refusals()
-        self._admits = admits
+        self._identify = identify
         self._accepted = accepted
         self._unproven: dict[int, Address | None] = {}
         """Where each descriptor's connection comes from, oldest first."""
@@ -72,6 +75,12 @@ class Admission:
         self._events = loop.monitor(listener, _EVENTS, self._event)
         self.address = bind(listener, address)
 
+    @property
+    def has_newcomers(self) -> bool:
+        """Whether a connection has been accepted, and has yet to prove itself."""
+        self._events.read(_EVENTS_QUEUED_MAX)
+        return bool(self._unproven)
+
     def prove(self, descriptor: int) -> None:
         """Mark a connection as authenticated, because a message has arrived on it."""
         # Descriptors are reused, so first handle any queued events of an earlier connection with this one.
@@ -83,9 +92,9 @@ class Admission:
 
     def _authenticate(self) -> None:
         version, request, _, host, _, _, *credentials = self._requests.socket.recv_multipart()
-        admitted = self._admits(credentials)
-        self._requests.send(version, request, b"200" if admitted else b"400", b"", b"", b"")
-        if not admitted:
+        user = self._identify(credentials)
+        self._requests.send(version, request, b"200" if user else b"400", b"", user or b"", b"")
+        if not user:
             self.refusals.log(f"a connection from {host.decode(errors='replace')}: wrong credentials")
 
     def _event(self, event: int, _: str, descriptor: int) -> None:

@@ -3,12 +3,15 @@
 Control connections use CURVE with both key pairs derived from the token, so each end proves that it has the
 token and neither sends it. Data connections present a ticket that came over the control connection, and
 are encrypted with a secret that came the same way.
+
+The read-only token holds the coordinator's public key and a third secret key, so it reveals neither pair.
 """
 
 import contextlib
 import hashlib
 import hmac
 import os
+import re
 import secrets
 import tempfile
 from typing import NamedTuple
@@ -17,13 +20,16 @@ import zmq
 from zmq.utils import z85
 
 from kvserver.environment import private_folder
-from kvserver.errors import AuthError
-from kvserver.limits import TOKEN_CHARS_MAX
+from kvserver.errors import AuthError, Mismatch
+from kvserver.limits import FIRST_CLIENT, TOKEN_CHARS_MAX
 from kvserver.transport.event_loop import Socket
-from kvserver.wire.tickets import ticket
+from kvserver.wire.tickets import Connection, sender_secret
 
 # Slows down guessing a weak token from a recorded handshake. It costs about 20 ms at each start.
 _STRETCH_ROUNDS = 50_000
+_READ_ONLY = "read-only-"
+_READ_ONLY_TOKEN = re.compile(_READ_ONLY + "([0-9a-f]{64})([0-9a-f]{64})")
+READER = b"reader"
 
 
 def read_token(path: str | None = None) -> str:
@@ -41,6 +47,13 @@ def read_token(path: str | None = None) -> str:
     if len(data) > TOKEN_CHARS_MAX or len(token.splitlines()) != 1 or "\0" in token:
         raise AuthError(f"the token file {path!r} must hold one line of 1 to {TOKEN_CHARS_MAX} characters")
     return token
+
+
+def chosen_token(token: str | None) -> str:
+    """A `token=` argument as people paste it. With None, `KV_TOKEN`."""
+    if not isinstance(token, str | None):
+        raise Mismatch(f"a token is a str, not a {type(token).__name__}")
+    return read_token() if token is None else clean_token(token)
 
 
 def clean_token(text: str) -> str:
@@ -65,27 +78,51 @@ def users_token() -> str:
 
 
 class CurveKeys(NamedTuple):
-    server_secret: bytes
+    server_public: bytes
     client_secret: bytes
+    server_secret: bytes | None = None
+    """None with the read-only token."""
 
     @classmethod
     def derive(cls, token: str) -> "CurveKeys":
-        """Derive both keys from `token` or, if it is empty, from `users_token`."""
+        """Derive the keys from `token` or, if it is empty, from `users_token`."""
+        if found := _READ_ONLY_TOKEN.fullmatch(token):
+            return cls(z85.encode(bytes.fromhex(found[1])), z85.encode(bytes.fromhex(found[2])))
         secret = (token or users_token()).encode(errors="surrogateescape")
         material = hashlib.pbkdf2_hmac("sha512", secret, b"kvserver", _STRETCH_ROUNDS)
-        return cls(z85.encode(material[:32]), z85.encode(material[32:]))
+        server_secret = z85.encode(material[:32])
+        return cls(zmq.curve_public(server_secret), z85.encode(material[32:]), server_secret)
+
+    def read_only_token(self) -> str:
+        return _READ_ONLY + z85.decode(self.server_public).hex() + z85.decode(self._reader_secret()).hex()
 
     def serve(self, socket: Socket) -> None:
+        if self.server_secret is None:
+            raise AuthError("a server needs the job's own token, and this is the read-only one")
         socket.curve_secretkey = self.server_secret
         socket.curve_server = True
 
     def dial(self, socket: Socket) -> None:
-        socket.curve_serverkey = zmq.curve_public(self.server_secret)
+        socket.curve_serverkey = self.server_public
         socket.curve_publickey = zmq.curve_public(self.client_secret)
         socket.curve_secretkey = self.client_secret
 
-    def admits(self, credentials: list[bytes]) -> bool:
-        return hmac.compare_digest(credentials[0], z85.decode(zmq.curve_public(self.client_secret)))
+    def identify(self, credentials: list[bytes]) -> bytes | None:
+        for user, secret in ((b"member", self.client_secret), (READER, self._reader_secret())):
+            if hmac.compare_digest(credentials[0], z85.decode(zmq.curve_public(secret))):
+                return user
+        return None
+
+    def _reader_secret(self) -> bytes:
+        if self.server_secret is None:
+            return self.client_secret
+        secret: bytes = z85.encode(hmac.digest(self.client_secret, READER, "sha256"))
+        return secret
+
+
+def read_only_token(token: str | None = None) -> str:
+    """The token with which a client can only read the store of `token`, which is by default `KV_TOKEN`."""
+    return CurveKeys.derive(chosen_token(token)).read_only_token()
 
 
 class Tickets:
@@ -93,13 +130,34 @@ class Tickets:
 
     def __init__(self) -> None:
         self.secret = os.urandom(32)
-        self._used: set[int] = set()
+        self._job: int | None = None
+        self._attempts: dict[int, int] = {}
+        """The last attempt of each client that may connect, and of each worker that has."""
 
-    def genuine(self, name: bytes, password: bytes) -> bool:
-        return name.isdigit() and hmac.compare_digest(password, ticket(self.secret, int(name)))
+    def set_job(self, job: int | None) -> None:
+        self._job = job
+        self._attempts = {sender: last for sender, last in self._attempts.items() if sender >= FIRST_CLIENT}
 
-    def admits(self, credentials: list[bytes]) -> bool:
-        if not self.genuine(*credentials) or int(credentials[0]) in self._used:
-            return False
-        self._used.add(int(credentials[0]))
-        return True
+    def add_client(self, number: int) -> None:
+        self._attempts[number] = 0
+
+    def remove_client(self, number: int) -> None:
+        self._attempts.pop(number, None)
+
+    def secret_for(self, connection: Connection) -> bytes | None:
+        """None if the sender has no business here, or no longer has."""
+        sender, job, _ = connection
+        expected = (sender in self._attempts and not job) if sender >= FIRST_CLIENT else job == self._job
+        return sender_secret(self.secret, sender, job) if expected else None
+
+    def genuine(self, name: bytes, password: bytes) -> Connection | None:
+        if (connection := Connection.named(name)) and (secret := self.secret_for(connection)):
+            return connection if hmac.compare_digest(password, connection.ticket(secret)) else None
+        return None
+
+    def identify(self, credentials: list[bytes]) -> bytes | None:
+        connection = self.genuine(*credentials)
+        if connection is None or connection.attempt <= self._attempts.get(connection.sender, 0):
+            return None
+        self._attempts[connection.sender] = connection.attempt
+        return connection.name

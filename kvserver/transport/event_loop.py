@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from typing import Final, NamedTuple
 
 import uvloop
 import zmq
@@ -22,11 +23,12 @@ Context = zmq.Context[Socket]
 
 # Plain integers, because pyzmq's enums cost a microsecond each time they are combined.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_SRCFD: Final = zmq.SRCFD
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _READS_PER_TURN_MAX = 256
 # What CURVE adds to a frame, and some more.
 _ENVELOPE_BYTES = 64
-# A broken connection is reported and never reconnected. ZeroMQ's own "never", -1, would also discard the
+# A socket reconnects only if its owner says so. ZeroMQ's own "never", -1, would also discard the
 # messages that arrived before the break.
 _RECONNECT_NEVER_MS = 2**30
 # Below this size, copying is cheaper than a zero-copy send, which wakes a pyzmq thread to release the buffer.
@@ -61,6 +63,20 @@ def connect(socket: Socket, address: Address) -> None:
     socket.connect(address.endpoint)
 
 
+class Arrival(NamedTuple):
+    identity: bytes
+    """What the peer calls itself."""
+    user: bytes
+    """What it has proved to be."""
+    descriptor: int
+    frames: list[Buffer]
+
+    @property
+    def opens(self) -> bool:
+        """Whether it is the empty message with which a peer begins a connection."""
+        return len(self.frames) == 1 and not self.frames[0]
+
+
 class Channel:
     """A socket whose messages a loop reads. `EventLoop.watch` makes it.
 
@@ -91,21 +107,28 @@ class Channel:
             send(frame, _MORE if place < len(rest) else _LAST, copy=False)
         return True
 
-    def receive(self, arrived: Callable[[int], None] | None = None) -> list[Buffer]:
-        """The frames of the next message. For a listener, `arrived` gets a new connection's descriptor.
+    def receive(self) -> list[Buffer]:
+        """The frames of the next message."""
+        return self._receive()[0]
 
-        That happens on the empty message that opens each connection, and the returned list is then empty.
-        """
+    def receive_from_peer(self) -> Arrival:
+        """The same, for a listening socket with an `Admission`."""
+        (identity, *frames), last = self._receive()
+        return Arrival(bytes(identity), str(last.get("User-Id")).encode(), last.get(_SRCFD), frames)
+
+    def _receive(self) -> tuple[list[Buffer], zmq.Frame]:
         recv = self.socket.recv
         frame = recv(copy=False)
         frames: list[Buffer] = [frame.buffer]
         while frame.more:
             frame = recv(copy=False)
             frames.append(frame.buffer)
-        if arrived is not None and len(frames) == 2 and not frames[1]:
-            arrived(frame.get(zmq.SRCFD))
-            return []
-        return join_frames(frames, self._frame_bytes_max)
+        return join_frames(frames, self._frame_bytes_max), frame
+
+    def disconnect(self, address: Address) -> None:
+        self._used.add(self)
+        with contextlib.suppress(zmq.ZMQError):  # After a refused handshake, ZeroMQ has done so itself.
+            self.socket.disconnect(address.endpoint)
 
     def connect(self, address: Address) -> None:
         self._used.add(self)

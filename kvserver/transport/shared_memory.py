@@ -21,7 +21,7 @@ import numpy as np
 
 from kvserver.environment import switch
 from kvserver.errors import ProtocolError
-from kvserver.limits import KIB, WINDOW_BYTES_MAX
+from kvserver.limits import FIRST_CLIENT, KIB, WINDOW_BYTES_MAX
 from kvserver.transport.auth import Tickets
 from kvserver.transport.event_loop import EventLoop
 from kvserver.wire.data import Batch
@@ -171,7 +171,7 @@ class SharedMemoryPeer:
 
 
 def offer(
-    loop: EventLoop, mailbox: str, rank: int, ticket: bytes, ring_bytes: int
+    loop: EventLoop, mailbox: str, name: bytes, ticket: bytes, ring_bytes: int
 ) -> SharedMemoryPeer | None:
     """Offer shared memory to a server, and wait until it has mapped it. Return None if that fails."""
     try:
@@ -186,7 +186,7 @@ def offer(
                 channel = handed_over.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
                 channel.settimeout(_OFFER_S)
                 channel.connect("\0" + mailbox)
-                socket.send_fds(channel, [b"%d %b" % (rank, ticket)], [descriptor, theirs.fileno()])
+                socket.send_fds(channel, [name + b" " + ticket], [descriptor, theirs.fileno()])
             ours.settimeout(_OFFER_S)
             if not ours.recv(1):
                 raise OSError("it declined")
@@ -221,11 +221,12 @@ class SharedMemoryListener:
         try:
             name, _, ticket = text.partition(b" ")
             user = _CREDENTIALS.unpack(attached[socket.SCM_CREDENTIALS])[1]
-            if len(descriptors) == 2 and user == os.getuid() and self._tickets.genuine(name, ticket):
+            offered = self._tickets.genuine(name, ticket)
+            if len(descriptors) == 2 and user == os.getuid() and offered and offered.sender < FIRST_CLIENT:
                 rings = Rings(descriptors[0], is_server=True)
                 with socket.socket(fileno=descriptors.pop()) as connection:
                     connection.send(b"!", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
-                    self._accept(int(name), SharedMemoryPeer(self._loop, connection.dup(), rings))
+                    self._accept(offered.sender, SharedMemoryPeer(self._loop, connection.dup(), rings))
         except (OSError, ValueError) as error:
             logger.info("no shared memory with a worker on this host (%s): using sockets", error)
         finally:

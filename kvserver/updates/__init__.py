@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any
 
 from kvserver.errors import KVStoreError
-from kvserver.wire.control import Scope, Spec
 from kvserver.wire.dtypes import Array
+from kvserver.wire.keys import Scope, Spec
 
 Updater = Callable[[Any, Any, Any], object]
 """Called as `updater(key, gradient, weight)`, to change `weight` in place."""

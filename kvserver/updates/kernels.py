@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvserver.wire.control import Spec
 from kvserver.wire.dtypes import Array
+from kvserver.wire.keys import Spec
 
 OptimizerSettings = Mapping[str, Any]
 StateTensors = dict[str, torch.Tensor]

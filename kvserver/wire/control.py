@@ -1,14 +1,13 @@
-"""Messages between the coordinator and its peers: workers, servers and `kvserver status`.
+"""Messages between the coordinator and its peers: workers, clients, servers and `kvserver status`.
+
+Those about keys and published models are in `keys`.
 
 peer                                   coordinator
-JobSettings                     ->     JobSettings, before anything else
+JobSettings                     ->     JobSettings, first on every connection
 JoinWorker, JoinServer          ->     Pending, until all have joined
                                 <-     StartRelay, to one worker on each host that is to have a relay
                                 <-     Serve (to servers), then, once all are Serving, Start (to workers)
-Declare                         ->     Placed or Refused
-Reserve                         ->     Reserved or Refused
-Release                         ->     Free to the servers, once every worker has sent it
-Inventory                       ->     Listed
+AdmitClient                     <-     AdmitClient, to the servers, before a client's Start
 Gather                          ->     Gathered, once every worker has sent its own
 Step, Resume                    ->     Roster, Resumed, at an elastic job's step boundaries
 Serving                         <-     Admit, to the servers, before Resumed
@@ -17,6 +16,9 @@ Report                          <-     Probe, twice a second
 AskClock                        ->     Clock, for peers that write a timeline
 Leave                           ->     Stop to that worker, Left to the servers, and after the last, Stop
 Fail                            <->    Fail, with the first cause it heard of, to all
+ClosedRounds                    <-     EndJob, to persistent servers in place of Stop, and then Serve
+AwaitSnapshot                   ->     SnapshotDue
+Stop, from a persistent server  ->     Stop to all servers, after a last snapshot
 """
 
 from enum import IntEnum
@@ -25,9 +27,17 @@ from typing import Any, NamedTuple
 from kvserver import errors
 from kvserver.errors import KVStoreError
 from kvserver.limits import ERROR_CHARS_MAX
+from kvserver.wire.keys import KeyMessage, Layout, Scope
 
-Name = int | str
-Scope = tuple[str, ...]
+
+class Role(IntEnum):
+    WORKER = 0
+    CLIENT = 1
+    """It takes part in no round, and comes and goes at any time."""
+    READER = 2
+    """A client with the read-only token."""
+    SNAPSHOTS = 3
+    """The client that loads and saves a persistent store's snapshots."""
 
 
 class JoinWorker(NamedTuple):
@@ -43,6 +53,7 @@ class JoinWorker(NamedTuple):
     sums_on_host: bool = True
     asynchronous: bool = False
     max_staleness: int | None = None
+    role: Role = Role.WORKER
 
 
 class JoinServer(NamedTuple):
@@ -73,7 +84,16 @@ class StartRelay(NamedTuple):
     """Asks a worker to start a relay for its host."""
 
 
+class ClosedRange(NamedTuple):
+    segment: int
+    lo: int
+    hi: int
+    round: int
+
+
 class Serve(NamedTuple):
+    """Begins a job. Between jobs, a persistent server has one without workers, which it does not confirm."""
+
     number: int
     """A server's first shard has the server's index. Other shards are numbered next, and then relays."""
     workers: int
@@ -90,6 +110,10 @@ class Serve(NamedTuple):
     ring_bytes: int = 0
     server: int = 0
     """The index of the server that this is a shard of."""
+    job: int = 0
+    persistent: bool = False
+    undo: tuple[ClosedRange, ...] = ()
+    """The pieces of keys that the last job left in mid-round, each with the round to go back to."""
 
 
 class Serving(NamedTuple):
@@ -99,7 +123,6 @@ class Serving(NamedTuple):
 class Route(NamedTuple):
     name: str
     address: str
-    ticket: bytes
     near: bool
     """The server is on the same host."""
     mailbox: str
@@ -126,103 +149,32 @@ class Start(NamedTuple):
     """Some server has a limit on its memory, so a worker sends `Reserve`."""
     relayed_workers: int = 1
     """The number of workers that use this host's relay."""
+    job: int = 0
 
 
-class Intent(IntEnum):
-    LOOK_UP = 0
-    """`push` and `pull`: the key must exist."""
-    INIT = 1
-    """Rank 0 creates the key and must send its first value. Other ranks wait for rank 0."""
-    INTRODUCE = 2
-    """`pushpull` and `broadcast`: whoever comes first creates the key."""
+class AdmitClient(NamedTuple):
+    number: int
+    role: Role
 
 
-class Spec(NamedTuple):
-    name: Name
-    dtype: str
-    """Empty if the caller has no tensor to go by."""
-    shape: tuple[int, ...]
-    sparse: bool = False
+class EndJob(NamedTuple):
+    pass
 
 
-class Declare(NamedTuple):
+class ClosedRounds(NamedTuple):
+    ranges: tuple[ClosedRange, ...]
+
+
+class AwaitSnapshot(NamedTuple):
+    """The first one says that the newest snapshot has been loaded."""
+
     id: int
-    scope: Scope
-    intent: Intent
-    specs: tuple[Spec, ...]
+    last_failed: bool
 
 
-class Piece(NamedTuple):
-    """One part of a key: its values from `offset` on are at `lo:hi` of a segment, a flat array on a shard."""
-
-    server: int
-    segment: int
-    segment_size: int
-    lo: int
-    hi: int
-    offset: int
-
-
-class Layout(NamedTuple):
-    spec: Spec
-    initialised: bool
-    """Whether the key came from `init`, and so has a round 0."""
-    pieces: tuple[Piece, ...]
-
-
-class Placed(NamedTuple):
+class SnapshotDue(NamedTuple):
     id: int
-    layouts: tuple[Layout, ...]
-
-
-class MemoryNeeds(NamedTuple):
-    """What a server must store beside each value, for a scope's optimizer and compression."""
-
-    optimized: bool = False
-    slots: int = 0
-    """The number of arrays in the optimizer's state."""
-    compressed: bool = False
-
-    def with_those_of(self, other: "MemoryNeeds") -> "MemoryNeeds":
-        return MemoryNeeds(
-            self.optimized or other.optimized,
-            max(self.slots, other.slots),
-            self.compressed or other.compressed,
-        )
-
-
-class Reserve(NamedTuple):
-    id: int
-    scope: Scope
-    needs: MemoryNeeds
-
-
-class Reserved(NamedTuple):
-    id: int
-
-
-class Release(NamedTuple):
-    """The worker will never again use this scope or those nested in it."""
-
-    scope: Scope
-
-
-class Free(NamedTuple):
-    segments: tuple[int, ...]
-
-
-class Inventory(NamedTuple):
-    id: int
-
-
-class Listing(NamedTuple):
-    scope: Scope
-    spec: Spec
-
-
-class Listed(NamedTuple):
-    id: int
-    keys: tuple[Listing, ...]
+    final: bool
 
 
 class Gather(NamedTuple):
@@ -378,6 +330,13 @@ class JobSettings(NamedTuple):
 
     encrypted: bool
     workers_max: int = 0
+    persistent: bool = False
+    resumes: bool = False
+    """The sender has talked to the other end before, over an earlier connection."""
+
+
+class HangUp(NamedTuple):
+    """The peer is closing its connections, and will not make them again."""
 
 
 class AskClock(NamedTuple):
@@ -409,10 +368,6 @@ Control = (
     | Serve
     | Serving
     | Start
-    | Declare
-    | Placed
-    | Inventory
-    | Listed
     | Gather
     | Gathered
     | Step
@@ -435,8 +390,11 @@ Control = (
     | Status
     | AskClock
     | Clock
-    | Reserve
-    | Reserved
-    | Release
-    | Free
+    | HangUp
+    | AdmitClient
+    | EndJob
+    | ClosedRounds
+    | AwaitSnapshot
+    | SnapshotDue
+    | KeyMessage
 )

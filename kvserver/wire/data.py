@@ -9,8 +9,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from kvserver.wire.codecs import Coding
-from kvserver.wire.control import AskMissing, Missing, Scope, Spec
+from kvserver.wire.control import AskMissing, Missing
 from kvserver.wire.dtypes import Buffer
+from kvserver.wire.keys import Scope, Spec
 
 
 class Op(IntEnum):
@@ -23,6 +24,10 @@ class Op(IntEnum):
     """Fills a table with random values."""
     RESTORE = 6
     """Writes a `StoredState`, outside any round."""
+    WRITE = 7
+    """Writes the bytes of a published model."""
+    PATCH = 8
+    """Stores a published model's changes."""
 
 
 class Want(IntEnum):
@@ -32,12 +37,21 @@ class Want(IntEnum):
     """The rows whose ids are in the pull's `data`."""
     TOUCHED_ROWS = 3
     STATE = 4
+    PATCH = 5
+    """The patch whose serial is the pull's `clock`."""
+    PIN = 6
+    """Keeps the segment's present state for the sender, until it has read the end of it."""
+    PINNED_STATE = 7
 
 
 INIT_ROUND = 0
 """The round that `init` fills. It needs rank 0 alone; a worker's k-th push belongs to round k."""
 NO_ROUND = -2
 """Used to read and write state, and in `dist_async`, which uses `clock`: a worker's count of its pushes."""
+LAST_CLOSED = -3
+"""A client's pull: of the first moment when all of its range has closed one round, `clock` - 1 or later."""
+NO_VALUE = -1
+"""The round that a range has closed before it has a value."""
 
 
 class Open(NamedTuple):
@@ -50,6 +64,7 @@ class Open(NamedTuple):
     key: Spec
     """The key that the segment is a piece of or, for a page, any of those on it."""
     offset: int
+    scratch: bool = False
 
 
 class Part(NamedTuple):
@@ -110,6 +125,7 @@ class Result(NamedTuple):
     id: int
     lo: int
     hi: int
+    round: int
     weight: float
     has_data: bool
     """Whether anyone sent data in the round."""
@@ -138,3 +154,5 @@ class Batch(NamedTuple):
     arrived_s: float
     """When the last of those arrived, by the sender's clock."""
     entries: list[Entry]
+    number: int = 0
+    """Its place among the sender's non-empty batches, on a connection that can break."""

@@ -14,7 +14,7 @@ from kvserver.wire.data import Batch, Carrier, Entry
 from kvserver.wire.dtypes import Buffer
 from kvserver.wire.schema import Schema, problem_text
 
-PROTOCOL = 3
+PROTOCOL = 4
 # Every control message starts with this line. Its form must never change, so that any two versions can
 # tell each other that they differ.
 BANNER = f"kvserver {__version__} (protocol {PROTOCOL})".encode()
@@ -60,7 +60,7 @@ def encode_batch(
             place = attach(plain[-1])
             plain[-1] = plain[-1] if place is None else (place, len(plain[-1]))
         entries.append(plain)
-    header: bytes = pack((batch.acknowledged, batch.arrived_s, entries))
+    header: bytes = pack((batch.acknowledged, batch.arrived_s, entries, batch.number))
     return header
 
 
@@ -73,14 +73,14 @@ def load_batch(header: Any, fetch: Callable[[int, int], Buffer]) -> Batch:
     """As `decode_batch`, for a header that msgpack has already read."""
     entries = []
     try:
-        acknowledged, arrived_s, plains = header
-        if type(acknowledged) is not int or not math.isfinite(arrived_s):
+        acknowledged, arrived_s, plains, number = header
+        if type(acknowledged) is not int or type(number) is not int or not math.isfinite(arrived_s):
             raise ValueError("its counters are not numbers")
         for plain in plains:
             if plain[0] in _CARRIERS and type(plain[-1]) is tuple:
                 plain = (*plain[:-1], fetch(*plain[-1]))
             entries.append(_ENTRIES.load(plain))
-        return Batch(acknowledged, arrived_s, entries)
+        return Batch(acknowledged, arrived_s, entries, number)
     except (LookupError, TypeError, ValueError) as error:
         raise ProtocolError(f"malformed batch: {problem_text(error)}") from None
 

@@ -15,7 +15,7 @@ import msgpack
 from kvserver.errors import Mismatch, ProtocolError
 from kvserver.wire.codecs import Coding
 from kvserver.wire.compression import EXACT, Compression, checked_compression
-from kvserver.wire.control import MemoryNeeds
+from kvserver.wire.keys import MemoryNeeds
 
 UPDATER = "updater"
 """Used in place of an optimizer's name to select the user's updater function."""

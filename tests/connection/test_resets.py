@@ -1,76 +1,127 @@
-"""A data connection that is reset while both ends live is a loss, and never a wrong sum."""
+"""A connection that is reset while both ends live is made again, and nothing is lost or counted twice."""
 
+import contextlib
 import math
 import random
+import socket
+import struct
+import threading
+import time
 
 import numpy as np
+import psutil
 import pytest
 
 import kvstore
-from tests.jobs import FORK, PATIENCE_S, SOCKETS_ONLY, finish, successes
+from kvserver.transport.tcp import borrowed
+from tests.jobs import FORK, PATIENCE_S, SOCKETS_ONLY, Job, finish, successes
 from tests.proxy import Relay
 
 VALUES = 100_000
 STEPS = 12
 # Each worker's share of a sum can be told from the other's, and from its own of any other step.
 SHARES = (1, 1000)
+RESETS = 12
 
 
-def run(site, workers, direction, seed):
-    """Return the values of each round that each worker completed, its error, and the server's status."""
+@pytest.mark.parametrize(
+    ("workers", "direction", "flag"),
+    [
+        ("2", "up", "--encrypt"),
+        ("2", "down", "--no-encrypt"),
+        ("1:2", "up", "--no-encrypt"),
+        ("1:2", "down", "--encrypt"),
+    ],
+)
+def test_a_data_connection_that_loses_bytes_in_mid_message(site, workers, direction, flag):
     (door, advertised), data = site.reserve(), site.reserve()[1]
-    flags = f"--workers={workers}", f"--data-port={data.port}", f"--advertise={advertised}"
+    flags = f"--workers={workers}", f"--data-port={data.port}", f"--advertise={advertised}", flag
     server, address = site.serve("--bind=127.0.0.1:0", *flags)
-    listening = FORK.Event()
+    listening, was_reset = FORK.Event(), FORK.Event()
 
     def network():
         relay = Relay(door, data)
         lane = getattr(relay, direction)
         round_bytes = len(SHARES) * VALUES * 4
-        lane.allow(random.Random(seed).randrange(2 * round_bytes, 4 * round_bytes))
+        lane.allow(random.Random(flag + direction).randrange(2 * round_bytes, 4 * round_bytes))
         listening.set()
         lane.wait_until_stalled()
         relay.reset()
+        was_reset.set()
         lane.allow(math.inf)
         FORK.Event().wait()
 
     def work(rank):
-        seen = []
-        try:
-            with kvstore.create(address=address, rank=rank, timeout=PATIENCE_S / 2) as kv:
-                for step in range(1, STEPS + 1):
-                    total = kv.pushpull("w", np.full(VALUES, step * SHARES[rank], np.float32))
-                    seen.append(set((total / step).tolist()))
-                    kv.next_step()
-        except kvstore.KVStoreError as error:
-            return seen, error
-        return seen, None
+        with kvstore.create(address=address, rank=rank, timeout=PATIENCE_S / 2) as kv:
+            for step in range(1, STEPS + 1):
+                total = kv.pushpull("w", np.full(VALUES, step * SHARES[rank], np.float32))
+                assert set((total / step).tolist()) == {sum(SHARES)}
+                kv.next_step()
 
     site.spawn(network)
     assert listening.wait(PATIENCE_S)
     team = [site.spawn(lambda rank=rank: work(rank), **SOCKETS_ONLY) for rank in range(len(SHARES))]
-    return successes([worker.outcome() for worker in team]), finish(server).returncode
+    successes([worker.outcome() for worker in team])
+    assert was_reset.is_set()
+    assert finish(server).returncode == 0
 
 
-@pytest.mark.parametrize(("direction", "seed"), [("up", 0), ("up", 1), ("down", 2)])
-def test_a_fixed_job_ends_with_every_completed_sum_right(site, direction, seed):
-    results, code = run(site, "2", direction, seed)
-
-    assert code == 1
-    for seen, error in results:
-        assert seen
-        assert seen == [{sum(SHARES)}] * len(seen)
-        assert type(error) is kvstore.ServerLost
-        assert "lost its connection to server 0" in str(error)
+def reset_own(connection):
+    """End one of this process's connections in both directions, under ZeroMQ's feet."""
+    with contextlib.suppress(OSError), borrowed(connection.fd) as own:
+        own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        own.shutdown(socket.SHUT_RDWR)
+        return True
+    return False
 
 
-@pytest.mark.parametrize(("direction", "seed"), [("up", 3), ("down", 4)])
-def test_an_elastic_job_drops_that_worker_and_counts_nothing_of_it_twice(site, direction, seed):
-    results, code = run(site, "1:2", direction, seed)
+def connections():
+    return [one for one in psutil.Process().net_connections("tcp") if one.status == psutil.CONN_ESTABLISHED]
 
-    survivor = next(rank for rank, (_, error) in enumerate(results) if error is None)
-    (seen, _), (lost_seen, error) = results[survivor], results[1 - survivor]
-    assert (code, type(error), len(seen)) == (0, kvstore.ServerLost, STEPS)
-    assert lost_seen == seen[: len(lost_seen)] == [{sum(SHARES)}] * len(lost_seen)
-    assert seen[len(lost_seen)] <= {sum(SHARES), SHARES[survivor]}
-    assert seen[len(lost_seen) + 1 :] == [{SHARES[survivor]}] * (STEPS - len(lost_seen) - 1)
+
+def train(kv, steps):
+    """Returns the weights, and how many steps it took until `steps(count)` said to stop on all workers."""
+    kv.init(["large", "small"], [np.zeros(300_000, np.float32), np.zeros(5, np.float32)])
+    kv.set_optimizer("sgd", lr=0.1, momentum=0.9)
+    generator, count = np.random.default_rng(kv.rank), 0
+    while any(kv.all_gather_object(steps(count))):
+        gradients = [generator.normal(size=size).astype(np.float32) for size in (300_000, 5)]
+        weights, count = kv.pushpull(["large", "small"], gradients), count + 1
+    return b"".join(one.tobytes() for one in weights), count
+
+
+def test_resets_of_random_connections_leave_a_deterministic_jobs_bits():
+    def disturbed(kv):
+        def disturb():
+            choose, done = random.Random(kv.rank), 0
+            while done < RESETS:
+                time.sleep(choose.uniform(0.05, 0.3))
+                done += reset_own(choose.choice(connections()))
+
+        thread = threading.Thread(target=disturb)
+        thread.start()
+        return train(kv, lambda _: thread.is_alive())
+
+    def run(body):
+        with Job(3, servers=2) as job:
+            results = successes([one.outcome() for one in job.start(body, SOCKETS_ONLY, deterministic=True)])
+            assert job.exit_codes() == [0, 0]
+            return results
+
+    results = run(disturbed)
+    assert results == run(lambda kv: train(kv, lambda count: count < results[0][1]))
+
+
+@pytest.mark.parametrize("env", [{}, SOCKETS_ONLY], ids=["shared memory", "sockets"])
+def test_all_connections_of_a_worker_at_once(env):
+    def body(kv):
+        for step in range(4):
+            handle = kv.pushpull("w", np.full(VALUES, step, np.float32), async_op=True)
+            if kv.rank and step:
+                assert sum(map(reset_own, connections())) >= 2
+            assert set(handle.wait().tolist()) == {2 * step}
+            kv.barrier()
+
+    with Job(2) as job:
+        successes([worker.outcome() for worker in job.start(body, env)])
+        assert job.exit_codes() == [0]

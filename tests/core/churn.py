@@ -7,8 +7,8 @@ import numpy as np
 
 from kvserver.core.client.operations import Call, Operation
 from kvserver.errors import JobEnded, KVStoreError, Timeout, WorkerLost
-from kvserver.wire.control import Intent, Spec
 from kvserver.wire.data import Op
+from kvserver.wire.keys import Intent, Spec
 from tests.core.scripts import submit
 from tests.core.simulator import Simulator
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvserver.core.client.operations import Call, Operation
-from kvserver.wire.control import Intent, Spec
 from kvserver.wire.data import Op
+from kvserver.wire.keys import Intent, Spec
 
 SIZES = (1, 3, 200, 4096, 4097, 9000, 40_000, 150_000)
 

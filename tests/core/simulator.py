@@ -16,7 +16,7 @@ from kvserver.core.control.membership import Elasticity
 from kvserver.core.relay.relay import Relay
 from kvserver.core.server.shard import Shard
 from kvserver.errors import KVStoreError, Timeout
-from kvserver.limits import CHUNK_VALUES, MESSAGE_BYTES_MAX, TICK_S, WINDOW_BYTES_MAX
+from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT, MESSAGE_BYTES_MAX, TICK_S, WINDOW_BYTES_MAX
 from kvserver.updates import TorchUpdates
 from kvserver.wire import control
 from kvserver.wire.data import Push
@@ -41,7 +41,7 @@ class Simulator:
         self.steps = 0
         self.frozen = set()
         self._now_s = 0.0
-        self._queues = defaultdict(deque)
+        self._queues = self._new_queues()
         self._routes = {}
         self._senders = {}
         self._active = {}
@@ -60,12 +60,18 @@ class Simulator:
                 f"server {number}", Shard(TorchUpdates()), f"server host {number}", coordinates=number == 0
             )
 
+    def _new_queues(self):
+        return defaultdict(deque)
+
     def at(self, step, fault):
         self._faults[step].append(fault)
 
     def join(self, host):
+        hello = control.JoinWorker(len(self.workers), host, "simulated", 1.0, self._deterministic, None)
+        self.add(Worker(hello))
+
+    def add(self, worker):
         rank = len(self.workers)
-        worker = Worker(control.JoinWorker(rank, host, "simulated", 1.0, self._deterministic, None))
         self.workers.append(worker)
         self.machines[f"worker {rank}"] = worker
         self._scripts[rank] = _life(worker, lambda worker: self._script(worker))
@@ -89,10 +95,10 @@ class Simulator:
         self.coordinator.disconnected(name.encode())
         self._active[COORDINATOR] = None
 
-    def run(self, script):
+    def run(self, script, until=None):
         """Run `script(worker)` on every worker, until the job is over."""
         self._script = script
-        while not self._is_over():
+        while not (until or self._is_over)():
             self.steps += 1
             assert self.steps < _STEPS_MAX, (
                 f"the job hangs, in {[str(call) for call in self._waits.values()]}"
@@ -190,13 +196,18 @@ class Simulator:
         batch, machine = _through_the_wire(message), self.machines[name]
         if plane == "up":
             sender = next(sender for sender, other in self._senders.items() if other == source)
-            _shard_of(machine).receive(sender, batch, self._now_s)
+            if sender >= FIRST_CLIENT or sender in _shard_of(machine).links or not self._has_ended(machine):
+                _shard_of(machine).receive(sender, batch, self._now_s)
         elif isinstance(machine, Relay):
             machine.upstream.receive(self._routes[name].index(source), batch, self._now_s)
         else:
             replies = [Reply(self._routes[name].index(source), batch, self._now_s)]
             machine.write(replies)
             machine.record_replies(replies)
+
+    def _has_ended(self, machine):
+        """Whether its port has closed the connections of a job's workers."""
+        return not _shard_of(machine).links and _shard_of(machine).segments.job.persistent
 
     def _deliver_control(self, source, name, message):
         if name == COORDINATOR:

@@ -13,9 +13,10 @@ from kvserver.core.ranges import RangeMap
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, PIECE_BYTES_MIN
-from kvserver.wire.control import AskMissing, Spec
+from kvserver.wire.control import AskMissing
 from kvserver.wire.data import Batch
 from kvserver.wire.framing import BANNER, decode_batch, decode_control
+from kvserver.wire.keys import Spec
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

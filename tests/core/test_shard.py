@@ -9,9 +9,10 @@ from kvserver.core.client.transfers import Transfers
 from kvserver.core.server.shard import Shard
 from kvserver.limits import BORROW_S, RING_BYTES_MIN
 from kvserver.wire.codecs import Coding
-from kvserver.wire.control import Layout, Piece, Route, Serve, Spec, Start
+from kvserver.wire.control import Route, Serve, Start
 from kvserver.wire.data import AskCatchUp, Batch, Op, Open, Push, Rejected
 from kvserver.wire.dtypes import to_bytes
+from kvserver.wire.keys import Layout, Piece, Spec
 from kvserver.wire.update_rules import UPDATER, Rule
 
 SIZE = 1_000_000

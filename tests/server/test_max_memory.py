@@ -9,7 +9,7 @@ from kvserver.core.control.key_catalog import Catalog
 from kvserver.core.control.memory_budget import MemoryBudget
 from kvserver.core.placement import Placer
 from kvserver.limits import MIB, PROCESS_BYTES, TORCH_BYTES, TRANSIT_BYTES
-from kvserver.wire.control import Declare, Intent, MemoryNeeds, Spec
+from kvserver.wire.keys import Declare, Intent, MemoryNeeds, Spec
 from tests.jobs import FORK, PATIENCE_S, finish, successes
 
 

@@ -17,7 +17,7 @@ from kvserver.launch.shards import link_mbit, shards_for
 from kvserver.limits import MIB, PROCESS_BYTES
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import Address
-from kvserver.wire.control import Spec
+from kvserver.wire.keys import Spec
 from tests.jobs import PATIENCE_S, Job, alive, eventually, finish, successes
 
 ANY_PORT = "--bind=127.0.0.1:0"

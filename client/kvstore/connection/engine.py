@@ -5,17 +5,20 @@ import os
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from kvserver.core.client.operations import Call
 from kvserver.core.client.replies import Reply
-from kvserver.core.client.worker import Worker
+from kvserver.core.client.worker import Request, Worker
+from kvserver.core.names import rank_text
 from kvserver.errors import KVStoreError, WorkerLost
 from kvserver.limits import SHUTDOWN_GRACE_S
 from kvserver.observe.stats import Stats
 from kvserver.transport.address import Address
-from kvserver.wire.control import Control, Fail, JoinWorker, Scope
+from kvserver.wire.control import Control, Fail, JoinWorker
 from kvserver.wire.data import Batch
+from kvserver.wire.keys import Scope
 from kvstore.connection.callbacks import Callback, Callbacks, run_callbacks
 from kvstore.connection.step_timing import StepTimer, profiled
 from kvstore.connection.waiting import Waits, is_over
@@ -25,6 +28,8 @@ class Engine(ABC):
     def __init__(self, hello: JoinWorker, timeout_s: float) -> None:
         self.worker = Worker(hello)
         self.hello = hello
+        self.address: Address | None = None
+        """The coordinator's, unless it is in this process."""
         self.closed = False
         self.error_reported = False
         """Whether the script has been told that the job failed."""
@@ -92,6 +97,39 @@ class Engine(ABC):
         with self._lock:
             return self._observer.stats(compressed, reset)
 
+    def request(self, text: str, make: Callable[[int], Request]) -> Any:
+        """Send the coordinator `make(id)`, and return its reply. `text` says what is waited for."""
+        with self.core() as worker:
+            call = worker.request(text, make)
+        self.wait(call)
+        return call.answer[0]
+
+    def poll(self, call: Call, timeout_s: float | None) -> bool:
+        """Wait for a call that may rightly never finish. Return False, and fail nothing, if time runs out."""
+        with self._lock:
+            self.waits.poll(call, timeout_s)
+        if call.done or self.worker.error or self.worker.disconnected:
+            self.wait(call)
+        return call.done
+
+    def in_background(self, call: Call, work: Callable[[], None]) -> None:
+        """Run `work` on a thread of its own. `call` is done when that returns, and has its error."""
+
+        def run() -> None:
+            error = None
+            try:
+                work()
+            except Exception as cause:
+                error = Fail.of(cause).error()
+            with self._lock:
+                self.worker.end(call, error)
+                callbacks = self._collect()
+            run_callbacks(callbacks)
+
+        with self.core() as worker:
+            worker.begin(call)
+        threading.Thread(target=run, name=call.text, daemon=True).start()
+
     def release(self, call: Call) -> None:
         """Start a call that was held back (`Call.gated`) until its tensors were ready."""
         with self._lock:
@@ -109,8 +147,11 @@ class Engine(ABC):
             error = call.error or self.worker.error
             assert error is not None
             if isinstance(error, WorkerLost):
-                self._fail(error)
+                self.fail(error)
             self.error_reported = self.worker.error is not None
+            if not self.error_reported:
+                with self._lock:
+                    self.worker.calls.pop(call, None)  # Or closing the store would raise it again.
             self._await_copies()
             raise Fail.of(error).error()
 
@@ -121,7 +162,7 @@ class Engine(ABC):
                 f"a handle's callback runs on the store's own thread, and cannot wait for {call}"
             )
         if timeout := self.waits.block(call, settled, began_s, self._flush):
-            self._fail(timeout)
+            self.fail(timeout)
         if not is_over(call, settled) and self.worker.error is None:
             raise KVStoreError(f"the store was closed during the wait for {call}")
 
@@ -129,7 +170,7 @@ class Engine(ABC):
         began_s = time.monotonic()
         with self.core() as worker:
             worker.check()
-            calls = [call for call in worker.calls if call.scope[: len(scope)] == scope]
+            calls = [call for call in worker.calls if call.scope[: len(scope)] == scope and not call.private]
         for call in calls:
             self.wait(call, began_s=began_s)
 
@@ -147,8 +188,8 @@ class Engine(ABC):
         if self.closed or self.forked:
             return
         self.error_reported = True
-        who = f"rank {self.worker.rank}" if self.worker.start else "a worker"
-        self._fail(WorkerLost(f"{who} ({self.hello.label}) failed with {type(cause).__name__}: {cause}"))
+        who = rank_text(self.worker.rank) if self.worker.start else "a worker"
+        self.fail(WorkerLost(f"{who} ({self.hello.label}) failed with {type(cause).__name__}: {cause}"))
 
     def shut_down(self) -> None:
         self.closed = True
@@ -156,7 +197,7 @@ class Engine(ABC):
         if self._observer.timeline is not None:
             self._observer.timeline.close()
 
-    def _fail(self, error: KVStoreError) -> None:
+    def fail(self, error: KVStoreError) -> None:
         with self._lock:
             self.worker.fail(error)
             callbacks = self._collect()

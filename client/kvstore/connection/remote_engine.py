@@ -6,6 +6,7 @@ import threading
 import time
 
 from kvserver.core.client.replies import Reply
+from kvserver.core.names import rank_text
 from kvserver.deadline import Deadline
 from kvserver.environment import switch
 from kvserver.errors import KVStoreError, ServerLost, Timeout, WorkerLost
@@ -14,8 +15,8 @@ from kvserver.limits import HEARTBEAT_TIMEOUT_S, PROBE_S, RELAY_START_S, SHUTDOW
 from kvserver.observe import logs
 from kvserver.transport.address import LOOPBACK, Address
 from kvserver.transport.auth import CurveKeys
-from kvserver.transport.control import Dialer
-from kvserver.transport.data import ClientPort
+from kvserver.transport.client_port import ClientPort
+from kvserver.transport.dialer import Dialer
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.malloc_tuning import expect_large_blocks
 from kvserver.transport.reachability import find
@@ -36,6 +37,7 @@ class RemoteEngine(Engine):
         self._encrypt = bool(switch("KV_ENCRYPT"))
         switch("KV_SHM")  # Reject an invalid value here, rather than on the background thread.
         self._coordinator = find(address, deadline.timeout_s, deadline.began_s).coordinator
+        self.address = self._coordinator
         self._token = token
         self._replies: list[Reply] = []
         self._used = False
@@ -64,6 +66,8 @@ class RemoteEngine(Engine):
         self._loop.wake()
 
     def _identity(self) -> tuple[str, int | None]:
+        if self.worker.is_client:
+            return "client", None
         return "worker", self.worker.rank if self.worker.start else self.hello.rank
 
     def _disconnect(self) -> None:
@@ -126,8 +130,8 @@ class RemoteEngine(Engine):
     def _tick(self, _: float) -> None:
         with self._lock:
             if call := self._callbacks.overdue():
-                text = f"rank {self.worker.rank}'s wait for {call} timed out after {self.waits.timeout_s:g} s"
-                self.worker.fail(Timeout(text))
+                wait = f"{rank_text(self.worker.rank)}'s wait for {call}"
+                self.worker.fail(Timeout(f"{wait} timed out after {self.waits.timeout_s:g} s"))
         used, self._used = self._used, False
         if not used and not self.worker.transfers.under_way:
             switch_interval.restore(self)
@@ -140,7 +144,7 @@ class RemoteEngine(Engine):
     def _receive(self, server: int, batch: Batch, _owned: bool) -> None:
         self._replies.append(Reply(server, batch, time.monotonic()))
 
-    def _report_fault(self, error: KVStoreError) -> None:
+    def _report_fault(self, _server: int, error: KVStoreError) -> None:
         with self._lock:
             self.worker.report_error(error)
 
@@ -166,7 +170,7 @@ class RemoteEngine(Engine):
                 "rank %d waits, for up to %g s, for %s", self.worker.rank, self.waits.timeout_s, message.text
             )
         if isinstance(message, Start):
-            self._port.connect(message.rank, f"rank {message.rank}", message.routes, self._control)
+            self._port.connect(message, rank_text(message.rank), self._control)
 
     def _start_relay(self) -> None:
         """Start the host's relay, as a process so that it does not share our GIL. It exits with the job."""
@@ -178,7 +182,7 @@ class RemoteEngine(Engine):
             relay.await_end_at_exit(self.waits.timeout_s)
         except (OSError, KVStoreError) as error:
             self._report_fault(
-                ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays.")
+                0, ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays.")
             )
 
     def _drop_out(self, error: KVStoreError | None) -> None:

@@ -34,7 +34,7 @@ def close(engine: Engine, stalled_s: float | None = None) -> None:
 def _finish_calls(engine: Engine, stalled_s: float | None) -> None:
     began_s = time.monotonic()
     with engine.core() as worker:
-        calls = list(worker.calls)
+        calls = [call for call in worker.calls if not call.private]
     for call in calls:
         if stalled_s is not None:
             _deliver(engine, call, stalled_s)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from kvserver.core.client.operations import Call
 from kvserver.core.client.worker import Worker
-from kvserver.core.names import ranks_text
+from kvserver.core.names import rank_text, ranks_text
 from kvserver.errors import Timeout
 from kvserver.limits import WAIT_LOG_S
 from kvstore.connection.step_timing import StepTimer
@@ -37,6 +37,7 @@ class Waits:
         self._observer = observer
         self._users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._blocked: dict[threading.Thread, tuple[Call, bool]] = {}
+        self._polled: set[Call] = set()
 
     def note_thread(self) -> None:
         """Record this thread as a store user. Skip autograd's, which run only while `backward()` waits."""
@@ -78,12 +79,23 @@ class Waits:
                 del self._blocked[thread]
                 self._observer.end_wait(wait)
 
+    def poll(self, call: Call, timeout_s: float | None) -> None:
+        """Wait for something outside the job. That may take long, and so is neither logged nor a deadlock."""
+        self._polled.add(call)
+        try:
+            self._lock.wait_for(
+                lambda: call.done or self._worker.error or self._worker.disconnected, timeout_s
+            )
+        finally:
+            self._polled.remove(call)
+
     def wake(self, changed: list[Call]) -> None:
         """Wake the waiting threads, but only if one has a reason to, since each wake-up takes the GIL."""
-        if self._blocked and (
+        if (self._blocked or self._polled) and (
             self._worker.error
             or self._worker.disconnected
             or any(call in changed for call, _ in self._blocked.values())
+            or not self._polled.isdisjoint(changed)
         ):
             self._lock.notify_all()
 
@@ -111,4 +123,4 @@ class Waits:
             self._lock.wait_for(lambda: not call.asked, _INQUIRY_S)
             missing = [rank for rank, one in enumerate(self._worker.roster.members) if one in call.missing]
             whom = f", which needs {ranks_text(missing)}," if missing else ""
-            return f"rank {self._worker.rank}'s wait for {call}{whom}"
+            return f"{rank_text(self._worker.rank)}'s wait for {call}{whom}"

@@ -4,8 +4,8 @@ import numbers
 from typing import Any, NamedTuple
 
 from kvserver.errors import Mismatch
-from kvserver.wire.control import Name
 from kvserver.wire.data import Op
+from kvserver.wire.keys import Name
 from kvstore.checks import checked_priority
 
 _OPS = {op.name.lower(): op for op in Op}

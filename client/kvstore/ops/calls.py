@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvserver.core.client.operations import Call
-from kvserver.wire.control import Name, Scope
 from kvserver.wire.data import Op
+from kvserver.wire.keys import Name, Scope
 from kvstore.connection.engine import Engine
 from kvstore.ops.arguments import KeyArguments
 from kvstore.ops.handle import Handle

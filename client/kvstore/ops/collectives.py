@@ -11,9 +11,9 @@ from kvserver.core.client.operations import Call, Key
 from kvserver.core.names import COLLECTIVES, in_scope, spec_text
 from kvserver.errors import Mismatch
 from kvserver.limits import COLLECTIVE_BYTES_MAX, COLLECTIVE_KEYS_MAX
-from kvserver.wire.control import Name, Scope
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import Array
+from kvserver.wire.keys import Name, Scope
 from kvstore.checks import checked_seconds
 from kvstore.ops import plain_objects, thread_names
 from kvstore.ops.arguments import KeyArguments, checked_op, key_arguments

@@ -18,6 +18,17 @@ class Handle:
         self._result = result
         self._rows = rows
 
+    @classmethod
+    def _of_work(cls, engine: Engine, call: Call, work: Callable[[], Any]) -> "Handle":
+        """Run `work` in the background. `wait` returns its result."""
+        handle = cls(engine, call, None, None)
+
+        def run() -> None:
+            handle._result = work()
+
+        engine.in_background(call, run)
+        return handle
+
     def wait(self) -> Any:
         """Return what the blocking call would have returned, or raise what it would have raised."""
         self._engine.wait(self._call)

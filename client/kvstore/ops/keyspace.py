@@ -9,9 +9,9 @@ from kvserver.core.client.solo_mode import InitialValues
 from kvserver.core.names import check_sendable, mismatch_text
 from kvserver.errors import Mismatch
 from kvserver.limits import KEY_DIMENSIONS_MAX, PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
-from kvserver.wire.control import Intent, MemoryNeeds, Name, Scope, Spec
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import to_bytes
+from kvserver.wire.keys import Intent, MemoryNeeds, Name, Reserve, Scope, Spec
 from kvserver.wire.payloads import ID
 from kvserver.wire.update_rules import UPDATER, unpack_rule
 from kvstore.connection.engine import Engine
@@ -75,6 +75,15 @@ class Keyspace:
     def introduce(self, specs: list[Spec]) -> None:
         self._declare(Intent.INTRODUCE, specs)
 
+    def forget(self, names: list[Name]) -> None:
+        """Drop all that this process keeps for keys that have been deleted."""
+        with self._engine.core() as worker:
+            keys = [self.keys[name] for name in names if name in self.keys]
+            worker.forget(keys)
+        for key in keys:
+            self.rules.overrides.pop(key.spec.name, None)
+            self.rules.residuals.forget(key)
+
     def reserve(self, names: list[Name], more: MemoryNeeds | None = None) -> None:
         """Raise if servers with a memory limit lack room for the state that these keys' rules need."""
         worker, rules = self._engine.worker, self.rules
@@ -84,9 +93,7 @@ class Keyspace:
         for packed in {rules.overrides.get(name, rules.default) for name in names}:
             needs = needs.with_those_of(unpack_rule(packed).needs())
         if needs != rules.reserved:
-            with self._engine.core():
-                call = worker.reserve(self._scope, needs)
-            self._engine.wait(call)
+            self._engine.request("room on the servers", lambda id: Reserve(id, self._scope, needs))
             rules.reserved = needs
 
     def look_up(self, rows: KeyArguments) -> None:

@@ -9,7 +9,7 @@ from kvserver.core.client.operations import Operation
 from kvserver.core.error_feedback import Residuals
 from kvserver.errors import Mismatch
 from kvserver.wire.compression import EXACT, Compression
-from kvserver.wire.control import MemoryNeeds, Name
+from kvserver.wire.keys import MemoryNeeds, Name
 from kvserver.wire.update_rules import OPTIMIZERS, UPDATER, Rule, checked_settings, unpack_rule
 from kvstore.ops.thread_names import CollectiveOrder
 

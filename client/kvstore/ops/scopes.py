@@ -2,7 +2,7 @@
 
 import threading
 
-from kvserver.wire.control import Scope
+from kvserver.wire.keys import Scope
 from kvstore.connection.engine import Engine
 from kvstore.ops.cuda.stream_waiter import StreamWaiter
 from kvstore.ops.keyspace import Keyspace
@@ -22,6 +22,11 @@ class Scopes:
             keys = worker.keys.setdefault(scope, {})
             rules = self.rules.setdefault(scope, ScopeSettings(worker.start.updater and not scope))
         return Keyspace(self.engine, scope, keys, rules, self.stream_waiter)
+
+    def forget_all(self) -> None:
+        """For a client: drop the records of all keys, which may be deleted and made anew at any time."""
+        with self.engine.core() as worker:
+            worker.forget([key for keys in worker.keys.values() for key in keys.values()])
 
     def release(self, outer: Scope) -> None:
         """Permanently release a scope and its nested scopes. The servers free them once all workers have."""

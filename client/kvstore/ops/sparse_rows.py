@@ -8,9 +8,9 @@ import numpy as np
 from kvserver.core.client.operations import Key, Payloads
 from kvserver.core.placement import row_values
 from kvserver.core.server.table_values import sum_rows
-from kvserver.wire.control import Piece, Spec
 from kvserver.wire.data import Want
 from kvserver.wire.dtypes import Array, dtype_named, to_bytes
+from kvserver.wire.keys import Piece, Spec
 from kvserver.wire.payloads import ID, pack_rows, unpack_rows
 from kvstore.ops.cuda import copies
 from kvstore.ops.tensors import CallTensors, Fill, Tensor, Tensors, is_sparse, to_array, to_tensor

@@ -1,20 +1,23 @@
 """Reads and writes a key's value and optimizer state on the servers, in parts and outside any round.
 
-Use it only while no round is open: after `settle` on every worker, followed by a barrier.
+A worker uses it only while no round is open: after `settle` on every worker, followed by a barrier.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from kvserver.core.client.operations import Call, Key, Operation, Payloads
-from kvserver.core.names import COLLECTIVES
-from kvserver.wire.control import Listing, Piece
-from kvserver.wire.data import NO_ROUND, Op, Want
+from kvserver.errors import UnknownKey
+from kvserver.limits import CHUNK_VALUES
+from kvserver.wire.data import LAST_CLOSED, NO_ROUND, Op, Want
+from kvserver.wire.keys import Piece
 from kvserver.wire.payloads import StoredState
 from kvstore.connection.engine import Engine
 
 PART_VALUES = 1024 * 1024
 """How many values of a key to transfer at a time, so that no worker ever holds a whole table."""
+PendingRead = Callable[[], list[list[StoredState]]]
 
 
 class Span(NamedTuple):
@@ -33,19 +36,28 @@ def settle(engine: Engine, keys: Iterable[Key]) -> None:
         engine.wait(call, settled=True)
 
 
-def inventory(engine: Engine) -> list[Listing]:
-    """Every key of the job that users have made, whether or not this worker has used it."""
-    with engine.core() as worker:
-        call = worker.inventory()
-    engine.wait(call)
-    return [listing for listing in call.answer if listing.scope[-1:] != (COLLECTIVES,)]
-
-
-def begin_read(engine: Engine, spans: list[Span]) -> Callable[[], list[list[StoredState]]]:
+def begin_read(engine: Engine, spans: list[Span]) -> PendingRead:
     """Request spans. The returned function waits, and gives for each span its parts, one per server piece."""
-    asked = [{piece: Payloads(Want.STATE) for piece in _pieces(*span)} for span in spans]
+    return _begin_read(engine, spans, NO_ROUND, lambda _: Want.STATE)
+
+
+def begin_read_closed(engine: Engine, spans: list[Span]) -> PendingRead:
+    """As `begin_read`, for snapshots, while rounds go on. All of a key comes from one closed round.
+
+    A key's spans must be read in order. One that has no value, or has been deleted, lacks parts.
+    """
+    # The servers keep a large key as it is now, until its last span has been read.
+    large = [key for key, start, _ in spans if not start and key.size > CHUNK_VALUES]
+    _begin(engine, [Operation(key, 0, payloads=Payloads(Want.PIN)) for key in large])()
+    return _begin_read(
+        engine, spans, LAST_CLOSED, lambda key: Want.PINNED_STATE if key.size > CHUNK_VALUES else Want.STATE
+    )
+
+
+def _begin_read(engine: Engine, spans: list[Span], round: int, want: Callable[[Key], Want]) -> PendingRead:
+    asked = [{piece: Payloads(want(span.key)) for piece in _pieces(*span)} for span in spans]
     operations = [
-        Operation(_part(span.key, piece), 0, payloads=one)
+        Operation(_part(span.key, piece, round), 0, payloads=one)
         for span, payloads in zip(spans, asked, strict=True)
         for piece, one in payloads.items()
     ]
@@ -57,6 +69,7 @@ def begin_read(engine: Engine, spans: list[Span]) -> Callable[[], list[list[Stor
             [
                 StoredState.unpack(one.answers.pop(piece), piece.hi - piece.lo)
                 for piece, one in payloads.items()
+                if one.answers
             ]
             for payloads in asked
         ]
@@ -104,12 +117,17 @@ def _pieces(key: Key, start: int, stop: int) -> Iterator[Piece]:
             yield piece._replace(lo=lo, hi=hi)
 
 
-def _part(key: Key, piece: Piece) -> Key:
-    return Key.part(key.scope, key.spec, piece, NO_ROUND)
+def _part(key: Key, piece: Piece, round: int = NO_ROUND) -> Key:
+    return Key.part(key.scope, key.spec, piece, round)
 
 
 def _begin(engine: Engine, operations: list[Operation]) -> Callable[[], None]:
     call = Call(())
     with engine.core() as worker:
         worker.submit(call, operations, advance_round=False)
-    return lambda: engine.wait(call)
+
+    def wait() -> None:
+        with contextlib.suppress(UnknownKey):  # Only from `begin_read_closed`.
+            engine.wait(call)
+
+    return wait

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from kvserver.core.client.operations import FlatArray
-from kvserver.core.names import key_text, mismatch_text
+from kvserver.core.names import key_text, mismatch_text, rank_text
 from kvserver.errors import Mismatch
-from kvserver.wire.control import Name, Scope, Spec
 from kvserver.wire.dtypes import DTYPE_NAMES, Array, accumulator, dtype_named
+from kvserver.wire.keys import Name, Scope, Spec
 from kvstore.ops.cuda import copies
 
 Tensor = Any
@@ -206,7 +206,7 @@ class CallTensors:
             return total.astype(dtype, copy=False).ravel() if total.size else np.zeros(1, dtype)
 
     def refusal(self, name: Name, text: str) -> Mismatch:
-        return Mismatch(f"{key_text(self._scope, name)}, rank {self._rank}: {text}")
+        return Mismatch(f"{key_text(self._scope, name)}, {rank_text(self._rank)}: {text}")
 
 
 def _is_flat(array: Array) -> bool:

@@ -8,8 +8,8 @@ import numpy as np
 
 from kvserver.core.client.operations import Key
 from kvserver.errors import Mismatch
-from kvserver.wire.control import MemoryNeeds
 from kvserver.wire.dtypes import Array, accumulator
+from kvserver.wire.keys import MemoryNeeds
 from kvserver.wire.payloads import StoredState
 from kvstore.connection.engine import Engine
 from kvstore.ops.scopes import Scopes

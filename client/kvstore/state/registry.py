@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from kvserver.core.names import in_scope
 from kvserver.errors import CheckpointError, Mismatch
-from kvserver.wire.control import Scope
+from kvserver.wire.keys import Scope
 from kvstore.state.unwrapping import load_unwrapped, unwrap
 
 StateId = tuple[Scope, str]

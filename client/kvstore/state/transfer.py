@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from kvserver.limits import KIB, MIB
-from kvserver.wire.control import Scope
 from kvserver.wire.dtypes import Array
+from kvserver.wire.keys import Scope
 from kvstore.ops.scopes import Scopes
 from kvstore.state.serialization import SerializedState, decode, raw_bytes
 from kvstore.state.worker_group import WorkerGroup, run_on_all_workers

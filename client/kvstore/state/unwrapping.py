@@ -3,7 +3,7 @@
 import collections
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import KeysView, Mapping
 from typing import Any
 
 _WRAPPED = re.compile(r"(module|_orig_mod)(\.|$)")
@@ -26,12 +26,17 @@ def load_unwrapped(obj: Any, state: Any) -> None:
     """Load `state` into the unwrapped model. Wrapper prefixes, as in version 1 checkpoints, are stripped."""
     model, torch = unwrap(obj), sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module) and isinstance(state, Mapping):
-        own = model.state_dict().keys()
-        while state and own.isdisjoint(state) and all(_WRAPPED.match(str(name)) for name in state):
-            versions = getattr(state, "_metadata", {})
-            state = _unprefixed(state)
-            state._metadata = _unprefixed(versions)
+        state = unprefixed(state, model.state_dict().keys())
     model.load_state_dict(state)
+
+
+def unprefixed(state: Any, own: KeysView[Any]) -> Any:
+    """`state` without the prefixes of wrappers, unless its names already are among `own`."""
+    while state and own and own.isdisjoint(state) and all(_WRAPPED.match(str(name)) for name in state):
+        versions = getattr(state, "_metadata", {})
+        state = _unprefixed(state)
+        state._metadata = _unprefixed(versions)
+    return state
 
 
 def _unprefixed(named: Mapping[str, Any]) -> Any:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kvserver.errors import KVStoreError
-from kvserver.wire.control import Fail, Scope
+from kvserver.wire.control import Fail
+from kvserver.wire.keys import Scope
 from kvstore.ops.collectives import Collectives
 from kvstore.ops.scopes import Scopes
 

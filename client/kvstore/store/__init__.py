@@ -1,19 +1,24 @@
 """`KVStore` and `create`. Higher layers import from here, never from `connection`, `ops` or `state`."""
 
 from kvstore.ops.handle import Handle
+from kvstore.ops.inventory import KeyInfo
 from kvstore.ops.scope_settings import read_optimizer
 from kvstore.state.registry import Stateful
 from kvstore.state.serialization import LazyTensor, TableName, raw_bytes
 from kvstore.state.unwrapping import load_unwrapped, unwrap
 from kvstore.store.api import KVStore
+from kvstore.store.client import Client, connect, serve_snapshots
 from kvstore.store.factory import create, default_store, has_launcher, join_another
 
 __all__ = [
+    "Client",
     "Handle",
     "KVStore",
+    "KeyInfo",
     "LazyTensor",
     "Stateful",
     "TableName",
+    "connect",
     "create",
     "default_store",
     "has_launcher",
@@ -21,5 +26,6 @@ __all__ = [
     "load_unwrapped",
     "raw_bytes",
     "read_optimizer",
+    "serve_snapshots",
     "unwrap",
 ]

@@ -2,30 +2,27 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from types import TracebackType
 from typing import Any
 
 from kvserver.errors import Mismatch
 from kvserver.observe.stats import Stats
 from kvserver.wire.compression import checked_compression
-from kvserver.wire.control import Scope, Spec
 from kvserver.wire.data import Op
+from kvserver.wire.keys import Scope, Spec
 from kvserver.wire.payloads import SEED
 from kvstore.checks import checked_count, checked_dtype, checked_label, checked_weight
 from kvstore.connection.local_engine import LocalEngine
+from kvstore.ops import inventory
 from kvstore.ops.arguments import checked_name, checked_op, key_arguments
-from kvstore.ops.calls import Calls
 from kvstore.ops.collectives import Collectives
 from kvstore.state import optimizer_state, transfer
 from kvstore.state.checkpoint import load, save
 from kvstore.state.registry import Stateful
+from kvstore.store.base import BaseStore, Keys, Priorities
 from kvstore.store.session import Session
 
-Keys = int | str | Sequence[int | str]
-Priorities = float | Sequence[float]
 
-
-class KVStore:
+class KVStore(BaseStore):
     """A worker's view of the job's tensors. `kvstore.create` makes one.
 
     A key is an `int` or a `str`. A value is a torch tensor or a NumPy array. Calls that take a key also take
@@ -42,17 +39,10 @@ class KVStore:
     def __init__(
         self, session: Session, type: str, scope: Scope = (), *, closes_session: bool = False
     ) -> None:
-        self._session = session
-        self._engine = session.engine
+        super().__init__(session, scope, closes_session=closes_session)
         self._steps = session.steps
         self._type = type
-        self._scope = scope
-        self._keys = session.scopes[scope]
-        self._calls = Calls(self._engine, scope, self._keys)
         self._collectives = Collectives(session.scopes, scope)
-        self._closes_session = closes_session
-        if closes_session:
-            session.add_store()
 
     @property
     def rank(self) -> int:
@@ -158,23 +148,6 @@ class KVStore:
         self._steps.require_entry()
         return self._calls.push(rows, *checked, async_op)
 
-    def pull(
-        self,
-        key: Keys,
-        out: Any = None,
-        priority: Priorities = 0,
-        ignore_sparse: bool = True,
-        *,
-        async_op: bool = False,
-    ) -> Any:
-        """Fill `out`, or a new tensor, with the key's value after this worker's latest push, and return it.
-
-        As in MXNet, a sparse `out` is left as it is, or with `ignore_sparse=False` gets all rows.
-        """
-        rows = key_arguments(key, None, out, priority)
-        self._keys.look_up(rows)
-        return self._calls.pull(rows, out, bool(ignore_sparse), async_op)
-
     def pushpull(
         self,
         key: Keys,
@@ -198,20 +171,11 @@ class KVStore:
             self._keys.look_up(rows)
         return self._calls.exchange(rows, value if out is None else out, *checked, async_op)
 
-    def row_sparse_pull(
-        self,
-        key: Keys,
-        out: Any = None,
-        priority: Priorities = 0,
-        row_ids: Any = None,
-        *,
-        async_op: bool = False,
-    ) -> Any:
-        """Pull rows of a sparse key, ignoring repeated ids. For a list of keys, `row_ids` is a list too.
-
-        A dense `out` has its other rows zeroed. Without `out`, the result is a sparse COO tensor.
-        """
-        return self._calls.pull_rows(key_arguments(key, None, out, priority), out, row_ids, async_op)
+    def delete(self, key: Keys) -> None:
+        """Delete keys or published models, and free their memory. All workers call it."""
+        names = key_arguments(key, None, None, 0).names
+        inventory.delete_together(self._engine, self._scope, self._keys, self._collectives, names)
+        self._forget_published(names)
 
     def set_optimizer(self, optimizer: Any, **settings: Any) -> None:
         """Run an optimizer on the servers, with this scope's summed pushes as the gradients.
@@ -393,21 +357,9 @@ class KVStore:
 
     def close(self) -> None:
         """Finish this worker's transfers, and leave the job. Closing a scope only finishes its transfers."""
-        closes_session, self._closes_session = self._closes_session, False
-        if closes_session:
-            self._session.remove_store()
-        elif self._scope and not self._engine.closed and self._engine.worker.error is None:
+        if self._scope and not self._engine.closed and self._engine.worker.error is None:
             self.wait()
-
-    def __enter__(self) -> "KVStore":
-        return self
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.close()
-        elif self._closes_session:
-            self._engine.abort(error)
-            self.close()
+        super().close()
 
     def __repr__(self) -> str:
         scope = f", scope {'/'.join(self._scope)!r}" if self._scope else ""

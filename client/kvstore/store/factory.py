@@ -3,6 +3,7 @@
 import threading
 
 from kvserver.deadline import Deadline
+from kvserver.environment import number
 from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
 from kvserver.transport.address import host_id, process_label
@@ -39,6 +40,7 @@ def create(
     *,
     address: str | None = None,
     rank: int | None = None,
+    num_workers: int | None = None,
     token: str | None = None,
     deterministic: bool = False,
     max_staleness: int | None = None,
@@ -52,6 +54,7 @@ def create(
 
     Args:
         rank: Default: `KV_RANK`, then the launcher's, then one that the coordinator assigns.
+        num_workers: The job's size, for persistent servers. Default: `KV_WORKERS`, then the launcher's.
         token: The secret of the job at that address. Default: `KV_TOKEN`.
         deterministic: Sum in rank order, so that runs repeat bit for bit. Uses more server memory.
         max_staleness: For "dist_async": hold back a worker more than this many pushes ahead of the slowest.
@@ -64,6 +67,9 @@ def create(
         raise Mismatch(f"unknown store type {type!r}. The known ones are {', '.join(_TYPES)}.")
     timeout_s = checked_seconds("timeout", timeout)
     hello = _hello(kind, heartbeat_timeout, deterministic, max_staleness)
+    size = number("KV_WORKERS") if num_workers is None else num_workers
+    if size is not None:
+        hello = hello._replace(expected_workers=checked_count("the number of workers", size, least=1))
     if kind in ("local", "device"):
         return KVStore(Session(LocalEngine(hello, timeout_s)), kind, closes_session=True)
     with _lock:
@@ -116,6 +122,11 @@ def _join(
     deadline = Deadline(timeout_s)
     with discover(address, rank, token, deadline, hello.heartbeat_timeout_s) as job:
         if job is None:
+            if (hello.expected_workers or 1) > 1:
+                raise Mismatch(
+                    f"the job is to have {hello.expected_workers} workers, but there is none to join. Set "
+                    "KV_ADDRESS, or pass address=."
+                )
             return LocalEngine(hello, timeout_s)
-        hello = hello._replace(rank=job.rank, expected_workers=job.workers)
+        hello = hello._replace(rank=job.rank, expected_workers=hello.expected_workers or job.workers)
         return RemoteEngine(hello, job.address, job.token, deadline)

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.transport.address import Address
-from kvserver.wire.control import JoinWorker, Scope
+from kvserver.wire.control import JoinWorker
+from kvserver.wire.keys import Name, Scope
 from kvstore.connection import shutdown
 from kvstore.connection.engine import Engine
 from kvstore.connection.remote_engine import RemoteEngine
 from kvstore.ops.scopes import Scopes
+from kvstore.state.published.versions import PublishedCopy
 from kvstore.state.registry import Registry
 from kvstore.state.steps import Steps
 
@@ -32,6 +34,8 @@ class Session:
         self.engine = engine
         self.scopes = Scopes(engine)
         self.registry = Registry()
+        engine.worker.is_scratch = self.registry.is_scratch
+        self.published: dict[tuple[Scope, Name], PublishedCopy] = {}
         self.steps = Steps(self.scopes, self.registry)
         self._stores = 0
         self._name_counts = Counter[Scope]()
@@ -131,6 +135,7 @@ class Session:
                 # Break the cycle between a registered model and its store, or both live until a garbage
                 # collection.
                 self.registry.states.clear()
+                self.published.clear()
 
     def _exit(self) -> None:
         interactive = hasattr(sys, "ps1")

@@ -10,9 +10,9 @@ import numpy as np
 from kvserver.core.error_feedback import Encoder, Residuals
 from kvserver.core.names import key_text
 from kvserver.errors import KVStoreError
-from kvserver.wire.control import Layout, Piece, Scope, Spec
-from kvserver.wire.data import INIT_ROUND, NO_ROUND, Op, Rejected, Want
+from kvserver.wire.data import INIT_ROUND, LAST_CLOSED, NO_ROUND, NO_VALUE, Op, Rejected, Want
 from kvserver.wire.dtypes import Array, Buffer, dtype_named
+from kvserver.wire.keys import Layout, Piece, Scope, Spec
 
 
 class Copies(Protocol):
@@ -54,7 +54,7 @@ def write_all(memory: FlatArray, values: Array) -> None:
 class Key:
     __slots__ = (
         "asynchronous", "clock", "dtype", "error", "initialised", "pieces", "place", "queue", "residuals",
-        "round", "scope", "size", "spec",
+        "round", "scope", "scratch", "size", "spec",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, layout: Layout, asynchronous: bool = False) -> None:
@@ -64,6 +64,7 @@ class Key:
         self.size = sum(piece.hi - piece.lo for piece in layout.pieces)
         self.pieces = layout.pieces
         self.initialised = layout.initialised
+        self.scratch = layout.scratch
         self.asynchronous = asynchronous
         self.round = INIT_ROUND
         """The round of this worker's latest push."""
@@ -107,9 +108,9 @@ class Operation:
     """A push, a pull, or both, of one key."""
 
     __slots__ = (
-        "call", "clock", "encoder", "fill", "finished", "has_data", "key", "op", "payloads", "priority",
-        "request_ids", "round", "rule", "scale", "source", "started", "target", "total_weight", "undelivered",
-        "unreceived", "watchers", "weight",
+        "call", "clock", "closed", "encoder", "fill", "finished", "has_data", "key", "op", "payloads",
+        "priority", "request_ids", "round", "rule", "scale", "source", "started", "target", "total_weight",
+        "undelivered", "unreceived", "watchers", "weight",
     )  # fmt: skip
 
     call: "Call"
@@ -149,9 +150,15 @@ class Operation:
         """Barriers that wait for this push to be delivered."""
         self.total_weight = math.inf
         self.has_data = True
+        self.closed: tuple[int, ...] = ()
+        """For a client's pull: the rounds that the parts of the reply came from."""
+
+    @property
+    def found_nothing(self) -> bool:
+        return NO_VALUE in self.closed
 
     def __str__(self) -> str:
-        if self.round == NO_ROUND:
+        if self.round in (NO_ROUND, LAST_CLOSED):
             return f"push {self.clock} of {self.key}" if self.clock else str(self.key)
         return f"init of {self.key}" if self.round == INIT_ROUND else f"round {self.round} of {self.key}"
 
@@ -161,10 +168,13 @@ class Call:
 
     __slots__ = (
         "__weakref__", "answer", "asked", "buffer_bytes", "dropped", "error", "gated", "missing",
-        "operations", "push_only", "rejection", "request_id", "scope", "text", "undelivered", "unfinished",
+        "operations", "private", "push_only", "rejection", "request_id", "scope", "text", "undelivered",
+        "unfinished",
     )  # fmt: skip
 
-    def __init__(self, scope: Scope, text: str = "", push_only: bool = False) -> None:
+    def __init__(self, scope: Scope, text: str = "", push_only: bool = False, private: bool = False) -> None:
+        self.private = private
+        """No other worker takes part. So its failure is only its own, and nothing else waits for it."""
         self.scope = scope
         self.text = text
         self.push_only = push_only

@@ -9,7 +9,7 @@ from kvserver.core.client.operations import Copies, Operation
 from kvserver.core.client.requests import Request
 from kvserver.errors import ProtocolError
 from kvserver.wire.codecs import CODECS
-from kvserver.wire.data import NO_ROUND, Batch, Entry, Result, Want
+from kvserver.wire.data import LAST_CLOSED, NO_ROUND, Batch, Entry, Result, Want
 from kvserver.wire.dtypes import Array, from_bytes
 
 
@@ -37,7 +37,7 @@ def write_results(entries: list[Entry], requests: Mapping[int, Request]) -> list
         for copies in copying:
             copies.wait()
     for operation in whole:
-        if operation.fill is not None:
+        if operation.fill is not None and len(operation.closed) < 2 and not operation.found_nothing:
             operation.fill()
     return whole
 
@@ -47,7 +47,9 @@ def _write(request: Request, result: Result, whole: list[Operation], copying: se
     for operation, lo, hi, offset in request.overlaps(base, result.hi):
         if operation.finished:
             continue
-        if (target := operation.target) is not None:
+        if operation.round == LAST_CLOSED and result.round not in operation.closed:
+            operation.closed += (result.round,)
+        if (target := operation.target) is not None and not (operation.closed and operation.found_nothing):
             if values is None:
                 raise ProtocolError(f"{operation} came back without values")
             if not isinstance(target, np.ndarray):

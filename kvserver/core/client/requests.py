@@ -12,9 +12,9 @@ from kvserver.core.flow_control import PayloadSplitter, Stream, cut, cut_coded
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, RUN_BYTES_MAX
 from kvserver.wire.codecs import CODECS, Coding
-from kvserver.wire.control import Piece
-from kvserver.wire.data import Entry, Pull, Push, Want
+from kvserver.wire.data import LAST_CLOSED, Entry, Pull, Push, Want
 from kvserver.wire.dtypes import Buffer, to_bytes
+from kvserver.wire.keys import Piece
 
 
 class Request(Stream):
@@ -58,6 +58,7 @@ class Request(Stream):
             piece.lo != self.edges[-1]
             or (piece.hi - self.piece.lo) * first.key.dtype.itemsize > RUN_BYTES_MAX
             or operation.round != first.round
+            or operation.round == LAST_CLOSED
             or operation.clock != first.clock
             or operation.op is not first.op
             or operation.rule != first.rule

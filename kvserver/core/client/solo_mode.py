@@ -7,9 +7,9 @@ from kvserver.core.client.operations import Call, FlatArray, Key, Operation, rea
 from kvserver.core.names import unknown_key
 from kvserver.core.placement import slots
 from kvserver.errors import KVStoreError, UnknownKey
-from kvserver.wire.control import Layout, Name, Piece, Scope, Spec
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import Array
+from kvserver.wire.keys import Layout, Name, Piece, Scope, Spec
 
 InitialValues = dict[Name, FlatArray | bytes | None]
 """Initial values: an array, a packed seed for a table, or None for zeros."""

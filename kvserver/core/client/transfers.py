@@ -20,9 +20,10 @@ from kvserver.core.client.operations import Call, Key, Operation
 from kvserver.core.client.replies import Reply, open_request, write_results
 from kvserver.core.client.requests import CatchUp, PayloadRequest, Request, plan
 from kvserver.core.flow_control import Link, drain
+from kvserver.core.names import unknown_key
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError
-from kvserver.limits import CHUNK_VALUES
+from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT
 from kvserver.wire.control import AskMissing, Fail, Missing, Start
 from kvserver.wire.data import (
     NO_ROUND,
@@ -65,6 +66,7 @@ class Transfers:
         self._windows: set[Window] = set()
         self._sending_s = 0.0
         self._sending_since_s: float | None = None
+        self._rank = 0
         self._relay: Link | None = None
         self._changed = changed
         self._ids = itertools.count()
@@ -81,6 +83,8 @@ class Transfers:
     def connect(self, start: Start) -> None:
         """Call it before the first `schedule`."""
         network = Window()
+        self._rank = start.rank
+        network.yields = start.rank >= FIRST_CLIENT
         self.links = {
             peer: Link(Window(ring_bytes=route.ring_bytes) if route.near else network)
             for peer, route in enumerate(start.routes)
@@ -162,18 +166,13 @@ class Transfers:
             link = self._link(request)
             if link is self._relay:
                 request.encoder = None  # The relay compresses the host's sum instead.
-            if (link, piece.segment) not in self._opened:
+            # A client reads only what is there.
+            if (link, piece.segment) not in self._opened and (
+                self._rank < FIRST_CLIENT or first.op is not None
+            ):
                 self._opened.add((link, piece.segment))
-                link.notify(
-                    Open(
-                        piece.server,
-                        piece.segment,
-                        piece.segment_size,
-                        first.key.scope,
-                        first.key.spec,
-                        piece.offset,
-                    )
-                )
+                key = first.key
+                link.notify(Open(*piece[:3], key.scope, key.spec, piece.offset, key.scratch))
             if request.pending():
                 link.enqueue(request)
                 if type(request) is Request and first.key.size > CHUNK_VALUES:
@@ -246,8 +245,11 @@ class Transfers:
 
     def _link(self, request: Request) -> Link:
         # Tables bypass the relay: it keeps a copy of all that passes through it, and they are too large.
-        direct = isinstance(request, PayloadRequest) or request.operations[0].key.spec.sparse
-        return self._relay if self._relay and not direct else self.links[request.piece.server]
+        if self._relay and not isinstance(request, PayloadRequest):
+            first = request.operations[0]
+            if not first.key.spec.sparse and first.round != NO_ROUND:
+                return self._relay
+        return self.links[request.piece.server]
 
     def _catch_up(self, segment: int) -> None:
         request, match = self._pushing.get(segment), self._matches.get(segment)
@@ -308,6 +310,12 @@ class Transfers:
         return request
 
     def _finish(self, operation: Operation) -> None:
+        if len(operation.closed) > 1:
+            # The servers caught the key at different rounds. Ask again, for the newest or a later one.
+            operation.clock, operation.closed = max(operation.closed) + 1, ()
+            operation.unreceived = operation.key.size
+            self._startable.append(operation)
+            return
         # A handle that the user keeps must not keep the user's buffers alive.
         operation.target = operation.fill = operation.payloads = None
         operation.finished, operation.request_ids = True, ()
@@ -319,6 +327,8 @@ class Transfers:
             self._advance(key)
         call.unfinished -= 1
         if not call.unfinished:
+            if call.private and (lacking := [one.key for one in call.operations if one.found_nothing]):
+                call.error = unknown_key(lacking[0].scope, lacking[0].spec.name, self._rank)
             self._changed.append(call)
 
     def _reject(self, request: Request, rejection: Rejected) -> None:

@@ -1,4 +1,4 @@
-"""A worker's protocol: joining, declaring keys, collective calls, leaving and failing."""
+"""The protocol of a worker or a client: joining, declaring keys, collective calls, leaving and failing."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -8,12 +8,29 @@ from kvserver.core.client.replies import Reply
 from kvserver.core.client.solo_mode import InitialValues, SoloMode
 from kvserver.core.client.transfers import Transfers
 from kvserver.core.flow_control import report
-from kvserver.core.names import COLLECTIVES, gather_text, key_text, mismatch_text, unknown_key
+from kvserver.core.names import COLLECTIVES, gather_text, key_text, mismatch_text, rank_text, unknown_key
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost
 from kvserver.limits import CALLS_MAX
 from kvserver.wire import control
-from kvserver.wire.control import Control, Declare, Fail, Gather, Intent, Name, Report, Scope, Spec
-from kvserver.wire.data import Batch, Op
+from kvserver.wire.control import Control, Fail, Gather, Report
+from kvserver.wire.data import LAST_CLOSED, Batch, Op
+from kvserver.wire.keys import (
+    Declare,
+    Done,
+    GiveBack,
+    Intent,
+    KeyRequest,
+    Layout,
+    Listed,
+    Model,
+    Name,
+    Placed,
+    Release,
+    Scope,
+    Spec,
+)
+
+Request = KeyRequest | Gather | control.Step | control.Resume | control.AwaitSnapshot
 
 _BOUNDARY = "the next step boundary"
 
@@ -47,6 +64,8 @@ class Worker:
         """The worker has been told to save and stop. A signal handler may set this."""
         self._releasing: dict[Scope, list[Key]] = {}
         self._asynchronous = hello.asynchronous
+        self.is_client = hello.role is not control.Role.WORKER
+        self.is_scratch: Callable[[Scope], bool] = lambda _: False
 
     @property
     def rank(self) -> int:
@@ -80,13 +99,8 @@ class Worker:
             self.check()
             self.solo.declare(scope, self.rank, specs, values or {})
         else:
-            self._ask(call, Declare(next(self._ids), scope, intent, tuple(specs)), values)
-        return call
-
-    def reserve(self, scope: Scope, needs: control.MemoryNeeds) -> Call:
-        """Reserve server memory for `needs`. The call fails if that would exceed a server's limit."""
-        call = Call(scope, "room on the servers")
-        self._ask(call, control.Reserve(next(self._ids), scope, needs))
+            scratch = scope[-1:] == (COLLECTIVES,) or self.is_scratch(scope)
+            self._ask(call, Declare(next(self._ids), scope, intent, tuple(specs), scratch), values)
         return call
 
     def release(self, outer: Scope) -> None:
@@ -99,11 +113,32 @@ class Worker:
             self._releasing[outer] = keys
             self._finish_releases()
 
-    def inventory(self) -> Call:
-        """The call's `answer` will be a `Listing` of every key in the job."""
-        call = Call((), "the list of keys")
-        self._ask(call, control.Inventory(next(self._ids)))
+    def forget(self, keys: list[Key]) -> None:
+        """Drop the records of keys that are being deleted, and have no transfers under way."""
+        if self.solo:
+            self.solo.discard(keys)
+        for key in keys:
+            self.keys.get(key.scope, {}).pop(key.spec.name, None)
+            self.transfers.forget(piece.segment for piece in key.pieces)
+
+    def request(self, text: str, make: Callable[[int], Request]) -> Call:
+        """Send the coordinator `make(id)`. The call's `answer` will hold its reply."""
+        call = Call((), text, private=True)
+        self._ask(call, make(next(self._ids)))
         return call
+
+    def give_back(self, loan: int) -> None:
+        self._outbox.append(GiveBack(loan))
+
+    def begin(self, call: Call) -> None:
+        """Track a call that another thread carries out, until `end`."""
+        self._open(call)
+        call.unfinished = call.undelivered = 1
+
+    def end(self, call: Call, error: KVStoreError | None) -> None:
+        call.unfinished = call.undelivered = 0
+        call.error = call.error or error
+        self._changed.append(call)
 
     def gather(
         self,
@@ -135,7 +170,7 @@ class Worker:
         """
         known = [] if self.solo else [key for keys in self.keys.values() for key in keys.values()]
         keys = tuple(
-            control.KeyState(key.scope, control.Layout(key.spec, key.initialised, key.pieces), key.round)
+            control.KeyState(key.scope, Layout(key.spec, key.initialised, key.pieces, key.scratch), key.round)
             for key in known
         )
         call = Call((), "the step in which newcomers enter")
@@ -160,6 +195,7 @@ class Worker:
             self.check()
             self.solo.perform(call, operations)
             return
+        call.private |= self.is_client
         self._open(call)
         self.buffer_bytes += call.buffer_bytes
         self.transfers.submit(call, operations, advance_round)
@@ -188,7 +224,8 @@ class Worker:
         )
 
     def _undelivered(self) -> list[Operation]:
-        return [one for call in self.calls for one in call.operations if one.undelivered and not one.finished]
+        shared = [call for call in self.calls if not call.private]
+        return [one for call in shared for one in call.operations if one.undelivered and not one.finished]
 
     def inquire(self, call: Call) -> None:
         """Ask which ranks a call waits for. `call.missing` is complete when `call.asked` is back at 0."""
@@ -242,16 +279,14 @@ class Worker:
                 self.transfers.connect(message)
                 self.joining.unfinished = 0
                 self._changed.append(self.joining)
-            case control.Placed(id, layouts):
+            case Placed(id, layouts):
                 self._learn(*self._asked[id], layouts)
                 self._answered(id)
             case control.Gathered(id, senders, payloads):
                 by_sender = dict(zip(senders, payloads, strict=True))
                 self._answered(id).answer = tuple(map(by_sender.get, self.roster.members))
-            case control.Listed(id, listings):
-                self._answered(id).answer = listings
-            case control.Reserved(id):
-                self._answered(id)
+            case Listed() | Done() | Model() | control.SnapshotDue():
+                self._answered(message.id).answer = (message,)
             case control.Roster():
                 self.roster = message
                 self._answered(message.id)
@@ -261,7 +296,7 @@ class Worker:
             case control.Refused(id, kind, text):
                 call = self._answered(id)
                 call.error = Fail(kind, text).error()
-                del self.calls[call]
+                self.calls.pop(call, None)
             case control.Missing(id, ranks):
                 if id in self._asked:
                     call = self._asked[id][0]
@@ -310,7 +345,7 @@ class Worker:
                 self.fail(error)
             # If a round cannot close because a worker left, only the calls that wait for it fail.
             for call in self._changed:
-                if call.rejection and call.error and not isinstance(call.error, WorkerLost):
+                if call.rejection and call.error and not (call.private or isinstance(call.error, WorkerLost)):
                     self.fail(call.error)
                     break
 
@@ -334,7 +369,7 @@ class Worker:
             if call.done:
                 self.buffer_bytes -= call.buffer_bytes
                 call.buffer_bytes = 0
-                if not call.failed:
+                if call.private or not call.failed:
                     self.calls.pop(call, None)
         return changed
 
@@ -344,28 +379,23 @@ class Worker:
             if not any(key.queue for key in keys) and not self.transfers.is_pushing(segments):
                 del self._releasing[scope]
                 self.transfers.forget(segments)
-                self._outbox.append(control.Release(scope))
+                self._outbox.append(Release(scope))
 
     def _open(self, call: Call) -> None:
         self.check()
         if len(self.calls) >= CALLS_MAX:
-            raise KVStoreError(f"rank {self.rank} has {CALLS_MAX:,} unfinished calls. Wait for some of them.")
+            raise KVStoreError(f"{rank_text(self.rank)} has {CALLS_MAX:,} unfinished calls. Wait for some.")
         self._activity += 1
         self.calls[call] = None
 
-    def _ask(
-        self,
-        call: Call,
-        request: Declare | Gather | control.Inventory | control.Reserve | control.Step | control.Resume,
-        values: InitialValues | None = None,
-    ) -> None:
+    def _ask(self, call: Call, request: Request, values: InitialValues | None = None) -> None:
         self._open(call)
         call.request_id = request.id
         call.unfinished += 1
         self._asked[request.id] = (call, values or {})
         self._outbox.append(request)
 
-    def _learn(self, call: Call, values: InitialValues, layouts: tuple[control.Layout, ...]) -> None:
+    def _learn(self, call: Call, values: InitialValues, layouts: tuple[Layout, ...]) -> None:
         keys = self.keys.setdefault(call.scope, {})
         asynchronous = self._asynchronous and call.scope[-1:] != (COLLECTIVES,)
         inits = []
@@ -373,7 +403,9 @@ class Worker:
             name = layout.spec.name
             if name not in keys:
                 key = keys[name] = Key(call.scope, layout, asynchronous)
-                if key.initialised and self.offers_values and name in values:
+                if self.is_client:
+                    key.initialised, key.round = True, LAST_CLOSED
+                elif key.initialised and self.offers_values and name in values:
                     inits.append(_first_push(key, values[name]))
                 elif key.initialised:
                     inits.append(Operation(key, 0))

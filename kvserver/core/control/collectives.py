@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from kvserver.core.names import gather_text
 from kvserver.errors import Mismatch
-from kvserver.wire.control import Gather, Scope
+from kvserver.wire.control import Gather
+from kvserver.wire.keys import Scope
 
 PendingCollective = dict[int, Gather]
 """The requests, by rank, that make up one collective call."""

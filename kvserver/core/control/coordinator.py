@@ -9,17 +9,21 @@ from collections import deque
 from enum import Enum
 from typing import Any
 
+from kvserver.core.control.clients import Client, Clients
 from kvserver.core.control.deadlock import DeadlockDetector
 from kvserver.core.control.job_status import StatusTracker
+from kvserver.core.control.key_catalog import Catalog
 from kvserver.core.control.membership import AnyMember, Elasticity, Membership, Peer
 from kvserver.core.control.start_messages import StartMessages
 from kvserver.core.control.step_boundaries import StepBoundaries
+from kvserver.core.control.store_requests import StoreRequests
 from kvserver.core.control.worker_requests import WorkerRequests
 from kvserver.core.names import gather_text
 from kvserver.errors import Deadlock, JobEnded, KVStoreError, ProtocolError, ServerLost, WorkerLost
-from kvserver.limits import PROBE_S, RELAY_START_S, SHUTDOWN_GRACE_S, TICK_S
+from kvserver.limits import FIRST_CLIENT, PROBE_S, RELAY_START_S, SHUTDOWN_GRACE_S, TICK_S
 from kvserver.wire import control
-from kvserver.wire.control import Control, Declare, Fail, Gather, JoinServer, JoinWorker
+from kvserver.wire.control import Control, Fail, Gather, JoinServer, JoinWorker, Role
+from kvserver.wire.keys import Declare, Free, GiveBack, KeyRequest, Release
 
 
 class Phase(Enum):
@@ -29,6 +33,8 @@ class Phase(Enum):
     ENDING = "ending"
     """The workers have been told of a failure. The servers stay until they are gone, so that no worker
     mistakes a closing server for the cause."""
+    CLEANING_UP = "cleaning up"
+    """Persistent servers are bringing their keys to closed rounds, for the next job."""
     STOPPING = "stopping"
     OVER = "over"
 
@@ -37,6 +43,9 @@ _UNDER_WAY = (Phase.STARTING, Phase.RUNNING)
 # These errors mean that the reporting worker itself failed or was cut off. A lost server is noticed anyway.
 _OWN_FAULTS = (WorkerLost.__name__, ServerLost.__name__)
 _WATCHERS_MAX = 64
+_ENDED_FOR_CLIENTS = (
+    "the job has finished, and its servers with it. `kvserver serve --persistent` outlives jobs."
+)
 _ENDED = "the job finished before this worker could enter it"
 
 
@@ -49,19 +58,26 @@ class Coordinator:
     ) -> None:
         """`whole_keys` keeps every key in one piece. That also happens if the servers have an updater."""
         self._whole_keys = whole_keys
+        self._watchers: deque[Peer] = deque(maxlen=_WATCHERS_MAX)
+        self._outbox: list[tuple[Peer, Control]] = []
+        self._now_s = 0.0
+        self._clients = Clients(self._send, self._tell_servers, self._client_removed)
+        self._store: StoreRequests | None = None
+        """Set once keys can be placed."""
+        self._form(Membership(workers, servers, elasticity))
+
+    def _form(self, members: Membership) -> None:
+        """Set up what lasts for one job."""
         self.phase = Phase.FORMING
         self.failure: Fail | None = None
-        self.members = Membership(workers, servers, elasticity)
-        self._requests = WorkerRequests(self.members, self._send)
+        self.members = members
+        self._requests = WorkerRequests(members, self._send, self._free)
         self._boundaries: StepBoundaries | None = None
         """In an elastic job, once it has started."""
         self._deadlock = DeadlockDetector()
-        self._tracker = StatusTracker(self.members)
-        self._watchers: deque[Peer] = deque(maxlen=_WATCHERS_MAX)
+        self._tracker = StatusTracker(members)
         self._unanswered: set[Peer] = set()
         """The peers that have yet to send `Serving`, or a `Report` for the current wave of probes."""
-        self._outbox: list[tuple[Peer, Control]] = []
-        self._now_s = 0.0
         self._due_s = math.inf
         """When the next probe is due. While the job starts or ends: when the current phase times out."""
 
@@ -79,6 +95,7 @@ class Coordinator:
             "waiting_for": self.waiting_for or None,
             "generation": self._boundaries.generation if self._boundaries else 0,
             "keys": len(self._requests.catalog),
+            "clients": sum(one.hello.role is not Role.SNAPSHOTS for one in self._clients.present.values()),
             **self._tracker.describe(self._requests.catalog.placer.loads_bytes),
         }
 
@@ -92,6 +109,11 @@ class Coordinator:
             self._send(peer, control.Status(self.status()))
             if message.watching and peer not in self._watchers:
                 self._watchers.append(peer)
+        elif isinstance(message, control.HangUp):
+            self.disconnected(peer)
+        elif (client := self._clients.present.get(peer)) is not None:
+            client.silent_s = 0.0
+            self._receive_from_client(client, message)
         elif member is not None:
             member.silent_s = 0.0
             self._receive_from(member, message)
@@ -101,13 +123,17 @@ class Coordinator:
     def disconnected(self, peer: Peer, how: str = "died or lost its connection") -> None:
         if peer in self._watchers:
             self._watchers.remove(peer)
+        # It may yet come back, too late, and is then told.
         if member := self.members.present.get(peer):
-            self._remove(member, member.lost(how))
+            self._expel(member, how)
+        elif client := self._clients.present.get(peer):
+            self._clients.drop(client.number, "lost its connection")
 
     def tick(self, elapsed_s: float) -> None:
         # If this process was paused, do not count that time as silence of the others.
         elapsed_s = min(elapsed_s, 2 * TICK_S)
         self._now_s += elapsed_s
+        self._clients.tick(elapsed_s)
         for member in list(self.members.present.values()):
             if member.silent_s > (patience_s := self.members.patience_s(member)):
                 self._expel(member, f"was silent for {patience_s:g} s: it is frozen, or cut off")
@@ -141,15 +167,19 @@ class Coordinator:
             self._tell(self.members.workers, self.failure)
             self._wind_down()
 
+    def abort(self, error: KVStoreError) -> None:
+        """End the servers too, even if they are persistent."""
+        self.fail(error)
+
     # Joining and leaving
 
     def _admit(self, peer: Peer, hello: JoinWorker | JoinServer) -> None:
         members = self.members
         try:
-            if self.failure:
-                raise self.failure.error()
-            if self._boundaries and self.phase in (Phase.STOPPING, Phase.OVER):
-                raise JobEnded(_ENDED)
+            self._check_open(hello)
+            if isinstance(hello, JoinWorker) and hello.role is not Role.WORKER:
+                self._clients.add(peer, hello, self.waiting_for)
+                return
             if isinstance(hello, JoinWorker):
                 members.admit_worker(peer, hello)
             else:
@@ -163,6 +193,15 @@ class Coordinator:
             self._greet_newcomer(members.workers[-1])
         elif len(members.relays) == len(members.relayed):
             self._prepare_servers()
+
+    def _check_open(self, hello: JoinWorker | JoinServer) -> None:
+        if self.failure:
+            raise self.failure.error()
+        if self.phase in (Phase.STOPPING, Phase.OVER):
+            if isinstance(hello, JoinWorker) and hello.role is not Role.WORKER:
+                raise JobEnded(_ENDED_FOR_CLIENTS)
+            if self._boundaries:
+                raise JobEnded(_ENDED)
 
     def _start_if_ready(self) -> None:
         members = self.members
@@ -178,14 +217,25 @@ class Coordinator:
     def _begin_start(self) -> None:
         members = self.members
         members.finalize()
-        self._start_messages = start_messages = StartMessages(members)
-        self._requests.catalog = start_messages.catalog(self._whole_keys)
+        self._start_messages = self._describe_job()
+        self._start_messages.adjust(self._open_store())
         if members.elasticity:
             self._boundaries = StepBoundaries(members, self._requests.collectives, self._send)
         self.phase, self._due_s = Phase.STARTING, self._now_s + RELAY_START_S
         self._tell([members.workers[ranks[0]] for ranks in members.relayed.values()], control.StartRelay())
         if not members.relayed:
             self._prepare_servers()
+
+    def _describe_job(self) -> StartMessages:
+        return StartMessages(self.members)
+
+    def _open_store(self) -> Catalog:
+        if self._store is None:
+            self._store = StoreRequests(
+                self._start_messages.catalog(self._whole_keys), self._send, self._free
+            )
+        self._requests.catalog = self._store.catalog
+        return self._store.catalog
 
     def _greet_newcomer(self, newcomer: AnyMember) -> None:
         newcomer.number = len(self.members.workers) - 1
@@ -199,8 +249,9 @@ class Coordinator:
 
     def _start(self) -> None:
         self.phase, self._due_s = Phase.RUNNING, self._now_s
-        for client, start in self._start_messages.for_clients():
-            self._tell([client], start)
+        for sender, start in self._start_messages.for_senders():
+            self._tell([sender], start)
+        self._clients.let_in(Role.CLIENT, Role.READER)
 
     def _expel(self, member: AnyMember, how: str) -> None:
         error = member.lost(how)
@@ -227,6 +278,8 @@ class Coordinator:
         forming = self.phase is Phase.FORMING
         self.members.remove(member, free_place=forming)
         self._unanswered.discard(member.peer)
+        if self._store:
+            self._store.models.forget(member.peer)
         if forming:
             self._start_if_ready()
         elif error and not self._can_spare(member):
@@ -261,8 +314,24 @@ class Coordinator:
 
     def _stop_servers(self) -> None:
         self.phase, self._due_s = Phase.STOPPING, self._now_s + SHUTDOWN_GRACE_S
+        for client in list(self._clients.present.values()):
+            self._clients.remove(client, self.failure or Fail.of(JobEnded(_ENDED_FOR_CLIENTS)))
         self._tell(self.members.relays + self.members.servers, self.failure or control.Stop())
         self._outbox += [(peer, control.Status(self.status())) for peer in self._watchers]
+
+    # Clients
+
+    def _receive_from_client(self, client: Client, message: Control) -> None:
+        if isinstance(message, Fail | control.Leave):
+            self._clients.remove(client, message if isinstance(message, Fail) else control.Stop())
+        elif isinstance(message, control.AskMissing):
+            self._send(client.peer, control.Missing(message.id, ()))
+        elif isinstance(message, KeyRequest | GiveBack) and self._store and client.unconfirmed == 0:
+            self._store.serve(client.peer, client.number, client.hello.role, message)
+
+    def _client_removed(self, client: Client) -> None:
+        if self._store:
+            self._store.models.forget(client.peer)
 
     # The running job
 
@@ -288,6 +357,10 @@ class Coordinator:
                 self._boundaries.confirm(member.peer)
             case control.Serving():
                 self._answered(member)
+            case control.AdmitClient(number) if isinstance(member.hello, JoinServer) and self._store:
+                self._clients.confirm(number, self._start_messages)
+            case control.Left(number) if number >= FIRST_CLIENT and isinstance(member.hello, JoinServer):
+                self._clients.drop(number, f"sent {member.name} a message that it refused")
             case control.Left() if member in self.members.relays:
                 self._deadlock.reset()
                 self._tell(self.members.servers, message)
@@ -315,14 +388,12 @@ class Coordinator:
                     self._remove(member, None)
                 case Declare():
                     self._requests.declare(rank, message)
-                case control.Reserve():
-                    self._requests.reserve(rank, message)
-                case control.Release(scope):
+                case Release(scope):
                     self._requests.release(rank, scope)
                 case Gather():
                     self._requests.gather(rank, message, self._now_s)
-                case control.Inventory(id):
-                    self._send(member.peer, control.Listed(id, self._requests.catalog.listing()))
+                case _ if self._store and isinstance(message, KeyRequest | GiveBack):
+                    self._store.serve(member.peer, rank, Role.WORKER, message)
                 case control.AskMissing(id):
                     self._send(member.peer, control.Missing(id, self._missing(rank, id)))
                 case control.Leave():
@@ -363,12 +434,23 @@ class Coordinator:
             if self.waiting_for or self._requests.collectives.overdue(math.inf):
                 self._deadlock.reset()
             elif self._deadlock.proven_by(wave):
-                waits = [
-                    f"rank {worker.rank} waits for {worker.report.waiting}"
-                    for worker in self.members.present_workers
-                    if worker.number in self.members.active and worker.report
-                ]
-                self.fail(Deadlock(f"the workers wait for one another: {'; '.join(waits)}"))
+                self._all_idle()
+
+    def _all_idle(self) -> None:
+        waits = [
+            f"rank {worker.rank} waits for {worker.report.waiting}"
+            for worker in self.members.present_workers
+            if worker.number in self.members.active and worker.report
+        ]
+        self.fail(Deadlock(f"the workers wait for one another: {'; '.join(waits)}"))
+
+    def _free(self, segments: tuple[int, ...]) -> None:
+        if segments:
+            self._tell(self.members.servers + self.members.relays, Free(segments))
+
+    def _tell_servers(self, message: Control) -> int:
+        self._tell(self.members.servers, message)
+        return len(self.members.servers)
 
     def _tell(self, members: list[Any], message: Control) -> None:
         self._outbox += [(member.peer, message) for member in members if member.present]

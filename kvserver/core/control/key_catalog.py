@@ -1,15 +1,28 @@
 """The coordinator's list of keys. It places each once, and checks that workers agree on shape and dtype."""
 
 import copy
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from kvserver.core.control.memory_budget import MemoryBudget
-from kvserver.core.names import in_scope, key_text, mismatch_text, spec_text, unknown_key
+from kvserver.core.names import (
+    COLLECTIVES,
+    in_scope,
+    is_model_scope,
+    key_text,
+    mismatch_text,
+    spec_text,
+    unknown_key,
+)
 from kvserver.core.placement import Placer, slots
+from kvserver.core.ranges import RangeMap
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError
-from kvserver.limits import KEY_DIMENSIONS_MAX, KEY_VALUES_MAX, KEYS_MAX
-from kvserver.wire.control import Declare, Intent, Layout, Listing, MemoryNeeds, Name, Scope, Spec
+from kvserver.limits import FIRST_CLIENT, KEY_DIMENSIONS_MAX, KEY_VALUES_MAX, KEYS_MAX
+from kvserver.wire.control import ClosedRange
+from kvserver.wire.data import NO_VALUE
 from kvserver.wire.dtypes import DTYPE_NAMES
+from kvserver.wire.keys import Declare, Intent, Inventory, Layout, Listing, MemoryNeeds, Name, Scope, Spec
 
 
 class Conflict(Exception):
@@ -28,18 +41,34 @@ class Catalog:
     def __init__(self, placer: Placer, memory: MemoryBudget | None = None) -> None:
         """`memory` is given if a server has a limit."""
         self.placer = placer
-        self._memory = memory
+        self.memory = memory
+        self.models: set[tuple[Scope, Name]] = set()
+        """The names that published models have taken."""
         self._records: dict[Scope, dict[Name, _Record]] = {}
+        self._unused: set[tuple[Scope, Name]] = set()
+        """The keys that no worker of the present job knows."""
         self._count = 0
 
     def __len__(self) -> int:
         return self._count
 
-    def listing(self) -> tuple[Listing, ...]:
+    def has(self, scope: Scope, name: Name) -> bool:
+        return name in self._records.get(scope, ())
+
+    def is_in_use(self, scope: Scope, name: Name) -> bool:
+        return self.has(scope, name) and (scope, name) not in self._unused
+
+    def listing(self, request: Inventory) -> tuple[Listing, ...]:
+        outer = request.scope
+        scopes = (
+            [scope for scope in self._records if scope[: len(outer)] == outer] if request.nested else [outer]
+        )
         return tuple(
-            Listing(scope, record.layout.spec)
-            for scope, own in self._records.items()
-            for record in own.values()
+            Listing(scope, own[name].layout.spec)
+            for scope in scopes
+            if (own := self._records.get(scope)) and scope[-1:] != (COLLECTIVES,)
+            for name in request.names or own
+            if name in own and (request.with_scratch or not own[name].layout.scratch)
         )
 
     def declare(self, rank: int, request: Declare, first: int = 0) -> tuple[Layout, ...] | None:
@@ -52,43 +81,81 @@ class Catalog:
             raise KVStoreError(f"a job holds at most {KEYS_MAX:,} keys")
         waits = bool(new) and intent is Intent.INIT and rank != first
         # Check memory before any rank starts to wait for rank 0, so that all ranks get the same refusal.
-        if new and self._memory:
+        if new and self.memory:
             tentative = self.placer.copy()
-            layouts = [Layout(spec, False, tentative.place(scope, spec)) for spec in new.values()]
+            layouts = [
+                Layout(one, False, tentative.place(scope, one), request.scratch) for one in new.values()
+            ]
             largest = max(new.values(), key=slots)
             what = f"{key_text(scope, largest.name)} of {spec_text(largest)}"
             what += f", with {len(new) - 1:,} more," * (len(new) > 1)
-            (copy.copy(self._memory) if waits else self._memory).add_keys(scope, layouts, what)
+            (copy.copy(self.memory) if waits else self.memory).add_keys(scope, layouts, what)
         if waits:
             return None
         records = self._records.setdefault(scope, {})
         for name, spec in new.items():
-            records[name] = _Record(Layout(spec, intent is Intent.INIT, self.placer.place(scope, spec)), rank)
+            layout = Layout(spec, intent is Intent.INIT, self.placer.place(scope, spec), request.scratch)
+            records[name] = _Record(layout, rank)
         self._count += len(new)
+        if rank < FIRST_CLIENT:
+            self._unused.difference_update((scope, spec.name) for spec in request.specs)
+        elif not is_model_scope(scope):
+            self._unused.update((scope, name) for name in new)
         return tuple(records[spec.name].layout for spec in request.specs)
 
     def reserve(self, scope: Scope, needs: MemoryNeeds) -> None:
-        if self._memory:
-            self._memory.add_needs(
-                scope, needs, f"the state of the optimizer or compression{in_scope(scope)}"
-            )
+        if self.memory:
+            self.memory.add_needs(scope, needs, f"the state of the optimizer or compression{in_scope(scope)}")
 
     def remove(self, outer: Scope) -> tuple[int, ...]:
-        """Forget the keys of a scope and of those within it, and return their segments."""
-        segments: set[int] = set()
-        for scope in [scope for scope in self._records if scope[: len(outer)] == outer]:
-            for layout, _ in self._records.pop(scope).values():
-                self.placer.remove(scope, layout)
-                self._count -= 1
-                segments.update(piece.segment for piece in layout.pieces)
-        if self._memory:
-            self._memory.remove(outer)
-        return tuple(sorted(segments))
+        """Forget the keys of a scope and of those within it, and return the segments to free."""
+        scopes = [scope for scope in self._records if scope[: len(outer)] == outer]
+        return tuple(
+            segment for scope in scopes for segment in self.delete(scope, list(self._records[scope]))
+        )
+
+    def delete(self, scope: Scope, names: Collection[Name]) -> tuple[int, ...]:
+        """As `remove`, for some keys."""
+        if not names:
+            return ()
+        layouts = [self._records[scope].pop(name).layout for name in names]
+        self._unused.difference_update((scope, name) for name in names)
+        self._count -= len(layouts)
+        if not self._records[scope]:
+            del self._records[scope]
+        if self.memory:
+            self.memory.remove_keys(scope, layouts)
+        return tuple(segment for layout in layouts for segment in self.placer.remove(scope, layout))
+
+    def end_job(self, closed: Iterable[ClosedRange]) -> tuple[list[int], list[ClosedRange]]:
+        """Keep the keys that have a value and are not scratch, as if from `init`.
+
+        Return the segments to free, and the pieces of the keys whose last round is only half closed.
+        """
+        rounds: defaultdict[int, RangeMap[int]] = defaultdict(lambda: RangeMap(KEY_VALUES_MAX, NO_VALUE))
+        for segment, lo, hi, round in closed:
+            rounds[segment].assign(lo, hi, round)
+        freed: list[int] = []
+        undo: list[ClosedRange] = []
+        for scope, own in [(scope, own) for scope, own in self._records.items() if not is_model_scope(scope)]:
+            for name, (layout, rank) in list(own.items()):
+                pieces = layout.pieces
+                found = {round for one in pieces for round in rounds[one.segment].within(one.lo, one.hi)}
+                if layout.scratch or NO_VALUE in found:
+                    freed += self.delete(scope, [name])
+                    continue
+                own[name] = _Record(layout._replace(initialised=True), rank)
+                self._unused.add((scope, name))
+                if len(found) > 1:
+                    undo += [ClosedRange(one.segment, one.lo, one.hi, min(found)) for one in pieces]
+        return freed, undo
 
     def _check(self, rank: int, scope: Scope, intent: Intent, spec: Spec) -> bool:
         """Return whether the key exists."""
         record = self._records.get(scope, {}).get(spec.name)
         if record is None:
+            if (scope, spec.name) in self.models:
+                raise Mismatch(f"{key_text(scope, spec.name)} is a published model. Read it with fetch.")
             if intent is Intent.LOOK_UP or not spec.dtype:
                 raise unknown_key(scope, spec.name, rank)
             if (

@@ -84,7 +84,7 @@ class Membership:
 
     @property
     def complete(self) -> bool:
-        return len(self.workers) == self.workers_wanted and not self._servers_absent
+        return len(self.workers) == self.workers_wanted and not self.servers_absent
 
     @property
     def shards(self) -> list[list[Member[JoinServer]]]:
@@ -95,7 +95,7 @@ class Membership:
         return list(groups.values())
 
     @property
-    def _servers_absent(self) -> int:
+    def servers_absent(self) -> int:
         return self.servers_wanted - sum(len(shards) == shards[0].hello.shards for shards in self.shards)
 
     @property
@@ -104,7 +104,7 @@ class Membership:
         anchored = self.elasticity and self.elasticity.anchored
         return (
             len(self.workers) >= self.workers_min
-            and not self._servers_absent
+            and not self.servers_absent
             and (not anchored or any(worker.hello.rank == 0 for worker in self.workers))
         )
 
@@ -156,7 +156,7 @@ class Membership:
         firsts = [shards[0].hello for shards in self.shards]
         joined = sum(not first.coordinates for first in firsts)
         expected = hello.group and any(first.group == hello.group for first in firsts)
-        if not self._servers_absent or (
+        if not self.servers_absent or (
             not expected
             and (
                 len(firsts) == self.servers_wanted
@@ -188,14 +188,7 @@ class Membership:
             worker.rank = worker.number = next(free) if worker.number is None else worker.number
         self.active.update(range(len(self.workers)))
         self.workers.sort(key=lambda worker: worker.number or 0)
-        for index, shards in enumerate(
-            sorted(self.shards, key=lambda shards: not shards[0].hello.coordinates)
-        ):
-            for shard in shards:
-                shard.server = index
-        self.servers.sort(key=lambda shard: (shard.hello.shard, shard.server))
-        for number, server in enumerate(self.servers):
-            server.number = number
+        self.number_servers()
         # A relay changes the order of addition, makes workers wait for each other, and cuts keys into slices.
         # An elastic job could not survive the loss of one.
         job = self.workers[0].hello
@@ -210,6 +203,23 @@ class Membership:
             self.relayed = {
                 host: ranks for host, ranks in hosts.items() if len(ranks) > 1 and serving != {host}
             }
+
+    def number_servers(self) -> None:
+        for index, shards in enumerate(
+            sorted(self.shards, key=lambda shards: not shards[0].hello.coordinates)
+        ):
+            for shard in shards:
+                shard.server = index
+        self.servers.sort(key=lambda shard: (shard.hello.shard, shard.server))
+        for number, server in enumerate(self.servers):
+            server.number = number
+
+    def for_next_job(self) -> "Membership":
+        """The same servers, and no workers yet."""
+        members = Membership(self.workers_wanted, self.servers_wanted, self.elasticity)
+        members.servers = self.servers
+        members.present = {server.peer: server for server in self.servers}
+        return members
 
     def ring_bytes(self, server: Member[JoinServer]) -> int:
         """The shared memory, each way, between a server and each of the workers on its host."""
@@ -244,6 +254,6 @@ class Membership:
             ranks = set(range(self.workers_wanted)) - {worker.number for worker in self.workers}
             which = f" ({ranks_text(ranks)})" if len(ranks) == workers else ""
             absent.append(f"{workers} of {self.workers_wanted} workers{which}")
-        if servers := self._servers_absent:
+        if servers := self.servers_absent:
             absent.append(f"{servers} of {self.servers_wanted} servers")
         return " and ".join(absent) + " to join"

@@ -1,13 +1,13 @@
 """Estimates the peak memory that the job's keys need on each server, and checks it against `--max-memory`."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvserver.errors import KVStoreError
 from kvserver.limits import CHUNK_VALUES, PROCESS_BYTES, TORCH_BYTES, TRANSIT_BYTES
-from kvserver.wire.control import Layout, MemoryNeeds, Scope
 from kvserver.wire.dtypes import accumulator, dtype_named
+from kvserver.wire.keys import Layout, MemoryNeeds, Scope
 
 # Per compressed value: a float32 residual, and the encoded result in at most 16 bits.
 _COMPRESSION_BYTES = 6
@@ -20,39 +20,29 @@ class ValueKind(NamedTuple):
     dtype: str
     sparse: bool
     large: bool
+    scratch: bool
 
 
 class MemoryBudget:
     def __init__(
-        self,
-        limits_bytes: Mapping[int, int],
-        server_of: Mapping[int, int],
-        open_pushes: int = 0,
-        workers: int = 0,
+        self, limits_bytes: Mapping[int, int], server_of: Mapping[int, int], persistent: bool
     ) -> None:
-        """`server_of` maps shards to servers.
-
-        `open_pushes` is how many pushes a deterministic job keeps besides a round's total.
-        """
+        """`server_of` maps shards to servers."""
         self.limits_bytes = limits_bytes
+        self.workers = 0
+        self.open_pushes = 0
+        """How many pushes a deterministic job keeps besides a round's total."""
         self._server_of = server_of
         self._shards = Counter(server_of.values())
-        self._open_pushes = open_pushes
-        self._workers = workers
+        self._persistent = persistent
         self._values: dict[Scope, Counter[ValueKind]] = {}
         self._keys: dict[Scope, int] = {}
         self._needs: dict[Scope, MemoryNeeds] = {}
 
-    def add_keys(self, scope: Scope, layouts: Iterable[Layout], what: str) -> None:
+    def add_keys(self, scope: Scope, layouts: Sequence[Layout], what: str) -> None:
         """Count new keys. If they do not fit, raise `KVStoreError` that names `what`, and change nothing."""
-        values, keys = self._values.get(scope, Counter()).copy(), self._keys.get(scope, 0)
-        for spec, _, pieces in layouts:
-            keys += 1
-            for piece in pieces:
-                count = piece.hi - piece.lo
-                values[
-                    ValueKind(self._server_of[piece.server], spec.dtype, spec.sparse, count > CHUNK_VALUES)
-                ] += count
+        values = self._values.get(scope, Counter()) + self._count(layouts)
+        keys = self._keys.get(scope, 0) + len(layouts)
         self._change(what, self._values | {scope: values}, self._keys | {scope: keys}, self._needs)
 
     def add_needs(self, scope: Scope, needs: MemoryNeeds, what: str) -> None:
@@ -60,10 +50,20 @@ class MemoryBudget:
         needs = needs.with_those_of(self._needs.get(scope, MemoryNeeds()))
         self._change(what, self._values, self._keys, self._needs | {scope: needs})
 
-    def remove(self, outer: Scope) -> None:
-        for by_scope in (self._values, self._keys, self._needs):
-            for scope in [scope for scope in by_scope if scope[: len(outer)] == outer]:
-                del by_scope[scope]
+    def remove_keys(self, scope: Scope, layouts: Sequence[Layout]) -> None:
+        self._values[scope] -= self._count(layouts)
+        self._keys[scope] -= len(layouts)
+        if not self._keys[scope]:
+            for by_scope in (self._values, self._keys, self._needs):
+                by_scope.pop(scope, None)
+
+    def _count(self, layouts: Sequence[Layout]) -> Counter[ValueKind]:
+        values = Counter[ValueKind]()
+        for spec, _, pieces, scratch in layouts:
+            for piece in pieces:
+                count, server = piece.hi - piece.lo, self._server_of[piece.server]
+                values[ValueKind(server, spec.dtype, spec.sparse, count > CHUNK_VALUES, scratch)] += count
+        return values
 
     def _change(
         self,
@@ -83,7 +83,7 @@ class MemoryBudget:
                         loads_torch |= own.optimized or (kind.large and kind.dtype == "float16")
             own_bytes = self._shards[server] * (PROCESS_BYTES + TORCH_BYTES * loads_torch)
             # A worker has at most one push and one reply under way for each value.
-            own_bytes += self._workers * min(2 * wire_bytes, self._shards[server] * TRANSIT_BYTES)
+            own_bytes += self.workers * min(2 * wire_bytes, self._shards[server] * TRANSIT_BYTES)
             if data_bytes + own_bytes > limit_bytes:
                 raise KVStoreError(
                     f"{what} does not fit. Server {server} would need {data_bytes:,} bytes for values, "
@@ -99,11 +99,10 @@ class MemoryBudget:
         kept_bytes = dtype.itemsize + wide.itemsize * (needs.slots + master)
         if kind.sparse:
             return kept_bytes
+        if self._persistent and kind.large and not kind.scratch:
+            kept_bytes *= 2  # The previous round.
         # A compressed push is kept decoded.
         push_bytes = wide.itemsize if needs.compressed else dtype.itemsize
         return (
-            kept_bytes
-            + wide.itemsize
-            + self._open_pushes * push_bytes
-            + needs.compressed * _COMPRESSION_BYTES
+            kept_bytes + wide.itemsize + self.open_pushes * push_bytes + needs.compressed * _COMPRESSION_BYTES
         )

@@ -8,12 +8,13 @@ from kvserver.core.control.membership import AnyMember, Membership
 from kvserver.core.control.memory_budget import MemoryBudget
 from kvserver.core.placement import Placer, server_shares
 from kvserver.wire.control import JoinWorker, Route, Serve, Start
-from kvserver.wire.tickets import connection_secret, ticket
+from kvserver.wire.tickets import sender_secret
 
 
 class StartMessages:
-    def __init__(self, members: Membership) -> None:
-        """Create it after `Membership.finalize`. Workers that join later are newcomers."""
+    def __init__(self, members: Membership, job: int = 0, persistent: bool = False) -> None:
+        """Create it once the members are numbered. Workers that join later are newcomers."""
+        self._job, self._persistent = job, persistent
         self._members = members
         self._initial_workers = list(members.workers)
         self.updater = bool(members.servers[0].hello.updater)
@@ -34,30 +35,41 @@ class StartMessages:
             # A server with a limit must not be given more than its share of a key.
             widely=len(set(self._server_hosts)) > 1 or bool(limits_bytes),
         )
-        workers = self._members.workers_wanted
-        open_pushes = workers if self._initial_workers[0].hello.deterministic else 0
-        budget = MemoryBudget(limits_bytes, placer.server_of, open_pushes, workers) if limits_bytes else None
+        budget = MemoryBudget(limits_bytes, placer.server_of, self._persistent) if limits_bytes else None
         return Catalog(placer, budget)
+
+    def adjust(self, catalog: Catalog) -> None:
+        """Fit the placing and the counting of new keys to this job's workers."""
+        catalog.placer.shares = self.shares
+        if memory := catalog.memory:
+            memory.workers = self._members.workers_wanted
+            memory.open_pushes = memory.workers * self._initial_workers[0].hello.deterministic
 
     def for_servers(self) -> Iterator[tuple[AnyMember, Serve]]:
         """The `Serve` message for each shard and each relay."""
-        members, job = self._members, self._initial_workers[0].hello
+        members = self._members
         groups = tuple(members.relayed[relay.hello.host] for relay in members.relays)
-        hosts = [client.hello.host for client in self._clients()]
+        hosts = [member.hello.host for member in self._senders()]
         workers, servers = len(self._initial_workers), len(members.servers)
-        mode = job.deterministic, job.asynchronous, job.max_staleness, bool(members.elasticity)
+        mode: tuple[bool, bool, int | None, bool] = False, False, None, False
+        if self._initial_workers:
+            first = self._initial_workers[0].hello
+            mode = first.deterministic, first.asynchronous, first.max_staleness, bool(members.elasticity)
         for number, server in enumerate(members.servers + members.relays):
             near = tuple(sender for sender, host in enumerate(hosts) if host == server.hello.host)
             own = members.ring_bytes(server), number if server.server is None else server.server
-            yield server, Serve(number, workers, servers, groups, near, *mode, *own)
+            yield (
+                server,
+                Serve(number, workers, servers, groups, near, *mode, *own, self._job, self._persistent),
+            )
 
-    def for_clients(self) -> Iterator[tuple[AnyMember, Start]]:
+    def for_senders(self) -> Iterator[tuple[AnyMember, Start]]:
         """The `Start` message for each initial worker and each relay."""
         on_host, link_load_ratio = Counter[str](), self._link_load_ratio()
-        for sender, client in enumerate(self._clients()):
-            start = self._start(client, sender, on_host[client.hello.host], len(self._initial_workers))
-            yield client, start._replace(link_load_ratio=link_load_ratio)
-            on_host[client.hello.host] += 1
+        for sender, member in enumerate(self._senders()):
+            start = self._start(member, sender, on_host[member.hello.host], len(self._initial_workers))
+            yield member, start._replace(link_load_ratio=link_load_ratio)
+            on_host[member.hello.host] += 1
 
     def for_newcomer(self, newcomer: AnyMember, number: int) -> Start:
         """The `Start` message for a late worker. Until it has entered, it acts as the last rank."""
@@ -65,28 +77,39 @@ class StartMessages:
         start = self._start(newcomer, number, on_host[newcomer.hello.host] - 1, on_host.total())
         return start._replace(late=True, link_load_ratio=self._link_load_ratio())
 
-    def _clients(self) -> list[AnyMember]:
+    def for_client(self, number: int) -> Start:
+        routes = tuple(
+            Route(one.name, one.hello.address, False, "", sender_secret(one.hello.secret, number, 0))
+            for one in self._members.servers
+        )
+        return Start(number, 0, 0, routes, False, self.updater, limited=self._limited)
+
+    @property
+    def _limited(self) -> bool:
+        return any(server.hello.memory_bytes_max for server in self._members.servers)
+
+    def _senders(self) -> list[AnyMember]:
         return [*self._initial_workers, *self._members.relays]
 
-    def _start(self, client: AnyMember, sender: int, local_rank: int, workers: int) -> Start:
+    def _start(self, member: AnyMember, sender: int, local_rank: int, workers: int) -> Start:
         members = self._members
-        relay = members.relay_of(client) if isinstance(client.hello, JoinWorker) else None
+        relay = members.relay_of(member) if isinstance(member.hello, JoinWorker) else None
         routes = tuple(
             Route(
                 "its host's relay" if server is relay else server.name,
                 server.hello.address,
-                ticket(server.hello.secret, sender),
-                server.hello.host == client.hello.host,
+                server.hello.host == member.hello.host,
                 server.hello.mailbox,
-                connection_secret(server.hello.secret, sender),
+                sender_secret(server.hello.secret, sender, self._job),
                 members.ring_bytes(server),
             )
             for server in [*members.servers, *([relay] if relay else [])]
         )
         job = self.updater, bool(members.elasticity)
-        limited = any(server.hello.memory_bytes_max for server in members.servers)
-        start = Start(sender, local_rank, workers, routes, bool(relay), *job, limited=limited)
-        return start._replace(relayed_workers=len(members.relayed[client.hello.host])) if relay else start
+        start = Start(
+            sender, local_rank, workers, routes, bool(relay), *job, limited=self._limited, job=self._job
+        )
+        return start._replace(relayed_workers=len(members.relayed[member.hello.host])) if relay else start
 
     def _link_load_ratio(self) -> float:
         """The load on the busiest link, relative to the least that more servers allow. 0 on one host."""

@@ -9,19 +9,8 @@ from kvserver.core.control.membership import Membership, Peer
 from kvserver.core.names import gather_text, key_text, left_text
 from kvserver.core.placement import Placer
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost
-from kvserver.wire.control import (
-    Control,
-    Declare,
-    Fail,
-    Free,
-    Gather,
-    Gathered,
-    Placed,
-    Refused,
-    Reserve,
-    Reserved,
-    Scope,
-)
+from kvserver.wire.control import Control, Fail, Gather, Gathered, Refused
+from kvserver.wire.keys import Declare, Placed, Scope
 
 _CALLS_SAMPLED_MAX = 16
 
@@ -29,9 +18,15 @@ _CALLS_SAMPLED_MAX = 16
 class WorkerRequests:
     """An error that concerns only one request is sent as its reply. A raised error ends the job."""
 
-    def __init__(self, members: Membership, send: Callable[[Peer, Control], None]) -> None:
+    def __init__(
+        self,
+        members: Membership,
+        send: Callable[[Peer, Control], None],
+        free: Callable[[tuple[int, ...]], None],
+    ) -> None:
         self.catalog = Catalog(Placer([1 / members.servers_wanted] * members.servers_wanted))
         """An empty placeholder, which the coordinator replaces when the job starts."""
+        self._free_segments = free
         self.collectives = PendingCollectives(members.active)
         self._members = members
         self._send = send
@@ -56,14 +51,6 @@ class WorkerRequests:
         if len(self.catalog) > known:
             self._retry_inits()
 
-    def reserve(self, rank: int, request: Reserve) -> None:
-        answer: Control = Reserved(request.id)
-        try:
-            self.catalog.reserve(request.scope, request.needs)
-        except KVStoreError as error:
-            answer = Refused(request.id, *Fail.of(error))
-        self._send(self._members.workers[rank].peer, answer)
-
     def release(self, rank: int, scope: Scope) -> None:
         """Free a scope once all workers that are active now have released it. Later ones do not need it."""
         if rank in (active := self._members.active):
@@ -75,10 +62,7 @@ class WorkerRequests:
             if holders.isdisjoint(self._members.active):
                 del self._releasing[scope]
                 self.collectives.forget_scope(scope)
-                free = Free(self.catalog.remove(scope))
-                for server in self._members.servers + self._members.relays if free.segments else ():
-                    if server.present:
-                        self._send(server.peer, free)
+                self._free_segments(self.catalog.remove(scope))
 
     def gather(self, rank: int, request: Gather, now_s: float) -> None:
         if request.drop_after_s is not None and not self._members.elasticity:

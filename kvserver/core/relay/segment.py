@@ -18,9 +18,9 @@ from kvserver.core.server.sums import Contribution, is_moderate
 from kvserver.core.server.sync_segment import RoundState, SyncSegment
 from kvserver.core.server.values import Values
 from kvserver.wire.compression import Compression
-from kvserver.wire.control import Piece
 from kvserver.wire.data import Op, Pull, Push
 from kvserver.wire.dtypes import Array, accumulator
+from kvserver.wire.keys import Piece
 from kvserver.wire.update_rules import Rule, unpack_rule
 
 
@@ -126,4 +126,5 @@ class RelaySegment(SyncSegment):
     def _operation(self, lo: int, hi: int, round: int, priority: float) -> Operation:
         spec = self.values.spec
         key = Key.part(spec.scope, spec.key, Piece(spec.server, spec.segment, spec.size, lo, hi, 0), round)
+        key.scratch = spec.scratch
         return Operation(key, priority, target=self.values.stored[lo:hi])

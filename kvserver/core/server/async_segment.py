@@ -52,6 +52,8 @@ class AsyncSegment(SyncSegment):
         span = self._clocks.split(push.lo, push.hi)
         if push.op not in (Op.SUM, Op.MEAN) or any(states[at].counts[rank] != push.clock - 1 for at in span):
             raise ProtocolError(f"push {push.clock} of rank {rank} is out of order")
+        if push.clock == 1:
+            self.mark_initialised(push.lo, push.hi)
         if push.data is not None:
             # The mean of one push is that push, whatever its weight.
             alone = push._replace(scale=1.0) if push.op is Op.MEAN else push

@@ -10,7 +10,7 @@ from kvserver.core.server.weight_updates import Weights
 from kvserver.errors import ProtocolError
 from kvserver.wire.codecs import CODECS
 from kvserver.wire.data import Op, Open, Push
-from kvserver.wire.dtypes import Buffer, dtype_named, from_bytes
+from kvserver.wire.dtypes import Array, Buffer, dtype_named, from_bytes
 from kvserver.wire.payloads import StoredState
 from kvserver.wire.update_rules import Rule
 
@@ -21,6 +21,7 @@ class DenseValues(Values):
             raise ProtocolError(f"a segment of {spec.size} values")
         self.spec = spec
         self.stored = np.zeros(spec.size, dtype_named(spec.key.dtype))
+        self.before_change = []
         self._adder = Adder(self.stored.dtype, updates)
         self._compressed = CodecCache(self.stored)
         self._weights = Weights(spec, self.stored, self._adder, updates)
@@ -56,6 +57,7 @@ class DenseValues(Values):
         so_far: Contribution | None,
         weight: float,
     ) -> None:
+        self._will_change(lo, hi)
         stored = self.stored[lo:hi]
         self._compressed.forget(lo, hi)
         total = self._adder.finish(lo, hi, op, last, so_far, weight, None if rule.optimizer else stored)
@@ -69,11 +71,13 @@ class DenseValues(Values):
         self._weights.replaced(lo, hi)
 
     def clear(self, lo: int, hi: int) -> None:
+        self._will_change(lo, hi)
         self.stored[lo:hi] = 0
         self._compressed.forget(lo, hi)
         self._weights.replaced(lo, hi)
 
     def apply_async(self, lo: int, hi: int, rule: Rule, contribution: Contribution) -> None:
+        self._will_change(lo, hi)
         if rule.optimizer:
             gradient = self._adder.scratch(lo, hi, contribution).astype(self._adder.wide_dtype, copy=False)
             self._weights.step(lo, hi, rule, gradient)
@@ -90,5 +94,13 @@ class DenseValues(Values):
         return self._weights.export(lo, hi)
 
     def restore(self, lo: int, hi: int, state: StoredState) -> None:
+        self._will_change(lo, hi)
         self._weights.restore(lo, hi, state)
         self._compressed.forget(lo, hi)
+
+    def end_job(self) -> None:
+        self._compressed = CodecCache(self.stored)
+
+    def _will_change(self, lo: int, hi: int, ids: Array | None = None) -> None:
+        for notify in self.before_change:
+            notify(lo, hi, ids)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from kvserver.core.ranges import RangeMap
-from kvserver.wire.control import Scope, Spec
 from kvserver.wire.dtypes import Array
+from kvserver.wire.keys import Scope, Spec
 from kvserver.wire.update_rules import Rule
 
 

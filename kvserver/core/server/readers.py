@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvserver.core.flow_control import Link, PayloadSplitter, Stream, cut, cut_coded
 from kvserver.core.server.codec_cache import EncodedRange
 from kvserver.core.server.values import Values
-from kvserver.errors import ProtocolError
+from kvserver.errors import ProtocolError, UnknownKey
 from kvserver.wire.codecs import Coding
 from kvserver.wire.data import Entry, Pull, Rejected, Result, Want
 from kvserver.wire.dtypes import Array, Buffer, to_bytes
@@ -37,7 +37,7 @@ class Reader(Stream):
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
         """Reply for `lo:hi`, which is ready. Unless `stable`, its values may change before they are sent."""
-        self._link.notify(Result(self.id, lo, hi, outcome.weight, outcome.has_data, Coding.RAW, None))
+        self._link.notify(Result(self.id, lo, hi, *outcome, Coding.RAW, None))
         self._answered(hi - lo)
 
     def reject(self, lo: int, hi: int, kind: str, text: str) -> None:
@@ -96,28 +96,32 @@ class ValueReader(Reader):
             coding, data, values = Coding.RAW, to_bytes(values[: hi - lo]), values[hi - lo :]
         if hi < end:
             self._ready.appendleft((hi, end, outcome, values))
-        entries.append(Result(self.id, lo, hi, outcome.weight, outcome.has_data, coding, data))
+        entries.append(Result(self.id, lo, hi, *outcome, coding, data))
         self._answered(hi - lo)
         return len(data)
 
 
 class PayloadReader(Reader):
-    """Sends rows, or state, once all of its range has closed."""
+    """Sends rows, state or a patch, once all of its range has closed."""
 
-    __slots__ = ("_ids", "_outcome", "_payload", "_unready")
+    __slots__ = ("_ids", "_outcome", "_payload", "_unready", "contents")
 
     def __init__(self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, Reader]) -> None:
-        if pull.want is not Want.STATE and not values.spec.key.sparse:
+        if pull.want in (Want.ROWS, Want.TOUCHED_ROWS) and not values.spec.key.sparse:
             raise ProtocolError("a pull of rows from a key that is not sparse")
         super().__init__(sender, pull, values, link, open)
         self._ids = bytes(pull.data or b"")
         self._unready = pull.hi - pull.lo
         self._payload: PayloadSplitter | None = None
+        self.contents: Buffer | None = None
+        """What to send. Unless it is set before the last `offer`, it is read from the values."""
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
         self._unready -= hi - lo
         if not self._unready:
-            self._outcome, self._payload = outcome, PayloadSplitter(self.id, self._contents(outcome))
+            if self.contents is None:
+                self.contents = self._read(outcome)
+            self._outcome, self._payload = outcome, PayloadSplitter(self.id, self.contents)
             self._link.enqueue(self)
 
     def pending(self) -> bool:
@@ -128,13 +132,11 @@ class PayloadReader(Reader):
         size, last = self._payload.take(room_bytes, entries)
         if last is not None:
             pull, outcome, self._payload = self.pull, self._outcome, None
-            entries.append(
-                Result(self.id, pull.lo, pull.hi, outcome.weight, outcome.has_data, Coding.RAW, last)
-            )
+            entries.append(Result(self.id, pull.lo, pull.hi, *outcome, Coding.RAW, last))
             self._answered(pull.hi - pull.lo)
         return size
 
-    def _contents(self, outcome: Outcome) -> Buffer:
+    def _read(self, outcome: Outcome) -> Buffer:
         if self.pull.want is Want.STATE:
             return self._values.export(self.pull.lo, self.pull.hi).pack()
         if self.pull.want is Want.ROWS:
@@ -143,4 +145,8 @@ class PayloadReader(Reader):
 
 
 def reader_class(want: Want) -> type[Reader]:
-    return {Want.NOTICE: Reader, Want.VALUES: ValueReader}.get(want, PayloadReader)
+    return {Want.NOTICE: Reader, Want.PIN: Reader, Want.VALUES: ValueReader}.get(want, PayloadReader)
+
+
+def reject_freed(link: Link, pull: Pull) -> None:
+    link.notify(Rejected(pull.id, pull.lo, pull.hi, UnknownKey.__name__, "it has been deleted"))

@@ -48,6 +48,22 @@ class Segment(ABC):
     def abandon(self, gone: int) -> None:
         """The `gone` ranks have left the job. Make sure that no reader goes on waiting for them."""
 
+    @abstractmethod
+    def closed_rounds(self, lo: int, hi: int) -> list[tuple[int, int, int]]:
+        """The parts of a range, each with the last round that it has closed."""
+
+    @abstractmethod
+    def mark_initialised(self, lo: int, hi: int) -> None:
+        """The range has got a value in another way than by a round."""
+
+    @abstractmethod
+    def keep_previous_round(self) -> None:
+        """From now on, keep what `go_back_to` needs."""
+
+    @abstractmethod
+    def go_back_to(self, round: int | None) -> None:
+        """Undo the round after this one, wherever it has closed. Then, or with None, stop keeping rounds."""
+
     def expect(self, everyone: int) -> None:  # noqa: B027
         """In an elastic job: set the ranks that rounds need from now on, including open rounds."""
 

@@ -1,32 +1,29 @@
 """A shard holds part of a server's values. It takes workers' batches, and replies in priority order."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
 
 from kvserver.core.flow_control import Link, drain, report
 from kvserver.core.names import mask_of, ranks_in
-from kvserver.core.server.async_segment import AsyncSegment
 from kvserver.core.server.borrowed_pushes import BorrowedPush, BorrowedPushes
-from kvserver.core.server.dense_values import DenseValues
-from kvserver.core.server.elastic_segment import ElasticSegment
+from kvserver.core.server.clients import Clients
 from kvserver.core.server.optimizer_state import Updates
-from kvserver.core.server.readers import Reader, reader_class
-from kvserver.core.server.segment import Segment
-from kvserver.core.server.sync_segment import SyncSegment
-from kvserver.core.server.table_values import TableValues
-from kvserver.core.server.values import Values
+from kvserver.core.server.readers import Reader, reader_class, reject_freed
+from kvserver.core.server.segments import NewSegment, Segments, segment_for
 from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
-from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
+from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT
 from kvserver.wire.control import (
     Admit,
+    AdmitClient,
     AskMissing,
+    ClosedRounds,
     Control,
+    EndJob,
     Fail,
-    Free,
     Left,
     Missing,
     Probe,
@@ -35,6 +32,7 @@ from kvserver.wire.control import (
     Serving,
 )
 from kvserver.wire.data import INIT_ROUND, AskCatchUp, Batch, Entry, Open, Promote, Pull, Push, Rejected
+from kvserver.wire.keys import Free
 
 _MATCHES_MAX = 4
 _READERS_SAMPLED_MAX = 64
@@ -50,28 +48,22 @@ class ShardObserver(Protocol):
         """The shard has processed one of those pushes."""
 
 
-def segment_for(values: Values, job: Serve, everyone: int) -> Segment:
-    if job.asynchronous:
-        return AsyncSegment(values, everyone, job.max_staleness)
-    return (ElasticSegment if job.elastic else SyncSegment)(values, everyone, job.deterministic)
-
-
 class Shard:
-    def __init__(
-        self, updates: Updates, new_segment: Callable[[Values, Serve, int], Segment] = segment_for
-    ) -> None:
-        self._updates = updates
-        self._new_segment = new_segment
+    def __init__(self, updates: Updates, new_segment: NewSegment = segment_for) -> None:
+        self.segments = Segments(updates, new_segment)
+        self.clients = Clients(self.segments)
+        self.observer: ShardObserver | None = None
+        self._job: Serve | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        """Set up what lasts for one job."""
         self.links: dict[int, Link] = {}
         """By sender number. A worker's is its rank, and relays are numbered after the last rank."""
-        self.segments: dict[int, Segment] = {}
-        self.observer: ShardObserver | None = None
         self._ranks: dict[int, int] = {}
         """For each sender, the bit mask of the ranks that it pushes for."""
-        self._everyone = 0
-        self._gone = 0
+        self.segments.everyone = self._gone = 0
         self._near: set[int] = set()
-        self._job: Serve | None = None
         self._readers: dict[int, dict[int, Reader]] = {}
         self._pushes: list[tuple[int, Push, tuple[int, float] | None]] = []
         """Pushes to process. One with a borrowed payload comes with its batch's number and arrival time."""
@@ -86,10 +78,23 @@ class Shard:
             case Serve():
                 self._job = message
                 self._add_senders(_senders(message), message.near, message.ring_bytes)
-                return Serving()
+                self.segments.begin_job(message)
+                return Serving() if message.workers else None
+            case EndJob():
+                self._work()
+                for link in self.links.values():
+                    link.discard()
+                self._reset()
+                return ClosedRounds(self.segments.closed_rounds())
             case Admit(newcomers, near, ring_bytes):
                 self._add_senders({sender: 1 << sender for sender in newcomers}, near, ring_bytes)
+                self._expect()
                 return Serving()
+            case AdmitClient(number, role):
+                self.clients.add(number, role)
+                return message
+            case Left(number) if number >= FIRST_CLIENT:
+                self.clients.remove(number)
             case Left(rank) if self._job and self._job.elastic:
                 self._drop(rank)
             case Left(rank):
@@ -97,8 +102,7 @@ class Shard:
                 for segment in self.segments.values():
                     segment.abandon(self._gone)
             case Free(segments):
-                for number in segments:
-                    self.segments.pop(number, None)
+                self.segments.free(segments)
                 self._recent.clear()
             case Probe():
                 return self.report()
@@ -114,12 +118,16 @@ class Shard:
 
     def receive(self, sender: int, batch: Batch, now_s: float, owned: bool = False) -> None:
         """Take a batch. Unless it is `owned`, its payloads are valid only until it is acknowledged."""
+        if sender >= FIRST_CLIENT:
+            self.clients.receive(sender, batch, now_s)
+            return
         if sender not in self.links:
             if self._gone >> sender & 1:
                 return  # The worker was dropped from the job, and does not know yet.
             raise ProtocolError(f"sender {sender} is not in the job")
         link = self.links[sender]
         link.receive(batch, now_s)
+        self.clients.trained_s = now_s
         lent = None if owned else (link.received, now_s)
         for entry in link.entries(batch):
             self._take(sender, entry, lent)
@@ -132,7 +140,8 @@ class Shard:
             # After the work, so that slices which arrived together are added without being copied.
             with np.errstate(all="ignore"):
                 self.borrowed.settle(now_s)
-        return drain(self.links, now_s)
+        batches = drain(self.links, now_s)
+        return batches + self.clients.drain(now_s) if self.clients else batches
 
     def _awaited(self) -> int:
         """The ranks that block workers who have already pushed, judged by a sample of the oldest pulls."""
@@ -140,7 +149,8 @@ class Shard:
         awaited = 0
         for readers in waiting:
             for reader in itertools.islice(readers.values(), _READERS_SAMPLED_MAX // len(waiting)):
-                missing = self.segments[reader.pull.segment].awaited(reader.pull)
+                segment = self.segments.get(reader.pull.segment)
+                missing = segment.awaited(reader.pull) if segment else 0
                 if not missing & self._ranks[reader.sender]:
                     awaited |= missing
         return awaited
@@ -152,14 +162,13 @@ class Shard:
             ring = ring_bytes if sender in near else 0
             self.links[sender] = Link(Window(len(self._ranks), ring))
             self._readers[sender] = {}
-            self._everyone |= ranks
-        self._expect()
+            self.segments.everyone |= ranks
 
     def _drop(self, sender: int) -> None:
         """Remove a worker from an elastic job. The pushes that it has already delivered still count."""
         self._work()
         self._gone |= 1 << sender
-        self._everyone &= ~self._gone
+        self.segments.everyone &= ~self._gone
         self._near.discard(sender)
         for by_sender in (self.links, self._ranks, self._readers, self._recent):
             by_sender.pop(sender, None)
@@ -168,7 +177,7 @@ class Shard:
     def _expect(self) -> None:
         with np.errstate(all="ignore"):
             for segment in self.segments.values():
-                segment.expect(self._everyone)
+                segment.expect(self.segments.everyone)
 
     def _work(self) -> None:
         pushes, self._pushes = self._pushes, []
@@ -179,8 +188,10 @@ class Shard:
         with np.errstate(all="ignore"):
             borrowed: dict[int, list[BorrowedPush]] = {}
             for sender, push, lent in pushes:
+                if push.segment not in self.segments and self.segments.is_freed(push.segment):
+                    continue
                 try:
-                    segment = self._segment(push.segment)
+                    segment = self.segments[push.segment]
                     if not abs(push.scale) < 2.0**63 and segment.values.stored.dtype.kind in "iu":
                         raise ProtocolError(f"a scale of {push.scale:g} for integers")
                     segment.contribute(self._ranks[sender], push, owned=not lent)
@@ -204,18 +215,17 @@ class Shard:
                     self._request_catch_up(sender, entry)
             case Pull(id=id) if id in readers:
                 raise ProtocolError(f"a second pull with id {id}")
+            case Pull() if entry.segment not in self.segments and self.segments.is_freed(entry.segment):
+                reject_freed(link, entry)
             case Pull():
-                segment = self._segment(entry.segment)
+                segment = self.segments[entry.segment]
                 segment.read(reader_class(entry.want)(sender, entry, segment.values, link, readers))
                 if self._gone:
                     segment.abandon(self._gone)
-            case Open(size=size) if size > KEY_VALUES_MAX:
-                raise ProtocolError(f"a segment of {size} values")
             case Open():
-                if entry.segment not in self.segments:
-                    self.segments[entry.segment] = self._open(entry)
+                self.segments.open(entry)
             case Promote():
-                if reader := readers.get(entry.id):
+                if (reader := readers.get(entry.id)) and reader.pull.segment in self.segments:
                     reader.priority = entry.priority
                     link.enqueue(reader)
                     self.segments[reader.pull.segment].promote(reader, entry.priority)
@@ -246,21 +256,11 @@ class Shard:
                 del reached[next(iter(reached))]
         self._recent[sender] = push.priority, reached
 
-    def _segment(self, number: int) -> Segment:
-        if number not in self.segments:
-            raise ProtocolError(f"segment {number} was never opened")
-        return self.segments[number]
-
-    def _open(self, spec: Open) -> Segment:
-        assert self._job is not None
-        values = (TableValues if spec.key.sparse else DenseValues)(spec, self._updates)
-        return self._new_segment(values, self._job, self._everyone)
-
     def _report_missing(self, link: Link, id: int, reader: Reader | None) -> None:
         def answer(ranks: Iterable[int]) -> None:
             link.notify(Missing(id, tuple(ranks)))
 
-        if reader is None:
+        if reader is None or reader.pull.segment not in self.segments:
             answer(())
         else:
             self.segments[reader.pull.segment].inquire(reader, answer)

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from kvserver.core.names import left_text, ranks_in
 from kvserver.core.ranges import RangeMap
+from kvserver.core.server.old_values import OldValues
 from kvserver.core.server.readers import Outcome, Reader
 from kvserver.core.server.segment import Segment
 from kvserver.core.server.sums import Contribution
 from kvserver.core.server.values import Values
 from kvserver.errors import Mismatch, ProtocolError, WorkerLost
-from kvserver.wire.data import INIT_ROUND, NO_ROUND, Op, Pull, Push
+from kvserver.wire.data import INIT_ROUND, NO_ROUND, NO_VALUE, Op, Pull, Push
 from kvserver.wire.payloads import StoredState
 from kvserver.wire.update_rules import unpack_rule
 
@@ -60,7 +61,10 @@ class SyncSegment(Segment):
         self.values = values
         self._everyone = everyone
         self._deterministic = deterministic
-        self._ranges = RangeMap(values.stored.size, RoundState(Outcome(INIT_ROUND - 1, 0.0, False)))
+        self._ranges = RangeMap(values.stored.size, RoundState(Outcome(NO_VALUE, 0.0, False)))
+        self._keeps_previous = False
+        self._previous: tuple[int, OldValues] | None = None
+        """The newest round that any range has closed, and the values before it."""
 
     def read(self, reader: Reader) -> None:
         pull = reader.pull
@@ -83,6 +87,8 @@ class SyncSegment(Segment):
         if push.op is Op.RESTORE:
             self.values.restore(push.lo, push.hi, StoredState.unpack(push.data or b"", push.hi - push.lo))
             return
+        if push.op > Op.RESTORE:
+            raise ProtocolError(f"a {push.op.name.lower()} of a key that is no published model")
         contribution = None if push.data is None else self.values.decode(push, push.data, owned)
         edges, states = self._ranges.edges, self._ranges.states
         span = self._ranges.split(push.lo, push.hi)
@@ -137,6 +143,25 @@ class SyncSegment(Segment):
             if state.readers and (lacking := gone & self._needed(state.readers[0].pull.round) & ~state.ranks):
                 self._reject_readers(index, WorkerLost.__name__, left_text(ranks_in(lacking)))
 
+    def closed_rounds(self, lo: int, hi: int) -> list[tuple[int, int, int]]:
+        self._check_range(lo, hi)
+        return [(start, end, state.last.round) for start, end, state in self._ranges.ranges(lo, hi)]
+
+    def mark_initialised(self, lo: int, hi: int) -> None:
+        states = self._ranges.states
+        for index in (span := self._split(lo, hi)):
+            if states[index].last.round == NO_VALUE:
+                states[index] = states[index]._replace(last=Outcome(INIT_ROUND, 1.0, True))
+        self._ranges.join(span)
+
+    def keep_previous_round(self) -> None:
+        self._keeps_previous = True
+
+    def go_back_to(self, round: int | None) -> None:
+        previous, self._previous, self._keeps_previous = self._previous, None, False
+        if previous is not None:
+            (previous[1].put_back if round is not None and previous[0] > round else previous[1].close)()
+
     def _reject_readers(self, index: int, kind: str, text: str) -> None:
         edges, states = self._ranges.edges, self._ranges.states
         for reader in states[index].readers:
@@ -158,6 +183,10 @@ class SyncSegment(Segment):
         self, lo: int, hi: int, state: RoundState, push: Push, last: Contribution | None
     ) -> RoundState:
         """Close a round to which all have contributed. Only the `last` term has yet to be added."""
+        if self._keeps_previous and push.round > (self._previous[0] if self._previous else INIT_ROUND):
+            if self._previous:
+                self._previous[1].close()
+            self._previous = push.round, OldValues(self.values)
         # `fsum` does not depend on the order of arrival, so all ranges of a key report the same weight.
         weight, total = math.fsum(state.weights), state.total
         for kept in sorted(state.kept, key=lambda kept: kept.ranks):

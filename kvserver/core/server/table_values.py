@@ -85,6 +85,7 @@ class TableValues(DenseValues):
             return
         contributions, self._contributions = [*self._contributions, *([last] if last else [])], []
         if op is Op.SEED:
+            self._will_change(lo, hi)
             self._draw(*SEED.unpack(contributions[0].values.data))
             return
         ids = np.concatenate([contribution.rows for contribution in contributions])
@@ -94,6 +95,7 @@ class TableValues(DenseValues):
         if op is Op.MEAN:
             total /= weight
         total = total.astype(self._adder.wide_dtype, copy=False)
+        self._will_change(lo, hi, self._touched)
         self._weights.update_rows(self._touched, total, rule, adds=False)
 
     def clear(self, lo: int, hi: int) -> None:
@@ -102,11 +104,15 @@ class TableValues(DenseValues):
     def apply_async(self, lo: int, hi: int, rule: Rule, contribution: Contribution) -> None:
         assert contribution.rows is not None
         rows = self._adder.scratch(lo, hi, contribution).astype(self._adder.wide_dtype, copy=False)
+        self._will_change(lo, hi, contribution.rows)
         self._weights.update_rows(contribution.rows, rows, rule, adds=True)
 
     def rows(self, ids: Buffer | None) -> Buffer:
         wanted = self._touched if ids is None else unpack_ids(ids, len(self._rows))
         return pack_rows(wanted, self._rows[wanted])
+
+    def end_job(self) -> None:
+        self._contributions = []
 
     def _draw(self, seed: int, std: float) -> None:
         """Fill the table with random values. Each block has its own RNG, so placement does not matter."""

@@ -10,6 +10,7 @@ A `Segment` decides when a round closes, and its `Values` compute the result. Fo
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from kvserver.core.server.codec_cache import EncodedRange
 from kvserver.core.server.sums import Contribution
@@ -23,6 +24,8 @@ class Values(ABC):
     spec: Open
     stored: Array
     """The outcome of the last round, flat, as a plain pull reads it."""
+    before_change: list[Callable[[int, int, Array | None], None]]
+    """Each is called before the values or the state of a range change, with the rows if only some do."""
 
     @abstractmethod
     def decode(self, push: Push, data: Buffer, owned: bool) -> Contribution:
@@ -74,3 +77,7 @@ class Values(ABC):
     @abstractmethod
     def restore(self, lo: int, hi: int, state: StoredState) -> None:
         """The opposite of `export`."""
+
+    @abstractmethod
+    def end_job(self) -> None:
+        """Drop what belongs to a job: its open round, and its compression."""

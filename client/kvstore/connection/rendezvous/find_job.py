@@ -12,7 +12,7 @@ from kvserver.environment import number, setting
 from kvserver.errors import Mismatch
 from kvserver.limits import WORKERS_MAX
 from kvserver.transport.address import Address
-from kvserver.transport.auth import clean_token, read_token
+from kvserver.transport.auth import chosen_token
 from kvstore.connection.rendezvous.embedded_servers import embed
 from kvstore.connection.rendezvous.launchers import find_launch
 
@@ -38,8 +38,7 @@ def discover(
         raise Mismatch(f"rank must be a whole number from 0 to {WORKERS_MAX - 1}, not {rank!r}")
     else:
         rank = int(rank)
-    if not isinstance(token, str | None):
-        raise Mismatch(f"a token is a str, not a {type(token).__name__}")
+    token = chosen_token(token)
     if address is None:
         address = setting("KV_ADDRESS") or None
 
@@ -47,9 +46,7 @@ def discover(
         # An explicit rank may mean that the job spans several launches, so the launcher is then ignored.
         launch = find_launch() if rank is None else None
         rank, workers = (launch.rank, launch.workers) if launch else (rank, None)
-        yield JobLocation(
-            Address.parse(address), read_token() if token is None else clean_token(token), rank, workers
-        )
+        yield JobLocation(Address.parse(address), token, rank, workers)
     elif (launch := find_launch()) and launch.workers > 1:
         with embed(launch, deadline, heartbeat_s) as (coordinator, shared):
             yield JobLocation(coordinator, shared, launch.rank if rank is None else rank, launch.workers)

@@ -1,33 +1,39 @@
 """Streams keys between the servers and a checkpoint's files, overlapping transfers with file I/O."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, TypeVar
 
 import numpy as np
 
-from kvserver.checkpoint.tensor_files import TensorReader, TensorWriter
+from kvserver.checkpoint.tensor_files import Progress, TensorReader, TensorWriter
 from kvserver.core.client.operations import Key
 from kvserver.wire.dtypes import dtype_named
+from kvserver.wire.keys import MemoryNeeds, Spec
 from kvserver.wire.payloads import StoredState
 from kvstore.connection.engine import Engine
-from kvstore.ops.stored_state import PART_VALUES, Span, begin_read, begin_write
+from kvstore.ops.keyspace import Keyspace
+from kvstore.ops.stored_state import PART_VALUES, PendingRead, Span, begin_read, begin_write
+from kvstore.ops.tensors import NUMPY
 
 T = TypeVar("T")
 ManifestPart = dict[str, Any]
 """A span of a key, as the manifest lists it."""
-Progress = Callable[[int, int], None]
+BeginRead = Callable[[Engine, list[Span]], PendingRead]
 
 _BATCH_SPANS_MAX = 1024
 
 
 def save_keys(
-    engine: Engine, keys: list[Key], writer: TensorWriter, progress: Progress
+    engine: Engine, keys: list[Key], writer: TensorWriter, progress: Progress, begin: BeginRead = begin_read
 ) -> list[list[ManifestPart]]:
+    """Return each key's parts. A key that could not be read whole gets none."""
+    counts = Counter[Key]()
     numbers = {key: number for number, key in enumerate(keys)}
     parts: list[list[ManifestPart]] = [[] for _ in keys]
     done, total = 0, sum(key.size for key in keys)
-    for (key, start, _), states in _read(engine, keys):
+    for (key, start, _), states in _read(engine, keys, begin):
         for state in _merged(states):
             count, tensors = state.arrays["value"].size, {}
             for slot, array in state.arrays.items():
@@ -39,8 +45,26 @@ def save_keys(
                 {"start": start, "optimizer": state.optimizer, "steps": state.steps, "tensors": tensors}
             )
             start, done = start + count, done + count
+            counts[key] += count
         progress(done, total)
-    return parts
+    return [own if counts[key] == key.size else [] for key, own in zip(keys, parts, strict=True)]
+
+
+def manifest_entry(key: Key, scope: list[str], parts: list[ManifestPart]) -> dict[str, Any]:
+    return {"scope": scope, **key.spec._asdict(), "numpy": key.place is NUMPY, "parts": parts}
+
+
+def spec_of(entry: dict[str, Any]) -> Spec:
+    return Spec(entry["name"], entry["dtype"], tuple(entry["shape"]), entry["sparse"])
+
+
+def reserve_state(keys: Keyspace, entry: dict[str, Any]) -> None:
+    """Raise if servers with a memory limit lack room for a saved key's optimizer state."""
+    for part in entry["parts"]:
+        if any(
+            needs := MemoryNeeds(bool(part["optimizer"]), len(part["tensors"].keys() - {"value", "master"}))
+        ):
+            keys.reserve([], needs)
 
 
 def load_keys(
@@ -67,16 +91,16 @@ def load_keys(
             wait()
 
 
-def _read(engine: Engine, keys: list[Key]) -> Iterator[tuple[Span, list[StoredState]]]:
+def _read(engine: Engine, keys: list[Key], begin: BeginRead) -> Iterator[tuple[Span, list[StoredState]]]:
     spans = (
         Span(key, start, min(start + PART_VALUES, key.size))
         for key in keys
         for start in range(0, key.size, PART_VALUES)
     )
     batch: list[Span] = []
-    finish: Callable[[], list[list[StoredState]]] = list
+    finish: PendingRead = list
     for following, _ in _batches(spans, lambda span: span.stop - span.start):
-        finish_following = begin_read(engine, following)
+        finish_following = begin(engine, following)
         yield from zip(batch, finish(), strict=True)
         batch, finish = following, finish_following
     yield from zip(batch, finish(), strict=True)

@@ -9,8 +9,6 @@ import functools
 import logging
 from typing import Any
 
-import numpy as np
-
 from kvserver.checkpoint.directory import newest, reading
 from kvserver.checkpoint.manifest import MANIFEST, check_tensors, read_manifest
 from kvserver.checkpoint.manifest_checks import Json
@@ -18,12 +16,12 @@ from kvserver.checkpoint.storage import Location, locate
 from kvserver.checkpoint.tensor_files import File, TensorReader
 from kvserver.core.names import key_text, spec_text
 from kvserver.errors import CheckpointError, CheckpointNotFound, Mismatch
-from kvserver.wire.control import Listing, MemoryNeeds, Scope, Spec
 from kvserver.wire.dtypes import Array
+from kvserver.wire.keys import Listing, Scope
 from kvstore.ops.scopes import Scopes
 from kvstore.ops.stored_state import refresh
 from kvstore.ops.tensors import NUMPY
-from kvstore.state.checkpoint.key_values import load_keys
+from kvstore.state.checkpoint.key_values import load_keys, reserve_state, spec_of
 from kvstore.state.checkpoint.load_states import StateLoader
 from kvstore.state.checkpoint.scope_contents import ScopeContents, by_scope
 from kvstore.state.registry import Registry, state_text
@@ -96,11 +94,8 @@ class _Loading:
                 one for one in contents[section] if self.covered.has_keys_of(self._scope(one))
             ]
         self._check_keys(saved)
-        sizes: dict[tuple[int, str], int] = {}
-        for number in range(len(self._reader.files)):
-            sizes |= {(number, name): data.size for name, data in self._reader.tensors(number).items()}
-            self._group.progress(f"checking {self._directory}", number + 1, len(self._reader.files))
-        check_tensors(checkpoint, contents, sizes)
+        progress = functools.partial(self._group.progress, f"checking {self._directory}")
+        check_tensors(checkpoint, contents, self._reader.sizes(progress))
         return contents
 
     def was_replaced(self) -> bool:
@@ -146,12 +141,7 @@ class _Loading:
 
     def _reserve(self, contents: Json) -> None:
         for entry in contents["keys"]:
-            for part in entry["parts"]:
-                needs = MemoryNeeds(
-                    bool(part["optimizer"]), len(part["tensors"].keys() - {"value", "master"})
-                )
-                if any(needs):
-                    self._group.scopes[self._scope(entry)].reserve([], needs)
+            reserve_state(self._group.scopes[self._scope(entry)], entry)
 
     def _load_keys(self, contents: Json) -> None:
         group, engine = self._group, self._group.engine
@@ -206,22 +196,14 @@ class _Loading:
 
     def _read_array(self, listed: Json, with_progress: bool) -> Array:
         """Read one array. Pass `with_progress` only while the other workers wait in a phase of this load."""
-        array, start = np.empty(listed["bytes"], np.uint8), 0
-        for file, name in listed["parts"]:
-            data = self._reader.tensors(file)[name]
-            array[start : (start := start + data.size)] = data
-            if with_progress:
-                self._group.progress(
-                    f"loading state from {self._directory}", file + 1, len(self._reader.files)
-                )
-        return array
+        progress = functools.partial(self._group.progress, f"loading state from {self._directory}")
+        return self._reader.array(listed, progress if with_progress else None)
 
     def _scope(self, entry: Json) -> Scope:
         return self.covered.absolute(entry["scope"])
 
     def _listing(self, entry: Json) -> Listing:
-        spec = Spec(entry["name"], entry["dtype"], tuple(entry["shape"]), entry["sparse"])
-        return Listing(self._scope(entry), spec)
+        return Listing(self._scope(entry), spec_of(entry))
 
 
 def _listed(names: list[str]) -> str:

@@ -9,11 +9,10 @@ from kvserver.checkpoint.manifest import write_manifest
 from kvserver.checkpoint.manifest_checks import Json
 from kvserver.checkpoint.storage import FileMissing, locate
 from kvserver.checkpoint.tensor_files import TensorWriter
-from kvserver.wire.control import Scope
+from kvserver.wire.keys import Scope
 from kvserver.wire.update_rules import OPTIMIZERS, unpack_rule
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.tensors import NUMPY
-from kvstore.state.checkpoint.key_values import save_keys
+from kvstore.state.checkpoint.key_values import manifest_entry, save_keys
 from kvstore.state.checkpoint.save_states import StateWriter
 from kvstore.state.checkpoint.scope_contents import ScopeContents
 from kvstore.state.registry import Registry
@@ -63,12 +62,7 @@ def _write(
             progress = functools.partial(group.progress, f"saving keys to {directory}")
             parts = save_keys(group.engine, keys, writer, progress)
             contents["keys"] = [
-                {
-                    "scope": covered.relative(key.scope),
-                    **key.spec._asdict(),
-                    "numpy": key.place is NUMPY,
-                    "parts": own,
-                }
+                manifest_entry(key, covered.relative(key.scope), own)
                 for key, own in zip(keys, parts, strict=True)
             ]
             contents["files"] = [file._asdict() for file in writer.finish()]

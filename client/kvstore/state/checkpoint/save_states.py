@@ -5,8 +5,7 @@ import json
 from typing import Any
 
 from kvserver.checkpoint.manifest_checks import EXTRA, Json
-from kvserver.checkpoint.tensor_files import FILE_BYTES, TensorWriter
-from kvstore.state.checkpoint.key_values import Progress
+from kvserver.checkpoint.tensor_files import FILE_BYTES, Progress, TensorWriter
 from kvstore.state.checkpoint.scope_contents import ScopeContents
 from kvstore.state.registry import StateId, brief_state, full_state, state_text
 from kvstore.state.serialization import SerializedState, digest_of, dtype_name, identity_of, raw_bytes

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 
 from kvserver.core.client.operations import Key
 from kvserver.core.names import COLLECTIVES
-from kvserver.wire.control import Listing, Name, Scope, Spec
+from kvserver.wire.keys import Listing, Name, Scope, Spec
 from kvstore.ops.arguments import key_arguments
+from kvstore.ops.inventory import listed
 from kvstore.ops.scope_settings import ScopeSettings
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored_state import inventory, settle
+from kvstore.ops.stored_state import settle
 from kvstore.state.registry import Registry, Stateful, StateId
 
 
@@ -57,7 +58,9 @@ class ScopeContents:
 
     def listings(self) -> list[Listing]:
         """The job's keys, whether or not this worker has used them."""
-        return [listing for listing in inventory(self._engine) if self.has_keys_of(listing.scope)]
+        return [
+            one for one in listed(self._engine, self._scope, nested=True).keys if self.has_keys_of(one.scope)
+        ]
 
     def keys(self, listings: list[Listing]) -> list[Key]:
         """This worker's records of keys that exist."""

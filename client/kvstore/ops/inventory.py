@@ -1,0 +1,86 @@
+"""Lists, describes and deletes the keys and published models of a store."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvserver.core.names import check_sendable, in_scope
+from kvserver.errors import KVStoreError, Mismatch, UnknownKey
+from kvserver.wire.dtypes import dtype_named
+from kvserver.wire.keys import Delete, Inventory, Listed, Name, Scope
+from kvstore.connection.engine import Engine
+from kvstore.ops.collectives import Collectives
+from kvstore.ops.keyspace import Keyspace
+from kvstore.ops.stored_state import settle
+
+
+class KeyInfo(NamedTuple):
+    """What a store holds under a key. A published model has a `version`, and no `dtype` or `shape`."""
+
+    key: int | str
+    scope: tuple[str, ...]
+    nbytes: int
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    sparse: bool = False
+    version: int | None = None
+
+
+def listed(
+    engine: Engine,
+    scope: Scope,
+    names: Sequence[Name] = (),
+    *,
+    nested: bool = False,
+    with_scratch: bool = True,
+) -> Listed:
+    for name in names:
+        check_sendable(name)
+    answer: Listed = engine.request(
+        "the list of keys", lambda id: Inventory(id, scope, tuple(names), nested, with_scratch)
+    )
+    return answer
+
+
+def infos(answer: Listed) -> list[KeyInfo]:
+    keys = [
+        KeyInfo(spec.name, scope, math.prod(spec.shape) * dtype_named(spec.dtype).itemsize, *spec[1:])
+        for scope, spec in answer.keys
+    ]
+    return keys + [KeyInfo(one.name, one.scope, one.size_bytes, version=one.version) for one in answer.models]
+
+
+def delete(engine: Engine, scope: Scope, names: list[Name]) -> None:
+    for name in names:
+        check_sendable(name)
+    engine.request("keys to be deleted", lambda id: Delete(id, scope, tuple(names)))
+
+
+def delete_together(
+    engine: Engine, scope: Scope, keys: Keyspace, collectives: Collectives, names: list[Name]
+) -> None:
+    """For workers. Each asks, since any of them may be lost, and none goes on until all have asked."""
+    for name in names:
+        check_sendable(name)
+    settle(engine, [keys.keys[name] for name in names if name in keys.keys])
+    for rank, theirs in collectives.all_gather("delete", names).items():
+        if set(theirs) != set(names):
+            raise Mismatch(
+                f"delete{in_scope(scope)}: rank {engine.worker.rank} passed {names!r:.200}, but rank {rank} "
+                f"passed {theirs!r:.200}. Nothing was deleted."
+            )
+    error: KVStoreError | None = None
+    if not engine.worker.solo:
+        try:
+            delete(engine, scope, names)
+        except UnknownKey as unknown:
+            error = unknown
+    outcomes = collectives.all_gather("delete", error is None)
+    # A worker that was lost may have been the one that deleted them.
+    if (
+        error is not None
+        and not any(outcomes.values())
+        and len(outcomes) == len(engine.worker.roster.members)
+    ):
+        raise error
+    keys.forget(names)

@@ -1,0 +1,138 @@
+"""Loads and writes a persistent store's snapshots, as one of its clients. Each is a checkpoint."""
+
+import contextlib
+import functools
+import logging
+import time
+
+from kvserver.checkpoint.directory import PendingSave, newest, reading
+from kvserver.checkpoint.manifest import check_tensors, read_manifest, write_manifest
+from kvserver.checkpoint.manifest_checks import Json
+from kvserver.checkpoint.storage import Location, locate
+from kvserver.checkpoint.tensor_files import FILE_BYTES, File, TensorReader, TensorWriter
+from kvserver.core.client.operations import Key
+from kvserver.errors import CheckpointError, CheckpointNotFound, KVStoreError, UnknownKey
+from kvserver.wire.control import AwaitSnapshot
+from kvserver.wire.keys import Listing, ModelListing
+from kvstore.ops.arguments import key_arguments
+from kvstore.ops.inventory import listed
+from kvstore.ops.scopes import Scopes
+from kvstore.ops.stored_state import begin_read_closed
+from kvstore.state.checkpoint.key_values import load_keys, manifest_entry, reserve_state, save_keys, spec_of
+from kvstore.state.checkpoint.scope_contents import by_scope
+from kvstore.state.published.versions import PublishedCopy
+
+logger = logging.getLogger("kvstore")
+
+# The one before the newest is there for when the disk has damaged that.
+_KEPT = 2
+_NO_STATE = {"needs": [], "step": 0, "workers": 1, "optimizers": [], "states": [], "ranks": []}
+
+
+def keep_snapshots(scopes: Scopes, path: str) -> None:
+    """Load the newest snapshot, and then write one whenever the coordinator asks, up to the final one."""
+    engine = scopes.engine
+    try:
+        directory = locate(path)
+        _load(scopes, directory)
+        failed = final = False
+        while not final:
+            with engine.core() as worker:
+                call = worker.request(
+                    "the next snapshot", functools.partial(AwaitSnapshot, last_failed=failed)
+                )
+            engine.poll(call, None)
+            final, failed = call.answer[0].final, False
+            try:
+                _save(scopes, directory)
+            except CheckpointError as error:
+                if final:
+                    raise
+                failed = True
+                logger.error("a snapshot failed, and the one before it stays: %s", error)
+    except KVStoreError as error:
+        engine.fail(error)
+        raise
+
+
+def _load(scopes: Scopes, directory: Location) -> None:
+    try:
+        snapshot = newest(directory)
+    except CheckpointNotFound:
+        _save(scopes, directory)  # If the directory cannot be written, say so now.
+        return
+    contents = read_manifest(snapshot)
+    if "published" not in contents:
+        raise CheckpointError(
+            f"{directory} holds a job's checkpoint, which snapshots would replace. Give --data-dir a "
+            "directory of its own."
+        )
+    files = [File(**file) for file in contents["files"]]
+    with reading(snapshot), contextlib.closing(TensorReader(snapshot, files)) as reader:
+        check_tensors(snapshot, contents, reader.sizes())
+        listings = [Listing(tuple(entry["scope"]), spec_of(entry)) for entry in contents["keys"]]
+        for scope, specs in by_scope(listings).items():
+            scopes[scope].create(specs, {})
+        parts = {}
+        for (scope, spec), entry in zip(listings, contents["keys"], strict=True):
+            reserve_state(scopes[scope], entry)
+            parts[scopes[scope].keys[spec.name]] = entry["parts"]
+        load_keys(scopes.engine, parts, reader, lambda *_: None)
+        for entry in contents["published"]:
+            copy = PublishedCopy(scopes.engine, tuple(entry["scope"]), entry["name"])
+            copy.restore(reader.array(entry["arrays"][0]), entry["version"])
+    scopes.forget_all()
+    logger.info("loaded %s: %d keys, %d published models", snapshot, len(parts), len(contents["published"]))
+
+
+def _save(scopes: Scopes, directory: Location) -> None:
+    engine, began_s, draft = scopes.engine, time.monotonic(), PendingSave(directory)
+    try:
+        found = listed(engine, (), nested=True, with_scratch=False)
+        keys = _look_up(scopes, found.keys)
+        with contextlib.closing(TensorWriter(draft.location)) as writer:
+            parts = save_keys(engine, keys, writer, lambda *_: None, begin_read_closed)
+            entries = [
+                manifest_entry(key, list(key.scope), own) for key, own in zip(keys, parts, strict=True) if own
+            ]
+            models = []
+            for number, model in enumerate(found.models):
+                with contextlib.suppress(UnknownKey):
+                    models.append(_save_model(scopes, model, f"published.{number}", writer))
+            files = [file._asdict() for file in writer.finish()]
+        contents = {
+            "extra": {"value": None, "arrays": []},
+            "keys": entries,
+            "published": models,
+            "files": files,
+        }
+        write_manifest(draft.location, _NO_STATE | contents)
+        draft.commit(_KEPT)
+    finally:
+        draft.abandon()
+        with contextlib.suppress(KVStoreError):
+            scopes.forget_all()
+    seconds = time.monotonic() - began_s
+    logger.info("wrote %s: %s bytes in %.1f s", draft.location, f"{writer.written_bytes:,}", seconds)
+
+
+def _look_up(scopes: Scopes, listings: tuple[Listing, ...]) -> list[Key]:
+    """The keys among these that have not been deleted meanwhile."""
+    keys: list[Key] = []
+    for scope, specs in by_scope(listings).items():
+        try:
+            scopes[scope].look_up(key_arguments([spec.name for spec in specs], None, None, 0))
+        except UnknownKey:
+            for spec in specs:
+                with contextlib.suppress(UnknownKey):
+                    scopes[scope].key(spec.name)
+        keys += scopes[scope].keys.values()
+    return keys
+
+
+def _save_model(scopes: Scopes, model: ModelListing, name: str, writer: TensorWriter) -> Json:
+    with PublishedCopy(scopes.engine, model.scope, model.name).fetched(None, None) as (version, data):
+        starts = range(0, data.size, FILE_BYTES)
+        parts = [writer.add(f"{name}.{start}", "uint8", data[start : start + FILE_BYTES]) for start in starts]
+    arrays = [{"bytes": data.size, "parts": parts}]
+    return {"scope": list(model.scope), "name": model.name, "version": version, "arrays": arrays}

@@ -1,0 +1,1 @@
+"""Whole models, stored as versions that others fetch."""

@@ -1,0 +1,116 @@
+"""Lays a state dict out as one array of bytes, and gets it out again.
+
+The tensors come first, and then a JSON text of everything else, and its length. So the tensors stay in
+place from one version to the next, whatever becomes of the text.
+"""
+
+import copy
+import itertools
+import json
+import struct
+import sys
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from kvserver.errors import Mismatch
+from kvserver.wire.dtypes import Array
+from kvstore.ops.tensors import to_array, to_tensor
+from kvstore.state.serialization import SerializedState, TableName, decode, raw_bytes
+from kvstore.state.unwrapping import load_unwrapped, unprefixed, unwrap
+
+_ALIGNMENT = 64
+_TEXT_ALIGNMENT = 4096
+_LENGTH = struct.Struct("<Q")
+
+
+class PackedState:
+    """It refers to the tensors, which must not change while it is in use."""
+
+    def __init__(self, state: Any, where: str) -> None:
+        state = unwrap(state).state_dict() if hasattr(state, "state_dict") else state
+        if not isinstance(state, Mapping):
+            raise Mismatch(f"{where}: expected a state_dict or a module, got a {type(state).__name__}")
+        if table := next((name for name, value in state.items() if isinstance(value, TableName)), None):
+            raise Mismatch(
+                f"{where}: {table!r} is a table, whose rows are on the servers. Leave it out, and read it "
+                "with row_sparse_pull."
+            )
+        serialized = SerializedState(state, where)
+        self._arrays = serialized.arrays
+        sizes = [array.nbytes for array in self._arrays]
+        self._starts = _starts(sizes)
+        text = json.dumps({"value": serialized.json, "sizes": sizes}, separators=(",", ":")).encode()
+        text += b" " * (-(len(text) + _LENGTH.size) % _TEXT_ALIGNMENT)
+        self._text = np.frombuffer(text + _LENGTH.pack(len(text)), np.uint8)
+        self.size_bytes = self._starts[-1] + self._text.size
+
+    def parts(self) -> Iterator[tuple[int, Array]]:
+        """Each part's start and bytes, of which there is an even number. A GPU's are copied one by one."""
+        for start, array in zip(self._starts, self._arrays, strict=False):
+            data = raw_bytes(array)
+            yield start, np.append(data, np.uint8(0)) if data.size % 2 else data
+        yield self._starts[-1], self._text
+
+
+def unpack(data: Array, into: Any, where: str) -> Any:
+    """Return the state dict in `data`, in memory of its own or in that of `into`."""
+    (length,) = _LENGTH.unpack(data[-_LENGTH.size :].tobytes())
+    text = json.loads(data[-_LENGTH.size - length : -_LENGTH.size].tobytes())
+    sizes = text["sizes"]
+    arrays = [data[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False)]
+    if into is None:
+        return decode(text["value"], [array.copy() for array in arrays])
+    state = decode(text["value"], arrays)
+    is_module = hasattr(into, "load_state_dict")
+    own = unwrap(into).state_dict() if is_module else into
+    state = unprefixed(state, own.keys())
+    _check_fit(state, own, where, may_add=not is_module)
+    # Only the tensors that `into` has are copied by the load. It would keep anything else as it is.
+    fresh = {name: copy.deepcopy(one) for name, one in state.items() if not _is_array(own.get(name))}
+    if is_module:
+        state.update(fresh)
+        load_unwrapped(into, state)
+        return unwrap(into).state_dict()
+    for name in state.keys() - fresh.keys():
+        _copy(state[name], into[name])
+    into.update(fresh)
+    return into
+
+
+def check_into(into: Any) -> None:
+    if not (into is None or hasattr(into, "load_state_dict") or isinstance(into, MutableMapping)):
+        raise Mismatch(f"into must be a module or a dict, not a {type(into).__name__}")
+
+
+def _check_fit(state: Mapping[Any, Any], own: Mapping[Any, Any], where: str, *, may_add: bool) -> None:
+    """A load that failed halfway would leave a mix of two versions."""
+    for name in itertools.chain(own, () if may_add else state):
+        if name not in state or name not in own:
+            problem = f"only {'the published one' if name in state else 'into'} has {name!r}"
+        elif _is_array(own[name]) and _shape(own[name]) != _shape(state[name]):
+            problem = f"{name!r} has shape {_shape(state[name])}, and in into {_shape(own[name])}"
+        else:
+            continue
+        raise Mismatch(f"{where} does not fit: {problem}. Nothing was changed.")
+
+
+def _starts(sizes: list[int]) -> list[int]:
+    return list(itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+
+
+def _is_array(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return tuple(value.shape) if _is_array(value) else None
+
+
+def _copy(source: Any, target: Any) -> None:
+    if isinstance(target, np.ndarray):
+        target[...] = to_array(source)
+    else:
+        target.detach().copy_(to_tensor(source) if isinstance(source, np.ndarray) else source.detach())

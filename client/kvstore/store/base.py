@@ -1,0 +1,141 @@
+"""What a worker's `KVStore` and a `Client` have in common: reading, listing and publishing."""
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, TypeVar
+
+from kvserver.core.names import check_sendable, key_text
+from kvserver.errors import UnknownKey
+from kvserver.wire.keys import Name, Scope
+from kvstore.checks import checked_count, checked_seconds
+from kvstore.ops import inventory
+from kvstore.ops.arguments import checked_name, key_arguments
+from kvstore.ops.calls import Calls
+from kvstore.ops.inventory import KeyInfo
+from kvstore.state.published import packing
+from kvstore.state.published.versions import PublishedCopy
+from kvstore.store.session import Session
+
+Keys = int | str | Sequence[int | str]
+Priorities = float | Sequence[float]
+Store = TypeVar("Store", bound="BaseStore")
+
+
+class BaseStore:
+    def __init__(self, session: Session, scope: Scope, *, closes_session: bool) -> None:
+        self._session = session
+        self._engine = session.engine
+        self._scope = scope
+        self._keys = session.scopes[scope]
+        self._calls = Calls(self._engine, scope, self._keys)
+        self._closes_session = closes_session
+        if closes_session:
+            session.add_store()
+
+    @property
+    def address(self) -> str | None:
+        """What to pass to `kvstore.connect`. None if the store lives in this process alone."""
+        return None if self._engine.address is None else str(self._engine.address)
+
+    def pull(
+        self,
+        key: Keys,
+        out: Any = None,
+        priority: Priorities = 0,
+        ignore_sparse: bool = True,
+        *,
+        async_op: bool = False,
+    ) -> Any:
+        """Fill `out`, or a new tensor, with the key's value after this worker's latest push, and return it.
+
+        As in MXNet, a sparse `out` is left as it is, or with `ignore_sparse=False` gets all rows.
+        """
+        rows = key_arguments(key, None, out, priority)
+        self._keys.look_up(rows)
+        return self._calls.pull(rows, out, bool(ignore_sparse), async_op)
+
+    def row_sparse_pull(
+        self,
+        key: Keys,
+        out: Any = None,
+        priority: Priorities = 0,
+        row_ids: Any = None,
+        *,
+        async_op: bool = False,
+    ) -> Any:
+        """Pull rows of a sparse key, ignoring repeated ids. For a list of keys, `row_ids` is a list too.
+
+        A dense `out` has its other rows zeroed. Without `out`, the result is a sparse COO tensor.
+        """
+        return self._calls.pull_rows(key_arguments(key, None, out, priority), out, row_ids, async_op)
+
+    def keys(self) -> list[int | str]:
+        """This scope's keys, and then the names of its published models, without those of nested scopes."""
+        return [info.key for info in inventory.infos(inventory.listed(self._engine, self._scope))]
+
+    def info(self, key: int | str) -> KeyInfo:
+        """Describe a key or a published model, without moving its values."""
+        name = checked_name(key)
+        for info in inventory.infos(inventory.listed(self._engine, self._scope, [name])):
+            return info
+        raise UnknownKey(f"{key_text(self._scope, name)} does not exist")
+
+    def __contains__(self, key: int | str) -> bool:
+        found = inventory.listed(self._engine, self._scope, [checked_name(key)])
+        return bool(found.keys or found.models)
+
+    def publish(self, name: int | str, state_dict: Any, async_op: bool = False) -> Any:
+        """Store a state dict, or a module's, as the next version of `name`, and return that version's number.
+
+        One process calls it. Only what has changed since the version that it last published or fetched is
+        sent. With `async_op` it returns a `Handle` as soon as the tensors may change again.
+        """
+        return self._published(name).publish(state_dict, bool(async_op))
+
+    def fetch(
+        self, name: int | str, into: Any = None, newer_than: int | None = None, timeout: float | None = None
+    ) -> tuple[int, Any]:
+        """Return the number and the state dict of the newest version of `name`. It never mixes two versions.
+
+        Args:
+            into: a module or a dict, whose tensors are filled in place.
+            newer_than: wait for a version with a higher number. With 0, for the first.
+            timeout: how many seconds to wait for that, by default the store's. Then it raises `Timeout`, and
+                the store stays usable.
+        """
+        packing.check_into(into)
+        after = None if newer_than is None else checked_count("newer_than", newer_than)
+        timeout_s = None if timeout is None else checked_seconds("timeout", timeout)
+        copy = self._published(name)
+        try:
+            with copy.fetched(after, timeout_s) as (version, data):
+                return version, packing.unpack(data, into, copy.text)
+        except UnknownKey:
+            self._forget_published([checked_name(name)])
+            raise
+
+    def close(self) -> None:
+        """Finish what is being published, and disconnect. Closing a scope does nothing."""
+        closes_session, self._closes_session = self._closes_session, False
+        if closes_session:
+            self._session.remove_store()
+
+    def __enter__(self: Store) -> Store:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        elif self._closes_session:
+            self._engine.abort(error)
+            self.close()
+
+    def _published(self, name: int | str) -> PublishedCopy:
+        self._engine.check()
+        check_sendable(name := checked_name(name))
+        copy = PublishedCopy(self._engine, self._scope, name)
+        return self._session.published.setdefault((self._scope, name), copy)
+
+    def _forget_published(self, names: list[Name]) -> None:
+        for name in names:
+            self._session.published.pop((self._scope, name), None)

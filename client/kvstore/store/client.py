@@ -1,0 +1,138 @@
+"""`connect` and its `Client`, which uses a store without being one of its workers."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from kvserver.deadline import Deadline
+from kvserver.environment import setting
+from kvserver.errors import Mismatch
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
+from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address, host_id, process_label
+from kvserver.transport.auth import chosen_token
+from kvserver.wire.control import JoinWorker, Role
+from kvserver.wire.keys import Scope
+from kvstore.checks import checked_label, checked_seconds
+from kvstore.connection.remote_engine import RemoteEngine
+from kvstore.ops import inventory
+from kvstore.ops.arguments import key_arguments
+from kvstore.ops.inventory import KeyInfo
+from kvstore.state import export
+from kvstore.state.checkpoint.snapshots import keep_snapshots
+from kvstore.store.base import BaseStore, Keys, Priorities
+from kvstore.store.session import Session
+
+
+class Client(BaseStore):
+    """A view of a store's keys from outside its job. `kvstore.connect` makes one. Any thread may call.
+
+    It takes part in no round, can neither stall nor end a job, and its traffic yields to training's.
+    """
+
+    def __init__(self, session: Session, scope: Scope = (), *, closes_session: bool = False) -> None:
+        super().__init__(session, scope, closes_session=closes_session)
+        self._lock = session.singleton(scope, threading.Condition)
+
+    def pull(
+        self,
+        key: Keys,
+        out: Any = None,
+        priority: Priorities = 0,
+        ignore_sparse: bool = True,
+        *,
+        async_op: bool = False,
+    ) -> Any:
+        """Fill `out`, or a new tensor, with the key's value after its last closed round, and return it."""
+        return self._read(functools.partial(super().pull, key, out, priority, ignore_sparse), async_op)
+
+    def row_sparse_pull(
+        self,
+        key: Keys,
+        out: Any = None,
+        priority: Priorities = 0,
+        row_ids: Any = None,
+        *,
+        async_op: bool = False,
+    ) -> Any:
+        """Pull rows of a sparse key, all from its last closed round."""
+        return self._read(functools.partial(super().row_sparse_pull, key, out, priority, row_ids), async_op)
+
+    def delete(self, key: Keys) -> None:
+        """Delete keys or published models, and free their memory. A running job's keys are refused."""
+        names = key_arguments(key, None, None, 0).names
+        inventory.delete(self._engine, self._scope, names)
+        self._forget_published(names)
+
+    def scope(self, name: str) -> "Client":
+        """Return a client for the keys of a scope, on the same connections."""
+        return Client(self._session, (*self._scope, checked_label("scope", name)))
+
+    def __repr__(self) -> str:
+        scope = f", scope {'/'.join(self._scope)!r}" if self._scope else ""
+        return f"<Client of {self.address}{scope}>"
+
+    def _read(self, start: Callable[..., Any], async_op: bool) -> Any:
+        with self._lock:
+            # A key may have been deleted and made anew, so its place is looked up each time.
+            self._keys.forget(list(self._keys.keys))
+            handle = start(async_op=True)
+        return handle if async_op else handle.wait()
+
+    # Not public: for `kvstore ls` and `kvstore export`.
+
+    def _list_nested(self) -> list[KeyInfo]:
+        return inventory.infos(inventory.listed(self._engine, self._scope, nested=True, with_scratch=False))
+
+    def _export(self, path: Path, infos: Sequence[KeyInfo]) -> int:
+        """Return the number of tensors. A model that is alone in the file keeps its own names."""
+        tensors: list[export.Exported] = []
+        for info in infos:
+            store, name = (
+                Client(self._session, info.scope),
+                "/".join([*info.scope[len(self._scope) :], str(info.key)]),
+            )
+            if info.dtype is None or info.shape is None:
+                tensors += export.tensors_in(store.fetch(info.key)[1], name * (len(infos) > 1))
+            else:
+                read = functools.partial(store.pull, info.key)
+                tensors.append(export.Exported(name, info.dtype, info.shape, info.nbytes, read))
+        export.write_safetensors(path, tensors)
+        return len(tensors)
+
+
+def connect(
+    address: str | None = None,
+    token: str | None = None,
+    timeout: float = TIMEOUT_S,
+    *,
+    heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S,
+) -> Client:
+    """Connect to a running job's store, or to a persistent one, without becoming a worker.
+
+    Args:
+        address: The coordinator's. Default: `KV_ADDRESS`, then 127.0.0.1:9091.
+        token: The store's token, or its read-only one. Default: `KV_TOKEN`.
+        timeout: The limit in seconds on the wait for the store to appear, and on every later wait.
+        heartbeat_timeout: How many seconds either side may be silent before it counts as lost.
+    """
+    return Client(_session(Role.CLIENT, address, token, timeout, heartbeat_timeout), closes_session=True)
+
+
+def serve_snapshots(address: str, directory: str) -> None:
+    """What the process does that `kvserver serve --data-dir` starts."""
+    with Client(
+        _session(Role.SNAPSHOTS, address, None, TIMEOUT_S, HEARTBEAT_TIMEOUT_S), closes_session=True
+    ) as kv:
+        keep_snapshots(kv._session.scopes, directory)
+
+
+def _session(role: Role, address: str | None, token: str | None, timeout: float, heartbeat: float) -> Session:
+    if not isinstance(address, str | None):
+        raise Mismatch(f"an address is a str such as 'host:9091', not a {type(address).__name__}")
+    deadline = Deadline(checked_seconds("timeout", timeout))
+    heartbeat_s = max(checked_seconds("heartbeat_timeout", heartbeat), 2 * TICK_S)
+    hello = JoinWorker(None, host_id(), process_label(), heartbeat_s, False, None, role=role)
+    found = Address.parse((setting("KV_ADDRESS") or LOOPBACK) if address is None else address, DEFAULT_PORT)
+    return Session(RemoteEngine(hello, found, chosen_token(token), deadline))

@@ -1,0 +1,192 @@
+"""The versions of published models: which is the newest, and what the servers must keep for whom.
+
+A version is a whole copy, or a patch to the one before. It becomes visible by one step here, once its
+publisher has delivered all of it.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvserver.core.control.key_catalog import Catalog
+from kvserver.core.control.membership import Peer
+from kvserver.core.names import in_scope, key_text, model_scope
+from kvserver.errors import KVStoreError, Mismatch, Timeout, UnknownKey
+from kvserver.limits import FIRST_CLIENT
+from kvserver.wire.control import Control, Fail, Refused
+from kvserver.wire.keys import (
+    Borrow,
+    Commit,
+    Declare,
+    Draft,
+    Intent,
+    Inventory,
+    Layout,
+    Model,
+    ModelListing,
+    Name,
+    Renew,
+    Scope,
+    Spec,
+    Version,
+)
+
+# A model keeps this many patches, if they are at most this share of its size. More for a fetch under way.
+_PATCHES_MAX, _PATCHES_SHARE_MAX = 64, 0.5
+_BORROWED_PATCHES_MAX, _BORROWED_PATCHES_SHARE_MAX = 1024, 2.0
+# The copies of one model that a newer one has replaced, and that fetches are still reading.
+_REPLACED_MAX = 8
+_LOANS_MAX = 65_536
+
+Place = tuple[Scope, Name]
+
+
+@dataclass(eq=False)
+class _Copy:
+    place: Place
+    serial: int
+    layout: Layout
+    versions: list[Version] = field(default_factory=list)
+
+
+class _Loan(NamedTuple):
+    copy: _Copy
+    since: int
+    """The serial from which on the patches are needed. For a draft, its parent's."""
+    draft: int = 0
+
+
+class PublishedModels:
+    def __init__(
+        self, catalog: Catalog, send: Callable[[Peer, Control], None], free: Callable[[tuple[int, ...]], None]
+    ) -> None:
+        self._catalog = catalog
+        self._send = send
+        self._free = free
+        self._serials = itertools.count(1)
+        self._newest: dict[Place, _Copy] = {}
+        self._copies: dict[_Copy, None] = {}
+        self._loans: dict[tuple[Peer, int], _Loan] = {}
+        self._waiting: dict[tuple[Peer, int], Borrow] = {}
+
+    def listing(self, request: Inventory) -> tuple[ModelListing, ...]:
+        return tuple(
+            ModelListing(scope, name, copy.versions[-1].number, copy.layout.spec.shape[0])
+            for (scope, name), copy in self._newest.items()
+            if (scope[: len(request.scope)] if request.nested else scope) == request.scope
+            and (not request.names or name in request.names)
+        )
+
+    def draft(self, peer: Peer, request: Draft) -> None:
+        place, serial = (request.scope, request.name), next(self._serials)
+        self._check(place)
+        copy = self._newest.get(place)
+        if copy is None or copy.versions[-1].serial != request.parent:
+            spec = Spec(request.name, "uint8", (request.size_bytes,))
+            declaration = Declare(0, model_scope(serial), Intent.INTRODUCE, (spec,), scratch=True)
+            (layout,) = self._catalog.declare(FIRST_CLIENT, declaration) or ()
+            self._copies[copy := _Copy(place, serial, layout)] = None
+        self._loans[peer, request.id] = _Loan(copy, request.parent, serial)
+        self._send(peer, Model(request.id, copy.layout, (*copy.versions, Version(serial, 0, 0))))
+
+    def commit(self, peer: Peer, request: Commit) -> None:
+        loan = self._loans.get((peer, request.draft))
+        if loan is None or not loan.draft:
+            raise UnknownKey("there is no such draft")
+        copy, old = loan.copy, self._newest.get(loan.copy.place)
+        self._check(copy.place)
+        if copy.versions and (copy is not old or copy.versions[-1].serial != loan.since):
+            raise UnknownKey("another version was published meanwhile")
+        number = request.number or (old.versions[-1].number + 1 if old else 1)
+        copy.versions.append(Version(loan.draft, number, request.patch_bytes))
+        del self._loans[peer, request.draft]
+        self._newest[copy.place] = copy
+        self._catalog.models.add(copy.place)
+        self._send(peer, Model(request.id, copy.layout, (copy.versions[-1],)))
+        self._trim(copy)
+        if old is not None and old is not copy:
+            self._retire(old)
+        for (waiter, id), borrow in list(self._waiting.items()):
+            if (borrow.scope, borrow.name) == copy.place:
+                self._lend(waiter, self._waiting.pop((waiter, id)))
+
+    def borrow(self, peer: Peer, request: Borrow) -> None:
+        self._check(place := (request.scope, request.name))
+        if request.newer_than is None and place not in self._newest:
+            raise UnknownKey(
+                f"nothing has been published as {request.name!r}{in_scope(request.scope)}. To wait for the "
+                "first version, pass newer_than=0."
+            )
+        self._lend(peer, request)
+
+    def renew(self, peer: Peer, request: Renew) -> None:
+        loan = self._loans.get((peer, request.loan))
+        if loan is None or loan.copy not in self._copies:
+            raise UnknownKey("that version is no longer kept")
+        self._send(peer, Model(request.id, loan.copy.layout, tuple(loan.copy.versions)))
+
+    def give_back(self, peer: Peer, id: int) -> None:
+        if self._waiting.pop((peer, id), None):
+            self._send(peer, Refused(id, *Fail.of(Timeout("no newer version came"))))
+        elif loan := self._loans.pop((peer, id), None):
+            self._free_if_unused(loan.copy)
+
+    def forget(self, peer: Peer) -> None:
+        self._waiting = {place: request for place, request in self._waiting.items() if place[0] != peer}
+        for place in [place for place in self._loans if place[0] == peer]:
+            self.give_back(*place)
+
+    def delete(self, place: Place) -> None:
+        self._catalog.models.remove(place)
+        self._retire(self._newest.pop(place))
+
+    def _check(self, place: Place) -> None:
+        if self._catalog.has(*place):
+            raise Mismatch(f"{key_text(*place)} is a tensor, so a published model cannot have that name")
+        if len(self._loans) + len(self._waiting) >= _LOANS_MAX:
+            raise KVStoreError(f"{_LOANS_MAX:,} calls of publish and fetch are under way. Try again later.")
+
+    def _lend(self, peer: Peer, request: Borrow) -> None:
+        copy = self._newest.get((request.scope, request.name))
+        if copy is None or copy.versions[-1].number <= (request.newer_than or 0):
+            self._waiting[peer, request.id] = request
+            return
+        # The servers' bytes may still be those of the version before the newest.
+        serials = [version.serial for version in copy.versions]
+        since = min(serials[-2:][0], request.held if request.held in serials else serials[-1])
+        self._loans[peer, request.id] = _Loan(copy, since)
+        self._send(peer, Model(request.id, copy.layout, tuple(copy.versions[serials.index(since) :])))
+
+    def _trim(self, copy: _Copy) -> None:
+        versions, size_bytes = copy.versions, copy.layout.spec.shape[0]
+        borrowed = {loan.since for loan in self._loans.values() if loan.copy is copy and not loan.draft}
+        while len(versions) > 2:
+            count, share = _PATCHES_MAX, _PATCHES_SHARE_MAX
+            if versions[0].serial in borrowed:
+                count, share = _BORROWED_PATCHES_MAX, _BORROWED_PATCHES_SHARE_MAX
+            if (
+                len(versions) <= count + 1
+                and sum(one.patch_bytes for one in versions[1:]) <= share * size_bytes
+            ):
+                return
+            del versions[0]
+
+    def _retire(self, copy: _Copy) -> None:
+        self._free_if_unused(copy)
+        replaced = [
+            one
+            for one in self._copies
+            if one.place == copy.place and one.versions and one is not self._newest.get(copy.place)
+        ]
+        for oldest in replaced[:-_REPLACED_MAX]:
+            self._drop(oldest)
+
+    def _free_if_unused(self, copy: _Copy) -> None:
+        used = copy is self._newest.get(copy.place) or any(loan.copy is copy for loan in self._loans.values())
+        if copy in self._copies and not used:
+            self._drop(copy)
+
+    def _drop(self, copy: _Copy) -> None:
+        del self._copies[copy]
+        self._free(self._catalog.delete(model_scope(copy.serial), [copy.place[1]]))

@@ -1,0 +1,91 @@
+"""Answers the requests about keys and published models that a worker or a client can make by itself."""
+
+from collections.abc import Callable
+
+from kvserver.core.control.key_catalog import Catalog
+from kvserver.core.control.membership import Peer
+from kvserver.core.control.published_models import PublishedModels
+from kvserver.core.names import key_text
+from kvserver.errors import AuthError, KVStoreError, ProtocolError, UnknownKey
+from kvserver.wire.control import Control, Fail, Refused, Role
+from kvserver.wire.keys import (
+    Borrow,
+    Commit,
+    Declare,
+    Delete,
+    Done,
+    Draft,
+    GiveBack,
+    Intent,
+    Inventory,
+    KeyRequest,
+    Listed,
+    Placed,
+    Renew,
+    Reserve,
+)
+
+
+class StoreRequests:
+    def __init__(
+        self, catalog: Catalog, send: Callable[[Peer, Control], None], free: Callable[[tuple[int, ...]], None]
+    ) -> None:
+        self.catalog = catalog
+        self.models = PublishedModels(catalog, send, free)
+        self.changed = False
+        """Set when something is published or deleted."""
+        self._send = send
+        self._free = free
+
+    def serve(self, peer: Peer, number: int, role: Role, request: KeyRequest | GiveBack) -> None:
+        """An error is sent as the reply, and changes nothing."""
+        if isinstance(request, GiveBack):
+            self.models.give_back(peer, request.loan)
+            return
+        try:
+            self._serve(peer, number, role, request)
+        except KVStoreError as error:
+            self._send(peer, Refused(request.id, *Fail.of(error)))
+
+    def _serve(self, peer: Peer, number: int, role: Role, request: KeyRequest) -> None:
+        match request:
+            case Inventory():
+                self._send(
+                    peer, Listed(request.id, self.catalog.listing(request), self.models.listing(request))
+                )
+            case Borrow():
+                self.models.borrow(peer, request)
+            case Renew():
+                self.models.renew(peer, request)
+            case Declare() if request.intent is Intent.LOOK_UP or role is Role.SNAPSHOTS:
+                self._send(peer, Placed(request.id, self.catalog.declare(number, request, number) or ()))
+            case _ if role is Role.READER:
+                raise AuthError("this client has the read-only token, so it can neither publish nor delete")
+            case Draft():
+                self.models.draft(peer, request)
+            case Commit():
+                self.models.commit(peer, request)
+                self.changed = True
+            case Delete():
+                self._delete(role, request)
+                self._send(peer, Done(request.id))
+            case Reserve() if role is not Role.CLIENT:
+                self.catalog.reserve(request.scope, request.needs)
+                self._send(peer, Done(request.id))
+            case _:
+                raise ProtocolError(f"a client may not send this {type(request).__name__}")
+
+    def _delete(self, role: Role, request: Delete) -> None:
+        scope, catalog, names = request.scope, self.catalog, set(request.names)
+        for name in request.names:
+            if not (catalog.has(scope, name) or (scope, name) in catalog.models):
+                raise UnknownKey(f"{key_text(scope, name)} does not exist. Nothing was deleted.")
+            if role is not Role.WORKER and catalog.is_in_use(scope, name):
+                raise KVStoreError(
+                    f"{key_text(scope, name)} is in use by the running job, so only its workers can delete it"
+                )
+        models = {name for name in names if (scope, name) in catalog.models}
+        for name in models:
+            self.models.delete((scope, name))
+        self._free(catalog.delete(scope, names - models))
+        self.changed = True

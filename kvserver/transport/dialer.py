@@ -1,0 +1,193 @@
+"""A peer's end of the control connections, which `control` describes."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import zmq
+
+from kvserver.errors import AuthError, KVStoreError, Mismatch, ProtocolError, ServerLost
+from kvserver.limits import CONTROL_FRAME_BYTES_MAX, CONTROL_MESSAGE_BYTES_MAX, REDIAL_S, TICK_S
+from kvserver.transport.address import Address
+from kvserver.transport.auth import CurveKeys
+from kvserver.transport.control import CONNECTION_EVENTS, HANDSHAKE_REFUSED, LIFELINE, LINGER_MS, Conversation
+from kvserver.transport.event_loop import EventLoop, Socket, connect, new_socket
+from kvserver.transport.reachability import probe_coordinator
+from kvserver.wire.control import Control, HangUp, JobSettings, Ping
+from kvserver.wire.framing import decode_control, encode_control
+
+_REDIAL_PAUSE_MS = 20
+# After an outage, TCP's own retries would be too far apart.
+_CONNECT_MS = 1500
+_WATCH_S = 0.05
+# A wrong token looks just like a handshake that was reset.
+_FIRST_ATTEMPTS = 3
+
+
+@dataclass
+class _Connection:
+    patience_s: float
+    down_s: float | None = None
+    """For how long it has been down. None while it is up."""
+    reached: bool = False
+    """Whether TCP is connected, though the handshake may not be done."""
+
+
+class Dialer:
+    """`lost` is called once, with the reason, if the connections cannot be made, or made again."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        address: Address,
+        keys: CurveKeys,
+        heartbeat_timeout_s: float,
+        receive: Callable[[Control], None],
+        lost: Callable[[KVStoreError], None],
+        encrypt: bool = False,
+    ) -> None:
+        """With `encrypt`, refuse a job that does not encrypt values, before sending it any queued message."""
+        self.job_settings: JobSettings | None = None
+        """The job's settings. They are set before the first call of `receive`."""
+        self.address = address
+        self.heartbeat_timeout_s = heartbeat_timeout_s
+        self._loop = loop
+        self._encrypt = encrypt
+        self._receive = receive
+        self._lost: Callable[[KVStoreError], None] | None = lost
+        self._connected = self._watching = False
+        self._failures = 0
+        self._unreachable_s = 0.0
+        # The lifeline has half of the time to notice a silence, and half to be made again.
+        self._messages, self._lifeline = (
+            _Connection(heartbeat_timeout_s),
+            _Connection(heartbeat_timeout_s / 2),
+        )
+        context = loop.context()
+        socket, lifeline = loop.socket(context, zmq.DEALER), new_socket(context, zmq.DEALER)
+        echo = threading.Thread(target=_echo, args=(lifeline,), name="kvserver-lifeline", daemon=True)
+        # Once that thread runs, it alone may touch its socket.
+        loop.callback(lambda: None if echo.ident else lifeline.close())
+        identity = os.urandom(12).hex().encode()
+        socket.routing_id, lifeline.routing_id = identity, identity + LIFELINE
+        socket.linger = LINGER_MS
+        lifeline.probe_router = True
+        lifeline.heartbeat_ivl = int(TICK_S * 1000)
+        lifeline.heartbeat_timeout = int(min(self._lifeline.patience_s * 1000, 2**30))
+        self._monitors = []
+        for one, state in ((socket, self._messages), (lifeline, self._lifeline)):
+            keys.dial(one)
+            one.reconnect_ivl, one.connect_timeout = _REDIAL_PAUSE_MS, _CONNECT_MS
+            report = functools.partial(self._event, state)
+            self._monitors.append(loop.monitor(one, CONNECTION_EVENTS | HANDSHAKE_REFUSED, report))
+        self._channel = loop.watch(socket, self._read, CONTROL_FRAME_BYTES_MAX)
+        self._conversation = Conversation(self._channel.send)
+        loop.callback(self._hang_up)
+        connect(lifeline, address)
+        echo.start()
+
+    def send(self, message: Control) -> None:
+        frame = encode_control(message)
+        if len(frame) > CONTROL_MESSAGE_BYTES_MAX:
+            raise KVStoreError(
+                f"one call lists too many keys: over {CONTROL_MESSAGE_BYTES_MAX:,} bytes of them"
+            )
+        if self._lost is not None:
+            self._conversation.send(frame, now=self.job_settings is not None)
+
+    def _hang_up(self) -> None:
+        if self.job_settings is not None and self._lost is not None:
+            self._channel.send(encode_control(HangUp()))
+
+    def _read(self) -> None:
+        frame, *counters = self._channel.receive()
+        try:
+            message = decode_control(bytes(frame))
+            is_next = not isinstance(message, JobSettings | Ping) and self._conversation.is_next(counters)
+        except (Mismatch, ProtocolError) as error:
+            self._lose(type(error)(f"the coordinator at {self.address}: {error}"))
+            return
+        if isinstance(message, JobSettings):
+            self._agree(message)
+        elif is_next:
+            self._receive(message)
+
+    def _agree(self, job_settings: JobSettings) -> None:
+        if self._encrypt and not job_settings.encrypted:
+            advice = "Start its coordinator without --no-encrypt or KV_ENCRYPT=0."
+            self._lose(
+                Mismatch(f"encryption was asked for, but the job at {self.address} has none. {advice}")
+            )
+        elif self.job_settings is not None and not job_settings.resumes:
+            self._lose(self._diagnose())  # It has given up on this process, or is a new coordinator.
+        else:
+            self.job_settings = job_settings
+            self._conversation.repeat()
+
+    def _event(self, connection: _Connection, event: int, *_: object) -> None:
+        connection.reached = event in (zmq.EVENT_CONNECTED, zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            connection.down_s, self._unreachable_s = None, 0.0
+            if connection is self._messages:
+                hello = JobSettings(self._encrypt, resumes=self.job_settings is not None)
+                self._channel.send(encode_control(hello))
+            elif not self._connected:
+                # The lifeline connects first, so that it is ready when the coordinator hears of this peer.
+                self._connected = True
+                self._channel.connect(self.address)
+        elif connection.reached or self._lost is None:
+            pass
+        elif not self._connected:
+            self._failures += 1
+            if self._failures == _FIRST_ATTEMPTS or event & HANDSHAKE_REFUSED:
+                self._lose(self._diagnose())
+        elif connection.down_s is None:
+            connection.down_s = 0.0
+            if not self._watching:
+                self._watching = True
+                self._loop.events.call_later(_WATCH_S, self._watch)
+
+    def _watch(self) -> None:
+        """Runs while a connection is down. It counts its own calls, so that a pause adds nothing."""
+        for channel in (*self._monitors, self._channel):
+            channel.read()
+        both, overdue = (self._messages, self._lifeline), False
+        for connection in both:
+            if connection.down_s is not None:
+                connection.down_s += _WATCH_S
+                overdue |= connection.down_s > connection.patience_s
+        self._unreachable_s += _WATCH_S * (not any(connection.reached for connection in both))
+        if overdue or self._unreachable_s >= REDIAL_S:
+            self._lose(self._diagnose())
+        self._watching = self._lost is not None and any(one.down_s is not None for one in both)
+        if self._watching:
+            self._loop.events.call_later(_WATCH_S, self._watch)
+        self._loop.wake()
+
+    def _diagnose(self) -> KVStoreError:
+        if not self._connected:
+            # CURVE hangs up silently on wrong keys. So if the coordinator still answers, the token is wrong.
+            with contextlib.suppress(OSError, ServerLost):
+                probe_coordinator(self.address)
+                return AuthError(
+                    f"the coordinator at {self.address} has a different token. "
+                    "Give every process of the job the same KV_TOKEN: the token itself, not a file's path."
+                )
+        return ServerLost(f"server 0, the coordinator at {self.address}, died, froze or was cut off")
+
+    def _lose(self, error: KVStoreError) -> None:
+        lost, self._lost = self._lost, None
+        if lost is not None:
+            lost(error)
+
+
+def _echo(lifeline: Socket) -> None:
+    try:
+        while True:
+            # It returns only when a signal interrupts it, and raises when the context ends.
+            zmq.proxy(lifeline, lifeline)
+    except zmq.ZMQError:
+        lifeline.close(0)

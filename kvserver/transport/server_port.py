@@ -1,0 +1,66 @@
+"""A server's end of the data connections, which `data` describes."""
+
+import contextlib
+
+from kvserver.limits import FIRST_CLIENT
+from kvserver.transport import shared_memory
+from kvserver.transport.address import Address
+from kvserver.transport.admission import Admission
+from kvserver.transport.auth import Tickets
+from kvserver.transport.cipher import Cipher
+from kvserver.transport.data import DataPort
+from kvserver.wire.tickets import Connection
+
+
+class ServerPort(DataPort):
+    mailbox = ""
+    """The name of the Unix socket at which workers on this host offer shared memory."""
+
+    def listen(self, address: Address, tickets: Tickets, encrypted: bool) -> Address:
+        self._tickets, self._encrypted = tickets, encrypted
+        self._copy_threshold = self._socket.copy_threshold
+        self._socket.plain_server = True
+        self._admission = Admission(
+            self._loop, self._socket, address, tickets.identify, self._congestion.adopt
+        )
+        if shared_memory.enabled():
+            with contextlib.suppress(OSError):
+                self.mailbox = shared_memory.SharedMemoryListener(self._loop, tickets, self._adopt).name
+        return self._admission.address
+
+    def begin_job(self, job: int, senders: int, elastic: bool) -> None:
+        self._tickets.set_job(job)
+        self._admission.expected = senders
+        # An elastic job's rounds go on while replies to a frozen worker are still queued. Without a copy,
+        # later rounds would overwrite those replies. Encrypting makes a copy anyway.
+        self._socket.copy_threshold = 2**30 if elastic and not self._encrypted else self._copy_threshold
+
+    def end_job(self) -> None:
+        self._tickets.set_job(None)
+        for number in [number for number in self._peers if number < FIRST_CLIENT]:
+            self._forget(number)
+
+    def add_client(self, number: int) -> None:
+        self._tickets.add_client(number)
+
+    def remove_client(self, number: int) -> None:
+        self._tickets.remove_client(number)
+        self._forget(number)
+
+    def _read(self) -> None:
+        arrival = self._channel.receive_from_peer()
+        if arrival.identity != arrival.user:
+            return
+        if not arrival.opens:
+            self._take(arrival.identity, arrival.frames)
+            return
+        self._admission.prove(arrival.descriptor)
+        connection = Connection.named(arrival.user)
+        if connection is None or (secret := self._tickets.secret_for(connection)) is None:
+            return
+        peer = self._peers[connection.sender]
+        if connection.attempt > peer.attempt and not peer.ignored:
+            peer.attempt = connection.attempt
+            cipher = Cipher(connection.cipher_secret(secret), serves=True) if self._encrypted else None
+            self._switch(connection.sender, arrival.identity, cipher)
+            self._resume(peer)

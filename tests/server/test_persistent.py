@@ -1,0 +1,227 @@
+"""Servers that outlive their jobs, and their snapshots."""
+
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import kvstore
+from kvserver.checkpoint.directory import newest
+from kvserver.checkpoint.storage import locate
+from kvserver.observe.status import fetch_status
+from kvserver.transport.address import Address
+from tests.jobs import FORK, PATIENCE_S, alive, eventually, finish, successes
+
+SIZE = 2_500_000
+
+
+class Store:
+    def __init__(self, site, *flags, servers=1):
+        self.site = site
+        first, self.address = site.serve("--persistent", "--bind=127.0.0.1:0", f"--servers={servers}", *flags)
+        self.servers = [first, *(site.serve(f"--join={self.address}")[0] for _ in range(servers - 1))]
+
+    def start(self, body, workers=2, **options):
+        def main(rank):
+            with kvstore.create(
+                address=self.address, rank=rank, num_workers=workers, timeout=PATIENCE_S / 2, **options
+            ) as kv:
+                return body(kv)
+
+        return [self.site.spawn(lambda rank=rank: main(rank)) for rank in range(workers)]
+
+    def job(self, body, workers=2, **options):
+        return successes([worker.outcome() for worker in self.start(body, workers, **options)])
+
+    def client(self, body):
+        def main():
+            with kvstore.connect(self.address, timeout=PATIENCE_S / 2) as kv:
+                return body(kv)
+
+        return successes([self.site.spawn(main).outcome()])[0]
+
+    def state(self):
+        return fetch_status(Address.parse(self.address), "")["state"]
+
+    def stop(self, which=0):
+        self.servers[which].terminate()
+        ended = [finish(server) for server in self.servers]
+        assert [one.returncode for one in ended] == [0] * len(ended), ended[0].stderr
+        return ended[0].stderr
+
+
+def steps(kv, count):
+    """Adam moves every value by the same amount, which depends on its state."""
+    kv.init(["large", "small"], [torch.zeros(SIZE), torch.zeros(3)])
+    kv.init_table("rows", (SIZE // 4, 4), std=0)
+    kv.set_optimizer("adam", lr=0.5, betas=(0.5, 0.5))
+    for _ in range(count):
+        gradient = 2 + kv.pull("small")[0].sin()
+        rows = torch.sparse_coo_tensor([[0, SIZE // 4 - 1]], gradient.expand(2, 4), check_invariants=True)
+        kv.push(["large", "rows", "small"], [gradient.expand(SIZE), rows, gradient.expand(3)], op="mean")
+
+
+def values(kv):
+    """The one value that each key has."""
+    rows = kv.row_sparse_pull("rows", row_ids=[0, SIZE // 4 - 1]).values()
+    tensors = [kv.pull("large"), rows, kv.pull("small")]
+    assert all(one.max() - one.min() < 1e-3 for one in tensors), "a key is half stepped"
+    return [one.flatten()[0].item() for one in tensors]
+
+
+def after(count):
+    weight = nn.Parameter(torch.zeros(1))
+    adam = torch.optim.Adam([weight], 0.5, (0.5, 0.5))
+    for _ in range(count):
+        weight.grad = 2 + weight.detach().sin()
+        adam.step()
+    return pytest.approx([weight.item()] * 3, abs=1e-4)
+
+
+def test_jobs_of_any_size_and_kind_follow_one_another_on_the_same_keys(site):
+    def train_a_model(kv, width):
+        model = kvstore.DistributedDataParallel(nn.Linear(width, width), kv)
+        model(torch.ones(width)).sum().backward()
+        kv.all_reduce(torch.ones(width))
+        steps(kv, 2)
+
+    store = Store(site, servers=2)
+    assert store.client(lambda kv: (kv.publish("policy", {"a": 1}), kv.keys())) == (1, ["policy"])
+    store.job(lambda kv: train_a_model(kv, 3))
+    store.job(lambda kv: train_a_model(kv, 4), workers=3, deterministic=True)
+    store.job(lambda kv: steps(kv, 1), workers=1, type="dist_async")
+    eventually(lambda: store.state() == "idle", "the job has ended")
+    assert store.client(values) == after(5)
+    assert store.client(lambda kv: (kv.delete("large"), kv.keys())[1]) == ["small", "rows", "policy"]
+    assert store.job(lambda kv: kv.pushpull("large", torch.ones(2)).tolist()) == [[2, 2]] * 2
+    store.stop(which=1)
+
+
+def test_workers_that_come_back_at_once_wait_for_their_last_job_to_end(site):
+    store = Store(site, "--workers=2")
+
+    def body(rank):
+        for turn in range(4):
+            with kvstore.create(address=store.address, rank=rank) as kv:
+                assert kv.pushpull("sum", np.full(2, turn)).tolist() == [2 * turn] * 2
+                time.sleep(0.1 * rank)
+
+    successes([worker.outcome() for worker in [site.spawn(lambda r=rank: body(r)) for rank in range(2)]])
+    store.stop()
+
+
+def test_a_worker_must_say_how_large_its_job_is(site):
+    store = Store(site)
+    error = site.spawn(lambda: kvstore.create(address=store.address, rank=0)).outcome()
+    assert isinstance(error, kvstore.Mismatch)
+    assert "KV_WORKERS" in str(error)
+    assert (
+        site.spawn(lambda: kvstore.create(address=store.address).num_workers, KV_WORKERS="1").outcome() == 1
+    )
+
+
+def test_a_failed_job_leaves_closed_rounds_with_their_optimizer_state(site):
+    def fail(kv):
+        steps(kv, 2)
+        kv.barrier()
+        kv.pull("large")
+        if not kv.rank:
+            kv.pushpull("large", torch.ones(SIZE), op="mean")
+        # Only the first server gets this push, and closes its part of the round.
+        send = kv._engine._port.send
+        kv._engine._port.send = lambda server, batch: server or send(server, batch)
+        kv.push("large", torch.ones(SIZE), op="mean", async_op=True)
+        pieces = kv._keys.keys["large"].pieces
+        half = next(piece.hi for piece in pieces if not piece.server)
+        eventually(lambda: kv._keys.keys["large"].queue[0].unreceived == SIZE - half, "half has closed")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    store = Store(site, servers=2)
+    survivor, _ = [worker.outcome() for worker in store.start(fail)]
+    assert isinstance(survivor, kvstore.WorkerLost)
+    assert store.client(values) == after(2)
+    assert store.job(lambda kv: (steps(kv, 2), values(kv))[1]) == [after(4)] * 2
+    assert "a job failed, and its closed rounds are kept: rank 1" in store.stop()
+
+
+def test_a_lost_server_ends_the_store(site):
+    store = Store(site, servers=2)
+    store.client(lambda kv: kv.keys())
+    store.servers[1].kill()
+    ended = finish(store.servers[0])
+    assert ended.returncode == 1
+    assert "ServerLost: server 1" in ended.stderr
+
+
+def test_sigterm_writes_a_snapshot_that_any_number_of_servers_or_a_job_can_load(site, tmp_path):
+    store = Store(site, f"--data-dir={tmp_path}", servers=2)
+    store.job(lambda kv: steps(kv, 2))
+    store.client(lambda kv: [kv.scope("rl").publish("policy", {"w": torch.full((9999,), n)}) for n in (5, 6)])
+    store.stop()
+
+    store = Store(site, f"--data-dir={tmp_path}", "--shards=3")
+    version, state = store.client(lambda kv: kv.scope("rl").fetch("policy"))
+    assert (version, set(state["w"].tolist())) == (2, {6})
+    assert store.client(lambda kv: kv.scope("rl").publish("policy", {})) == 3
+    assert store.job(lambda kv: (steps(kv, 2), values(kv))[1]) == [after(4)] * 2
+    store.stop()
+
+    with kvstore.create("local") as kv:
+        kv.load_checkpoint(tmp_path)
+        assert values(kv) == after(4)
+
+
+def test_sigkill_at_any_moment_of_snapshots_of_a_running_job_leaves_a_whole_one(site, tmp_path):
+    begun, choose, reached = FORK.Event(), random.Random(0), 0.0
+
+    def train(kv):
+        steps(kv, 1)
+        kv.barrier()
+        begun.set()
+        steps(kv, 10**6)
+
+    def count():
+        return int(str(newest(locate(tmp_path))).split("-")[-2])
+
+    for turn in range(4):
+        store = Store(site, f"--data-dir={tmp_path}", "--snapshot-every=0.01", servers=1 + turn % 2)
+        if turn:
+            before, reached = reached, store.client(values)[2]
+            assert reached < before
+        begun.clear()
+        team = store.start(train)
+        assert begun.wait(PATIENCE_S)
+        wanted = count() + 2
+        eventually(lambda wanted=wanted: count() >= wanted, "a snapshot of this job")
+        time.sleep(choose.uniform(0, 0.5))
+        processes = psutil.Process(store.servers[0].pid).children()
+        store.servers[0].kill()
+        assert all(isinstance(worker.outcome(), kvstore.ServerLost) for worker in team)
+        eventually(lambda processes=processes: not any(map(alive, processes)), "its helpers end")
+
+
+def test_a_damaged_snapshot_or_a_jobs_checkpoint_is_refused_by_name(site, tmp_path):
+    store = Store(site, f"--data-dir={tmp_path / 'store'}")
+    store.client(lambda kv: kv.publish("policy", {"w": np.ones(100)}))
+    store.stop()
+    file = max((tmp_path / "store").glob("*/00000.safetensors"))
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    with kvstore.create("local") as kv:
+        kv.save_checkpoint(tmp_path / "job")
+    (tmp_path / "file").touch()
+
+    for name, words in (
+        ("store", f"{file} is damaged"),
+        ("job", "a job's checkpoint"),
+        ("file", "as a directory"),
+    ):
+        ended = site.run("serve", "--persistent", "--bind=127.0.0.1:0", f"--data-dir={tmp_path / name}")
+        assert ended.returncode == 1
+        assert words in ended.stderr
+    assert file.exists()
