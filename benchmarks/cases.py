@@ -157,6 +157,24 @@ CASES = (
         letter="H",
     ),
     Case(
+        "publish",
+        "1% of 250 MB of bfloat16 changes, and goes to 4 readers at 1 Gbit, through one dedicated server",
+        {
+            "": Scenario(
+                "publish", "1x125000000", dtype="float16", hosts=5, dedicated=1, rate_mbit=1000, steps=5
+            )
+        },
+        ("kvstore", "gloo-per-tensor"),
+        (t.speedup("gloo-per-tensor").at_least(10), *(one.at_least(25) for one in t.savings("kvstore"))),
+    ),
+    Case(
+        "readers",
+        "training beside 8 clients that pull all its keys without pause, one of them frozen",
+        {"100 Mbit": LINKS["100 Mbit"], "500 Mbit": replace(TRAINING, warmup=3, steps=7)},
+        ("kvstore", "kvstore-8-readers"),
+        tuple(t.cost_of("kvstore-8-readers", point).at_most(1.1) for point in ("100 Mbit", "500 Mbit")),
+    ),
+    Case(
         "cpu-per-byte",
         "CPU time for an exchange of 256 MB between 2 workers, over unshaped TCP",
         {"dedicated": LARGE, "colocated": colocated(LARGE)},

@@ -32,6 +32,7 @@ class JobFailed(Exception):
 class Outcome:
     samples: list[list[Sample]]  # By rank and step, the warm-up included.
     server_peak_bytes: int
+    readers_bytes: int = 0  # Received by all readers.
 
 
 class _Job:
@@ -39,7 +40,9 @@ class _Job:
         self.task, self.network = task, network
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         scenario = task.scenario
-        self.server_hosts = network.hosts[0 if scenario.colocated else scenario.hosts :]
+        in_job = scenario.hosts + scenario.dedicated
+        self.server_hosts = network.hosts[0 if scenario.colocated else scenario.hosts : in_job]
+        self.reader_hosts = network.hosts[in_job:]
         self.first_server = self.server_hosts[0]
         # One thread for each process's arithmetic, as under torchrun.
         self.env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -67,6 +70,12 @@ class _Job:
             role.append(f"--shards={self.task.scenario.shards}")
             self.start(f"server{index}", host, [sys.executable, "-m", "kvserver", "serve", *role])
         self.env[SERVER_PIDS] = " ".join(str(process.pid) for process in self.processes.values())
+        for index, host in enumerate(self.reader_hosts):
+            self.start(
+                f"reader{index}",
+                host,
+                [sys.executable, "-m", "benchmarks.reader", *["--freeze"] * (not index)],
+            )
         self.start_workers()
 
     def start_gloo(self) -> None:
@@ -100,9 +109,9 @@ class _Job:
             if failed := [name for name, process in self.processes.items() if process.returncode]:
                 raise JobFailed(self.describe(failed, "failed"))
             if not any(name.startswith("worker") for name in running):
-                return Outcome(
-                    [self.task.samples(rank) for rank in range(scenario.workers)], server_peak_bytes
-                )
+                samples = [self.task.samples(rank) for rank in range(scenario.workers)]
+                readers_bytes = sum(host.counters().received_bytes for host in self.reader_hosts)
+                return Outcome(samples, server_peak_bytes, readers_bytes)
             if time.monotonic() > deadline:
                 raise JobFailed(self.describe(running, f"still ran after {timeout_s:.0f} s"))
             for name in running:
@@ -123,7 +132,7 @@ class _Job:
 
 def run_job(scenario: Scenario, contender: Contender, bucket_mb: float | None) -> Outcome:
     network = Network(
-        scenario.hosts + scenario.dedicated,
+        scenario.hosts + scenario.dedicated + contender.readers,
         rate_mbit=scenario.rate_mbit,
         delay_ms=scenario.delay_ms,
         congestion=scenario.congestion,

@@ -1,6 +1,7 @@
-"""Whether memory is given back, and stays within its limit: `python -m benchmarks.leaks`.
+"""Whether memory is given back, and stays within its limit: `python -m benchmarks.leaks [WORD]`.
 
-Each trial is a job of its own on this machine, with two workers and one server. Figures are resident MB.
+Each trial is a job of its own on this machine, with two workers and one server. Figures are resident MB. With
+WORD, only the trials run that have it in their name.
 """
 
 import multiprocessing
@@ -30,6 +31,29 @@ def models(kv: kvstore.KVStore, server: int, _: str) -> str:
     return _growth(100, server, lambda number: _train(*_build(kv, 2, on_servers=number % 2 == 1)))
 
 
+def deleting(kv: kvstore.KVStore, server: int, _: str) -> str:
+    def step(number: int) -> None:
+        kv.pushpull(f"key {number}", np.ones(100_000 if number % 2 else 1000, np.float32))
+        kv.delete(f"key {number}")
+
+    return _growth(10_000, server, step)
+
+
+def publishing(kv: kvstore.KVStore, server: int, _: str) -> str:
+    """Rank 0 publishes, and fetches as a client too. Every hundredth version is new throughout."""
+    generator, state = np.random.default_rng(0), {"weights": np.zeros(5_000_000, np.int16)}
+    if kv.rank:
+        return ""
+
+    def step(number: int) -> None:
+        state["weights"][generator.integers(5_000_000, size=50_000) if number % 100 else ...] += 1
+        kv.publish("policy", state)
+        client.fetch("policy", into=state)
+
+    with kvstore.connect() as client:
+        return _growth(1000, server, step)
+
+
 def training(kv: kvstore.KVStore, server: int, folder: str) -> str:
     model, optimizer = _build(kv, 25, on_servers=True)
     _train(model, optimizer)
@@ -48,6 +72,8 @@ def resuming(kv: kvstore.KVStore, server: int, folder: str) -> str:
 TRIALS: dict[str, Trial] = {
     "10,000 shapes in all_reduce": shapes,
     "100 models of 8 MB, trained and dropped": models,
+    "10,000 keys made and deleted": deleting,
+    "1,000 versions of 10 MB": publishing,
     "100 MB with Adam on the server": training,
     "the same, resumed": resuming,
 }
@@ -97,7 +123,7 @@ def main() -> None:
     os.environ["KV_SHARDS"] = "1"
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
-        for name in TRIALS:
+        for name in [name for name in TRIALS if all(word in name for word in sys.argv[1:])]:
             with LocalServers(2, 1) as job:
                 workers = [
                     spawn.Process(target=_work, args=(name, job.env(rank), job.processes[0].pid, folder))

@@ -26,7 +26,7 @@ def model_bytes(scenario: Scenario) -> int:
 
 def wire_s(scenario: Scenario, rate_mbit: float | None) -> float:
     """The time of one exchange on the busiest link, if each host sums its workers' values first."""
-    if rate_mbit is None:
+    if rate_mbit is None or scenario.workload == "publish":
         return 0.0
     n, k = scenario.hosts, scenario.dedicated
     if not scenario.colocated:

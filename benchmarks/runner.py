@@ -28,6 +28,9 @@ def measure(point: str, scenario: Scenario, contenders: Sequence[str], turns: in
                     check_same_losses(first, outcome, name)
                 label = f"{name}, {bucket_mb:g} MB buckets" if bucket_mb else name
                 steps = " ".join(f"{step_s:.4g}" for step_s in _step_s(scenario, [outcome])[:12])
+                steps += f"; the readers got {outcome.readers_bytes / 1e6:,.0f} MB" * bool(
+                    outcome.readers_bytes
+                )
                 print(f"  {label:<24}{steps}", file=sys.stderr, flush=True)
     return [_record(point, name, run, scenario, by_bucket) for name, by_bucket in outcomes.items()]
 

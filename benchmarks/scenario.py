@@ -7,7 +7,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Scenario:
     # A module of `benchmarks.workers`.
-    workload: Literal["exchange", "training", "urgent", "run_ahead", "table", "optimizer"]
+    workload: Literal["exchange", "training", "urgent", "run_ahead", "table", "optimizer", "publish"]
     # Shapes: "resnet50", "vgg19", "gpt2", or "COUNTxVALUES". With real compute: a key of REAL_MODELS.
     model: str = "resnet50"
     real_compute: bool = False
@@ -52,6 +52,7 @@ class Contender:
     encrypt: bool = True
     server_adam: bool = False  # In place of SGD on the workers. Needs emulated compute.
     approximate: bool = False  # In clipping.
+    readers: int = 0  # Clients, each on a further host, that pull without pause. One of them freezes.
     bucketed: bool = False
     compression: Literal["none", "1bit", "2bit"] = "none"  # Only in an exchange.
 
@@ -63,6 +64,7 @@ CONTENDERS = {
     "kvstore-neither": Contender("kvstore", priority=False, lazy_step=False),
     "kvstore-server-adam": Contender("kvstore", server_adam=True),
     "kvstore-approximate": Contender("kvstore", approximate=True),
+    "kvstore-8-readers": Contender("kvstore", readers=8),
     "kvstore-unencrypted": Contender("kvstore", encrypt=False),
     "kvstore-1bit": Contender("kvstore", compression="1bit"),
     "kvstore-2bit": Contender("kvstore", compression="2bit"),

@@ -61,9 +61,9 @@ def slowdown(peer: str, point: str = "") -> Target:
     return _against(peer, f"time, times that of {peer}", point, _ratio)
 
 
-def cost_of(variant: str) -> Target:
+def cost_of(variant: str, point: str = "") -> Target:
     figure = f"step time of {variant}, times that of kvstore"
-    return _against(variant, figure, "", lambda ours, theirs: _ratio(theirs, ours))
+    return _against(variant, figure, point, lambda ours, theirs: _ratio(theirs, ours))
 
 
 def growth(point: str, base: str) -> Target:

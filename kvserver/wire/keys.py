@@ -60,6 +60,8 @@ class Layout(NamedTuple):
     pieces: tuple[Piece, ...]
     scratch: bool = False
     """It is in no checkpoint or snapshot, and ends with its job."""
+    inherited: bool = False
+    """It has its value from an earlier job or a snapshot, so `init` sends none."""
 
 
 class Placed(NamedTuple):

@@ -21,8 +21,9 @@ SIZE = 600_000
 class Training(Job):
     """In step n, all values of "w" and of the table's first and last row are -n."""
 
-    def __init__(self, **options):
+    def __init__(self, pause_s=0.0, **options):
         super().__init__(2, servers=2, **options)
+        self._pause_s = pause_s
         self.begun, self._stop = FORK.Event(), FORK.Event()
         self._team = self.start(self._train)
         assert self.begun.wait(PATIENCE_S)
@@ -34,7 +35,7 @@ class Training(Job):
         for store in (kv, kv.scope("tables")):
             store.set_optimizer("sgd", lr=0.5)
         kv.scope("hidden", checkpoint=False).init("scratch", torch.zeros(1))
-        while not any(kv.all_gather_object(self._stop.is_set())):
+        while not any(kv.all_gather_object(self._stop.wait(self._pause_s))):
             kv.scope("tables").push("rows", rows)
             kv.pushpull("w", torch.ones(SIZE))
             self.begun.set()
@@ -132,7 +133,7 @@ def test_ls_and_export(site, tmp_path):
     def run(*arguments):
         return finish(site.start(sys.executable, "-m", "kvstore", *arguments, env=job.servers.env(0)))
 
-    with Training() as job:
+    with Training(pause_s=0.3) as job:
         successes([job.client(lambda kv: kv.publish("po\x1blicy", state)).outcome()])
         assert [line.split(maxsplit=3) for line in run("ls").stdout.splitlines()[1:]] == [
             ["w", "2.4", "MB", "float32 [600000]"],

@@ -51,3 +51,9 @@ def test_distilgpt2_is_fine_tuned(tmp_path):
     before, *_, after = map(float, re.findall(r"'eval_loss': '?([\d.]+)", job.stdout))
     assert after < before - 0.1
     assert (tmp_path / "checkpoint-10/model.safetensors").exists()
+
+
+def test_a_learner_learns_from_actors_that_come_and_go():
+    command = [sys.executable, EXAMPLES / "actors.py", "--steps", "200"]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+    assert figures(job, "reward")[-1] > 0.6

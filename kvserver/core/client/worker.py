@@ -405,7 +405,7 @@ class Worker:
                 key = keys[name] = Key(call.scope, layout, asynchronous)
                 if self.is_client:
                     key.initialised, key.round = True, LAST_CLOSED
-                elif key.initialised and self.offers_values and name in values:
+                elif key.initialised and not layout.inherited and self.offers_values and name in values:
                     inits.append(_first_push(key, values[name]))
                 elif key.initialised:
                     inits.append(Operation(key, 0))

@@ -94,7 +94,8 @@ class Catalog:
             return None
         records = self._records.setdefault(scope, {})
         for name, spec in new.items():
-            layout = Layout(spec, intent is Intent.INIT, self.placer.place(scope, spec), request.scratch)
+            pieces = self.placer.place(scope, spec)
+            layout = Layout(spec, intent is Intent.INIT, pieces, request.scratch, rank >= FIRST_CLIENT)
             records[name] = _Record(layout, rank)
         self._count += len(new)
         if rank < FIRST_CLIENT:
@@ -144,7 +145,7 @@ class Catalog:
                 if layout.scratch or NO_VALUE in found:
                     freed += self.delete(scope, [name])
                     continue
-                own[name] = _Record(layout._replace(initialised=True), rank)
+                own[name] = _Record(layout._replace(initialised=True, inherited=True), rank)
                 self._unused.add((scope, name))
                 if len(found) > 1:
                     undo += [ClosedRange(one.segment, one.lo, one.hi, min(found)) for one in pieces]

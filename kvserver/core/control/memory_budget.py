@@ -59,7 +59,7 @@ class MemoryBudget:
 
     def _count(self, layouts: Sequence[Layout]) -> Counter[ValueKind]:
         values = Counter[ValueKind]()
-        for spec, _, pieces, scratch in layouts:
+        for spec, _, pieces, scratch, _ in layouts:
             for piece in pieces:
                 count, server = piece.hi - piece.lo, self._server_of[piece.server]
                 values[ValueKind(server, spec.dtype, spec.sparse, count > CHUNK_VALUES, scratch)] += count

@@ -32,11 +32,12 @@ class PackedState:
         state = unwrap(state).state_dict() if hasattr(state, "state_dict") else state
         if not isinstance(state, Mapping):
             raise Mismatch(f"{where}: expected a state_dict or a module, got a {type(state).__name__}")
-        if table := next((name for name, value in state.items() if isinstance(value, TableName)), None):
-            raise Mismatch(
-                f"{where}: {table!r} is a table, whose rows are on the servers. Leave it out, and read it "
-                "with row_sparse_pull."
-            )
+        for path, layer in getattr(state, "_metadata", {}).items():
+            if any(isinstance(value, TableName) for value in layer.values()):
+                raise Mismatch(
+                    f"{where}: {path!r} is a table, whose rows are on the servers. Publish dict(state_dict) "
+                    "for the rest, and read rows with row_sparse_pull."
+                )
         serialized = SerializedState(state, where)
         self._arrays = serialized.arrays
         sizes = [array.nbytes for array in self._arrays]
