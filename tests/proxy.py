@@ -71,6 +71,7 @@ class Relay:
     def __init__(self, listener, target):
         self.up, self.down = Lane(), Lane()
         self._connections = []
+        self._listener = listener
         listener.listen()
         threading.Thread(target=self._accept, args=(listener, target), daemon=True).start()
 
@@ -84,13 +85,18 @@ class Relay:
             connection.close()
 
     def cut(self):
+        """End all connections, and refuse new ones."""
+        self._listener.shutdown(socket.SHUT_RDWR)
         for connection in self._connections:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
     def _accept(self, listener, target):
         while True:
-            near, far = listener.accept()[0], socket.create_connection(target)
+            try:
+                near, far = listener.accept()[0], socket.create_connection(target)
+            except OSError:
+                return
             self._connections += near, far
             for lane, source, sink in ((self.up, near, far), (self.down, far, near)):
                 sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

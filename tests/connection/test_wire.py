@@ -150,7 +150,7 @@ def test_the_token_is_never_on_the_wire_or_in_the_log(site):
 
 
 @pytest.mark.parametrize("connection", ["data", "control"])
-def test_a_connection_that_breaks_in_mid_transfer_is_an_error(site, connection):
+def test_a_connection_that_cannot_be_made_again_is_an_error(site, connection):
     def body(kv, data, control):
         link = Congestion(kv, data, "down")
         bulk = link.start("bulk", 0)

@@ -65,7 +65,7 @@ def test_crowding_is_the_load_on_the_busiest_link(workers, servers, expected):
     for index, host in enumerate(servers):
         members.admit_server(b"s%d" % index, JoinServer(host, "", "", b"", not index))
     members.finalize()
-    _, start = next(StartMessages(members).for_clients())
+    _, start = next(StartMessages(members).for_senders())
     assert start.link_load_ratio == pytest.approx(expected)
 
 

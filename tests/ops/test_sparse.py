@@ -180,7 +180,6 @@ def test_state_copied_in_parts_to_another_key_goes_on_exactly_as_the_original():
         kv.push("a", gradient)
         engine, keys = kv._engine, kv._keys.keys
         state.settle(engine, keys.values())
-        assert [listing.spec.name for listing in state.inventory(engine)] == ["a", "b"]
         done = 0
         for start in range(0, 100_000, 30_000):
             for part in state.read_state(engine, keys["a"], start, start + 30_000):

@@ -16,7 +16,8 @@ from kvserver.limits import CONTROL_FRAME_BYTES_MAX, DATA_FRAME_BYTES_MAX, MIB, 
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
-from kvserver.wire.control import AskStatus, Fail, Gather, Leave, Status, Stop
+from kvserver.transport.control import Conversation
+from kvserver.wire.control import AskStatus, Fail, Gather, JobSettings, Leave, Status, Stop
 from kvserver.wire.framing import BANNER, decode_control, encode_control
 from tests.jobs import FORK, PATIENCE_S, SOCKETS_ONLY, eventually, finish, successes
 
@@ -147,21 +148,28 @@ def test_bad_control_messages_are_refused_and_logged_and_outsiders_command_nothi
         peer.linger, peer.rcvtimeo = 0, PATIENCE_S * 1000
         CurveKeys.derive(TOKEN).dial(peer)
         peer.connect(job.control.endpoint)
-        for frames in (
-            [b"hello"],
-            [good[:-3]],
-            [BANNER + b"\n" + msgpack.packb([999])],
-            [good, good],
-            *([encode_control(order)] for order in (Fail("ServerLost", "stop"), Stop(), Leave())),
-            [b"kvserver 0.0.1 (protocol 0)\n" + good],
-            [encode_control(AskStatus())],
-        ):
+        orders = Fail("ServerLost", "stop"), Stop(), Leave()
+        for frames in ([encode_control(JobSettings(False))], [b"hello"], [good[:-3]]):
             peer.send_multipart(frames)
+        for frames in ([BANNER + b"\n" + msgpack.packb([999])], [good] * 3, [good]):
+            peer.send_multipart(frames)
+        peer.send(b"kvserver 0.0.1 (protocol 0)\n" + good)
+        conversation = Conversation(lambda *frames: peer.send_multipart(frames))
+        for message in (*orders, AskStatus()):
+            conversation.send(encode_control(message))
+        assert type(decode_control(peer.recv())) is JobSettings
         assert peer.recv() == BANNER + b"\n"
-        answer = decode_control(peer.recv())
+        answer = decode_control(peer.recv_multipart()[0])
         assert (type(answer), answer.job["state"]) == (Status, "running")
 
-    reasons = "not from kvserver", "malformed msgpack", "malformed message (999,)", "2 frames", "0.0.1"
+    reasons = (
+        "not from kvserver",
+        "malformed msgpack",
+        "malformed message (999,)",
+        "3 frames",
+        "no number",
+        "0.0.1",
+    )
     for line, reason in zip(job.finish().splitlines(), reasons, strict=True):
         assert line.startswith("kvserver serve: [server 0] refused")
         assert reason in line

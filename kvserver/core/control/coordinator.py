@@ -20,7 +20,15 @@ from kvserver.core.control.store_requests import StoreRequests
 from kvserver.core.control.worker_requests import WorkerRequests
 from kvserver.core.names import gather_text
 from kvserver.errors import Deadlock, JobEnded, KVStoreError, ProtocolError, ServerLost, WorkerLost
-from kvserver.limits import FIRST_CLIENT, PROBE_S, RELAY_START_S, SHUTDOWN_GRACE_S, TICK_S
+from kvserver.limits import (
+    FIRST_CLIENT,
+    PROBE_S,
+    REDIAL_S,
+    RELAY_START_S,
+    SHUTDOWN_GRACE_S,
+    TICK_S,
+    WORKERS_MAX,
+)
 from kvserver.wire import control
 from kvserver.wire.control import Control, Fail, Gather, JoinServer, JoinWorker, Role
 from kvserver.wire.keys import Declare, Free, GiveBack, KeyRequest, Release
@@ -61,6 +69,8 @@ class Coordinator:
         self._watchers: deque[Peer] = deque(maxlen=_WATCHERS_MAX)
         self._outbox: list[tuple[Peer, Control]] = []
         self._now_s = 0.0
+        self._early: dict[Peer, tuple[float, JoinWorker]] = {}
+        """Workers whose place is taken, and when to try again: by then its holder may be known to be dead."""
         self._clients = Clients(self._send, self._tell_servers, self._client_removed)
         self._store: StoreRequests | None = None
         """Set once keys can be placed."""
@@ -117,10 +127,13 @@ class Coordinator:
         elif member is not None:
             member.silent_s = 0.0
             self._receive_from(member, message)
+        elif isinstance(message, JoinWorker) and self._is_early(message):
+            self._early[peer] = self._now_s + REDIAL_S + 3 * TICK_S, message
         elif isinstance(message, JoinWorker | JoinServer):
             self._admit(peer, message)
 
     def disconnected(self, peer: Peer, how: str = "died or lost its connection") -> None:
+        self._early.pop(peer, None)
         if peer in self._watchers:
             self._watchers.remove(peer)
         # It may yet come back, too late, and is then told.
@@ -140,6 +153,9 @@ class Coordinator:
             else:
                 member.silent_s += elapsed_s
                 self._send(member.peer, control.Ping())
+        for peer, (due_s, hello) in list(self._early.items()):
+            if due_s <= self._now_s or not self.members.is_taken(hello):
+                self._admit(peer, self._early.pop(peer)[1])
         while self.phase is Phase.RUNNING and (overdue := self._requests.collectives.overdue(self._now_s)):
             late = self.members.workers[self._requests.collectives.missing(overdue[0])[0]]
             self._expel(late, f"came too late for {gather_text(next(iter(overdue[0].values())))}")
@@ -172,6 +188,9 @@ class Coordinator:
         self.fail(error)
 
     # Joining and leaving
+
+    def _is_early(self, hello: JoinWorker) -> bool:
+        return hello.role is Role.WORKER and len(self._early) < WORKERS_MAX and self.members.is_taken(hello)
 
     def _admit(self, peer: Peer, hello: JoinWorker | JoinServer) -> None:
         members = self.members
@@ -314,6 +333,8 @@ class Coordinator:
 
     def _stop_servers(self) -> None:
         self.phase, self._due_s = Phase.STOPPING, self._now_s + SHUTDOWN_GRACE_S
+        while self._early:
+            self._send(self._early.popitem()[0], self.failure or Fail.of(JobEnded(_ENDED)))
         for client in list(self._clients.present.values()):
             self._clients.remove(client, self.failure or Fail.of(JobEnded(_ENDED_FOR_CLIENTS)))
         self._tell(self.members.relays + self.members.servers, self.failure or control.Stop())

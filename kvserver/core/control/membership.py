@@ -112,6 +112,14 @@ class Membership:
     def present_workers(self) -> list[Member[JoinWorker]]:
         return [worker for worker in self.workers if worker.present]
 
+    def is_taken(self, hello: JoinWorker) -> bool:
+        """Whether a worker that is present holds the place that this one asks for."""
+        others = self.present_workers
+        asked = not self.elasticity and hello.rank is not None
+        return len(others) >= self.workers_wanted or (
+            asked and any(one.number == hello.rank for one in others)
+        )
+
     def admit_worker(self, peer: Peer, hello: JoinWorker) -> None:
         others = self.present_workers
         (self._check_elastic if self.elasticity else self._check_fixed)(hello, others)

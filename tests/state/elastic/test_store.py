@@ -332,7 +332,8 @@ def test_a_lost_server_ends_an_elastic_job():
     def body(kv):
         kv.pushpull("g", np.ones(SIZE))
         pause.wait()
-        kv.pushpull("g", np.ones(SIZE))
+        while True:
+            kv.pushpull("g", np.ones(SIZE))
 
     with Job(2, 2, workers_min=1) as job:
         workers = job.start(body)
