@@ -179,6 +179,8 @@ class Simulator:
                 # An elastic job's server lends no memory to its sockets.
                 sent = _through_the_wire(batch) if self.coordinator.members.elasticity else batch
                 self._queues[name, self._senders[sender], "down"].append(sent)
+            if _shard_of(machine).clients.are_held_back:
+                self._active[name] = None
             _check_memory(_shard_of(machine), len(self.workers))
         if isinstance(machine, Relay) and name in self._routes:
             upward = machine.upstream.drain(self._now_s)

@@ -4,13 +4,15 @@ A pull is answered with a copy, taken at a moment when all of its range has clos
 names that round, and the client asks again if the pieces of its key name different ones.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from kvserver.core.flow_control import Link, drain
+from kvserver.core.flow_control import Link
 from kvserver.core.server.model_segment import ModelSegment
 from kvserver.core.server.old_values import OldValues
 from kvserver.core.server.readers import Outcome, PayloadReader, Reader, reader_class, reject_freed
 from kvserver.core.server.segments import Segments
+from kvserver.core.server.yielding import Yielding
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError
 from kvserver.limits import CALLS_MAX, CLIENT_COPY_BYTES
@@ -32,11 +34,6 @@ from kvserver.wire.data import (
     Want,
 )
 
-# Training counts as using the link for this long after its last batch.
-_TRAINING_S = 0.25
-# A client whose replies are queued for longer than this meanwhile has met training's, and pauses.
-_CROWDED_S = 0.015
-_PAUSE_S_MAX = 1.0
 _ROUNDS_OF_A_JOB = 2**32
 
 
@@ -49,20 +46,21 @@ class _Client:
     pins: dict[int, OldValues] = field(default_factory=dict)
     copied_bytes: int = 0
     """It counts as `link.sent_bytes` does, and is ahead of it by the copies that are queued."""
-    paused_until_s: float = 0.0
 
 
 class Clients:
     def __init__(self, segments: Segments) -> None:
-        self.paused = False
-        """While it is set, `drain` must be called again soon."""
-        self.trained_s = -_TRAINING_S
-        """When a worker's batch last came."""
+        self._yielding = Yielding()
         self._segments = segments
         self._clients: dict[int, _Client] = {}
 
     def __bool__(self) -> bool:
         return bool(self._clients)
+
+    @property
+    def are_held_back(self) -> bool:
+        """While they are, `drain` must be called again soon."""
+        return bool(self._clients) and self._yielding.holds_back
 
     def add(self, number: int, role: Role) -> None:
         self._clients[number] = _Client(role)
@@ -73,29 +71,23 @@ class Clients:
                 self._unpin(client, segment)
             client.readers.clear()
             client.link.discard()
-        self.paused &= bool(self._clients)
 
     def receive(self, number: int, batch: Batch, now_s: float) -> None:
         if (client := self._clients.get(number)) is None:
             return
         link = client.link
         link.receive(batch, now_s)
-        link.window.yields = now_s < self.trained_s + _TRAINING_S
-        if link.window.yields and link.window.queued_s > _CROWDED_S:
-            # However many they are, together they then send a few small messages for each pass of the queue.
-            client.paused_until_s = now_s + min(link.window.queued_s * len(self._clients) / 2, _PAUSE_S_MAX)
-        link.window.queued_s = 0.0
         for entry in link.entries(batch):
             self._take(number, client, entry)
 
-    def drain(self, now_s: float) -> list[tuple[int, Batch]]:
+    def drain(self, workers: Iterable[Link], now_s: float) -> list[tuple[int, Batch]]:
         """Call it after the workers' pushes have been added, and before those workers can send more."""
         for number, client in self._clients.items():
             client.pins = {segment: old for segment, old in client.pins.items() if segment in self._segments}
             client.waiting = [pull for pull in client.waiting if not self._answer(number, client, pull)]
-        links = {number: one.link for number, one in self._clients.items() if one.paused_until_s <= now_s}
-        self.paused = len(links) < len(self._clients)
-        return drain(links, now_s)
+        return self._yielding.drain(
+            {number: one.link for number, one in self._clients.items()}, workers, now_s
+        )
 
     def _take(self, number: int, client: _Client, entry: Entry) -> None:
         segments = self._segments

@@ -127,7 +127,6 @@ class Shard:
             raise ProtocolError(f"sender {sender} is not in the job")
         link = self.links[sender]
         link.receive(batch, now_s)
-        self.clients.trained_s = now_s
         lent = None if owned else (link.received, now_s)
         for entry in link.entries(batch):
             self._take(sender, entry, lent)
@@ -141,7 +140,7 @@ class Shard:
             with np.errstate(all="ignore"):
                 self.borrowed.settle(now_s)
         batches = drain(self.links, now_s)
-        return batches + self.clients.drain(now_s) if self.clients else batches
+        return batches + self.clients.drain(self.links.values(), now_s) if self.clients else batches
 
     def _awaited(self) -> int:
         """The ranks that block workers who have already pushed, judged by a sample of the oldest pulls."""
