@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on a text file with the Trainer of transformers. Only the import of Trainer is ours.
+"""Fine-tune distilgpt2 on a text file with the Trainer of transformers. The import of Trainer is the change.
 
 torchrun --nproc-per-node 2 examples/fine_tune.py [--text FILE]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,17 @@ class Location:
     def make_directory(self) -> None:
         with self._failing(f"use {self} as a directory"):
             self._make_directory()
+
+    def try_lock(self) -> bool:
+        """Claim a directory until this process ends. False if another has. True where there are no locks."""
+        with self._failing(f"use {self} as a directory"):
+            descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(descriptor)
+            return not isinstance(error, BlockingIOError)
+        return True
 
     def delete(self) -> None:
         with contextlib.suppress(FileMissing), self._failing(f"delete {self}"):
@@ -120,6 +132,9 @@ class _Remote(Location):
 
     def __truediv__(self, name: str) -> Location:
         return _Remote(f"{self.path.rstrip('/')}/{name}", self._system, f"{self._url.rstrip('/')}/{name}")
+
+    def try_lock(self) -> bool:
+        return True
 
     def _list(self) -> list[str]:
         self._system.invalidate_cache()

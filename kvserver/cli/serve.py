@@ -158,7 +158,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.join and (args.persistent or args.data_dir is not None):
         parser.error("--persistent and --data-dir belong to the coordinator. A server that joins follows it.")
     if args.data_dir is not None and not (args.persistent and args.data_dir):
-        parser.error("--data-dir needs a directory, and --persistent")
+        parser.error("--data-dir needs --persistent" if args.data_dir else "--data-dir is empty")
     if args.snapshot_every and not args.data_dir:
         parser.error("--snapshot-every needs --data-dir")
     if args.join and args.bind and args.data_port:

@@ -55,10 +55,16 @@ def mismatch_text(scope: Scope, rank: int, expected: Spec, got: Spec) -> str:
 
 
 def unknown_key(scope: Scope, name: Name, rank: int) -> UnknownKey:
+    if rank >= FIRST_CLIENT:
+        return UnknownKey(f"{absent_text(scope, name)}, or has no value yet.")
     return UnknownKey(
-        f"{key_text(scope, name)}, {rank_text(rank)}: it has no value yet."
-        + " Call init, broadcast or pushpull first." * (rank < FIRST_CLIENT)
+        f"{key_text(scope, name)}, rank {rank}: it has no value yet. Call init, broadcast or pushpull first."
     )
+
+
+def absent_text(scope: Scope, name: Name) -> str:
+    hint = " (for what `kvstore ls` shows as a/b, use key 'b' of scope('a'))" * ("/" in str(name))
+    return f"{key_text(scope, name)}{hint} does not exist"
 
 
 def gather_text(request: Gather) -> str:

@@ -2,8 +2,10 @@
 
 import os
 import random
+import shutil
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -225,3 +227,28 @@ def test_a_damaged_snapshot_or_a_jobs_checkpoint_is_refused_by_name(site, tmp_pa
         assert ended.returncode == 1
         assert words in ended.stderr
     assert file.exists()
+
+
+def test_a_stored_snapshot_still_loads(site, tmp_path):
+    """Never rewrite the fixture."""
+    shutil.copytree(Path(__file__).parents[1] / "state/checkpoint/version_2_snapshot", tmp_path / "store")
+    store = Store(site, f"--data-dir={tmp_path / 'store'}")
+    weights, (version, state) = store.client(lambda kv: (kv.pull("w"), kv.scope("rl").fetch("policy")))
+    assert (weights.tolist(), version, state["weight"].tolist(), state["step"]) == ([1, 2], 2, [[3, 4]], 5)
+
+
+def test_a_store_refuses_a_second_job_and_a_second_user_of_its_directory(site, tmp_path):
+    store = Store(site, f"--data-dir={tmp_path}")
+
+    def second_job(kv):
+        with pytest.raises(kvstore.KVStoreError, match="running another job"):
+            kvstore.create(address=store.address, num_workers=2)
+
+    store.job(second_job, workers=1)
+    second = site.run("serve", "--persistent", "--bind=127.0.0.1:0", f"--data-dir={tmp_path}")
+    assert (second.returncode, "another store is using" in second.stderr) == (1, True)
+    # As a store would that has no lock.
+    shutil.copytree(str(newest(locate(tmp_path))), foreign := tmp_path / "save-00000009-00000000")
+    store.servers[0].terminate()
+    ended = finish(store.servers[0])
+    assert (ended.returncode, f"{foreign} is not from this store" in ended.stderr) == (1, True)

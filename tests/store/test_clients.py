@@ -77,7 +77,7 @@ def test_clients_read_closed_rounds_and_may_freeze_die_or_raise(options):
         raising = job.client(lambda kv: kv.pull("typo"))
         successes([client.outcome() for client in [job.client(read_rounds), job.client(read_rounds)]])
         assert killed.outcome() is None
-        assert str(raising.outcome()) == "key 'typo', a client: it has no value yet."
+        assert str(raising.outcome()) == "key 'typo' does not exist, or has no value yet."
         eventually(lambda: job.status()["clients"] <= 1, "only the frozen client is left")
         job.finish()
         frozen.kill()
@@ -141,12 +141,15 @@ def test_ls_and_export(site, tmp_path):
             ["po\\x1blicy", "4.3", "kB", "a published model, version 1"],
         ]
         assert json.loads(run("ls", "--json").stdout.splitlines()[1])["scope"] == ["tables"]
-        assert run("export", tmp_path / "model", "po\x1blicy").stdout.startswith("wrote 3 tensors")
-        torch.testing.assert_close(load_file(tmp_path / "model"), state, rtol=0, atol=0)
-        assert not run("export", tmp_path / "all").returncode
-        everything = load_file(tmp_path / "all")
+        assert run("export", tmp_path / "model.safetensors", "po\x1blicy").stdout.startswith(
+            "wrote 3 tensors"
+        )
+        torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), state, rtol=0, atol=0)
+        assert not run("export", tmp_path / "all.safetensors").returncode
+        everything = load_file(tmp_path / "all.safetensors")
         assert everything.keys() == {"w", "tables/rows", *(f"po\x1blicy.{name}" for name in state)}
         assert everything["w"].min() == everything["w"].max() < 0
-        assert "has no key 'typo'" in run("export", tmp_path / "none", "typo").stderr
-        assert sorted(os.listdir(tmp_path)) == ["all", "model"]
+        assert "has no key 'typo'" in run("export", tmp_path / "none.safetensors", "typo").stderr
+        assert "comes first" in run("export", tmp_path / "policy").stderr
+        assert sorted(os.listdir(tmp_path)) == ["all.safetensors", "model.safetensors"]
         job.finish()

@@ -72,7 +72,9 @@ def _kind(info: KeyInfo) -> str:
     return f"{'a table of ' * info.sparse}{info.dtype} {list(info.shape or ())}"
 
 
-def _export(_: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+def _export(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    if args.file.suffix != ".safetensors":
+        parser.error(f"the file comes first, and its name ends in .safetensors, but got {str(args.file)!r}")
     with _connect(args) as kv:
         infos = [info for info in kv._list_nested() if not args.keys or _path(info) in args.keys]
         if unknown := set(args.keys) - set(map(_path, infos)):

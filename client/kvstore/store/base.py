@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, TypeVar
 
-from kvserver.core.names import check_sendable, key_text
+from kvserver.core.names import absent_text, check_sendable
 from kvserver.errors import UnknownKey
 from kvserver.wire.keys import Name, Scope
 from kvstore.checks import checked_count, checked_seconds
@@ -78,7 +78,7 @@ class BaseStore:
         name = checked_name(key)
         for info in inventory.infos(inventory.listed(self._engine, self._scope, [name])):
             return info
-        raise UnknownKey(f"{key_text(self._scope, name)} does not exist")
+        raise UnknownKey(absent_text(self._scope, name))
 
     def __contains__(self, key: int | str) -> bool:
         found = inventory.listed(self._engine, self._scope, [checked_name(key)])

@@ -112,6 +112,8 @@ class PersistentCoordinator(Coordinator):
             raise (self.failure or _STOPPED).error()
         if role is Role.WORKER and (awaited := self._before_next_job()):
             raise KVStoreError(f"{WORKERS_MAX:,} workers are already waiting for {awaited}")
+        if role is Role.WORKER and self.phase is not Phase.FORMING and not self.members.elasticity:
+            raise KVStoreError("these servers are running another job, and take one at a time")
         if isinstance(hello, JoinWorker) and role is Role.WORKER and not self._sized:
             if hello.expected_workers is None:
                 raise Mismatch(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from kvserver.core.control.key_catalog import Catalog
 from kvserver.core.control.membership import Peer
 from kvserver.core.control.published_models import PublishedModels
-from kvserver.core.names import key_text
+from kvserver.core.names import absent_text, key_text
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, UnknownKey
 from kvserver.wire.control import Control, Fail, Refused, Role
 from kvserver.wire.keys import (
@@ -79,7 +79,7 @@ class StoreRequests:
         scope, catalog, names = request.scope, self.catalog, set(request.names)
         for name in request.names:
             if not (catalog.has(scope, name) or (scope, name) in catalog.models):
-                raise UnknownKey(f"{key_text(scope, name)} does not exist. Nothing was deleted.")
+                raise UnknownKey(f"{absent_text(scope, name)}. Nothing was deleted.")
             if role is not Role.WORKER and catalog.is_in_use(scope, name):
                 raise KVStoreError(
                     f"{key_text(scope, name)} is in use by the running job, so only its workers can delete it"

@@ -11,7 +11,9 @@ from kvserver.checkpoint.manifest_checks import Json
 from kvserver.checkpoint.storage import Location, locate
 from kvserver.checkpoint.tensor_files import FILE_BYTES, File, TensorReader, TensorWriter
 from kvserver.core.client.operations import Key
-from kvserver.errors import CheckpointError, CheckpointNotFound, KVStoreError, UnknownKey
+from kvserver.deadline import Deadline
+from kvserver.errors import CheckpointError, CheckpointNotFound, KVStoreError, Timeout, UnknownKey
+from kvserver.limits import SHUTDOWN_GRACE_S
 from kvserver.wire.control import AwaitSnapshot
 from kvserver.wire.keys import Listing, ModelListing
 from kvstore.ops.arguments import key_arguments
@@ -34,7 +36,8 @@ def keep_snapshots(scopes: Scopes, path: str) -> None:
     engine = scopes.engine
     try:
         directory = locate(path)
-        _load(scopes, directory)
+        _claim(directory)
+        own = _load(scopes, directory)
         failed = final = False
         while not final:
             with engine.core() as worker:
@@ -44,7 +47,7 @@ def keep_snapshots(scopes: Scopes, path: str) -> None:
             engine.poll(call, None)
             final, failed = call.answer[0].final, False
             try:
-                _save(scopes, directory)
+                own = _save(scopes, directory, own)
             except CheckpointError as error:
                 if final:
                     raise
@@ -55,12 +58,20 @@ def keep_snapshots(scopes: Scopes, path: str) -> None:
         raise
 
 
-def _load(scopes: Scopes, directory: Location) -> None:
+def _claim(directory: Location) -> None:
+    directory.make_directory()
+    # The snapshots of a server that has just been killed take a moment to end.
+    with contextlib.suppress(Timeout):
+        Deadline(SHUTDOWN_GRACE_S).poll(lambda: directory.try_lock() or None, lambda: str(directory))
+        return
+    raise CheckpointError(f"another store is using {directory}. Give each a --data-dir of its own.")
+
+
+def _load(scopes: Scopes, directory: Location) -> Location:
     try:
         snapshot = newest(directory)
     except CheckpointNotFound:
-        _save(scopes, directory)  # If the directory cannot be written, say so now.
-        return
+        return _save(scopes, directory, None)  # If the directory cannot be written, say so now.
     contents = read_manifest(snapshot)
     if "published" not in contents:
         raise CheckpointError(
@@ -83,9 +94,15 @@ def _load(scopes: Scopes, directory: Location) -> None:
             copy.restore(reader.array(entry["arrays"][0]), entry["version"])
     scopes.forget_all()
     logger.info("loaded %s: %d keys, %d published models", snapshot, len(parts), len(contents["published"]))
+    return snapshot
 
 
-def _save(scopes: Scopes, directory: Location) -> None:
+def _save(scopes: Scopes, directory: Location, own: Location | None) -> Location:
+    """`own` is the snapshot that this store last loaded or wrote."""
+    # Not every storage has locks.
+    with contextlib.suppress(CheckpointNotFound):
+        if str(other := newest(directory)) > str(own or ""):
+            raise CheckpointError(f"{other} is not from this store. Give each a --data-dir of its own.")
     engine, began_s, draft = scopes.engine, time.monotonic(), PendingSave(directory)
     try:
         found = listed(engine, (), nested=True, with_scratch=False)
@@ -114,6 +131,7 @@ def _save(scopes: Scopes, directory: Location) -> None:
             scopes.forget_all()
     seconds = time.monotonic() - began_s
     logger.info("wrote %s: %s bytes in %.1f s", draft.location, f"{writer.written_bytes:,}", seconds)
+    return draft.location
 
 
 def _look_up(scopes: Scopes, listings: tuple[Listing, ...]) -> list[Key]:

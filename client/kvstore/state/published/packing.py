@@ -35,8 +35,8 @@ class PackedState:
         for path, layer in getattr(state, "_metadata", {}).items():
             if any(isinstance(value, TableName) for value in layer.values()):
                 raise Mismatch(
-                    f"{where}: {path!r} is a table, whose rows are on the servers. Publish dict(state_dict) "
-                    "for the rest, and read rows with row_sparse_pull."
+                    f"{where}: {path!r} is a table, whose rows are on the servers. For the rest, publish "
+                    "dict(net.state_dict()) of the unwrapped model, and read rows with row_sparse_pull."
                 )
         serialized = SerializedState(state, where)
         self._arrays = serialized.arrays

@@ -14,7 +14,6 @@ Parameters are matched by name, so workers may produce their gradients in any or
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -28,6 +27,7 @@ from kvstore.training import lazy
 from kvstore.training.exchange.compiled_blocks import CompiledBlocks
 from kvstore.training.exchange.drift_check import DriftCheck
 from kvstore.training.exchange.embedding_rows import EmbeddingRows
+from kvstore.training.exchange.gradient_calls import deliver, send_rows, send_whole, take_gradient
 from kvstore.training.exchange.gradient_transfer import FinalGrad, GradientTransfer, PendingCall, Update
 from kvstore.training.exchange.parameter_slot import Slot
 from kvstore.training.exchange.read_probe import ReadProbe
@@ -129,7 +129,7 @@ class GradientExchange:
     def send_early_part(self, slot: Slot, part: Tensor) -> None:
         """Send `part` of an embedding's gradient, with what `.grad` holds. `send` must follow as usual."""
         with self._lock, lazy.in_default_modes():
-            so_far = self._take_gradient(slot)
+            so_far = take_gradient(slot)
             # A copy, as the mean overwrites it and the rest of the backward pass may read `part`.
             part = part.clone(memory_format=torch.contiguous_format) if so_far is None else so_far.add_(part)
             self.scaling.measure(slot, part)
@@ -274,7 +274,7 @@ class GradientExchange:
 
     def _hold(self, slot: Slot) -> None:
         with self._lock, lazy.unguarded():
-            self._held[slot] = self._take_gradient(slot)
+            self._held[slot] = take_gradient(slot)
             self.scaling.measure(slot, self._held[slot])
             slot.transfer.awaits_step = True
             slot.guard.adjust()
@@ -316,20 +316,11 @@ class GradientExchange:
     def _priority(self, slots: list[Slot]) -> int:
         return max(slot.transfer.priority for slot in slots) if self._prioritize else 0
 
-    @staticmethod
-    def _take_gradient(slot: Slot) -> Tensor | None:
-        gradient: Tensor | None = lazy.GRAD.__get__(slot.parameter)
-        if gradient is not None:
-            lazy.GRAD.__set__(slot.parameter, None)
-            slot.transfer.sparse = gradient.is_sparse
-            if gradient.requires_grad:  # `create_graph=True`: the graph still needs these values.
-                gradient = gradient.detach().clone()
-        return gradient
-
     def _launch(self, slots: list[Slot]) -> None:
         with self._lock, lazy.unguarded():
             rows = self._rows_of(slots[0]) if len(slots) == 1 else None
-            call = self._send_whole(slots) if rows is None else self._send_rows(slots[0], rows)
+            how = self._priority(slots), self._weight, self.scaling
+            call = send_whole(self.kv, slots, *how) if rows is None else send_rows(rows, slots[0], *how)
             self._in_flight[call] = slots
             for slot in slots:
                 slot.transfer.call, slot.transfer.awaits_step = call, slot.transfer.updated_in is not None
@@ -337,34 +328,6 @@ class GradientExchange:
                 slot.guard.adjust()
         for handle in call.handles:
             handle.add_done_callback(lambda _: self._arrived.append(call) if call.is_completed() else None)
-
-    def _send_whole(self, slots: list[Slot]) -> PendingCall:
-        values: list[Tensor | None] = []
-        tensors: list[Tensor] = []
-        outs: list[Tensor] = []
-        for slot in slots:
-            gradient = self._take_gradient(slot)
-            self.scaling.measure(slot, gradient)
-            if slot.layout.by_rows:
-                tensors.append(slot.layout.no_rows())
-                outs.append(tensors[-1])
-                values.append(gradient)
-                continue
-            tensors.append(torch.empty_like(slot.parameter) if gradient is None else gradient.to_dense())
-            outs.append(slot.layout.on_wire(tensors[-1]))
-            values.append(None if gradient is None else outs[-1])
-        keys, kv = [slot.layout.round_key for slot in slots], slots[0].transfer.updated_in or self.kv
-        priority = self._priority(slots)
-        handle = kv.pushpull(keys, values, outs, priority, op="mean", weight=self._weight, async_op=True)
-        return PendingCall(handle, tensors, keeps_empty=kv is not self.kv)
-
-    def _send_rows(self, slot: Slot, rows: EmbeddingRows) -> PendingCall:
-        gradient = self._take_gradient(slot)
-        slot.transfer.sparse &= not rows.has_early_part
-        with lazy.in_default_modes():
-            dense = None if gradient is None else gradient.to_dense().contiguous()
-            measure = functools.partial(self.scaling.measure, slot)
-            return rows.send(dense, self._priority([slot]), self._weight, measure)
 
     def _complete_arrived(self, calls: list[PendingCall]) -> None:
         while self._arrived:
@@ -380,38 +343,7 @@ class GradientExchange:
             for call in calls:
                 call.wait()
         with lazy.in_default_modes(), self.streams.entered():
-            self._deliver(calls)
-
-    def _deliver(self, calls: list[PendingCall]) -> None:
-        means: dict[Slot, Tensor | None] = {}
-        for call in calls:
-            for slot, mean in zip(self._in_flight[call], call.results(), strict=True):
-                if slot.transfer.updated_in is not None:
-                    slot.transfer.early_weights = mean if slot.transfer.awaits_step else None
-                elif mean is not None and slot.transfer.sparse != slot.layout.by_rows:
-                    mean = mean.to_sparse(1) if slot.transfer.sparse else mean.to_dense()
-                means[slot] = mean
-            del self._in_flight[call]
-        updates: dict[Update, tuple[list[Tensor], list[Tensor]]] = {}
-        for slot, mean in means.items():
-            if mean is not None and slot.transfer.update is not None:
-                parameters, gradients = updates.setdefault(slot.transfer.update, ([], []))
-                parameters.append(slot.parameter)
-                gradients.append(mean)
-        try:
-            self.scaling.apply(means)
-            for update, (parameters, gradients) in updates.items():
-                update(parameters, gradients)
-            self.scaling.raise_if_missed()
-        finally:
-            for slot, mean in means.items():
-                if mean is not None and slot.transfer.final_grad is not FinalGrad.NOTHING:
-                    if slot.transfer.final_grad is FinalGrad.ZEROS:
-                        mean.zero_()
-                    since = lazy.GRAD.__get__(slot.parameter)  # From a backward pass that has just begun.
-                    lazy.GRAD.__set__(slot.parameter, mean if since is None else mean.add_(since))
-                slot.transfer.call = slot.transfer.update = None
-                slot.guard.adjust()
+            deliver(calls, self._in_flight, self.scaling)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,92 @@
+"""One call of the store for some gradients: from `.grad` into the call, and from its result back."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from kvstore.store import KVStore
+from kvstore.training import lazy
+from kvstore.training.exchange.embedding_rows import EmbeddingRows
+from kvstore.training.exchange.gradient_transfer import FinalGrad, PendingCall, Update
+from kvstore.training.exchange.parameter_slot import Slot
+from kvstore.training.exchange.scaling import GradientScaling
+
+
+def take_gradient(slot: Slot) -> Tensor | None:
+    gradient: Tensor | None = lazy.GRAD.__get__(slot.parameter)
+    if gradient is not None:
+        lazy.GRAD.__set__(slot.parameter, None)
+        slot.transfer.sparse = gradient.is_sparse
+        if gradient.requires_grad:  # `create_graph=True`: the graph still needs these values.
+            gradient = gradient.detach().clone()
+    return gradient
+
+
+def send_whole(
+    own: KVStore, slots: list[Slot], priority: float, weight: float, scaling: GradientScaling
+) -> PendingCall:
+    """`own` is the model's store, which is used unless the servers update these parameters."""
+    values: list[Tensor | None] = []
+    tensors: list[Tensor] = []
+    outs: list[Tensor] = []
+    for slot in slots:
+        gradient = take_gradient(slot)
+        scaling.measure(slot, gradient)
+        if slot.layout.by_rows:
+            tensors.append(slot.layout.no_rows())
+            outs.append(tensors[-1])
+            values.append(gradient)
+            continue
+        tensors.append(torch.empty_like(slot.parameter) if gradient is None else gradient.to_dense())
+        outs.append(slot.layout.on_wire(tensors[-1]))
+        values.append(None if gradient is None else outs[-1])
+    keys, kv = [slot.layout.round_key for slot in slots], slots[0].transfer.updated_in or own
+    handle = kv.pushpull(keys, values, outs, priority, op="mean", weight=weight, async_op=True)
+    return PendingCall(handle, tensors, keeps_empty=kv is not own)
+
+
+def send_rows(
+    rows: EmbeddingRows, slot: Slot, priority: float, weight: float, scaling: GradientScaling
+) -> PendingCall:
+    gradient = take_gradient(slot)
+    slot.transfer.sparse &= not rows.has_early_part
+    with lazy.in_default_modes():
+        dense = None if gradient is None else gradient.to_dense().contiguous()
+        measure = functools.partial(scaling.measure, slot)
+        return rows.send(dense, priority, weight, measure)
+
+
+def deliver(
+    calls: list[PendingCall], in_flight: dict[PendingCall, list[Slot]], scaling: GradientScaling
+) -> None:
+    """Take finished calls out of `in_flight`, run their deferred updates, and put the means into `.grad`."""
+    means: dict[Slot, Tensor | None] = {}
+    for call in calls:
+        for slot, mean in zip(in_flight[call], call.results(), strict=True):
+            if slot.transfer.updated_in is not None:
+                slot.transfer.early_weights = mean if slot.transfer.awaits_step else None
+            elif mean is not None and slot.transfer.sparse != slot.layout.by_rows:
+                mean = mean.to_sparse(1) if slot.transfer.sparse else mean.to_dense()
+            means[slot] = mean
+        del in_flight[call]
+    updates: dict[Update, tuple[list[Tensor], list[Tensor]]] = {}
+    for slot, mean in means.items():
+        if mean is not None and slot.transfer.update is not None:
+            parameters, gradients = updates.setdefault(slot.transfer.update, ([], []))
+            parameters.append(slot.parameter)
+            gradients.append(mean)
+    try:
+        scaling.apply(means)
+        for update, (parameters, gradients) in updates.items():
+            update(parameters, gradients)
+        scaling.raise_if_missed()
+    finally:
+        for slot, mean in means.items():
+            if mean is not None and slot.transfer.final_grad is not FinalGrad.NOTHING:
+                if slot.transfer.final_grad is FinalGrad.ZEROS:
+                    mean.zero_()
+                since = lazy.GRAD.__get__(slot.parameter)  # From a backward pass that has just begun.
+                lazy.GRAD.__set__(slot.parameter, mean if since is None else mean.add_(since))
+            slot.transfer.call = slot.transfer.update = None
+            slot.guard.adjust()
