@@ -90,6 +90,7 @@ class CoordinatorThread:
             for peer, message in messages:
                 if not self._listener.send(peer, message):
                     self._core.disconnected(peer)
+        self._listener.count_clients(self._core.client_count)
         while isinstance(self._core, PersistentCoordinator) and self._core.failed_jobs:
             logger.warning("a job failed, and its closed rounds are kept: %s", self._core.failed_jobs.pop(0))
         if self._core.failure is not None:

@@ -60,6 +60,8 @@ class Admission:
         """
         self.expected = 0
         """How many connections the job's members make. All of them may be in the handshake at once."""
+        self.of_clients = 0
+        """How many are those of clients, which must not use up the room for members."""
         self.refusals = Refusals()
         self._identify = identify
         self._accepted = accepted
@@ -104,7 +106,8 @@ class Admission:
         if event == zmq.EVENT_ACCEPTED:
             self._accepted(descriptor)
             self._unproven[descriptor] = self._origin(descriptor)
-            if len(self._unproven) > UNAUTHENTICATED_MAX + max(0, self.expected - len(self._proven)):
+            to_come = max(0, self.expected + self.of_clients - len(self._proven))
+            if len(self._unproven) > UNAUTHENTICATED_MAX + to_come:
                 self._cut(next(iter(self._unproven)))
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._proofs_due += 1

@@ -25,6 +25,7 @@ _CONNECT_MS = 1500
 _WATCH_S = 0.05
 # A wrong token looks just like a handshake that was reset.
 _FIRST_ATTEMPTS = 3
+_CONFIRM_EVERY = 64
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Dialer:
         self._receive = receive
         self._lost: Callable[[KVStoreError], None] | None = lost
         self._connected = self._watching = False
-        self._failures = 0
+        self._failures = self._taken = 0
         self._unreachable_s = 0.0
         # The lifeline has half of the time to notice a silence, and half to be made again.
         self._messages, self._lifeline = (
@@ -113,6 +114,10 @@ class Dialer:
         if isinstance(message, JobSettings):
             self._agree(message)
         elif is_next:
+            # Only a message confirms those that have come, and an idle server may have none to send.
+            self._taken += 1
+            if not self._taken % _CONFIRM_EVERY:
+                self.send(Ping())
             self._receive(message)
 
     def _agree(self, job_settings: JobSettings) -> None:

@@ -60,6 +60,9 @@ class Listener:
         """Allow `peers` more peers to be joining at once."""
         self._admission.expected += peers * _CONNECTIONS_PER_PEER
 
+    def count_clients(self, count: int) -> None:
+        self._admission.of_clients = 2 * count
+
     def send(self, identity: bytes, message: Control) -> bool:
         """Return False if the peer is gone, which it takes a `Ping` at every tick to find out."""
         if (peer := self._peers.get(identity)) is None:
@@ -105,7 +108,7 @@ class Listener:
         """Return what the coordinator is to get of a message."""
         identity, peer = arrival.identity, self._peers.get(arrival.identity)
         match message:
-            case Ping():
+            case Ping() if identity.endswith(LIFELINE):
                 return message
             case HangUp():
                 self._peers.pop(identity, None)

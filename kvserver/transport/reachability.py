@@ -1,6 +1,7 @@
 """Checks for a coordinator with a plain socket, which unlike ZeroMQ reports why a connection fails."""
 
 import logging
+import random
 import socket
 import time
 from typing import NamedTuple
@@ -14,6 +15,7 @@ logger = logging.getLogger("kvserver")
 _ATTEMPT_S = 5.0
 _PAUSE_S = 0.1
 _FIRST_LOG_S = 1.0
+_JITTER = random.SystemRandom()  # Not the script's own generator, whose numbers must not change.
 # The start of a ZMTP 3.1 greeting, which makes the other end send all of its own.
 _GREETING_START = b"\xff" + bytes(8) + b"\x7f\x03"
 _GREETING_BYTES = 64
@@ -42,7 +44,7 @@ def find(address: Address, timeout_s: float, began_s: float) -> NetworkPath:
                 "waiting for the coordinator at %s (%s); retrying for up to %g s", address, reason, timeout_s
             )
             log_s += WAIT_LOG_S
-        time.sleep(_PAUSE_S)
+        time.sleep(_PAUSE_S * _JITTER.uniform(0.5, 1.5))
 
 
 def probe_coordinator(address: Address, timeout_s: float = _ATTEMPT_S) -> NetworkPath:
@@ -56,7 +58,8 @@ def probe_coordinator(address: Address, timeout_s: float = _ATTEMPT_S) -> Networ
         greeting = incoming.read(_GREETING_BYTES)
         interface = connection.getsockname()[0]
     # A port forwarder with nothing behind it hangs up, and a socket that connects to itself hears an echo.
-    if not greeting or greeting == _GREETING_START:
+    # A coordinator that has too many new connections at once cuts some of them short.
+    if not greeting or (greeting.startswith(_GREETING_START[:1]) and len(greeting) < _GREETING_BYTES):
         raise ConnectionError("the connection was closed")
     if greeting[12:17] == b"PLAIN":
         raise ServerLost(f"{address} is a server's data port. Use the address that the coordinator printed.")

@@ -42,9 +42,11 @@ class ServerPort(DataPort):
 
     def add_client(self, number: int) -> None:
         self._tickets.add_client(number)
+        self._admission.of_clients += 1
 
     def remove_client(self, number: int) -> None:
         self._tickets.remove_client(number)
+        self._admission.of_clients -= 1
         self._forget(number)
 
     def _read(self) -> None:

@@ -114,3 +114,24 @@ def test_the_simulator_notices_a_round_that_is_not_undone(monkeypatch):
     monkeypatch.setattr(sync_segment.SyncSegment, "keep_previous_round", lambda self: None)
     with pytest.raises(AssertionError, match="a mix of rounds"):
         list(map(after_a_failure, range(30)))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 3))
+def test_stopping_right_after_a_job_keeps_the_pushes_that_are_in_its_relay(seed):
+    simulator = Simulator(seed, "aa")
+    simulator.coordinator = coordinator = PersistentCoordinator(WORKERS, 1, None, None)
+
+    def script(worker):
+        (key,) = yield from init(worker, [SIZE])
+        yield submit(worker, Operation(key, 0, Op.SUM, source=np.ones(SIZE, np.float32)))
+
+    def watch():
+        if coordinator.members.relays and not coordinator.members.present_workers:
+            coordinator._close()
+        else:
+            simulator.at(simulator.steps + 1, watch)
+
+    simulator.at(1, watch)
+    simulator.run(script, until=lambda: coordinator._exiting)
+    (segment,) = simulator.machines["server 0"].segments.values()
+    assert set(segment.values.stored.tolist()) == {WORKERS}

@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -252,3 +253,27 @@ def test_a_store_refuses_a_second_job_and_a_second_user_of_its_directory(site, t
     store.servers[0].terminate()
     ended = finish(store.servers[0])
     assert (ended.returncode, f"{foreign} is not from this store" in ended.stderr) == (1, True)
+
+
+def test_names_may_pass_between_keys_and_models_during_snapshots(site, tmp_path):
+    def body(kv):
+        kv.init("large", np.zeros(SIZE, np.float32))
+        while int(str(newest(locate(tmp_path))).split("-")[-2]) < 8:
+            kv.publish("x", {})
+            kv.delete("x")
+            kv.init("x", np.ones(1))
+            kv.delete("x")
+
+    store = Store(site, f"--data-dir={tmp_path}", "--snapshot-every=0.01")
+    store.job(body, workers=1)
+    assert "failed" not in store.stop()
+
+
+def test_a_crowd_of_clients_can_connect_at_once(site):
+    def crowd():
+        with ThreadPoolExecutor(60) as pool:
+            clients = list(pool.map(kvstore.connect, [store.address] * 60))
+            return list(pool.map(lambda kv: (kv.keys(), kv.close()), clients))
+
+    store = Store(site, "--workers=2")
+    assert successes([site.spawn(crowd).outcome()]) == [[([], None)] * 60]

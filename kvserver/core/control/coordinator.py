@@ -98,6 +98,10 @@ class Coordinator:
             return self.members.absent_text()
         return self._boundaries.shortage if self._boundaries else ""
 
+    @property
+    def client_count(self) -> int:
+        return len(self._clients.present)
+
     def status(self) -> dict[str, Any]:
         return {
             "state": self.phase.value,

@@ -110,6 +110,8 @@ class PersistentCoordinator(Coordinator):
         role = hello.role if isinstance(hello, JoinWorker) else None
         if self._exiting or (self._closing and role is not Role.SNAPSHOTS):
             raise (self.failure or _STOPPED).error()
+        if isinstance(hello, JoinServer) and hello.relays and self.phase is not Phase.STARTING:
+            raise ServerLost("the job that this relay was started for has ended")
         if role is Role.WORKER and (awaited := self._before_next_job()):
             raise KVStoreError(f"{WORKERS_MAX:,} workers are already waiting for {awaited}")
         if role is Role.WORKER and self.phase is not Phase.FORMING and not self.members.elasticity:
@@ -216,7 +218,8 @@ class PersistentCoordinator(Coordinator):
         for client in list(self._clients.present.values()):
             if client.hello.role is not Role.SNAPSHOTS:
                 self._clients.remove(client, _STOPPED)
-        if self.members.workers:
+        # A job whose workers have all left is finishing by itself, and may have pushes in its relays.
+        if self.members.present_workers:
             self.fail(_STOPPED.error())
         else:
             self._carry_on()

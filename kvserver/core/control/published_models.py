@@ -37,7 +37,7 @@ _PATCHES_MAX, _PATCHES_SHARE_MAX = 64, 0.5
 _BORROWED_PATCHES_MAX, _BORROWED_PATCHES_SHARE_MAX = 1024, 2.0
 # The copies of one model that a newer one has replaced, and that fetches are still reading.
 _REPLACED_MAX = 8
-_LOANS_MAX = 65_536
+_LOANS_OF_A_PEER_MAX = 1024
 
 Place = tuple[Scope, Name]
 
@@ -81,6 +81,7 @@ class PublishedModels:
     def draft(self, peer: Peer, request: Draft) -> None:
         place, serial = (request.scope, request.name), next(self._serials)
         self._check(place)
+        self._check_room(peer)
         copy = self._newest.get(place)
         if copy is None or copy.versions[-1].serial != request.parent:
             spec = Spec(request.name, "uint8", (request.size_bytes,))
@@ -113,6 +114,7 @@ class PublishedModels:
 
     def borrow(self, peer: Peer, request: Borrow) -> None:
         self._check(place := (request.scope, request.name))
+        self._check_room(peer)
         if request.newer_than is None and place not in self._newest:
             raise UnknownKey(
                 f"nothing has been published as {request.name!r}{in_scope(request.scope)}. To wait for the "
@@ -144,8 +146,12 @@ class PublishedModels:
     def _check(self, place: Place) -> None:
         if self._catalog.has(*place):
             raise Mismatch(f"{key_text(*place)} is a tensor, so a published model cannot have that name")
-        if len(self._loans) + len(self._waiting) >= _LOANS_MAX:
-            raise KVStoreError(f"{_LOANS_MAX:,} calls of publish and fetch are under way. Try again later.")
+
+    def _check_room(self, peer: Peer) -> None:
+        if sum(owner == peer for owner, _ in (*self._loans, *self._waiting)) >= _LOANS_OF_A_PEER_MAX:
+            raise KVStoreError(
+                f"this process has {_LOANS_OF_A_PEER_MAX:,} calls of publish and fetch under way"
+            )
 
     def _lend(self, peer: Peer, request: Borrow) -> None:
         copy = self._newest.get((request.scope, request.name))

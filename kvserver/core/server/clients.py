@@ -4,6 +4,7 @@ A pull is answered with a copy, taken at a moment when all of its range has clos
 names that round, and the client asks again if the pieces of its key name different ones.
 """
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -35,6 +36,8 @@ from kvserver.wire.data import (
 )
 
 _ROUNDS_OF_A_JOB = 2**32
+# A client's later pulls wait behind this many, so that no number of them slows the workers' replies.
+_BLOCKED_MAX = 32
 
 
 @dataclass
@@ -42,8 +45,9 @@ class _Client:
     role: Role
     link: Link = field(default_factory=lambda: Link(Window()))
     readers: dict[int, Reader] = field(default_factory=dict)
-    waiting: list[Pull] = field(default_factory=list)
+    waiting: deque[Pull] = field(default_factory=deque)
     pins: dict[int, OldValues] = field(default_factory=dict)
+    answered_ids_bytes: int = 0
     copied_bytes: int = 0
     """It counts as `link.sent_bytes` does, and is ahead of it by the copies that are queued."""
 
@@ -79,12 +83,20 @@ class Clients:
         link.receive(batch, now_s)
         for entry in link.entries(batch):
             self._take(number, client, entry)
+        if client.role is Role.READER and link.received_bytes - client.answered_ids_bytes > CLIENT_COPY_BYTES:
+            raise ProtocolError(f"over {CLIENT_COPY_BYTES:,} bytes of row ids are waiting for an answer")
 
     def drain(self, workers: Iterable[Link], now_s: float) -> list[tuple[int, Batch]]:
         """Call it after the workers' pushes have been added, and before those workers can send more."""
         for number, client in self._clients.items():
             client.pins = {segment: old for segment, old in client.pins.items() if segment in self._segments}
-            client.waiting = [pull for pull in client.waiting if not self._answer(number, client, pull)]
+            blocked: list[Pull] = []
+            while client.waiting and len(blocked) < _BLOCKED_MAX:
+                if self._answer(number, client, pull := client.waiting.popleft()):
+                    client.answered_ids_bytes += len(pull.data or b"")
+                else:
+                    blocked.append(pull)
+            client.waiting.extendleft(reversed(blocked))
         return self._yielding.drain(
             {number: one.link for number, one in self._clients.items()}, workers, now_s
         )

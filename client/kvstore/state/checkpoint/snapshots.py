@@ -12,7 +12,7 @@ from kvserver.checkpoint.storage import Location, locate
 from kvserver.checkpoint.tensor_files import FILE_BYTES, File, TensorReader, TensorWriter
 from kvserver.core.client.operations import Key
 from kvserver.deadline import Deadline
-from kvserver.errors import CheckpointError, CheckpointNotFound, KVStoreError, Timeout, UnknownKey
+from kvserver.errors import CheckpointError, CheckpointNotFound, KVStoreError, Mismatch, Timeout, UnknownKey
 from kvserver.limits import SHUTDOWN_GRACE_S
 from kvserver.wire.control import AwaitSnapshot
 from kvserver.wire.keys import Listing, ModelListing
@@ -28,6 +28,8 @@ logger = logging.getLogger("kvstore")
 
 # The one before the newest is there for when the disk has damaged that.
 _KEPT = 2
+# The second is for a name that has passed from a key to a published model, or the other way.
+_DELETED = (UnknownKey, Mismatch)
 _NO_STATE = {"needs": [], "step": 0, "workers": 1, "optimizers": [], "states": [], "ranks": []}
 
 
@@ -48,8 +50,8 @@ def keep_snapshots(scopes: Scopes, path: str) -> None:
             final, failed = call.answer[0].final, False
             try:
                 own = _save(scopes, directory, own)
-            except CheckpointError as error:
-                if final:
+            except KVStoreError as error:
+                if final or engine.worker.error is not None:
                     raise
                 failed = True
                 logger.error("a snapshot failed, and the one before it stays: %s", error)
@@ -114,7 +116,7 @@ def _save(scopes: Scopes, directory: Location, own: Location | None) -> Location
             ]
             models = []
             for number, model in enumerate(found.models):
-                with contextlib.suppress(UnknownKey):
+                with contextlib.suppress(*_DELETED):
                     models.append(_save_model(scopes, model, f"published.{number}", writer))
             files = [file._asdict() for file in writer.finish()]
         contents = {
@@ -140,9 +142,9 @@ def _look_up(scopes: Scopes, listings: tuple[Listing, ...]) -> list[Key]:
     for scope, specs in by_scope(listings).items():
         try:
             scopes[scope].look_up(key_arguments([spec.name for spec in specs], None, None, 0))
-        except UnknownKey:
+        except _DELETED:
             for spec in specs:
-                with contextlib.suppress(UnknownKey):
+                with contextlib.suppress(*_DELETED):
                     scopes[scope].key(spec.name)
         keys += scopes[scope].keys.values()
     return keys
