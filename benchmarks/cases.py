@@ -173,6 +173,7 @@ CASES = (
         {"100 Mbit": LINKS["100 Mbit"], "500 Mbit": replace(TRAINING, warmup=3, steps=7)},
         ("kvstore", "kvstore-8-readers"),
         tuple(t.cost_of("kvstore-8-readers", point).at_most(1.1) for point in ("100 Mbit", "500 Mbit")),
+        turns=2,
     ),
     Case(
         "cpu-per-byte",
