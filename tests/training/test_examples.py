@@ -53,7 +53,9 @@ def test_distilgpt2_is_fine_tuned(tmp_path):
     assert (tmp_path / "checkpoint-10/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_learner_learns_from_actors_that_come_and_go():
-    command = [sys.executable, EXAMPLES / "actors.py", "--steps", "200"]
+    command = [sys.executable, EXAMPLES / "actors.py", "--steps", "300"]
     job = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
     assert figures(job, "reward")[-1] > 0.6
+    assert figures(job, "actors so far")[-1] > 3
