@@ -158,3 +158,17 @@ def test_deterministic_sums_do_not_depend_on_the_interleaving():
 
     assert sums(deterministic=True) == {sum(terms).tobytes()}
     assert len(sums(deterministic=False)) > 1
+
+
+@pytest.mark.parametrize("seed", FEW)
+def test_small_keys_that_a_relay_sends_together_keep_their_own_weight_and_data(seed):
+    def script(worker):
+        keys = yield from init(worker, [3, 3])
+        outs = np.ones((2, 3), np.float32)
+        operations = [Operation(key, 0, Op.SUM, target=out) for key, out in zip(keys, outs, strict=True)]
+        if worker.rank == 0:
+            operations[0] = Operation(keys[0], 0, Op.SUM, 5, outs[0], outs[0])
+        yield submit(worker, *operations)
+        return [(operation.total_weight, operation.has_data) for operation in operations]
+
+    assert Simulator(seed, "abb").run(script) == [[(7, True), (3, False)]] * 3

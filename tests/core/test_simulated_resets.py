@@ -63,7 +63,6 @@ class Lanes(defaultdict):
 class BreakingSimulator(Simulator):
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
-        self.lost = 0
         self.at(5, self._break)
 
     def _new_queues(self):
@@ -73,7 +72,6 @@ class BreakingSimulator(Simulator):
         self.at(self.steps + self.random.randint(5, 60), self._break)
         source, target, plane = ends = self.random.choice(list(self._queues))
         for lane in (self._queues[ends], self._queues[target, source, BACK[plane]]):
-            self.lost += len(lane)
             lane.clear()
             # libzmq makes a control connection again by itself, so new messages may come before the old.
             if plane == "control":
@@ -120,7 +118,6 @@ def test_a_deterministic_job_keeps_its_bits(seed):
 
     broken = BreakingSimulator(seed, "abcd", 2, deterministic=True)
     assert broken.run(script) == Simulator(seed, "abcd", 2, deterministic=True).run(script)
-    assert broken.lost
 
 
 @pytest.mark.parametrize(

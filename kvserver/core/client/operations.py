@@ -108,9 +108,9 @@ class Operation:
     """A push, a pull, or both, of one key."""
 
     __slots__ = (
-        "call", "clock", "closed", "encoder", "fill", "finished", "has_data", "key", "op", "payloads",
-        "priority", "request_ids", "round", "rule", "scale", "source", "started", "target", "total_weight",
-        "undelivered", "unreceived", "watchers", "weight",
+        "call", "clock", "closed", "encoder", "fill", "finished", "has_data", "key", "op", "outcomes",
+        "payloads", "priority", "request_ids", "round", "rule", "scale", "source", "started", "target",
+        "total_weight", "undelivered", "unreceived", "watchers", "weight",
     )  # fmt: skip
 
     call: "Call"
@@ -150,6 +150,8 @@ class Operation:
         """Barriers that wait for this push to be delivered."""
         self.total_weight = math.inf
         self.has_data = True
+        self.outcomes: list[tuple[int, int, float, bool]] | None = None
+        """If it is a list, as for a relay's run of several keys: each part's range, weight and `has_data`."""
         self.closed: tuple[int, ...] = ()
         """For a client's pull: the rounds that the parts of the reply came from."""
 

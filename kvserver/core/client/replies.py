@@ -64,6 +64,8 @@ def _write(request: Request, result: Result, whole: list[Operation], copying: se
         if weight < operation.total_weight:
             operation.total_weight = weight
         operation.has_data &= result.has_data
+        if operation.outcomes is not None:
+            operation.outcomes.append((lo, hi, result.weight, result.has_data))
         if not operation.unreceived:
             whole.append(operation)
 

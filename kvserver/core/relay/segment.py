@@ -3,6 +3,7 @@
 With a relay, compression applies to the host's sum, and the workers get the result decoded.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -78,16 +79,17 @@ class RelaySegment(SyncSegment):
 
     def _on_settled(self, call: Call) -> None:
         operation, piece = call.operations[0], self._forwarded.pop(call)
-        edges, states = self._ranges.edges, self._ranges.states
-        span = self._split(piece.lo, piece.hi)
         if call.rejection:
-            for index in span:
+            for index in self._split(piece.lo, piece.hi):
                 self._reject_readers(index, call.rejection.kind, call.rejection.text)
             return
-        outcome = Outcome(operation.round, operation.total_weight, operation.has_data)
-        for index in span:
-            states[index] = self._publish(edges[index], edges[index + 1], states[index], outcome)
-        self._ranges.join(span)
+        # Small keys that are alike on this host may differ on others, in weight and in having data.
+        edges, states = self._ranges.edges, self._ranges.states
+        for facts, run in itertools.groupby(sorted(operation.outcomes or ()), lambda part: part[2:]):
+            parts, outcome = list(run), Outcome(operation.round, *facts)
+            for index in (span := self._split(parts[0][0], parts[-1][1])):
+                states[index] = self._publish(edges[index], edges[index + 1], states[index], outcome)
+            self._ranges.join(span)
 
     def _complete(
         self, lo: int, hi: int, state: RoundState, push: Push, last: Contribution | None
@@ -127,4 +129,6 @@ class RelaySegment(SyncSegment):
         spec = self.values.spec
         key = Key.part(spec.scope, spec.key, Piece(spec.server, spec.segment, spec.size, lo, hi, 0), round)
         key.scratch = spec.scratch
-        return Operation(key, priority, target=self.values.stored[lo:hi])
+        operation = Operation(key, priority, target=self.values.stored[lo:hi])
+        operation.outcomes = []
+        return operation
