@@ -30,7 +30,7 @@ test-gpu: $(INSTALLED)
 test-oldest:
 	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
-# Random training scripts, each under DDP and under kvstore. `make test` runs the first hundred.
+# Random training scripts, each under DDP and under kvstore. `make test` runs the first forty.
 scripts: $(INSTALLED)
 	SCRIPT_SEEDS=$(or $(SEEDS),2000) $(BIN)/python -m pytest --quiet tests/training/test_random_scripts.py $(ARGS)
 

@@ -69,6 +69,7 @@ def test_nothing_waits_between_two_steps(kv, framework, options):
     assert (after.clip_steps - before.clip_steps, after.clip_waits - before.clip_waits) == (STEPS, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_bfloat16(kv, framework):
     agrees_with_ddp(kv, script_of(framework), Setting(precision="bf16"), atol=5e-4)

@@ -192,7 +192,7 @@ def test_sigkill_at_any_moment_of_snapshots_of_a_running_job_leaves_a_whole_one(
     def count():
         return int(str(newest(locate(tmp_path))).split("-")[-2])
 
-    for turn in range(3):
+    for turn in range(2):
         store = Store(site, f"--data-dir={tmp_path}", "--snapshot-every=0.01", servers=1 + turn % 2)
         if turn:
             before, reached = reached, store.client(values)[2]

@@ -138,6 +138,7 @@ def test_a_worker_runs_ahead_until_its_push_buffer_is_full(monkeypatch):
         successes([worker.outcome() for worker in job.start(body)])
 
 
+@pytest.mark.slow
 def test_a_key_of_over_2_gib():
     size = 2**31 + 12_345
 

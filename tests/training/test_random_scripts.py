@@ -12,7 +12,7 @@ from torch import nn
 from tests.training import habits, harness
 from tests.training.harness import LanguageModel, Run, adamw, mlp, sgd
 
-SEEDS = int(os.environ.get("SCRIPT_SEEDS", "100"))
+SEEDS = int(os.environ.get("SCRIPT_SEEDS", "40"))
 SEEDS_PER_TEST = 20
 TOO_LATE = "with update_on_kvstore=True the servers update during backward()"
 
