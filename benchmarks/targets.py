@@ -32,12 +32,16 @@ def _ratio(first: Record, second: Record) -> float:
     return first.median_s / second.median_s
 
 
+def _title(point: str, figure: str) -> str:
+    return f"{point}: {figure}" if point else figure
+
+
 def _own(figure: str, point: str, compute: Callable[[Record], float]) -> Target:
-    return Target(f"{point}: {figure}" if point else figure, ((point, "kvstore"),), compute)
+    return Target(_title(point, figure), ((point, "kvstore"),), compute)
 
 
 def _against(peer: str, figure: str, point: str, compute: Callable[[Record, Record], float]) -> Target:
-    return Target(f"{point}: {figure}" if point else figure, ((point, "kvstore"), (point, peer)), compute)
+    return Target(_title(point, figure), ((point, "kvstore"), (point, peer)), compute)
 
 
 def speedup(peer: str, point: str = "") -> Target:
@@ -46,7 +50,7 @@ def speedup(peer: str, point: str = "") -> Target:
 
 def speedup_of(variant: str, peer: str, point: str = "") -> Target:
     figure = f"speed of {variant}, times that of {peer}"
-    return Target(f"{point}: {figure}" if point else figure, ((point, peer), (point, variant)), _ratio)
+    return Target(_title(point, figure), ((point, peer), (point, variant)), _ratio)
 
 
 def savings(variant: str) -> tuple[Target, Target]:

@@ -49,7 +49,7 @@ class CoordinatorThread:
         # A relay serves at least two workers, so there are at most half as many relays as workers.
         workers = settings.workers or _UNSIZED_WORKERS
         peers = workers + workers // 2 + settings.servers
-        job_settings = JobSettings(settings.encrypt is not False, settings.workers or 0, settings.persistent)
+        job_settings = JobSettings(settings.encrypt is not False, settings.workers or 0)
         try:
             self._listener = Listener(self._loop, address, keys, self._receive, job_settings, peers)
         except BaseException:

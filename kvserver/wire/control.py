@@ -330,7 +330,6 @@ class JobSettings(NamedTuple):
 
     encrypted: bool
     workers_max: int = 0
-    persistent: bool = False
     resumes: bool = False
     """The sender has talked to the other end before, over an earlier connection."""
 

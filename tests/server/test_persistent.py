@@ -78,6 +78,10 @@ def values(kv):
     return [one.flatten()[0].item() for one in tensors]
 
 
+def snapshot_number(directory):
+    return int(str(newest(locate(directory))).split("-")[-2])
+
+
 def after(count):
     weight = nn.Parameter(torch.zeros(1))
     adam = torch.optim.Adam([weight], 0.5, (0.5, 0.5))
@@ -189,9 +193,6 @@ def test_sigkill_at_any_moment_of_snapshots_of_a_running_job_leaves_a_whole_one(
         begun.set()
         steps(kv, 10**6)
 
-    def count():
-        return int(str(newest(locate(tmp_path))).split("-")[-2])
-
     for turn in range(2):
         store = Store(site, f"--data-dir={tmp_path}", "--snapshot-every=0.01", servers=1 + turn % 2)
         if turn:
@@ -200,8 +201,8 @@ def test_sigkill_at_any_moment_of_snapshots_of_a_running_job_leaves_a_whole_one(
         begun.clear()
         team = store.start(train)
         assert begun.wait(PATIENCE_S)
-        wanted = count() + 2
-        eventually(lambda wanted=wanted: count() >= wanted, "a snapshot of this job")
+        wanted = snapshot_number(tmp_path) + 2
+        eventually(lambda wanted=wanted: snapshot_number(tmp_path) >= wanted, "a snapshot of this job")
         time.sleep(choose.uniform(0, 0.5))
         processes = psutil.Process(store.servers[0].pid).children()
         store.servers[0].kill()
@@ -258,7 +259,7 @@ def test_a_store_refuses_a_second_job_and_a_second_user_of_its_directory(site, t
 def test_names_may_pass_between_keys_and_models_during_snapshots(site, tmp_path):
     def body(kv):
         kv.init("large", np.zeros(SIZE, np.float32))
-        while int(str(newest(locate(tmp_path))).split("-")[-2]) < 8:
+        while snapshot_number(tmp_path) < 8:
             kv.publish("x", {})
             kv.delete("x")
             kv.init("x", np.ones(1))

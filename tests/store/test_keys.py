@@ -10,12 +10,6 @@ from tests.jobs import Job, run_job, successes
 SIZES = {"small": 3, 7: 500_000}
 
 
-@pytest.fixture
-def local():
-    with kvstore.create("local") as kv:
-        yield kv
-
-
 def test_a_scope_lists_its_own_keys_and_models(local):
     local.init(["w", 3], [torch.zeros(2, 5), np.zeros(4, np.int8)])
     local.scope("inner").init_table("rows", (10, 4), "float16")

@@ -17,12 +17,6 @@ from tests.ops.test_sparse import moved_bytes
 SIZE = 1_000_000
 
 
-@pytest.fixture
-def local():
-    with kvstore.create("local") as kv:
-        yield kv
-
-
 def weights(version, share=0.01):
     """Each version changes that share of the one before."""
     bits = np.zeros(SIZE, np.int16)

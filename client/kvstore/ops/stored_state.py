@@ -48,20 +48,26 @@ def begin_read_closed(engine: Engine, spans: list[Span]) -> PendingRead:
     """
     # The servers keep a large key as it is now, until its last span has been read.
     large = [key for key, start, _ in spans if not start and key.size > CHUNK_VALUES]
-    _begin(engine, [Operation(key, 0, payloads=Payloads(Want.PIN)) for key in large])()
+    _begin(engine, [Operation(key, 0, payloads=Payloads(Want.PIN)) for key in large], UnknownKey)()
     return _begin_read(
-        engine, spans, LAST_CLOSED, lambda key: Want.PINNED_STATE if key.size > CHUNK_VALUES else Want.STATE
+        engine,
+        spans,
+        LAST_CLOSED,
+        lambda key: Want.PINNED_STATE if key.size > CHUNK_VALUES else Want.STATE,
+        UnknownKey,
     )
 
 
-def _begin_read(engine: Engine, spans: list[Span], round: int, want: Callable[[Key], Want]) -> PendingRead:
+def _begin_read(
+    engine: Engine, spans: list[Span], round: int, want: Callable[[Key], Want], *ignored: type[Exception]
+) -> PendingRead:
     asked = [{piece: Payloads(want(span.key)) for piece in _pieces(*span)} for span in spans]
     operations = [
         Operation(_part(span.key, piece, round), 0, payloads=one)
         for span, payloads in zip(spans, asked, strict=True)
         for piece, one in payloads.items()
     ]
-    wait = _begin(engine, operations)
+    wait = _begin(engine, operations, *ignored)
 
     def finish() -> list[list[StoredState]]:
         wait()
@@ -121,13 +127,13 @@ def _part(key: Key, piece: Piece, round: int = NO_ROUND) -> Key:
     return Key.part(key.scope, key.spec, piece, round)
 
 
-def _begin(engine: Engine, operations: list[Operation]) -> Callable[[], None]:
+def _begin(engine: Engine, operations: list[Operation], *ignored: type[Exception]) -> Callable[[], None]:
     call = Call(())
     with engine.core() as worker:
         worker.submit(call, operations, advance_round=False)
 
     def wait() -> None:
-        with contextlib.suppress(UnknownKey):  # Only from `begin_read_closed`.
+        with contextlib.suppress(*ignored):
             engine.wait(call)
 
     return wait

@@ -29,7 +29,7 @@ NUMPY = "numpy"
 
 
 def place_of(tensor: Tensor) -> Any:
-    return tensor.device if _is_torch(tensor) else NUMPY
+    return tensor.device if is_torch(tensor) else NUMPY
 
 
 def new_tensor(spec: Spec, place: Any) -> Tensor:
@@ -46,7 +46,7 @@ def is_sparse(value: Tensor) -> bool:
 
 def to_array(tensor: Tensor) -> Array:
     """A dense tensor on any device as a NumPy array, copied at once if needed. It may share its memory."""
-    if _is_torch(tensor):
+    if is_torch(tensor):
         return _numpy(tensor.detach().cpu().resolve_conj().resolve_neg())
     array = np.asarray(tensor)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -61,7 +61,7 @@ def to_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _is_torch(value: object) -> bool:
+def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
@@ -79,7 +79,7 @@ class CallTensors:
         tensor: Tensor = value[0] if type(value) is list else value
         if isinstance(tensor, np.ndarray | np.generic):
             dtype = tensor.dtype.name
-        elif not _is_torch(tensor):
+        elif not is_torch(tensor):
             raise self.refusal(name, f"expected a torch tensor or a NumPy array, got {type(tensor).__name__}")
         elif (
             not (tensor.is_sparse or tensor.layout is sys.modules["torch"].strided)
@@ -167,7 +167,7 @@ class CallTensors:
         except (AttributeError, RuntimeError, TypeError):
             pass
         self.check(spec, tensor)
-        if not _is_torch(tensor):
+        if not is_torch(tensor):
             return np.asarray(tensor)
         if not tensor.numel():
             return np.empty(spec.shape, dtype_named(spec.dtype))
@@ -193,7 +193,7 @@ class CallTensors:
         views = [self._view(spec, value) for value in values]
         dtype = dtype_named(spec.dtype)
         if any(view is None for view in views):
-            if not all(map(_is_torch, values)):
+            if not all(map(is_torch, values)):
                 raise self.refusal(spec.name, "cannot add NumPy arrays to tensors on an accelerator")
             first = next(value for value, view in zip(values, views, strict=True) if view is None)
             wide = getattr(sys.modules["torch"], accumulator(dtype).name)

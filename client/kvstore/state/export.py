@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from kvserver.checkpoint.tensor_files import file_header, item_bytes
 from kvserver.errors import KVStoreError, Mismatch
+from kvstore.ops.tensors import is_sparse
 from kvstore.state.serialization import dtype_name, raw_bytes
 
 logger = logging.getLogger("kvstore")
@@ -26,7 +27,7 @@ def tensors_in(state: Any, prefix: str = "") -> Iterator[Exported]:
     if isinstance(state, Mapping):
         for name, value in state.items():
             yield from tensors_in(value, f"{prefix}.{name}" if prefix else str(name))
-    elif hasattr(state, "dtype") and not getattr(state, "is_sparse", False):
+    elif hasattr(state, "dtype") and not is_sparse(state):
         value = state.detach() if hasattr(state, "detach") else state[...]
         yield Exported(prefix, dtype_name(value), tuple(value.shape), value.nbytes, lambda: value)
     else:

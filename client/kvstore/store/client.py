@@ -9,10 +9,10 @@ from typing import Any
 from kvserver.deadline import Deadline
 from kvserver.environment import setting
 from kvserver.errors import Mismatch
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
-from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address, host_id, process_label
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
+from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 from kvserver.transport.auth import chosen_token
-from kvserver.wire.control import JoinWorker, Role
+from kvserver.wire.control import Role
 from kvserver.wire.keys import Scope
 from kvstore.checks import checked_label, checked_seconds
 from kvstore.connection.remote_engine import RemoteEngine
@@ -22,6 +22,7 @@ from kvstore.ops.inventory import KeyInfo
 from kvstore.state import export
 from kvstore.state.checkpoint.snapshots import keep_snapshots
 from kvstore.store.base import BaseStore, Keys, Priorities
+from kvstore.store.factory import join_message
 from kvstore.store.session import Session
 
 
@@ -132,7 +133,6 @@ def _session(role: Role, address: str | None, token: str | None, timeout: float,
     if not isinstance(address, str | None):
         raise Mismatch(f"an address is a str such as 'host:9091', not a {type(address).__name__}")
     deadline = Deadline(checked_seconds("timeout", timeout))
-    heartbeat_s = max(checked_seconds("heartbeat_timeout", heartbeat), 2 * TICK_S)
-    hello = JoinWorker(None, host_id(), process_label(), heartbeat_s, False, None, role=role)
+    hello = join_message("dist_sync", heartbeat)._replace(role=role)
     found = Address.parse((setting("KV_ADDRESS") or LOOPBACK) if address is None else address, DEFAULT_PORT)
     return Session(RemoteEngine(hello, found, chosen_token(token), deadline))

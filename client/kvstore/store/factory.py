@@ -66,7 +66,7 @@ def create(
     if kind is None:
         raise Mismatch(f"unknown store type {type!r}. The known ones are {', '.join(_TYPES)}.")
     timeout_s = checked_seconds("timeout", timeout)
-    hello = _hello(kind, heartbeat_timeout, deterministic, max_staleness)
+    hello = join_message(kind, heartbeat_timeout, deterministic, max_staleness)
     size = number("KV_WORKERS") if num_workers is None else num_workers
     if size is not None:
         hello = hello._replace(expected_workers=checked_count("the number of workers", size, least=1))
@@ -87,7 +87,7 @@ def join_another(
     address: str, rank: int, token: str, timeout_s: float, heartbeat_timeout_s: float
 ) -> KVStore:
     """Join the job at `address` as a "dist_sync" store. `create` and `default_store` will not reuse it."""
-    hello = _hello("dist_sync", heartbeat_timeout_s, deterministic=False, max_staleness=None)
+    hello = join_message("dist_sync", heartbeat_timeout_s)
     return KVStore(Session(_join(hello, address, rank, token, timeout_s)), "dist_sync", closes_session=True)
 
 
@@ -104,7 +104,9 @@ def has_launcher() -> bool:
     return find_launch() is not None
 
 
-def _hello(kind: str, heartbeat_timeout: float, deterministic: bool, max_staleness: int | None) -> JoinWorker:
+def join_message(
+    kind: str, heartbeat_timeout: float, deterministic: bool = False, max_staleness: int | None = None
+) -> JoinWorker:
     heartbeat_s = max(checked_seconds("heartbeat_timeout", heartbeat_timeout), 2 * TICK_S)
     asynchronous = kind == "dist_async"
     if max_staleness is not None and not asynchronous:

@@ -245,6 +245,7 @@ class Transfers:
 
     def _link(self, request: Request) -> Link:
         # Tables bypass the relay: it keeps a copy of all that passes through it, and they are too large.
+        # So does what belongs to no round, such as a published model: the relay works round by round.
         if self._relay and not isinstance(request, PayloadRequest):
             first = request.operations[0]
             if not first.key.spec.sparse and first.round != NO_ROUND:

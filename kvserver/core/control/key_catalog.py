@@ -59,10 +59,7 @@ class Catalog:
         return self.has(scope, name) and (scope, name) not in self._unused
 
     def listing(self, request: Inventory) -> tuple[Listing, ...]:
-        outer = request.scope
-        scopes = (
-            [scope for scope in self._records if scope[: len(outer)] == outer] if request.nested else [outer]
-        )
+        scopes = self._scopes_within(request.scope) if request.nested else [request.scope]
         return tuple(
             Listing(scope, own[name].layout.spec)
             for scope in scopes
@@ -110,7 +107,7 @@ class Catalog:
 
     def remove(self, outer: Scope) -> tuple[int, ...]:
         """Forget the keys of a scope and of those within it, and return the segments to free."""
-        scopes = [scope for scope in self._records if scope[: len(outer)] == outer]
+        scopes = self._scopes_within(outer)
         return tuple(
             segment for scope in scopes for segment in self.delete(scope, list(self._records[scope]))
         )
@@ -150,6 +147,9 @@ class Catalog:
                 if len(found) > 1:
                     undo += [ClosedRange(one.segment, one.lo, one.hi, min(found)) for one in pieces]
         return freed, undo
+
+    def _scopes_within(self, outer: Scope) -> list[Scope]:
+        return [scope for scope in self._records if scope[: len(outer)] == outer]
 
     def _check(self, rank: int, scope: Scope, intent: Intent, spec: Spec) -> bool:
         """Return whether the key exists."""

@@ -42,7 +42,8 @@ class OldValues:
                 continue
             state = old
             arrays = {
-                name: arrays.get(name, np.zeros(hi - lo, one.dtype)) for name, one in old.arrays.items()
+                name: arrays[name] if name in arrays else np.zeros(hi - lo, one.dtype)
+                for name, one in old.arrays.items()
             }
             if ids is None:
                 first, last = max(lo, start), min(hi, end)

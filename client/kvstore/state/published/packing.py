@@ -8,7 +8,6 @@ import copy
 import itertools
 import json
 import struct
-import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -16,7 +15,7 @@ import numpy as np
 
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array
-from kvstore.ops.tensors import to_array, to_tensor
+from kvstore.ops.tensors import is_torch, to_array, to_tensor
 from kvstore.state.serialization import SerializedState, TableName, decode, raw_bytes
 from kvstore.state.unwrapping import load_unwrapped, unprefixed, unwrap
 
@@ -102,8 +101,7 @@ def _starts(sizes: list[int]) -> list[int]:
 
 
 def _is_array(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+    return isinstance(value, np.ndarray) or is_torch(value)
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
