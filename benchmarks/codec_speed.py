@@ -27,6 +27,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "1bit": {"type": "1bit"},
     "2bit": {"type": "2bit", "threshold": DEVIATION},
     **{f"qbit, {bits} bits": {"type": "qbit", "bits": bits} for bits in (2, 4, 8)},
+    **{f"topk, k={k}": {"type": "topk", "k": k} for k in (64, 256)},
     "fp16": {"type": "fp16"},
     "bf16": {"type": "bf16"},
 }

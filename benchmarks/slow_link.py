@@ -1,75 +1,123 @@
-"""Loss against wall time on a slow link, and what each method costs in accuracy on the digits.
+"""How soon each method reaches DDP's final loss on a slow link, and how many bytes it moves.
 
-Two hosts, joined at 50 Mbit, each run a worker, and for kvstore a server too. They really train the model of
-examples/language_model.py ("text") or of examples/digits.py ("digits", on an unshaped link), from the same
-weights and on the same batches under every contender. Each seed is one job, and is saved by itself. The
-tables and the plot cover all seeds in the folder.
+Two hosts each run a worker, and for kvstore a server too. They really train a transformer of 4.1 MB, from the
+same weights and on the same batches under every contender, with a rate that decays over the run.
+
+1. Each contender gets the same search, on a seed of its own: two rates, and two values of its own setting.
+2. For each seed, it then runs as many steps as DDP, and if need be longer runs until one reaches DDP's loss.
+
+Those runs are timed at 50 Mbit with 20 ms of delay. DDP and its PowerSGD hook compute the same on any link,
+so they train on a fast one, and are timed over 40 steps on the slow one. Each run is saved by itself, and is
+not repeated. torchft takes part if it is installed.
 
 Needs Linux, and root or `unshare -Urn python -m benchmarks.slow_link`.
 """
 
 import argparse
+import hashlib
+import importlib.util
 import itertools
 import json
-import math
 import os
 import secrets
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from benchmarks.__main__ import describe_run, positive
 from benchmarks.job import POLL_S, PORT, ROOT, JobFailed
 from benchmarks.network import INTERFACE, Network, NetworkError
-from benchmarks.slow_link_plan import ALONE, CONTENDERS, DDP, HOOKS, OURS, WORKERS, Plan
+from benchmarks.slow_link_plan import DDP, IN_LOCKSTEP, RATES, SETTINGS, TORCHFT, WORKERS, Outcome, Point, Run
+from benchmarks.slow_link_report import Result, draw, final_loss, table
 
-RATE_MBIT = 50
-STEPS = {"text": 128, "digits": 330}
-BLOCK_STEPS = {"text": 16, "digits": 11}
-TIMEOUT_S = 1800
-COLOURS = (*(f"C{number}" for number in range(10)), "navy", "magenta")
-
-
-class Point(NamedTuple):
-    step: float
-    seconds: float
-    verdict: float
-    """The held-out loss on the text, and the held-out accuracy on the digits."""
+RATE_MBIT, DELAY_MS = 50, 20
+# The lengths of the runs that are tried, as multiples of DDP's.
+LENGTHS = (1, 1.5, 2)
+EVALUATIONS = 20
+TIMED_STEPS = 40
+SEARCH_SEED = 100
+TIMEOUT_S = 3600
 
 
-Curves = dict[str, list[Point]]
+class Runner:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def outcomes(self, runs: list[Run], *, slow: bool) -> list[Outcome]:
+        paths = [
+            self._folder / f"{hashlib.sha256(repr((run, slow)).encode()).hexdigest()[:16]}.json"
+            for run in runs
+        ]
+        if new := {path: run for path, run in zip(paths, runs, strict=True) if not path.exists()}:
+            for (path, run), outcome in zip(new.items(), _measure(list(new.values()), slow), strict=True):
+                path.write_text(json.dumps({"run": run._asdict(), "slow": slow, "outcome": outcome}))
+                print(
+                    *run[:-1],
+                    f"{outcome.curve[-1].loss:.3f} after {outcome.curve[-1].seconds:.0f} s",
+                    file=sys.stderr,
+                )
+        saved = [Outcome(*json.loads(path.read_text())["outcome"]) for path in paths]
+        return [outcome._replace(curve=list(itertools.starmap(Point, outcome.curve))) for outcome in saved]
+
+    def search(self, contender: str, steps: int) -> Run:
+        """The rate first, and then the setting at the better rate."""
+        first, *others = SETTINGS[contender]
+        rate = self._best([Run(contender, first, rate, SEARCH_SEED, steps, 1) for rate in RATES])
+        return self._best([rate, *(rate._replace(setting=setting) for setting in others)])
+
+    def timed(self, run: Run) -> Outcome:
+        if run.contender not in IN_LOCKSTEP:
+            return self.outcomes([run], slow=True)[0]
+        (timing,) = self.outcomes([run._replace(steps=TIMED_STEPS, evaluations=4, seed=0)], slow=True)
+        warm, last = timing.curve[0], timing.curve[-1]
+        step_s = (last.seconds - warm.seconds) / (last.step - warm.step)
+        (outcome,) = self.outcomes([run], slow=False)
+        return outcome._replace(
+            curve=[point._replace(seconds=point.step * step_s) for point in outcome.curve]
+        )
+
+    def race(self, best: Run, seed: int, steps: int, target: float | None) -> Result:
+        outcomes: list[Outcome] = []
+        for length in LENGTHS:
+            outcomes.append(
+                self.timed(best._replace(seed=seed, steps=round(length * steps), evaluations=EVALUATIONS))
+            )
+            if target is None or final_loss(outcomes[-1].curve) <= target:
+                break
+        return Result(outcomes[0], outcomes[-1])
+
+    def _best(self, runs: list[Run]) -> Run:
+        losses = [outcome.curve[-1].loss for outcome in self.outcomes(runs, slow=False)]
+        return runs[losses.index(min(losses))]
 
 
-def measure(plan: Plan) -> Curves:
-    network = Network(WORKERS, rate_mbit=RATE_MBIT if plan.problem == "text" else None)
+def _measure(runs: list[Run], slow: bool) -> list[Outcome]:
+    network = Network(WORKERS, rate_mbit=RATE_MBIT, delay_ms=DELAY_MS) if slow else Network(WORKERS)
     with tempfile.TemporaryDirectory(prefix="kvstore-benchmark-") as name, network:
         folder = Path(name)
-        (folder / "plan.json").write_text(json.dumps(asdict(plan)))
+        (folder / "runs.json").write_text(json.dumps(runs))
         _run(network, folder)
-        by_rank = [json.loads((folder / f"curves{rank}.json").read_text()) for rank in range(WORKERS)]
+        by_rank = [json.loads((folder / f"outcomes{rank}.json").read_text()) for rank in range(WORKERS)]
     # Each worker has judged its share of the held-out data.
-    return {
-        contender: [Point(*point) for point in np.mean([own[contender] for own in by_rank], axis=0).tolist()]
-        for contender in plan.contenders
-    }
+    means = [
+        [np.mean(field, axis=0).tolist() for field in zip(*both, strict=True)]
+        for both in zip(*by_rank, strict=True)
+    ]
+    return [Outcome(list(itertools.starmap(Point, curve)), *rest) for curve, *rest in means]
 
 
 def _run(network: Network, folder: Path) -> None:
     address = f"{network.hosts[0].address}:{PORT}"
     env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": INTERFACE}
-    env |= {"KV_ADDRESS": address, "KV_TOKEN": secrets.token_hex(16)}
+    env |= {"KV_ADDRESS": address, "KV_TOKEN": secrets.token_hex(16), "RUST_LOG": "error"}
     first = ["--bind", address, f"--workers={WORKERS}", f"--servers={WORKERS}"]
     processes = []
     for rank, host in enumerate(network.hosts):
-        server = ["kvserver", "serve", *(["--join", address] if rank else first)]
+        server = ["kvserver", "serve", "--quiet", *(["--join", address] if rank else first)]
         for module in (server, ["benchmarks.workers.slow_link", str(folder)]):
             command, own_env = [sys.executable, "-m", *module], env | {"KV_RANK": str(rank)}
             processes.append(host.popen(command, cwd=ROOT, env=own_env, stdout=subprocess.DEVNULL))
@@ -82,118 +130,34 @@ def _run(network: Network, folder: Path) -> None:
         time.sleep(POLL_S)
 
 
-def reaching(curve: list[Point], loss: float) -> Point:
-    """Where a curve first falls to `loss`, between two of its points. Infinitely late if it never does."""
-    for before, after in itertools.pairwise(curve):
-        if after.verdict <= loss < before.verdict:
-            share = (before.verdict - loss) / (before.verdict - after.verdict)
-            return Point(*(old + share * (new - old) for old, new in zip(before, after, strict=True)))
-    return Point(math.inf, math.inf, loss)
-
-
-def spread(values: list[float], digits: int) -> str:
-    """The median and the range. A dash stands for a run that ended before it got there."""
-    median, least, most = (
-        f"{value:.{digits}f}" if 0 < value < math.inf else "-"
-        for value in (statistics.median(values), min(values), max(values))
-    )
-    return median if least == most else f"{median} ({least} to {most})"
-
-
-def text_table(runs: list[Curves]) -> list[str]:
-    lines = [
-        "| method | ms a step | loss after DDP's steps | seconds to DDP's last loss | times sooner |",
-        "|---" * 5 + "|",
-    ]
-    for name in _in_all(runs):
-        step_ms = statistics.median(1000 * run[name][-1].seconds / run[name][-1].step for run in runs)
-        cells = ["", "", ""]
-        if name != ALONE and DDP in _in_all(runs):
-            ours, ddp = (
-                [reaching(run[one], run[DDP][-1].verdict).seconds for run in runs] for one in (name, DDP)
-            )
-            losses = [point.verdict for run in runs for point in run[name] if point.step == run[DDP][-1].step]
-            gains = [theirs / own for own, theirs in zip(ours, ddp, strict=True)]
-            cells = [spread(losses or [math.inf], 2), spread(ours, 1), spread(gains, 1)]
-        lines.append(f"| {name} | {step_ms:.0f} | {' | '.join(cells)} |")
-    return lines
-
-
-def digits_table(runs: list[Curves]) -> list[str]:
-    rows = {name: [100 * run[name][-1].verdict for run in runs] for name in _in_all(runs)}
-    lines = [f"| {name} | {spread(accuracies, 1)} |" for name, accuracies in rows.items()]
-    return ["| method | held-out accuracy, % |", "|---|---|", *lines]
-
-
-def draw(runs: list[Curves], path: Path) -> None:
-    figure = Figure(figsize=(8, 4.6), layout="constrained")
-    axes = figure.subplots()
-    for name in _in_all(runs):
-        if name == ALONE:
-            continue
-        _, seconds, losses = np.array([run[name][1:] for run in runs]).T
-        ours = name in OURS
-        colour = COLOURS[OURS.index(name)] if ours else "black"
-        style = "-" if ours else ("-", "--", ":")[(DDP, *HOOKS).index(name)]
-        times = seconds.mean(axis=1)
-        axes.plot(times, losses.mean(axis=1), style, color=colour, linewidth=1.3 if ours else 2, label=name)
-        axes.fill_between(
-            times, losses.min(axis=1), losses.max(axis=1), color=colour, alpha=0.08, linewidth=0
-        )
-    if DDP in _in_all(runs):
-        axes.axhline(statistics.mean(run[DDP][-1].verdict for run in runs), color="gray", linewidth=0.8)
-    title = f"Language model, {WORKERS} workers at {RATE_MBIT} Mbit: mean and range of {len(runs)} seeds"
-    axes.set(title=title, xlabel="seconds", ylabel="held-out loss (gray line: DDP's last)", xscale="log")
-    axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside right center")
-    figure.savefig(path, dpi=130)
-
-
-def report(folder: Path) -> None:
-    for problem, table in (("text", text_table), ("digits", digits_table)):
-        saved = [json.loads(path.read_text()) for path in sorted(folder.glob(f"{problem}-*.json"))]
-        runs = [
-            {name: [Point(*point) for point in curve] for name, curve in one["curves"].items()}
-            for one in saved
-        ]
-        if runs:
-            print(
-                f"{problem}: median (range) of {len(runs)} seeds; {saved[-1]['run']}\n",
-                *table(runs),
-                sep="\n",
-            )
-            print()
-        if runs and problem == "text":
-            draw(runs, folder / "slow-link.png")
-
-
-def _in_all(runs: list[Curves]) -> list[str]:
-    return [name for name in CONTENDERS if all(name in run for run in runs)]
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.slow_link", description=__doc__)
+    installed = [name for name in SETTINGS if name != TORCHFT or importlib.util.find_spec("torchft")]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.slow_link",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
     add = parser.add_argument
-    add("--problems", nargs="*", choices=STEPS, default=list(STEPS), help="none: only report what is saved")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2], help="default: 0 1 2")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help="%(choices)s")
-    add("--steps", type=positive, help=f"of DDP (default: {STEPS})")
-    add("--block-steps", type=positive, help=f"that a worker takes alone (default: {BLOCK_STEPS})")
+    add("--contenders", nargs="+", choices=installed, default=installed, metavar="NAME", help="%(choices)s")
+    add("--steps", type=positive, default=400, help="of DDP (default: %(default)s)")
     add("--out", type=Path, default=ROOT / "benchmarks/results/slow-link", help="default: %(default)s")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for problem, seed in itertools.product(arguments.problems, arguments.seeds):
-        steps, block_steps = arguments.steps or STEPS[problem], arguments.block_steps or BLOCK_STEPS[problem]
-        contenders = [name for name in arguments.contenders if problem == "text" or name != ALONE]
-        plan = Plan(problem, seed, steps, block_steps, contenders)
-        print(f"{problem}, seed {seed}", file=sys.stderr)
-        try:
-            result = {"run": describe_run(), "plan": asdict(plan), "curves": measure(plan)}
-        except (JobFailed, NetworkError) as error:
-            sys.exit(f"error: {error}")
-        (arguments.out / f"{problem}-{seed}.json").write_text(json.dumps(result) + "\n")
-    report(arguments.out)
+    runner, steps = Runner(arguments.out), arguments.steps
+    try:
+        best = {name: runner.search(name, steps) for name in dict.fromkeys([DDP, *arguments.contenders])}
+        results: dict[str, list[Result]] = {name: [] for name in best}
+        for seed, (name, run) in itertools.product(arguments.seeds, best.items()):
+            target = None if name == DDP else final_loss(results[DDP][-1].longest.curve)
+            results[name].append(runner.race(run, seed, steps, target))
+    except (JobFailed, NetworkError) as error:
+        sys.exit(f"error: {error}")
+    print(
+        describe_run(), *(f"{name}: rate {run.rate}, {run.setting}" for name, run in best.items()), sep="\n"
+    )
+    print("", *table(results), sep="\n")
+    draw(results, arguments.out / "slow-link.png")
 
 
 if __name__ == "__main__":

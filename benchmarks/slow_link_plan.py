@@ -1,35 +1,48 @@
-"""What the driver of `benchmarks.slow_link` asks of its workers."""
+"""The contenders of `benchmarks.slow_link`, and what its driver asks of its workers."""
 
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 WORKERS = 2
 
-ALONE = "no exchange"  # What a step costs without the link.
-DDP = "ddp"
-HOOKS = ("ddp-fp16", "ddp-powersgd")
-THRESHOLD = "2bit-threshold"
-# The others are the methods of examples/digits_slow_link.py.
-OURS = (
-    *("32bit", "16bit", "8bit", "4bit", "2bit", THRESHOLD, "1bit", "4bit-async", "1bit-async"),
-    *("block-momentum", "local-sgd", "diloco"),
-)
-CONTENDERS = (ALONE, DDP, *HOOKS, *OURS)
+DDP, POWER_SGD, TORCHFT = "ddp", "ddp-powersgd", "torchft-diloco"
+# What each contender's own setting may be. Every contender also has a choice of `RATES`.
+SETTINGS: dict[str, list[dict[str, Any]]] = {
+    DDP: [{}],
+    POWER_SGD: [{"rank": 4}, {"rank": 16}],
+    TORCHFT: [{"sync_every": 20, "momentum": 0.0}, {"sync_every": 20, "momentum": 0.6}],
+    "diloco": [{"outer_optimizer": "sgd"}, {}],
+    "diloco-4bit": [
+        {"compression": {"type": "qbit", "bits": 4}, "outer_optimizer": "sgd"},
+        {"compression": {"type": "qbit", "bits": 4}},
+    ],
+    "diloco-topk": [
+        {"compression": {"type": "topk", "k": 128}, "sync_every": 3, "fragments": 1},
+        {"compression": {"type": "topk", "k": 256}, "sync_every": 6, "fragments": 1},
+    ],
+}
+RATES = (2e-3, 3e-3)
+# Their numbers do not depend on the link, and all their steps take equally long.
+IN_LOCKSTEP = (DDP, POWER_SGD)
 
-_NEARLY_EXACT = ("ddp-fp16", "32bit", "16bit", "8bit")
 
-
-@dataclass(frozen=True)
-class Plan:
-    problem: str
+class Run(NamedTuple):
+    contender: str
+    setting: dict[str, Any]
+    rate: float
     seed: int
     steps: int
-    block_steps: int
-    contenders: list[str]
+    evaluations: int
 
-    def steps_of(self, contender: str) -> int:
-        """On the text, those that are to reach DDP's last loss get more steps than DDP."""
-        if self.problem == "digits" or contender == DDP:
-            return self.steps
-        if contender == ALONE:
-            return self.steps // 2
-        return self.steps + self.block_steps if contender in _NEARLY_EXACT else self.steps * 3 // 2
+
+class Point(NamedTuple):
+    step: float
+    seconds: float
+    loss: float
+
+
+class Outcome(NamedTuple):
+    curve: list[Point]
+    computing: float
+    """The share of the time outside the exchange's own work and its waits."""
+    link_bytes: float
+    """Sent and received by one host, for each step."""

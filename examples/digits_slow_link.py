@@ -17,6 +17,7 @@ from kvstore.distributed import (
     DistributedLearner,
     block_momentum_distributed_learner,
     data_parallel_distributed_learner,
+    diloco,
 )
 
 EVERY_STEP: dict[str, dict[str, Any]] = {
@@ -28,22 +29,35 @@ EVERY_STEP: dict[str, dict[str, Any]] = {
 EVERY_BLOCK: dict[str, dict[str, Any]] = {
     "block-momentum": {},
     "local-sgd": {"outer_optimizer": "sgd"},
-    "diloco": {"outer_optimizer": ("sgd", {"lr": 0.7, "momentum": 0.6, "nesterov": True})},
+}
+STREAMING: dict[str, dict[str, Any]] = {
+    "diloco": {},
+    "diloco-4bit": {"compression": {"type": "qbit", "bits": 4}},
+    "diloco-topk": {"compression": {"type": "topk"}},
 }
 
 
 def distribute(
-    method: str, optimizer: torch.optim.Optimizer, model: nn.Module, block_size: int
+    method: str, optimizer: torch.optim.Optimizer, model: nn.Module, block_steps: int
 ) -> DistributedLearner:
     if method in EVERY_STEP:
         return data_parallel_distributed_learner(optimizer, model=model, **EVERY_STEP[method])
-    return block_momentum_distributed_learner(optimizer, block_size, model=model, **EVERY_BLOCK[method])
+    if method in STREAMING:
+        return diloco(optimizer, model, sync_every=block_steps, **STREAMING[method])
+    return block_momentum_distributed_learner(
+        optimizer, block_steps * BATCH_SIZE, model=model, **EVERY_BLOCK[method]
+    )
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("--method", choices=[*EVERY_STEP, *EVERY_BLOCK], default="4bit", help="default: %(default)s")
+    add(
+        "--method",
+        choices=[*EVERY_STEP, *EVERY_BLOCK, *STREAMING],
+        default="4bit",
+        help="default: %(default)s",
+    )
     add("--block-steps", type=positive, default=11, help="steps that a worker takes alone (default: 11)")
     add("--epochs", type=positive, default=15, help="passes over the images (default: %(default)s)")
     add("--seed", type=int, default=0, help="for the weights and the order of the images")
@@ -57,7 +71,7 @@ def main() -> None:
     digits, model = Digits.load(), network()
     adam = torch.optim.Adam(model.parameters())
 
-    learner = distribute(arguments.method, adam, model, arguments.block_steps * BATCH_SIZE)
+    learner = distribute(arguments.method, adam, model, arguments.block_steps)
 
     kv = learner.communicator().kv
     run = resuming.Run(kv, arguments)

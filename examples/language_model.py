@@ -22,7 +22,6 @@ import kvstore
 SYMBOLS = 256  # Bytes, so that any language in any encoding will do.
 HEAD_WIDTH = 32
 HELD_OUT_SHARE = 0.05
-HELD_OUT_WINDOWS_MAX = 64
 
 
 class LanguageModel(nn.Module):
@@ -57,7 +56,7 @@ def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
     return cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
 
-def load_windows(path: Path | None, context: int) -> tuple[Tensor, Tensor]:
+def load_windows(path: Path | None, context: int, held_out_windows: int = 64) -> tuple[Tensor, Tensor]:
     """Every window of the training text, as views, and some windows of the held-out end."""
     if path is None:
         from pydoc_data.topics import topics
@@ -73,7 +72,7 @@ def load_windows(path: Path | None, context: int) -> tuple[Tensor, Tensor]:
         raise SystemExit(f"the text has {len(content)} bytes, and --context {context} needs {2 * window}")
     text = torch.frombuffer(bytearray(content), dtype=torch.uint8)
     cut = len(text) - max(window, int(len(text) * HELD_OUT_SHARE))
-    return text[:cut].unfold(0, window, 1), text[cut:].unfold(0, window, window)[:HELD_OUT_WINDOWS_MAX]
+    return text[:cut].unfold(0, window, 1), text[cut:].unfold(0, window, window)[:held_out_windows]
 
 
 def rate_factor(step: int, warm_up: int, steps: int) -> float:

@@ -221,7 +221,7 @@ class Server:
                 self._port.send(rank, batch)
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
-        if self._shard.borrowed or self._shard.clients.are_held_back:
+        if self._shard.waits_on_time:
             self._loop.wake_after(BORROW_S)
         if self._upstream and self._relay:
             for server, batch in self._relay.upstream.drain(time.monotonic()):

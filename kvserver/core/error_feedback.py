@@ -4,7 +4,7 @@ Every sender that encodes keeps a residual: a worker for its pushes, a relay for
 for its round results. The workers decide when all of them are dropped, and signal that with `Push.fresh`.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,6 +23,8 @@ class Encoder(NamedTuple):
     residual: Array
     fresh: bool = False
     """The residual has just been dropped, so the relay and the server must drop theirs too."""
+    kept: float = 1.0
+    """The share of the residual that is added to the next values."""
 
     @classmethod
     def of_sum(
@@ -40,6 +42,8 @@ class Encoder(NamedTuple):
             for in_values, in_bytes in codec.tiles(values.size):
                 owed = residual[in_values]
                 _drop_outliers(owed, values[in_values], codec.block_values, self.threshold.level)
+                if self.kept != 1:
+                    owed *= np.float32(self.kept)
                 owed += values[in_values]
                 sent = np.empty_like(owed)
                 codec.encode_tile(owed, self.threshold, data[in_bytes])
@@ -68,6 +72,14 @@ class CompressedKey(Protocol):
     residuals: "Residuals | None"
 
 
+class Residual(NamedTuple):
+    compression: Compression
+    values: Array | None
+    """None until a push has had data."""
+    fresh: bool = False
+    """The next push with data tells the servers to drop theirs."""
+
+
 class Residuals:
     """A worker's residuals for the keys of one scope.
 
@@ -77,21 +89,21 @@ class Residuals:
     """
 
     def __init__(self) -> None:
-        self._arrays: dict[CompressedKey, Array] = {}
+        self._kept: dict[CompressedKey, Residual] = {}
         self._step: set[CompressedKey] = set()
         self._overflowed = False
         self._dropped = False
 
-    def drop(self) -> None:
-        """Drop all residuals. Pushes that were already issued keep the residual that they were given."""
-        arrays, self._arrays = self._arrays, {}
-        for key in arrays:
-            key.residuals = None
-        self._dropped |= bool(arrays) or self._overflowed
+    def drop(self, keeping: Compression | None = None) -> None:
+        """Drop the residuals of all other settings. Pushes that were already issued keep theirs."""
+        for key in [key for key, kept in self._kept.items() if kept.compression != keeping]:
+            self._dropped, key.residuals = True, None
+            del self._kept[key]
+        self._dropped |= self._overflowed
         self._overflowed = False
 
     def forget(self, key: CompressedKey) -> None:
-        self._arrays.pop(key, None)
+        self._kept.pop(key, None)
         self._step.discard(key)
 
     def encoder(self, key: CompressedKey, compression: Compression, has_data: bool) -> Encoder | None:
@@ -102,13 +114,21 @@ class Residuals:
                 self.drop()
         self._step.add(key)
         key.residuals = self
+        if (kept := self._kept.get(key)) is None or kept.compression != compression:
+            kept = self._kept[key] = Residual(compression, None, self._dropped or kept is not None)
         if not has_data:
             return None
-        residual, fresh = self._arrays.get(key), False
-        if residual is None:
-            residual, fresh = self._arrays.setdefault(key, np.zeros(key.size, np.float32)), self._dropped
+        values = np.zeros(key.size, np.float32) if kept.values is None else kept.values
+        self._kept[key] = Residual(compression, values)
         threshold = Threshold(compression.threshold, compression.threshold)
-        return Encoder(compression.coding, threshold, residual, fresh)
+        return Encoder(compression.coding, threshold, values, kept.fresh)
+
+    def export(self) -> dict[Any, Residual]:
+        """What the next pushes will add, by key."""
+        return {} if self._overflowed else dict(self._kept)
+
+    def restore(self, key: CompressedKey, residual: Residual) -> None:
+        self._kept[key] = residual
 
     def watch(self, outcome: Array) -> None:
         """Check a round's result for Inf and NaN."""

@@ -26,6 +26,9 @@ _TINY = float(np.finfo(np.float32).tiny)
 _FLOAT16_OVERFLOW = 65520
 _FLOAT16_LEAST_NORMAL = 0x38800000  # The bits of 2**-14 as a float32.
 _GROUP = 128
+_PLACE_MASK = CHUNK_VALUES - 1
+# Fewer would save little beside a small key's headers.
+_KEPT_MIN = 32
 # A share is a fraction stored in one byte. Code 0 is 1.0, every 16 codes halve it, and code 255 is zero.
 # Decoding subtracts the shifted code from the float32 bits of 1.0.
 _ONE_BITS, _SHARE_SHIFT = 0x3F800000, 19
@@ -42,6 +45,16 @@ class Coding(IntEnum):
     LEVELS_2 = 5
     LEVELS_4 = 6
     LEVELS_8 = 7
+    TOP_32 = 8
+    TOP_64 = 9
+    TOP_128 = 10
+    TOP_256 = 11
+    TOP_512 = 12
+    TOP_1024 = 13
+
+
+TOP_CODINGS = {k: Coding[f"TOP_{k}"] for k in (32, 64, 128, 256, 512, 1024)}
+"""By the number of values that they keep of each block."""
 
 
 class Threshold(NamedTuple):
@@ -300,6 +313,62 @@ class _Levels(_Quantizer):
         blocks += first
 
 
+class _Largest(Codec):
+    """Keeps the `kept` values of each block that have the largest magnitudes. The others decode to zero.
+
+    A block holds the least magnitude and a step, and then 16 bits for each kept value: its sign, its number
+    of steps above the least magnitude in 3 bits, and its place in 12.
+    """
+
+    block_values = CHUNK_VALUES
+
+    def __init__(self, kept: int) -> None:
+        self._kept = kept
+        self._places = np.arange(self.block_values, dtype=np.uint32)
+
+    def size_bytes(self, count: int) -> int:
+        blocks, rest = divmod(count, self.block_values)
+        return _parts(count, self.block_values) * _HEADER_BYTES + 2 * (blocks * self._kept + self._of(rest))
+
+    def encode_tile(self, values: Array, threshold: Threshold, data: Array) -> None:
+        blocks = values.reshape(-1, min(values.size, self.block_values))
+        width, records = blocks.shape[1], data.reshape(len(blocks), -1)
+        # With its place in the low bits, each magnitude is unique, and a plain partition finds the places.
+        ranks = blocks.view(np.uint32) & (0x7FFFFFFF ^ _PLACE_MASK)
+        ranks |= self._places[:width]
+        ranks.partition(first := width - self._of(width), axis=1)
+        places = np.sort(ranks[:, first:] & _PLACE_MASK, axis=1)
+        chosen = np.take_along_axis(blocks, places, axis=1)
+        sizes = np.abs(chosen)
+        least = sizes.min(axis=1)
+        step = (sizes.max(axis=1) - least) / np.float32(7)
+        steps = np.rint((sizes - least[:, None]) / np.maximum(step, np.float32(_TINY))[:, None])
+        if (lost := ~np.isfinite(step)).any():
+            least[lost], step[lost], steps[lost] = _not_finite(blocks[lost]), 0, 0
+        numbers = records[:, :_HEADER_BYTES].view(np.float32)
+        numbers[:, 0], numbers[:, 1] = least, step
+        codes = places | steps.astype(np.uint32) << 12 | chosen.view(np.uint32) >> 31 << 15
+        records[:, _HEADER_BYTES:].view(np.uint16)[:] = codes
+
+    def decode_tile(self, data: Array, values: Array) -> None:
+        blocks = values.reshape(-1, min(values.size, self.block_values))
+        records = data.reshape(len(blocks), -1)
+        numbers = records[:, :_HEADER_BYTES].copy().view(np.float32)
+        codes = records[:, _HEADER_BYTES:].copy().view(np.uint16)
+        if (places := codes & _PLACE_MASK).max() >= blocks.shape[1]:
+            raise ProtocolError(f"a compressed value beyond the {blocks.shape[1]} of its block")
+        least, step = numbers[:, :1], numbers[:, 1:]
+        sizes = (codes >> 12 & 7).astype(np.float32) * step + least
+        blocks[:] = 0
+        np.put_along_axis(blocks, places, np.where(codes >> 15, -sizes, sizes), axis=1)
+        if (lost := ~np.isfinite(least[:, 0])).any():
+            blocks[lost] = least[lost]
+
+    def _of(self, count: int) -> int:
+        """How many values a block of `count` keeps."""
+        return min(count, max(_KEPT_MIN, _parts(count * self._kept, self.block_values)))
+
+
 def _fit_four_levels(places: Array) -> tuple[Array, Array, Array]:
     """Codes for the rows of `places`, and the lowest level and the step that fit them by least squares.
 
@@ -348,4 +417,5 @@ CODECS: dict[Coding, Codec] = {
     Coding.LEVELS_2: _Levels(2),
     Coding.LEVELS_4: _Levels(4),
     Coding.LEVELS_8: _Levels(8),
+    **{coding: _Largest(kept) for kept, coding in TOP_CODINGS.items()},
 }

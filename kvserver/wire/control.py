@@ -10,6 +10,9 @@ JoinWorker, JoinServer          ->     Pending, until all have joined
 AdmitClient                     <-     AdmitClient, to the servers, before a client's Start
 Gather                          ->     Gathered, once every worker has sent its own
 Step, Resume                    ->     Roster, Resumed, at an elastic job's step boundaries
+CallTurn                        ->     Turn, to all workers
+Meet                            ->     Met, once all have sent it, or when the worker has something else to do
+                                <-     BoundaryWanted, to workers that take turns, if the members change
 Serving                         <-     Admit, to the servers, before Resumed
 AskMissing                      ->     Missing
 Report                          <-     Probe, twice a second
@@ -238,6 +241,39 @@ class Resumed(NamedTuple):
     keys: tuple[KeyState, ...]
 
 
+class CallTurn(NamedTuple):
+    """The worker has begun this turn of a scope. Workers that run at their own pace follow the fastest."""
+
+    scope: Scope
+    number: int
+
+
+class Turn(NamedTuple):
+    scope: Scope
+    number: int
+
+
+class Meet(NamedTuple):
+    """The worker has taken `turn` turns, and waits for the others."""
+
+    id: int
+    scope: Scope
+    turn: int
+    insists: bool
+    """If not, it comes only for a step boundary, and gives way to any other call that waits for it."""
+
+
+class Met(NamedTuple):
+    id: int
+    everyone: bool
+    """If not, there is a turn to take, or the worker has to give way."""
+    all_insist: bool = False
+
+
+class BoundaryWanted(NamedTuple):
+    pass
+
+
 class Refused(NamedTuple):
     """One request failed and changed nothing. The job goes on."""
 
@@ -395,5 +431,10 @@ Control = (
     | ClosedRounds
     | AwaitSnapshot
     | SnapshotDue
+    | CallTurn
+    | Turn
+    | Meet
+    | Met
+    | BoundaryWanted
     | KeyMessage
 )

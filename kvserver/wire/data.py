@@ -42,6 +42,9 @@ class Want(IntEnum):
     PIN = 6
     """Keeps the segment's present state for the sender, until it has read the end of it."""
     PINNED_STATE = 7
+    CHANGES = 8
+    """As `VALUES`, from one who has the round before. A compressed `Result` is then to be added to that."""
+    RESIDUAL = 9
 
 
 INIT_ROUND = 0

@@ -12,6 +12,8 @@ from kvserver.wire.dtypes import Array, Buffer, dtype_named, from_bytes, to_byte
 ID = np.dtype(np.int64)
 SEED = struct.Struct("<Qd")
 """A seed, and the standard deviation of the normal values to draw from it."""
+RESIDUAL = "residual"
+"""The one array of a `StoredState` that carries what the compression of a range's results has left over."""
 
 
 def pack_rows(ids: Array, rows: Array) -> memoryview:

@@ -33,15 +33,40 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 }
 
 
+class Quorum(NamedTuple):
+    """In an elastic job: a round closes `grace_s` after this many workers have pushed. 0 is a majority."""
+
+    workers: int
+    grace_s: float
+
+
 class Rule(NamedTuple):
     optimizer: str = ""
     """Empty: the sum replaces the value."""
     settings: Mapping[str, Any] = {}
     compression: Compression = EXACT
     """Applies to the pushes and, unless there is an optimizer, to the result."""
+    keeps_copies: bool = False
+    """Each worker pulls into what it pulled the round before, so a reply need only say what has changed."""
+    quorum: Quorum | None = None
+
+    @property
+    def returns_changes(self) -> bool:
+        """Whether an optimizer's step comes back compressed. A threshold suits only the pushes."""
+        lossy = self.compression.coding not in (Coding.RAW, Coding.THRESHOLD)
+        return self.keeps_copies and lossy and bool(self.optimizer)
+
+    @property
+    def residual_kept(self) -> float:
+        """The share of a sender's residual that its next push includes.
+
+        A weight that was not sent has not moved, so the worker makes the same change again. In full, the two
+        would overshoot. The figure is SparseLoCo's.
+        """
+        return 0.95 if self.optimizer and self.keeps_copies and self.compression.is_sparse else 1.0
 
     def pack(self) -> bytes:
-        fields = self[:2] if self.compression == EXACT else self
+        fields = self[:2] if self[2:] == Rule()[2:] else self
         packed: bytes = msgpack.packb(fields) if any(fields) else b""
         return packed
 
@@ -66,7 +91,10 @@ class Rule(NamedTuple):
         """Describe the first setting in which two rules differ: this rule's value, and the other's."""
         if self.compression != other.compression:
             return f"compression {self.compression.as_dict()}", f"compression {other.compression.as_dict()}"
-        mine, theirs = ({"optimizer": rule.optimizer or None, **rule.settings} for rule in (self, other))
+        mine, theirs = (
+            {"optimizer": rule.optimizer or None, **rule.settings, "quorum": rule.quorum}
+            for rule in (self, other)
+        )
         name = next((name for name in mine if mine[name] != theirs.get(name)), "optimizer")
         return f"{name}={mine[name]!r}", f"{name}={theirs.get(name)!r}"
 
@@ -79,6 +107,11 @@ def unpack_rule(packed: bytes) -> Rule:
         rule = rule._replace(
             compression=checked_compression(Compression(Coding(coding), threshold).as_dict())
         )
+        if rule.quorum is not None:
+            workers, grace_s = rule.quorum
+            if not (workers >= 0 and grace_s >= 0):
+                raise ValueError("a negative quorum or grace time")
+            rule = rule._replace(quorum=Quorum(workers, grace_s))
         if rule.optimizer in ("", UPDATER):
             return rule._replace(settings={})
         return rule._replace(settings=checked_settings(rule.optimizer, rule.settings))

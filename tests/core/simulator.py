@@ -179,7 +179,7 @@ class Simulator:
                 # An elastic job's server lends no memory to its sockets.
                 sent = _through_the_wire(batch) if self.coordinator.members.elasticity else batch
                 self._queues[name, self._senders[sender], "down"].append(sent)
-            if _shard_of(machine).clients.are_held_back:
+            if _shard_of(machine).clients.are_held_back or _shard_of(machine)._in_grace:
                 self._active[name] = None
             _check_memory(_shard_of(machine), len(self.workers))
         if isinstance(machine, Relay) and name in self._routes:
@@ -256,7 +256,8 @@ def _check_memory(shard, workers):
         states = segment._ranges.states
         assert len(states) <= segment.values.stored.size // CHUNK_VALUES + 16, "unbounded: ranges"
         for state in states:
-            assert max(len(state.kept), len(state.weights)) <= workers, "unbounded: terms"
+            late = not segment.stable  # Late pushes share one more term.
+            assert max(len(state.kept), len(state.weights) - late) <= workers, "unbounded: terms"
             assert len(state.readers) <= 2 * workers, "unbounded: readers"
 
 

@@ -6,7 +6,7 @@ import pytest
 from kvserver.core.error_feedback import Encoder
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES
-from kvserver.wire.codecs import CODECS, Coding, Threshold
+from kvserver.wire.codecs import CODECS, TOP_CODINGS, Coding, Threshold
 from kvserver.wire.dtypes import dtype_named
 from kvserver.wire.update_rules import Rule, unpack_rule
 
@@ -77,6 +77,22 @@ def test_one_bit_keeps_the_mean_of_each_side_in_rows_of_different_scales(size):
             for side in filter(np.any, (block < 0, block >= 0)):
                 np.testing.assert_allclose(arrived[side].mean(), block[side].mean(), rtol=rtol)
                 assert length > 128 or len(np.unique(arrived[side])) == 1
+
+
+@pytest.mark.parametrize(("kept", "coding"), TOP_CODINGS.items())
+def test_topk_keeps_the_largest_values_of_each_block(kept, coding):
+    for size in SIZES:
+        for block, decoded in blocks(values := noise(size), round_trip(coding, values)[0], size=4096):
+            sent = decoded != 0
+            assert sent.sum() == min(block.size, max(32, -(-block.size * kept // 4096)))
+            assert abs(block[~sent]).max(initial=0) <= abs(block[sent]).min() * 1.001
+            assert abs(decoded - block)[sent].max() <= np.ptp(abs(block[sent])) / 14 + 1e-6
+    assert not round_trip(coding, np.zeros(5000, np.float32))[0].any()
+
+
+def test_topk_refuses_a_place_beyond_its_block():
+    with pytest.raises(ProtocolError, match="beyond"):
+        CODECS[Coding.TOP_64].decode(bytes(8) + b"\x07\0" * 3, 3)
 
 
 def test_more_bits_lose_less():

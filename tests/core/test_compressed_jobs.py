@@ -29,7 +29,7 @@ def expected_sums(compression, hosts, size):
     """Each of `hosts` is some ranks whose sum is encoded as one. Two terms add up alike in any order."""
     residuals, stored = np.zeros((len(hosts) + 1, size), np.float32), None
 
-    def lossy(terms, weight, residual):
+    def lossy(terms, weight, residual, compression=compression):
         encoder = Encoder.of_sum(compression, weight, residual)
         if weight == 1:
             encoder = encoder._replace(threshold=Threshold(compression.threshold, compression.threshold))
@@ -42,11 +42,11 @@ def expected_sums(compression, hosts, size):
             for ranks, residual in zip(hosts, residuals, strict=False)
             if (terms := [one for rank in ranks if (one := gradient(step, rank, size)) is not None])
         ]
-        stored = lossy(sent, sum(map(len, hosts)), residuals[-1])
+        stored = lossy(sent, sum(map(len, hosts)), residuals[-1], compression.for_results())
         yield stored
 
 
-@pytest.mark.parametrize("seed", range(len(CODECS) + 2))
+@pytest.mark.parametrize("seed", range(9))
 def test_every_worker_gets_the_models_bytes_in_any_interleaving(seed):
     coding = list(CODECS)[seed % len(CODECS)]
     compression = Compression(coding, 0.5 * (coding is Coding.THRESHOLD))
@@ -77,3 +77,33 @@ def test_every_worker_gets_the_models_bytes_in_any_interleaving(seed):
         return "checked"
 
     assert Simulator(seed, hosts, servers=1 + seed % 2).run(script) == ["checked"] * len(hosts)
+
+
+@pytest.mark.parametrize(("seed", "hosts"), [(0, "ab"), (1, "aab"), (2, "aabb")])
+def test_a_step_that_comes_back_as_a_change_leaves_workers_with_the_servers_values(seed, hosts):
+    rule = Rule("sgd", {"lr": 1.0}, Compression(Coding.TOP_64), keeps_copies=True)
+
+    def script(worker):
+        residuals, keys = Residuals(), (yield from init(worker, SIZES))
+        held = [np.full(size, -name, np.float32) for name, size in enumerate(SIZES)]
+        for step in range(STEPS):
+            pushes = []
+            for key, out in zip(keys, held, strict=True):
+                source = gradient(step, worker.rank, key.size) if step != 1 else None
+                pushes.append(push := Operation(key, 0, Op.MEAN, source=source, target=out, rule=rule.pack()))
+                push.encoder, push.adds = residuals.encoder(key, rule.compression, source is not None), True
+            yield submit(worker, *pushes)
+        stored = [np.empty(size, np.float32) for size in SIZES]
+        yield submit(worker, *(Operation(key, 0, target=out) for key, out in zip(keys, stored, strict=True)))
+        assert all(map(np.array_equal, held, stored))
+        return np.concatenate(held)
+
+    simulator = Simulator(seed, hosts, servers=2)
+    first, *others = simulator.run(script)
+    assert all(np.array_equal(first, other) for other in others)
+    assert 0 < np.count_nonzero(first[-SIZES[-1] :] != -4) <= 3 * SIZES[-1] // 31
+    shards = [simulator.machines[f"server {number}"] for number in range(2)]
+    relayed = [
+        link.sent_bytes for shard in shards for sender, link in shard.links.items() if sender >= len(hosts)
+    ]
+    assert sum(relayed) < len(relayed) / 2 * 4.2 * sum(SIZES) + 1, "a relay pulls only the first values whole"

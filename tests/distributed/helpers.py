@@ -10,6 +10,7 @@ from kvstore.distributed import (
     Communicator,
     block_momentum_distributed_learner,
     data_parallel_distributed_learner,
+    diloco,
 )
 
 TARGETS = (2, 6)
@@ -20,6 +21,8 @@ METHODS = {
     "block momentum": (block_momentum_distributed_learner, {"block_size": 24}),
     "outer adam": (block_momentum_distributed_learner, {"block_size": 24, "outer_optimizer": "adam"}),
 }
+# Its workers have the same model only when they synchronize.
+STREAMING = {"diloco": (diloco, {"sync_every": 3, "fragments": 2, "overlap_steps": 2})}
 
 _scopes = itertools.count()
 
@@ -61,7 +64,7 @@ class Network:
         self.model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 40), nn.BatchNorm1d(40), nn.Linear(40, 1))
         self.model[0].requires_grad_(False)
         adam = torch.optim.Adam(self.model[1:].parameters(), lr=0.01)
-        factory, own = METHODS[method]
+        factory, own = (METHODS | STREAMING)[method]
         self.learner = factory(adam, communicator=communicator, model=self.model, **{**own, **options})
 
     def step(self, number, samples=4):

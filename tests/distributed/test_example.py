@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from benchmarks.slow_link import Point, reaching, text_table
+from benchmarks.slow_link_plan import Outcome, Point
+from benchmarks.slow_link_report import Result, seconds_to, table
 from tests.training.test_examples import figures, launched
 
 
@@ -16,9 +17,11 @@ def test_the_digits_are_learnt_in_blocks_and_the_run_is_saved(tmp_path):
     assert f"saved to {tmp_path}" in job.stdout
 
 
-def test_the_benchmark_finds_where_a_curve_first_reaches_the_last_loss_of_ddp():
-    ddp = [Point(0, 0, 6), Point(10, 20, 2)]
-    quick = [Point(0, 0, 6), Point(10, 1, 3), Point(20, 3, 1), Point(30, 4, 3)]
-    assert reaching(quick, 2) == (15, 2, 2)
-    assert reaching(quick, 0.5).seconds == math.inf
-    assert text_table([{"ddp": ddp, "4bit": quick}])[-1] == "| 4bit | 133 | 3.00 | 2.0 | 10.0 |"
+def test_the_benchmark_finds_where_a_smoothed_curve_first_reaches_the_last_loss_of_ddp():
+    def result(seconds, losses, link_bytes):
+        curve = [Point(10 * place, seconds * place, loss) for place, loss in enumerate(losses, 1)]
+        return [Result(*[Outcome(curve, 0.9, link_bytes)] * 2)]
+
+    results = {"ddp": result(10, [9, 5, 4, 3], 800), "diloco": result(1, [9, 3, 3, 3], 4)}
+    assert seconds_to(results["diloco"][0].longest.curve, 2) == math.inf
+    assert table(results)[-1] == "| diloco | 100 | 90% | 200 | -25.0% | 4 | 11.4 |"

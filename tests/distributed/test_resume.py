@@ -25,6 +25,7 @@ CASES = pytest.mark.parametrize(
     ("method", "stop", "options"),
     [
         *((method, 4, {}) for method in METHODS),
+        *(("diloco", stop, {}) for stop in (0, 3, 5)),
         ("block momentum", 0, {}),
         ("block momentum", 1, {}),
         ("block momentum", 6, {}),

@@ -176,7 +176,8 @@ def test_sites_and_trainers_come_and_go(site):
 
 
 @pytest.mark.parametrize(
-    ("compression", "up_min"), [(None, 1), pytest.param({"type": "1bit"}, 1 / 32, marks=pytest.mark.slow)]
+    ("compression", "up_min"),
+    [(None, 1), pytest.param({"type": "topk", "k": 64}, 1 / 128, marks=pytest.mark.slow)],
 )
 def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compression, up_min):
     size, rounds = 500_000, 4
@@ -216,7 +217,7 @@ def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compres
     up, down = totals.diff()
     print(f"models a round: up {up.max():.4f}, down {down.max():.4f}")
     assert up_min < up.min() <= up.max() < up_min + 0.1
-    assert 1 < down.min() <= down.max() < 1.1
+    assert up_min < down.min() <= down.max() < up_min + 0.1
     assert 1 < totals[1, 0] < 1.1, "the first model comes down once"
     assert [trainer.result()["last"] for trainer in trainers] == [pytest.approx(15)] * 4
     ended = finish(middle)

@@ -199,7 +199,7 @@ def test_a_bad_setting_is_refused_and_changes_nothing(kv):
     kv.set_gradient_compression(TWO_BIT)
     for setting, text in [
         ("1bit", "is a dict such as"),
-        ({}, "one of 'none', '2bit', '1bit', 'fp16', 'bf16', 'qbit', not None"),
+        ({}, "one of 'none', '2bit', '1bit', 'fp16', 'bf16', 'qbit', 'topk', not None"),
         ({"type": ["3bit"]}, r"not \['3bit'\]"),
         ({"type": "qbit"}, "2, 4 or 8, not None"),
         ({"type": "qbit", "bits": 3}, "2, 4 or 8, not 3"),

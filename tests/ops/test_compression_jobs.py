@@ -83,7 +83,7 @@ def test_an_updater_gets_the_decoded_gradient():
         assert kv.pushpull("w", torch.tensor([3.0, 1, -1, -5])).tolist() == [-2, -1, 5, 6]
 
 
-def test_saving_keeps_the_residuals_and_loading_drops_them(tmp_path):
+def test_a_checkpoint_has_the_residuals_of_workers_and_servers(tmp_path):
     def body(kv):
         inner = kv.scope("scratch", checkpoint=False, inherit_compression=True)
         kv.set_gradient_compression(TWO_BIT)
@@ -98,9 +98,17 @@ def test_saving_keeps_the_residuals_and_loading_drops_them(tmp_path):
         assert [step(), step(), step()] == [released, held, released]
         kv.load_checkpoint(tmp_path)
         assert kv.pull("w").tolist() == [0, 0]
-        assert step() == held
+        assert step() == released
         kv.load_checkpoint(tmp_path)
-        assert [step(), step()] == [held, released]
+        assert [step(), step()] == [released, held]
+
+        kv.set_gradient_compression(None)
+        kv.load_checkpoint(tmp_path)
+        kv.set_gradient_compression(TWO_BIT)  # A script may set it after the load.
+        assert step() == released
+        kv.set_gradient_compression({**TWO_BIT, "threshold": 0.45})
+        kv.load_checkpoint(tmp_path)
+        assert step() == held, "those of another setting are dropped"
 
     run_job(body)
 

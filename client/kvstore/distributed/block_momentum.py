@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -24,10 +23,9 @@ from kvstore.distributed.learner import (
     fill,
     values,
 )
+from kvstore.distributed.outer_optimizer import OuterOptimizer, set_outer_optimizer
 from kvstore.store import KVStore, raw_bytes
 from kvstore.training.model_averaging import SharedModel, block_momentum_settings
-
-OuterOptimizer = Optimizer | str | tuple[str, Mapping[str, Any]]
 
 
 def block_momentum_distributed_learner(
@@ -41,6 +39,7 @@ def block_momentum_distributed_learner(
     *,
     use_nesterov_momentum: bool | None = None,
     outer_optimizer: OuterOptimizer | None = None,
+    compression: Mapping[str, Any] | None = None,
     communicator: Communicator | None = None,
     model: nn.Module | None = None,
 ) -> DistributedLearner:
@@ -59,6 +58,7 @@ def block_momentum_distributed_learner(
         use_nesterov_momentum: the usual spelling of `use_nestrov_momentum`.
         outer_optimizer: a server optimizer to apply to the mean change instead: a name, a pair of a name and
             settings, or a torch optimizer, whose settings are read at each block. "sgd" is plain averaging.
+        compression: for the changes, in both directions, as in `set_gradient_compression`.
         communicator: by default `mpi_communicator()`.
         model: its buffers are averaged at the end of each block.
     """
@@ -76,7 +76,7 @@ def block_momentum_distributed_learner(
     )
     reset = checked_flag("reset_sgd_momentum_after_aggregation", reset_sgd_momentum_after_aggregation, True)
     rule = _BlockRule(size, time_constant, rate, nesterov, outer_optimizer)
-    return BlockMomentumLearner(learner, distributed_after, communicator, model, rule, reset)
+    return BlockMomentumLearner(learner, distributed_after, communicator, model, rule, reset, compression)
 
 
 @dataclass(frozen=True)
@@ -89,30 +89,18 @@ class _BlockRule:
 
     def set_on(self, kv: KVStore, samples: int | None = None) -> None:
         """Set the servers' optimizer before each push. Schedulers and the worker count change it."""
-        match self.outer:
-            case None:
-                momentum = self._momentum(kv.num_workers)
-                blocks = 1.0 if samples is None else samples / self.size
-                kv.set_optimizer(
-                    "sgd",
-                    **block_momentum_settings(momentum, self.rate, nesterov=self.nesterov, blocks=blocks),
-                )
-            case str(name):
-                kv.set_optimizer(name, **_defaults(name))
-            case (str(name), Mapping() as settings):
-                kv.set_optimizer(name, **{**_defaults(name), **settings})
-            case optimizer:
-                kv.set_optimizer(optimizer)
+        if self.outer is not None:
+            set_outer_optimizer(kv, self.outer)
+            return
+        momentum, blocks = self._momentum(kv.num_workers), 1.0 if samples is None else samples / self.size
+        kv.set_optimizer(
+            "sgd", **block_momentum_settings(momentum, self.rate, nesterov=self.nesterov, blocks=blocks)
+        )
 
     def _momentum(self, workers: int) -> float:
         if self.time_constant is None:
             return 1 - 1 / workers
         return math.exp(-self.size / self.time_constant) if self.time_constant else 0.0
-
-
-def _defaults(name: str) -> dict[str, float]:
-    """At torch's rate of 0.001, SGD would throw away nearly all that the workers have learnt."""
-    return {"lr": 1.0} if name.strip().lower() == "sgd" else {}
 
 
 class BlockMomentumLearner(DistributedLearner):
@@ -124,6 +112,7 @@ class BlockMomentumLearner(DistributedLearner):
         model: nn.Module | None,
         rule: _BlockRule,
         reset_momentum: bool,
+        compression: Mapping[str, Any] | None,
     ) -> None:
         settings = {"block_size": rule.size, "reset_sgd_momentum_after_aggregation": reset_momentum}
         super().__init__(learner, distributed_after, communicator, model, settings)
@@ -131,6 +120,8 @@ class BlockMomentumLearner(DistributedLearner):
         self._reset_momentum = reset_momentum
         op = "sum" if rule.outer is None else "mean"
         self._shared = SharedModel(self._kv.scope(self._label), self._parameters, self._buffers, op=op)
+        self._shared.kv.set_gradient_compression(compression)
+        self._shared.compress_replies()
         rule.set_on(self._shared.kv)
         self._block_samples = 0
         self._loaded_weights: list[Tensor] | None = None
@@ -150,26 +141,19 @@ class BlockMomentumLearner(DistributedLearner):
         calls = self._gather((step.samples, self._block_samples, loaded and _checksum(loaded)))
         in_step, in_block, checksums = zip(*calls.values(), strict=True)
         if loaded and len(set(checksums)) == 1:  # All loaded the same model: keep that out of the momentum.
-            self._set_start(loaded)
+            self._shared.set_start(loaded)
         if any(in_block):
             self._rule.set_on(self._shared.kv, sum(in_block))
             self._shared.pushpull(weight=1 if self._block_samples else 0)
             self._samples_seen += sum(in_block)
             self._block_samples = 0
-            for state in self.optimizer.state.values() if self._reset_momentum else ():
-                if (momentum := state.get("momentum_buffer")) is not None:
-                    momentum.zero_()
+            if self._reset_momentum:
+                self._zero_momentum()
         return any(in_step)
 
     def _notice_changed_weights(self) -> None:
-        if not (self._samples_seen or self._block_samples or self._is_at_start()):
+        if not (self._samples_seen or self._block_samples or self._shared.is_at_start()):
             self._loaded_weights = [value.clone() for value in values(self._parameters)]
-
-    def _is_at_start(self) -> bool:
-        return all(map(torch.equal, self._shared.start.values(), self._parameters.values()))
-
-    def _set_start(self, start: list[Tensor]) -> None:
-        self._shared.kv.broadcast(list(self._parameters), start, list(self._shared.start.values()))
 
     def _take_main_model(self) -> None:
         self._shared.broadcast()
@@ -177,25 +161,19 @@ class BlockMomentumLearner(DistributedLearner):
     def _own_state(self) -> StateDict:
         return {
             "block_samples": self._block_samples,
-            "start": [start.clone() for start in self._shared.start.values()],
             "loaded_weights": self._loaded_weights,
-            "servers": [self._shared.kv.get_optimizer_state(name) for name in self._parameters],
+            **self._shared.state_dict(),
         }
 
     def _state_for_checkpoint(self, brief: bool) -> StateDict:
         own = {
             "optimizer": self.optimizer.state_dict(),
             "block_samples": self._block_samples,
-            "parameters": None if self._is_at_start() else values(self._parameters),
+            "parameters": None if self._shared.is_at_start() else values(self._parameters),
             "loaded_weights": self._loaded_weights,
             "buffers": values(self._buffers),
         }
-        return {
-            "distributed": {**self._progress(), "start": values(self._shared.start)},
-            # In an elastic job ranks change, so save one worker's state. A joining worker gets it too.
-            "workers": [own] if self._kv.elastic else self._scratch._gather_states(own),
-            "frozen": values(self._frozen),
-        }
+        return self._with_all_workers(own, values(self._shared.start))
 
     def _load(self, state: StateDict) -> None:
         own = self._load_checkpoint(state) if "workers" in state else self._load_own(state)
@@ -204,20 +182,14 @@ class BlockMomentumLearner(DistributedLearner):
     def _load_own(self, state: StateDict) -> StateDict:
         own: StateDict = state["distributed"]
         self.optimizer.load_state_dict({key: state[key] for key in state.keys() - {"distributed"}})
-        self._set_start(own["start"])
         self._rule.set_on(self._shared.kv)
-        for name, on_servers in zip(self._parameters, own["servers"], strict=True):
-            self._shared.kv.set_optimizer_state(name, on_servers)
+        self._shared.load_state_dict(own)
         return own
 
     def _load_checkpoint(self, state: StateDict) -> StateDict:
-        start, workers = state["distributed"]["start"], state["workers"]
-        own: StateDict = workers[self._kv.rank % len(workers)]
-        self.optimizer.load_state_dict(own["optimizer"])
-        fill(self._shared.start, start)
-        fill(self._parameters, own["parameters"] or start)
-        fill(self._buffers, own["buffers"])
-        fill(self._frozen, state["frozen"])
+        own: StateDict = state["workers"][self._kv.rank % len(state["workers"])]
+        fill(self._shared.start, state["distributed"]["start"])
+        self._load_worker(state, own)
         return own
 
 

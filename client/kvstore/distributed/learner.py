@@ -55,7 +55,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
             pass
 
     It shares `param_groups` and `state` with the optimizer that it wraps, and a scheduler may be built on
-    either. `data_parallel_distributed_learner` and `block_momentum_distributed_learner` make one.
+    either. `diloco` and the two `..._distributed_learner` functions make one.
     """
 
     # So that `scaler.step(learner)` always reaches us, and is refused on all workers alike.
@@ -123,9 +123,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
             scaler: the one that scaled the loss. Call its `update()` afterwards, and not its `step()`.
             max_grad_norm: clip the unscaled gradient that is applied to this norm.
         """
-        if hasattr(self, "found_inf"):
-            del self.found_inf, self.grad_scale  # type: ignore[attr-defined]
-            raise Mismatch("write learner.step(sample_count, scaler=scaler), and not scaler.step(learner)")
+        overflowed = hasattr(self, "found_inf") and self._found_inf()
         count = sample_count.tolist() if isinstance(sample_count, Tensor) else sample_count
         samples = checked_count("sample_count", count)
         if max_grad_norm is not None and max_grad_norm != math.inf:
@@ -136,14 +134,14 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         if not samples:
             self.zero_grad()
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        overflowed = scaler is not None and self._scaling.unscale(scaler, self.optimizer, self)
+        overflowed |= scaler is not None and self._scaling.unscale(scaler, self.optimizer, self)
         step = LocalStep(samples, overflowed, max_grad_norm)
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler built on it warns.
         outcome = self._warm_step(step) if self._warming else self._distributed_step(step)
         if scaler is not None:
             self._scaling.report(scaler, overflowed=outcome.overflowed)
-        if outcome.goes_on and self._synchronized:
-            self._kv._session.steps.stepped(self)
+        if outcome.goes_on:
+            self._end_step()
         return outcome.goes_on
 
     def state_dict(self) -> StateDict:
@@ -194,6 +192,36 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
 
     def _parameters_in_checkpoint(self) -> list[Tensor]:
         return [*self._parameters.values(), *self._frozen.values()]
+
+    def _found_inf(self) -> bool:
+        """For `scaler.step(learner)`: unscale the gradients, and return whether any overflowed."""
+        del self.found_inf, self.grad_scale  # type: ignore[attr-defined]
+        raise Mismatch("write learner.step(sample_count, scaler=scaler), and not scaler.step(learner)")
+
+    def _with_all_workers(self, own: StateDict, start: list[Tensor]) -> StateDict:
+        """The checkpoint of workers that train alone from `start`, each with a state of its `own`."""
+        return {
+            "distributed": {**self._progress(), "start": start},
+            # In an elastic job ranks change, so save one worker's state. A joining worker gets it too.
+            "workers": [own] if self._kv.elastic else self._scratch._gather_states(own),
+            "frozen": values(self._frozen),
+        }
+
+    def _load_worker(self, state: StateDict, own: StateDict) -> None:
+        """Load the optimizer and the model from what `_with_all_workers` returned."""
+        self.optimizer.load_state_dict(own["optimizer"])
+        fill(self._parameters, own["parameters"] or state["distributed"]["start"])
+        fill(self._buffers, own["buffers"])
+        fill(self._frozen, state["frozen"])
+
+    def _end_step(self) -> None:
+        if self._synchronized:
+            self._kv._session.steps.stepped(self)
+
+    def _zero_momentum(self) -> None:
+        for state in self.optimizer.state.values():
+            if (momentum := state.get("momentum_buffer")) is not None:
+                momentum.zero_()
 
     def _open(self) -> None:
         for scope in (self._scratch, self._kv.scope(self._label)):

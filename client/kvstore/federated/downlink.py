@@ -97,6 +97,8 @@ class Downlink:
         """Put the model on the server. Call it once, before the first `admit`."""
         self.shared = replica.shared_in(self._kv)
         self.shared.init()
+        if self._top:
+            self.shared.compress_replies()
         self._held = version
         if self._compression is not None:
             self.shared.kv.set_gradient_compression(self._compression)

@@ -48,15 +48,22 @@ class ScopeSettings:
         operation.rule, compression = _applied(rule, spec.dtype, spec.sparse)
         if compression.coding:
             has_data = operation.source is not None
-            operation.encoder = self.residuals.encoder(operation.key, compression, has_data)
+            key, unpacked = operation.key, unpack_rule(rule)
+            if encoder := self.residuals.encoder(key, compression, has_data):
+                operation.encoder = encoder._replace(kept=unpacked.residual_kept)
+            operation.adds = unpacked.returns_changes and key.pulled == key.round and not key.queue
 
     def set_compression(self, compression: Compression) -> None:
         if compression != self.compression:
-            self.default = _compressed(self.default, compression)
-            self.overrides = {name: _compressed(rule, compression) for name, rule in self.overrides.items()}
-            self.residuals.drop()
+            self.replace(compression=compression)
+            self.residuals.drop(keeping=compression)
         for heir in self._heirs:
             heir.set_compression(compression)
+
+    def replace(self, **fields: Any) -> None:
+        """Set fields of the `Rule` of every key."""
+        self.default = _replaced(self.default, **fields)
+        self.overrides = {name: _replaced(rule, **fields) for name, rule in self.overrides.items()}
 
     def pass_compression_to(self, heir: "ScopeSettings") -> None:
         """Make `heir` follow this scope's compression setting, now and after every change."""
@@ -95,7 +102,7 @@ class ScopeSettings:
             self.default = new[self.default]
 
     def _reset(self, rule: Rule) -> None:
-        self.default = rule._replace(compression=self.compression).pack()
+        self.default = _replaced(self.default, optimizer=rule.optimizer, settings=rule.settings)
         self.overrides.clear()
 
 
@@ -109,8 +116,8 @@ def read_optimizer(optimizer: Any, settings: Mapping[str, Any]) -> tuple[str, di
     return name, checked_settings(name, settings)
 
 
-def _compressed(rule: bytes, compression: Compression) -> bytes:
-    return unpack_rule(rule)._replace(compression=compression).pack()
+def _replaced(rule: bytes, **fields: Any) -> bytes:
+    return unpack_rule(rule)._replace(**fields).pack()
 
 
 @functools.lru_cache(maxsize=256)
@@ -119,7 +126,7 @@ def _applied(rule: bytes, dtype: str, sparse: bool) -> tuple[bytes, Compression]
     compression = unpack_rule(rule).compression
     if compression == EXACT or (compression.shrinks(dtype) and not sparse):
         return rule, compression
-    return _compressed(rule, EXACT), EXACT
+    return _replaced(rule, compression=EXACT), EXACT
 
 
 def _check_sliceable(name: str) -> None:

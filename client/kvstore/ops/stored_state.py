@@ -36,9 +36,9 @@ def settle(engine: Engine, keys: Iterable[Key]) -> None:
         engine.wait(call, settled=True)
 
 
-def begin_read(engine: Engine, spans: list[Span]) -> PendingRead:
+def begin_read(engine: Engine, spans: list[Span], want: Want = Want.STATE) -> PendingRead:
     """Request spans. The returned function waits, and gives for each span its parts, one per server piece."""
-    return _begin_read(engine, spans, NO_ROUND, lambda _: Want.STATE)
+    return _begin_read(engine, spans, NO_ROUND, lambda _: want)
 
 
 def begin_read_closed(engine: Engine, spans: list[Span]) -> PendingRead:
@@ -91,7 +91,7 @@ def begin_write(engine: Engine, parts: Iterable[tuple[Key, int, StoredState]]) -
     operations = []
     for key, start, state in parts:
         done = 0
-        for piece in _pieces(key, start, start + state.arrays["value"].size):
+        for piece in _pieces(key, start, start + next(iter(state.arrays.values())).size):
             part, done = slice(done, done + piece.hi - piece.lo), done + piece.hi - piece.lo
             arrays = {name: array[part] for name, array in state.arrays.items()}
             payloads = Payloads(pushes={piece: state._replace(arrays=arrays).pack()})

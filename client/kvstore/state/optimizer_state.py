@@ -84,7 +84,7 @@ def _checked(key: Key, optimizer: str, state: Mapping[str, Any]) -> StoredState:
     if not (steps.is_integer() and 0 <= steps < 2**63):
         raise Mismatch(f"{key}: the state needs a whole number as its 'step', and has {state.get('step')!r}")
     wide = accumulator(key.dtype)
-    names = _NAMES[optimizer] | ({"master"} if wide != key.dtype else set())
+    names = _NAMES[optimizer] | {"master"}
     arrays = {}
     for name, value in given.items():
         if name not in names:

@@ -31,6 +31,8 @@ class Steps:
         assert engine.worker.start is not None
         self.entered = not engine.worker.start.late
         self.withdrawn = False
+        self.in_lockstep = False
+        """Something, such as an `ElasticSampler`, needs all workers to take the same steps."""
         self._numbers: dict[int, int] = {}
         """Each optimizer's index in order of creation, by its `id`."""
         self._idle: list[int] = []
@@ -59,6 +61,11 @@ class Steps:
         if not self._explicit and in_use <= self._done:
             self._done.clear()
             self._end()
+
+    def count(self) -> None:
+        """Count a step that ends without a boundary, since the workers do not wait for each other."""
+        if not self._explicit:
+            self._engine.end_step()
 
     def next_step(self) -> None:
         # An optimizer may just have ended this step, not knowing that the script would.

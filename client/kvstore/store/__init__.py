@@ -3,6 +3,7 @@
 from kvstore.ops.handle import Handle
 from kvstore.ops.inventory import KeyInfo
 from kvstore.ops.scope_settings import read_optimizer
+from kvstore.ops.turns import Turns
 from kvstore.state.registry import Stateful
 from kvstore.state.serialization import LazyTensor, TableName, raw_bytes
 from kvstore.state.unwrapping import load_unwrapped, unwrap
@@ -18,6 +19,7 @@ __all__ = [
     "LazyTensor",
     "Stateful",
     "TableName",
+    "Turns",
     "connect",
     "create",
     "default_store",

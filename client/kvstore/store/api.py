@@ -15,6 +15,7 @@ from kvstore.connection.local_engine import LocalEngine
 from kvstore.ops import inventory
 from kvstore.ops.arguments import checked_name, checked_op, key_arguments
 from kvstore.ops.collectives import Collectives
+from kvstore.ops.turns import Turns
 from kvstore.state import optimizer_state, transfer
 from kvstore.state.checkpoint import load, save
 from kvstore.state.registry import Stateful
@@ -194,9 +195,10 @@ class KVStore(BaseStore):
     def set_gradient_compression(self, compression_params: Mapping[str, Any] | None) -> None:
         """Compress this scope's pushes and the returned sums, from the next push on. All workers call it.
 
-        The "type" is "2bit" with a "threshold", "1bit", "qbit" with 2, 4 or 8 "bits", "fp16", "bf16" or
-        "none". The compression error of each push is added to the next one. It applies to dense keys of real
-        floats, and to the gradients of models wrapped on this store, before or after this call.
+        The "type" is "2bit" with a "threshold", "1bit", "qbit" with 2, 4 or 8 "bits", "topk" with a "k",
+        "fp16", "bf16" or "none". The compression error of each push is added to the next one. It applies to
+        dense keys of real floats, and to the gradients of models wrapped on this store, before or after this
+        call.
         """
         self._engine.check()
         self._keys.rules.set_compression(checked_compression(compression_params))
@@ -393,6 +395,19 @@ class KVStore(BaseStore):
     def _set_optimizer_state_lazily(self, key: int | str, state: Callable[[], Mapping[str, Any]]) -> None:
         """Like `set_optimizer_state`, but `state` is a function, which only the main worker calls."""
         optimizer_state.put(self._session.scopes, self._keys.key(key), self._keys.rules.optimizer, state)
+
+    def _set_rule(self, **fields: Any) -> None:
+        """Set fields of the update rule that no public call sets."""
+        self._keys.rules.replace(**fields)
+
+    def _skip_rounds(self, names: list[str], count: int) -> None:
+        """Have the next pushes leave out `count` rounds, which have closed on a quorum."""
+        with self._engine.core():
+            for name in names:
+                self._keys.keys[name].round += count
+
+    def _turns(self) -> Turns:
+        return Turns(self._engine, self._scope)
 
     def _free(self) -> None:
         """Release this scope permanently. The servers free its keys once all workers have released it."""

@@ -68,6 +68,10 @@ class Session:
             raise Mismatch("this process has already joined its job, with another type or max_staleness")
 
     @property
+    def deterministic(self) -> bool:
+        return self.engine.hello.deterministic
+
+    @property
     def on_one_host(self) -> bool:
         """Whether no value will ever cross a network. False if elastic: workers may join from any host."""
         start = self.engine.worker.start

@@ -51,6 +51,7 @@ class ElasticSampler:
         self._ahead: tuple[dict[str, Any], int] | None = None
         """The attributes of a DataLoader's iterator that prefetches, and how many batches we counted."""
         self._seek(0, 0, [])
+        self._kv._session.steps.in_lockstep = True
         self._kv.register_state(name, self, per_rank=False)
 
     @property

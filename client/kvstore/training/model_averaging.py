@@ -8,11 +8,14 @@ with momentum on the sum of the changes, and DiLoCo is SGD with Nesterov momentu
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kvserver.wire.update_rules import Quorum
 from kvstore.store import Handle, KVStore
 
 _HALF_BITS = 32
@@ -58,6 +61,24 @@ class ModuleBuffers(Mapping[str, Tensor]):
         return len(self._owners)
 
 
+@dataclass
+class Merge:
+    """An exchange of some of the model's tensors, from when it begins until its outcome is in them."""
+
+    names: list[str]
+    buffers: dict[str, Tensor]
+    """`widened`, and the mean once that has arrived."""
+    handles: list[Handle] = field(default_factory=list)
+
+    @property
+    def has_arrived(self) -> bool:
+        return all(handle._is_through() for handle in self.handles)
+
+    def wait(self) -> None:
+        for handle in self.handles:
+            handle.wait()
+
+
 class SharedModel:
     """Ties a worker's tensors to the model on the servers, and tracks their change since the last pull.
 
@@ -93,66 +114,129 @@ class SharedModel:
         self._op = op
         self._were_not_finite: dict[str, Tensor] = {}
         self._buffer_store = kv.scope("buffers")
-        self._priorities = [-1 - position for position in range(len(parameters))]
+        self._priorities = {name: -1 - position for position, name in enumerate(parameters)}
         kv.set_optimizer("sgd", lr=1.0)
+
+    def compress_replies(self) -> None:
+        """Under compression, have `pushpull` get only the model's change. All workers call it."""
+        self.kv._set_rule(keeps_copies=True)
+
+    def set_quorum(self, quorum: Quorum | None) -> None:
+        for store in (self.kv, self._buffer_store):
+            store._set_rule(quorum=quorum)
 
     def init(self) -> None:
         """Give the servers rank 0's tensors, unless they hold the model already. Changes no tensor."""
         self.kv.init(list(self.parameters), [parameter.detach() for parameter in self.parameters.values()])
-        if self.buffers:
-            self._buffer_store.init(list(self.buffers), self._wide_buffers())
+        if wide := self._new_merge().buffers:
+            self._buffer_store.init(list(wide), list(wide.values()))
 
     def broadcast(self) -> None:
         """Make rank 0's tensors the servers' model and every worker's. All workers call it."""
-        values, wide = [parameter.detach() for parameter in self.parameters.values()], self._wide_buffers()
-        handle = self.kv.broadcast(
-            list(self.start), values, list(self.start.values()), self._priorities, async_op=True
-        )
-        if wide:
-            self._buffer_store.broadcast(list(self.buffers), wide, wide)
-        self._install(handle, wide)
+        merge = self._new_merge()
+        values = [parameter.detach() for parameter in self.parameters.values()]
+        merge.handles.append(self.kv.broadcast(merge.names, values, *self._outs(merge), async_op=True))
+        if wide := list(merge.buffers.values()):
+            self._buffer_store.broadcast(list(merge.buffers), wide, wide)
+        self.install(merge)
 
     def push(self, weight: float = 1) -> Handle:
         """Start to send what has changed since the last pull. A `weight` of 0 abstains, and sends no data.
 
         The tensors may be changed at once. The handle's `weight` lists the round's total for each parameter.
         """
-        if self.buffers:
-            self._buffer_store.push(list(self.buffers), self._wide_buffers(), op="mean", weight=weight)
+        merge = self._new_merge()
+        if merge.buffers:
+            self._buffer_store.push(
+                list(merge.buffers), list(merge.buffers.values()), op="mean", weight=weight
+            )
+        changes, priorities = self._changes(merge, weight), self._outs(merge)[1]
         handle: Handle = self.kv.push(
-            list(self.start),
-            self._changes(weight),
-            self._priorities,
-            op=self._op,
-            weight=weight,
-            async_op=True,
+            merge.names, changes, priorities, op=self._op, weight=weight, async_op=True
         )
         return handle
 
     def pull(self) -> None:
         """Fill the tensors with the outcome of this worker's latest push, and measure changes from there."""
-        wide = self._wide_buffers()
-        handle = self.kv.pull(list(self.start), list(self.start.values()), self._priorities, async_op=True)
-        if wide:
-            self._buffer_store.pull(list(self.buffers), wide)
-        self._install(handle, wide)
+        merge = self._new_merge()
+        merge.handles.append(self.kv.pull(merge.names, *self._outs(merge), async_op=True))
+        if merge.buffers:
+            self._buffer_store.pull(list(merge.buffers), list(merge.buffers.values()))
+        self.install(merge)
 
     def pushpull(self, weight: float = 1) -> float:
         """`push` and `pull`, with both directions of the link in use at once. Returns the total weight."""
-        wide = self._wide_buffers()
-        handle = self.kv.pushpull(
-            list(self.start),
-            self._changes(weight),
-            list(self.start.values()),
-            self._priorities,
-            op=self._op,
-            weight=weight,
-            async_op=True,
+        self.install(merge := self.begin(weight))
+        return float(min(merge.handles[0].weight))
+
+    def begin(self, weight: float, names: Collection[str] | None = None, skipped_rounds: int = 0) -> Merge:
+        """Begin a `pushpull` of these parameters and buffers, or of all. They may be changed at once."""
+        merge = self._new_merge(names)
+        if skipped_rounds:
+            self.kv._skip_rounds(merge.names, skipped_rounds)
+            self._buffer_store._skip_rounds(list(merge.buffers), skipped_rounds)
+        changes = self._changes(merge, weight)
+        merge.handles.append(
+            self.kv.pushpull(
+                merge.names, changes, *self._outs(merge), op=self._op, weight=weight, async_op=True
+            )
         )
-        if wide:
-            self._buffer_store.pushpull(list(self.buffers), wide, op="mean", weight=weight)
-        self._install(handle, wide)
-        return float(min(handle.weight))
+        if wide := list(merge.buffers.values()):
+            # Not in place: a late worker's reply may come before its push has left.
+            sent = [buffer.clone() for buffer in wide]
+            merge.handles.append(
+                self._buffer_store.pushpull(
+                    list(merge.buffers), sent, wide, op="mean", weight=weight, async_op=True
+                )
+            )
+        return merge
+
+    def install(self, merge: Merge, sent: Mapping[str, Tensor] | None = None) -> None:
+        """Wait for a merge, and put its outcome into the tensors.
+
+        If they have been trained since it began, pass the `snapshot` from then, and that training is kept.
+        """
+        merge.wait()
+        with torch.no_grad():
+            for name in merge.names:
+                parameter = self.parameters[name]
+                parameter.copy_(
+                    self.start[name] if sent is None else _moved(self.start[name], sent[name], parameter)
+                )
+            for name, mean in merge.buffers.items():
+                buffer = self.buffers[name]
+                if sent is not None:
+                    mean = _moved(mean.to(buffer.device), sent[name], widened(buffer))
+                buffer.copy_(_narrowed(mean, buffer.dtype))
+                if (finite := buffer.isfinite()).all():
+                    self._were_not_finite.pop(name, None)
+                else:
+                    self._were_not_finite[name] = ~finite
+
+    def set_start(self, start: list[Tensor]) -> None:
+        """Make rank 0's `start` the servers' model, and measure changes from it. All workers call it."""
+        self.kv.broadcast(list(self.start), start, list(self.start.values()))
+
+    def is_at_start(self) -> bool:
+        return all(map(torch.equal, self.start.values(), self.parameters.values()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The model and the optimizer's state on the servers. One worker may call it alone."""
+        return {
+            "start": [start.clone() for start in self.start.values()],
+            "servers": [self.kv.get_optimizer_state(name) for name in self.start],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """All workers call it, once the optimizer is set. It changes no parameter."""
+        self.set_start(state["start"])
+        for name, on_servers in zip(self.start, state["servers"], strict=True):
+            self.kv.set_optimizer_state(name, on_servers)
+
+    def snapshot(self, merge: Merge) -> dict[str, Tensor]:
+        """Copies of the tensors of a merge that has just begun."""
+        parameters = {name: self.parameters[name].detach().clone() for name in merge.names}
+        return parameters | {name: widened(self.buffers[name].detach()) for name in merge.buffers}
 
     def not_finite(self) -> str | None:
         """Name the first tensor whose push would put inf or NaN into the model.
@@ -169,24 +253,28 @@ class SharedModel:
                 return name
         return None
 
-    def _changes(self, weight: float) -> list[Tensor | None]:
-        return [
-            _change(self.start[name], parameter) if weight else None
-            for name, parameter in self.parameters.items()
-        ]
+    def _new_merge(self, names: Collection[str] | None = None) -> Merge:
+        return Merge(
+            [name for name in self.parameters if names is None or name in names],
+            {
+                name: widened(self.buffers[name].detach())
+                for name in self.buffers
+                if names is None or name in names
+            },
+        )
 
-    def _wide_buffers(self) -> list[Tensor]:
-        return [widened(buffer.detach()) for buffer in self.buffers.values()]
+    def _outs(self, merge: Merge) -> tuple[list[Tensor], list[int]]:
+        """Where the parameters are pulled to, and their priorities."""
+        return [self.start[name] for name in merge.names], [self._priorities[name] for name in merge.names]
 
-    def _install(self, handle: Handle, wide: list[Tensor]) -> None:
-        handle.wait()
-        with torch.no_grad():
-            for name, parameter in self.parameters.items():
-                parameter.copy_(self.start[name])
-            for buffer, mean in zip(self.buffers.values(), wide, strict=True):
-                buffer.copy_(_narrowed(mean, buffer.dtype))
-        finite = {name: buffer.isfinite() for name, buffer in self.buffers.items()}
-        self._were_not_finite = {name: ~mask for name, mask in finite.items() if not mask.all()}
+    def _changes(self, merge: Merge, weight: float) -> list[Tensor | None]:
+        return [_change(self.start[name], self.parameters[name]) if weight else None for name in merge.names]
+
+
+def _moved(outcome: Tensor, sent: Tensor, present: Tensor) -> Tensor:
+    """`outcome`, moved as far as `present` has from `sent`. An infinity that has stayed is no movement."""
+    sent = sent.to(present.device)
+    return torch.where(present == sent, outcome, outcome + (present - sent))
 
 
 def _change(start: Tensor, present: Tensor) -> Tensor | None:

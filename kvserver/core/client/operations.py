@@ -37,9 +37,9 @@ class DeviceArray(Protocol):
 FlatArray = Array | DeviceArray
 
 
-def read_all(memory: FlatArray, size: int) -> Array:
+def read_range(memory: FlatArray, lo: int, hi: int) -> Array:
     """Return a copy of the values, waiting for the accelerator if necessary."""
-    values = memory[0:size]
+    values = memory[lo:hi]
     if not isinstance(memory, np.ndarray):
         memory.copies.wait()
     return values.copy()
@@ -53,8 +53,8 @@ def write_all(memory: FlatArray, values: Array) -> None:
 
 class Key:
     __slots__ = (
-        "asynchronous", "clock", "dtype", "error", "initialised", "pieces", "place", "queue", "residuals",
-        "round", "scope", "scratch", "size", "spec",
+        "asynchronous", "clock", "dtype", "error", "initialised", "pieces", "place", "pulled", "queue",
+        "residuals", "round", "scope", "scratch", "size", "spec",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, layout: Layout, asynchronous: bool = False) -> None:
@@ -68,6 +68,8 @@ class Key:
         self.asynchronous = asynchronous
         self.round = INIT_ROUND
         """The round of this worker's latest push."""
+        self.pulled = NO_VALUE
+        """The round of the last pull into a tensor, unless parts of that came from later rounds."""
         self.clock = 0
         """How many asynchronous pushes this worker has made."""
         self.queue: list[Operation] = []
@@ -108,7 +110,7 @@ class Operation:
     """A push, a pull, or both, of one key."""
 
     __slots__ = (
-        "call", "clock", "closed", "encoder", "fill", "finished", "has_data", "key", "op", "outcomes",
+        "adds", "call", "clock", "closed", "encoder", "fill", "finished", "has_data", "key", "op", "outcomes",
         "payloads", "priority", "request_ids", "round", "rule", "scale", "source", "started", "target",
         "total_weight", "undelivered", "unreceived", "watchers", "weight",
     )  # fmt: skip
@@ -140,6 +142,8 @@ class Operation:
         self.payloads = payloads
         self.rule = rule
         self.encoder: Encoder | None = None
+        self.adds = False
+        """`target` holds the values of the round before, so a compressed reply is their change."""
         self.clock = 0
         self.started = False
         self.finished = False
@@ -153,15 +157,22 @@ class Operation:
         self.outcomes: list[tuple[int, int, float, bool]] | None = None
         """If it is a list, as for a relay's run of several keys: each part's range, weight and `has_data`."""
         self.closed: tuple[int, ...] = ()
-        """For a client's pull: the rounds that the parts of the reply came from."""
+        """The rounds other than `round` that parts of the reply came from: for a client, or if late."""
 
     @property
     def found_nothing(self) -> bool:
         return NO_VALUE in self.closed
 
+    @property
+    def is_torn(self) -> bool:
+        """Whether a client's pull has caught parts of the key at different rounds."""
+        return len(self.closed) > 1 and self.round == LAST_CLOSED
+
     def __str__(self) -> str:
+        if self.round == NO_ROUND and self.clock:
+            return f"push {self.clock} of {self.key}"
         if self.round in (NO_ROUND, LAST_CLOSED):
-            return f"push {self.clock} of {self.key}" if self.clock else str(self.key)
+            return str(self.key)
         return f"init of {self.key}" if self.round == INIT_ROUND else f"round {self.round} of {self.key}"
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvserver.core.client.operations import Copies, Operation
+from kvserver.core.client.operations import Copies, Operation, read_range
 from kvserver.core.client.requests import Request
 from kvserver.errors import ProtocolError
 from kvserver.wire.codecs import CODECS
-from kvserver.wire.data import LAST_CLOSED, NO_ROUND, Batch, Entry, Result, Want
+from kvserver.wire.data import NO_ROUND, Batch, Entry, Result, Want
 from kvserver.wire.dtypes import Array, from_bytes
 
 
@@ -37,7 +37,7 @@ def write_results(entries: list[Entry], requests: Mapping[int, Request]) -> list
         for copies in copying:
             copies.wait()
     for operation in whole:
-        if operation.fill is not None and len(operation.closed) < 2 and not operation.found_nothing:
+        if operation.fill is not None and not operation.is_torn and not operation.found_nothing:
             operation.fill()
     return whole
 
@@ -47,16 +47,19 @@ def _write(request: Request, result: Result, whole: list[Operation], copying: se
     for operation, lo, hi, offset in request.overlaps(base, result.hi):
         if operation.finished:
             continue
-        if operation.round == LAST_CLOSED and result.round not in operation.closed:
+        if result.round != operation.round != NO_ROUND and result.round not in operation.closed:
             operation.closed += (result.round,)
-        if (target := operation.target) is not None and not (operation.closed and operation.found_nothing):
-            if values is None:
-                raise ProtocolError(f"{operation} came back without values")
+        if (target := operation.target) is not None and values is not None:
+            part = values[lo - base : hi - base]
+            if operation.adds and result.coding:
+                part = read_range(target, offset, offset + hi - lo) + part
             if not isinstance(target, np.ndarray):
                 copying.add(target.copies)
-            target[offset : offset + hi - lo] = values[lo - base : hi - base]
+            target[offset : offset + hi - lo] = part
             if (residuals := operation.key.residuals) is not None:
-                residuals.watch(values[lo - base : hi - base])
+                residuals.watch(part)
+        elif target is not None and not (operation.adds or operation.found_nothing):
+            raise ProtocolError(f"{operation} came back without values")
         operation.unreceived -= hi - lo
         # Ranges differ in weight only if a worker was lost. Taking the minimum gives all survivors the same
         # weight, in whatever order the replies arrive.

@@ -63,6 +63,7 @@ class Request(Stream):
             or operation.op is not first.op
             or operation.rule != first.rule
             or operation.encoder is not None
+            or operation.adds != first.adds
             or operation.weight != first.weight
             or operation.scale != first.scale
             or (operation.source is None) != (first.source is None)
@@ -79,7 +80,7 @@ class Request(Stream):
     def announce(self, want: Want = Want.NOTICE, ids: Buffer | None = None) -> Pull:
         self.announced = True
         first, lo, hi = self.operations[0], self.edges[0], self.edges[-1]
-        want = want if first.target is None else Want.VALUES
+        want = want if first.target is None else Want.CHANGES if first.adds else Want.VALUES
         return Pull(self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority, want, ids)
 
     def turn(self) -> tuple[float, ...]:

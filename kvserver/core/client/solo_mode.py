@@ -3,7 +3,7 @@
 This lets a worker that joins late run the start of the same script that the others ran long before.
 """
 
-from kvserver.core.client.operations import Call, FlatArray, Key, Operation, read_all, write_all
+from kvserver.core.client.operations import Call, FlatArray, Key, Operation, read_range, write_all
 from kvserver.core.names import unknown_key
 from kvserver.core.placement import slots
 from kvserver.errors import KVStoreError, UnknownKey
@@ -30,7 +30,9 @@ class SoloMode:
             size, value = slots(spec), values.get(spec.name)
             key = Key(scope, Layout(spec, True, (Piece(0, 0, size, 0, size, 0),)))
             self._keys.setdefault(scope, {})[spec.name] = key
-            self._values[key] = None if value is None or isinstance(value, bytes) else read_all(value, size)
+            self._values[key] = (
+                None if value is None or isinstance(value, bytes) else read_range(value, 0, size)
+            )
 
     def covers(self, operations: list[Operation]) -> bool:
         """Whether these run locally. Pulls of the job's own keys change nothing, and go to the servers."""
@@ -44,7 +46,7 @@ class SoloMode:
         call.operations = operations
         for operation in operations:
             key, source = operation.key, operation.source
-            value = self._values.get(key) if source is None else read_all(source, key.size)
+            value = self._values.get(key) if source is None else read_range(source, 0, key.size)
             if operation.op is Op.BROADCAST and key in self._values:
                 self._values[key] = value
             if operation.target is not None and value is not None:

@@ -27,6 +27,7 @@ from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT
 from kvserver.wire.control import AskMissing, Fail, Missing, Start
 from kvserver.wire.data import (
     NO_ROUND,
+    NO_VALUE,
     AskCatchUp,
     Batch,
     Entry,
@@ -311,12 +312,14 @@ class Transfers:
         return request
 
     def _finish(self, operation: Operation) -> None:
-        if len(operation.closed) > 1:
+        if operation.is_torn:
             # The servers caught the key at different rounds. Ask again, for the newest or a later one.
             operation.clock, operation.closed = max(operation.closed) + 1, ()
             operation.unreceived = operation.key.size
             self._startable.append(operation)
             return
+        if operation.target is not None:
+            operation.key.pulled = NO_VALUE if operation.closed else operation.round
         # A handle that the user keeps must not keep the user's buffers alive.
         operation.target = operation.fill = operation.payloads = None
         operation.finished, operation.request_ids = True, ()

@@ -30,7 +30,7 @@ from kvserver.wire.keys import (
     Spec,
 )
 
-Request = KeyRequest | Gather | control.Step | control.Resume | control.AwaitSnapshot
+Request = KeyRequest | Gather | control.Step | control.Resume | control.AwaitSnapshot | control.Meet
 
 _BOUNDARY = "the next step boundary"
 
@@ -62,6 +62,9 @@ class Worker:
         self._left = False
         self.stopping = False
         """The worker has been told to save and stop. A signal handler may set this."""
+        self.turns_called: dict[Scope, int] = {}
+        self.boundary_wanted = False
+        """A worker has gone or waits to enter. Only workers that take turns are told."""
         self._releasing: dict[Scope, list[Key]] = {}
         self._asynchronous = hello.asynchronous
         self.is_client = hello.role is not control.Role.WORKER
@@ -156,6 +159,9 @@ class Worker:
             call.answer = (payload,) * len(self.roster.members)
         else:
             self._ask(call, request)
+
+    def call_turn(self, scope: Scope, number: int) -> None:
+        self._outbox.append(control.CallTurn(scope, number))
 
     def step(self) -> Call:
         """Reach a step boundary of an elastic job. When the call is done, `roster` is the new one."""
@@ -285,11 +291,15 @@ class Worker:
             case control.Gathered(id, senders, payloads):
                 by_sender = dict(zip(senders, payloads, strict=True))
                 self._answered(id).answer = tuple(map(by_sender.get, self.roster.members))
-            case Listed() | Done() | Model() | control.SnapshotDue():
+            case Listed() | Done() | Model() | control.SnapshotDue() | control.Met():
                 self._answered(message.id).answer = (message,)
             case control.Roster():
-                self.roster = message
+                self.roster, self.boundary_wanted = message, False
                 self._answered(message.id)
+            case control.Turn(scope, number):
+                self.turns_called[scope] = number
+            case control.BoundaryWanted():
+                self.boundary_wanted = True
             case control.Resumed(id, newcomers, keys):
                 self._adopt(keys)
                 self._answered(id).answer = newcomers

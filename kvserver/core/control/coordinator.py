@@ -323,6 +323,13 @@ class Coordinator:
             return
         self._requests.forget(number)
         boundaries.note_gone(number, change_text)
+        self._advance_turns()
+
+    def _advance_turns(self) -> None:
+        turns, boundaries = self._requests.turns, self._boundaries
+        turns.advance(any(self._requests.collectives) or bool(boundaries and boundaries.has_waiters))
+        if boundaries and turns.called:
+            boundaries.announce_if_wanted()
 
     def _wind_down(self) -> None:
         if self.phase in (Phase.RUNNING, Phase.ENDING) and not self.members.present_workers:
@@ -413,6 +420,10 @@ class Coordinator:
                     self._remove(member, None)
                 case Declare():
                     self._requests.declare(rank, message)
+                case control.CallTurn():
+                    self._requests.turns.call(message)
+                case control.Meet():
+                    self._requests.turns.meet(rank, message)
                 case Release(scope):
                     self._requests.release(rank, scope)
                 case Gather():
@@ -429,6 +440,7 @@ class Coordinator:
                     self._remove(member, None)
                 case _:
                     raise ProtocolError(f"{member} sent {type(message).__name__} to the coordinator")
+            self._advance_turns()
             if not self._boundaries:
                 self._requests.check_abandoned()
         except KVStoreError as error:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from kvserver.core.control.collectives import PendingCollectives
 from kvserver.core.control.membership import Membership, Peer
 from kvserver.errors import ProtocolError
-from kvserver.wire.control import Admit, Control, KeyState, Pending, Resume, Resumed, Roster
+from kvserver.wire.control import Admit, BoundaryWanted, Control, KeyState, Pending, Resume, Resumed, Roster
 
 _CHANGES_MAX = 8
 
@@ -38,6 +38,19 @@ class StepBoundaries:
         self._keys: tuple[KeyState, ...] = ()
         self._unconfirmed: set[Peer] = set()
         self._changes: list[str] = []
+        self._announced = False
+
+    def announce_if_wanted(self) -> None:
+        """Tell the workers, once, if the next boundary would change the members."""
+        members = self._members
+        if not self._announced and (self._changes or self._stepping.keys() - members.active):
+            self._announced = True
+            for number in members.active:
+                self._send(members.workers[number].peer, BoundaryWanted())
+
+    @property
+    def has_waiters(self) -> bool:
+        return not self._members.active.isdisjoint([*self._stepping, *self._resuming])
 
     def step(self, number: int, id: int) -> None:
         present = [other for other in self._roster if self._members.workers[other].present]
@@ -99,6 +112,7 @@ class StepBoundaries:
         )
         self.generation += roster != self._roster
         self._roster, self._changes, self.shortage = roster, [], ""
+        self._announced = False
         on_host = Counter[str]()
         for rank, number in enumerate(roster):
             worker = members.workers[number]
@@ -125,4 +139,4 @@ class StepBoundaries:
         for number, request in resuming.items():
             keys = self._keys if number in self._newcomers else ()
             self._send(self._members.workers[number].peer, Resumed(request.id, self._newcomers, keys))
-        self._keys = ()
+        self._keys, self._announced = (), False  # The newcomers have not been told.

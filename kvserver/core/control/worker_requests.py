@@ -6,7 +6,8 @@ from collections.abc import Callable
 from kvserver.core.control.collectives import PendingCollective, PendingCollectives
 from kvserver.core.control.key_catalog import Catalog, Conflict
 from kvserver.core.control.membership import Membership, Peer
-from kvserver.core.names import gather_text, key_text, left_text
+from kvserver.core.control.turns import Turns
+from kvserver.core.names import gather_text, key_text, left_text, ranks_text
 from kvserver.core.placement import Placer
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost
 from kvserver.wire.control import Control, Fail, Gather, Gathered, Refused
@@ -28,6 +29,7 @@ class WorkerRequests:
         """An empty placeholder, which the coordinator replaces when the job starts."""
         self._free_segments = free
         self.collectives = PendingCollectives(members.active)
+        self.turns = Turns(members.active, self._send_if_present)
         self._members = members
         self._send = send
         self._inits: list[tuple[int, Declare]] = []
@@ -62,6 +64,7 @@ class WorkerRequests:
             if holders.isdisjoint(self._members.active):
                 del self._releasing[scope]
                 self.collectives.forget_scope(scope)
+                self.turns.forget_scope(scope)
                 self._free_segments(self.catalog.remove(scope))
 
     def gather(self, rank: int, request: Gather, now_s: float) -> None:
@@ -85,7 +88,7 @@ class WorkerRequests:
                 return self.collectives.missing(call)
         if any((rank, id) == (waiter, request.id) for waiter, request in self._inits):
             return (min(self._members.active),)
-        return ()
+        return self.turns.missing(rank)
 
     def awaited(self) -> set[int]:
         """The workers that the oldest collective calls are waiting for."""
@@ -100,6 +103,10 @@ class WorkerRequests:
         for call in self.collectives:
             if lacking := gone - call.keys():
                 raise WorkerLost(f"{gather_text(next(iter(call.values())))}: {left_text(lacking)}")
+        if any(lacking := gone.intersection(self.turns.missing(rank)) for rank in self._members.active):
+            raise WorkerLost(
+                f"{ranks_text(lacking)} left the job without synchronizing. All workers must call it."
+            )
         if self._inits and 0 in gone:
             request = self._inits[0][1]
             raise WorkerLost(f"init of {key_text(request.scope, request.specs[0].name)}: {left_text([0])}")
@@ -113,5 +120,8 @@ class WorkerRequests:
         senders = tuple(sorted(call))
         payloads = tuple(call[rank].payload for rank in senders)
         for rank in senders:
-            if (worker := self._members.workers[rank]).present:
-                self._send(worker.peer, Gathered(call[rank].id, senders, payloads))
+            self._send_if_present(rank, Gathered(call[rank].id, senders, payloads))
+
+    def _send_if_present(self, rank: int, message: Control) -> None:
+        if (worker := self._members.workers[rank]).present:
+            self._send(worker.peer, message)

@@ -109,12 +109,18 @@ class RelaySegment(SyncSegment):
             # Send the host's mean, since its sum might overflow.
             operation.scale = operation.weight
         operation.rule = state.idle_rule
+        operation.adds = unpack_rule(state.rule or state.idle_rule).returns_changes
         if state.rule is not None:
+            stored = self.values.stored[lo:hi]
+            before = stored.copy() if operation.adds else None
             self.values.close(lo, hi, local_op, Rule(), last, state.total, operation.weight)
-            operation.source, operation.rule = operation.target, state.rule
+            operation.source, operation.rule = stored, state.rule
+            if before is not None:
+                operation.source, stored[:] = stored.copy(), before
             if compression.coding:
                 weight = 1 if push.op is Op.MEAN else operation.weight
-                operation.encoder = self._encoder(lo, hi, compression, weight)
+                encoder = self._encoder(lo, hi, compression, weight)
+                operation.encoder = encoder._replace(kept=unpack_rule(state.rule).residual_kept)
         self._forward(operation)
         return state._replace(total=None)
 

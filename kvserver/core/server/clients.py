@@ -11,7 +11,14 @@ from dataclasses import dataclass, field
 from kvserver.core.flow_control import Link
 from kvserver.core.server.model_segment import ModelSegment
 from kvserver.core.server.old_values import OldValues
-from kvserver.core.server.readers import Outcome, PayloadReader, Reader, reader_class, reject_freed
+from kvserver.core.server.readers import (
+    Outcome,
+    PayloadReader,
+    Reader,
+    ValueReader,
+    reader_class,
+    reject_freed,
+)
 from kvserver.core.server.segments import Segments
 from kvserver.core.server.yielding import Yielding
 from kvserver.core.window import Window
@@ -180,8 +187,8 @@ class Clients:
         reader.offer(pull.lo, pull.hi, Outcome(round, 0.0, True), stable=False)
         if isinstance(reader, PayloadReader):
             client.copied_bytes += len(reader.contents or b"")
-        elif pull.want is Want.VALUES:
-            coded = values.forms(pull.lo, pull.hi)
+        elif isinstance(reader, ValueReader):
+            coded = values.forms(pull.lo, pull.hi) if pull.want is Want.VALUES else [(pull.lo, pull.hi, None)]
             client.copied_bytes += sum(
                 len(form.part(lo, hi)) if form else (hi - lo) * values.stored.itemsize
                 for lo, hi, form in coded

@@ -13,15 +13,18 @@ from kvserver.wire.dtypes import Array
 
 @dataclass(eq=False, frozen=True, slots=True)
 class EncodedRange:
-    """The bytes that decode to the stored values of `lo:hi`. They never change."""
+    """The bytes that decode to the stored values of `lo:hi`, or to their last change. They never change."""
 
     lo: int
     hi: int
     coding: Coding
     data: memoryview
+    is_change: bool = False
 
-    def can_cut(self, position: int) -> bool:
-        return position == self.hi or not (position - self.lo) % CODECS[self.coding].block_values
+    def covers(self, lo: int, hi: int) -> bool:
+        """Whether the bytes can be cut at both places."""
+        block = CODECS[self.coding].block_values
+        return not (lo - self.lo) % block and (hi == self.hi or not (hi - self.lo) % block)
 
     def part(self, lo: int, hi: int) -> memoryview:
         size_bytes = CODECS[self.coding].size_bytes
@@ -34,19 +37,27 @@ class CodecCache:
     def __init__(self, stored: Array) -> None:
         self._stored = stored
         self._coded: RangeMap[EncodedRange | None] | None = None
-        self._residual: Array | None = None
+        self.residual: Array | None = None
 
     def store(self, lo: int, hi: int, total: Array, compression: Compression, weight: float) -> None:
         """Encode `total`, and store what a worker will decode."""
-        if self._coded is None or self._residual is None:
-            self._coded, self._residual = (
-                RangeMap(self._stored.size, None),
-                np.zeros(self._stored.size, np.float32),
-            )
-        encoder = Encoder.of_sum(compression, weight, self._residual)
-        self._coded.assign(
-            lo, hi, EncodedRange(lo, hi, encoder.coding, encoder.encode(total, lo, self._stored[lo:hi]))
-        )
+        encoder = Encoder.of_sum(compression.for_results(), weight, self._made_residual())
+        self._keep(EncodedRange(lo, hi, encoder.coding, encoder.encode(total, lo, self._stored[lo:hi])))
+
+    def store_change(self, lo: int, hi: int, weights: Array, compression: Compression) -> None:
+        """Move the stored values towards `weights`, by a change that a worker can decode and add.
+
+        What is left between the two is the residual.
+        """
+        stored = self._stored[lo:hi]
+        change = np.empty_like(stored)
+        encoder = Encoder.of_sum(compression.for_results(), 1, np.zeros(hi - lo, np.float32))
+        data = encoder.encode(weights - stored, 0, change)
+        if np.isfinite(change).all():
+            stored += change
+            self._keep(EncodedRange(lo, hi, encoder.coding, data, is_change=True))
+        else:  # The codec would spread it over a whole block, for good.
+            stored[:] = weights
 
     def forget(self, lo: int, hi: int) -> None:
         """Drop the cached bytes. Call it when the stored values change other than through `store`."""
@@ -54,14 +65,27 @@ class CodecCache:
             self._coded.assign(lo, hi, None)
 
     def drop_residual(self, lo: int, hi: int) -> None:
-        if self._residual is not None:
-            self._residual[lo:hi] = 0
+        if self.residual is not None:
+            self.residual[lo:hi] = 0
 
-    def forms(self, lo: int, hi: int) -> list[tuple[int, int, EncodedRange | None]]:
-        """The parts of `lo:hi`, each with its compressed form if it has one."""
+    def restore_residual(self, lo: int, hi: int, values: Array) -> None:
+        self._made_residual()[lo:hi] = values
+
+    def forms(self, lo: int, hi: int, changes: bool) -> list[tuple[int, int, EncodedRange | None]]:
+        """The parts of `lo:hi`, each with its compressed values, or with `changes` its change, if any."""
         if self._coded is None:
             return [(lo, hi, None)]
         return [
-            (start, end, coded if coded and coded.can_cut(start) and coded.can_cut(end) else None)
+            (start, end, coded if coded and coded.is_change == changes and coded.covers(start, end) else None)
             for start, end, coded in self._coded.ranges(lo, hi)
         ]
+
+    def _made_residual(self) -> Array:
+        if self.residual is None:
+            self.residual = np.zeros(self._stored.size, np.float32)
+        return self.residual
+
+    def _keep(self, coded: EncodedRange) -> None:
+        if self._coded is None:
+            self._coded = RangeMap(self._stored.size, None)
+        self._coded.assign(coded.lo, coded.hi, coded)

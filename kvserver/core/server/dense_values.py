@@ -11,7 +11,7 @@ from kvserver.errors import ProtocolError
 from kvserver.wire.codecs import CODECS
 from kvserver.wire.data import Op, Open, Push
 from kvserver.wire.dtypes import Array, Buffer, dtype_named, from_bytes
-from kvserver.wire.payloads import StoredState
+from kvserver.wire.payloads import RESIDUAL, StoredState
 from kvserver.wire.update_rules import Rule
 
 
@@ -61,6 +61,11 @@ class DenseValues(Values):
         stored = self.stored[lo:hi]
         self._compressed.forget(lo, hi)
         total = self._adder.finish(lo, hi, op, last, so_far, weight, None if rule.optimizer else stored)
+        if rule.returns_changes:
+            self._compressed.store_change(
+                lo, hi, self._weights.step_master(lo, hi, rule, total), rule.compression
+            )
+            return
         if rule.optimizer:
             self._weights.step(lo, hi, rule, total)
             return
@@ -84,8 +89,12 @@ class DenseValues(Values):
         else:
             self._weights.add(lo, hi, self._adder.scaled(lo, hi, contribution))
 
-    def forms(self, lo: int, hi: int) -> list[tuple[int, int, EncodedRange | None]]:
-        return self._compressed.forms(lo, hi)
+    def forms(self, lo: int, hi: int, changes: bool = False) -> list[tuple[int, int, EncodedRange | None]]:
+        return self._compressed.forms(lo, hi, changes)
+
+    def residual(self, lo: int, hi: int) -> StoredState:
+        residual = self._compressed.residual
+        return StoredState("", 0, {} if residual is None else {RESIDUAL: residual[lo:hi]})
 
     def rows(self, ids: Buffer | None) -> Buffer:
         raise ProtocolError("a pull of rows from a key that is not sparse")
@@ -94,6 +103,9 @@ class DenseValues(Values):
         return self._weights.export(lo, hi)
 
     def restore(self, lo: int, hi: int, state: StoredState) -> None:
+        if RESIDUAL in state.arrays:
+            self._compressed.restore_residual(lo, hi, state.arrays[RESIDUAL])
+            return
         self._will_change(lo, hi)
         self._weights.restore(lo, hi, state)
         self._compressed.forget(lo, hi)

@@ -53,12 +53,17 @@ class ElasticSegment(SyncSegment):
         """No round needs a worker that is gone."""
 
     def _close_if_complete(self, index: int) -> None:
+        state = self._ranges.states[index]
+        if state.op is not None and not self._needed(state.round) & ~state.ranks:
+            self._close(index)
+
+    def _close(self, index: int) -> None:
+        """Close a range's open round with what it has."""
         state, (lo, hi) = self._ranges.states[index], self._ranges.edges[index : index + 2]
-        if (op := state.op) is None or self._needed(state.round) & ~state.ranks:
-            return
-        chosen = None
+        op, chosen = state.op, None
+        assert op is not None
         if op in _CHOICES and state.kept:
-            chosen, state = state.kept[0].contribution, state._replace(kept=())
+            chosen, state = state.kept[0].contribution, state._replace(kept=(), total=None)
         abstention = _NOTHING._replace(round=state.round, op=op)
         self._ranges.states[index] = self._complete(lo, hi, state, abstention, chosen)
 

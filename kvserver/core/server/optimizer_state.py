@@ -34,7 +34,7 @@ class OptimizerState:
     def __init__(self, updates: Updates, weights: Array) -> None:
         """`weights` is the whole segment, in the precision in which it is optimized."""
         self._updates = updates
-        self._weights = weights
+        self.weights = weights
         self._slots: dict[str, Array] = {}
         self._progress: RangeMap[tuple[str, int, tuple[str, ...]]] = RangeMap(weights.size, ("", 0, ()))
         """The optimizer that was last applied, its number of steps, and the slots that it has set up."""
@@ -55,7 +55,7 @@ class OptimizerState:
                     self._reset(slot, start, end, first_value)
                     ready += (slot,)
             states[index] = (rule.optimizer, steps + 1, ready)
-            arrays = [self._weights[start:end], *(self._slots[slot][start:end] for slot in needed)]
+            arrays = [self.weights[start:end], *(self._slots[slot][start:end] for slot in needed)]
             if rows is None:
                 self._run(rule, number, gradient[start - lo : end - lo], arrays)
             elif rows.size:
@@ -83,9 +83,9 @@ class OptimizerState:
 
     def _reset(self, slot: str, lo: int, hi: int, value: float | Array) -> None:
         if slot not in self._slots:
-            self._slots[slot] = np.zeros(self._weights.size, self._weights.dtype)
+            self._slots[slot] = np.zeros(self.weights.size, self.weights.dtype)
             # Zeros that are never written take no memory, which helps a table with few rows in use.
             if isinstance(value, float) and not value:
                 return
-        both_parts = isinstance(value, float) and self._weights.dtype.kind == "c"
+        both_parts = isinstance(value, float) and self.weights.dtype.kind == "c"
         self._slots[slot][lo:hi] = value * (1 + 1j) if both_parts else value

@@ -66,10 +66,17 @@ class ValueReader(Reader):
         self._ready: deque[tuple[int, int, Outcome, Array | EncodedRange]] = deque()
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
+        changes = self.pull.want is Want.CHANGES and outcome.round == self.pull.round
+        if changes and not outcome.has_data:
+            super().offer(lo, hi, outcome)
+            return
         if not self._ready:
             self._link.enqueue(self)
         ready = self._ready
-        for start, end, coded in self._values.forms(lo, hi):
+        forms = self._values.forms(lo, hi, changes)
+        if self.pull.want is Want.CHANGES and not changes:
+            forms = [(lo, hi, None)]
+        for start, end, coded in forms:
             if coded is not None:
                 ready.append((start, end, outcome, coded))
                 continue
@@ -139,13 +146,18 @@ class PayloadReader(Reader):
     def _read(self, outcome: Outcome) -> Buffer:
         if self.pull.want is Want.STATE:
             return self._values.export(self.pull.lo, self.pull.hi).pack()
+        if self.pull.want is Want.RESIDUAL:
+            return self._values.residual(self.pull.lo, self.pull.hi).pack()
         if self.pull.want is Want.ROWS:
             return self._values.rows(self._ids)
         return self._values.rows(None) if outcome.has_data else b""
 
 
+_CLASSES = {Want.NOTICE: Reader, Want.PIN: Reader, Want.VALUES: ValueReader, Want.CHANGES: ValueReader}
+
+
 def reader_class(want: Want) -> type[Reader]:
-    return {Want.NOTICE: Reader, Want.PIN: Reader, Want.VALUES: ValueReader}.get(want, PayloadReader)
+    return _CLASSES.get(want, PayloadReader)
 
 
 def reject_freed(link: Link, pull: Pull) -> None:

@@ -15,6 +15,8 @@ from kvserver.wire.data import Pull, Push
 
 class Segment(ABC):
     values: Values
+    awaits_quorum = False
+    """While it is set, the shard calls `close_overdue`."""
 
     @abstractmethod
     def contribute(self, ranks: int, push: Push, owned: bool) -> None:
@@ -66,6 +68,10 @@ class Segment(ABC):
 
     def expect(self, everyone: int) -> None:  # noqa: B027
         """In an elastic job: set the ranks that rounds need from now on, including open rounds."""
+
+    def close_overdue(self, now_s: float) -> bool:
+        """Close the rounds whose grace time has run out. Return whether that of any other is running."""
+        return False
 
     def promote(self, reader: Reader, priority: float) -> None:  # noqa: B027
         """A waiting reader has become more urgent."""

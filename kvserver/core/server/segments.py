@@ -7,9 +7,9 @@ from kvserver.core.placement import slots
 from kvserver.core.ranges import RangeMap
 from kvserver.core.server.async_segment import AsyncSegment
 from kvserver.core.server.dense_values import DenseValues
-from kvserver.core.server.elastic_segment import ElasticSegment
 from kvserver.core.server.model_segment import ModelSegment
 from kvserver.core.server.optimizer_state import Updates
+from kvserver.core.server.quorum_segment import QuorumSegment
 from kvserver.core.server.segment import Segment
 from kvserver.core.server.sync_segment import SyncSegment
 from kvserver.core.server.table_values import TableValues
@@ -26,7 +26,7 @@ _NUMBERS = 2**62
 def segment_for(values: Values, job: Serve, everyone: int) -> Segment:
     if job.asynchronous:
         return AsyncSegment(values, everyone, job.max_staleness)
-    return (ElasticSegment if job.elastic else SyncSegment)(values, everyone, job.deterministic)
+    return (QuorumSegment if job.elastic else SyncSegment)(values, everyone, job.deterministic)
 
 
 class Segments(dict[int, Segment]):

@@ -12,6 +12,7 @@ from kvserver.core.server.borrowed_pushes import BorrowedPush, BorrowedPushes
 from kvserver.core.server.clients import Clients
 from kvserver.core.server.optimizer_state import Updates
 from kvserver.core.server.readers import Reader, reader_class, reject_freed
+from kvserver.core.server.segment import Segment
 from kvserver.core.server.segments import NewSegment, Segments, segment_for
 from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
@@ -68,9 +69,15 @@ class Shard:
         self._pushes: list[tuple[int, Push, tuple[int, float] | None]] = []
         """Pushes to process. One with a borrowed payload comes with its batch's number and arrival time."""
         self.borrowed = BorrowedPushes()
-        """While there are any, `drain` must be called again soon."""
+        self._awaiting_quorum: dict[int, Segment] = {}
+        self._in_grace = False
         self._recent: dict[int, tuple[float, dict[int, AskCatchUp]]] = {}
         """For each sender: the priority of its last slice, and what it has pushed since its priority rose."""
+
+    @property
+    def waits_on_time(self) -> bool:
+        """While it does, `drain` must be called again soon."""
+        return bool(self.borrowed) or self._in_grace or self.clients.are_held_back
 
     def receive_control(self, message: Control) -> Control | None:
         """Handle a message from the coordinator, and return the reply if it needs one."""
@@ -112,7 +119,7 @@ class Shard:
 
     def report(self, other_links: Iterable[Link] = ()) -> Report:
         links = [link for sender, link in self.links.items() if self._ranks[sender] & ~self._gone]
-        return report([*links, *other_links], blocked=not self._pushes)._replace(
+        return report([*links, *other_links], blocked=not (self._pushes or self._in_grace))._replace(
             awaited=ranks_in(self._awaited())
         )
 
@@ -135,12 +142,20 @@ class Shard:
         """Do the work that has come in, most urgent first, and return what to send to whom."""
         if self._pushes:
             self._work()
+        if self._awaiting_quorum:
+            self._close_overdue(now_s)
         if self.borrowed:
             # After the work, so that slices which arrived together are added without being copied.
             with np.errstate(all="ignore"):
                 self.borrowed.settle(now_s)
         batches = drain(self.links, now_s)
         return batches + self.clients.drain(self.links.values(), now_s) if self.clients else batches
+
+    def _close_overdue(self, now_s: float) -> None:
+        waiting = {number: one for number, one in self._awaiting_quorum.items() if number in self.segments}
+        with np.errstate(all="ignore"):
+            self._in_grace = sum(segment.close_overdue(now_s) for segment in waiting.values()) > 0
+        self._awaiting_quorum = {number: one for number, one in waiting.items() if one.awaits_quorum}
 
     def _awaited(self) -> int:
         """The ranks that block workers who have already pushed, judged by a sample of the oldest pulls."""
@@ -194,6 +209,8 @@ class Shard:
                     if not abs(push.scale) < 2.0**63 and segment.values.stored.dtype.kind in "iu":
                         raise ProtocolError(f"a scale of {push.scale:g} for integers")
                     segment.contribute(self._ranks[sender], push, owned=not lent)
+                    if segment.awaits_quorum:
+                        self._awaiting_quorum[push.segment] = segment
                     if lent and push.data is not None:
                         borrowed.setdefault(sender, []).append(BorrowedPush(*lent, segment, push.lo, push.hi))
                     if observer is not None:

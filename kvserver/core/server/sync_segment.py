@@ -6,6 +6,7 @@ the next round needs that reader's push.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ class SyncSegment(Segment):
         span = self._split(pull.lo, pull.hi)
         for index in span:
             state = states[index]
-            if pull.round in (state.last.round, NO_ROUND):
+            if pull.round in (state.last.round, NO_ROUND) or self._is_late(state, pull.round):
                 reader.offer(edges[index], edges[index + 1], state.last, self.stable)
             elif state.refusal:
                 reader.reject(edges[index], edges[index + 1], *state.refusal)
@@ -93,11 +94,12 @@ class SyncSegment(Segment):
         edges, states = self._ranges.edges, self._ranges.states
         span = self._ranges.split(push.lo, push.hi)
         needed, kept = self._needed(push.round), None
-        for index in span:
+        in_time = self._take_late(span, push, contribution)
+        for index in in_time:
             check_push(states[index], ranks & needed, push)
         if self._deterministic and contribution is not None and needed != ranks:
             kept, contribution = KeptContribution(ranks, contribution.kept()), None
-        for index in span:
+        for index in in_time:
             lo, hi, old = edges[index], edges[index + 1], states[index]
             complete, total = not needed & ~(old.ranks | ranks), old.total
             if contribution is not None and not complete:
@@ -161,6 +163,14 @@ class SyncSegment(Segment):
         previous, self._previous, self._keeps_previous = self._previous, None, False
         if previous is not None:
             (previous[1].put_back if round is not None and previous[0] > round else previous[1].close)()
+
+    def _is_late(self, state: RoundState, round: int) -> bool:
+        """Whether that round has rightly closed without the sender."""
+        return False
+
+    def _take_late(self, span: range, push: Push, contribution: Contribution | None) -> Sequence[int]:
+        """Deal with the ranges for which a push is late, and return the others."""
+        return span
 
     def _reject_readers(self, index: int, kind: str, text: str) -> None:
         edges, states = self._ranges.edges, self._ranges.states

@@ -63,8 +63,12 @@ class Values(ABC):
         """For `dist_async`: apply one push by itself, through the optimizer or else by adding it."""
 
     @abstractmethod
-    def forms(self, lo: int, hi: int) -> list[tuple[int, int, EncodedRange | None]]:
-        """The parts of a range, each with its compressed form if it is to be sent in one."""
+    def forms(self, lo: int, hi: int, changes: bool = False) -> list[tuple[int, int, EncodedRange | None]]:
+        """The parts of a range, each with its compressed values, or last change, if it is sent as that."""
+
+    @abstractmethod
+    def residual(self, lo: int, hi: int) -> StoredState:
+        """What the compression of a range's results has left over. `restore` takes it too."""
 
     @abstractmethod
     def rows(self, ids: Buffer | None) -> Buffer:

@@ -1,4 +1,8 @@
-"""Updates stored values in place. Half precision is updated in a float32 master copy, and then rounded."""
+"""Updates stored values in place. Half precision is updated in a float32 master copy, and then rounded.
+
+Weights whose changes travel compressed have a master copy too. The stored values are then those that the
+workers have, and follow the master.
+"""
 
 from functools import cached_property
 
@@ -33,13 +37,28 @@ class Weights:
         return OptimizerState(self._updates, self._precise)
 
     def step(self, lo: int, hi: int, rule: Rule, gradient: Array) -> None:
+        self._step(lo, hi, rule, gradient)
+        self._round(lo, hi)
+
+    def step_master(self, lo: int, hi: int, rule: Rule, gradient: Array) -> Array:
+        """Leave the stored values as they are, and return the new weights."""
+        master = self._made_master()
+        self._step(lo, hi, rule, gradient)
+        return master[lo:hi]
+
+    def _made_master(self) -> Array:
+        if self._master is None:
+            self._master = self._precise = self._stored.astype(self._adder.wide_dtype)
+            self._optimizer.weights = self._master
+        return self._master
+
+    def _step(self, lo: int, hi: int, rule: Rule, gradient: Array) -> None:
         if rule.optimizer == UPDATER:
             self._updates.update(self._spec.scope, self._spec.key, self._precise[lo:hi], gradient)
         elif self._adder.wide_dtype.kind in "fc":
             self._optimizer.step(lo, hi, rule, gradient)
         else:
             raise ProtocolError(f"an optimizer for {self._stored.dtype.name}")
-        self._round(lo, hi)
 
     def add(self, lo: int, hi: int, values: Array) -> None:
         self._precise[lo:hi] += values
@@ -76,7 +95,7 @@ class Weights:
             raise ProtocolError(f"a state without a value of {self._stored.dtype.name}")
         self._stored[lo:hi] = value = slots.pop("value")
         if "master" in slots or self._master is not None:
-            self._precise[lo:hi] = slots.pop("master", value)
+            self._made_master()[lo:hi] = slots.pop("master", value)
         if state.optimizer or "_optimizer" in vars(self):
             self._optimizer.restore(lo, hi, state.optimizer, state.steps, slots)
 

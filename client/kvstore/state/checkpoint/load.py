@@ -23,6 +23,7 @@ from kvstore.ops.stored_state import refresh
 from kvstore.ops.tensors import NUMPY
 from kvstore.state.checkpoint.key_values import load_keys, reserve_state, spec_of
 from kvstore.state.checkpoint.load_states import StateLoader
+from kvstore.state.checkpoint.residuals import SavedResiduals
 from kvstore.state.checkpoint.scope_contents import ScopeContents, by_scope
 from kvstore.state.registry import Registry, state_text
 from kvstore.state.transfer import StateTransfer
@@ -111,11 +112,10 @@ class _Loading:
         states = StateLoader(group, self.covered, contents, self._read_array)
         group.on_main(lambda: self._compare(states))
         group.on_main(lambda: self._reserve(contents))
-        extra = states.load()
+        extra, residuals = states.load()
         self._load_keys(contents)
         self.covered.note_skipped(states.unused() if self._strict else set())
-        # The compression residuals belong to the steps that the load has just undone.
-        self.covered.drop_residuals()
+        group.on_all(lambda: SavedResiduals(group).restore(residuals))
         if not group.scope:
             group.engine.step = contents["step"]
         return extra

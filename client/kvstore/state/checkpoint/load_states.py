@@ -11,6 +11,7 @@ from kvserver.checkpoint.manifest_checks import EXTRA, Json
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.limits import KIB
 from kvserver.wire.dtypes import Array
+from kvstore.state.checkpoint.residuals import RESIDUALS
 from kvstore.state.checkpoint.scope_contents import ScopeContents
 from kvstore.state.registry import StateId, full_state, load_state, state_text
 from kvstore.state.serialization import LazyTensor, SerializedState, decode, digest_of, identity_of, raw_bytes
@@ -50,7 +51,7 @@ class StateLoader:
                 self._holders.setdefault(place, []).append(rank)
                 self._per_rank[place] = per_rank
                 self._late |= {place} if late else set()
-        self._holders[group.scope, EXTRA] = list(everyone)
+        self._holders[group.scope, EXTRA] = self._holders[group.scope, RESIDUALS] = list(everyone)
         self._same_ranks = self._workers == len(everyone) and not group.engine.worker.elastic
         self._frozen: dict[str, Any] = {}
 
@@ -59,7 +60,7 @@ class StateLoader:
         return [
             state_text(*place) + f" for {len(self._holders[place])} workers" * (place in self._saved)
             for place, ranks in self._holders.items()
-            if not all(self._entry(place, rank) for rank in ranks)
+            if place[1] != RESIDUALS and not all(self._entry(place, rank) for rank in ranks)
         ]
 
     def unused(self) -> set[StateId]:
@@ -77,14 +78,14 @@ class StateLoader:
         places = [
             place for place, entries in self._saved.items() if len(entries) > 1 and not self._same_ranks
         ]
-        return [state_text(*place) if place[1] else "extra" for place in places]
+        return [state_text(*place) if place[1] else "extra" for place in places if place[1] != RESIDUALS]
 
-    def load(self) -> Any:
-        """Load the states, and return `extra`."""
+    def load(self) -> tuple[Any, Any]:
+        """Load the states, and return `extra` and the saved residuals."""
         group, rank = self._group, self._group.engine.worker.rank
         objects = {place: obj for place, obj in self._objects.items() if self._entry(place, rank)}
         group.on_all(lambda: self._find_frozen(list(objects)))
-        extra = self._fetch((group.scope, EXTRA))
+        extra, residuals = self._fetch((group.scope, EXTRA)), self._fetch((group.scope, RESIDUALS))
         before = group.on_all(lambda: {place: self._copy(full_state(obj)) for place, obj in objects.items()})
 
         def apply(place: StateId, state: Any) -> None:
@@ -92,7 +93,9 @@ class StateLoader:
                 load_state(place, objects[place], state)
                 self._covered.settle()
 
-        places = [place for place in self._holders if place in self._saved and place[1] != EXTRA]
+        places = [
+            place for place in self._holders if place in self._saved and place[1] not in (EXTRA, RESIDUALS)
+        ]
         try:
             for place in places:
                 group.on_all(functools.partial(apply, place, self._fetch(place)))
@@ -106,7 +109,7 @@ class StateLoader:
                     f"{error}\nThe earlier state could not be put back either: {second}"
                 ) from error
             raise
-        return extra
+        return extra, residuals
 
     def _entry(self, place: StateId, rank: int) -> Json | None:
         entries, per_rank = self._saved.get(place, {}), self._per_rank.get(place)

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvserver.checkpoint.manifest_checks import EXTRA, Json
 from kvserver.checkpoint.tensor_files import FILE_BYTES, Progress, TensorWriter
+from kvstore.state.checkpoint.residuals import RESIDUALS, SavedResiduals
 from kvstore.state.checkpoint.scope_contents import ScopeContents
 from kvstore.state.registry import StateId, brief_state, full_state, state_text
 from kvstore.state.serialization import SerializedState, digest_of, dtype_name, identity_of, raw_bytes
@@ -46,6 +47,10 @@ class StateWriter:
         if compares and (group.is_main or extra is not None):
             self._digests[group.scope, EXTRA] = list(map(digest_of, tree.arrays))
         covered.settle()
+        if (group.is_main or compares) and (residuals := SavedResiduals(group).collect()):
+            tree = self._trees[group.scope, RESIDUALS] = SerializedState(residuals, RESIDUALS)
+            if compares:
+                self._digests[group.scope, RESIDUALS] = list(map(digest_of, tree.arrays))
 
     def gather_per_rank_states(self) -> None:
         """Send differing states to the main worker, without the arrays that it has. All workers call it."""

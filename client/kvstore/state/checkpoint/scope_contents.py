@@ -50,12 +50,6 @@ class ScopeContents:
     def rules(self) -> dict[Scope, ScopeSettings]:
         return {scope: rules for scope, rules in self._scopes.rules.items() if self.has_keys_of(scope)}
 
-    def drop_residuals(self) -> None:
-        """Drop the compression residuals. Include scratch scopes, which hold a wrapped model's gradients."""
-        for scope, rules in list(self._scopes.rules.items()):
-            if self._within(scope):
-                rules.residuals.drop()
-
     def listings(self) -> list[Listing]:
         """The job's keys, whether or not this worker has used them."""
         return [

@@ -1,0 +1,351 @@
+"""Streaming DiLoCo: workers train alone, and the model's fragments synchronize in turn while they do.
+
+A turn is one fragment's exchange. Without a quorum each worker takes it at the same step of its own, so
+timing changes no number. With a quorum the fastest worker calls each turn, the others take it at their next
+step, and nobody waits for the outcome.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kvserver.errors import Mismatch
+from kvserver.wire.compression import checked_compression
+from kvserver.wire.update_rules import Quorum
+from kvstore.checks import checked_count, checked_weight
+from kvstore.distributed.communicator import Communicator
+from kvstore.distributed.fragments import Flight, Fragment, cut_into_fragments
+from kvstore.distributed.learner import DistributedLearner, LocalStep, StateDict, StepResult, fill, values
+from kvstore.distributed.outer_optimizer import OuterOptimizer, set_outer_optimizer
+from kvstore.training.model_averaging import SharedModel
+
+if TYPE_CHECKING:
+    from torch.amp.grad_scaler import GradScaler
+
+_FRAGMENTS = 4
+_OVERLAP_STEPS = 3
+_NESTEROV = ("sgd", {"lr": 0.7, "momentum": 0.6, "nesterov": True})
+
+
+def diloco(
+    optimizer: Optimizer,
+    model: nn.Module | None,
+    sync_every: int = 20,
+    fragments: int | None = None,
+    overlap_steps: int | None = None,
+    compression: Mapping[str, Any] | None = None,
+    *,
+    outer_optimizer: OuterOptimizer | None = None,
+    quorum: int | Literal["all"] | None = None,
+    grace: float = 1.0,
+    communicator: Communicator | None = None,
+) -> DiLoCo:
+    """Make `optimizer` train alone, and merge the workers' models now and then. All workers call it together.
+
+        optimizer = diloco(torch.optim.AdamW(model.parameters()), model)
+        for batch in loader:
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+        optimizer.synchronize()  # Now all workers have the same model.
+
+    Args:
+        sync_every: the steps between two exchanges of a fragment.
+        fragments: how many parts the model is cut into. By default 4, or as many as there can be.
+        overlap_steps: the steps for which training goes on while a fragment travels. By default 3, or as many
+            as there can be.
+        compression: for the changes, in both directions, as in `set_gradient_compression`.
+        outer_optimizer: the server optimizer for the mean change: a name, a pair of a name and settings, or a
+            torch optimizer, whose settings are read at each exchange. By default SGD with a rate of 0.7 and
+            Nesterov momentum 0.6, or with "topk" plain averaging: its residual acts as a momentum.
+        quorum: in an elastic job, how many workers an exchange needs, or "all". By default a majority, unless
+            the job is deterministic or has an `ElasticSampler`.
+        grace: how many seconds an exchange that has its quorum waits for the other workers.
+        communicator: by default `mpi_communicator()`.
+    """
+    sync_every = checked_count("sync_every", sync_every, least=1)
+    if fragments is not None and checked_count("fragments", fragments, least=1) > sync_every:
+        raise Mismatch(
+            f"{fragments} fragments take turns, so sync_every must be at least that, not {sync_every}"
+        )
+    overlap = min(_OVERLAP_STEPS, sync_every - 1) if overlap_steps is None else overlap_steps
+    if checked_count("overlap_steps", overlap) >= sync_every:
+        raise Mismatch(f"overlap_steps ({overlap}) must be less than sync_every ({sync_every})")
+    if quorum not in (None, "all"):
+        quorum = checked_count('quorum, unless it is "all",', quorum, least=1)
+    settings = _Settings(
+        sync_every, fragments and int(fragments), int(overlap), quorum, checked_weight(grace, "grace")
+    )
+    if outer_optimizer is None:
+        outer_optimizer = "sgd" if checked_compression(compression).is_sparse else _NESTEROV
+    return DiLoCo(optimizer, communicator, model, settings, outer_optimizer, compression)
+
+
+class _Settings(NamedTuple):
+    sync_every: int
+    fragments: int | None
+    overlap_steps: int
+    quorum: int | str | None
+    grace: float
+
+
+class DiLoCo(DistributedLearner):
+    """What `diloco` returns."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        communicator: Communicator | None,
+        model: nn.Module | None,
+        settings: _Settings,
+        outer: OuterOptimizer,
+        compression: Mapping[str, Any] | None,
+    ) -> None:
+        super().__init__(optimizer, 0, communicator, model, settings._asdict())
+        self._settings = settings
+        self._outer = outer
+        self._steps = self._kv._session.steps
+        self._read_quorum()
+        count = settings.fragments or min(_FRAGMENTS, settings.sync_every, len(self._parameters))
+        self._fragments = cut_into_fragments(self._parameters, self._buffers, count)
+        self._shared = SharedModel(self._kv.scope(self._label), self._parameters, self._buffers)
+        self._shared.kv.set_gradient_compression(compression)
+        self._shared.compress_replies()
+        set_outer_optimizer(self._shared.kv, outer)
+        self._turns = self._shared.kv._turns()
+        self._step = 0
+        self._next = 0
+        """The fragment whose turn is next."""
+        self._last_turn_step = 0
+        self._open()
+
+    def step(  # type: ignore[override]
+        self,
+        sample_count: int | Tensor | Callable[[], Any] = 1,
+        scaler: GradScaler | None = None,
+        max_grad_norm: float | None = None,
+        *,
+        closure: Callable[[], Any] | None = None,
+    ) -> Any:
+        """Step this worker's optimizer, and send or merge the fragments that are due.
+
+        Workers count by their `sample_count`, or by their steps without one. `step(0)` is `synchronize()`.
+        `scaler.step(optimizer)` and a closure work as in torch. Returns the closure's loss, if there is one.
+        """
+        if callable(sample_count):
+            return self.step(closure=sample_count)
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        goes_on = super().step(sample_count, scaler, max_grad_norm)
+        return loss if closure else goes_on
+
+    def synchronize(self) -> None:
+        """Wait for all workers to call it, and give them the same model. Call it when training ends.
+
+        Until the others are here too, this worker goes on taking part in their exchanges.
+        """
+        self.step(0)
+
+    def _found_inf(self) -> bool:
+        scale: Tensor | None = self.grad_scale  # type: ignore[attr-defined]
+        for parameter in self._parameters.values():
+            if parameter.grad is not None and scale is not None:
+                parameter.grad.div_(scale.to(parameter.grad.device))
+        return bool(self.found_inf)  # type: ignore[attr-defined]
+
+    def _distributed_step(self, step: LocalStep) -> StepResult:
+        if not self._step:
+            self._begin()
+        if not step.samples:
+            while not self._meet(insists=True):
+                self._steps.begin()
+            return StepResult(False, step.overflowed)
+        self._update_alone(step)
+        self._step += 1
+        self._synchronized = False
+        for fragment in self._fragments:
+            fragment.samples += step.samples
+        if self._turns.is_alone:
+            return StepResult(True, step.overflowed)
+        if self._read_quorum() is None:
+            self._land(lambda flight: flight.due <= self._step)
+            if self._is_due():
+                self._take_turn()
+        else:
+            self._step_at_own_pace()
+        return StepResult(True, step.overflowed)
+
+    def _end_step(self) -> None:
+        """`_take_turn` and `_meet` end the job's steps."""
+
+    def _begin(self) -> None:
+        """If the script has loaded weights since it made the optimizer, they are no change to be merged."""
+        if any(self._gather(not self._shared.is_at_start()).values()):
+            self._take_main_model()
+        self._step = self._last_turn_step = 1
+
+    def _step_at_own_pace(self) -> None:
+        self._land(lambda flight: flight.due <= self._step and flight.merge.has_arrived)
+        upcoming = self._fragments[self._next]
+        if self._is_due() and not (self._turns.behind or upcoming.flight or upcoming.turns_owed):
+            self._take_turn()
+        self._follow()
+        if self._turns.boundary_wanted:
+            self._meet(insists=False)
+
+    def _is_due(self) -> bool:
+        every, count = self._settings.sync_every, len(self._fragments)
+        return (
+            self._step - self._last_turn_step
+            >= (self._next + 1) * every // count - self._next * every // count
+        )
+
+    def _take_turn(self) -> None:
+        fragment = self._fragments[self._next]
+        self._turns.take()
+        self._next, self._last_turn_step = (self._next + 1) % len(self._fragments), self._step
+        fragment.turns_owed += 1
+        if self._read_quorum() is not None:
+            if not self._next:
+                self._steps.count()
+            return
+        self._send(fragment, None, self._settings.overlap_steps)
+        if not self._settings.overlap_steps:
+            self._land(lambda _: True)
+            if len(self._fragments) == 1:  # Blocks, as `block_momentum_distributed_learner` has them.
+                self._synchronized = True
+                self._zero_momentum()
+        if not self._next:
+            self._steps.stepped(self)
+
+    def _follow(self, *, waits: bool = False) -> None:
+        """Take the turns that others have called. Of several turns of a fragment, only the last is open."""
+        while self._turns.behind:
+            self._take_turn()
+            if waits:
+                self._steps.begin()
+        for fragment in self._fragments:
+            if fragment.turns_owed and (waits or fragment.flight is None):
+                self._send(fragment, self._read_quorum(), self._settings.overlap_steps)
+
+    def _meet(self, *, insists: bool) -> bool:
+        """Merge everything once all workers are here. Return whether all had come to do just that."""
+        if self._turns.is_alone:
+            return True
+        while True:
+            self._follow(waits=True)
+            if (met := self._turns.meet(insists=insists)).everyone:
+                break
+            if not (insists or self._turns.behind):
+                return False
+        self._land(lambda _: True)
+        for fragment in self._fragments:
+            fragment.turns_owed = 1
+            self._send(fragment, None, 0)
+        self._land(lambda _: True)
+        if self._read_quorum() is not None:  # A worker has not counted the exchanges that it missed.
+            self._samples_seen = max(self._gather(self._samples_seen).values())
+        self._next, self._last_turn_step, self._synchronized = 0, self._step, True
+        if not met.all_insist:
+            self._steps.stepped(self)
+        return met.all_insist
+
+    def _send(self, fragment: Fragment, quorum: Quorum | None, overlap_steps: int) -> None:
+        self._land(lambda flight: flight is fragment.flight)
+        set_outer_optimizer(self._shared.kv, self._outer)
+        self._shared.set_quorum(quorum)
+        merge = self._shared.begin(fragment.samples, fragment.names, fragment.turns_owed - 1)
+        sent = self._shared.snapshot(merge) if overlap_steps or quorum else None
+        fragment.flight = Flight(merge, sent, self._step + overlap_steps)
+        fragment.samples = fragment.turns_owed = 0
+
+    def _land(self, is_due: Callable[[Flight], bool]) -> None:
+        for fragment in self._fragments:
+            if (flight := fragment.flight) is not None and is_due(flight):
+                self._count_samples(fragment)
+                self._shared.install(flight.merge, flight.sent)
+                fragment.flight = None
+
+    def _count_samples(self, fragment: Fragment) -> None:
+        """Wait for a fragment's exchange. The first fragment's weights count the job's samples, once."""
+        if fragment.flight is not None and (handles := fragment.flight.merge.handles):
+            fragment.flight.merge.wait()
+            self._samples_seen += round(min(handles[0].weight)) if fragment is self._fragments[0] else 0
+            handles.clear()
+
+    def _read_quorum(self) -> Quorum | None:
+        """It is read at each step, since the script may make its sampler after the optimizer."""
+        asked = self._settings.quorum
+        if not self._kv.elastic:
+            obstacle = "needs an elastic job: start the servers with --workers MIN:MAX"
+        elif self._kv._session.deterministic:
+            obstacle = "depends on timing, so a deterministic job has none"
+        elif self._steps.in_lockstep:
+            obstacle = "lets workers take different numbers of steps, and an ElasticSampler needs the same"
+        else:
+            return None if isinstance(asked, str) else Quorum(asked or 0, self._settings.grace)
+        if isinstance(asked, int):
+            raise Mismatch(f"a quorum {obstacle}")
+        return None
+
+    def _take_main_model(self) -> None:
+        self._shared.broadcast()
+
+    def _settle(self) -> None:
+        """All workers call it before their state is saved or replaced."""
+        if self._read_quorum() is not None and self._step:
+            self._meet(insists=True)
+
+    def _schedule(self) -> StateDict:
+        return {
+            "layout": [sorted(fragment.names) for fragment in self._fragments],
+            "position": (self._step, self._next, self._last_turn_step),
+            "fragments": [fragment.state_dict() for fragment in self._fragments],
+        }
+
+    def _progress(self) -> StateDict:
+        self._count_samples(self._fragments[0])
+        return super()._progress()
+
+    def _own_state(self) -> StateDict:
+        return {**self._schedule(), **self._shared.state_dict()}
+
+    def _state_for_checkpoint(self, brief: bool) -> StateDict:
+        self._settle()
+        own = {
+            **self._schedule(),
+            "optimizer": self.optimizer.state_dict(),
+            "parameters": None if self._shared.is_at_start() else values(self._parameters),
+            "buffers": values(self._buffers),
+        }
+        state = self._with_all_workers(own, values(self._shared.start))
+        return {**state, "turns": self._turns.taken} if brief else state
+
+    def _load(self, state: StateDict) -> None:
+        own = (
+            state["workers"][self._kv.rank % len(state["workers"])]
+            if "workers" in state
+            else state["distributed"]
+        )
+        if own["layout"] != [sorted(fragment.names) for fragment in self._fragments]:
+            raise Mismatch(
+                f"the state has other fragments than this optimizer. It was saved with {len(own['layout'])}."
+            )
+        self._settle()
+        for fragment in self._fragments:
+            self._count_samples(fragment)
+        if "workers" in state:
+            fill(self._shared.start, state["distributed"]["start"])
+            self._load_worker(state, own)
+        else:
+            self.optimizer.load_state_dict({key: state[key] for key in state.keys() - {"distributed"}})
+            self._shared.load_state_dict(own)
+        self._step, self._next, self._last_turn_step = own["position"]
+        self._turns.taken = state.get("turns", self._turns.taken)
+        for fragment, saved in zip(self._fragments, own["fragments"], strict=True):
+            fragment.load_state_dict(saved)

@@ -1,0 +1,61 @@
+"""Keeps workers that train at their own pace on one schedule, and lets them meet without missing a turn.
+
+A turn is an exchange that needs the workers' pushes. The first to reach it calls it, and all others are told.
+A worker that waits to meet the others is sent back for each new turn, so that it holds up none of them.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+from kvserver.wire.control import CallTurn, Control, Meet, Met, Turn
+from kvserver.wire.keys import Scope
+
+
+class Turns:
+    def __init__(self, active: set[int], send: Callable[[int, Control], None]) -> None:
+        """The caller may change `active` later. `send` takes a worker's number."""
+        self._active = active
+        self._send = send
+        self.called = Counter[Scope]()
+        self._waiting: dict[int, Meet] = {}
+
+    def call(self, request: CallTurn) -> None:
+        if request.number > self.called[request.scope]:
+            self.called[request.scope] = request.number
+            for rank in self._active:
+                self._send(rank, Turn(*request))
+
+    def meet(self, rank: int, request: Meet) -> None:
+        self._waiting[rank] = request
+
+    def missing(self, rank: int) -> tuple[int, ...]:
+        """The workers that this one waits to meet."""
+        return (
+            tuple(sorted(self._active - self._at(self._waiting[rank].scope))) if rank in self._waiting else ()
+        )
+
+    def advance(self, others_wait: bool) -> None:
+        """Answer whoever can go on. `others_wait`: some workers are in another call that needs everyone."""
+        for rank, request in list(self._waiting.items()):
+            if rank not in self._active:
+                del self._waiting[rank]
+            elif request.turn < self.called[request.scope]:
+                self._answer(rank, everyone=False)
+        scopes = {request.scope for request in self._waiting.values()}
+        if len(scopes) == 1 and self._active <= self._waiting.keys():
+            all_insist = all(request.insists for request in self._waiting.values())
+            for rank in list(self._waiting):
+                self._answer(rank, everyone=True, all_insist=all_insist)
+        elif others_wait or len(scopes) > 1:
+            for rank in [rank for rank, request in self._waiting.items() if not request.insists]:
+                self._answer(rank, everyone=False)
+
+    def forget_scope(self, outer: Scope) -> None:
+        for scope in [scope for scope in self.called if scope[: len(outer)] == outer]:
+            del self.called[scope]
+
+    def _at(self, scope: Scope) -> set[int]:
+        return {rank for rank, request in self._waiting.items() if request.scope == scope}
+
+    def _answer(self, rank: int, *, everyone: bool, all_insist: bool = False) -> None:
+        self._send(rank, Met(self._waiting.pop(rank).id, everyone, all_insist))
