@@ -25,6 +25,8 @@ KEY_DIMENSIONS_MAX = 64
 CHUNK_VALUES = 4096
 # A table is cut at whole rows, about this many values apart. Seeded values depend on it: never change it.
 TABLE_BLOCK_VALUES = 16 * CHUNK_VALUES
+# A hashed table is cut at whole buckets of ids. Checkpoints depend on it: never change it.
+HASH_BUCKETS = 1024
 # Small keys are stored side by side in pages, so that adjacent keys are sent and tracked as one range.
 PAGE_VALUES = 256 * CHUNK_VALUES
 RUN_BYTES_MAX = 64 * KIB

@@ -16,7 +16,7 @@ from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
 from kvserver.limits import BORROW_S, FIRST_CLIENT, PEER_FILES, PROBE_S, SERVER_FILES, TICK_S
 from kvserver.observe import logs
-from kvserver.observe.memory import resident_bytes
+from kvserver.observe.memory import resident_bytes, spare_bytes
 from kvserver.observe.timeline import Timeline
 from kvserver.observe.tracers import FIRST_SERVER, ShardTracer
 from kvserver.settings import Settings
@@ -53,7 +53,8 @@ class Server:
         """Bind every port. A joining server first waits for its coordinator to appear."""
         self._settings = settings
         # Slices are too small to share among threads, and the cores may be a worker's.
-        updates = TorchUpdates(threads=1)
+        own_bytes = settings.memory_bytes_max and settings.memory_bytes_max // settings.shard_of.shards
+        updates = TorchUpdates(1, lambda: spare_bytes(own_bytes))
         if settings.updater:
             updates.updaters[()] = load_updater(settings.updater)
         self._relay = Relay(updates) if settings.relay else None

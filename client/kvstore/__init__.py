@@ -20,13 +20,13 @@ from kvserver.errors import (
 from kvserver.transport.auth import read_only_token
 from kvstore import model
 from kvstore.ops.handle import Handle
-from kvstore.store import Client, KeyInfo, KVStore, connect, create
+from kvstore.store import Client, KeyInfo, KVStore, Rows, connect, create
 from kvstore.training.elastic_sampler import ElasticSampler
 from kvstore.training.stop_timer import StopTimer
 
 if TYPE_CHECKING:
     from kvstore import distributed, federated, integrations
-    from kvstore.tables import Embedding, EmbeddingBag, TableOptimizer
+    from kvstore.tables import Embedding, EmbeddingBag, EmbeddingBagCollection, TableOptimizer
     from kvstore.training.comm_hook import ddp_comm_hook
     from kvstore.training.grad_scaler import GradScaler
     from kvstore.training.optimizer import DistributedOptimizer
@@ -43,6 +43,7 @@ __all__ = [
     "ElasticSampler",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "GradScaler",
     "Handle",
     "JobEnded",
@@ -50,6 +51,7 @@ __all__ = [
     "KVStoreError",
     "KeyInfo",
     "Mismatch",
+    "Rows",
     "ServerLost",
     "StopTimer",
     "TableOptimizer",
@@ -74,6 +76,7 @@ _NEED_TORCH = {
     "ddp_comm_hook": "training.comm_hook",
     "Embedding": "tables",
     "EmbeddingBag": "tables",
+    "EmbeddingBagCollection": "tables",
     "TableOptimizer": "tables",
 }
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 
 from kvserver import __version__
-from kvserver.checkpoint.manifest_checks import Json, Sizes, check_coverage, check_form
+from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json, Sizes, check_coverage, check_form
 from kvserver.checkpoint.storage import Location
 from kvserver.errors import CheckpointError
 
@@ -16,7 +16,7 @@ FORMAT = "kvstore-checkpoint"
 VERSION = 2
 # The features that this release accepts in a manifest's "needs". A later release adds one when an older
 # reader would lose data by skipping it.
-_FEATURES: frozenset[str] = frozenset()
+_FEATURES = frozenset({HASHED_TABLES})
 FILE_NAMES = {1: re.compile(r"kv-[0-9a-f]{16}-\d{5,}\.safetensors"), 2: re.compile(r"\d{5,}\.safetensors")}
 
 
@@ -45,6 +45,7 @@ def read_manifest(checkpoint: Location) -> Json:
             contents = {"step": 0, **contents, "needs": [], "workers": 1, "ranks": []}
         if isinstance(needs := contents.get("needs"), list) and (unknown := set(map(str, needs)) - _FEATURES):
             raise _too_new(path, f"holds {min(unknown)!r:.80}")
+        contents.setdefault(HASHED_TABLES, [])
         check_form(contents)
         if not all(
             FILE_NAMES[version].fullmatch(file["name"]) and len(file) == 3 for file in contents["files"]
@@ -54,6 +55,7 @@ def read_manifest(checkpoint: Location) -> Json:
 
 
 def write_manifest(checkpoint: Location, contents: Json) -> None:
+    contents = {**contents, "needs": [feature for feature in _FEATURES if contents.get(feature)]}
     manifest = {"format": FORMAT, "version": VERSION, "crc32": checksum(contents), "contents": contents}
     (checkpoint / MANIFEST).write([json.dumps(manifest).encode(), b"\n"])
 

@@ -4,13 +4,14 @@ Both checks raise `ValueError`, so that a load can be refused before it has chan
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from kvserver.core.names import check_sendable
 from kvserver.limits import KEY_DIMENSIONS_MAX
 from kvserver.wire.dtypes import DTYPE_NAMES, accumulator, dtype_named
-from kvserver.wire.update_rules import OPTIMIZERS, checked_settings
+from kvserver.wire.tables import BUCKET_COUNTERS, MIN_COUNT_MAX, Hashing
+from kvserver.wire.update_rules import OPTIMIZERS, PER_ROW, STATE_NAMES, checked_settings
 
 Json = dict[str, Any]
 EXTRA = ""
@@ -36,6 +37,23 @@ _FORM = {
     "keys": [{"scope": [str], **_KEY}],
     "optimizers": [{"scope": [str], "optimizer": str, "settings": dict, "keys": [(_NAME, dict)]}],
 }
+HASHED_TABLES = "tables"
+"""The section, and the entry in "needs", of a checkpoint that has hashed tables."""
+FLAT_COLUMNS = ("id", "age", "bucket", PER_ROW)
+"""A page's arrays that have one value for each row."""
+_TABLES = [
+    {
+        "scope": [str],
+        "name": _NAME,
+        "dtype": str,
+        "row": [int],
+        "hashing": Hashing.__annotations__,
+        "step": int,
+        "optimizer": str,
+        "steps": int,
+        "pages": [{"length": int, "tensors": dict}],
+    }
+]
 # Only a snapshot has this section.
 _PUBLISHED = [{"scope": [str], "name": _NAME, "version": int, "arrays": _ARRAYS}]
 
@@ -57,11 +75,46 @@ def check_form(contents: Json) -> None:
             raise ValueError(f"key {key['name']!r:.80} has an impossible dtype or shape")
         for part in key["parts"]:
             _check(list(part["tensors"].values()), [(str, int, str)], "a key's tensors")
-    if len({(*key["scope"], key["name"]) for key in contents["keys"]}) < len(contents["keys"]):
+    _check(contents[HASHED_TABLES], _TABLES, HASHED_TABLES)
+    for table in contents[HASHED_TABLES]:
+        _check_table(table)
+    keys = contents["keys"] + contents[HASHED_TABLES]
+    if len({(*key["scope"], key["name"]) for key in keys}) < len(keys):
         raise ValueError("it lists a key twice")
     for entry in contents["optimizers"]:
         for settings in (entry["settings"], *(own for _, own in entry["keys"])):
             checked_settings(entry["optimizer"], {**entry["settings"], **settings})
+
+
+def _check_table(table: Json) -> None:
+    for name in (*table["scope"], table["name"]):
+        check_sendable(name)
+    hashing, row = table["hashing"], table["row"]
+    counts = [table["steps"], *(hashing[name] for name in ("seed", "max_rows", "expire_after_steps"))]
+    if not (
+        table["dtype"] in DTYPE_NAMES
+        and "float" in table["dtype"]
+        and len(row) < KEY_DIMENSIONS_MAX
+        and all(length > 0 for length in row)
+        and table["optimizer"] in ("", *OPTIMIZERS)
+        and len(hashing) == len(Hashing._fields)
+        and 0 < hashing["min_count"] <= MIN_COUNT_MAX
+        and 0 <= table["step"] < 2**32
+        and all(0 <= count < 2**63 for count in counts)
+    ):
+        raise ValueError(f"table {table['name']!r:.80} has an impossible dtype, shape or setting")
+    for page in table["pages"]:
+        _check(list(page["tensors"].values()), [(str, int, str)], "a table's tensors")
+
+
+def _columns(table: Json, names: Collection[str]) -> dict[str, tuple[str, int]]:
+    """The dtype, and the values for each row, of the arrays that a page with these names should have."""
+    if "bucket" in names:
+        return {"bucket": ("int64", 1), "counters": ("uint8", BUCKET_COUNTERS)}
+    wide, width = accumulator(dtype_named(table["dtype"])).name, math.prod(table["row"])
+    state = [name for name in ("master", *STATE_NAMES.get(table["optimizer"], ())) if name in names]
+    columns = {"id": ("int64", 1), "age": ("int64", 1), "value": (table["dtype"], width)}
+    return columns | {name: (wide, 1 if name in FLAT_COLUMNS else width) for name in state}
 
 
 def check_coverage(contents: Json, sizes: Sizes) -> None:
@@ -78,6 +131,14 @@ def check_coverage(contents: Json, sizes: Sizes) -> None:
                 _check(array["frozen"], str, "a frozen parameter")
             elif sum(size(*part) for part in array["parts"]) != array["bytes"]:
                 raise ValueError(f"the parts of an array do not add up to its {array['bytes']:,} bytes")
+    for table in contents[HASHED_TABLES]:
+        for page in table["pages"]:
+            found = {name: (dtype, size(*place)) for name, (dtype, *place) in page["tensors"].items()}
+            if page["length"] < 1 or found != {
+                name: (dtype, page["length"] * width * dtype_named(dtype).itemsize)
+                for name, (dtype, width) in _columns(table, found).items()
+            }:
+                raise ValueError(f"table {table['name']!r:.80} has a page that does not fit")
     for key in contents["keys"]:
         dtype, end = dtype_named(key["dtype"]), 0
         for part in key["parts"]:

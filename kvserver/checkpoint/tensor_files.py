@@ -11,7 +11,7 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -137,9 +137,12 @@ def item_bytes(dtype: str) -> int:
     return _DTYPES.get(dtype, _BYTES)[1]
 
 
-def file_header(tensors: Iterable[tuple[str, str, Sequence[int], int]]) -> bytes:
+def file_header(
+    tensors: Iterable[tuple[str, str, Sequence[int], int]], metadata: dict[str, str] | None = None
+) -> bytes:
     """Each has a name, dtype, shape and size in bytes. A dtype stored as pairs or bytes adds an axis."""
-    header, offset = {}, 0
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    offset = 0
     for name, dtype, shape, size_bytes in tensors:
         rest = size_bytes // item_bytes(dtype) // max(math.prod(shape), 1)
         header[name] = {
@@ -150,6 +153,12 @@ def file_header(tensors: Iterable[tuple[str, str, Sequence[int], int]]) -> bytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return _LENGTH.pack(len(text)) + text
+
+
+def read_metadata(file: IO[bytes]) -> Any:
+    """The `metadata` of a file with a short header. Any other raises `ValueError` or `LookupError`."""
+    length = int.from_bytes(file.read(_LENGTH.size), "little")
+    return json.loads(file.read(min(length, MIB)))["__metadata__"]
 
 
 def _write(checkpoint: Location, file_name: str, tensors: list[_Tensor]) -> File:

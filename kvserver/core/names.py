@@ -39,7 +39,7 @@ def key_text(scope: Scope, name: Name) -> str:
 
 
 def spec_text(spec: Spec) -> str:
-    return f"{'sparse ' if spec.sparse else ''}{spec.dtype} of shape {spec.shape}"
+    return f"{'sparse ' if spec.sparse else ''}{spec.dtype} of shape {spec.shown_shape}"
 
 
 def mismatch_text(scope: Scope, rank: int, expected: Spec, got: Spec) -> str:

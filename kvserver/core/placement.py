@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from kvserver.limits import (
     CHUNK_VALUES,
+    HASH_BUCKETS,
     HOST_PIECE_BYTES_MIN,
     PAGE_VALUES,
     PIECE_BYTES_MIN,
@@ -36,8 +37,11 @@ def server_shares(worker_hosts: Sequence[str], server_hosts: Sequence[str]) -> l
 
 
 def slots(spec: Spec) -> int:
-    """How many values a key takes up. An empty one gets one, so that it has rounds like any other."""
-    return max(1, math.prod(spec.shape))
+    """How many values a key takes up. An empty one gets one, so that it has rounds like any other.
+
+    A hashed table gets one for each bucket of ids.
+    """
+    return HASH_BUCKETS if spec.hashed else max(1, math.prod(spec.shape))
 
 
 def row_values(spec: Spec) -> int:
@@ -83,14 +87,20 @@ class Placer:
         twin._keys_on_page = self._keys_on_page.copy()
         return twin
 
-    def place(self, scope: Scope, spec: Spec) -> tuple[Piece, ...]:
+    def place(self, scope: Scope, spec: Spec, whole: bool = False) -> tuple[Piece, ...]:
         """Place a key. A large one is spread over the servers, so that it alone keeps all links busy."""
         size, itemsize = slots(spec), dtype_named(spec.dtype).itemsize
         total_bytes = sum(self.loads_bytes) + size * itemsize
         owed = [share * total_bytes - load for share, load in zip(self.shares, self.loads_bytes, strict=True)]
         servers = sorted((server for server in range(len(owed)) if owed[server] > 0), key=lambda s: -owed[s])
-        if self._whole_keys and not spec.sparse:
+        if whole or (self._whole_keys and not spec.sparse):
             pieces = [self._alone(self._idlest(servers[0])[0], 0, size)]
+        elif spec.hashed:  # Nobody knows how large it will be, so every shard gets its share.
+            shares = {
+                shard: self.shares[server] / len(self._shards[server])
+                for shard, server in self.server_of.items()
+            }
+            pieces = list(itertools.starmap(self._alone, _cut(0, size, 1, shares)))
         elif size <= CHUNK_VALUES and not spec.sparse:
             pieces = [self._on_page(servers[0], scope, spec.dtype, size)]
         else:

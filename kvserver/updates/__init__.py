@@ -1,12 +1,14 @@
 """Server-side updates that need torch. It is imported on first use, so summing float32 never loads it."""
 
 import importlib
+import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import ModuleType
 from typing import Any
 
 from kvserver.errors import KVStoreError
+from kvserver.updates import table_kernels
 from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import Scope, Spec
 
@@ -28,7 +30,10 @@ _AVERAGING = {
 class TorchUpdates:
     """Implements `kvserver.core.server.optimizer_state.Updates` with torch, for real jobs."""
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, spare_bytes: Callable[[], float] = lambda: math.inf
+    ) -> None:
+        self.spare_bytes = spare_bytes
         self.updaters: dict[Scope, Updater] = {}
         self._threads = threads
 
@@ -51,8 +56,10 @@ class TorchUpdates:
     ) -> None:
         if name == "sgd" and all(settings[setting] == value for setting, value in _AVERAGING.items()):
             weights -= gradient
-            return
-        self._kernels.step(name, settings, step, weights, gradient, slots)
+        elif name in table_kernels.KERNELS:
+            table_kernels.step(name, settings, weights, gradient, slots)
+        else:
+            self._kernels.step(name, settings, step, weights, gradient, slots)
 
     def convert(self, out: Array, values: Array) -> None:
         self._kernels.convert(out, values)

@@ -21,7 +21,7 @@ class Op(IntEnum):
     MIN = 3
     BROADCAST = 4
     SEED = 5
-    """Fills a table with random values."""
+    """Fills a table with random values, or gives a hashed table its `Hashing`."""
     RESTORE = 6
     """Writes a `StoredState`, outside any round."""
     WRITE = 7
@@ -45,6 +45,14 @@ class Want(IntEnum):
     CHANGES = 8
     """As `VALUES`, from one who has the round before. A compressed `Result` is then to be added to that."""
     RESIDUAL = 9
+    CHANGED_ROWS = 10
+    """As `ROWS`, without those that the round has left as they were."""
+    ROW_COUNT = 11
+    SCAN = 12
+    """The next `Page` of a table. The pull's `data` is a `Scan`."""
+
+
+TABLE_WANTS = frozenset({Want.ROWS, Want.TOUCHED_ROWS, Want.CHANGED_ROWS, Want.ROW_COUNT, Want.SCAN})
 
 
 INIT_ROUND = 0

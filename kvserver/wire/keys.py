@@ -16,6 +16,9 @@ from typing import NamedTuple
 Name = int | str
 Scope = tuple[str, ...]
 
+ANY_ROWS = -1
+"""The first length in the shape of a hashed table, which takes any id."""
+
 
 class Intent(IntEnum):
     LOOK_UP = 0
@@ -33,6 +36,14 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     sparse: bool = False
 
+    @property
+    def hashed(self) -> bool:
+        return self.sparse and self.shape[:1] == (ANY_ROWS,)
+
+    @property
+    def shown_shape(self) -> tuple[int | None, ...]:
+        return (None, *self.shape[1:]) if self.hashed else self.shape
+
 
 class Declare(NamedTuple):
     id: int
@@ -40,6 +51,8 @@ class Declare(NamedTuple):
     intent: Intent
     specs: tuple[Spec, ...]
     scratch: bool = False
+    whole: bool = False
+    """Each is a hashed table with so few rows that one shard is to hold it."""
 
 
 class Piece(NamedTuple):
@@ -76,12 +89,15 @@ class MemoryNeeds(NamedTuple):
     slots: int = 0
     """The number of arrays in the optimizer's state."""
     compressed: bool = False
+    row_slots: int = 0
+    """The number of arrays in that state which have one value for each row, and are not among `slots`."""
 
     def with_those_of(self, other: "MemoryNeeds") -> "MemoryNeeds":
         return MemoryNeeds(
             self.optimized or other.optimized,
             max(self.slots, other.slots),
             self.compressed or other.compressed,
+            max(self.row_slots, other.row_slots),
         )
 
 

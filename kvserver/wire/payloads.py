@@ -16,21 +16,30 @@ RESIDUAL = "residual"
 """The one array of a `StoredState` that carries what the compression of a range's results has left over."""
 
 
-def pack_rows(ids: Array, rows: Array) -> memoryview:
-    """Pack row ids and their rows. `ids` increase, and count from the first row that the server holds."""
-    return np.concatenate([np.asarray(part).ravel().view(np.uint8) for part in (ids.astype(ID), rows)]).data
+def pack_rows(ids: Array, rows: Array, counts: Array | None = None) -> memoryview:
+    """Pack row ids and their rows. `ids` increase, and count from the first row that the server holds.
+
+    A push to a hashed table also has `counts`: a byte for each id, which says how often it was looked up.
+    """
+    parts = (ids.astype(ID, copy=False), rows, *(() if counts is None else (counts,)))
+    return np.concatenate([part.ravel().view(np.uint8) for part in parts]).data
 
 
-def unpack_rows(data: Buffer, dtype: np.dtype[Any], width: int, height: int) -> tuple[Array, Array]:
-    count = len(data) // (ID.itemsize + width * dtype.itemsize)
-    view, middle = memoryview(data), count * ID.itemsize
-    rows = from_bytes(view[middle:], dtype, count * width).reshape(count, width)
-    return unpack_ids(view[:middle], height), rows
+def unpack_rows(
+    data: Buffer, dtype: np.dtype[Any], width: int, height: int | None, counted: bool = False
+) -> tuple[Array, Array, Array]:
+    """The ids, rows and counts. The `height` of a hashed table is None."""
+    count = len(data) // (ID.itemsize + width * dtype.itemsize + counted)
+    view, middle, end = memoryview(data), count * ID.itemsize, len(data) - count * counted
+    rows = from_bytes(view[middle:end], dtype, count * width).reshape(count, width)
+    return unpack_ids(view[:middle], height), rows, np.frombuffer(view[end:], np.uint8)
 
 
-def unpack_ids(data: Buffer, height: int) -> Array:
+def unpack_ids(data: Buffer, height: int | None) -> Array:
     ids = from_bytes(data, ID, len(data) // ID.itemsize)
-    if ids.size and not (ids[0] >= 0 and ids[-1] < height and (ids[1:] > ids[:-1]).all()):
+    if not (ids[1:] > ids[:-1]).all() or (
+        ids.size and height is not None and not 0 <= ids[0] <= ids[-1] < height
+    ):
         raise ProtocolError(f"row ids must rise, and lie below {height}")
     return ids
 

@@ -7,7 +7,7 @@ server, and needs no message of its own.
 import functools
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgpack
@@ -30,7 +30,23 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {**_COMMON, **_ADAM, "weight_decay": 1e-2},
     "adagrad": {**_COMMON, "lr": 1e-2, "lr_decay": 0.0, "initial_accumulator_value": 0.0, "eps": 1e-10},
     "rmsprop": {**_COMMON, "lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "momentum": 0.0, "centered": False},
+    "rowwise_adagrad": {**_COMMON, "lr": 1e-2, "initial_accumulator_value": 0.0, "eps": 1e-10},
+    "ftrl": {**_COMMON, "lr": 0.1, "beta": 1.0, "l1": 0.0, "l2": 0.0},
 }
+# The state that each may keep, under torch's names where it has the optimizer.
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+STATE_NAMES = {
+    "sgd": ("momentum_buffer",),
+    "adam": _ADAM_STATE,
+    "adamw": _ADAM_STATE,
+    "adagrad": ("sum",),
+    "rmsprop": ("square_avg", "grad_avg", "momentum_buffer"),
+    "rowwise_adagrad": ("row_sum",),
+    "ftrl": ("n", "z"),
+}
+PER_ROW = "row_sum"
+"""The one state array that has a value for each row of a table."""
+_STATE_NEEDS = {"momentum_buffer": "momentum", "max_exp_avg_sq": "amsgrad", "grad_avg": "centered"}
 
 
 class Quorum(NamedTuple):
@@ -66,26 +82,20 @@ class Rule(NamedTuple):
         return 0.95 if self.optimizer and self.keeps_copies and self.compression.is_sparse else 1.0
 
     def pack(self) -> bytes:
-        fields = self[:2] if self[2:] == Rule()[2:] else self
+        fields = self[:2] if self[2:] == _PLAIN else self
         packed: bytes = msgpack.packb(fields) if any(fields) else b""
         return packed
 
     def slots(self) -> dict[str, float]:
         """The optimizer's state arrays, under torch's names, and the initial value of each."""
-        settings = self.settings
-        wanted = {
-            "exp_avg": "betas" in settings,
-            "exp_avg_sq": "betas" in settings,
-            "max_exp_avg_sq": settings.get("amsgrad"),
-            "sum": self.optimizer == "adagrad",
-            "square_avg": self.optimizer == "rmsprop",
-            "grad_avg": settings.get("centered"),
-            "momentum_buffer": settings.get("momentum"),
+        return {
+            slot: self.settings.get("initial_accumulator_value", 0.0)
+            for slot in STATE_NAMES.get(self.optimizer, ())
+            if slot not in _STATE_NEEDS or self.settings[_STATE_NEEDS[slot]]
         }
-        return {slot: settings.get("initial_accumulator_value", 0.0) for slot, used in wanted.items() if used}
 
     def needs(self) -> MemoryNeeds:
-        return MemoryNeeds(bool(self.optimizer), len(self.slots()), self.compression != EXACT)
+        return state_needs(self.optimizer, self.slots())._replace(compressed=self.compression != EXACT)
 
     def differences(self, other: "Rule") -> tuple[str, str]:
         """Describe the first setting in which two rules differ: this rule's value, and the other's."""
@@ -97,6 +107,14 @@ class Rule(NamedTuple):
         )
         name = next((name for name in mine if mine[name] != theirs.get(name)), "optimizer")
         return f"{name}={mine[name]!r}", f"{name}={theirs.get(name)!r}"
+
+
+_PLAIN = Rule()[2:]
+
+
+def state_needs(optimizer: str, arrays: Iterable[str]) -> MemoryNeeds:
+    state = set(arrays).intersection(STATE_NAMES.get(optimizer, ()))
+    return MemoryNeeds(bool(optimizer), len(state - {PER_ROW}), row_slots=int(PER_ROW in state))
 
 
 @functools.lru_cache(maxsize=256)

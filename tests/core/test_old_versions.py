@@ -9,7 +9,7 @@ import pytest
 from kvserver.core.server.dense_values import DenseValues
 from kvserver.core.server.old_values import OldValues
 from kvserver.core.server.sums import Contribution
-from kvserver.core.server.table_values import TableValues
+from kvserver.core.server.tables.table_values import TableValues
 from kvserver.errors import ProtocolError
 from kvserver.updates import TorchUpdates
 from kvserver.wire import patches

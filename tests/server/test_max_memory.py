@@ -103,3 +103,21 @@ def test_what_is_not_a_size_is_refused(text, capsys):
     with pytest.raises(SystemExit):
         _parser().parse_args(["serve", "--max-memory", text])
     assert f"expected a size such as 8G, 1.5GiB or 512M, got {text!r}" in capsys.readouterr().err
+
+
+def test_a_scopes_optimizer_state_is_counted_after_its_last_key_has_been_deleted():
+    placer = Placer([1.0])
+    catalog = Catalog(
+        placer, MemoryBudget({0: PROCESS_BYTES + TORCH_BYTES + 100 * MIB}, placer.server_of, False)
+    )
+
+    def declare(size):
+        catalog.declare(0, Declare(0, ("scope",), Intent.INIT, (Spec("a", "float32", (size,)),)))
+
+    catalog.reserve(("scope",), MemoryNeeds(True, 2))
+    declare(1)
+    catalog.delete(("scope",), ["a"])
+    with pytest.raises(kvstore.KVStoreError, match="does not fit"):
+        declare(10_000_000)
+    catalog.remove(("scope",))
+    declare(10_000_000)

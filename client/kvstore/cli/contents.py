@@ -59,7 +59,14 @@ def _ls(_: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.json:
         lines = [json.dumps(info._asdict()) for info in infos]
     else:
-        rows = [[printable(_path(info)), size_text(info.nbytes), _kind(info)] for info in infos]
+        rows = [
+            [
+                printable(_path(info)),
+                "-" if None in (info.shape or ()) else size_text(info.nbytes),
+                _kind(info),
+            ]
+            for info in infos
+        ]
         lines = aligned([["key", "size", "holds"], *rows])
     for line in lines:
         print(line)

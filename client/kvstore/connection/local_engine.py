@@ -6,6 +6,7 @@ from kvserver.core.client.replies import Reply
 from kvserver.core.control.coordinator import Coordinator
 from kvserver.core.server.shard import Shard
 from kvserver.errors import KVStoreError
+from kvserver.observe.memory import spare_bytes
 from kvserver.observe.timeline import JobClock
 from kvserver.observe.tracers import ShardTracer
 from kvserver.updates import TorchUpdates
@@ -21,7 +22,7 @@ class LocalEngine(Engine):
     def __init__(self, hello: JoinWorker, timeout_s: float) -> None:
         super().__init__(hello, timeout_s)
         self._coordinator = Coordinator(workers=1, servers=1, whole_keys=True)
-        self.updates = TorchUpdates()
+        self.updates = TorchUpdates(spare_bytes=spare_bytes)
         self._shard = Shard(self.updates)
         self._coordinator.receive(_SERVER, JoinServer(hello.host, hello.label, "this process", b"", True))
         self._flush()

@@ -170,7 +170,7 @@ class DiLoCo(DistributedLearner):
         self._synchronized = False
         for fragment in self._fragments:
             fragment.samples += step.samples
-        if self._turns.is_alone:
+        if self._kv._session.is_alone:
             return StepResult(True, step.overflowed)
         if self._read_quorum() is None:
             self._land(lambda flight: flight.due <= self._step)
@@ -235,7 +235,7 @@ class DiLoCo(DistributedLearner):
 
     def _meet(self, *, insists: bool) -> bool:
         """Merge everything once all workers are here. Return whether all had come to do just that."""
-        if self._turns.is_alone:
+        if self._kv._session.is_alone:
             return True
         while True:
             self._follow(waits=True)

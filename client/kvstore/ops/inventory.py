@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvserver.core.names import check_sendable, in_scope
 from kvserver.errors import KVStoreError, Mismatch, UnknownKey
 from kvserver.wire.dtypes import dtype_named
-from kvserver.wire.keys import Delete, Inventory, Listed, Name, Scope
+from kvserver.wire.keys import Delete, Inventory, Listed, Name, Scope, Spec
 from kvstore.connection.engine import Engine
 from kvstore.ops.collectives import Collectives
 from kvstore.ops.keyspace import Keyspace
@@ -15,13 +15,16 @@ from kvstore.ops.stored_state import settle
 
 
 class KeyInfo(NamedTuple):
-    """What a store holds under a key. A published model has a `version`, and no `dtype` or `shape`."""
+    """What a store holds under a key. A published model has a `version`, and no `dtype` or `shape`.
+
+    A hashed table's first length is None, and its `nbytes` is 0: `num_rows` counts what it holds.
+    """
 
     key: int | str
     scope: tuple[str, ...]
     nbytes: int
     dtype: str | None = None
-    shape: tuple[int, ...] | None = None
+    shape: tuple[int | None, ...] | None = None
     sparse: bool = False
     version: int | None = None
 
@@ -44,10 +47,14 @@ def listed(
 
 def infos(answer: Listed) -> list[KeyInfo]:
     keys = [
-        KeyInfo(spec.name, scope, math.prod(spec.shape) * dtype_named(spec.dtype).itemsize, *spec[1:])
+        KeyInfo(spec.name, scope, _size_bytes(spec), spec.dtype, spec.shown_shape, spec.sparse)
         for scope, spec in answer.keys
     ]
     return keys + [KeyInfo(one.name, one.scope, one.size_bytes, version=one.version) for one in answer.models]
+
+
+def _size_bytes(spec: Spec) -> int:
+    return 0 if spec.hashed else math.prod(spec.shape) * dtype_named(spec.dtype).itemsize
 
 
 def delete(engine: Engine, scope: Scope, names: list[Name]) -> None:

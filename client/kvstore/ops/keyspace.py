@@ -13,11 +13,12 @@ from kvserver.wire.data import Op
 from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.keys import Intent, MemoryNeeds, Name, Reserve, Scope, Spec
 from kvserver.wire.payloads import ID
-from kvserver.wire.update_rules import UPDATER, unpack_rule
+from kvserver.wire.update_rules import PER_ROW, STATE_NAMES, UPDATER, unpack_rule
 from kvstore.connection.engine import Engine
 from kvstore.ops import sparse_rows
 from kvstore.ops.arguments import KeyArguments, checked_name, key_arguments
 from kvstore.ops.cuda.stream_waiter import StreamWaiter
+from kvstore.ops.rows import Rows
 from kvstore.ops.scope_settings import ScopeSettings
 from kvstore.ops.shared_storage import rows_sharing_memory
 from kvstore.ops.tensors import CallTensors, is_sparse, new_tensor, place_of
@@ -36,13 +37,13 @@ class Keyspace:
     ) -> None:
         self.keys = keys
         self.rules = rules
-        self._engine = engine
+        self.engine = engine
         self._scope = scope
         self._stream_waiter = stream_waiter
 
     @property
     def _rank(self) -> int:
-        return self._engine.worker.rank
+        return self.engine.worker.rank
 
     def key(self, name: Any) -> Key:
         """The record of a key that exists."""
@@ -50,34 +51,41 @@ class Keyspace:
         self.look_up(key_arguments(name, None, None, 0))
         return self.keys[name]
 
+    def table(self, name: Any) -> Key:
+        """The record of a sparse key that exists."""
+        key = self.keys.get(name) if type(name) is str else None
+        key = key or self.key(name)
+        self._check_sparse([key.spec.name])
+        return key
+
     def describe(self, name: Name, value: Any) -> Spec:
-        return self._buffers().describe(name, value)
+        return self.buffers().describe(name, value)
 
     def init(self, rows: KeyArguments, sparse: bool) -> None:
-        buffers, specs, values = self._buffers(), [], InitialValues()
+        buffers, specs, values = self.buffers(), [], InitialValues()
         for name, value in zip(rows.names, rows.values, strict=True):
             spec = buffers.describe(name, value)
             specs.append(spec._replace(sparse=sparse or spec.sparse))
-            if self._engine.worker.offers_values and name not in self.keys:
+            if self.engine.worker.offers_values and name not in self.keys:
                 values[name] = buffers.source(spec, value.to_dense() if is_sparse(value) else value)
         if ready := buffers.commit():
             ready()
         self.create(specs, values)
         self._note_places(rows)
 
-    def create(self, specs: list[Spec], values: InitialValues) -> None:
-        """Initialise keys. `values` holds what rank 0 sends for each new key."""
+    def create(self, specs: list[Spec], values: InitialValues, whole: bool = False) -> None:
+        """Initialise keys. `values` holds what rank 0 sends for each new key. `whole`: as in `Declare`."""
         for spec in specs:
             if spec.name in self.keys and spec != (known := self.keys[spec.name].spec):
                 raise Mismatch(mismatch_text(self._scope, self._rank, known, spec))
-        self._declare(Intent.INIT, specs, values)
+        self._declare(Intent.INIT, specs, values, whole)
 
     def introduce(self, specs: list[Spec]) -> None:
         self._declare(Intent.INTRODUCE, specs)
 
     def forget(self, names: list[Name]) -> None:
         """Drop all that this process keeps for keys that have been deleted."""
-        with self._engine.core() as worker:
+        with self.engine.core() as worker:
             keys = [self.keys[name] for name in names if name in self.keys]
             worker.forget(keys)
         for key in keys:
@@ -86,14 +94,14 @@ class Keyspace:
 
     def reserve(self, names: list[Name], more: MemoryNeeds | None = None) -> None:
         """Raise if servers with a memory limit lack room for the state that these keys' rules need."""
-        worker, rules = self._engine.worker, self.rules
+        worker, rules = self.engine.worker, self.rules
         if worker.start is None or not worker.start.limited or worker.solo:
             return
         needs = rules.reserved.with_those_of(more or MemoryNeeds())
         for packed in {rules.overrides.get(name, rules.default) for name in names}:
             needs = needs.with_those_of(unpack_rule(packed).needs())
         if needs != rules.reserved:
-            self._engine.request("room on the servers", lambda id: Reserve(id, self._scope, needs))
+            self.engine.request("room on the servers", lambda id: Reserve(id, self._scope, needs))
             rules.reserved = needs
 
     def look_up(self, rows: KeyArguments) -> None:
@@ -108,6 +116,8 @@ class Keyspace:
         self._declare(Intent.LOOK_UP, [Spec(name, "", ()) for name in missing])
         if sparse:
             self._check_sparse(missing)
+        else:
+            self._check_shaped([self.keys[name].spec for name in missing])
         make = sparse_rows.new_sparse if sparse else new_tensor
         return [
             make(self.keys[name].spec, self.keys[name].place) if out is None else out
@@ -132,7 +142,7 @@ class Keyspace:
         `sparse_outs` maps indices into `rows` to sparse outs, each of which gets its whole table.
         A broadcast takes the value of rank `root` or, in an elastic job, of the lowest rank that passes one.
         """
-        buffers, keys = self._buffers(), self.keys
+        buffers, keys = self.buffers(), self.keys
         # A dense tensor may belong to a sparse key, so the specs are checked again once the keys are
         # declared.
         specs = [
@@ -140,14 +150,16 @@ class Keyspace:
             for name, value, out in zip(rows.names, rows.values, rows.outs, strict=True)
         ]
         combines = op is not None and op is not Op.BROADCAST
+        if not combines:
+            self._check_shaped(specs)
         if combines and (op is not Op.SUM or not weight.is_integer() or self.rules.default):
             self._check_arithmetic(buffers, specs, op, weight)
         if copy:
             cost = sum(map(self._push_cost, rows.names, rows.values))
-            copy = self._engine.worker.buffer_bytes + cost <= PUSH_BUFFER_BYTES
+            copy = self.engine.worker.buffer_bytes + cost <= PUSH_BUFFER_BYTES
             call.buffer_bytes = cost if copy else 0
         sends_nothing = weight == 0 or (
-            op is Op.BROADCAST and self._rank != root and not self._engine.worker.elastic
+            op is Op.BROADCAST and self._rank != root and not self.engine.worker.elastic
         )
         # An updater takes a key whole, so its values must be on the host from the start.
         snapshot = copy or (combines and self.rules.optimizer == UPDATER)
@@ -187,7 +199,7 @@ class Keyspace:
     def submit_rows(self, call: Call, rows: KeyArguments, row_ids: Any) -> None:
         """Start a pull of some rows."""
         self._check_sparse(rows.names)
-        buffers, places = self._buffers(), rows.rows or [0]
+        buffers, places = self.buffers(), rows.rows or [0]
         if rows.rows is None or (
             len(places) == 1 and not (isinstance(row_ids, list | tuple) and len(row_ids) == 1)
         ):
@@ -206,8 +218,8 @@ class Keyspace:
             operations.append(Operation(key, priority, fill=fill, payloads=payloads))
         self._start(call, buffers, operations)
 
-    def _buffers(self) -> CallTensors:
-        self._engine.check()
+    def buffers(self) -> CallTensors:
+        self.engine.check()
         return CallTensors(self._scope, self._rank)
 
     @staticmethod
@@ -229,7 +241,7 @@ class Keyspace:
         """Like `_memory`, for a push of sparse rows. Dense outs get the whole table."""
         pushed = None if value is None else sparse_rows.read_rows(buffers, spec, value)
         target = fill = None
-        if out is not None and not is_sparse(out[0] if type(out) is list else out):
+        if out is not None and not spec.hashed and not is_sparse(out[0] if type(out) is list else out):
             (target, fill), out = buffers.target(spec, out), None
         return (
             None,
@@ -251,11 +263,11 @@ class Keyspace:
         self, call: Call, buffers: CallTensors, operations: list[Operation], signature: str = ""
     ) -> None:
         ready = buffers.commit()
-        if ready is not None and self._engine.worker.solo:
+        if ready is not None and self.engine.worker.solo:
             ready()
             ready = None
         call.gated = ready is not None
-        with self._engine.core() as worker:
+        with self.engine.core() as worker:
             worker.submit(call, operations)
             if signature:
                 worker.gather(call, "all_reduce", signature)
@@ -266,15 +278,22 @@ class Keyspace:
         key: Key = self.keys[name]
         if key.spec.sparse and type(value) is list:
             return sum(self._push_cost(name, one) for one in value)
+        if isinstance(value, Rows):
+            return max(getattr(value.rows, "nbytes", 0), PUSH_COST_BYTES_MIN)
         count = 0 if value is None else value._values().numel() if is_sparse(value) else key.size
         return max(count * key.dtype.itemsize, PUSH_COST_BYTES_MIN)
 
     def _check_sparse(self, names: list[Name]) -> None:
         for name in names:
             if not self.keys[name].spec.sparse:
-                raise self._buffers().refusal(
+                raise self.buffers().refusal(
                     name, "it has no rows to pull. Make it with `init(..., sparse=True)`."
                 )
+
+    def _check_shaped(self, specs: list[Spec]) -> None:
+        for spec in specs:
+            if spec.sparse and spec.hashed:
+                raise self.buffers().refusal(spec.name, sparse_rows.HASHED_TEXT)
 
     def _check_arithmetic(
         self, buffers: CallTensors, specs: list[Spec], op: Op | None, weight: float
@@ -287,28 +306,34 @@ class Keyspace:
                 problem = f"{optimizer} needs floats. Keep it in a scope without an optimizer."
             elif "complex" in spec.dtype and op in (Op.MAX, Op.MIN):
                 problem = "complex numbers have no order"
+            elif not spec.sparse and PER_ROW in STATE_NAMES.get(optimizer, ()):
+                problem = (
+                    f"{optimizer} needs a table. Make it with `init_table`, or `init(..., sparse=True)`."
+                )
             elif spec.sparse and optimizer == UPDATER:
                 problem = "an updater takes only dense keys. Keep it in a scope of its own."
             else:
                 continue
             raise buffers.refusal(spec.name, f"it is {'sparse ' * spec.sparse}{spec.dtype}, and {problem}")
 
-    def _declare(self, intent: Intent, specs: list[Spec], values: InitialValues | None = None) -> bool:
+    def _declare(
+        self, intent: Intent, specs: list[Spec], values: InitialValues | None = None, whole: bool = False
+    ) -> bool:
         """Declare those keys that are not known here. Return whether there were any."""
         specs = [spec for spec in specs if spec.name not in self.keys]
         for spec in specs:
             check_sendable(spec.name)
             if len(spec.shape) > KEY_DIMENSIONS_MAX:
                 text = f"it has {len(spec.shape)} dimensions, and a key may have {KEY_DIMENSIONS_MAX}"
-                raise self._buffers().refusal(spec.name, text)
+                raise self.buffers().refusal(spec.name, text)
             if spec.sparse and not all(spec.shape or [0]):
-                raise self._buffers().refusal(
+                raise self.buffers().refusal(
                     spec.name, f"a sparse key needs rows, and has shape {spec.shape}"
                 )
         if specs:
-            with self._engine.core() as worker:
-                call = worker.declare(self._scope, intent, specs, values)
-            self._engine.wait(call)
+            with self.engine.core() as worker:
+                call = worker.declare(self._scope, intent, specs, values, whole)
+            self.engine.wait(call)
         return bool(specs)
 
     def _note_places(self, rows: KeyArguments) -> None:

@@ -48,7 +48,7 @@ def begin_read_closed(engine: Engine, spans: list[Span]) -> PendingRead:
     """
     # The servers keep a large key as it is now, until its last span has been read.
     large = [key for key, start, _ in spans if not start and key.size > CHUNK_VALUES]
-    _begin(engine, [Operation(key, 0, payloads=Payloads(Want.PIN)) for key in large], UnknownKey)()
+    begin(engine, [Operation(key, 0, payloads=Payloads(Want.PIN)) for key in large], UnknownKey)()
     return _begin_read(
         engine,
         spans,
@@ -67,7 +67,7 @@ def _begin_read(
         for span, payloads in zip(spans, asked, strict=True)
         for piece, one in payloads.items()
     ]
-    wait = _begin(engine, operations, *ignored)
+    wait = begin(engine, operations, *ignored)
 
     def finish() -> list[list[StoredState]]:
         wait()
@@ -96,7 +96,7 @@ def begin_write(engine: Engine, parts: Iterable[tuple[Key, int, StoredState]]) -
             arrays = {name: array[part] for name, array in state.arrays.items()}
             payloads = Payloads(pushes={piece: state._replace(arrays=arrays).pack()})
             operations.append(Operation(_part(key, piece), 0, Op.RESTORE, payloads=payloads))
-    return _begin(engine, operations)
+    return begin(engine, operations)
 
 
 def read_state(engine: Engine, key: Key, start: int, stop: int) -> list[StoredState]:
@@ -127,7 +127,8 @@ def _part(key: Key, piece: Piece, round: int = NO_ROUND) -> Key:
     return Key.part(key.scope, key.spec, piece, round)
 
 
-def _begin(engine: Engine, operations: list[Operation], *ignored: type[Exception]) -> Callable[[], None]:
+def begin(engine: Engine, operations: list[Operation], *ignored: type[Exception]) -> Callable[[], None]:
+    """Start operations that begin no round. The returned function waits for them."""
     call = Call(())
     with engine.core() as worker:
         worker.submit(call, operations, advance_round=False)

@@ -17,6 +17,7 @@ from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import DTYPE_NAMES, Array, accumulator, dtype_named
 from kvserver.wire.keys import Name, Scope, Spec
 from kvstore.ops.cuda import copies
+from kvstore.ops.rows import Rows
 
 Tensor = Any
 """A `torch.Tensor` or a `numpy.ndarray`."""
@@ -77,6 +78,10 @@ class CallTensors:
 
     def describe(self, name: Name, value: Tensors) -> Spec:
         tensor: Tensor = value[0] if type(value) is list else value
+        if isinstance(tensor, Rows):
+            raise self.refusal(
+                name, "`Rows` go only with a table that this worker has made with init or init_table"
+            )
         if isinstance(tensor, np.ndarray | np.generic):
             dtype = tensor.dtype.name
         elif not is_torch(tensor):

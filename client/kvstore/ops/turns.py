@@ -20,11 +20,6 @@ class Turns:
     def boundary_wanted(self) -> bool:
         return self._engine.worker.boundary_wanted
 
-    @property
-    def is_alone(self) -> bool:
-        """Whether this worker is outside its elastic job."""
-        return self._engine.worker.solo is not None
-
     def take(self) -> None:
         is_first, self.taken = not self.behind, self.taken + 1
         if is_first:

@@ -9,25 +9,17 @@ import numpy as np
 from kvserver.core.client.operations import Key
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array, accumulator
-from kvserver.wire.keys import MemoryNeeds
 from kvserver.wire.payloads import StoredState
+from kvserver.wire.update_rules import STATE_NAMES, state_needs
 from kvstore.connection.engine import Engine
 from kvstore.ops.scopes import Scopes
 from kvstore.ops.stored_state import PART_VALUES, read_state, settle, write_state
 from kvstore.ops.tensors import to_array, to_tensor
 from kvstore.state.worker_group import WorkerGroup, run_on_all_workers
 
-_ADAM = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
-_NAMES = {
-    "sgd": {"momentum_buffer"},
-    "adam": _ADAM,
-    "adamw": _ADAM,
-    "adagrad": {"sum"},
-    "rmsprop": {"square_avg", "grad_avg", "momentum_buffer"},
-}
-
 
 def get(engine: Engine, key: Key) -> dict[str, Any]:
+    _check_shaped(key)
     settle(engine, [key])
     arrays: dict[str, Array] = {}
     steps = done = 0
@@ -48,15 +40,21 @@ def get(engine: Engine, key: Key) -> dict[str, Any]:
 
 def put(scopes: Scopes, key: Key, optimizer: str, state: Callable[[], Mapping[str, Any]]) -> None:
     """Replace a key's optimizer state. All workers call it, and only the main worker calls `state`."""
+    _check_shaped(key)
     run_on_all_workers(
         scopes, key.scope, "set_optimizer_state", lambda group: _put(group, key, optimizer, state)
     )
 
 
+def _check_shaped(key: Key) -> None:
+    if key.spec.hashed:
+        raise Mismatch(f"{key} is a hashed table, whose optimizer state only a checkpoint can hold")
+
+
 def _put(group: WorkerGroup, key: Key, optimizer: str, state: Callable[[], Mapping[str, Any]]) -> None:
     def write() -> None:
         new, done = _checked(key, optimizer, state()), 0
-        needs = MemoryNeeds(bool(new.optimizer), len(new.arrays.keys() - {"master"}))
+        needs = state_needs(new.optimizer, new.arrays)
         group.scopes[key.scope].reserve([], needs)
         while done < key.size:
             for old in read_state(group.engine, key, done, done + PART_VALUES):
@@ -77,14 +75,14 @@ def _checked(key: Key, optimizer: str, state: Mapping[str, Any]) -> StoredState:
     given = {name: value for name, value in state.items() if value is not None}
     if not given:
         return StoredState("", 0, {})
-    if optimizer not in _NAMES:
+    if optimizer not in STATE_NAMES:
         raise Mismatch(f"{key}: its scope has no optimizer to take a state. Call set_optimizer first.")
     # Torch's SGD has no step count. That it has a state shows only that it has stepped.
     steps = float(given.pop("step", 1 if optimizer == "sgd" else math.nan))
     if not (steps.is_integer() and 0 <= steps < 2**63):
         raise Mismatch(f"{key}: the state needs a whole number as its 'step', and has {state.get('step')!r}")
     wide = accumulator(key.dtype)
-    names = _NAMES[optimizer] | {"master"}
+    names = {*STATE_NAMES[optimizer], "master"}
     arrays = {}
     for name, value in given.items():
         if name not in names:

@@ -2,7 +2,11 @@
 
 from kvstore.ops.handle import Handle
 from kvstore.ops.inventory import KeyInfo
+from kvstore.ops.rows import Rows
 from kvstore.ops.scope_settings import read_optimizer
+from kvstore.ops.sparse_rows import PushedRows
+from kvstore.ops.table_calls import RowFetch, push_means, start_fetches
+from kvstore.ops.tensors import to_array, to_tensor
 from kvstore.ops.turns import Turns
 from kvstore.state.registry import Stateful
 from kvstore.state.serialization import LazyTensor, TableName, raw_bytes
@@ -17,6 +21,9 @@ __all__ = [
     "KVStore",
     "KeyInfo",
     "LazyTensor",
+    "PushedRows",
+    "RowFetch",
+    "Rows",
     "Stateful",
     "TableName",
     "Turns",
@@ -26,8 +33,12 @@ __all__ = [
     "has_launcher",
     "join_another",
     "load_unwrapped",
+    "push_means",
     "raw_bytes",
     "read_optimizer",
     "serve_snapshots",
+    "start_fetches",
+    "to_array",
+    "to_tensor",
     "unwrap",
 ]

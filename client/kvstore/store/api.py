@@ -8,15 +8,14 @@ from kvserver.errors import Mismatch
 from kvserver.observe.stats import Stats
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.data import Op
-from kvserver.wire.keys import Scope, Spec
-from kvserver.wire.payloads import SEED
-from kvstore.checks import checked_count, checked_dtype, checked_label, checked_weight
+from kvserver.wire.keys import Scope
+from kvstore.checks import checked_count, checked_label, checked_weight
 from kvstore.connection.local_engine import LocalEngine
-from kvstore.ops import inventory
+from kvstore.ops import inventory, table_creation
 from kvstore.ops.arguments import checked_name, checked_op, key_arguments
 from kvstore.ops.collectives import Collectives
 from kvstore.ops.turns import Turns
-from kvstore.state import optimizer_state, transfer
+from kvstore.state import export, optimizer_state, transfer
 from kvstore.state.checkpoint import load, save
 from kvstore.state.registry import Stateful
 from kvstore.store.base import BaseStore, Keys, Priorities
@@ -107,18 +106,32 @@ class KVStore(BaseStore):
         self._keys.init(key_arguments(key, value, None, 0), bool(sparse))
 
     def init_table(
-        self, key: int | str, shape: Sequence[int], dtype: Any = "float32", *, seed: int = 0, std: float = 1.0
+        self,
+        key: int | str,
+        shape: Sequence[int | None],
+        dtype: Any = "float32",
+        *,
+        seed: int = 0,
+        std: float = 1.0,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        expire_after_steps: int | None = None,
     ) -> None:
         """Like `init` with `sparse=True`, but the servers generate the values, so no worker holds the table.
 
         The values are normally distributed with standard deviation `std`. The random numbers depend only on
         rank 0's `seed` and the length of a row.
+
+        A table of shape `(None, ...)` is hashed: it takes any int64 as an id, and makes an id's row at its
+        first push. Only such a table takes the other arguments.
+
+        Args:
+            min_count: an id gets a row once it has been pushed this often, and until then reads as zeros.
+            max_rows: beyond this many, the rows that were pushed least recently are dropped.
+            expire_after_steps: a row is dropped once this many rounds have passed without it.
         """
-        lengths = tuple(checked_count("a table's length", length) for length in shape)
-        spec = Spec(checked_name(key), checked_dtype(dtype), lengths, sparse=True)
-        self._keys.create(
-            [spec], {spec.name: SEED.pack(checked_count("seed", seed), checked_weight(std, "std"))}
-        )
+        limits = min_count, max_rows, expire_after_steps
+        table_creation.create(self._keys, checked_name(key), shape, dtype, seed, std, *limits)
 
     def broadcast(
         self, key: Keys, value: Any, out: Any, priority: Priorities = 0, *, async_op: bool = False
@@ -182,8 +195,8 @@ class KVStore(BaseStore):
         """Run an optimizer on the servers, with this scope's summed pushes as the gradients.
 
         All workers call it, and it applies from the next push. `optimizer` is "sgd", "adam", "adamw",
-        "adagrad" or "rmsprop", an instance of one of those torch classes, or None. The settings are torch's,
-        plus `rescale_grad` and `clip_gradient` (which clips by value).
+        "adagrad" or "rmsprop", an instance of one of those torch classes, "ftrl", "rowwise_adagrad" for
+        tables, or None. The settings are torch's, plus `rescale_grad` and `clip_gradient` (by value).
         """
         self._keys.rules.set_optimizer(optimizer, settings)
 
@@ -405,6 +418,9 @@ class KVStore(BaseStore):
         with self._engine.core():
             for name in names:
                 self._keys.keys[name].round += count
+
+    def _export_table(self, key: str, path: Any, since: Any, zero_id: int | None) -> int:
+        return export.export_table(self._table(key), path, since, zero_id)
 
     def _turns(self) -> Turns:
         return Turns(self._engine, self._scope)

@@ -1,8 +1,11 @@
 """What a worker's `KVStore` and a `Client` have in common: reading, listing and publishing."""
 
+import contextlib
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, TypeVar
+
+import numpy as np
 
 from kvserver.core.names import absent_text, check_sendable
 from kvserver.errors import UnknownKey
@@ -12,6 +15,8 @@ from kvstore.ops import inventory
 from kvstore.ops.arguments import checked_name, key_arguments
 from kvstore.ops.calls import Calls
 from kvstore.ops.inventory import KeyInfo
+from kvstore.ops.table_calls import RowFetch, TableKey, start_fetches
+from kvstore.ops.tensors import to_tensor
 from kvstore.state.published import packing
 from kvstore.state.published.versions import PublishedCopy
 from kvstore.store.session import Session
@@ -65,9 +70,23 @@ class BaseStore:
     ) -> Any:
         """Pull rows of a sparse key, ignoring repeated ids. For a list of keys, `row_ids` is a list too.
 
-        A dense `out` has its other rows zeroed. Without `out`, the result is a sparse COO tensor.
+        A dense `out` has its other rows zeroed. Without `out`, the result is a sparse COO tensor or, from a
+        hashed table, `Rows`.
         """
         return self._calls.pull_rows(key_arguments(key, None, out, priority), out, row_ids, async_op)
+
+    def read_rows(self, key: int | str, ids: Any) -> Any:
+        """Look up ids, of any shape, in a sparse key. Returns a CPU tensor with a row in place of each."""
+        with self._fresh_keys():
+            wanted = (table := self._table(key)).checked(ids)
+            distinct, places = np.unique(wanted.ravel(), return_inverse=True)
+            start_fetches([fetch := RowFetch(table, distinct)])
+        return to_tensor(fetch.rows().take(places.reshape(wanted.shape), axis=0))
+
+    def num_rows(self, key: int | str) -> int:
+        """How many rows a sparse key has, as of the value that `pull` would give."""
+        with self._fresh_keys():
+            return self._table(key).count_rows()
 
     def keys(self) -> list[int | str]:
         """This scope's keys, and then the names of its published models, without those of nested scopes."""
@@ -129,6 +148,13 @@ class BaseStore:
         elif self._closes_session:
             self._engine.abort(error)
             self.close()
+
+    def _table(self, key: int | str) -> TableKey:
+        return TableKey(self._keys, checked_name(key))
+
+    def _fresh_keys(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, this process's records of the scope's keys are up to date."""
+        return contextlib.nullcontext()
 
     def _published(self, name: int | str) -> PublishedCopy:
         self._engine.check()

@@ -1,8 +1,10 @@
 """`connect` and its `Client`, which uses a store without being one of its workers."""
 
+import contextlib
 import functools
+import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,8 @@ from kvstore.state.checkpoint.snapshots import keep_snapshots
 from kvstore.store.base import BaseStore, Keys, Priorities
 from kvstore.store.factory import join_message
 from kvstore.store.session import Session
+
+logger = logging.getLogger("kvstore")
 
 
 class Client(BaseStore):
@@ -75,11 +79,16 @@ class Client(BaseStore):
         return f"<Client of {self.address}{scope}>"
 
     def _read(self, start: Callable[..., Any], async_op: bool) -> Any:
-        with self._lock:
-            # A key may have been deleted and made anew, so its place is looked up each time.
-            self._keys.forget(list(self._keys.keys))
+        with self._fresh_keys():
             handle = start(async_op=True)
         return handle if async_op else handle.wait()
+
+    @contextlib.contextmanager
+    def _fresh_keys(self) -> Iterator[None]:
+        """A key may have been deleted and made anew, so its place is looked up each time."""
+        with self._lock:
+            self._keys.forget(list(self._keys.keys))
+            yield
 
     # Not public: for `kvstore ls` and `kvstore export`.
 
@@ -96,9 +105,11 @@ class Client(BaseStore):
             )
             if info.dtype is None or info.shape is None:
                 tensors += export.tensors_in(store.fetch(info.key)[1], name * (len(infos) > 1))
+            elif len(shape := tuple(length for length in info.shape if length is not None)) < len(info.shape):
+                logger.warning("%r is a hashed table, and is left out. A worker can `export` it.", name)
             else:
                 read = functools.partial(store.pull, info.key)
-                tensors.append(export.Exported(name, info.dtype, info.shape, info.nbytes, read))
+                tensors.append(export.Exported.whole(name, info.dtype, shape, info.nbytes, read))
         export.write_safetensors(path, tensors)
         return len(tensors)
 

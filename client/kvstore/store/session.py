@@ -68,6 +68,11 @@ class Session:
             raise Mismatch("this process has already joined its job, with another type or max_staleness")
 
     @property
+    def is_alone(self) -> bool:
+        """Whether this worker is outside its elastic job."""
+        return self.engine.worker.solo is not None
+
+    @property
     def deterministic(self) -> bool:
         return self.engine.hello.deterministic
 

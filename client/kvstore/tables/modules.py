@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from kvserver.errors import Mismatch
 from kvstore.store import KVStore
-from kvstore.tables.table import Table
+from kvstore.tables.table import Table, look_up
 
 
 class Embedding(Table):
@@ -23,16 +23,23 @@ class Embedding(Table):
     its own last step. The first arguments are torch's. `max_norm` is refused, and whatever
     `sparse` says, a step touches only the rows that were looked up.
 
+    With `num_embeddings=None` the table is hashed: it takes any int64 as an id, and makes an id's row at the
+    first step that trains it.
+
     Args:
         kv: the store to use; by default the process's own.
         name: identifies this table. Tables with the same name are matched in order of creation.
         seed: for the initial values; by default drawn from torch's generator. Rank 0's seed is used.
         std: the standard deviation of the initial values, which are normally distributed.
+        min_count: hashed only. An id gets a row once training has used it this often, and reads as zeros
+            until then.
+        max_rows: hashed only. Beyond this many, the rows that were trained least recently are dropped.
+        expire_after_steps: hashed only. A row is dropped once this many steps have not trained it.
     """
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         padding_idx: int | None = None,
         max_norm: float | None = None,
@@ -48,9 +55,20 @@ class Embedding(Table):
         name: str | None = None,
         seed: int | None = None,
         std: float = 1.0,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        expire_after_steps: int | None = None,
     ) -> None:
+        leading = num_embeddings, embedding_dim, padding_idx, max_norm, _weight, device, dtype
         super().__init__(
-            num_embeddings, embedding_dim, padding_idx, max_norm, _weight, device, dtype, kv, name, seed, std
+            *leading,
+            kv,
+            name,
+            seed,
+            std,
+            min_count=min_count,
+            max_rows=max_rows,
+            expire_after_steps=expire_after_steps,
         )
         self.scale_grad_by_freq = scale_grad_by_freq
         self.requires_grad_(not _freeze)
@@ -74,7 +92,7 @@ class Embedding(Table):
         return cls(*leading, embeddings, freeze, kv=kv, name=name)
 
     def forward(self, input: Tensor) -> Tensor:
-        places, rows, padding = self._look_up(input)
+        places, rows, padding = look_up([self], [input])[0]
         return functional.embedding(places, rows, padding, scale_grad_by_freq=self.scale_grad_by_freq)
 
 
@@ -83,7 +101,7 @@ class EmbeddingBag(Table):
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         max_norm: float | None = None,
         norm_type: float = 2.0,
@@ -100,11 +118,22 @@ class EmbeddingBag(Table):
         name: str | None = None,
         seed: int | None = None,
         std: float = 1.0,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        expire_after_steps: int | None = None,
     ) -> None:
         if mode not in ("sum", "mean", "max"):
             raise Mismatch(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+        leading = num_embeddings, embedding_dim, padding_idx, max_norm, _weight, device, dtype
         super().__init__(
-            num_embeddings, embedding_dim, padding_idx, max_norm, _weight, device, dtype, kv, name, seed, std
+            *leading,
+            kv,
+            name,
+            seed,
+            std,
+            min_count=min_count,
+            max_rows=max_rows,
+            expire_after_steps=expire_after_steps,
         )
         self.scale_grad_by_freq = scale_grad_by_freq
         self.mode = mode
@@ -135,7 +164,15 @@ class EmbeddingBag(Table):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        places, rows, padding = self._look_up(input)
+        return self._pool(look_up([self], [input])[0], offsets, per_sample_weights)
+
+    def _pool(
+        self,
+        found: tuple[Tensor, Tensor, int | None],
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+    ) -> Tensor:
+        places, rows, padding = found
         return functional.embedding_bag(
             places,
             rows,

@@ -9,12 +9,9 @@ import torch
 from torch import Tensor, nn, optim
 
 from kvserver.errors import Mismatch
-from kvstore.tables.table import Table
-from kvstore.training.optimizer_wrapper import setting_defaults
-
-_CLASSES = {
-    kind.__name__.lower(): kind for kind in (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
-}
+from kvserver.wire.update_rules import OPTIMIZERS
+from kvstore.store import read_optimizer
+from kvstore.tables.table import Table, push_gradients
 
 
 class TableOptimizer(optim.Optimizer):
@@ -25,7 +22,7 @@ class TableOptimizer(optim.Optimizer):
     Args:
         tables: a table, a module with tables in it, or a list of those. Or parameter groups, as in torch,
             whose "params" are any of those.
-        optimizer: "sgd", "adam", "adamw", "adagrad" or "rmsprop".
+        optimizer: "sgd", "adam", "adamw", "adagrad", "rmsprop", "rowwise_adagrad" or "ftrl".
         settings: those of `KVStore.set_optimizer`. All workers must have the same at each step.
     """
 
@@ -36,11 +33,10 @@ class TableOptimizer(optim.Optimizer):
         self, tables: nn.Module | Iterable[nn.Module | dict[str, Any]], optimizer: str, **settings: Any
     ) -> None:
         self._name = optimizer.strip().lower() if isinstance(optimizer, str) else ""
-        if self._name not in _CLASSES:
-            raise Mismatch(f"unknown optimizer {optimizer!r}. The servers have {', '.join(_CLASSES)}.")
+        if self._name not in OPTIMIZERS:
+            raise Mismatch(f"unknown optimizer {optimizer!r}. The servers have {', '.join(OPTIMIZERS)}.")
         # Schedulers look for "momentum" and "betas" among the defaults.
-        defaults = setting_defaults(_CLASSES[self._name])
-        defaults |= {"rescale_grad": 1.0, "clip_gradient": None, **settings}
+        defaults = {**OPTIMIZERS[self._name], **settings}
         self._setting_names = list(defaults)
         self._tables: dict[Tensor, Table] = {}
         self._paths: dict[Table, str] = {}
@@ -58,15 +54,14 @@ class TableOptimizer(optim.Optimizer):
         for table in tables:
             if table._stand_in in self._tables:
                 raise Mismatch(f"{table.name!r} is in more than one parameter group")
-        for table in tables:
-            self._configure(table, group)
+        self._configure(tables, group)
         super().add_param_group(group)
         self._paths |= {table: f"{len(self.param_groups) - 1}.{path}" for table, path in tables.items()}
         self._tables.update({table._stand_in: table for table in tables})
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Push each table's gradient as one round, clear it, and return without waiting for the others.
+        """Push all tables' gradients in one exchange, clear them, and return without waiting for the others.
 
         The servers apply the mean over all workers, where a worker without a gradient counts as zeros. So all
         workers must call it equally often, unless the store is "dist_async".
@@ -83,12 +78,14 @@ class TableOptimizer(optim.Optimizer):
         self._steps.begin()
         # Configure all tables before any push, so that a refused setting leaves them in the same round.
         for group in self.param_groups:
-            for stand_in in group["params"]:
-                self._configure(self._tables[stand_in], group)
-        for table in self._tables.values():
-            table._push()
+            self._configure([self._tables[stand_in] for stand_in in group["params"]], group)
+        push_gradients(self._tables.values())
         self._steps.stepped(self)
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for table in self._tables.values():
+            table.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         """Only the settings. The per-row state is on the servers, and `kv.save_checkpoint` saves it."""
@@ -103,8 +100,11 @@ class TableOptimizer(optim.Optimizer):
             table._check_place(path, state_dict.get("tables", {}).get(path, table.name))
         super().load_state_dict(state_dict)
 
-    def _configure(self, table: Table, group: dict[str, Any]) -> None:
-        table._set_optimizer(self._name, {name: group[name] for name in self._setting_names})
+    def _configure(self, tables: Iterable[Table], group: dict[str, Any]) -> None:
+        optimizer, settings = read_optimizer(self._name, {name: group[name] for name in self._setting_names})
+        for table in tables:
+            table._store._set_rule(optimizer=optimizer, settings=settings)
+            table._has_optimizer = True
 
 
 def _tables_in(given: nn.Module | Iterable[nn.Module]) -> dict[Table, str]:

@@ -4,20 +4,39 @@ from __future__ import annotations
 
 import inspect
 import logging
+import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kvserver.errors import Mismatch
+from kvserver.wire.dtypes import Array
 from kvstore.checks import checked_label
-from kvstore.store import KVStore, TableName, default_store
+from kvstore.store import (
+    KVStore,
+    PushedRows,
+    RowFetch,
+    Rows,
+    TableName,
+    default_store,
+    push_means,
+    start_fetches,
+    to_array,
+    to_tensor,
+)
+from kvstore.tables.lookups import Lookup, fetch_rows
 
 logger = logging.getLogger("kvstore")
 
 _KEY = "weight"
+# How many a table keeps, and for how many steps.
+_PREFETCHES_MAX = 4
+# The gradients of that many lookups are kept apart, and added up at once.
+_GRADIENTS_MAX = 16
 
 _WALKS = {
     inspect.unwrap(getattr(nn.Module, name)).__code__
@@ -31,13 +50,13 @@ class Table(nn.Module):
     """What `Embedding` and `EmbeddingBag` share.
 
     A lookup fetches the distinct rows that it needs, and runs torch's own function on those. To autograd the
-    table is `_stand_in`, a sparse tensor of its shape with no values, whose `.grad` collects the touched
-    rows. It is not a registered parameter, so wrappers and dense optimizers leave the table alone.
+    table is `_stand_in`, an empty tensor that only says whether it is frozen. That is not a registered
+    parameter, so wrappers and dense optimizers leave the table alone.
     """
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         padding_idx: int | None,
         max_norm: float | None,
@@ -48,6 +67,7 @@ class Table(nn.Module):
         name: str | None,
         seed: int | None,
         std: float,
+        **limits: Any,
     ) -> None:
         super().__init__()
         shape = (num_embeddings, embedding_dim)
@@ -55,30 +75,38 @@ class Table(nn.Module):
         """Has the device and the dtype of a lookup's result."""
         _check_arguments(shape, padding_idx, max_norm, weight, self._like.dtype)
         self.num_embeddings, self.embedding_dim = shape
-        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.padding_idx = padding_idx % num_embeddings if padding_idx and num_embeddings else padding_idx
         kv = default_store() if kv is None else kv
         self.name = kv._numbered("table" if name is None else checked_label("table", name))
         self._store = kv.scope(self.name)
         if weight is None:
             # From torch's generator, so that `torch.manual_seed` determines it and two tables differ.
             seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-            self._store.init_table(_KEY, shape, self._like.dtype, seed=seed, std=std)
+            self._store.init_table(_KEY, shape, self._like.dtype, seed=seed, std=std, **limits)
+        elif limits != {"min_count": 1, "max_rows": None, "expire_after_steps": None}:
+            raise Mismatch(
+                "min_count, max_rows and expire_after_steps need a hashed table, which has no _weight"
+            )
         else:
             self._store.init(_KEY, weight.detach(), sparse=True)
+        self._table = self._store._table(_KEY)
         # The servers draw the padding row like any other. It is never pushed, so we can read it as zeros.
         self._blank_row = self.padding_idx if weight is None else None
-        self._stored_dtype = self._like.dtype
-        # Gradients in half precision add up in float32.
-        wide = torch.promote_types(self._stored_dtype, torch.float32)
-        no_rows = torch.empty(0, embedding_dim, dtype=wide, device="cpu")
-        no_ids = torch.empty(0, dtype=torch.int64, device="cpu")
-        self._stand_in = _sparse(no_ids, no_rows, shape).requires_grad_()
+        self._stand_in = torch.empty(0, device="cpu", requires_grad=True)
+        self._gradients: list[PushedRows] = []
+        self._prefetched: list[Lookup] = []
         self._has_optimizer = self._warned = False
 
     @property
-    def grad(self) -> Tensor | None:
-        """This worker's gradient since the last step, as a sparse tensor on the CPU."""
-        return self._stand_in.grad
+    def grad(self) -> Tensor | Rows | None:
+        """This worker's gradient since the last step, on the CPU: a sparse tensor or, if hashed, `Rows`."""
+        if (gradient := self._gradient()) is None:
+            return None
+        return self._as_sparse(Rows(to_tensor(gradient.ids), to_tensor(gradient.rows)))
+
+    def num_rows(self) -> int:
+        """How many rows the table has after this worker's last step. One worker may call it alone."""
+        return self._store.num_rows(_KEY)
 
     def read_rows(self, ids: Any) -> Tensor:
         """The rows `ids` after this worker's last step, of shape `(*ids.shape, embedding_dim)`.
@@ -86,9 +114,28 @@ class Table(nn.Module):
         `ids` is a tensor, an array, a list or a range. The result is on the CPU, in the servers' dtype.
         One worker may call it alone.
         """
-        ids = torch.as_tensor(ids, device="cpu")
-        distinct, places = ids.unique(return_inverse=True)
-        return self._fetch(distinct)[places]
+        ids = self._table.checked(ids)
+        rows: Tensor = self._store.read_rows(_KEY, ids)
+        if self._blank_row is not None:
+            rows[torch.as_tensor(ids == self._blank_row)] = 0
+        return rows
+
+    def prefetch(self, ids: Tensor) -> None:
+        """Start the lookup of ids that a later forward pass will get. It changes no result.
+
+        Rows that a step changes in the meantime are fetched again. The last 4 are kept, for 4 steps.
+        """
+        prefetch([self], [ids])
+
+    def export(self, path: str | os.PathLike[str], since: int | str | os.PathLike[str] | None = None) -> int:
+        """Write the table, after this worker's last step, to a safetensors file. One worker calls it.
+
+        The file has "ids", their "rows", and the ids that were "dropped". Returns a number for `since`.
+
+        Args:
+            since: an earlier export's number or file. Only what has changed since then is written.
+        """
+        return self._store._export_table(_KEY, path, since, self._blank_row)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         """Freeze or unfreeze the table."""
@@ -96,15 +143,17 @@ class Table(nn.Module):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._stand_in.grad = None
+        self._gradients = []
 
-    def mean_grad(self) -> Tensor | None:
+    def mean_grad(self) -> Tensor | Rows | None:
         """The mean of all workers' `grad`, or None if the table is frozen. All workers call it together."""
         if not self._stand_in.requires_grad:
             return None
-        mean = torch.empty_like(self._stand_in)
-        self._store.scope("gradient", checkpoint=False).pushpull(_KEY, self.grad, mean, op="mean")
-        return mean
+        spec, store = self._table.key.spec, self._store.scope("gradient", checkpoint=False)
+        wide = "float64" if spec.dtype == "float64" else "float32"
+        store.init_table(_KEY, (None, self.embedding_dim), wide, std=0, expire_after_steps=1)
+        own = self._gradient()
+        return self._as_sparse(store.pushpull(_KEY, own and Rows(*own[:2]), Rows(None, None), op="mean"))
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         """Make a parent module's `zero_grad` and `requires_grad_` reach the table, and refuse torch's
@@ -160,36 +209,34 @@ class Table(nn.Module):
     def __getstate__(self) -> NoReturn:
         raise TypeError(
             f"{self.name!r} cannot be copied or pickled, since its rows are on the servers. "
-            "Save them with kv.save_checkpoint(), or export them with read_rows(ids)."
+            "Save them with kv.save_checkpoint(), or export them with export(path)."
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._like = fn(self._like)
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _look_up(self, ids: Tensor) -> tuple[Tensor, Tensor, int | None]:
-        """Fetch the rows for `ids`. Return ids, weight and padding index for a lookup in just those rows."""
+    def _lookup_of(self, ids: Tensor) -> Lookup:
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
             kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise Mismatch(f"{self.name!r} takes a tensor of int64 or int32 ids, not {kind}")
-        if torch.is_grad_enabled():
-            self._store._session.steps.begin()
-        distinct, places = (ids.values() if ids.is_nested else ids).unique(return_inverse=True)
-        distinct, places = distinct.to("cpu", torch.int64), places.to(ids.dtype)
-        if ids.is_nested:
-            places = torch.nested.nested_tensor_from_jagged(places, ids.offsets(), ids.lengths())  # type: ignore[attr-defined]
-        rows = _Rows.apply(self._stand_in, self, distinct).to(self._like)  # type: ignore[no-untyped-call]
-        return places, rows, _place_of(self.padding_idx, distinct)
+        flat = ids.values() if ids.is_nested else ids
+        for place, lookup in enumerate(self._prefetched):
+            if (lookup.ids.device, lookup.ids.dtype) == (flat.device, flat.dtype) and torch.equal(
+                lookup.ids, flat
+            ):
+                return self._prefetched.pop(place)
+        distinct, places, counts = flat.unique(return_inverse=True, return_counts=True)
+        fetch = RowFetch(self._table, to_array(distinct.long()))
+        return Lookup(flat, places.to(ids.dtype), to_array(counts), fetch)
 
-    def _fetch(self, ids: Tensor) -> Tensor:
-        """`ids` must be sorted and distinct."""
-        rows: Tensor = self._store.row_sparse_pull(_KEY, row_ids=ids).values().cpu()
-        if (place := _place_of(self._blank_row, ids)) is not None:
+    def _rows_of(self, fetch: RowFetch) -> Array:
+        rows = fetch.rows()
+        if (place := _place_of(self._blank_row, fetch.ids)) is not None:
             rows[place] = 0
         return rows
 
-    def _gradient(self, ids: Tensor, rows: Tensor) -> Tensor:
+    def _add_gradient(self, gradient: PushedRows) -> None:
         if not (self._has_optimizer or self._warned):
             self._warned = True
             logger.warning(
@@ -198,56 +245,88 @@ class Table(nn.Module):
                 self.name,
             )
         if self.padding_idx is not None:
-            kept = ids != self.padding_idx
-            ids, rows = ids[kept], rows[kept]
-        return _sparse(ids, rows, (self.num_embeddings, self.embedding_dim))
+            gradient = PushedRows(*(array[gradient.ids != self.padding_idx] for array in gradient))
+        self._gradients.append(gradient)
+        if len(self._gradients) > _GRADIENTS_MAX:
+            self._gradient()
 
-    def _set_optimizer(self, optimizer: str, settings: Mapping[str, Any]) -> None:
-        self._store.set_optimizer(optimizer, **settings)
-        self._has_optimizer = True
+    def _gradient(self) -> PushedRows | None:
+        """Add up the gradients of all lookups since the last step."""
+        if len(self._gradients) > 1:
+            self._gradients = [PushedRows.summed(*map(np.concatenate, zip(*self._gradients, strict=True)))]
+        return self._gradients[0] if self._gradients else None
 
-    def _push(self) -> None:
-        # Push even without a gradient, as other workers may have one.
-        self._store.push(_KEY, None if self.grad is None else self.grad.to(self._stored_dtype), op="mean")
-        # Clear it here: a script that clears only its dense optimizer would otherwise push it at every step.
-        self.zero_grad()
-
-
-class _Rows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, table: Table, ids: Tensor) -> Tensor:
-        ctx.table, ctx.ids = table, ids
-        return table._fetch(ids).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.table._gradient(ctx.ids, gradient.detach()), None, None
+    def _as_sparse(self, rows: Rows) -> Tensor | Rows:
+        """It shares their memory."""
+        if self.num_embeddings is None:
+            return rows
+        shape = self.num_embeddings, self.embedding_dim
+        return torch.sparse_coo_tensor(
+            rows.indices(), rows.values(), shape, device="cpu", is_coalesced=True, check_invariants=False
+        )
 
 
-def _sparse(ids: Tensor, rows: Tensor, shape: tuple[int, int]) -> Tensor:
-    return torch.sparse_coo_tensor(
-        ids[None], rows, shape, device="cpu", is_coalesced=True, check_invariants=False
-    )
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def look_up(tables: Sequence[Table], ids: Sequence[Tensor]) -> list[tuple[Tensor, Tensor, int | None]]:
+    """Fetch the rows for each table's ids. Return the ids, weight and padding index to use instead."""
+    if torch.is_grad_enabled():
+        for table in tables:
+            table._store._session.steps.begin()
+    lookups = [table._lookup_of(own) for table, own in zip(tables, ids, strict=True)]
+    found = []
+    for table, own, lookup, rows in zip(tables, ids, lookups, fetch_rows(tables, lookups), strict=True):
+        places = lookup.places
+        if own.is_nested:
+            places = torch.nested.nested_tensor_from_jagged(places, own.offsets(), own.lengths())  # type: ignore[attr-defined]
+        found.append((places, rows.to(table._like), _place_of(table.padding_idx, lookup.fetch.ids)))
+    return found
 
 
-def _place_of(row: int | None, ids: Tensor) -> int | None:
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def prefetch(tables: Sequence[Table], ids: Sequence[Tensor]) -> None:
+    # A worker that has just entered an elastic job cannot read until its first step begins.
+    asked = [
+        (table, own) for table, own in zip(tables, ids, strict=True) if not table._store._session.is_alone
+    ]
+    lookups = [table._lookup_of(own) for table, own in asked]
+    for (table, _), lookup in zip(asked, lookups, strict=True):
+        table._prefetched = [*table._prefetched, lookup._replace(ids=lookup.ids.clone())][-_PREFETCHES_MAX:]
+    start_fetches([lookup.fetch for lookup in lookups])
+
+
+def push_gradients(tables: Collection[Table]) -> None:
+    """Push a round for each, and ask for what that will change of the prefetched rows."""
+    # Push even without a gradient, as other workers may have one.
+    push_means([(table._table, table._gradient()) for table in tables])
+    for table in tables:
+        table._prefetched = [
+            one._replace(steps=one.steps + 1) for one in table._prefetched if one.steps < _PREFETCHES_MAX
+        ]
+    start_fetches([lookup.fetch for table in tables for lookup in table._prefetched])
+    # Clear them here: a script that clears only its dense optimizer would otherwise push them at every step.
+    for table in tables:
+        table.zero_grad()
+
+
+def _place_of(row: int | None, ids: Array) -> int | None:
     if row is None:
         return None
-    place = int(torch.searchsorted(ids, row))
+    place = int(ids.searchsorted(row))
     return place if place < len(ids) and ids[place] == row else None
 
 
 def _check_arguments(
-    shape: tuple[int, int],
+    shape: tuple[int | None, int],
     padding_idx: int | None,
     max_norm: float | None,
     weight: Tensor | None,
     dtype: torch.dtype,
 ) -> None:
-    if min(shape) < 1:
+    height = 2**63 if shape[0] is None else shape[0]
+    if min(height, shape[1]) < 1:
         raise Mismatch(f"num_embeddings and embedding_dim must be at least 1, got {shape}")
-    if padding_idx is not None and not -shape[0] <= padding_idx < shape[0]:
-        raise Mismatch(f"padding_idx {padding_idx} is out of range: there are {shape[0]} rows")
+    if padding_idx is not None and not -height <= padding_idx < height:
+        raise Mismatch(f"padding_idx {padding_idx} is out of range: there are {height} rows")
     if max_norm is not None:
         raise Mismatch(
             "max_norm is not supported: it makes each lookup write to the table, and only a step may change "

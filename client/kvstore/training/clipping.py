@@ -7,6 +7,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor, nn
 
+from kvstore.store import Rows
 from kvstore.training.exchange.scaling import clip_by, norm_of
 from kvstore.training.synchronizer import Synchronizer
 
@@ -15,9 +16,9 @@ class ServerTable(Protocol):
     """A module whose gradient is averaged only when its optimizer steps."""
 
     @property
-    def grad(self) -> Tensor | None: ...
+    def grad(self) -> Tensor | Rows | None: ...
 
-    def mean_grad(self) -> Tensor | None: ...
+    def mean_grad(self) -> Tensor | Rows | None: ...
 
 
 def clip_grad_norm_(
@@ -38,11 +39,15 @@ def clip_grad_norm_(
         exchange.kv._session.note_clipping(waited=True)
     with exchange.means_in_grad(), torch.no_grad():
         gradients = _present(parameter.grad for parameter in module.parameters())
-        means = gradients + _present(table.mean_grad() for table in tables)
+        means = gradients + _rows(table.mean_grad() for table in tables)
         norm = nn.utils.get_total_norm([norm_of(mean, norm_type) for mean in means], norm_type)
         if max_norm < math.inf:
-            clip_by(gradients + _present(table.grad for table in tables), max_norm, norm)
+            clip_by(gradients + _rows(table.grad for table in tables), max_norm, norm)
     return norm
+
+
+def _rows(gradients: Iterable[Tensor | Rows | None]) -> list[Tensor]:
+    return [gradient.values() for gradient in gradients if gradient is not None]
 
 
 def _present(gradients: Iterable[Tensor | None]) -> list[Tensor]:

@@ -90,7 +90,12 @@ class Worker:
     # What the user asks for
 
     def declare(
-        self, scope: Scope, intent: Intent, specs: list[Spec], values: InitialValues | None = None
+        self,
+        scope: Scope,
+        intent: Intent,
+        specs: list[Spec],
+        values: InitialValues | None = None,
+        whole: bool = False,
     ) -> Call:
         """Ask where keys are placed. When the call is done they are in `keys`, and their `init` is stored.
 
@@ -103,7 +108,7 @@ class Worker:
             self.solo.declare(scope, self.rank, specs, values or {})
         else:
             scratch = scope[-1:] == (COLLECTIVES,) or self.is_scratch(scope)
-            self._ask(call, Declare(next(self._ids), scope, intent, tuple(specs), scratch), values)
+            self._ask(call, Declare(next(self._ids), scope, intent, tuple(specs), scratch, whole), values)
         return call
 
     def release(self, outer: Scope) -> None:

@@ -15,7 +15,7 @@ from kvserver.core.names import (
     spec_text,
     unknown_key,
 )
-from kvserver.core.placement import Placer, slots
+from kvserver.core.placement import Placer, row_values, slots
 from kvserver.core.ranges import RangeMap
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError
 from kvserver.limits import FIRST_CLIENT, KEY_DIMENSIONS_MAX, KEY_VALUES_MAX, KEYS_MAX
@@ -81,7 +81,8 @@ class Catalog:
         if new and self.memory:
             tentative = self.placer.copy()
             layouts = [
-                Layout(one, False, tentative.place(scope, one), request.scratch) for one in new.values()
+                Layout(one, False, tentative.place(scope, one, request.whole), request.scratch)
+                for one in new.values()
             ]
             largest = max(new.values(), key=slots)
             what = f"{key_text(scope, largest.name)} of {spec_text(largest)}"
@@ -91,7 +92,7 @@ class Catalog:
             return None
         records = self._records.setdefault(scope, {})
         for name, spec in new.items():
-            pieces = self.placer.place(scope, spec)
+            pieces = self.placer.place(scope, spec, request.whole)
             layout = Layout(spec, intent is Intent.INIT, pieces, request.scratch, rank >= FIRST_CLIENT)
             records[name] = _Record(layout, rank)
         self._count += len(new)
@@ -108,6 +109,8 @@ class Catalog:
     def remove(self, outer: Scope) -> tuple[int, ...]:
         """Forget the keys of a scope and of those within it, and return the segments to free."""
         scopes = self._scopes_within(outer)
+        if self.memory:
+            self.memory.remove_needs(lambda scope: scope[: len(outer)] == outer)
         return tuple(
             segment for scope in scopes for segment in self.delete(scope, list(self._records[scope]))
         )
@@ -146,6 +149,8 @@ class Catalog:
                 self._unused.add((scope, name))
                 if len(found) > 1:
                     undo += [ClosedRange(one.segment, one.lo, one.hi, min(found)) for one in pieces]
+        if self.memory:
+            self.memory.remove_needs(lambda scope: scope not in self._records)
         return freed, undo
 
     def _scopes_within(self, outer: Scope) -> list[Scope]:
@@ -162,11 +167,11 @@ class Catalog:
             if (
                 spec.dtype not in DTYPE_NAMES
                 or len(spec.shape) > KEY_DIMENSIONS_MAX
-                or any(length < 0 for length in spec.shape)
+                or any(length < 0 for length in spec.shape[spec.hashed :])
                 or (spec.sparse and not all(spec.shape or [0]))
             ):
                 raise ProtocolError(f"a key of {spec_text(spec)}")
-            if slots(spec) > KEY_VALUES_MAX:
+            if max(slots(spec), spec.hashed and row_values(spec) * 2**20) > KEY_VALUES_MAX:
                 raise Mismatch(f"{key_text(scope, spec.name)} of {spec_text(spec)} is too large for any job")
             return False
         known = record.layout.spec

@@ -1,9 +1,10 @@
 """Estimates the peak memory that the job's keys need on each server, and checks it against `--max-memory`."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from kvserver.core.placement import row_values
 from kvserver.errors import KVStoreError
 from kvserver.limits import CHUNK_VALUES, PROCESS_BYTES, TORCH_BYTES, TRANSIT_BYTES
 from kvserver.wire.dtypes import accumulator, dtype_named
@@ -18,7 +19,8 @@ _KEY_BYTES = 1024
 class ValueKind(NamedTuple):
     server: int
     dtype: str
-    sparse: bool
+    width: int
+    """Of a table's rows. 0 for a dense key."""
     large: bool
     scratch: bool
 
@@ -54,15 +56,22 @@ class MemoryBudget:
         self._values[scope] -= self._count(layouts)
         self._keys[scope] -= len(layouts)
         if not self._keys[scope]:
-            for by_scope in (self._values, self._keys, self._needs):
-                by_scope.pop(scope, None)
+            del self._values[scope], self._keys[scope]
+
+    def remove_needs(self, is_over: Callable[[Scope], bool]) -> None:
+        """Needs outlast a scope's keys, since a worker reserves them only once."""
+        self._needs = {scope: needs for scope, needs in self._needs.items() if not is_over(scope)}
 
     def _count(self, layouts: Sequence[Layout]) -> Counter[ValueKind]:
         values = Counter[ValueKind]()
         for spec, _, pieces, scratch, _ in layouts:
             for piece in pieces:
                 count, server = piece.hi - piece.lo, self._server_of[piece.server]
-                values[ValueKind(server, spec.dtype, spec.sparse, count > CHUNK_VALUES, scratch)] += count
+                values[
+                    ValueKind(
+                        server, spec.dtype, spec.sparse * row_values(spec), count > CHUNK_VALUES, scratch
+                    )
+                ] += count
         return values
 
     def _change(
@@ -78,7 +87,7 @@ class MemoryBudget:
                 own = needs.get(scope, MemoryNeeds())
                 for kind, count in kinds.items():
                     if kind.server == server:
-                        data_bytes += count * self._value_bytes(kind, own)
+                        data_bytes += round(count * self._value_bytes(kind, own))
                         wire_bytes += count * dtype_named(kind.dtype).itemsize
                         loads_torch |= own.optimized or (kind.large and kind.dtype == "float16")
             own_bytes = self._shards[server] * (PROCESS_BYTES + TORCH_BYTES * loads_torch)
@@ -92,13 +101,13 @@ class MemoryBudget:
                 )
         self._values, self._keys, self._needs = values, keys, needs
 
-    def _value_bytes(self, kind: ValueKind, needs: MemoryNeeds) -> int:
+    def _value_bytes(self, kind: ValueKind, needs: MemoryNeeds) -> float:
         dtype = dtype_named(kind.dtype)
         wide = accumulator(dtype)
         master = needs.optimized and wide != dtype
         kept_bytes = dtype.itemsize + wide.itemsize * (needs.slots + master)
-        if kind.sparse:
-            return kept_bytes
+        if kind.width:
+            return kept_bytes + wide.itemsize * needs.row_slots / kind.width
         if self._persistent and kind.large and not kind.scratch:
             kept_bytes *= 2  # The previous round.
         # A compressed push is kept decoded.

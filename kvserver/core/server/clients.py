@@ -115,6 +115,8 @@ class Clients:
                 entry.id in client.readers or len(client.waiting) + len(client.readers) > CALLS_MAX
             ):
                 raise ProtocolError(f"a second pull with id {entry.id}, or too many")
+            case Pull(want=Want.SCAN) if client.role is not Role.SNAPSHOTS:
+                raise ProtocolError("a client may not scan a table")
             case Pull(round=round) if round == LAST_CLOSED:
                 client.waiting.append(entry)
             case Pull() if segments.is_freed(entry.segment):

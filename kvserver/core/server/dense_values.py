@@ -3,13 +3,14 @@
 import numpy as np
 
 from kvserver.core.server.codec_cache import CodecCache, EncodedRange
+from kvserver.core.server.old_values import OldValues
 from kvserver.core.server.optimizer_state import Updates
 from kvserver.core.server.sums import Adder, Contribution
-from kvserver.core.server.values import Values
+from kvserver.core.server.values import Undo, Values
 from kvserver.core.server.weight_updates import Weights
 from kvserver.errors import ProtocolError
 from kvserver.wire.codecs import CODECS
-from kvserver.wire.data import Op, Open, Push
+from kvserver.wire.data import Op, Open, Push, Want
 from kvserver.wire.dtypes import Array, Buffer, dtype_named, from_bytes
 from kvserver.wire.payloads import RESIDUAL, StoredState
 from kvserver.wire.update_rules import Rule
@@ -75,7 +76,9 @@ class DenseValues(Values):
             self._adder.copy(stored, total)
         self._weights.replaced(lo, hi)
 
-    def clear(self, lo: int, hi: int) -> None:
+    def close_empty(self, lo: int, hi: int, *, clears: bool) -> None:
+        if not clears:
+            return
         self._will_change(lo, hi)
         self.stored[lo:hi] = 0
         self._compressed.forget(lo, hi)
@@ -96,7 +99,7 @@ class DenseValues(Values):
         residual = self._compressed.residual
         return StoredState("", 0, {} if residual is None else {RESIDUAL: residual[lo:hi]})
 
-    def rows(self, ids: Buffer | None) -> Buffer:
+    def answer(self, want: Want, data: Buffer, has_data: bool) -> Buffer:
         raise ProtocolError("a pull of rows from a key that is not sparse")
 
     def export(self, lo: int, hi: int) -> StoredState:
@@ -109,6 +112,9 @@ class DenseValues(Values):
         self._will_change(lo, hi)
         self._weights.restore(lo, hi, state)
         self._compressed.forget(lo, hi)
+
+    def keep_old(self) -> Undo:
+        return OldValues(self)
 
     def end_job(self) -> None:
         self._compressed = CodecCache(self.stored)

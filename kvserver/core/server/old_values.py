@@ -36,7 +36,7 @@ class OldValues:
 
     def export(self, lo: int, hi: int) -> StoredState:
         state = self._values.export(lo, hi)
-        arrays = {name: array.copy() for name, array in state.arrays.items()}
+        arrays = {name: array.flatten() for name, array in state.arrays.items()}
         for start, end, ids, old in reversed(self._saved):
             if start >= hi or end <= lo:
                 continue
@@ -75,7 +75,7 @@ class OldValues:
         for start, end, saved in self._saved_ranges.ranges(lo, hi):
             if not saved:
                 state = self._values.export(start, end)
-                copies = {name: array.copy() for name, array in state.arrays.items()}
+                copies = {name: array.flatten() for name, array in state.arrays.items()}
                 self._saved.append(_Saved(start, end, None, state._replace(arrays=copies)))
         self._saved_ranges.assign(lo, hi, True)
 

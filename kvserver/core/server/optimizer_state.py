@@ -1,18 +1,22 @@
 """An optimizer's state for one segment. The arithmetic is left to an `Updates`, which may use torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
 from kvserver.core.ranges import RangeMap
+from kvserver.errors import ProtocolError
 from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import Scope, Spec
-from kvserver.wire.update_rules import Rule
+from kvserver.wire.update_rules import PER_ROW, Rule
 
 
 class Updates(Protocol):
     """`step` and `update` change `weights` in place, and may change `gradient`."""
+
+    spare_bytes: Callable[[], float]
+    """How much more memory this process may take."""
 
     def step(
         self,
@@ -30,9 +34,15 @@ class Updates(Protocol):
         """Copy between float16 and float32."""
 
 
+def step_number(rule: Rule, steps: int, has_state: bool) -> int:
+    """SGD's first step with momentum is not dampened, whenever that comes."""
+    return 1 if rule.optimizer == "sgd" and not has_state else steps + 1
+
+
 class OptimizerState:
-    def __init__(self, updates: Updates, weights: Array) -> None:
-        """`weights` is the whole segment, in the precision in which it is optimized."""
+    def __init__(self, updates: Updates, weights: Array, width: int) -> None:
+        """`weights` is the whole segment, in the precision in which it is optimized, in rows of `width`."""
+        self._width = width
         self._updates = updates
         self.weights = weights
         self._slots: dict[str, Array] = {}
@@ -48,8 +58,7 @@ class OptimizerState:
             start, end, (name, steps, ready) = edges[index], edges[index + 1], states[index]
             if name != rule.optimizer:
                 steps, ready = 0, ()
-            # SGD's first step with momentum is not dampened, whenever that comes.
-            number = 1 if rule.optimizer == "sgd" and not ready else steps + 1
+            number = step_number(rule, steps, bool(ready))
             for slot, first_value in needed.items():
                 if slot not in ready:
                     self._reset(slot, start, end, first_value)
@@ -57,9 +66,11 @@ class OptimizerState:
             states[index] = (rule.optimizer, steps + 1, ready)
             arrays = [self.weights[start:end], *(self._slots[slot][start:end] for slot in needed)]
             if rows is None:
+                if PER_ROW in needed:
+                    raise ProtocolError(f"{rule.optimizer} for a key that is not sparse")
                 self._run(rule, number, gradient[start - lo : end - lo], arrays)
             elif rows.size:
-                tables = [array.reshape(-1, gradient.shape[1]) for array in arrays]
+                tables = [array.reshape(len(arrays[0]) // self._width, -1) for array in arrays]
                 gathered = [table.take(rows, axis=0) for table in tables]
                 self._run(rule, number, gradient.ravel(), [part.ravel() for part in gathered])
                 for table, part in zip(tables, gathered, strict=True):
@@ -68,7 +79,7 @@ class OptimizerState:
 
     def export(self, lo: int, hi: int) -> tuple[str, int, dict[str, Array]]:
         name, steps, ready = self._progress.within(lo, hi)[0]
-        return name, steps, {slot: self._slots[slot][lo:hi] for slot in ready}
+        return name, steps, {slot: self._of_values(slot, lo, hi) for slot in ready}
 
     def restore(self, lo: int, hi: int, name: str, steps: int, slots: dict[str, Array]) -> None:
         for slot, values in slots.items():
@@ -77,15 +88,27 @@ class OptimizerState:
         self._progress.states[span.start : span.stop] = [(name, steps, tuple(slots))] * len(span)
         self._progress.join(span)
 
+    def _of_values(self, slot: str, lo: int, hi: int) -> Array:
+        """A slot's state for each of these values. That of whole rows is a view, with a row for each."""
+        state, width = self._slots[slot], self._width
+        if slot != PER_ROW:
+            return state[lo:hi]
+        if lo % width or hi % width:
+            return state.take(np.arange(lo, hi) // width)
+        return np.broadcast_to(state[lo // width : hi // width, None], ((hi - lo) // width, width))
+
     def _run(self, rule: Rule, step: int, gradient: Array, arrays: list[Array]) -> None:
         slots = dict(zip(rule.slots(), arrays[1:], strict=True))
         self._updates.step(rule.optimizer, rule.settings, step, arrays[0], gradient, slots)
 
     def _reset(self, slot: str, lo: int, hi: int, value: float | Array) -> None:
+        width = self._width if slot == PER_ROW else 1
         if slot not in self._slots:
-            self._slots[slot] = np.zeros(self.weights.size, self.weights.dtype)
+            self._slots[slot] = np.zeros(self.weights.size // width, self.weights.dtype)
             # Zeros that are never written take no memory, which helps a table with few rows in use.
             if isinstance(value, float) and not value:
                 return
         both_parts = isinstance(value, float) and self.weights.dtype.kind == "c"
-        self._slots[slot][lo:hi] = value * (1 + 1j) if both_parts else value
+        self._slots[slot][slice(lo, hi) if width == 1 else np.arange(lo, hi) // width] = (
+            value * (1 + 1j) if both_parts else value
+        )

@@ -8,7 +8,7 @@ from kvserver.core.server.codec_cache import EncodedRange
 from kvserver.core.server.values import Values
 from kvserver.errors import ProtocolError, UnknownKey
 from kvserver.wire.codecs import Coding
-from kvserver.wire.data import Entry, Pull, Rejected, Result, Want
+from kvserver.wire.data import TABLE_WANTS, Entry, Pull, Rejected, Result, Want
 from kvserver.wire.dtypes import Array, Buffer, to_bytes
 
 
@@ -114,7 +114,7 @@ class PayloadReader(Reader):
     __slots__ = ("_ids", "_outcome", "_payload", "_unready", "contents")
 
     def __init__(self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, Reader]) -> None:
-        if pull.want in (Want.ROWS, Want.TOUCHED_ROWS) and not values.spec.key.sparse:
+        if pull.want in TABLE_WANTS and not values.spec.key.sparse:
             raise ProtocolError("a pull of rows from a key that is not sparse")
         super().__init__(sender, pull, values, link, open)
         self._ids = bytes(pull.data or b"")
@@ -148,9 +148,7 @@ class PayloadReader(Reader):
             return self._values.export(self.pull.lo, self.pull.hi).pack()
         if self.pull.want is Want.RESIDUAL:
             return self._values.residual(self.pull.lo, self.pull.hi).pack()
-        if self.pull.want is Want.ROWS:
-            return self._values.rows(self._ids)
-        return self._values.rows(None) if outcome.has_data else b""
+        return self._values.answer(self.pull.want, self._ids, outcome.has_data)
 
 
 _CLASSES = {Want.NOTICE: Reader, Want.PIN: Reader, Want.VALUES: ValueReader, Want.CHANGES: ValueReader}

@@ -12,7 +12,8 @@ from kvserver.core.server.optimizer_state import Updates
 from kvserver.core.server.quorum_segment import QuorumSegment
 from kvserver.core.server.segment import Segment
 from kvserver.core.server.sync_segment import SyncSegment
-from kvserver.core.server.table_values import TableValues
+from kvserver.core.server.tables.hashed_values import HashedValues
+from kvserver.core.server.tables.table_values import TableValues
 from kvserver.core.server.values import Values
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
@@ -47,7 +48,8 @@ class Segments(dict[int, Segment]):
         if spec.size > KEY_VALUES_MAX:
             raise ProtocolError(f"a segment of {spec.size} values")
         if spec.segment not in self and not self.is_freed(spec.segment):
-            values = (TableValues if spec.key.sparse else DenseValues)(spec, self._updates)
+            kind = HashedValues if spec.key.hashed else TableValues if spec.key.sparse else DenseValues
+            values = kind(spec, self._updates)
             self[spec.segment] = ModelSegment(values) if is_model_scope(spec.scope) else self._for_job(values)
 
     def free(self, numbers: Iterable[int]) -> None:
@@ -83,6 +85,6 @@ class Segments(dict[int, Segment]):
     def _for_job(self, values: Values) -> Segment:
         segment, spec = self._new_segment(values, self.job, self.everyone), values.spec
         # A job that fails may leave a round half closed. A small key's round closes all at once.
-        if self.job.persistent and not spec.scratch and slots(spec.key) > CHUNK_VALUES:
+        if self.job.persistent and not spec.scratch and (slots(spec.key) > CHUNK_VALUES or spec.key.hashed):
             segment.keep_previous_round()
         return segment

@@ -103,7 +103,10 @@ class Shard:
             case Left(number) if number >= FIRST_CLIENT:
                 self.clients.remove(number)
             case Left(rank) if self._job and self._job.elastic:
-                self._drop(rank)
+                try:
+                    self._drop(rank)
+                except KVStoreError as error:  # From a round that has now closed.
+                    return Fail.of(error)
             case Left(rank):
                 self._gone |= 1 << rank
                 for segment in self.segments.values():

@@ -31,6 +31,8 @@ class Contribution:
     owned: bool
     """If set, the server may keep and overwrite `values`. If not, they are valid only until acknowledged."""
     rows: Array | None = None
+    counts: Array | None = None
+    """For a hashed table: how often each row was looked up."""
 
     def view(self, lo: int, hi: int) -> Array:
         return self.values[lo - self.lo : hi - self.lo] if self.rows is None else self.values
@@ -39,8 +41,8 @@ class Contribution:
         """This contribution, in memory that stays valid after its message is acknowledged."""
         if self.owned:
             return self
-        rows = None if self.rows is None else self.rows.copy()
-        return Contribution(self.lo, self.values.copy(), self.scale, True, rows)
+        rows, counts = (None if array is None else array.copy() for array in (self.rows, self.counts))
+        return Contribution(self.lo, self.values.copy(), self.scale, True, rows, counts)
 
 
 class Adder:

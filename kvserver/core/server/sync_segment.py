@@ -12,14 +12,12 @@ from typing import NamedTuple
 
 from kvserver.core.names import left_text, ranks_in
 from kvserver.core.ranges import RangeMap
-from kvserver.core.server.old_values import OldValues
 from kvserver.core.server.readers import Outcome, Reader
 from kvserver.core.server.segment import Segment
 from kvserver.core.server.sums import Contribution
-from kvserver.core.server.values import Values
+from kvserver.core.server.values import Undo, Values
 from kvserver.errors import Mismatch, ProtocolError, WorkerLost
 from kvserver.wire.data import INIT_ROUND, NO_ROUND, NO_VALUE, Op, Pull, Push
-from kvserver.wire.payloads import StoredState
 from kvserver.wire.update_rules import unpack_rule
 
 
@@ -64,7 +62,7 @@ class SyncSegment(Segment):
         self._deterministic = deterministic
         self._ranges = RangeMap(values.stored.size, RoundState(Outcome(NO_VALUE, 0.0, False)))
         self._keeps_previous = False
-        self._previous: tuple[int, OldValues] | None = None
+        self._previous: tuple[int, Undo] | None = None
         """The newest round that any range has closed, and the values before it."""
 
     def read(self, reader: Reader) -> None:
@@ -86,7 +84,7 @@ class SyncSegment(Segment):
     def contribute(self, ranks: int, push: Push, owned: bool) -> None:
         self._check_range(push.lo, push.hi)
         if push.op is Op.RESTORE:
-            self.values.restore(push.lo, push.hi, StoredState.unpack(push.data or b"", push.hi - push.lo))
+            self.values.load(push.lo, push.hi, push.data or b"")
             return
         if push.op > Op.RESTORE:
             raise ProtocolError(f"a {push.op.name.lower()} of a key that is no published model")
@@ -196,15 +194,15 @@ class SyncSegment(Segment):
         if self._keeps_previous and push.round > (self._previous[0] if self._previous else INIT_ROUND):
             if self._previous:
                 self._previous[1].close()
-            self._previous = push.round, OldValues(self.values)
+            self._previous = push.round, self.values.keep_old()
         # `fsum` does not depend on the order of arrival, so all ranges of a key report the same weight.
         weight, total = math.fsum(state.weights), state.total
         for kept in sorted(state.kept, key=lambda kept: kept.ranks):
             total = self.values.add(lo, hi, push.op, kept.contribution, total)
         if state.rule is not None:
             self.values.close(lo, hi, push.op, unpack_rule(state.rule), last, total, weight)
-        elif not state.idle_rule and (push.op is Op.SUM or (push.op is Op.MEAN and weight)):
-            self.values.clear(lo, hi)
+        elif push.op in (Op.SUM, Op.MEAN):
+            self.values.close_empty(lo, hi, clears=not state.idle_rule and (push.op is Op.SUM or weight > 0))
         return self._publish(lo, hi, state, Outcome(push.round, weight, state.rule is not None))
 
     def _publish(self, lo: int, hi: int, state: RoundState, outcome: Outcome) -> RoundState:

@@ -1,23 +1,30 @@
-"""The interface of a segment's stored values. `dense_values` and `table_values` implement it.
+"""The interface of a segment's stored values. `dense_values` and `tables/` implement it.
 
 A `Segment` decides when a round closes, and its `Values` compute the result. For each range, a round calls:
 
     decode(push)             for each push that has data
     add(...)                 for all but the last of those, and `keep` if a total outlives its message
-    close(...) or clear()    once
+    close or close_empty     once
 
 `lo:hi` counts values from the segment's start. Input that no correct worker sends raises `ProtocolError`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Protocol
 
 from kvserver.core.server.codec_cache import EncodedRange
 from kvserver.core.server.sums import Contribution
-from kvserver.wire.data import Op, Open, Push
+from kvserver.wire.data import Op, Open, Push, Want
 from kvserver.wire.dtypes import Array, Buffer
 from kvserver.wire.payloads import StoredState
 from kvserver.wire.update_rules import Rule
+
+
+class Undo(Protocol):
+    def close(self) -> None: ...
+
+    def put_back(self) -> None: ...
 
 
 class Values(ABC):
@@ -55,8 +62,8 @@ class Values(ABC):
         """Add the `last` push, if it has data. Store the outcome, or step the rule's optimizer with it."""
 
     @abstractmethod
-    def clear(self, lo: int, hi: int) -> None:
-        """Close a round in which no push had data."""
+    def close_empty(self, lo: int, hi: int, *, clears: bool) -> None:
+        """Close a sum or a mean in which no push had data. It `clears` unless it has an optimizer."""
 
     @abstractmethod
     def apply_async(self, lo: int, hi: int, rule: Rule, contribution: Contribution) -> None:
@@ -71,8 +78,8 @@ class Values(ABC):
         """What the compression of a range's results has left over. `restore` takes it too."""
 
     @abstractmethod
-    def rows(self, ids: Buffer | None) -> Buffer:
-        """For a sparse key: these rows, packed. With None, those of the last round that had data."""
+    def answer(self, want: Want, data: Buffer, has_data: bool) -> Buffer:
+        """For a sparse key: the reply to one of the `TABLE_WANTS`, after a round that `has_data` or not."""
 
     @abstractmethod
     def export(self, lo: int, hi: int) -> StoredState:
@@ -81,6 +88,14 @@ class Values(ABC):
     @abstractmethod
     def restore(self, lo: int, hi: int, state: StoredState) -> None:
         """The opposite of `export`."""
+
+    def load(self, lo: int, hi: int, data: Buffer) -> None:
+        """Take the payload of an `Op.RESTORE`."""
+        self.restore(lo, hi, StoredState.unpack(data, hi - lo))
+
+    @abstractmethod
+    def keep_old(self) -> Undo:
+        """From now on, keep what is needed to go back to the present state."""
 
     @abstractmethod
     def end_job(self) -> None:

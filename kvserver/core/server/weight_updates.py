@@ -6,6 +6,7 @@ workers have, and follow the master.
 
 from functools import cached_property
 
+from kvserver.core.placement import row_values
 from kvserver.core.server.optimizer_state import OptimizerState, Updates
 from kvserver.core.server.sums import Adder
 from kvserver.errors import ProtocolError
@@ -34,7 +35,9 @@ class Weights:
 
     @cached_property
     def _optimizer(self) -> OptimizerState:
-        return OptimizerState(self._updates, self._precise)
+        return OptimizerState(
+            self._updates, self._precise, row_values(self._spec.key) if self._spec.key.sparse else 1
+        )
 
     def step(self, lo: int, hi: int, rule: Rule, gradient: Array) -> None:
         self._step(lo, hi, rule, gradient)

@@ -10,8 +10,9 @@ import numpy as np
 from kvserver.checkpoint.tensor_files import Progress, TensorReader, TensorWriter
 from kvserver.core.client.operations import Key
 from kvserver.wire.dtypes import dtype_named
-from kvserver.wire.keys import MemoryNeeds, Spec
+from kvserver.wire.keys import Spec
 from kvserver.wire.payloads import StoredState
+from kvserver.wire.update_rules import state_needs
 from kvstore.connection.engine import Engine
 from kvstore.ops.keyspace import Keyspace
 from kvstore.ops.stored_state import PART_VALUES, PendingRead, Span, begin_read, begin_write
@@ -61,9 +62,7 @@ def spec_of(entry: dict[str, Any]) -> Spec:
 def reserve_state(keys: Keyspace, entry: dict[str, Any]) -> None:
     """Raise if servers with a memory limit lack room for a saved key's optimizer state."""
     for part in entry["parts"]:
-        if any(
-            needs := MemoryNeeds(bool(part["optimizer"]), len(part["tensors"].keys() - {"value", "master"}))
-        ):
+        if any(needs := state_needs(part["optimizer"], part["tensors"])):
             keys.reserve([], needs)
 
 

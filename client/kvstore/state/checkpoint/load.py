@@ -11,7 +11,7 @@ from typing import Any
 
 from kvserver.checkpoint.directory import newest, reading
 from kvserver.checkpoint.manifest import MANIFEST, check_tensors, read_manifest
-from kvserver.checkpoint.manifest_checks import Json
+from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
 from kvserver.checkpoint.storage import Location, locate
 from kvserver.checkpoint.tensor_files import File, TensorReader
 from kvserver.core.names import key_text, spec_text
@@ -21,6 +21,7 @@ from kvserver.wire.keys import Listing, Scope
 from kvstore.ops.scopes import Scopes
 from kvstore.ops.stored_state import refresh
 from kvstore.ops.tensors import NUMPY
+from kvstore.state.checkpoint.hashed_tables import create_table, load_table, table_spec
 from kvstore.state.checkpoint.key_values import load_keys, reserve_state, spec_of
 from kvstore.state.checkpoint.load_states import StateLoader
 from kvstore.state.checkpoint.residuals import SavedResiduals
@@ -90,7 +91,8 @@ class _Loading:
         self._reader = TensorReader(checkpoint, [File(**file) for file in contents.pop("files")])
         self._cleanup.callback(self._reader.close)
         saved = [self._listing(entry) for entry in contents["keys"]]
-        for section in ("keys", "optimizers"):
+        saved += [Listing(self._scope(entry), table_spec(entry)) for entry in contents[HASHED_TABLES]]
+        for section in ("keys", HASHED_TABLES, "optimizers"):
             contents[section] = [
                 one for one in contents[section] if self.covered.has_keys_of(self._scope(one))
             ]
@@ -146,8 +148,11 @@ class _Loading:
     def _load_keys(self, contents: Json) -> None:
         group, engine = self._group, self._group.engine
         listings = [self._listing(entry) for entry in contents["keys"]]
+        tables = contents[HASHED_TABLES]
 
         def create() -> None:
+            for entry in tables:
+                create_table(group.scopes[self._scope(entry)], entry)
             for scope, specs in by_scope(listings).items():
                 group.scopes[scope].create(specs, dict.fromkeys(spec.name for spec in specs))
 
@@ -156,12 +161,17 @@ class _Loading:
             try:
                 progress = functools.partial(group.progress, f"loading keys from {self._directory}")
                 load_keys(engine, parts, self._reader, progress)
+                for number, (key, entry) in enumerate(zip(hashed, tables, strict=True)):
+                    load_table(
+                        engine, key, entry, self._reader, functools.partial(progress, number, len(tables))
+                    )
             except CheckpointError as error:
                 text = f"{error}. It passed its check a moment ago, so the checkpoint is now partly loaded."
                 raise CheckpointError(text) from error
 
         group.on_all(create)
         keys = self.covered.keys(listings)
+        hashed = self.covered.keys([Listing(self._scope(entry), table_spec(entry)) for entry in tables])
         for key, entry in zip(keys, contents["keys"], strict=True):
             if key.place is None and entry["numpy"]:
                 key.place = NUMPY
@@ -169,7 +179,7 @@ class _Loading:
             group.on_main(write)
         finally:
             if engine.worker.error is None:
-                refresh(engine, keys)
+                refresh(engine, keys + hashed)
         for entry in contents["optimizers"]:
             rules = group.scopes[self._scope(entry)].rules
             rules.set_optimizer(entry["optimizer"], entry["settings"])

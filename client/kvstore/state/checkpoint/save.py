@@ -6,12 +6,13 @@ from typing import Any
 
 from kvserver.checkpoint.directory import PendingSave
 from kvserver.checkpoint.manifest import write_manifest
-from kvserver.checkpoint.manifest_checks import Json
+from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
 from kvserver.checkpoint.storage import FileMissing, locate
 from kvserver.checkpoint.tensor_files import TensorWriter
 from kvserver.wire.keys import Scope
 from kvserver.wire.update_rules import OPTIMIZERS, unpack_rule
 from kvstore.ops.scopes import Scopes
+from kvstore.state.checkpoint.hashed_tables import save_table
 from kvstore.state.checkpoint.key_values import manifest_entry, save_keys
 from kvstore.state.checkpoint.save_states import StateWriter
 from kvstore.state.checkpoint.scope_contents import ScopeContents
@@ -45,11 +46,11 @@ def _write(
     group: WorkerGroup, covered: ScopeContents, states: StateWriter, path: Any, cleanup: contextlib.ExitStack
 ) -> PendingSave:
     directory, keys = locate(path), covered.keys(covered.listings())
+    tables, keys = [key for key in keys if key.spec.hashed], [key for key in keys if not key.spec.hashed]
     draft = PendingSave(directory)
     cleanup.callback(draft.abandon)
     workers = len(group.engine.worker.roster.members)
     contents: Json = {
-        "needs": [],
         "step": group.engine.step,
         "workers": workers,
         "optimizers": _optimizers(covered),
@@ -64,6 +65,18 @@ def _write(
             contents["keys"] = [
                 manifest_entry(key, covered.relative(key.scope), own)
                 for key, own in zip(keys, parts, strict=True)
+            ]
+            tick = functools.partial(group.progress, f"saving tables to {directory}")
+            contents[HASHED_TABLES] = [
+                save_table(
+                    group.engine,
+                    key,
+                    covered.relative(key.scope),
+                    number,
+                    writer,
+                    functools.partial(tick, number, len(tables)),
+                )
+                for number, key in enumerate(tables)
             ]
             contents["files"] = [file._asdict() for file in writer.finish()]
         write_manifest(draft.location, contents)

@@ -7,7 +7,7 @@ import time
 
 from kvserver.checkpoint.directory import PendingSave, newest, reading
 from kvserver.checkpoint.manifest import check_tensors, read_manifest, write_manifest
-from kvserver.checkpoint.manifest_checks import Json
+from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
 from kvserver.checkpoint.storage import Location, locate
 from kvserver.checkpoint.tensor_files import FILE_BYTES, File, TensorReader, TensorWriter
 from kvserver.core.client.operations import Key
@@ -20,6 +20,7 @@ from kvstore.ops.arguments import key_arguments
 from kvstore.ops.inventory import listed
 from kvstore.ops.scopes import Scopes
 from kvstore.ops.stored_state import begin_read_closed
+from kvstore.state.checkpoint.hashed_tables import create_table, load_table, save_table
 from kvstore.state.checkpoint.key_values import load_keys, manifest_entry, reserve_state, save_keys, spec_of
 from kvstore.state.checkpoint.scope_contents import by_scope
 from kvstore.state.published.versions import PublishedCopy
@@ -30,7 +31,7 @@ logger = logging.getLogger("kvstore")
 _KEPT = 2
 # The second is for a name that has passed from a key to a published model, or the other way.
 _DELETED = (UnknownKey, Mismatch)
-_NO_STATE = {"needs": [], "step": 0, "workers": 1, "optimizers": [], "states": [], "ranks": []}
+_NO_STATE = {"step": 0, "workers": 1, "optimizers": [], "states": [], "ranks": []}
 
 
 def keep_snapshots(scopes: Scopes, path: str) -> None:
@@ -91,11 +92,19 @@ def _load(scopes: Scopes, directory: Location) -> Location:
             reserve_state(scopes[scope], entry)
             parts[scopes[scope].keys[spec.name]] = entry["parts"]
         load_keys(scopes.engine, parts, reader, lambda *_: None)
+        for entry in contents[HASHED_TABLES]:
+            create_table(keys := scopes[tuple(entry["scope"])], entry)
+            load_table(scopes.engine, keys.keys[entry["name"]], entry, reader, lambda: None)
         for entry in contents["published"]:
             copy = PublishedCopy(scopes.engine, tuple(entry["scope"]), entry["name"])
             copy.restore(reader.array(entry["arrays"][0]), entry["version"])
     scopes.forget_all()
-    logger.info("loaded %s: %d keys, %d published models", snapshot, len(parts), len(contents["published"]))
+    logger.info(
+        "loaded %s: %d keys, %d published models",
+        snapshot,
+        len(parts) + len(contents[HASHED_TABLES]),
+        len(contents["published"]),
+    )
     return snapshot
 
 
@@ -108,13 +117,17 @@ def _save(scopes: Scopes, directory: Location, own: Location | None) -> Location
     engine, began_s, draft = scopes.engine, time.monotonic(), PendingSave(directory)
     try:
         found = listed(engine, (), nested=True, with_scratch=False)
-        keys = _look_up(scopes, found.keys)
+        present = _look_up(scopes, found.keys)
+        keys = [key for key in present if not key.spec.hashed]
         with contextlib.closing(TensorWriter(draft.location)) as writer:
             parts = save_keys(engine, keys, writer, lambda *_: None, begin_read_closed)
             entries = [
                 manifest_entry(key, list(key.scope), own) for key, own in zip(keys, parts, strict=True) if own
             ]
-            models = []
+            models, tables = [], []
+            for number, key in enumerate(key for key in present if key.spec.hashed):
+                with contextlib.suppress(*_DELETED):
+                    tables.append(save_table(engine, key, list(key.scope), number, writer, lambda: None))
             for number, model in enumerate(found.models):
                 with contextlib.suppress(*_DELETED):
                     models.append(_save_model(scopes, model, f"published.{number}", writer))
@@ -122,6 +135,7 @@ def _save(scopes: Scopes, directory: Location, own: Location | None) -> Location
         contents = {
             "extra": {"value": None, "arrays": []},
             "keys": entries,
+            HASHED_TABLES: tables,
             "published": models,
             "files": files,
         }
