@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +16,7 @@ if __name__ == "__main__":
         kv = client.scope("model#1")
         while not (keys := [key for key in kv.keys() if str(key).startswith("parameter")]):  # noqa: SIM118
             time.sleep(0.1)
-        outs = [np.empty(info.shape or (), info.dtype) for info in map(kv.info, keys)]
+        outs = [np.empty(cast(Any, info.shape), info.dtype) for info in map(kv.info, keys)]
         while True:
             handle = kv.pull(keys, outs, async_op=True)
             if "--freeze" in sys.argv:

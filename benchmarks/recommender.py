@@ -1,8 +1,8 @@
 """A recommender's step with 26 tables, beside DDP and, if it is installed, TorchRec.
 
-Two workers each look up batches of 2,048 ids a table, with a Zipf distribution over 100,000, in rows of 64
-floats. A step is the lookups, backward and Adagrad, with no dense layers. kvstore has two servers. All talk
-over loopback's sockets. Each run checks that the rows which it trained have moved, and no others.
+Two workers each look up batches of 2,048 ids a table, with a Zipf distribution over 100,000. A step is the
+lookups, backward and Adagrad, with no dense layers. kvstore has two servers. All talk over loopback's
+sockets. Each run checks that the rows which it trained have moved, and no others.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from benchmarks.__main__ import describe_run, positive
 from benchmarks.slow_worker import spread
 from kvserver.launch.servers import LocalServers
 
-WORKERS, TABLES, BATCH_SIZE, WIDTH, ROWS, EXPONENT = 2, 26, 2048, 64, 100_000, 1.1
+WORKERS, TABLES, BATCH_SIZE, ROWS, EXPONENT = 2, 26, 2048, 100_000, 1.1
 WARM_UP = 5
 NAMES = [f"t{number}" for number in range(TABLES)]
 HASH = 0x1E3779B97F4A7C15
@@ -59,17 +59,17 @@ def stepping(
     return step
 
 
-def one_table() -> Step:
-    table, offsets = kvstore.EmbeddingBag(None, WIDTH, std=0), ROWS * torch.arange(TABLES)[:, None, None]
+def one_table(width: int) -> Step:
+    table, offsets = kvstore.EmbeddingBag(None, width, std=0), ROWS * torch.arange(TABLES)[:, None, None]
     optimizer = kvstore.TableOptimizer(table, "adagrad")
     return stepping(
-        lambda batch: table((batch + offsets).flatten(0, 1) * HASH).view(TABLES, -1, WIDTH), optimizer
+        lambda batch: table((batch + offsets).flatten(0, 1) * HASH).view(TABLES, -1, width), optimizer
     )
 
 
-def collection(prefetches: bool) -> Step:
+def collection(prefetches: bool, width: int) -> Step:
     tables = kvstore.EmbeddingBagCollection(
-        {name: kvstore.EmbeddingBag(None, WIDTH, std=0) for name in NAMES}
+        {name: kvstore.EmbeddingBag(None, width, std=0) for name in NAMES}
     )
 
     def features(batch: Tensor) -> dict[str, Tensor]:
@@ -87,24 +87,24 @@ class Apart(nn.ModuleList):
         return torch.stack([table(ids) for table, ids in zip(self, batch, strict=True)])
 
 
-def apart() -> Step:
-    tables = Apart(kvstore.EmbeddingBag(ROWS, WIDTH, std=0) for _ in NAMES)
+def apart(width: int) -> Step:
+    tables = Apart(kvstore.EmbeddingBag(ROWS, width, std=0) for _ in NAMES)
     return stepping(tables, kvstore.TableOptimizer(tables, "adagrad"))
 
 
-def ddp() -> Step:
-    tables = Apart(nn.EmbeddingBag(ROWS, WIDTH, sparse=True, _weight=torch.zeros(ROWS, WIDTH)) for _ in NAMES)
+def ddp(width: int) -> Step:
+    tables = Apart(nn.EmbeddingBag(ROWS, width, sparse=True, _weight=torch.zeros(ROWS, width)) for _ in NAMES)
     return stepping(nn.parallel.DistributedDataParallel(tables), torch.optim.Adagrad(tables.parameters()))
 
 
-def torchrec() -> Step:
+def torchrec(width: int) -> Step:
     """Its planner shards the tables over the workers, and its optimizer is fused into backward."""
     import torchrec as rec
     from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
 
     configs = [
         rec.EmbeddingBagConfig(
-            ROWS, WIDTH, name, feature_names=[name], weight_init_min=0.0, weight_init_max=1e-12
+            ROWS, width, name, feature_names=[name], weight_init_min=0.0, weight_init_max=1e-12
         )
         for name in NAMES
     ]
@@ -116,13 +116,13 @@ def torchrec() -> Step:
     )
 
     def look_up(batch: Tensor) -> Tensor:
-        pooled: Tensor = model(rec.KeyedJaggedTensor(NAMES, batch.flatten(), lengths=lengths)).values()
-        return pooled.view(BATCH_SIZE, TABLES, WIDTH).transpose(0, 1)
+        pooled = model(rec.KeyedJaggedTensor(NAMES, batch.flatten(), lengths=lengths)).to_dict()
+        return torch.stack([pooled[name] for name in NAMES])
 
     return stepping(look_up, None)
 
 
-CONTENDERS: dict[str, Callable[[], Step]] = {
+CONTENDERS: dict[str, Callable[[int], Step]] = {
     "one-table": one_table,
     "collection": functools.partial(collection, False),
     "prefetch": functools.partial(collection, True),
@@ -132,12 +132,12 @@ CONTENDERS: dict[str, Callable[[], Step]] = {
 }
 
 
-def work(name: str, steps: int, folder: str, env: dict[str, str]) -> float:
+def work(name: str, width: int, steps: int, folder: str, env: dict[str, str]) -> float:
     """Return the median seconds of a step."""
     os.environ.update(env | {"KV_SHM": "0", "GLOO_SOCKET_IFNAME": "lo"})
     with kvstore.create() as kv:
         dist.init_process_group("gloo", f"file://{folder}/gloo", rank=kv.rank, world_size=WORKERS)
-        step, times = CONTENDERS[name](), []
+        step, times = CONTENDERS[name](width), []
         batches = [draw(number, kv.rank) for number in range(WARM_UP + steps + 1)]
         for batch, following in itertools.pairwise(batches):
             began = time.perf_counter()
@@ -153,10 +153,12 @@ def work(name: str, steps: int, folder: str, env: dict[str, str]) -> float:
     return statistics.median(times[WARM_UP:])
 
 
-def measure(name: str, steps: int) -> float:
+def measure(name: str, width: int, steps: int) -> float:
     pool = ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork"))
     with LocalServers(WORKERS, 2) as servers, tempfile.TemporaryDirectory() as folder, pool:
-        return max(pool.map(functools.partial(work, name, steps, folder), map(servers.env, range(WORKERS))))
+        return max(
+            pool.map(functools.partial(work, name, width, steps, folder), map(servers.env, range(WORKERS)))
+        )
 
 
 def main() -> None:
@@ -164,13 +166,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recommender", description=__doc__)
     add = parser.add_argument
     add("--contenders", nargs="+", choices=installed, default=installed, metavar="NAME", help="%(choices)s")
+    add("--width", type=positive, default=64, help="floats in a row (default: %(default)s)")
     add("--steps", type=positive, default=25, help="timed in each run (default: %(default)s)")
     add("--turns", type=positive, default=3, help="runs of each contender (default: %(default)s)")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     times: dict[str, list[float]] = {name: [] for name in arguments.contenders}
     for _, name in itertools.product(range(arguments.turns), times):
-        times[name].append(1000 * measure(name, arguments.steps))
+        times[name].append(1000 * measure(name, arguments.width, arguments.steps))
     rows = sum(len(ids.unique()) for ids in draw(0, 0))
     print(describe_run(), f"\nA worker's batch has {rows:,} distinct rows.\n\n| | ms a step |\n|---|---|")
     for name, own in times.items():

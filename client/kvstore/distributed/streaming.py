@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 _FRAGMENTS = 4
 _OVERLAP_STEPS = 3
+# Under "topk" most of a change has yet to arrive, so a worker goes only halfway to the merged weights. Under a
+# quorum its own may be stale, and it goes all the way.
+_OWN_SHARE = 0.5
 _NESTEROV = ("sgd", {"lr": 0.7, "momentum": 0.6, "nesterov": True})
 
 
@@ -109,6 +112,7 @@ class DiLoCo(DistributedLearner):
         super().__init__(optimizer, 0, communicator, model, settings._asdict())
         self._settings = settings
         self._outer = outer
+        self._is_sparse = checked_compression(compression).is_sparse
         self._steps = self._kv._session.steps
         self._read_quorum()
         count = settings.fragments or min(_FRAGMENTS, settings.sync_every, len(self._parameters))
@@ -268,7 +272,8 @@ class DiLoCo(DistributedLearner):
         for fragment in self._fragments:
             if (flight := fragment.flight) is not None and is_due(flight):
                 self._count_samples(fragment)
-                self._shared.install(flight.merge, flight.sent)
+                own_share = _OWN_SHARE if self._is_sparse and self._read_quorum() is None else 0
+                self._shared.install(flight.merge, flight.sent, own_share)
                 fragment.flight = None
 
     def _count_samples(self, fragment: Fragment) -> None:

@@ -191,22 +191,26 @@ class SharedModel:
             )
         return merge
 
-    def install(self, merge: Merge, sent: Mapping[str, Tensor] | None = None) -> None:
+    def install(self, merge: Merge, sent: Mapping[str, Tensor] | None = None, own_share: float = 0) -> None:
         """Wait for a merge, and put its outcome into the tensors.
 
         If they have been trained since it began, pass the `snapshot` from then, and that training is kept.
+        So is `own_share` of the difference between the parameters as they were sent and the outcome.
         """
         merge.wait()
         with torch.no_grad():
             for name in merge.names:
-                parameter = self.parameters[name]
-                parameter.copy_(
-                    self.start[name] if sent is None else _moved(self.start[name], sent[name], parameter)
-                )
+                parameter, outcome = self.parameters[name], self.start[name]
+                if sent is not None:
+                    before = sent[name].to(outcome.device)
+                    outcome = _moved(
+                        outcome.lerp(before, own_share) if own_share else outcome, before, parameter
+                    )
+                parameter.copy_(outcome)
             for name, mean in merge.buffers.items():
                 buffer = self.buffers[name]
                 if sent is not None:
-                    mean = _moved(mean.to(buffer.device), sent[name], widened(buffer))
+                    mean = _moved(mean.to(buffer.device), sent[name].to(buffer.device), widened(buffer))
                 buffer.copy_(_narrowed(mean, buffer.dtype))
                 if (finite := buffer.isfinite()).all():
                     self._were_not_finite.pop(name, None)
@@ -273,7 +277,6 @@ class SharedModel:
 
 def _moved(outcome: Tensor, sent: Tensor, present: Tensor) -> Tensor:
     """`outcome`, moved as far as `present` has from `sent`. An infinity that has stayed is no movement."""
-    sent = sent.to(present.device)
     return torch.where(present == sent, outcome, outcome + (present - sent))
 
 
