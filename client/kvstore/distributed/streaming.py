@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 _FRAGMENTS = 4
 _OVERLAP_STEPS = 3
-# Under "topk" most of a change has yet to arrive, so a worker goes only halfway to the merged weights. Under a
-# quorum its own may be stale, and it goes all the way.
+# Under "topk" most of a change has yet to arrive, so a worker goes only halfway to the merged weights. Under
+# a quorum its own may be stale, and it goes all the way.
 _OWN_SHARE = 0.5
 _NESTEROV = ("sgd", {"lr": 0.7, "momentum": 0.6, "nesterov": True})
 
