@@ -9,6 +9,7 @@ from typing import Any
 
 from kvserver.core.control.coordinator import Coordinator, Phase
 from kvserver.core.control.persistent_coordinator import PersistentCoordinator
+from kvserver.core.control.replicated_coordinator import ReplicatedCoordinator
 from kvserver.errors import KVStoreError
 from kvserver.limits import PROBE_S, SHARDS_MAX, SHUTDOWN_GRACE_S, TICK_S
 from kvserver.observe.timeline import JobClock
@@ -23,9 +24,14 @@ logger = logging.getLogger("kvserver")
 
 # How many workers may be connecting at once, if jobs can have any size. Further ones dial again.
 _UNSIZED_WORKERS = 256
+_ENDED = (Phase.STOPPING, Phase.OVER)
 
 
 def _core_for(settings: Settings) -> Coordinator:
+    if settings.replicas > 1:
+        return ReplicatedCoordinator(
+            settings.workers or 1, settings.servers, settings.elasticity, settings.replicas
+        )
     if not settings.persistent:
         return Coordinator(settings.workers or 1, settings.servers, elasticity=settings.elasticity)
     snapshot_every_s = None if settings.data_dir is None else settings.snapshot_every_s
@@ -49,7 +55,10 @@ class CoordinatorThread:
         # A relay serves at least two workers, so there are at most half as many relays as workers.
         workers = settings.workers or _UNSIZED_WORKERS
         peers = workers + workers // 2 + settings.servers
-        job_settings = JobSettings(settings.encrypt is not False, settings.workers or 0)
+        restart_wait_s = settings.restart_wait_s * (settings.replicas > 1)
+        job_settings = JobSettings(
+            settings.encrypt is not False, settings.workers or 0, False, os.urandom(8), restart_wait_s
+        )
         try:
             self._listener = Listener(self._loop, address, keys, self._receive, job_settings, peers)
         except BaseException:
@@ -91,15 +100,22 @@ class CoordinatorThread:
                 if not self._listener.send(peer, message):
                     self._core.disconnected(peer)
         self._listener.count_clients(self._core.client_count)
-        while isinstance(self._core, PersistentCoordinator) and self._core.failed_jobs:
-            logger.warning("a job failed, and its closed rounds are kept: %s", self._core.failed_jobs.pop(0))
-        if self._core.failure is not None:
-            self._record(self._core.failure.text)
+        if self._core.takes_late_servers != self._listener.job_settings.running:
+            self._listener.job_settings = self._listener.job_settings._replace(
+                running=self._core.takes_late_servers
+            )
+        while self._core.log_lines:
+            level, text = self._core.log_lines.pop(0)
+            logger.log(level, "%s", text)
+        if self._core.failure is not None or (
+            self._core.phase in _ENDED and not self._core.members.present_workers
+        ):
+            self._record(self._core.failure and self._core.failure.text)
             self._journal = None
         if self.over:
             self._ended()
 
-    def _record(self, entry: int | str) -> None:
+    def _record(self, entry: int | str | None) -> None:
         if self._journal is not None:
             os.write(self._journal, json.dumps(entry).encode() + b"\n")
 

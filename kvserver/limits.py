@@ -7,8 +7,11 @@ WORKERS_MAX = 4096
 SERVERS_MAX = 1024
 # Processes of one server.
 SHARDS_MAX = 32
-# Workers that may join an elastic job over its whole run.
+# Workers that may join an elastic job over its whole run, and shards that may join any job.
 JOINS_MAX = 65_536
+# As senders to one another, shards are numbered from here.
+FIRST_SHARD = 2**19
+REPLICAS_MAX = 2
 # Clients that are connected at one time. Their numbers follow those of all workers and relays.
 CLIENTS_MAX = 1024
 FIRST_CLIENT = 2**20
@@ -82,6 +85,8 @@ TICK_S = 0.2
 PROBE_S = 0.5
 # A process that has lost both of its control connections counts as dead, unless it dials again by then.
 REDIAL_S = 2 * TICK_S
+# How long the members of a job with replicas wait for its coordinator to be started again.
+RESTART_WAIT_S = 300.0
 SNAPSHOT_EVERY_S = 300.0
 # How long an elastic job that could start waits for more workers.
 START_WAIT_S = 15.0

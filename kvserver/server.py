@@ -14,7 +14,7 @@ from kvserver.core.relay.relay import Relay
 from kvserver.core.server.shard import Shard
 from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
-from kvserver.limits import BORROW_S, FIRST_CLIENT, PEER_FILES, PROBE_S, SERVER_FILES, TICK_S
+from kvserver.limits import BORROW_S, FIRST_CLIENT, FIRST_SHARD, PEER_FILES, PROBE_S, SERVER_FILES, TICK_S
 from kvserver.observe import logs
 from kvserver.observe.memory import resident_bytes, spare_bytes
 from kvserver.observe.timeline import Timeline
@@ -36,6 +36,7 @@ from kvserver.wire.control import (
     Fail,
     JobSettings,
     JoinServer,
+    Leave,
     Left,
     Probe,
     Report,
@@ -44,6 +45,7 @@ from kvserver.wire.control import (
     Stop,
 )
 from kvserver.wire.data import Batch
+from kvserver.wire.replicas import Placement, Route, Unreachable
 
 logger = logging.getLogger("kvserver")
 
@@ -54,12 +56,14 @@ class Server:
         self._settings = settings
         # Slices are too small to share among threads, and the cores may be a worker's.
         own_bytes = settings.memory_bytes_max and settings.memory_bytes_max // settings.shard_of.shards
-        updates = TorchUpdates(1, lambda: spare_bytes(own_bytes))
+        self._updates = updates = TorchUpdates(1, lambda: spare_bytes(own_bytes))
         if settings.updater:
             updates.updaters[()] = load_updater(settings.updater)
         self._relay = Relay(updates) if settings.relay else None
         self._shard = self._relay.shard if self._relay else Shard(updates)
         self._upstream: ClientPort | None = None
+        """A relay's connections to the shards, or a shard's to the primaries of its copies."""
+        self._routes: tuple[Route, ...] = ()
         self._coordination: CoordinatorThread | None = None
         self._error: KVStoreError | None = None
         self._shutting_down = False
@@ -105,7 +109,7 @@ class Server:
             settings.shard_of,
         )
         route = Address(advertise.host, advertise.port or data.port)
-        hello = JoinServer(
+        self._hello = JoinServer(
             settings.relay or host_id(),
             process_label(),
             str(route),
@@ -119,7 +123,6 @@ class Server:
             shard,
             shards,
         )
-        self._control.send(hello)
 
     def _allow_peers(self, workers: int) -> None:
         peers = workers + self._settings.servers
@@ -157,8 +160,15 @@ class Server:
     def _dial(self, coordinator: Address, keys: CurveKeys) -> None:
         patience_s, encrypt = self._settings.heartbeat_timeout_s, bool(self._settings.encrypt)
         self._control = Dialer(
-            self._loop, coordinator, keys, patience_s, self._receive_control, self._shut_down, encrypt
+            self._loop, coordinator, keys, patience_s, self._receive_control, self._shut_down, encrypt, self
         )
+
+    def can_rejoin(self) -> bool:
+        return self._shard.books.can_rejoin
+
+    def rejoin(self) -> list[Control]:
+        self._port.remove_clients()
+        return self._shard.rejoin()
 
     def _await_job_settings(self) -> JobSettings:
         late = Timeout(f"the coordinator at {self._control.address} accepts connections, but does not answer")
@@ -184,9 +194,17 @@ class Server:
             if self._coordination:
                 self._coordination.start()
             ready()
+            self._join()
             self._loop.run()
         if self._error is not None:
             raise self._error
+
+    def _join(self) -> None:
+        job, has_replicas = self._control.job_settings, self._settings.replicas > 1
+        # A running job would wait for the import, which takes seconds. One with replicas may be running.
+        if not self._relay and (has_replicas or (job and (job.running or job.restart_wait_s))):
+            self._updates.prepare()
+        self._control.send(self._hello)
 
     def _signalled(self, number: signal.Signals) -> None:
         if number is signal.SIGTERM and self._outlasts_sigterm and self._number is not None:
@@ -197,8 +215,21 @@ class Server:
             logger.info("got %s; stopping, after a last snapshot if there is a data directory", number.name)
             self._control.send(Stop())
             self._loop.wake()
+        elif number is signal.SIGTERM and self._may_hand_over():
+            self._asked_to_stop = True
+            logger.info("got SIGTERM; handing over its keys. A second SIGTERM stops it at once.")
+            self._shard.tell_coordinator(Leave())
+            self._loop.wake()
         else:
             self._give_up(f"was stopped by {number.name}")
+
+    def _may_hand_over(self) -> bool:
+        """The coordinator goes with server 0, and only a job with replicas outlives that."""
+        settings = self._settings
+        stays = self._coordination is not None and settings.replicas == 1
+        return self._number is not None and not (
+            stays or self._asked_to_stop or settings.outlasts_sigterm or self._relay
+        )
 
     def _is_persistent(self) -> bool:
         return self._number is not None and not self._relay and self._shard.segments.job.persistent
@@ -224,11 +255,12 @@ class Server:
             self._give_up(f"ran out of memory: {error}")
         if self._shard.waits_on_time:
             self._loop.wake_after(BORROW_S)
-        if self._upstream and self._relay:
-            for server, batch in self._relay.upstream.drain(time.monotonic()):
+        if self._upstream:
+            drain = self._relay.upstream.drain if self._relay else self._shard.drain_to_primaries
+            for server, batch in drain(time.monotonic()):
                 self._upstream.send(server, batch)
-            for message in self._relay.drain_control():
-                self._control.send(message)
+        for message in (self._relay or self._shard).drain_control():
+            self._control.send(message)
         if self._coordination and self._coordination.crash:
             raise self._coordination.crash
         if self._shutting_down and (not self._coordination or self._coordination.over):
@@ -243,7 +275,12 @@ class Server:
     def _fault(self, peer: int, error: KVStoreError) -> None:
         if isinstance(error, ProtocolError):
             logger.warning("%s", error)
-        self._control.send(Left(peer) if peer >= FIRST_CLIENT else Fail.of(error))
+        if peer >= FIRST_CLIENT:
+            self._control.send(Left(peer))
+        elif isinstance(error, ServerLost):
+            self._shard.tell_coordinator(Unreachable(peer, Fail.of(error).text))
+        else:
+            self._shard.tell_coordinator(Fail.of(error))
 
     def _receive_control(self, message: Control) -> None:
         match message:
@@ -255,7 +292,7 @@ class Server:
                 self._shut_down(message.error() if isinstance(message, Fail) else None)
                 return
             case Start() if self._relay:
-                self._connect_upstream(message, self._relay)
+                self._open_upstream(message.rank, message.job, "a host's relay").route(message.routes)
             case Serve():
                 self._begin(message)
             case EndJob():
@@ -271,6 +308,8 @@ class Server:
             answer = answer._replace(now_s=time.monotonic(), memory_bytes=resident_bytes())
         if answer is not None:
             self._control.send(answer)
+        if isinstance(message, Placement):
+            self._reroute(message.routes)
         if (
             isinstance(message, Left)
             and message.rank < FIRST_CLIENT
@@ -292,12 +331,35 @@ class Server:
             name = f"{self._identity()[0]} {job.server} ({process_label()})"
             self._timeline.begin(FIRST_SERVER + job.number, name)
 
-    def _connect_upstream(self, start: Start, relay: Relay) -> None:
+    def _open_upstream(self, sender: int, job: int, who: str) -> ClientPort:
         def receive(server: int, batch: Batch, _owned: bool) -> None:
-            relay.upstream.receive(server, batch, time.monotonic())
+            take = self._relay.upstream.receive if self._relay else self._shard.receive_changes
+            try:
+                take(server, batch, time.monotonic())
+            except MemoryError as error:
+                self._give_up(f"ran out of memory: {error}")
 
         self._upstream = ClientPort(self._loop, receive, self._fault)
-        self._upstream.connect(start, f"a host's relay ({process_label()})", self._control)
+        self._upstream.open(sender, job, f"{who} ({process_label()})", self._control)
+        return self._upstream
+
+    def _reroute(self, routes: tuple[Route, ...]) -> None:
+        """A relay sends to all shards. A shard connects only to those whose segments it has copies of."""
+        if self._relay:
+            if routes and self._upstream:
+                self._upstream.route(routes)
+            return
+        if routes:
+            self._port.set_shards(
+                len(routes), {one.number for one in self._routes} - {one.number for one in routes}
+            )
+            self._routes = routes
+        job, primaries = self._shard.segments.job, self._shard.roles.follower.links
+        if self._upstream or primaries:
+            port = self._upstream or self._open_upstream(
+                FIRST_SHARD + job.number, job.job, f"server {job.server}"
+            )
+            port.route([route for route in self._routes if route.number in primaries])
 
     def _shut_down(self, error: KVStoreError | None) -> None:
         if not self._shutting_down:
@@ -309,7 +371,7 @@ class Server:
         if self._coordination:
             self._coordination.abort(error)
         else:
-            self._control.send(Fail.of(error))
+            self._shard.tell_coordinator(Fail.of(error))
         self._loop.wake()
 
     def _check(self, startup_failure: Callable[[], str], failure: Callable[[], str]) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvserver.core.control.membership import Elasticity
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, SNAPSHOT_EVERY_S, TIMEOUT_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, RESTART_WAIT_S, SNAPSHOT_EVERY_S, TIMEOUT_S
 from kvserver.transport.address import Address
 
 
@@ -30,6 +30,8 @@ class Settings:
     snapshot_every_s: float = SNAPSHOT_EVERY_S
     elasticity: Elasticity | None = None
     servers: int = 1
+    replicas: int = 1
+    restart_wait_s: float = RESTART_WAIT_S
     data_port: int = 0
     advertise: Address | None = None
     token: str = field(default="", repr=False)
@@ -49,7 +51,7 @@ class Settings:
     journal: int | None = None
     """A file descriptor to which the coordinator writes lines of JSON.
 
-    They give the requested rank of each worker that leaves cleanly, and the error that ends the job.
+    They give the requested rank of each worker that leaves cleanly, and at the end the job's error, or null.
     """
     shard_of: ShardOf = field(default_factory=ShardOf)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from kvserver.errors import Mismatch
-from kvserver.limits import SECONDS_MAX, SERVERS_MAX, WORKERS_MAX
+from kvserver.limits import REPLICAS_MAX, SECONDS_MAX, SERVERS_MAX, WORKERS_MAX
 from kvserver.transport.address import Address
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -40,6 +40,20 @@ def add_encrypt(parser: argparse.ArgumentParser) -> None:
         help="encrypt values on the network; the coordinator decides for the whole job, and a server with "
         "--encrypt refuses to join an unencrypted job (default: KV_ENCRYPT, or else on)",
     )
+
+
+def add_replicas(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--replicas",
+        type=whole_number(1, REPLICAS_MAX),
+        metavar="N",
+        help="on how many servers each value is; with 2, the job outlives any one server (default: 1)",
+    )
+
+
+def check_replicas(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if (args.replicas or 1) > (args.servers or 1):
+        parser.error(f"--replicas {args.replicas} needs at least --servers {args.replicas}")
 
 
 def add_token_file(parser: argparse.ArgumentParser) -> None:

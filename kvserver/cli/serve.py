@@ -14,7 +14,14 @@ from kvserver.errors import KVStoreError, Mismatch
 from kvserver.launch.processes import READY_PREFIX
 from kvserver.launch.shards import Shards, shards_asked_for, shards_for_this_machine
 from kvserver.launch.snapshots import SnapshotProcess
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, SHARDS_MAX, SNAPSHOT_EVERY_S, START_WAIT_S, TIMEOUT_S
+from kvserver.limits import (
+    HEARTBEAT_TIMEOUT_S,
+    RESTART_WAIT_S,
+    SHARDS_MAX,
+    SNAPSHOT_EVERY_S,
+    START_WAIT_S,
+    TIMEOUT_S,
+)
 from kvserver.settings import Settings, ShardOf
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 from kvserver.transport.auth import read_token
@@ -59,11 +66,19 @@ def add_parser(commands: flags.Commands) -> None:
         metavar="N",
         help="servers in the job, this one included (default: 1)",
     )
+    flags.add_replicas(parser)
+    add(
+        "--restart-wait",
+        type=flags.seconds,
+        metavar="S",
+        help="with --replicas 2: how long the job waits for a lost coordinator to be started again "
+        f"(default: {RESTART_WAIT_S:g})",
+    )
     add(
         "--join",
         type=flags.address(DEFAULT_PORT),
         metavar="HOST:PORT",
-        help="join the coordinator at this address",
+        help="join the coordinator at this address, before its job starts or while it runs",
     )
     add(
         "--bind",
@@ -155,6 +170,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
     if args.join and (args.workers or args.servers):
         parser.error("--workers and --servers belong to the coordinator, not to a server that joins it")
+    _check_replicas(parser, args)
     if args.join and (args.persistent or args.data_dir is not None):
         parser.error("--persistent and --data-dir belong to the coordinator. A server that joins follows it.")
     if args.data_dir is not None and not (args.persistent and args.data_dir):
@@ -182,6 +198,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         snapshot_every_s=args.snapshot_every or SNAPSHOT_EVERY_S,
         elasticity=Elasticity(workers_min, args.start_wait, args.anchored) if workers_min else None,
         servers=args.servers or 1,
+        replicas=args.replicas or 1,
+        restart_wait_s=args.restart_wait or RESTART_WAIT_S,
         data_port=args.data_port,
         advertise=args.advertise,
         token=read_token(args.token_file),
@@ -217,6 +235,21 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             return 1
         raise
     return 0
+
+
+def _check_replicas(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if args.join and (args.replicas or args.restart_wait):
+        parser.error(
+            "--replicas and --restart-wait belong to the coordinator. A server that joins follows it."
+        )
+    flags.check_replicas(parser, args)
+    if (args.replicas or 1) == 1:
+        if args.restart_wait:
+            parser.error("--restart-wait needs --replicas 2")
+    elif args.persistent:
+        parser.error("--replicas is for the servers of one job. Persistent ones are protected by --data-dir.")
+    elif args.updater:
+        parser.error("--updater may keep state that cannot be copied, so it rules out --replicas")
 
 
 def _choose_shard(parser: argparse.ArgumentParser, args: argparse.Namespace, settings: Settings) -> ShardOf:

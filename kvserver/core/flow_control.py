@@ -12,7 +12,7 @@ import heapq
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from kvserver.core.window import Delay, Window
@@ -20,7 +20,7 @@ from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, MIB
 from kvserver.wire.codecs import CODECS, Coding
 from kvserver.wire.control import Report
-from kvserver.wire.data import Batch, Entry, Part, Pull, Push, Result
+from kvserver.wire.data import Batch, Change, Entry, Part, Pull, Push, Result
 from kvserver.wire.dtypes import Buffer
 
 # The overhead counted for each entry, so that a batch of tiny entries is bounded too.
@@ -30,7 +30,7 @@ _NOTICES_PER_BATCH_MAX = 4096
 _FULL = 0.75
 # A compressed slice decodes to 1 MiB at most, so that a codec's passes over it stay in the cache.
 _CODED_CHUNKS_MAX = MIB // (4 * CHUNK_VALUES)
-_CARRIERS = (Result, Push, Pull, Part)
+_CARRIERS = (Result, Push, Pull, Part, Change)
 
 
 class Stream(ABC):
@@ -144,8 +144,19 @@ class Link:
 
     def discard(self) -> None:
         """Drop all that is queued or under way. Streams refer to their link, so they would outlive it."""
+        self.window.inflight_bytes -= sum(sent.size_bytes for sent in self._sent)
         self._queue.clear()
         self._sent.clear()
+
+    def streams(self) -> list[Stream]:
+        """Those that may have something left to send, or to be acknowledged."""
+        return [*(item[-1] for item in self._queue), *(one for sent in self._sent for one in sent.emptied)]
+
+    def withdraw(self, is_meant: Callable[[Stream], bool]) -> None:
+        """Send no more of these streams, and do not report them as delivered."""
+        self._queue[:] = sorted(item for item in self._queue if not is_meant(item[-1]))
+        for sent in self._sent:
+            sent.emptied[:] = itertools.filterfalse(is_meant, sent.emptied)
 
     def receive(self, batch: Batch, now_s: float) -> list[Stream]:
         """Record a batch from the peer. Return the streams whose last slice it acknowledges."""

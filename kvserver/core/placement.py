@@ -1,11 +1,13 @@
 """Places keys on servers: balanced by bytes, in pieces that are cut at chunk boundaries."""
 
 import copy
+import functools
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from kvserver.core.holders import Holders, Site
 from kvserver.limits import (
     CHUNK_VALUES,
     HASH_BUCKETS,
@@ -60,94 +62,108 @@ class Placer:
         self,
         shares: Sequence[float],
         whole_keys: bool = False,
-        shards: Sequence[Sequence[int]] = (),
+        sites: Sequence[Site] = (),
         widely: bool = True,
+        replicas: int = 1,
     ) -> None:
         """With `whole_keys`, each dense key is a segment by itself, as a user's updater needs.
 
-        `shards` lists the shard numbers of each server. `widely` cuts smaller pieces, to use every link.
+        By default each server has one shard. `widely` cuts smaller pieces, to use every link.
         """
         self._whole_keys = whole_keys
-        self.loads_bytes = [0] * len(shares)
         self.shares = shares
-        self._shards = shards or [[server] for server in range(len(shares))]
-        self.server_of = {shard: server for server, own in enumerate(self._shards) for shard in own}
-        self._shard_loads_bytes = dict.fromkeys(self.server_of, 0)
+        self.holders = Holders(
+            sites or [Site(str(server), [server]) for server in range(len(shares))], replicas
+        )
+        self.segments = 0
+        """How many there have been."""
         self._piece_bytes_min = PIECE_BYTES_MIN if widely else HOST_PIECE_BYTES_MIN
-        self._segments = 0
-        self._pages: dict[tuple[int, Scope, str], Piece] = {}
-        """The piece that was last put on each page that is being filled."""
-        self._keys_on_page = Counter[int]()
+        self._pages: dict[tuple[Scope, str], dict[int, Piece]] = {}
+        """By server, the piece that was last put on each page that is being filled."""
+        self._keys_in = Counter[int]()
+
+    @property
+    def loads_bytes(self) -> list[int]:
+        return [self.holders.primary_bytes[server] for server in range(len(self.shares))]
 
     def copy(self) -> "Placer":
         """A copy for a dry run. It places keys just as this one would."""
         twin = copy.copy(self)
-        twin.loads_bytes = self.loads_bytes.copy()
-        twin._pages, twin._shard_loads_bytes = self._pages.copy(), self._shard_loads_bytes.copy()
-        twin._keys_on_page = self._keys_on_page.copy()
+        twin.holders, twin._keys_in = self.holders.copy(), self._keys_in.copy()
+        twin._pages = {kind: pages.copy() for kind, pages in self._pages.items()}
         return twin
+
+    def close_pages(self) -> None:
+        """Call it when segments may have moved."""
+        self._pages = {}
 
     def place(self, scope: Scope, spec: Spec, whole: bool = False) -> tuple[Piece, ...]:
         """Place a key. A large one is spread over the servers, so that it alone keeps all links busy."""
-        size, itemsize = slots(spec), dtype_named(spec.dtype).itemsize
-        total_bytes = sum(self.loads_bytes) + size * itemsize
-        owed = [share * total_bytes - load for share, load in zip(self.shares, self.loads_bytes, strict=True)]
+        size, itemsize, loads_bytes = slots(spec), dtype_named(spec.dtype).itemsize, self.loads_bytes
+        total_bytes, idlest = sum(loads_bytes) + size * itemsize, self.holders.idlest
+        owed = [share * total_bytes - load for share, load in zip(self.shares, loads_bytes, strict=True)]
         servers = sorted((server for server in range(len(owed)) if owed[server] > 0), key=lambda s: -owed[s])
+        alone = functools.partial(self._alone, spec)
         if whole or (self._whole_keys and not spec.sparse):
-            pieces = [self._alone(self._idlest(servers[0])[0], 0, size)]
+            pieces = [alone(idlest(servers[0])[0], 0, size)]
         elif spec.hashed:  # Nobody knows how large it will be, so every shard gets its share.
             shares = {
-                shard: self.shares[server] / len(self._shards[server])
-                for shard, server in self.server_of.items()
+                shard: share / len(site.shards)
+                for share, site in zip(self.shares, self.holders.sites, strict=True)
+                for shard in site.shards
             }
-            pieces = list(itertools.starmap(self._alone, _cut(0, size, 1, shares)))
+            pieces = list(itertools.starmap(alone, _cut(0, size, 1, shares)))
         elif size <= CHUNK_VALUES and not spec.sparse:
             pieces = [self._on_page(servers[0], scope, spec.dtype, size)]
         else:
             chosen, block = servers[: max(1, size * itemsize // self._piece_bytes_min)], block_values(spec)
             pieces = []
             for server, start, end in _cut(0, size, block, {server: owed[server] for server in chosen}):
-                shards = self._idlest(server)[: max(1, (end - start) * itemsize // HOST_PIECE_BYTES_MIN)]
-                pieces += itertools.starmap(self._alone, _cut(start, end, block, dict.fromkeys(shards, 1.0)))
-        self._load(pieces, itemsize)
+                shards = idlest(server)[: max(1, (end - start) * itemsize // HOST_PIECE_BYTES_MIN)]
+                pieces += itertools.starmap(alone, _cut(start, end, block, dict.fromkeys(shards, 1.0)))
+        self.count(spec, pieces)
         return tuple(pieces)
+
+    def count(self, spec: Spec, pieces: Sequence[Piece]) -> None:
+        """Count a key whose segments have their holders."""
+        for piece in pieces:
+            self._keys_in[piece.segment] += 1
+            self.holders.grow(piece.segment, (piece.hi - piece.lo) * dtype_named(spec.dtype).itemsize)
 
     def remove(self, scope: Scope, layout: Layout) -> list[int]:
         """Return the segments that are now unused. A page is, once all of its keys have been removed."""
-        self._load(layout.pieces, -dtype_named(layout.spec.dtype).itemsize)
-        first = layout.pieces[0]
-        if (others := self._keys_on_page.pop(first.segment, 1) - 1) > 0:
-            self._keys_on_page[first.segment] = others
-            return []
-        page = self.server_of[first.server], scope, layout.spec.dtype
-        if page in self._pages and self._pages[page].segment == first.segment:
-            del self._pages[page]
-        return [piece.segment for piece in layout.pieces]
+        unused, kind = [], (scope, layout.spec.dtype)
+        for _, segment, _, lo, hi, _ in layout.pieces:
+            self.holders.grow(segment, (lo - hi) * dtype_named(layout.spec.dtype).itemsize)
+            self._keys_in[segment] -= 1
+            if not self._keys_in[segment]:
+                del self._keys_in[segment]
+                self.holders.remove(segment)
+                unused.append(segment)
+        pages = {
+            server: last for server, last in self._pages.pop(kind, {}).items() if last.segment not in unused
+        }
+        if pages:
+            self._pages[kind] = pages
+        return unused
 
-    def _load(self, pieces: Sequence[Piece], itemsize: int) -> None:
-        for piece in pieces:
-            self._shard_loads_bytes[piece.server] += (piece.hi - piece.lo) * itemsize
-            self.loads_bytes[self.server_of[piece.server]] += (piece.hi - piece.lo) * itemsize
+    def _new_segment(self, shard: int, hashed: bool = False) -> int:
+        self.holders.add(self.segments, shard, hashed)
+        self.segments += 1
+        return self.segments - 1
 
-    def _idlest(self, server: int) -> list[int]:
-        return sorted(self._shards[server], key=self._shard_loads_bytes.__getitem__)
-
-    def _new_segment(self) -> int:
-        self._segments += 1
-        return self._segments - 1
-
-    def _alone(self, shard: int, start: int, end: int) -> Piece:
-        return Piece(shard, self._new_segment(), end - start, 0, end - start, start)
+    def _alone(self, spec: Spec, shard: int, start: int, end: int) -> Piece:
+        return Piece(shard, self._new_segment(shard, spec.hashed), end - start, 0, end - start, start)
 
     def _on_page(self, server: int, scope: Scope, dtype: str, size: int) -> Piece:
-        last = self._pages.get((server, scope, dtype))
-        if last is None or last.hi + size > PAGE_VALUES:
-            shard, segment, lo = self._idlest(server)[0], self._new_segment(), 0
+        pages = self._pages.setdefault((scope, dtype), {})
+        if (last := pages.get(server)) is None or last.hi + size > PAGE_VALUES:
+            shard = self.holders.idlest(server)[0]
+            segment, lo = self._new_segment(shard), 0
         else:
             shard, segment, lo = last.server, last.segment, last.hi
-        piece = self._pages[server, scope, dtype] = Piece(shard, segment, PAGE_VALUES, lo, lo + size, 0)
-        self._keys_on_page[segment] += 1
-        return piece
+        pages[server] = Piece(shard, segment, PAGE_VALUES, lo, lo + size, 0)
+        return pages[server]
 
 
 def _cut(start: int, stop: int, block: int, weights: dict[int, float]) -> Iterator[tuple[int, int, int]]:

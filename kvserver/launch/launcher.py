@@ -32,13 +32,14 @@ def launch(
     port: int = 0,
     workers_min: int | None = None,
     max_restarts: int = 0,
+    replicas: int = 1,
 ) -> int:
     """Run `command` once for each worker, and return 0 if the job succeeded."""
     restarts = Restarts(max_restarts)
     with _caught_signals() as signals:
         while True:
             with (
-                LocalServers(workers, servers, port, workers_min) as job,
+                LocalServers(workers, servers, port, workers_min, replicas) as job,
                 _token_flag(job.token) as flag,
                 _reserved_port() as master_port,
             ):
@@ -71,7 +72,7 @@ def _start_workers(
 
     workers = list(map(start, range(job.workers)))
     if workers_min is None:
-        return Supervisor(job, workers)
+        return Supervisor(job, workers, restarts)
     return ElasticSupervisor(job, workers, workers_min, restarts, start)
 
 

@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import subprocess
 import tempfile
 from typing import Any
 
 from kvserver.errors import KVStoreError
-from kvserver.launch.processes import SERVE, Children, Process, read_address
+from kvserver.launch.processes import SERVE, Children, Process, read_address, signal_all
 from kvserver.launch.shards import shards_asked_for, shards_for_this_machine
 from kvserver.limits import SHUTDOWN_GRACE_S
 from kvserver.observe.status import fetch_status
@@ -23,22 +24,25 @@ _STATUS_S = 30.0
 class LocalServers:
     """A job's servers, as child processes on loopback. Use it in a `with` statement."""
 
-    def __init__(self, workers: int, servers: int, port: int = 0, workers_min: int | None = None) -> None:
+    def __init__(
+        self, workers: int, servers: int, port: int = 0, workers_min: int | None = None, replicas: int = 1
+    ) -> None:
         self.workers = workers
+        self.replicas = replicas
         self.token = read_token() or secrets.token_hex()
         size = f"{workers_min}:{workers}" if workers_min else workers
         self._shards = shards_asked_for() or shards_for_this_machine(servers)
         self.children = Children()
-        self.processes: list[Process] = []
         self._journal = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._read_bytes = 0
-        self._entries: list[int | str] = []
+        self._entries: list[int | str | None] = []
+        self._job_flags = f"--workers={size}", f"--servers={servers}", f"--replicas={replicas}"
+        self.address = f"{LOOPBACK}:{port}"
         try:
-            flags = f"--bind={LOOPBACK}:{port}", f"--workers={size}", f"--servers={servers}"
-            journal = self._journal.fileno()
-            first = self._serve(*flags, f"--journal={journal}", pass_fds=[journal])
-            self.address = str(read_address(first))
-            for server in [self._serve("--join", self.address) for _ in range(servers - 1)]:
+            self.processes = [self._serve(0)]
+            self.address = str(read_address(self.processes[0]))
+            self.processes += map(self._serve, range(1, servers))
+            for server in self.processes[1:]:
                 read_address(server)
         except BaseException:
             self._journal.close()
@@ -50,6 +54,7 @@ class LocalServers:
 
     def __exit__(self, *_: object) -> None:
         self._journal.close()
+        signal_all(self.processes[:1], signal.SIGINT)  # After SIGTERM, servers would hand their keys around.
         self.children.close(SHUTDOWN_GRACE_S)
 
     def env(self, rank: int) -> dict[str, str]:
@@ -66,8 +71,18 @@ class LocalServers:
         """The `KV_RANK` of each worker that has left the job cleanly since the last call."""
         self._read_journal()
         ranks = [one for one in self._entries if isinstance(one, int)]
-        self._entries = [one for one in self._entries if isinstance(one, str)]
+        self._entries = [one for one in self._entries if not isinstance(one, int)]
         return ranks
+
+    def replace(self, index: int) -> None:
+        """Start a server in place of one that has ended. Server 0 listens where it did."""
+        self.children.end(self.processes[index])
+        self.processes[index] = self._serve(index, subprocess.DEVNULL)
+
+    def has_ended(self) -> bool:
+        """Whether the coordinator has recorded the job's end."""
+        self._read_journal()
+        return any(not isinstance(one, int) for one in self._entries)
 
     def failure(self) -> str | None:
         """Why the job failed, as the coordinator recorded it, or None."""
@@ -81,8 +96,13 @@ class LocalServers:
         self._read_bytes += len(lines)
         self._entries += map(json.loads, lines.splitlines())
 
-    def _serve(self, *flags: str, **options: Any) -> Process:
+    def _serve(self, index: int, stdout: int = subprocess.PIPE) -> Process:
+        journal = self._journal.fileno()
+        flags = (
+            [f"--join={self.address}"]
+            if index
+            else [f"--bind={self.address}", *self._job_flags, f"--journal={journal}"]
+        )
         command = [*SERVE, "--quiet", f"--shards={self._shards}", *flags]
-        options |= {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
-        self.processes.append(self.children.start(command, {"KV_TOKEN": self.token}, **options))
-        return self.processes[-1]
+        options = {"stdin": subprocess.DEVNULL, "stdout": stdout, "pass_fds": [] if index else [journal]}
+        return self.children.start(command, {"KV_TOKEN": self.token}, **options)

@@ -24,7 +24,7 @@ _SHORTAGE_POLL_S = 1.0
 
 
 class Restarts:
-    """One budget, for restarts of the whole job and for replaced workers."""
+    """One budget, for restarts of the whole job and for replaced workers and servers."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -41,16 +41,23 @@ class Restarts:
 
 
 class Supervisor:
-    """Supervises a job with a fixed number of workers, which fails if any of its processes fails."""
+    """Supervises a job with a fixed number of workers, which fails with any process that it needs."""
 
-    def __init__(self, servers: LocalServers, workers: list[Process]) -> None:
+    def __init__(self, servers: LocalServers, workers: list[Process], restarts: Restarts) -> None:
         self.workers = workers
+        self._restarts = restarts
+        self._spared: set[Process] = set()
+        """Servers that the job has gone on without."""
         self._servers = servers
         self._started = False
         self._workers_ended_s: float | None = None
 
     def check(self) -> int | None:
         """Return the exit status once the job is over, and None until then. Call it every `POLL_S`."""
+        for process in self.workers + self._servers.processes:
+            process.poll()
+        if self._servers.replicas > 1 and (code := self._replace_servers()) is not None:
+            return code
         if (code := self._exit_status()) is not None:
             return code
         if any(worker.returncode is None for worker in self.workers):
@@ -63,9 +70,38 @@ class Supervisor:
             return 1
         return None
 
+    @property
+    def _needed_servers(self) -> list[Process]:
+        return [server for server in self._servers.processes if server not in self._spared]
+
+    def _replace_servers(self) -> int | None:
+        """With replicas. Return the exit status if the job cannot go on."""
+        ended = [server for server in self._needed_servers if server.returncode is not None]
+        if self._servers.has_ended():
+            # After a success, it does not matter what became of a server, or of one that was still starting.
+            self._spared.update(self._servers.processes if self._servers.failure() is None else ())
+            return None
+        if ended and all(worker.returncode is not None for worker in self.workers):
+            return self._fail([worker for worker in self.workers if worker.returncode] or ended)
+        for server in ended:
+            index = self._servers.processes.index(server)
+            text = f"the server with pid {server.pid} {_exit_text(server)}"
+            if self._restarts.take():
+                logger.warning("%s; starting another (%s)", text, self._restarts)
+                self._servers.replace(index)
+            elif index:
+                logger.warning("%s, and is not replaced (--max-restarts %d)", text, self._restarts.limit)
+                self._spared.add(server)
+            else:
+                logger.error(
+                    "the job failed: %s. It was the coordinator, and --max-restarts allows no other.", text
+                )
+                return 1
+        return None
+
     def _exit_status(self) -> int | None:
-        everyone = self.workers + self._servers.processes
-        if failed := [process for process in everyone if process.poll()]:
+        everyone = self.workers + self._needed_servers
+        if failed := [process for process in everyone if process.returncode]:
             return self._fail(failed)
         if all(process.returncode == 0 for process in everyone):
             return 0
@@ -93,9 +129,7 @@ class Supervisor:
 
     def _fail(self, failed: list[Process]) -> int:
         wait_all(self.workers, 0 if self._forming() else _AFTER_FAILURE_S)
-        return self._report_cause(
-            failed + [one for one in self.workers + self._servers.processes if one.poll()]
-        )
+        return self._report_cause(failed + [one for one in self.workers + self._needed_servers if one.poll()])
 
     def _report_cause(self, failed: list[Process]) -> int:
         """Log the likeliest cause among `failed`, which is in order of exit, and return its exit status."""
@@ -128,9 +162,8 @@ class ElasticSupervisor(Supervisor):
         restarts: Restarts,
         start_worker: Callable[[int], Process],
     ) -> None:
-        super().__init__(servers, workers)
+        super().__init__(servers, workers, restarts)
         self._workers_min = workers_min
-        self._restarts = restarts
         self._start_worker = start_worker
         self._lost: list[Process] = []
         """Workers that failed while the job went on, and were not replaced."""
@@ -140,13 +173,13 @@ class ElasticSupervisor(Supervisor):
         self._asked_s = 0.0
 
     def _exit_status(self) -> int | None:
-        codes = [server.poll() for server in self._servers.processes]
-        failed = [worker for worker in self.workers if worker.poll() and worker not in self._lost]
+        codes = [server.returncode for server in self._needed_servers]
+        failed = [worker for worker in self.workers if worker.returncode and worker not in self._lost]
         self._left.update(
             self.workers[rank] for rank in self._servers.ranks_that_left() if rank < len(self.workers)
         )
         if any(codes):
-            return self._fail(failed + [server for server in self._servers.processes if server.returncode])
+            return self._fail(failed + [server for server in self._needed_servers if server.returncode])
         if None not in codes:
             return self._conclude()
         if self._ending_s is not None:
@@ -156,6 +189,8 @@ class ElasticSupervisor(Supervisor):
             return self._check_shortage()
         status = self._servers.status()
         state = None if status is None else status["state"]
+        if state in (None, "recovering") and self._servers.replicas > 1 and not self._servers.has_ended():
+            state = "running"  # The coordinator is being started again.
         # If no worker survives, the job's state is lost, even if the coordinator has not noticed yet.
         survivors = any(worker.returncode is None for worker in self.workers)
         if not (state == "forming" or (state in ("starting", "running") and survivors)):
@@ -210,9 +245,7 @@ class ElasticSupervisor(Supervisor):
 
     def _fail(self, failed: list[Process]) -> int:
         wait_all(self.workers, _AFTER_FAILURE_S)
-        ended = [
-            one for one in self.workers + self._servers.processes if one.poll() and one not in self._lost
-        ]
+        ended = [one for one in self.workers + self._needed_servers if one.poll() and one not in self._lost]
         return self._report_cause(failed + ended)
 
 

@@ -19,6 +19,14 @@ def headline(job: JobStatus) -> str:
         parts.append(f"{job['clients']:,} client{'s' * (job['clients'] != 1)}")
     if job["encrypted"]:
         parts.append("encrypted")
+    if job["replicas"] > 1:
+        parts.append(f"{job['replicas']} replicas")
+    if job["failovers"]:
+        parts.append(f"{job['failovers']:,} failover{'s' * (job['failovers'] != 1)}")
+    if job["unprotected_bytes"]:
+        parts.append(f"{size_text(job['unprotected_bytes'])} without a copy")
+    if job["moving_bytes"]:
+        parts.append(f"copying or moving {size_text(job['moving_bytes'])}")
     if job["waiting_for"]:
         parts.append(f"waiting for {job['waiting_for']}")
     if job["straggler"] is not None:
@@ -45,7 +53,17 @@ def worker_rows(job: JobStatus, totals: bool = True) -> Rows:
 
 def server_rows(job: JobStatus, totals: bool = True) -> Rows:
     stored_bytes = sum(one["stored_bytes"] for one in job["servers"])
-    return [["server", "process", "shards", *_use_titles(totals), "stores", "share", "address"]] + [
+    has_copies = job["replicas"] > 1
+    titles = [
+        "server",
+        "process",
+        "shards",
+        *_use_titles(totals),
+        "stores",
+        "share",
+        *["copies"] * has_copies,
+    ]
+    return [[*titles, "address"]] + [
         [
             _number(one["index"]),
             printable(one["process"]),
@@ -53,7 +71,8 @@ def server_rows(job: JobStatus, totals: bool = True) -> Rows:
             *_use(one, totals),
             size_text(one["stored_bytes"]),
             f"{one['stored_bytes'] / max(stored_bytes, 1):.0%}",
-            printable(one["address"]),
+            *[size_text(one["copied_bytes"])] * has_copies,
+            printable(one["address"]) + " (leaving)" * one["leaving"],
         ]
         for one in job["servers"]
     ]

@@ -23,7 +23,18 @@ _OF_WORKERS = (
     ("wait_seconds_total", "waited_s", "Time for which its training thread was blocked in the store."),
     ("awaited_ratio", "awaited_share", "The share of recent probes that found others waiting for it."),
 )
-_OF_SERVERS = (("stored_bytes", "stored_bytes", "The values that it holds."),)
+_OF_SERVERS = (
+    ("stored_bytes", "stored_bytes", "The values that it holds as their primary."),
+    ("copied_bytes", "copied_bytes", "The values that it holds copies of."),
+)
+_OF_JOB = (
+    ("keys", "keys", "Keys in the job."),
+    ("generation", "generation", "Changes of the workers."),
+    ("replicas", "replicas", "On how many servers each value is to be."),
+    ("failovers_total", "failovers", "Lost servers whose copies took over."),
+    ("unprotected_bytes", "unprotected_bytes", "Values that lack a complete copy."),
+    ("moving_bytes", "moving_bytes", "Values that are being copied or moved."),
+)
 
 
 class Metrics(Collector):
@@ -59,15 +70,18 @@ class Metrics(Collector):
         state = GaugeMetricFamily("kvserver_job_state", "1 for the job's present state.", labels=["state"])
         state.add_metric([job["state"]], 1)
         yield state
-        yield GaugeMetricFamily("kvserver_job_keys", "Keys in the job.", job["keys"])
-        yield GaugeMetricFamily("kvserver_job_generation", "Changes of the workers.", job["generation"])
+        for name, field, text in _OF_JOB:
+            yield _kind(name)(f"kvserver_job_{name}", text, job[field])
         straggler = -1 if job["straggler"] is None else job["straggler"]
         yield GaugeMetricFamily("kvserver_job_straggler", "The rank that holds others up, or -1.", straggler)
         for role, label, table in (("worker", "rank", _OF_WORKERS), ("server", "index", _OF_SERVERS)):
             for name, field, text in (*_OF_MEMBERS, *table):
-                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                family = kind(f"kvserver_{role}_{name}", text, labels=[label])
+                family = _kind(name)(f"kvserver_{role}_{name}", text, labels=[label])
                 for row in job[f"{role}s"]:
                     if row[label] is not None:
                         family.add_metric([str(row[label])], float(row[field]))
                 yield family
+
+
+def _kind(name: str) -> type[CounterMetricFamily | GaugeMetricFamily]:
+    return CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

@@ -62,6 +62,7 @@ class Admission:
         """How many connections the job's members make. All of them may be in the handshake at once."""
         self.of_clients = 0
         """How many are those of clients, which must not use up the room for members."""
+        self.of_shards = 0
         self.refusals = Refusals()
         self._identify = identify
         self._accepted = accepted
@@ -106,7 +107,7 @@ class Admission:
         if event == zmq.EVENT_ACCEPTED:
             self._accepted(descriptor)
             self._unproven[descriptor] = self._origin(descriptor)
-            to_come = max(0, self.expected + self.of_clients - len(self._proven))
+            to_come = max(0, self.expected + self.of_clients + self.of_shards - len(self._proven))
             if len(self._unproven) > UNAUTHENTICATED_MAX + to_come:
                 self._cut(next(iter(self._unproven)))
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:

@@ -138,6 +138,9 @@ class Tickets:
         self._job = job
         self._attempts = {sender: last for sender, last in self._attempts.items() if sender >= FIRST_CLIENT}
 
+    def clients(self) -> list[int]:
+        return [sender for sender in self._attempts if sender >= FIRST_CLIENT]
+
     def add_client(self, number: int) -> None:
         self._attempts[number] = 0
 

@@ -1,6 +1,7 @@
 """The connecting end of the data connections, which `data` describes."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import zmq
@@ -12,7 +13,7 @@ from kvserver.transport.cipher import Cipher
 from kvserver.transport.control import CONNECTION_EVENTS
 from kvserver.transport.data import DataPort
 from kvserver.transport.dialer import Dialer
-from kvserver.wire.control import Route, Start
+from kvserver.wire.replicas import Route
 from kvserver.wire.tickets import Connection
 
 # The least timeout of a data connection. On a congested link, a live one may retransmit for a while.
@@ -35,33 +36,52 @@ class _Target:
 
 
 class ClientPort(DataPort):
-    def connect(self, start: Start, who: str, control: Dialer) -> None:
-        """Connect to each route, as peer 0, 1, and so on. A wildcard stands for the coordinator's host."""
+    def open(self, sender: int, job: int, who: str, control: Dialer) -> None:
         assert control.job_settings is not None
-        self._start, self._who, self._patience_s = start, who, control.heartbeat_timeout_s
+        self._sender, self._job, self._who = sender, job, who
+        self._coordinator, self._patience_s = control.address, control.heartbeat_timeout_s
         self._encrypted = control.job_settings.encrypted
-        self._targets: dict[str, _Target] = {}
+        self._targets: dict[int, _Target] = {}
+        self._by_endpoint: dict[str, _Target] = {}
         self._loop.monitor(self._socket, CONNECTION_EVENTS, self._event)
         self._socket.probe_router = True
         timeout_ms = int(min(max(self._patience_s, _TIMEOUT_S_MIN) * 1000, 2**30))
         self._socket.connect_timeout = self._socket.tcp_maxrt = timeout_ms
-        for number, route in enumerate(start.routes):
-            address = Address.parse(route.address)
-            try:
-                address = (
-                    address._replace(host=control.address.host) if address.is_wildcard else address.resolve()
-                )
-            except OSError as error:
-                self._fault(number, ServerLost(f"{who} cannot find {route.name} at {address}: {error}"))
-                return
-            if route.near and route.mailbox and shared_memory.enabled():
-                offer = Connection(start.rank, start.job, 0)
-                credentials = offer.name, offer.ticket(route.secret)
-                if neighbour := shared_memory.offer(
-                    self._loop, route.mailbox, *credentials, route.ring_bytes
-                ):
-                    self._adopt(number, neighbour)
-            self._targets[address.endpoint] = target = _Target(number, route, address)
+
+    def route(self, routes: Collection[Route]) -> None:
+        """Be connected to these, and to no others. Each is the peer of its number."""
+        for number in self._targets.keys() - {route.number for route in routes}:
+            self.ignore(number)
+            self._channel.disconnect(self._targets.pop(number).address)
+        for route in routes:
+            if route.number not in self._targets and not self._peers[route.number].ignored:
+                self._add(route)
+
+    def _add(self, route: Route) -> None:
+        address = Address.parse(route.address)
+        try:
+            # A wildcard stands for the coordinator's host.
+            address = (
+                address._replace(host=self._coordinator.host) if address.is_wildcard else address.resolve()
+            )
+        except OSError as error:
+            self.ignore(route.number)
+            self._fault(
+                route.number, ServerLost(f"{self._who} cannot find {route.name} at {address}: {error}")
+            )
+            return
+        if route.near and route.mailbox and shared_memory.enabled():
+            offer = Connection(self._sender, self._job, 0)
+            credentials = offer.name, offer.ticket(route.secret)
+            if neighbour := shared_memory.offer(self._loop, route.mailbox, *credentials, route.ring_bytes):
+                self._adopt(route.number, neighbour)
+        is_reused = address.endpoint in self._by_endpoint
+        self._targets[route.number] = self._by_endpoint[address.endpoint] = target = _Target(
+            route.number, route, address
+        )
+        if is_reused:  # Let the events of the last server at that address pass first.
+            self._loop.events.call_later(2 * _REDIAL_PAUSE_S, self._dial, target)
+        else:
             self._dial(target)
 
     def _read(self) -> None:
@@ -73,7 +93,7 @@ class ClientPort(DataPort):
         if peer.ignored:
             return
         peer.attempt, target.dialled = peer.attempt + 1, True
-        connection = Connection(self._start.rank, self._start.job, peer.attempt)
+        connection = Connection(self._sender, self._job, peer.attempt)
         identity = b"%d.%d" % (target.number, peer.attempt)
         cipher = Cipher(connection.cipher_secret(secret), serves=False) if self._encrypted else None
         self._switch(target.number, identity, cipher)
@@ -85,7 +105,7 @@ class ClientPort(DataPort):
         self._loop.wake()
 
     def _event(self, event: int, endpoint: str, value: int) -> None:
-        target = self._targets[endpoint]
+        target = self._by_endpoint[endpoint]
         if not target.dialled or self._peers[target.number].ignored:
             return
         if event == zmq.EVENT_CONNECTED:
@@ -111,7 +131,7 @@ class ClientPort(DataPort):
         self._loop.events.call_later(pause_s, self._dial, target)
 
     def _check_healed(self, target: _Target, since_s: float) -> None:
-        if target.down_since_s == since_s:
+        if target.down_since_s == since_s and not self._peers[target.number].ignored:
             self._give_up(target)
 
     def _give_up(self, target: _Target) -> None:

@@ -6,7 +6,8 @@ GIL. ZeroMQ's own heartbeats run the other way on the lifeline, and tell the pee
 freezes.
 
 libzmq makes a broken connection again by itself. The peer then sends `JobSettings`, and both ends repeat the
-messages that the other has not confirmed. `listener` is the coordinator's end, and `dialer` a peer's.
+messages that the other has not confirmed. To a coordinator that has been started
+again, a peer begins a new conversation. `listener` is the coordinator's end, and `dialer` a peer's.
 """
 
 import struct

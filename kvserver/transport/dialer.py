@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import logging
 import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import zmq
 
@@ -18,6 +20,8 @@ from kvserver.transport.event_loop import EventLoop, Socket, connect, new_socket
 from kvserver.transport.reachability import probe_coordinator
 from kvserver.wire.control import Control, HangUp, JobSettings, Ping
 from kvserver.wire.framing import decode_control, encode_control
+
+logger = logging.getLogger("kvserver")
 
 _REDIAL_PAUSE_MS = 20
 # After an outage, TCP's own retries would be too far apart.
@@ -37,6 +41,15 @@ class _Connection:
     """Whether TCP is connected, though the handshake may not be done."""
 
 
+class Rejoiner(Protocol):
+    """A member of a job that can outlive its coordinator."""
+
+    def can_rejoin(self) -> bool: ...
+
+    def rejoin(self) -> list[Control]:
+        """Return what to send first to the new coordinator. What the old one had not confirmed is dropped."""
+
+
 class Dialer:
     """`lost` is called once, with the reason, if the connections cannot be made, or made again."""
 
@@ -49,6 +62,7 @@ class Dialer:
         receive: Callable[[Control], None],
         lost: Callable[[KVStoreError], None],
         encrypt: bool = False,
+        member: Rejoiner | None = None,
     ) -> None:
         """With `encrypt`, refuse a job that does not encrypt values, before sending it any queued message."""
         self.job_settings: JobSettings | None = None
@@ -59,7 +73,12 @@ class Dialer:
         self._encrypt = encrypt
         self._receive = receive
         self._lost: Callable[[KVStoreError], None] | None = lost
-        self._connected = self._watching = False
+        self._member = member
+        self._connected = self._watching = self._awaits_restart = False
+        self._is_known = False
+        """The coordinator has answered this conversation's first message."""
+        self._is_suspect = False
+        """The lifeline has broken since the other connection was made."""
         self._failures = self._taken = 0
         self._unreachable_s = 0.0
         # The lifeline has half of the time to notice a silence, and half to be made again.
@@ -97,7 +116,7 @@ class Dialer:
                 f"one call lists too many keys: over {CONTROL_MESSAGE_BYTES_MAX:,} bytes of them"
             )
         if self._lost is not None:
-            self._conversation.send(frame, now=self.job_settings is not None)
+            self._conversation.send(frame, now=self._is_known)
 
     def _hang_up(self) -> None:
         if self.job_settings is not None and self._lost is not None:
@@ -126,19 +145,42 @@ class Dialer:
             self._lose(
                 Mismatch(f"encryption was asked for, but the job at {self.address} has none. {advice}")
             )
-        elif self.job_settings is not None and not job_settings.resumes:
-            self._lose(self._diagnose())  # It has given up on this process, or is a new coordinator.
-        else:
-            self.job_settings = job_settings
+        elif job_settings.resumes:
+            self.job_settings, self._is_known, self._awaits_restart = job_settings, True, False
             self._conversation.repeat()
+        elif self._member and self._takes_over(job_settings):
+            self.job_settings, self._is_known = job_settings, False
+            self._conversation = Conversation(self._channel.send)
+            self._greet()
+            for message in self._member.rejoin():
+                self.send(message)
+        elif self._is_known:
+            self._lose(self._diagnose())  # It has given up on this process, or is another job's.
+
+    def _greet(self) -> None:
+        self._channel.send(encode_control(JobSettings(self._encrypt, resumes=self._is_known)))
+
+    def _takes_over(self, new: JobSettings) -> bool:
+        if (old := self.job_settings) is None or not (self._restart_wait_s and new.restart_wait_s):
+            return False
+        return new.instance != old.instance and new.encrypted == old.encrypted
+
+    @property
+    def _restart_wait_s(self) -> float:
+        can_rejoin = self._member is not None and self._member.can_rejoin()
+        return self.job_settings.restart_wait_s if self.job_settings and can_rejoin else 0
 
     def _event(self, connection: _Connection, event: int, *_: object) -> None:
         connection.reached = event in (zmq.EVENT_CONNECTED, zmq.EVENT_HANDSHAKE_SUCCEEDED)
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             connection.down_s, self._unreachable_s = None, 0.0
             if connection is self._messages:
-                hello = JobSettings(self._encrypt, resumes=self.job_settings is not None)
-                self._channel.send(encode_control(hello))
+                self._is_suspect = False
+                self._greet()
+            elif self._is_suspect and self._messages.down_s is None and self._restart_wait_s:
+                # If the coordinator's host has gone without a word, an idle connection would never notice.
+                self._channel.disconnect(self.address)
+                self._channel.connect(self.address)
             elif not self._connected:
                 # The lifeline connects first, so that it is ready when the coordinator hears of this peer.
                 self._connected = True
@@ -151,6 +193,7 @@ class Dialer:
                 self._lose(self._diagnose())
         elif connection.down_s is None:
             connection.down_s = 0.0
+            self._is_suspect |= connection is self._lifeline
             if not self._watching:
                 self._watching = True
                 self._loop.events.call_later(_WATCH_S, self._watch)
@@ -166,11 +209,20 @@ class Dialer:
                 overdue |= connection.down_s > connection.patience_s
         self._unreachable_s += _WATCH_S * (not any(connection.reached for connection in both))
         if overdue or self._unreachable_s >= REDIAL_S:
-            self._lose(self._diagnose())
+            self._await_restart(max(connection.down_s or 0 for connection in both))
         self._watching = self._lost is not None and any(one.down_s is not None for one in both)
         if self._watching:
             self._loop.events.call_later(_WATCH_S, self._watch)
         self._loop.wake()
+
+    def _await_restart(self, down_s: float) -> None:
+        if not (wait_s := self._restart_wait_s):
+            self._lose(self._diagnose())
+        elif down_s > wait_s:
+            self._lose(ServerLost(f"{self._diagnose()}, and was not started again within {wait_s:g} s"))
+        elif not self._awaits_restart:
+            self._awaits_restart = True
+            logger.warning("%s; waiting up to %g s for it to be started again", self._diagnose(), wait_s)
 
     def _diagnose(self) -> KVStoreError:
         if not self._connected:

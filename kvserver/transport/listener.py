@@ -47,7 +47,7 @@ class Listener:
         socket.linger = LINGER_MS
         socket.router_handover = True
         self._receive = receive
-        self._job_settings = job_settings
+        self.job_settings = job_settings
         self._peers: dict[bytes, _Peer] = {}
         keys.serve(socket)
         self._channel = loop.watch(socket, self._read, CONTROL_FRAME_BYTES_MAX)
@@ -66,7 +66,8 @@ class Listener:
     def send(self, identity: bytes, message: Control) -> bool:
         """Return False if the peer is gone, which it takes a `Ping` at every tick to find out."""
         if (peer := self._peers.get(identity)) is None:
-            return False
+            # A member of a job that is being taken over may have only its lifeline here so far.
+            return isinstance(message, Ping) and self._channel.send(identity + LIFELINE, _PING)
         if isinstance(message, Ping):
             peer.pinged = True
             return self._ping(identity, peer)
@@ -114,7 +115,8 @@ class Listener:
                 self._peers.pop(identity, None)
                 return message
             case JobSettings():
-                self._channel.send(identity, encode_control(self._job_settings._replace(resumes=bool(peer))))
+                answer = self.job_settings._replace(resumes=bool(peer) or not message.resumes)
+                self._channel.send(identity, encode_control(answer))
                 if peer:
                     peer.conversation.repeat()
                 elif not message.resumes:

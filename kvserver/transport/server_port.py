@@ -1,8 +1,9 @@
 """A server's end of the data connections, which `data` describes."""
 
 import contextlib
+from collections.abc import Iterable
 
-from kvserver.limits import FIRST_CLIENT
+from kvserver.limits import FIRST_CLIENT, FIRST_SHARD
 from kvserver.transport import shared_memory
 from kvserver.transport.address import Address
 from kvserver.transport.admission import Admission
@@ -48,6 +49,16 @@ class ServerPort(DataPort):
         self._tickets.remove_client(number)
         self._admission.of_clients -= 1
         self._forget(number)
+
+    def remove_clients(self) -> None:
+        for number in self._tickets.clients():
+            self.remove_client(number)
+
+    def set_shards(self, present: int, gone: Iterable[int]) -> None:
+        """The other shards connect for the changes to their copies."""
+        self._admission.of_shards = present
+        for number in gone:
+            self.ignore(FIRST_SHARD + number)
 
     def _read(self) -> None:
         arrival = self._channel.receive_from_peer()

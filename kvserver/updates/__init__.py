@@ -45,6 +45,10 @@ class TorchUpdates:
             kernels.use_threads(self._threads)
         return kernels
 
+    def prepare(self) -> None:
+        """Import torch now."""
+        _ = self._kernels
+
     def step(
         self,
         name: str,

@@ -1,6 +1,6 @@
 """Messages between the coordinator and its peers: workers, clients, servers and `kvserver status`.
 
-Those about keys and published models are in `keys`.
+Those about keys and published models are in `keys`, and those about copies in `replicas`.
 
 peer                                   coordinator
 JobSettings                     ->     JobSettings, first on every connection
@@ -31,6 +31,7 @@ from kvserver import errors
 from kvserver.errors import KVStoreError
 from kvserver.limits import ERROR_CHARS_MAX
 from kvserver.wire.keys import KeyMessage, Layout, Scope
+from kvserver.wire.replicas import ReplicaMessage, Route
 
 
 class Role(IntEnum):
@@ -98,7 +99,7 @@ class Serve(NamedTuple):
     """Begins a job. Between jobs, a persistent server has one without workers, which it does not confirm."""
 
     number: int
-    """A server's first shard has the server's index. Other shards are numbered next, and then relays."""
+    """A server's first shard has the server's index. Other shards follow, then relays, then late shards."""
     workers: int
     servers: int
     """The number of shards, over all servers."""
@@ -117,20 +118,16 @@ class Serve(NamedTuple):
     persistent: bool = False
     undo: tuple[ClosedRange, ...] = ()
     """The pieces of keys that the last job left in mid-round, each with the round to go back to."""
+    replicated: bool = False
+    late: bool = False
+    """The job is running. A late shard does not confirm it either."""
+    admitted: tuple[int, ...] = ()
+    """The workers that have entered since the start."""
+    left: tuple[int, ...] = ()
 
 
 class Serving(NamedTuple):
     pass
-
-
-class Route(NamedTuple):
-    name: str
-    address: str
-    near: bool
-    """The server is on the same host."""
-    mailbox: str
-    secret: bytes = b""
-    ring_bytes: int = 0
 
 
 class Start(NamedTuple):
@@ -153,6 +150,10 @@ class Start(NamedTuple):
     relayed_workers: int = 1
     """The number of workers that use this host's relay."""
     job: int = 0
+    keep: bool = False
+    """As in `Placement`."""
+    recalls: bool = False
+    """The coordinator may be started again, and will then need this worker's last answers."""
 
 
 class AdmitClient(NamedTuple):
@@ -197,6 +198,8 @@ class Gathered(NamedTuple):
     id: int
     senders: tuple[int, ...]
     payloads: tuple[bytes, ...]
+    ids: tuple[int, ...] = ()
+    """Of each sender's request. By them a new coordinator finds who has not had this answer."""
 
 
 class Step(NamedTuple):
@@ -214,6 +217,7 @@ class Roster(NamedTuple):
     """By rank, the number that each worker got in its `Start`."""
     has_newcomers: bool = False
     change_text: str = ""
+    ids: tuple[int, ...] = ()
 
 
 class KeyState(NamedTuple):
@@ -239,6 +243,8 @@ class Resumed(NamedTuple):
     id: int
     newcomers: tuple[int, ...]
     keys: tuple[KeyState, ...]
+    senders: tuple[int, ...] = ()
+    ids: tuple[int, ...] = ()
 
 
 class CallTurn(NamedTuple):
@@ -268,6 +274,8 @@ class Met(NamedTuple):
     everyone: bool
     """If not, there is a turn to take, or the worker has to give way."""
     all_insist: bool = False
+    senders: tuple[int, ...] = ()
+    ids: tuple[int, ...] = ()
 
 
 class BoundaryWanted(NamedTuple):
@@ -367,7 +375,13 @@ class JobSettings(NamedTuple):
     encrypted: bool
     workers_max: int = 0
     resumes: bool = False
-    """The sender has talked to the other end before, over an earlier connection."""
+    """From a peer: it has talked to a coordinator here before. From the coordinator: it knows the peer."""
+    instance: bytes = b""
+    """Differs each time that a coordinator is started."""
+    restart_wait_s: float = 0.0
+    """How long members wait for a lost coordinator to be started again. 0 in a job without replicas."""
+    running: bool = False
+    """A server that joins now is a late one."""
 
 
 class HangUp(NamedTuple):
@@ -437,4 +451,5 @@ Control = (
     | Met
     | BoundaryWanted
     | KeyMessage
+    | ReplicaMessage
 )

@@ -2,7 +2,10 @@
 
 Servers store values in segments, which are flat arrays, and entries refer to a range `lo:hi` of one. A
 worker's request is one `Pull` and, if it sends values, one or more `Push` slices sized for its link. The
-request is complete when `Result` and `Rejected` entries have covered its range.
+request is complete when `Result` and `Rejected` entries have covered its range. One with a negative id is
+repeated after its segment has moved, and may have been dealt with before.
+
+Between servers, a primary sends each `Change` of a segment to its copies, which answer with `Applied`.
 """
 
 from enum import IntEnum
@@ -76,6 +79,8 @@ class Open(NamedTuple):
     """The key that the segment is a piece of or, for a page, any of those on it."""
     offset: int
     scratch: bool = False
+    term: int = 0
+    """It is sent again in each `Home.term`. To a copy, this is that copy's serial."""
 
 
 class Part(NamedTuple):
@@ -154,9 +159,61 @@ class Rejected(NamedTuple):
     text: str
 
 
-Carrier = Part | Pull | Push | Result
+class ChangeKind(IntEnum):
+    CLOSE = 0
+    """Closes a round. Its data is the round's total, unless nobody had any."""
+    ADD = 1
+    """A push of `dist_async`. Its `round` is the clock."""
+    WRITE = 2
+    """A push outside any round, with its own payload."""
+    STATE = 3
+    """A `Page` of what the segment held when this copy was begun."""
+    FILLED = 4
+    """There are no more pages."""
+
+
+class Change(NamedTuple):
+    id: int
+    """The copy's serial."""
+    segment: int
+    kind: ChangeKind
+    lo: int = 0
+    hi: int = 0
+    round: int = 0
+    rank: int = 0
+    op: Op = Op.SUM
+    rule: bytes = b""
+    weight: float = 0.0
+    fresh: bool = False
+    scale: float = 1.0
+    dtype: str = ""
+    data: Buffer | None = None
+
+
+class Applied(NamedTuple):
+    """How many changes a copy has applied, not counting pages. The first, with 0, asks for them."""
+
+    segment: int
+    serial: int
+    changes: int
+
+
+Carrier = Part | Pull | Push | Result | Change
 """The entries whose last field is a payload."""
-Entry = Open | Part | Pull | Push | Promote | AskMissing | AskCatchUp | Result | Rejected | Missing
+Entry = (
+    Open
+    | Part
+    | Pull
+    | Push
+    | Promote
+    | AskMissing
+    | AskCatchUp
+    | Result
+    | Rejected
+    | Missing
+    | Change
+    | Applied
+)
 
 
 class Batch(NamedTuple):

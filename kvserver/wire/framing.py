@@ -14,7 +14,7 @@ from kvserver.wire.data import Batch, Carrier, Entry
 from kvserver.wire.dtypes import Buffer
 from kvserver.wire.schema import Schema, problem_text
 
-PROTOCOL = 5
+PROTOCOL = 6
 # Every control message starts with this line. Its form must never change, so that any two versions can
 # tell each other that they differ.
 BANNER = f"kvserver {__version__} (protocol {PROTOCOL})".encode()

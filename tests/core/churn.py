@@ -25,13 +25,13 @@ class Churn:
     As in training, a step's pushes are still under way at its boundary.
     """
 
-    def __init__(self, seed):
+    def __init__(self, seed, simulate=Simulator):
         self._seed = seed
         choose = random.Random(seed)
         self._sizes = choose.choices(SIZES, k=choose.randint(1, 3))
         self._steps = choose.randint(2, 4)
         founders = choose.randint(1, 4)
-        self.simulator = simulator = Simulator(
+        self.simulator = simulator = simulate(
             seed,
             choose.choices(["a", "server host 0"], k=founders),
             servers=choose.randint(1, 2),
@@ -50,11 +50,13 @@ class Churn:
             at, fault = choose.randint(1, span), choose.choice(_FAULTS)
             simulator.at(at, lambda fault=fault: self._strike(fault, choose))
 
-    def run(self):
+    def run(self, is_excused=lambda error: False):
         outcomes = self.simulator.run(self._script)
         for place, outcome in enumerate(outcomes):
             if isinstance(outcome, KVStoreError) and place not in self._struck:
-                excused = isinstance(outcome, JobEnded | Timeout) or "full" in str(outcome)
+                excused = (
+                    isinstance(outcome, JobEnded | Timeout) or "full" in str(outcome) or is_excused(outcome)
+                )
                 assert excused or (isinstance(outcome, WorkerLost) and self._last_was_lost()), (
                     f"a survivor failed: {outcome!r}"
                 )

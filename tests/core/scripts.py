@@ -48,10 +48,10 @@ class Round(NamedTuple):
 class Workload:
     """Phases in which every worker pushes the same keys as often, but in an order and manner of its own."""
 
-    def __init__(self, seed, workers):
+    def __init__(self, seed, workers, sizes=SIZES):
         self.seed = seed
         choose = random.Random(seed)
-        self.sizes = choose.choices(SIZES, k=choose.randint(1, 7))
+        self.sizes = choose.choices(sizes, k=choose.randint(1, 7))
         keys = range(len(self.sizes))
         self.phases = [choose.choices(keys, k=choose.randint(1, 8)) for _ in range(choose.randint(1, 4))]
         self.rounds = {

@@ -16,11 +16,18 @@ from kvserver.core.control.membership import Elasticity
 from kvserver.core.relay.relay import Relay
 from kvserver.core.server.shard import Shard
 from kvserver.errors import KVStoreError, Timeout
-from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT, MESSAGE_BYTES_MAX, TICK_S, WINDOW_BYTES_MAX
+from kvserver.limits import (
+    CHUNK_VALUES,
+    FIRST_SHARD,
+    MESSAGE_BYTES_MAX,
+    TICK_S,
+    WINDOW_BYTES_MAX,
+)
 from kvserver.updates import TorchUpdates
 from kvserver.wire import control
 from kvserver.wire.data import Push
 from kvserver.wire.framing import decode_batch, decode_control, encode_batch, encode_control
+from kvserver.wire.replicas import Placement
 
 COORDINATOR = "coordinator"
 _STEPS_MAX = 500_000
@@ -28,11 +35,13 @@ _PATIENCE_TICKS = 100
 
 
 class Simulator:
-    def __init__(self, seed, hosts, servers=1, deterministic=False, elastic=None):
+    def __init__(self, seed, hosts, servers=1, deterministic=False, elastic=None, **mode):
         """`hosts` names the host of each worker. Servers have hosts of their own. `elastic` is (MIN, MAX)."""
         self.random = random.Random(seed)
         elasticity = elastic and Elasticity(elastic[0], start_wait_s=TICK_S)
-        self.coordinator = Coordinator(elastic[1] if elastic else len(hosts), servers, elasticity=elasticity)
+        self._size = elastic[1] if elastic else len(hosts), servers, elasticity
+        self.coordinator = self._new_coordinator()
+        self._mode = mode
         self.workers = []
         self.machines = {}
         self.outcomes = {}
@@ -42,7 +51,8 @@ class Simulator:
         self.frozen = set()
         self._now_s = 0.0
         self._queues = self._new_queues()
-        self._routes = {}
+        self._routes = defaultdict(dict)
+        """For each machine, the names of its peers by their numbers."""
         self._senders = {}
         self._active = {}
         self._deterministic = deterministic
@@ -60,6 +70,10 @@ class Simulator:
                 f"server {number}", Shard(TorchUpdates()), f"server host {number}", coordinates=number == 0
             )
 
+    def _new_coordinator(self):
+        workers, servers, elasticity = self._size
+        return Coordinator(workers, servers, elasticity=elasticity)
+
     def _new_queues(self):
         return defaultdict(deque)
 
@@ -67,7 +81,9 @@ class Simulator:
         self._faults[step].append(fault)
 
     def join(self, host):
-        hello = control.JoinWorker(len(self.workers), host, "simulated", 1.0, self._deterministic, None)
+        hello = control.JoinWorker(
+            len(self.workers), host, "simulated", 1.0, self._deterministic, None, **self._mode
+        )
         self.add(Worker(hello))
 
     def add(self, worker):
@@ -92,6 +108,9 @@ class Simulator:
                 queue.pop()
             if source == name and plane == "control":
                 queue.clear()
+        self._notice_death(name)
+
+    def _notice_death(self, name):
         self.coordinator.disconnected(name.encode())
         self._active[COORDINATOR] = None
 
@@ -184,10 +203,12 @@ class Simulator:
             _check_memory(_shard_of(machine), len(self.workers))
         if isinstance(machine, Relay) and name in self._routes:
             upward = machine.upstream.drain(self._now_s)
+        elif isinstance(machine, Shard):
+            upward = machine.drain_to_primaries(self._now_s)
         for link, batch in upward:
             self._queues[name, self._routes[name][link], "up"].append(batch)
-        if isinstance(machine, Worker | Relay):
-            self._queues[name, COORDINATOR, "control"].extend(machine.drain_control())
+        if messages := machine.drain_control():
+            self._queues[name, COORDINATOR, "control"].extend(messages)
 
     def _deliver(self, source, name, plane):
         message = self._queues[source, name, plane].popleft()
@@ -198,27 +219,35 @@ class Simulator:
         batch, machine = _through_the_wire(message), self.machines[name]
         if plane == "up":
             sender = next(sender for sender, other in self._senders.items() if other == source)
-            if sender >= FIRST_CLIENT or sender in _shard_of(machine).links or not self._has_ended(machine):
+            if sender >= FIRST_SHARD or sender in _shard_of(machine).links or not self._has_ended(machine):
                 _shard_of(machine).receive(sender, batch, self._now_s)
-        elif isinstance(machine, Relay):
-            machine.upstream.receive(self._routes[name].index(source), batch, self._now_s)
+            return
+        number = next(number for number, other in self._routes[name].items() if other == source)
+        if isinstance(machine, Relay):
+            machine.upstream.receive(number, batch, self._now_s)
+        elif isinstance(machine, Shard):
+            machine.receive_changes(number, batch, self._now_s)
         else:
-            replies = [Reply(self._routes[name].index(source), batch, self._now_s)]
+            replies = [Reply(number, batch, self._now_s)]
             machine.write(replies)
             machine.record_replies(replies)
 
     def _has_ended(self, machine):
-        """Whether its port has closed the connections of a job's workers."""
-        return not _shard_of(machine).links and _shard_of(machine).segments.job.persistent
+        """Whether its port has closed the connections of a job's workers, or does not take them yet."""
+        shard = _shard_of(machine)
+        return shard._job is None or (not shard.links and shard.segments.job.persistent)
 
     def _deliver_control(self, source, name, message):
         if name == COORDINATOR:
             self.coordinator.receive(source.encode(), message)
             return
         machine, answer = self.machines[name], None
+        if isinstance(message, control.Start | Placement):
+            self._routes[name] |= {route.number: route.address for route in message.routes}
         if isinstance(message, control.Start):
-            self._routes[name] = [route.address for route in message.routes]
             self._senders[message.rank] = name
+        elif isinstance(message, control.Serve) and isinstance(machine, Shard):
+            self._senders[FIRST_SHARD + message.number] = name
         if isinstance(message, control.Ping):
             answer = message
         elif isinstance(message, control.StartRelay):
@@ -267,7 +296,7 @@ def _life(worker, script):
         yield worker.joining
         result = yield from script(worker)
         yield from list(worker.calls)
-        worker.leave()
+        yield worker.leave()
     except KVStoreError as error:
         worker.fail(error)
         return error

@@ -9,10 +9,11 @@ from kvserver.core.client.transfers import Transfers
 from kvserver.core.server.shard import Shard
 from kvserver.limits import BORROW_S, RING_BYTES_MIN
 from kvserver.wire.codecs import Coding
-from kvserver.wire.control import Route, Serve, Start
+from kvserver.wire.control import Serve, Start
 from kvserver.wire.data import AskCatchUp, Batch, Op, Open, Push, Rejected
 from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.keys import Layout, Piece, Spec
+from kvserver.wire.replicas import Route
 from kvserver.wire.update_rules import UPDATER, Rule
 
 SIZE = 1_000_000
@@ -141,7 +142,9 @@ def test_a_worker_closes_a_small_gap_before_what_is_urgent_but_not_a_large_one(h
 @pytest.mark.parametrize("servers", [(0, 1), (1, 0)])
 def test_a_keys_first_piece_goes_first_whichever_server_has_it(servers):
     transfers = Transfers([])
-    transfers.connect(Start(0, 0, 2, (Route("", "", b"", False, ""),) * 2, False, False))
+    transfers.connect(
+        Start(0, 0, 2, tuple(Route("", "", False, "", number=one) for one in (0, 1)), False, False)
+    )
     pieces = tuple(Piece(server, server, SIZE, 0, SIZE, at * SIZE) for at, server in enumerate(servers))
     key = Key((), Layout(Spec("w", "float32", (2 * SIZE,)), True, pieces))
 

@@ -61,7 +61,8 @@ def test_what_does_not_fit_is_refused_on_every_rank_at_once_and_the_store_goes_o
 )
 def test_a_key_counts_with_all_that_is_kept_for_it_until_it_is_freed(spec, needs, pushes, size_bytes):
     def catalog(room_bytes):
-        made = Catalog(Placer([1.0]), MemoryBudget({0: PROCESS_BYTES + 1024 + room_bytes}, {0: 0}, False))
+        placer = Placer([1.0])
+        made = Catalog(placer, MemoryBudget({0: PROCESS_BYTES + 1024 + room_bytes}, placer.holders, False))
         made.memory.open_pushes = pushes
         made.reserve(("scope",), needs)
         return made
@@ -80,10 +81,11 @@ def test_a_key_counts_with_all_that_is_kept_for_it_until_it_is_freed(spec, needs
 @pytest.mark.parametrize(("values", "each_bytes"), [(1000, 8000), (10**7, TRANSIT_BYTES)])
 def test_every_worker_counts_with_its_messages_in_transit(values, each_bytes):
     def declare(workers):
-        budget = MemoryBudget({0: PROCESS_BYTES + 1024 + 8 * values + 8 * each_bytes}, {0: 0}, False)
+        placer = Placer([1.0])
+        budget = MemoryBudget({0: PROCESS_BYTES + 1024 + 8 * values + 8 * each_bytes}, placer.holders, False)
         budget.workers = workers
         spec = Spec("w", "float32", (values,))
-        return Catalog(Placer([1.0]), budget).declare(0, Declare(0, (), Intent.INIT, (spec,)))
+        return Catalog(placer, budget).declare(0, Declare(0, (), Intent.INIT, (spec,)))
 
     assert len(declare(8)) == 1
     with pytest.raises(kvstore.KVStoreError, match="does not fit"):
@@ -108,7 +110,7 @@ def test_what_is_not_a_size_is_refused(text, capsys):
 def test_a_scopes_optimizer_state_is_counted_after_its_last_key_has_been_deleted():
     placer = Placer([1.0])
     catalog = Catalog(
-        placer, MemoryBudget({0: PROCESS_BYTES + TORCH_BYTES + 100 * MIB}, placer.server_of, False)
+        placer, MemoryBudget({0: PROCESS_BYTES + TORCH_BYTES + 100 * MIB}, placer.holders, False)
     )
 
     def declare(size):

@@ -12,6 +12,7 @@ import torch
 
 import kvstore
 from kvserver.cli import main
+from kvserver.core.holders import Site
 from kvserver.core.placement import Placer, slots
 from kvserver.launch.shards import link_mbit, shards_for
 from kvserver.limits import MIB, PROCESS_BYTES
@@ -185,7 +186,10 @@ def test_the_coordinator_answers_while_its_server_is_busy(site, tmp_path, monkey
 @pytest.mark.parametrize("seed", range(20))
 def test_pieces_cover_each_key_once_and_load_a_servers_shards_evenly(seed):
     random, shards = np.random.default_rng(seed), [[0, 2, 4], [1, 3]]
-    placer, loads = Placer([0.5, 0.5], shards=shards, widely=bool(seed % 2)), [0] * 5
+    placer, loads = (
+        Placer([0.5, 0.5], sites=[Site("", own) for own in shards], widely=bool(seed % 2)),
+        [0] * 5,
+    )
     for name in range(100):
         spec = Spec(name, "float32", (int(10 ** random.uniform(0, 6)), 7), sparse=random.random() < 0.2)
         end = 0

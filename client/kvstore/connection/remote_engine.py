@@ -22,6 +22,7 @@ from kvserver.transport.malloc_tuning import expect_large_blocks
 from kvserver.transport.reachability import find
 from kvserver.wire.control import Clock, Control, JoinWorker, Pending, Probe, Start, StartRelay
 from kvserver.wire.data import Batch
+from kvserver.wire.replicas import Placement
 from kvstore.connection.callbacks import run_callbacks
 from kvstore.connection.engine import Engine
 from kvstore.connection.gil_switching import switch_interval
@@ -96,6 +97,7 @@ class RemoteEngine(Engine):
                 self._receive_control,
                 self._drop_out,
                 self._encrypt,
+                self,
             )
         except Exception as error:
             self._drop_out(KVStoreError(f"cannot open this worker's sockets: {error}"))
@@ -144,9 +146,19 @@ class RemoteEngine(Engine):
     def _receive(self, server: int, batch: Batch, _owned: bool) -> None:
         self._replies.append(Reply(server, batch, time.monotonic()))
 
-    def _report_fault(self, _server: int, error: KVStoreError) -> None:
+    def _report_fault(self, server: int, error: KVStoreError) -> None:
         with self._lock:
-            self.worker.report_error(error)
+            if isinstance(error, ServerLost):
+                self.worker.report_unreachable(server, error)
+            else:
+                self.worker.report_error(error)
+
+    def can_rejoin(self) -> bool:
+        return self.worker.can_rejoin
+
+    def rejoin(self) -> list[Control]:
+        with self._lock:
+            return self.worker.rejoin()
 
     def _receive_control(self, message: Control) -> None:
         if isinstance(message, StartRelay):
@@ -170,7 +182,9 @@ class RemoteEngine(Engine):
                 "rank %d waits, for up to %g s, for %s", self.worker.rank, self.waits.timeout_s, message.text
             )
         if isinstance(message, Start):
-            self._port.connect(message, rank_text(message.rank), self._control)
+            self._port.open(message.rank, message.job, rank_text(message.rank), self._control)
+        if isinstance(message, Start | Placement) and message.routes:
+            self._port.route(message.routes)
 
     def _start_relay(self) -> None:
         """Start the host's relay, as a process so that it does not share our GIL. It exits with the job."""
@@ -181,9 +195,10 @@ class RemoteEngine(Engine):
             relay.address(Deadline(RELAY_START_S))
             relay.await_end_at_exit(self.waits.timeout_s)
         except (OSError, KVStoreError) as error:
-            self._report_fault(
-                0, ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays.")
-            )
+            with self._lock:
+                self.worker.report_error(
+                    ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays.")
+                )
 
     def _drop_out(self, error: KVStoreError | None) -> None:
         with self._lock:

@@ -20,7 +20,8 @@ def close(engine: Engine, stalled_s: float | None = None) -> None:
         if engine.worker.error is None:
             _finish_calls(engine, stalled_s)
             with engine.core() as worker:
-                worker.leave()
+                leaving = worker.leave()
+            engine.wait(leaving)
         elif not engine.error_reported and engine.worker.calls:
             # The job failed with calls outstanding, and the script has not seen the error yet.
             engine.worker.check()

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from kvserver.core.client.operations import Key, Operation, Payloads
 from kvserver.errors import KVStoreError
@@ -13,6 +13,23 @@ from kvserver.wire.tables import Page, Scan, ScanStep
 from kvstore.connection.engine import Engine
 from kvstore.ops.sparse_rows import split_by_piece
 from kvstore.ops.stored_state import begin
+
+_ATTEMPTS_MAX = 5
+
+T = TypeVar("T")
+
+
+class _Interrupted(KVStoreError):
+    pass
+
+
+def scan_table(engine: Engine, key: Key, read: Callable[["TableScan"], T], **options: Any) -> T:
+    """Return `read(scan)`. If part of the table moves to another server meanwhile, `read` is called anew."""
+    for _ in range(_ATTEMPTS_MAX - 1):
+        with contextlib.suppress(_Interrupted), contextlib.closing(TableScan(engine, key, **options)) as scan:
+            return read(scan)
+    with contextlib.closing(TableScan(engine, key, **options)) as scan:
+        return read(scan)
 
 
 class TableScan:
@@ -57,7 +74,8 @@ class TableScan:
             pages = list(map(Page.unpack, payloads.answers.values()))
             for page in pages:
                 if "problem" in page.facts:
-                    raise KVStoreError(f"cannot read {key}: {page.facts['problem']}")
+                    kind = _Interrupted if "interrupted" in page.facts else KVStoreError
+                    raise kind(f"cannot read {key}: {page.facts['problem']}")
             return pages
 
         return finish

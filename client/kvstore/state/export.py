@@ -15,7 +15,7 @@ from kvserver.errors import KVStoreError, Mismatch
 from kvserver.wire.dtypes import Buffer
 from kvstore.checks import checked_count
 from kvstore.ops.table_calls import TableKey
-from kvstore.ops.table_scans import TableScan
+from kvstore.ops.table_scans import TableScan, scan_table
 from kvstore.ops.tensors import is_sparse
 from kvstore.state.serialization import dtype_name, raw_bytes
 
@@ -90,7 +90,10 @@ def export_table(table: TableKey, path: Any, since: Any, zero_id: int | None = N
         # The header needs the lengths, which are known only at the end.
         spools = {name: cleanup.enter_context(tempfile.TemporaryFile(dir=target.parent)) for name in forms}
         counts = dict.fromkeys(forms, 0)
-        with contextlib.closing(TableScan(table.keys.engine, key, since=base)) as scan:
+
+        def spool(scan: TableScan) -> int:
+            for name, file in spools.items():
+                counts[name] = file.seek(file.truncate(0))
             for arrays, _ in scan.pages():
                 if zero_id is not None and "id" in arrays:
                     arrays = {**arrays, "value": arrays["value"].copy()}
@@ -98,6 +101,9 @@ def export_table(table: TableKey, path: Any, since: Any, zero_id: int | None = N
                 for name, array in arrays.items():
                     spools[name].write(raw_bytes(array).data)
                     counts[name] += len(array)
+            return scan.number
+
+        number = scan_table(table.keys.engine, key, spool, since=base)
         tensors = [
             Exported(
                 saved,
@@ -108,10 +114,8 @@ def export_table(table: TableKey, path: Any, since: Any, zero_id: int | None = N
             )
             for name, (saved, dtype, row) in forms.items()
         ]
-        write_safetensors(
-            target, tensors, {_NUMBER: str(scan.number)} | ({"since": str(base)} if base else {})
-        )
-    return scan.number
+        write_safetensors(target, tensors, {_NUMBER: str(number)} | ({"since": str(base)} if base else {}))
+    return number
 
 
 def _chunks_of(file: IO[bytes]) -> Iterator[bytes]:

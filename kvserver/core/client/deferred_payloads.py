@@ -22,6 +22,8 @@ class DeferredPayload(NamedTuple):
     entries: list[Entry] | None = None
     place: int = 0
     out: memoryview | None = None
+    copies: bool = False
+    """The payload is kept for longer than its source is lent."""
 
 
 def make_payloads(loads: list[DeferredPayload]) -> None:
@@ -34,7 +36,7 @@ def make_payloads(loads: list[DeferredPayload]) -> None:
         if load.encoder is not None:
             data = load.encoder.encode(parts[0], load.parts[0][1])
         else:
-            data = to_bytes(parts[0] if len(parts) == 1 else np.concatenate(parts))
+            data = to_bytes(parts[0] if len(parts) == 1 and not load.copies else np.concatenate(parts))
         if load.entries is not None:
             push = load.entries[load.place]
             assert isinstance(push, Push)

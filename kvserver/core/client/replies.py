@@ -1,6 +1,5 @@
 """Writes the values in replies into their targets. It needs no lock: see `transfers`."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -19,20 +18,24 @@ class Reply(NamedTuple):
     arrived_s: float
 
 
-def open_request(requests: Mapping[int, Request], id: int) -> Request:
-    if id not in requests:
-        raise ProtocolError(f"an answer to request {id}, which is not open")
-    return requests[id]
+class OpenRequests(dict[int, Request]):
+    has_moved = False
+    """Once a segment has, its old server may still answer what has been asked again of the new one."""
+
+    def answered_by(self, id: int) -> Request | None:
+        if (request := self.get(id)) is None and not self.has_moved:
+            raise ProtocolError(f"an answer to request {id}, which is not open")
+        return request
 
 
-def write_results(entries: list[Entry], requests: Mapping[int, Request]) -> list[Operation]:
+def write_results(entries: list[Entry], requests: OpenRequests) -> list[Operation]:
     """Write the results, and return the operations whose targets are now complete."""
     whole: list[Operation] = []
     copying: set[Copies] = set()
     try:
         for entry in entries:
-            if isinstance(entry, Result):
-                _write(open_request(requests, entry.id), entry, whole, copying)
+            if isinstance(entry, Result) and (request := requests.answered_by(entry.id)):
+                _write(request, entry, whole, copying)
     finally:
         for copies in copying:
             copies.wait()
@@ -43,8 +46,11 @@ def write_results(entries: list[Entry], requests: Mapping[int, Request]) -> list
 
 
 def _write(request: Request, result: Result, whole: list[Operation], copying: set[Copies]) -> None:
-    base, values = result.lo, _values(request, result)
-    for operation, lo, hi, offset in request.overlaps(base, result.hi):
+    base, values, parts = result.lo, _values(request, result), request.overlaps(result.lo, result.hi)
+    if request.kept is not None and list(parts):
+        new = request.kept.note_written(base, result.hi)
+        parts = (part for span in new for part in request.overlaps(*span))
+    for operation, lo, hi, offset in parts:
         if operation.finished:
             continue
         if result.round != operation.round != NO_ROUND and result.round not in operation.closed:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvserver.core.client.deferred_payloads import DeferredPayload
+from kvserver.core.client.kept import Kept
 from kvserver.core.client.operations import Operation
 from kvserver.core.flow_control import PayloadSplitter, Stream, cut, cut_coded
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, RUN_BYTES_MAX
 from kvserver.wire.codecs import CODECS, Coding
-from kvserver.wire.data import LAST_CLOSED, Entry, Pull, Push, Want
+from kvserver.wire.data import LAST_CLOSED, NO_ROUND, Entry, Op, Pull, Push, Want
 from kvserver.wire.dtypes import Buffer, to_bytes
 from kvserver.wire.keys import Piece
 
@@ -21,16 +22,9 @@ class Request(Stream):
     """A request for a range of one segment. `operations[i]` covers `edges[i]:edges[i + 1]`."""
 
     __slots__ = (
-        "_first_id",
-        "_sent_to",
-        "_unloaded",
-        "announced",
-        "edges",
-        "encoder",
-        "operations",
-        "piece",
-        "unanswered",
-    )
+        "_first_id", "_sent_to", "_unloaded", "_want", "announced", "delivered", "edges", "encoder", "kept",
+        "operations", "piece", "unanswered",
+    )  # fmt: skip
 
     def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
         """A slice that needs copying or encoding is added to `unloaded`, and gets its data later."""
@@ -45,7 +39,13 @@ class Request(Stream):
         self.unanswered = piece.hi - piece.lo
         self.announced = False
         """Whether the server has been sent its `Pull`."""
+        self.delivered = operation.op is None
+        self.kept: Kept | None = None
+        """Set if its segment may move."""
         self._sent_to = piece.hi if operation.op is None else piece.lo
+        self._want = (
+            Want.NOTICE if operation.target is None else Want.CHANGES if operation.adds else Want.VALUES
+        )
 
     def extend(self, operation: Operation, piece: Piece) -> bool:
         """Add a small key to this request, if it comes next in the page and has the same kind of operation.
@@ -77,11 +77,36 @@ class Request(Stream):
             self._sent_to = piece.hi
         return True
 
-    def announce(self, want: Want = Want.NOTICE, ids: Buffer | None = None) -> Pull:
+    @property
+    def is_delivered_by_answer(self) -> bool:
+        """A push outside rounds counts as delivered only once it would outlive its server."""
+        return self.kept is not None and self.operations[0].round == NO_ROUND
+
+    def keep(self) -> None:
+        """From the start, keep what `repeat` needs."""
+        copies = any(
+            one.source is not None
+            and (not isinstance(one.source, np.ndarray) or (one.call.push_only and not one.call.buffer_bytes))
+            for one in self.operations
+        )
+        self.kept = Kept(self.edges[0], self.edges[-1], copies and self.operations[0].round != NO_ROUND)
+
+    def repeat(self, id: int) -> None:
+        """Begin again under a new id, with what has not been answered. If nothing is left, it is over."""
+        assert self.kept is not None
+        self.id = self._first_id = id
+        lo, hi = self.kept.rewind()
+        self.unanswered, self.announced = hi - lo, False
+
+    def announce(self, ids: Buffer | None = None) -> Pull:
         self.announced = True
-        first, lo, hi = self.operations[0], self.edges[0], self.edges[-1]
-        want = want if first.target is None else Want.CHANGES if first.adds else Want.VALUES
-        return Pull(self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority, want, ids)
+        first, (lo, hi) = (
+            self.operations[0],
+            self.kept.asked if self.kept else (self.edges[0], self.edges[-1]),
+        )
+        return Pull(
+            self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority, self._want, ids
+        )
 
     def turn(self) -> tuple[float, ...]:
         """The sort key. It interleaves the pieces of a key, so that all servers receive data all the time.
@@ -93,7 +118,7 @@ class Request(Stream):
         return -self.priority, self._first_id, (self._sent_to - lo) / (hi - lo), self.id
 
     def pending(self) -> bool:
-        return self._sent_to < self.edges[-1]
+        return self._sent_to < self.edges[-1] or (self.kept is not None and bool(self.kept.to_repeat))
 
     def unsent_bytes(self, hi: int) -> int:
         count = min(hi, self.edges[-1]) - self._sent_to
@@ -102,10 +127,24 @@ class Request(Stream):
         return count * self.operations[0].key.dtype.itemsize
 
     def take(self, room_bytes: int, entries: list[Entry]) -> int:
+        # A write has no round for its pull to wait for, so the pull follows it.
+        if not self.announced and self.operations[0].op is not Op.WRITE:
+            entries.append(self.announce())
+        if self.kept is None:
+            size_bytes = self._take_new(room_bytes, entries, copies=False)
+        elif self.kept.to_repeat:
+            entries.append(push := self.kept.to_repeat.popleft()._replace(id=self.id, priority=self.priority))
+            size_bytes = len(push.data or b"")
+        else:
+            size_bytes = self._take_new(room_bytes, entries, copies=self.kept.copies)
+            self.kept.note_push(entries)
+        if not (self.announced or self.pending()):
+            entries.append(self.announce())
+        return size_bytes
+
+    def _take_new(self, room_bytes: int, entries: list[Entry], *, copies: bool) -> int:
         first, lo, hi = self.operations[0], self._sent_to, self.edges[-1]
         source, itemsize, shift = first.source, first.key.dtype.itemsize, self.piece.offset - self.piece.lo
-        if not self.announced:
-            entries.append(self.announce())
         if source is None:
             entries.append(self._push(hi, None))
             return 0
@@ -113,7 +152,7 @@ class Request(Stream):
             hi = cut_coded(lo, hi, room_bytes, self.encoder.coding)
         elif len(self.operations) == 1:
             hi = cut(lo, hi, room_bytes, itemsize)
-            if isinstance(source, np.ndarray):
+            if isinstance(source, np.ndarray) and not copies:
                 entries.append(self._push(hi, to_bytes(source[lo + shift : hi + shift])))
                 return (hi - lo) * itemsize
         if len(self.operations) == 1:
@@ -121,7 +160,7 @@ class Request(Stream):
         else:
             parts = [(one.source, 0, one.key.size) for one in self.operations if one.source is not None]
         size_bytes = self.unsent_bytes(hi)
-        self._unloaded.append(DeferredPayload(parts, self.encoder, entries, len(entries)))
+        self._unloaded.append(DeferredPayload(parts, self.encoder, entries, len(entries), copies=copies))
         entries.append(self._push(hi, None))
         return size_bytes
 
@@ -150,7 +189,7 @@ class Request(Stream):
 class PayloadRequest(Request):
     """A request whose payloads are only usable whole. It sends the push, if any, and then the pull."""
 
-    __slots__ = ("_ids", "_payload", "_want")
+    __slots__ = ("_ids", "_payload", "_whole")
 
     def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
         super().__init__(id, operation, piece, unloaded)
@@ -161,9 +200,19 @@ class PayloadRequest(Request):
             unloaded.append(
                 DeferredPayload([(operation.source, 0, operation.key.size)], self.encoder, out=payload)
             )
-        self._payload = None if payload is None else PayloadSplitter(id, payload)
-        self._ids = PayloadSplitter(id, ids or b"")
-        self._want = operation.payloads.want
+        self._want = operation.payloads.want if operation.target is None else self._want
+        self._whole = payload, ids or b""
+        self._split()
+
+    def repeat(self, id: int) -> None:
+        super().repeat(id)
+        self._sent_to = self.edges[-1 if self.operations[0].op is None else 0]
+        self._split()
+
+    def _split(self) -> None:
+        payload, ids = self._whole
+        self._payload = None if payload is None else PayloadSplitter(self.id, payload)
+        self._ids = PayloadSplitter(self.id, ids)
 
     def pending(self) -> bool:
         return not self.announced
@@ -178,29 +227,29 @@ class PayloadRequest(Request):
             entries.append(self._push(self.edges[-1], last))
         asked_bytes, last = self._ids.take(room_bytes - pushed_bytes, entries)
         if last is not None:
-            entries.append(self.announce(self._want, last))
+            entries.append(self.announce(last))
         return pushed_bytes + asked_bytes
 
 
 class CatchUp(Stream):
     """Sends a request up to `hi` ahead of its priority, since other workers' slices wait for that part."""
 
-    __slots__ = ("_hi", "_request")
+    __slots__ = ("_hi", "request")
 
     def __init__(self, request: Request, hi: int) -> None:
         # Only `all_reduce` goes before it.
         super().__init__(request.id, sys.float_info.max)
-        self._request = request
+        self.request = request
         self._hi = hi
 
     def pending(self) -> bool:
-        return self._request.unsent_bytes(self._hi) > 0
+        return self.request.unsent_bytes(self._hi) > 0
 
     def take(self, room_bytes: int, entries: list[Entry]) -> int:
-        return self._request.take(min(room_bytes, self._request.unsent_bytes(self._hi)), entries)
+        return self.request.take(min(room_bytes, self.request.unsent_bytes(self._hi)), entries)
 
     def emptied(self) -> Stream | None:
-        return self._request.emptied()
+        return self.request.emptied()
 
 
 def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[DeferredPayload]) -> list[Request]:

@@ -8,7 +8,9 @@ for all earlier operations to finish.
 User threads submit operations, and one driver thread runs the cycle below. All methods need the shared lock
 except `load` and `write`, which do all the copying and coding and touch only the driver's own state.
 
-    write(replies)    book(replies)    schedule()    load()    send the batches
+    write(replies)    record_replies(replies)    schedule()    load()    send the batches
+
+Between two cycles the driver may call `place`, which sends open requests again if their segments have moved.
 """
 
 import itertools
@@ -17,12 +19,12 @@ from typing import Protocol
 
 from kvserver.core.client.deferred_payloads import DeferredPayload, make_payloads
 from kvserver.core.client.operations import Call, Key, Operation
-from kvserver.core.client.replies import Reply, open_request, write_results
-from kvserver.core.client.requests import CatchUp, PayloadRequest, Request, plan
-from kvserver.core.flow_control import Link, drain
+from kvserver.core.client.replies import OpenRequests, Reply, write_results
+from kvserver.core.client.requests import CatchUp, Request, plan
+from kvserver.core.client.routing import Routing
+from kvserver.core.flow_control import Link, Stream, drain
 from kvserver.core.names import unknown_key
-from kvserver.core.window import Window
-from kvserver.errors import ProtocolError
+from kvserver.errors import ProtocolError, UnknownKey
 from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT
 from kvserver.wire.control import AskMissing, Fail, Missing, Start
 from kvserver.wire.data import (
@@ -40,6 +42,7 @@ from kvserver.wire.data import (
     Rejected,
     Result,
 )
+from kvserver.wire.replicas import Placement
 
 
 class TransferObserver(Protocol):
@@ -60,38 +63,57 @@ class TransferObserver(Protocol):
 class Transfers:
     def __init__(self, changed: list[Call]) -> None:
         """Calls are appended to `changed` when they become done or settled, or an inquiry is answered."""
-        self.links: dict[int, Link] = {}
+        self._routing = Routing()
+        self.links = self._routing.links
+        self.keeps = False
+        """Whether new requests can be repeated."""
+        self._unkept: list[Request] | None = None
         self.observer: TransferObserver | None = None
         self.round = 0
         """The highest round pushed so far, judged by the first key of each call."""
-        self._windows: set[Window] = set()
         self._sending_s = 0.0
         self._sending_since_s: float | None = None
         self._rank = 0
-        self._relay: Link | None = None
         self._changed = changed
         self._ids = itertools.count()
+        self._repeated_ids = itertools.count(-(2**62))
         self._startable: list[Operation] = []
-        self._requests: dict[int, Request] = {}
+        self._requests = OpenRequests()
         self._pushing: dict[int, Request] = {}
         """By segment, the pieces of large keys that are not yet delivered."""
         self._matches: dict[int, AskCatchUp] = {}
-        self._opened: set[tuple[Link, int]] = set()
+        self._opened: dict[int, tuple[Link, ...]] = {}
         self._inquiries: dict[int, list[Call]] = {}
         self._unloaded: list[DeferredPayload] = []
         self._written: list[Operation] = []
 
     def connect(self, start: Start) -> None:
         """Call it before the first `schedule`."""
-        network = Window()
-        self._rank = start.rank
-        network.yields = start.rank >= FIRST_CLIENT
-        self.links = {
-            peer: Link(Window(ring_bytes=route.ring_bytes) if route.near else network)
-            for peer, route in enumerate(start.routes)
-        }
-        self._windows = {link.window for link in self.links.values()}
-        self._relay = self.links[len(self.links) - 1] if start.relayed else None
+        self._rank, self.keeps = start.rank, start.keep
+        self._routing.connect(start)
+
+    def place(self, placement: Placement) -> None:
+        if placement.keep and not self.keeps:
+            queued = (_request_of(stream) for link in self.links.values() for stream in link.streams())
+            self.keeps, self._unkept = True, [*self._requests.values(), *queued]
+        moved, routes = self._routing.move(placement), placement.routes
+        stranded = self._withdraw(moved) if moved else []
+        if routes:
+            self._routing.reroute(routes)
+        for request in stranded:
+            self._repeat(request)
+
+    def has_begun_keeping(self) -> bool:
+        """True once: when the requests from before `keeps` was set are over."""
+        if self._unkept is None or any(one.unanswered or not one.delivered for one in self._unkept):
+            return False
+        self._unkept = None
+        return True
+
+    @property
+    def holds_pushes(self) -> bool:
+        """Whether a push might yet have to be repeated."""
+        return any(one.kept and one.operations[0].op is not None for one in self._requests.values())
 
     @property
     def has_work(self) -> bool:
@@ -144,7 +166,7 @@ class Transfers:
         """Drop the records of segments that will never be used again."""
         for segment in segments:
             self._matches.pop(segment, None)
-            self._opened.difference_update((link, segment) for link in self.links.values())
+            self._opened.pop(segment, None)
 
     def inquire(self, call: Call) -> None:
         """Ask the servers which ranks the call's first unfinished operation is waiting for."""
@@ -153,37 +175,21 @@ class Transfers:
             for request in self._open_requests(
                 operation if operation.request_ids else operation.key.queue[0]
             ):
-                if request.announced and request.unanswered:
+                if request.announced and request.unanswered and (link := self._routing.link(request)):
                     call.asked += 1
                     self._inquiries.setdefault(request.id, []).append(call)
-                    self._link(request).notify(AskMissing(request.id))
+                    link.notify(AskMissing(request.id))
 
     def schedule(self, now_s: float) -> list[tuple[int, Batch]]:
         """What to send now, and to whom. Call `load` to fill in the payloads before sending."""
         startable, self._startable = self._startable, []
         for request in plan(startable, self._ids, self._unloaded) if startable else ():
-            self._requests[request.id] = request
-            piece, first = request.piece, request.operations[0]
-            link = self._link(request)
-            if link is self._relay:
-                request.encoder = None  # The relay compresses the host's sum instead.
-            # A client reads only what is there.
-            if (link, piece.segment) not in self._opened and (
-                self._rank < FIRST_CLIENT or first.op is not None
-            ):
-                self._opened.add((link, piece.segment))
-                key = first.key
-                link.notify(Open(*piece[:3], key.scope, key.spec, piece.offset, key.scratch))
-            if request.pending():
-                link.enqueue(request)
-                if type(request) is Request and first.key.size > CHUNK_VALUES:
-                    self._pushing[piece.segment] = request
-                    self._catch_up(piece.segment)
-            else:
-                link.notify(request.announce())
+            if self.keeps:
+                request.keep()
+            self._send(request)
         batches = drain(self.links, now_s)
         # A period of sending can start only when a batch is sent, and end only when one arrives.
-        if batches and self._sending_since_s is None and self._sending():
+        if batches and self._sending_since_s is None and self._routing.is_sending():
             self._sending_since_s = now_s
         if self.observer is not None:
             for entry in (entry for _, batch in batches for entry in batch.entries):
@@ -199,6 +205,7 @@ class Transfers:
     def write(self, replies: list[Reply]) -> None:
         """Copy the replies' values into their targets. Pass the same replies to `record_replies` next."""
         entries: list[Entry] = []
+        replies[:] = [reply for reply in replies if reply.server in self.links]
         for server, batch, _ in replies:
             # If the batch has only `Part` entries, keep one: an empty batch would not be acknowledged.
             whole = list(self.links[server].entries(batch))
@@ -210,8 +217,9 @@ class Transfers:
         for server, batch, arrived_s in replies:
             for request in self.links[server].receive(batch, arrived_s):
                 assert isinstance(request, Request)
-                self._delivered(request)
-            if self._sending_since_s is not None and not self._sending():
+                if not request.is_delivered_by_answer:
+                    self._delivered(request)
+            if self._sending_since_s is not None and not self._routing.is_sending():
                 self._sending_s, self._sending_since_s = self.sending_s(arrived_s), None
         written, self._written = self._written, []
         for operation in written:
@@ -223,8 +231,7 @@ class Transfers:
         for entry in entries:
             match entry:
                 case Result():
-                    request = self._answer(entry)
-                    if self.observer is not None:
+                    if (request := self._answer(entry)) and self.observer is not None:
                         self.observer.answered(request)
                 case Part():
                     pass
@@ -232,33 +239,83 @@ class Transfers:
                     self._matches[entry.segment] = entry
                     self._catch_up(entry.segment)
                 case Rejected():
-                    self._reject(self._answer(entry), entry)
+                    if request := self._answer(entry):
+                        self._reject(request, entry)
                 case Missing(id, ranks):
-                    for call in self._inquiries.pop(id, ()):
-                        call.asked -= 1
-                        call.missing.update(ranks)
-                        self._changed.append(call)
+                    self._note_missing(id, ranks)
                 case _:
                     raise ProtocolError(f"a worker does not take {type(entry).__name__}")
 
-    def _sending(self) -> bool:
-        return any(window.inflight_bytes for window in self._windows)
+    def _send(self, request: Request) -> None:
+        self._requests[request.id] = request
+        piece, first = request.piece, request.operations[0]
+        if (link := self._routing.link(request)) is None:
+            gone = Rejected(
+                request.id, request.edges[0], request.edges[-1], UnknownKey.__name__, "it has been deleted"
+            )
+            del self._requests[request.id]
+            self._reject(request, gone)
+            self._delivered(request)
+            return
+        if link is self._routing.relay:
+            request.encoder = None  # The relay compresses the host's sum instead.
+        # A client reads only what is there.
+        opened = self._opened.get(piece.segment, ())
+        if link not in opened and (self._rank < FIRST_CLIENT or first.op is not None):
+            self._opened[piece.segment] = (*opened, link)
+            key, term = first.key, self._routing.term(piece.segment)
+            link.notify(Open(*piece[:3], key.scope, key.spec, piece.offset, key.scratch, term))
+        if request.pending():
+            link.enqueue(request)
+            if type(request) is Request and first.key.size > CHUNK_VALUES:
+                self._pushing[piece.segment] = request
+                self._catch_up(piece.segment)
+        else:
+            link.notify(request.announce())
+            if not (request.delivered or request.is_delivered_by_answer):  # Repeated, and all of it counted.
+                self._delivered(request)
 
-    def _link(self, request: Request) -> Link:
-        # Tables bypass the relay: it keeps a copy of all that passes through it, and they are too large.
-        # So does what belongs to no round, such as a published model: the relay works round by round.
-        if self._relay and not isinstance(request, PayloadRequest):
-            first = request.operations[0]
-            if not first.key.spec.sparse and first.round != NO_ROUND:
-                return self._relay
-        return self.links[request.piece.server]
+    def _withdraw(self, segments: set[int]) -> list[Request]:
+        """Take back the requests for these segments. Those that go to the relay are for it to repeat."""
+        self._requests.has_moved = True
+        self.forget(segments)
+        links = [link for link in self.links.values() if link is not self._routing.relay]
+        queued = (_request_of(stream) for link in links for stream in link.streams())
+        stranded = {
+            request: None
+            for request in (*self._requests.values(), *queued)
+            if request.piece.segment in segments
+            and request.kept
+            and (self._routing.relay is None or self._routing.link(request) is not self._routing.relay)
+        }
+        for link in links:
+            link.withdraw(lambda stream: _request_of(stream) in stranded)
+        return list(stranded)
+
+    def _repeat(self, request: Request) -> None:
+        old = request.id
+        self._note_missing(old, ())
+        if self._requests.pop(old, None):
+            request.repeat(next(self._repeated_ids))
+        if not request.unanswered:
+            self._delivered(request)
+            return
+        for operation in request.operations:
+            operation.request_ids = tuple(request.id if id == old else id for id in operation.request_ids)
+        self._send(request)
+
+    def _note_missing(self, id: int, ranks: tuple[int, ...]) -> None:
+        for call in self._inquiries.pop(id, ()):
+            call.asked -= 1
+            call.missing.update(ranks)
+            self._changed.append(call)
 
     def _catch_up(self, segment: int) -> None:
         request, match = self._pushing.get(segment), self._matches.get(segment)
         if request and match and match.round == request.operations[0].round:
-            link = self._link(request)
+            link = self._routing.link(request)
             # A larger gap is not just timing jitter, and closing it would delay more urgent data.
-            if 0 < request.unsent_bytes(match.hi) <= link.window.size_bytes / 2:
+            if link and 0 < request.unsent_bytes(match.hi) <= link.window.size_bytes / 2:
                 link.enqueue(CatchUp(request, match.hi))
 
     def _advance(self, key: Key) -> None:
@@ -280,9 +337,8 @@ class Transfers:
                 return
             earlier.priority = priority
             for request in self._open_requests(earlier):
-                if request.priority < priority:
+                if request.priority < priority and (link := self._routing.link(request)):
                     request.priority = priority
-                    link = self._link(request)
                     if request.pending():
                         link.enqueue(request)
                     if request.announced:
@@ -291,7 +347,8 @@ class Transfers:
     def _delivered(self, request: Request) -> None:
         if self._pushing.get(request.piece.segment) is request:
             del self._pushing[request.piece.segment]
-        for operation in request.operations if request.operations[0].op is not None else ():
+        operations, request.delivered = () if request.delivered else request.operations, True
+        for operation in operations:
             operation.undelivered -= 1
             if not operation.undelivered:
                 operation.source = operation.encoder = None
@@ -304,11 +361,14 @@ class Transfers:
         if self.observer is not None:
             self.observer.delivered(request)
 
-    def _answer(self, entry: Result | Rejected) -> Request:
-        request = open_request(self._requests, entry.id)
+    def _answer(self, entry: Result | Rejected) -> Request | None:
+        if (request := self._requests.answered_by(entry.id)) is None:
+            return None
         request.unanswered -= entry.hi - entry.lo
         if not request.unanswered:
             del self._requests[entry.id]
+            if request.is_delivered_by_answer:
+                self._delivered(request)
         return request
 
     def _finish(self, operation: Operation) -> None:
@@ -346,3 +406,9 @@ class Transfers:
                 operation.call.error, operation.call.rejection = key.error, rejection
                 operation.call.dropped |= not operation.started
                 self._changed.append(operation.call)
+
+
+def _request_of(stream: Stream) -> Request:
+    request = stream.request if isinstance(stream, CatchUp) else stream
+    assert isinstance(request, Request)
+    return request

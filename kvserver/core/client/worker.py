@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 
 from kvserver.core.client.operations import Call, FlatArray, Key, Operation, Payloads
+from kvserver.core.client.recall import Recall
 from kvserver.core.client.replies import Reply
 from kvserver.core.client.solo_mode import InitialValues, SoloMode
 from kvserver.core.client.transfers import Transfers
@@ -29,6 +30,7 @@ from kvserver.wire.keys import (
     Scope,
     Spec,
 )
+from kvserver.wire.replicas import Booked, Books, Keeping, Placement, Unreachable
 
 Request = KeyRequest | Gather | control.Step | control.Resume | control.AwaitSnapshot | control.Meet
 
@@ -55,11 +57,16 @@ class Worker:
         self._changed: list[Call] = []
         self.transfers = Transfers(self._changed)
         self._ids = itertools.count()
-        self._asked: dict[int, tuple[Call, InitialValues]] = {}
+        self._asked: dict[int, tuple[Call, InitialValues, Request]] = {}
         self._outbox: list[Control] = [hello]
         self._activity = 0
         self._write_error: KVStoreError | None = None
         self._left = False
+        self._leaving: Call | None = None
+        """Set if this worker's pushes are safe only once it has been let go."""
+        self._owes_leave = False
+        self._recall: Recall | None = None
+        self._entered = False
         self.stopping = False
         """The worker has been told to save and stop. A signal handler may set this."""
         self.turns_called: dict[Scope, int] = {}
@@ -247,9 +254,29 @@ class Worker:
             call.asked = 1
             self._outbox.append(control.AskMissing(call.request_id))
 
-    def leave(self) -> None:
-        self._left = True
-        self._outbox.append(control.Leave())
+    def leave(self) -> Call:
+        """When the call is done, the job no longer needs this process."""
+        call = self._leaving or Call((), "its last rounds to close")
+        if self._left:
+            return call
+        self._left = self._owes_leave = True
+        if self.transfers.keeps and not (self.is_client or self.disconnected):
+            self._open(call)
+            self._leaving, call.unfinished = call, 1
+        return call
+
+    def report_unreachable(self, shard: int, error: KVStoreError) -> None:
+        self._outbox.append(Unreachable(shard, Fail.of(error).text))
+
+    def rejoin(self) -> list[Control]:
+        """What to send first to a coordinator that has been started again."""
+        assert self._recall is not None
+        self.drain_control()
+        return self._recall.rejoin((request for *_, request in self._asked.values()), entered=self._entered)
+
+    @property
+    def can_rejoin(self) -> bool:
+        return self._recall is not None
 
     def report_error(self, error: KVStoreError) -> None:
         """Report an error that may only be a symptom of another. The coordinator replies with the cause."""
@@ -266,8 +293,10 @@ class Worker:
                 self._changed.append(call)
 
     def disconnect(self, error: KVStoreError | None) -> None:
-        if error is not None and not self.disconnected and not self._left:
+        if error is not None and not self.disconnected and (self._owes_leave or not self._left):
             self.fail(error)
+        if self._leaving:
+            self.end(self._leaving, None)
         self.disconnected = True
         self._outbox.clear()
 
@@ -276,14 +305,17 @@ class Worker:
     def receive_control(self, message: Control) -> None:
         """Take any message from the coordinator but `Probe`, which the driver answers through `report`."""
         self._activity += 1
+        if self._recall:
+            self._recall.note_received(message)
         match message:
             case control.Pending(text):
                 self.joining.text = text
-                for call, _ in self._asked.values():
+                for call, *_ in self._asked.values():
                     if call.text.startswith(_BOUNDARY):
                         call.text = f"{_BOUNDARY} and {text}"
             case control.Start():
-                self.start = message
+                self.start, self._entered = message, not message.late
+                self._recall = Recall() if message.recalls else None
                 rank = message.workers - 1 if message.late else message.rank
                 self.roster = control.Roster(0, rank, message.local_rank, 0, tuple(range(message.workers)))
                 self.set_solo(message.late)
@@ -291,7 +323,7 @@ class Worker:
                 self.joining.unfinished = 0
                 self._changed.append(self.joining)
             case Placed(id, layouts):
-                self._learn(*self._asked[id], layouts)
+                self._learn(*self._asked[id][:2], layouts)
                 self._answered(id)
             case control.Gathered(id, senders, payloads):
                 by_sender = dict(zip(senders, payloads, strict=True))
@@ -302,10 +334,11 @@ class Worker:
                 self.roster, self.boundary_wanted = message, False
                 self._answered(message.id)
             case control.Turn(scope, number):
-                self.turns_called[scope] = number
+                self.turns_called[scope] = max(number, self.turns_called.get(scope, 0))
             case control.BoundaryWanted():
                 self.boundary_wanted = True
             case control.Resumed(id, newcomers, keys):
+                self._entered = True
                 self._adopt(keys)
                 self._answered(id).answer = newcomers
             case control.Refused(id, kind, text):
@@ -317,6 +350,11 @@ class Worker:
                     call = self._asked[id][0]
                     call.asked, call.missing = 0, set(ranks)
                     self._changed.append(call)
+            case Placement():
+                if self.error is None:
+                    self.transfers.place(message)
+            case Books(serial):
+                self._outbox.append(Booked(serial))
             case control.Stop():
                 self.disconnect(None)
             case Fail():
@@ -335,6 +373,8 @@ class Worker:
         `complete` fills in the fields that need a clock or a system call.
         """
         waits = list(waits)
+        if self._recall:
+            self._recall.note_probe()
         busy = self.transfers.has_work or any(call.gated for call in self.calls)
         blocked = all_threads_wait and not busy
         waiting = " and ".join(map(str, waits))
@@ -373,7 +413,15 @@ class Worker:
     def drain_control(self) -> list[Control]:
         if self._releasing and not self._left:
             self._finish_releases()
+        if self.transfers.has_begun_keeping() and (self._leaving or not self._left):
+            self._outbox.append(Keeping())
+        if self._owes_leave and not (self._leaving and self.transfers.holds_pushes):
+            self._owes_leave = False
+            self._outbox.append(control.Leave())
         messages, self._outbox = self._outbox, []
+        if self._recall:
+            for message in messages:
+                self._recall.note_sent(message)
         return messages
 
     def drain_changes(self) -> list[Call]:
@@ -407,7 +455,7 @@ class Worker:
         self._open(call)
         call.request_id = request.id
         call.unfinished += 1
-        self._asked[request.id] = (call, values or {})
+        self._asked[request.id] = (call, values or {}, request)
         self._outbox.append(request)
 
     def _learn(self, call: Call, values: InitialValues, layouts: tuple[Layout, ...]) -> None:
@@ -440,7 +488,7 @@ class Worker:
                     self.fail(Mismatch(text))
 
     def _answered(self, id: int) -> Call:
-        call, _ = self._asked.pop(id)
+        call, *_ = self._asked.pop(id)
         call.request_id = None
         call.unfinished -= 1
         self._changed.append(call)

@@ -1,13 +1,11 @@
 """The clients that are connected. Whatever becomes of one, only that client is affected."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvserver.core.control.membership import Peer
-from kvserver.core.control.start_messages import StartMessages
 from kvserver.errors import KVStoreError, ServerLost
-from kvserver.limits import CLIENTS_MAX, FIRST_CLIENT
+from kvserver.limits import CLIENTS_MAX
 from kvserver.wire.control import AdmitClient, Control, Fail, JoinWorker, Left, Pending, Ping, Role
 
 
@@ -16,8 +14,8 @@ class Client:
     peer: Peer
     hello: JoinWorker
     number: int
-    unconfirmed: int | None = None
-    """How many shards have yet to admit it. None until they are asked."""
+    unconfirmed: set[Peer] | None = None
+    """The shards that have yet to admit it. None until they are asked."""
     silent_s: float = 0.0
 
 
@@ -25,22 +23,23 @@ class Clients:
     def __init__(
         self,
         send: Callable[[Peer, Control], None],
-        tell_servers: Callable[[Control], int],
+        tell_servers: Callable[[Control], set[Peer]],
+        on_start: Callable[[Client], None],
         on_removal: Callable[[Client], None],
     ) -> None:
-        """`tell_servers` returns how many shards it told."""
+        """`tell_servers` returns the shards that it told."""
         self.present: dict[Peer, Client] = {}
         self._by_number: dict[int, Client] = {}
         self._send = send
         self._tell_servers = tell_servers
         self._on_removal = on_removal
-        self._numbers = itertools.count(FIRST_CLIENT)
+        self._on_start = on_start
         self._roles: tuple[Role, ...] = ()
 
-    def add(self, peer: Peer, hello: JoinWorker, waiting_for: str) -> None:
+    def add(self, peer: Peer, hello: JoinWorker, number: int, waiting_for: str) -> None:
         if len(self.present) >= CLIENTS_MAX:
             raise KVStoreError(f"the store is full: it takes {CLIENTS_MAX:,} clients at a time")
-        client = Client(peer, hello, next(self._numbers))
+        client = Client(peer, hello, number)
         self.present[peer] = self._by_number[client.number] = client
         if hello.role in self._roles:
             self._announce(client)
@@ -54,11 +53,26 @@ class Clients:
             if client.unconfirmed is None and client.hello.role in roles:
                 self._announce(client)
 
-    def confirm(self, number: int, start_messages: StartMessages) -> None:
-        if (client := self._by_number.get(number)) and client.unconfirmed:
-            client.unconfirmed -= 1
-            if not client.unconfirmed:
-                self._send(client.peer, start_messages.for_client(number))
+    def take_waiting(self) -> dict[Peer, JoinWorker]:
+        """Forget the clients of a job that has not started, and return them."""
+        waiting, self.present, self._by_number = self.present, {}, {}
+        return {peer: client.hello for peer, client in waiting.items()}
+
+    def started(self) -> list[Client]:
+        return [client for client in self.present.values() if client.unconfirmed == set()]
+
+    def admissions(self) -> list[AdmitClient]:
+        """For a late shard."""
+        known = [client for client in self.present.values() if client.unconfirmed is not None]
+        return [AdmitClient(client.number, client.hello.role) for client in known]
+
+    def confirm(self, shard: Peer, number: int | None = None) -> None:
+        """A shard has admitted this client or, if it is gone, need admit none."""
+        for client in list(self.present.values()) if number is None else [self._by_number.get(number)]:
+            if client and client.unconfirmed and shard in client.unconfirmed:
+                client.unconfirmed.remove(shard)
+                if not client.unconfirmed:
+                    self._on_start(client)
 
     def remove(self, client: Client, last_words: Control) -> None:
         del self.present[client.peer], self._by_number[client.number]

@@ -4,25 +4,27 @@ Only the coordinator decides what caused a failure. A process that notices one r
 report is sent to everyone, so that all workers raise the same error.
 """
 
+import functools
 import math
 from collections import deque
+from collections.abc import Callable
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 from kvserver.core.control.clients import Client, Clients
-from kvserver.core.control.deadlock import DeadlockDetector
-from kvserver.core.control.job_status import StatusTracker
 from kvserver.core.control.key_catalog import Catalog
+from kvserver.core.control.ledger import Ledger
 from kvserver.core.control.membership import AnyMember, Elasticity, Membership, Peer
+from kvserver.core.control.probes import Probes
+from kvserver.core.control.server_changes import ServerChanges, Shard
 from kvserver.core.control.start_messages import StartMessages
 from kvserver.core.control.step_boundaries import StepBoundaries
 from kvserver.core.control.store_requests import StoreRequests
 from kvserver.core.control.worker_requests import WorkerRequests
 from kvserver.core.names import gather_text
-from kvserver.errors import Deadlock, JobEnded, KVStoreError, ProtocolError, ServerLost, WorkerLost
+from kvserver.errors import Deadlock, JobEnded, KVStoreError, Mismatch, ProtocolError, ServerLost, WorkerLost
 from kvserver.limits import (
     FIRST_CLIENT,
-    PROBE_S,
     REDIAL_S,
     RELAY_START_S,
     SHUTDOWN_GRACE_S,
@@ -32,6 +34,7 @@ from kvserver.limits import (
 from kvserver.wire import control
 from kvserver.wire.control import Control, Fail, Gather, JoinServer, JoinWorker, Role
 from kvserver.wire.keys import Declare, Free, GiveBack, KeyRequest, Release
+from kvserver.wire.replicas import Booked, Copied, Frozen, Keeping, Unreachable
 
 
 class Phase(Enum):
@@ -54,12 +57,14 @@ _WATCHERS_MAX = 64
 _ENDED_FOR_CLIENTS = (
     "the job has finished, and its servers with it. `kvserver serve --persistent` outlives jobs."
 )
+_UNCHANGED = {"failovers": 0, "moving_bytes": 0, "unprotected_bytes": 0}
 _ENDED = "the job finished before this worker could enter it"
 
 
 class Coordinator:
     _start_messages: StartMessages
     """Set when the job leaves `Phase.FORMING`."""
+    replicas = 1
 
     def __init__(
         self, workers: int, servers: int, whole_keys: bool = False, elasticity: Elasticity | None = None
@@ -71,7 +76,10 @@ class Coordinator:
         self._now_s = 0.0
         self._early: dict[Peer, tuple[float, JoinWorker]] = {}
         """Workers whose place is taken, and when to try again: by then its holder may be known to be dead."""
-        self._clients = Clients(self._send, self._tell_servers, self._client_removed)
+        self._clients = Clients(self._send, self._tell_servers, self._start_client, self._client_removed)
+        self._ledger = Ledger(is_kept=self.replicas > 1)
+        self.log_lines: list[tuple[int, str]] = []
+        """Each with its level. Whoever reads it empties it."""
         self._store: StoreRequests | None = None
         """Set once keys can be placed."""
         self._form(Membership(workers, servers, elasticity))
@@ -80,16 +88,17 @@ class Coordinator:
         """Set up what lasts for one job."""
         self.phase = Phase.FORMING
         self.failure: Fail | None = None
-        self.members = members
+        self.members, members.ledger = members, self._ledger
         self._requests = WorkerRequests(members, self._send, self._free)
         self._boundaries: StepBoundaries | None = None
         """In an elastic job, once it has started."""
-        self._deadlock = DeadlockDetector()
-        self._tracker = StatusTracker(members)
-        self._unanswered: set[Peer] = set()
-        """The peers that have yet to send `Serving`, or a `Report` for the current wave of probes."""
+        self._changes: ServerChanges | None = None
+        """Once the job runs, if its segments can move."""
+        self._probes = Probes(members, self._send)
+        self._unready: set[Peer] = set()
+        """The shards that have yet to send `Serving`."""
         self._due_s = math.inf
-        """When the next probe is due. While the job starts or ends: when the current phase times out."""
+        """When the present phase times out."""
 
     @property
     def waiting_for(self) -> str:
@@ -97,6 +106,10 @@ class Coordinator:
         if self.phase is Phase.FORMING:
             return self.members.absent_text()
         return self._boundaries.shortage if self._boundaries else ""
+
+    @property
+    def takes_late_servers(self) -> bool:
+        return self._changes is not None and self.phase is Phase.RUNNING
 
     @property
     def client_count(self) -> int:
@@ -110,12 +123,19 @@ class Coordinator:
             "generation": self._boundaries.generation if self._boundaries else 0,
             "keys": len(self._requests.catalog),
             "clients": sum(one.hello.role is not Role.SNAPSHOTS for one in self._clients.present.values()),
-            **self._tracker.describe(self._requests.catalog.placer.loads_bytes),
+            "replicas": self.replicas,
+            **(self._changes.status() if self._changes else _UNCHANGED),
+            **self._probes.tracker.describe(self._requests.catalog.placer.holders),
         }
 
     def drain(self) -> list[tuple[Peer, Control]]:
+        if self.phase is Phase.RUNNING:
+            self._or_fail(self._advance)
         messages, self._outbox = self._outbox, []
-        return messages
+        if self._changes is None:
+            return messages
+        is_over = self.failure or self.phase is Phase.OVER
+        return self._changes.gate.last_words() + messages if is_over else self._changes.dispatch(messages)
 
     def receive(self, peer: Peer, message: Control) -> None:
         member = self.members.present.get(peer)
@@ -152,6 +172,8 @@ class Coordinator:
         self._now_s += elapsed_s
         self._clients.tick(elapsed_s)
         for member in list(self.members.present.values()):
+            if not member.present:
+                continue
             if member.silent_s > (patience_s := self.members.patience_s(member)):
                 self._expel(member, f"was silent for {patience_s:g} s: it is frozen, or cut off")
             else:
@@ -163,15 +185,12 @@ class Coordinator:
         while self.phase is Phase.RUNNING and (overdue := self._requests.collectives.overdue(self._now_s)):
             late = self.members.workers[self._requests.collectives.missing(overdue[0])[0]]
             self._expel(late, f"came too late for {gather_text(next(iter(overdue[0].values())))}")
+        if self.phase is Phase.RUNNING:
+            self._probes.begin_if_due(self._now_s)
         if self._now_s < self._due_s:
             return
         if self.phase is Phase.FORMING:
             self._begin_start()
-        elif self.phase is Phase.RUNNING and not self._unanswered:
-            self._due_s = self._now_s + PROBE_S
-            self._unanswered = set(self.members.present)
-            probes = self._tracker.probes()
-            self._outbox += [(peer, probes.get(peer, control.Probe())) for peer in self.members.present]
         elif self.phase is Phase.STARTING:
             self.fail(ServerLost("a host's relay did not start. KV_HOST_SUM=0 does without relays."))
         elif self.phase is Phase.ENDING:
@@ -201,7 +220,12 @@ class Coordinator:
         try:
             self._check_open(hello)
             if isinstance(hello, JoinWorker) and hello.role is not Role.WORKER:
-                self._clients.add(peer, hello, self.waiting_for)
+                self._clients.add(
+                    peer, hello, FIRST_CLIENT - 1 + self._ledger.take_number("clients"), self.waiting_for
+                )
+                return
+            if isinstance(hello, JoinServer) and not hello.relays and self.takes_late_servers:
+                self._admit_late_server(peer, hello)
                 return
             if isinstance(hello, JoinWorker):
                 members.admit_worker(peer, hello)
@@ -217,12 +241,23 @@ class Coordinator:
         elif len(members.relays) == len(members.relayed):
             self._prepare_servers()
 
+    def _admit_late_server(self, peer: Peer, hello: JoinServer) -> None:
+        assert self._changes is not None
+        if hello.memory_bytes_max and not self._start_messages.record.limited:
+            raise Mismatch(
+                "the job has started without any --max-memory, so it does not count memory. Leave it out."
+            )
+        if shards := self.members.admit_late(peer, hello):
+            self._or_fail(functools.partial(self._changes.join, shards))
+
     def _check_open(self, hello: JoinWorker | JoinServer) -> None:
         if self.failure:
             raise self.failure.error()
         if self.phase in (Phase.STOPPING, Phase.OVER):
             if isinstance(hello, JoinWorker) and hello.role is not Role.WORKER:
                 raise JobEnded(_ENDED_FOR_CLIENTS)
+            if isinstance(hello, JoinServer):
+                raise JobEnded("the job finished before this server could join it")
             if self._boundaries:
                 raise JobEnded(_ENDED)
 
@@ -250,7 +285,7 @@ class Coordinator:
             self._prepare_servers()
 
     def _describe_job(self) -> StartMessages:
-        return StartMessages(self.members)
+        return StartMessages(self.members, replicas=self.replicas)
 
     def _open_store(self) -> Catalog:
         if self._store is None:
@@ -262,25 +297,62 @@ class Coordinator:
 
     def _greet_newcomer(self, newcomer: AnyMember) -> None:
         newcomer.number = len(self.members.workers) - 1
+        self.members.book(newcomer)
         self._send(newcomer.peer, self._start_messages.for_newcomer(newcomer, newcomer.number))
+        if self._changes:
+            self._changes.greet(newcomer.peer, is_worker=True)
 
     def _prepare_servers(self) -> None:
         self._due_s = math.inf
         for server, serve in self._start_messages.for_servers():
-            self._unanswered.add(server.peer)
+            self._unready.add(server.peer)
             self._send(server.peer, serve)
 
     def _start(self) -> None:
-        self.phase, self._due_s = Phase.RUNNING, self._now_s
+        self._run()
         for sender, start in self._start_messages.for_senders():
             self._tell([sender], start)
         self._clients.let_in(Role.CLIENT, Role.READER)
 
+    def _run(self) -> None:
+        self.phase, self._due_s = Phase.RUNNING, math.inf
+        if self._segments_can_move():
+            parts = self._requests.catalog, self._start_messages, self._clients, self._ledger
+            self._changes = ServerChanges(self.members, *parts, self._send, self._log)
+
+    def _segments_can_move(self) -> bool:
+        """An updater may have state of its own."""
+        return not self._start_messages.updater
+
     def _expel(self, member: AnyMember, how: str) -> None:
         error = member.lost(how)
+        if self._changes and (shard := self._running_shard(member)):
+            if self._lose_server(shard, error):
+                return
+            error = self._changes.explain(shard, error)
         dropped = WorkerLost(f"{error}. It was dropped from the job, which goes on without it.")
         self._send(member.peer, Fail.of(dropped if self._can_spare(member) else error))
         self._remove(member, error)
+
+    def _running_shard(self, member: AnyMember) -> Shard | None:
+        is_shard = isinstance(member.hello, JoinServer) and not member.hello.relays
+        return cast(Shard, member) if is_shard and self._changes and self.phase is Phase.RUNNING else None
+
+    def _lose_server(self, shard: Shard, error: KVStoreError) -> bool:
+        """Go on without it, if that loses nothing."""
+        assert self._changes is not None
+        if not self._changes.can_spare(shard):
+            return False
+        peers = [one.peer for one in self.members.siblings(shard)]
+        self._or_fail(functools.partial(self._changes.lose, shard, error))
+        self._stop_waiting_for(peers)
+        return True
+
+    def _stop_waiting_for(self, shards: list[Peer]) -> None:
+        for peer in shards:
+            self._clients.confirm(peer)
+            if self._boundaries:
+                self._boundaries.confirm(peer)
 
     def _can_spare(self, member: AnyMember) -> bool:
         members = self.members
@@ -300,7 +372,10 @@ class Coordinator:
         """Remove a member. Before the start another may replace it. Later, losing it ends a fixed job."""
         forming = self.phase is Phase.FORMING
         self.members.remove(member, free_place=forming)
-        self._unanswered.discard(member.peer)
+        if self._changes:
+            self._changes.gate.forget(member.peer)
+            if self.members.elasticity:
+                self._changes.note_keeping(member.peer)
         if self._store:
             self._store.models.forget(member.peer)
         if forming:
@@ -314,8 +389,8 @@ class Coordinator:
     def _go_on_without(self, boundaries: StepBoundaries, number: int, change_text: str) -> None:
         members = self.members
         members.active.discard(number)
-        self._deadlock.reset()
-        self._tell(members.servers, control.Left(number))
+        self._probes.deadlock.reset()
+        self._tell_servers(control.Left(number))
         if not members.active:
             for newcomer in members.present_workers:
                 self._send(newcomer.peer, Fail.of(JobEnded(_ENDED)))
@@ -356,10 +431,17 @@ class Coordinator:
     def _receive_from_client(self, client: Client, message: Control) -> None:
         if isinstance(message, Fail | control.Leave):
             self._clients.remove(client, message if isinstance(message, Fail) else control.Stop())
+        elif isinstance(message, Unreachable):
+            self._judge_later(client.peer, message)
         elif isinstance(message, control.AskMissing):
             self._send(client.peer, control.Missing(message.id, ()))
-        elif isinstance(message, KeyRequest | GiveBack) and self._store and client.unconfirmed == 0:
+        elif isinstance(message, KeyRequest | GiveBack) and self._store and client.unconfirmed == set():
             self._store.serve(client.peer, client.number, client.hello.role, message)
+
+    def _start_client(self, client: Client) -> None:
+        self._send(client.peer, self._start_messages.for_client(client.number))
+        if self._changes:
+            self._changes.greet(client.peer, is_worker=False)
 
     def _client_removed(self, client: Client) -> None:
         if self._store:
@@ -383,30 +465,82 @@ class Coordinator:
                     and self.phase is Phase.RUNNING
                 ):
                     self._boundaries.advance()
-                self._answered(member)
+                self._probes.note_answer(member.peer)
             case control.Serving() if self._boundaries and self.phase is Phase.RUNNING:
-                self._deadlock.reset()
+                self._probes.deadlock.reset()
                 self._boundaries.confirm(member.peer)
             case control.Serving():
-                self._answered(member)
+                self._unready.discard(member.peer)
+                if self.phase is Phase.STARTING and not self._unready:
+                    self._start()
+            case Booked(serial) if self._changes:
+                self._changes.gate.confirm(member.peer, serial)
+            case Keeping() if self._changes:
+                self._changes.note_keeping(member.peer)
+            case Copied() | Frozen() if self._changes and isinstance(member.hello, JoinServer):
+                self._changes.homes.note(message)
+            case Unreachable():
+                self._judge_later(member.peer, message)
+            case control.Leave() if isinstance(member.hello, JoinServer):
+                self._let_server_leave(member)
             case control.AdmitClient(number) if isinstance(member.hello, JoinServer) and self._store:
-                self._clients.confirm(number, self._start_messages)
+                self._clients.confirm(member.peer, number)
             case control.Left(number) if number >= FIRST_CLIENT and isinstance(member.hello, JoinServer):
                 self._clients.drop(number, f"sent {member.name} a message that it refused")
             case control.Left() if member in self.members.relays:
-                self._deadlock.reset()
-                self._tell(self.members.servers, message)
+                self._probes.deadlock.reset()
+                self._tell_servers(message)
             case Fail() if self.phase is Phase.FORMING:
                 self._send(member.peer, message)
                 self._remove(member, None)
             case Fail() if self._can_spare(member) and self._fails_alone(member, message):
                 self._send(member.peer, message)
                 self._remove(member, message.error())
+            case Fail(ServerLost.__name__) if shard := self._running_shard(member):
+                if not self._lose_server(shard, message.error()):
+                    self.fail(message.error())
             case Fail():
                 self.fail(message.error())
             case _ if working and member.number is not None:
-                self._deadlock.reset()
+                self._probes.deadlock.reset()
                 self._serve(member, member.number, message)
+
+    def _let_server_leave(self, member: AnyMember) -> None:
+        shard = self._running_shard(member)
+        # The coordinator goes with server 0, and only a job with replicas outlives that.
+        if (
+            self._changes
+            and shard
+            and shard.number is not None
+            and (self.replicas > 1 or not shard.hello.coordinates)
+        ):
+            self._or_fail(functools.partial(self._changes.leave, shard))
+        else:
+            self._receive_from(member, Fail.of(member.lost("was stopped by SIGTERM")))
+
+    def _judge_later(self, peer: Peer, report: Unreachable) -> None:
+        """The server may have died, which takes a moment to notice."""
+        judge = functools.partial(self._judge, peer, report)
+        if self._changes and self._start_messages.keeps and self.phase is Phase.RUNNING:
+            self._probes.after_a_wave(judge)
+        else:
+            judge()
+
+    def _judge(self, peer: Peer, report: Unreachable) -> None:
+        if report.shard in self.members.gone_shards:
+            return
+        failure = Fail(ServerLost.__name__, report.text)
+        # A late server that others cannot reach, or that cannot reach them, must not end the job.
+        suspects = [one for one in self.members.servers if one.peer == peer or one.number == report.shard]
+        late = [one for one in suspects if one.late and self._changes and not self._changes.leads(one)]
+        if peer in self._clients.present:
+            self.receive(peer, failure)
+        elif late and self.phase is Phase.RUNNING and self._lose_server(late[-1], failure.error()):
+            pass
+        elif (member := self.members.present.get(peer)) and member not in self.members.servers:
+            self._receive_from(member, failure)
+        elif member:
+            self.fail(failure.error())
 
     def _serve(self, member: AnyMember, rank: int, message: Control) -> None:
         try:
@@ -434,9 +568,7 @@ class Coordinator:
                     self._send(member.peer, control.Missing(id, self._missing(rank, id)))
                 case control.Leave():
                     self._send(member.peer, control.Stop())
-                    # A relay forwards `Left` once the worker's pushes have reached the servers.
-                    relay = self.members.relay_of(member)
-                    self._tell([relay] if relay else self.members.servers, control.Left(rank))
+                    self._announce_departure(member, rank)
                     self._remove(member, None)
                 case _:
                     raise ProtocolError(f"{member} sent {type(message).__name__} to the coordinator")
@@ -445,6 +577,13 @@ class Coordinator:
                 self._requests.check_abandoned()
         except KVStoreError as error:
             self.fail(error)
+
+    def _announce_departure(self, worker: AnyMember, number: int) -> None:
+        # A relay forwards `Left` once the worker's pushes have reached the servers.
+        if relay := self.members.relay_of(worker):
+            self._tell([relay], control.Left(number))
+        else:
+            self._tell_servers(control.Left(number))
 
     def _missing(self, rank: int, id: int) -> tuple[int, ...]:
         return self._requests.missing(rank, id) or (
@@ -458,20 +597,26 @@ class Coordinator:
             awaited.update(next(filter(None, map(self._boundaries.missing, self.members.active)), ()))
         return awaited
 
-    def _answered(self, member: AnyMember) -> None:
-        self._unanswered.discard(member.peer)
-        if self._unanswered:
-            return
-        if self.phase is Phase.STARTING:
-            self._start()
-        elif self.phase is Phase.RUNNING:
-            wave = [member.report for member in self.members.present.values() if member.report]
-            self._tracker.note_wave(self._awaited())
-            # It is no deadlock if a new worker may still join, or a call's deadline will drop a worker.
-            if self.waiting_for or self._requests.collectives.overdue(math.inf):
-                self._deadlock.reset()
-            elif self._deadlock.proven_by(wave):
-                self._all_idle()
+    def _advance(self) -> None:
+        if self._probes.finish_if_answered() and self.phase is Phase.RUNNING:
+            self._look_for_deadlock()
+        if self.phase is Phase.RUNNING and self._probes.is_asked_for:
+            self._probes.begin_if_due(self._now_s)
+        if self._changes and self.phase is Phase.RUNNING:
+            self._stop_waiting_for(self._changes.advance())
+
+    def _look_for_deadlock(self) -> None:
+        wave = [member.report for member in self.members.present.values() if member.report]
+        self._probes.tracker.note_wave(self._awaited())
+        # It is no deadlock if a new worker may still join, or a call's deadline will drop a worker.
+        if (
+            self.waiting_for
+            or self._requests.collectives.overdue(math.inf)
+            or (self._changes and self._changes.has_news)
+        ):
+            self._probes.deadlock.reset()
+        elif self._probes.deadlock.proven_by(wave):
+            self._all_idle()
 
     def _all_idle(self) -> None:
         waits = [
@@ -483,11 +628,24 @@ class Coordinator:
 
     def _free(self, segments: tuple[int, ...]) -> None:
         if segments:
-            self._tell(self.members.servers + self.members.relays, Free(segments))
+            self._tell(self.members.relays, Free(segments))
+            self._tell_servers(Free(segments))
+            if self._changes:
+                self._changes.homes.free(segments)
 
-    def _tell_servers(self, message: Control) -> int:
-        self._tell(self.members.servers, message)
-        return len(self.members.servers)
+    def _or_fail(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except KVStoreError as error:
+            self.fail(error)
+
+    def _log(self, level: int, text: str) -> None:
+        self.log_lines.append((level, text))
+
+    def _tell_servers(self, message: Control) -> set[Peer]:
+        shards = [shard for shard in self.members.servers if shard.number is not None]
+        self._tell(shards, message)
+        return {shard.peer for shard in shards}
 
     def _tell(self, members: list[Any], message: Control) -> None:
         self._outbox += [(member.peer, message) for member in members if member.present]

@@ -2,10 +2,11 @@
 
 import statistics
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from kvserver.core.control.membership import AnyMember, Member, Membership, Peer
+from kvserver.core.holders import Holders
 from kvserver.wire.control import JoinServer, Probe, Report
 
 # In waves of probes, of which there are about two a second.
@@ -34,7 +35,7 @@ class StatusTracker:
         self._reports.append(reports)
         self._awaited.append(awaited)
 
-    def describe(self, loads_bytes: Sequence[int]) -> dict[str, Any]:
+    def describe(self, holders: Holders) -> dict[str, Any]:
         members = self._members
         counts = Counter[int | None](number for wave in self._awaited for number in wave)
         workers = members.present_workers if members.elasticity else members.workers
@@ -54,8 +55,8 @@ class StatusTracker:
                 for one in workers
             ],
             "servers": [
-                {**self._server_row(shards), "stored_bytes": load}
-                for shards, load in zip(members.shards, loads_bytes, strict=False)
+                self._server_row(shards, holders)
+                for shards in sorted(members.shards, key=lambda shards: shards[0].server or 0)
             ],
         }
 
@@ -69,7 +70,7 @@ class StatusTracker:
             for first, *others in self._members.shards
         }
 
-    def _server_row(self, shards: list[Member[JoinServer]]) -> dict[str, Any]:
+    def _server_row(self, shards: list[Member[JoinServer]], holders: Holders) -> dict[str, Any]:
         rows, first = list(map(self._row, shards)), shards[0]
         return {
             "index": first.server,
@@ -78,6 +79,9 @@ class StatusTracker:
             "present": all(shard.present for shard in shards),
             "shards": first.hello.shards,
             "address": first.hello.address,
+            "stored_bytes": 0 if first.server is None else holders.primary_bytes[first.server],
+            "copied_bytes": 0 if first.server is None else holders.copy_bytes[first.server],
+            "leaving": first.leaving,
         }
 
     def _straggler(self, counts: Counter[int | None]) -> int | None:

@@ -2,10 +2,11 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping
 
+from kvserver.core.control.ledger import Ledger
 from kvserver.core.control.memory_budget import MemoryBudget
+from kvserver.core.holders import Room
 from kvserver.core.names import (
     COLLECTIVES,
     in_scope,
@@ -19,10 +20,12 @@ from kvserver.core.placement import Placer, row_values, slots
 from kvserver.core.ranges import RangeMap
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError
 from kvserver.limits import FIRST_CLIENT, KEY_DIMENSIONS_MAX, KEY_VALUES_MAX, KEYS_MAX
+from kvserver.wire.books import KeyRecord, NeedsRecord
 from kvserver.wire.control import ClosedRange
 from kvserver.wire.data import NO_VALUE
 from kvserver.wire.dtypes import DTYPE_NAMES
 from kvserver.wire.keys import Declare, Intent, Inventory, Layout, Listing, MemoryNeeds, Name, Scope, Spec
+from kvserver.wire.replicas import Home
 
 
 class Conflict(Exception):
@@ -32,19 +35,17 @@ class Conflict(Exception):
     """
 
 
-class _Record(NamedTuple):
-    layout: Layout
-    rank: int
-
-
 class Catalog:
-    def __init__(self, placer: Placer, memory: MemoryBudget | None = None) -> None:
+    def __init__(
+        self, placer: Placer, memory: MemoryBudget | None = None, ledger: Ledger | None = None
+    ) -> None:
         """`memory` is given if a server has a limit."""
         self.placer = placer
         self.memory = memory
+        self.ledger = ledger or Ledger()
         self.models: set[tuple[Scope, Name]] = set()
         """The names that published models have taken."""
-        self._records: dict[Scope, dict[Name, _Record]] = {}
+        self._records: dict[Scope, dict[Name, KeyRecord]] = {}
         self._unused: set[tuple[Scope, Name]] = set()
         """The keys that no worker of the present job knows."""
         self._count = 0
@@ -87,14 +88,17 @@ class Catalog:
             largest = max(new.values(), key=slots)
             what = f"{key_text(scope, largest.name)} of {spec_text(largest)}"
             what += f", with {len(new) - 1:,} more," * (len(new) > 1)
-            (copy.copy(self.memory) if waits else self.memory).add_keys(scope, layouts, what)
+            (copy.copy(self.memory) if waits else self.memory).add_keys(
+                scope, layouts, tentative.holders, what
+            )
         if waits:
             return None
         records = self._records.setdefault(scope, {})
         for name, spec in new.items():
             pieces = self.placer.place(scope, spec, request.whole)
             layout = Layout(spec, intent is Intent.INIT, pieces, request.scratch, rank >= FIRST_CLIENT)
-            records[name] = _Record(layout, rank)
+            records[name] = KeyRecord(scope, layout, rank)
+            self.ledger.put(("key", scope, name), records[name])
         self._count += len(new)
         if rank < FIRST_CLIENT:
             self._unused.difference_update((scope, spec.name) for spec in request.specs)
@@ -105,12 +109,58 @@ class Catalog:
     def reserve(self, scope: Scope, needs: MemoryNeeds) -> None:
         if self.memory:
             self.memory.add_needs(scope, needs, f"the state of the optimizer or compression{in_scope(scope)}")
+            self.ledger.put(("needs", scope), NeedsRecord(scope, self.memory.needs_of(scope)))
+
+    def restore(self, records: list[KeyRecord], needs: list[NeedsRecord], homes: Mapping[int, Home]) -> None:
+        """Fill an empty catalog from the books."""
+        holders = self.placer.holders
+        for record in records:
+            scope, (spec, _, pieces, _, _), _ = record
+            self._records.setdefault(scope, {})[spec.name] = record
+            self.ledger.put(("key", scope, spec.name), record)
+            for piece in (piece for piece in pieces if piece.segment not in holders.of):
+                holders.add(piece.segment, homes[piece.segment].primary, spec.hashed)
+            self.placer.count(spec, pieces)
+        self._count = len(records)
+        for one in needs:
+            self.ledger.put(("needs", one.scope), one)
+        if self.memory:
+            self.memory.recount(self._layouts(), dict(needs))
+
+    def rearrange(self, homes: Mapping[int, Home], *, evens: bool) -> list[int]:
+        """Choose new holders, starting from where the segments are. Return those that have no place."""
+        holders, memory, layouts = self.placer.holders, self.memory, self._layouts()
+        for segment, home in homes.items():
+            copies = sorted(home.copies, key=lambda copy: not copy.complete)
+            holders.assign(segment, (home.primary, *(copy.shard for copy in copies)))
+        if memory:
+            memory.recount(layouts, {})
+        room = memory.room(layouts) if memory else Room({}, {})
+        homeless = holders.repair(room)
+        if evens and not homeless:
+            holders.even_out(self.placer.shares, room)
+        if memory:
+            memory.recount(layouts, {})
+        self.placer.close_pages()
+        return homeless
+
+    def key_text_of(self, segment: int) -> str:
+        return next(
+            key_text(scope, layout.spec.name)
+            for scope, layouts in self._layouts().items()
+            for layout in layouts
+            if any(piece.segment == segment for piece in layout.pieces)
+        )
+
+    def _layouts(self) -> dict[Scope, list[Layout]]:
+        return {scope: [one.layout for one in own.values()] for scope, own in self._records.items() if own}
 
     def remove(self, outer: Scope) -> tuple[int, ...]:
         """Forget the keys of a scope and of those within it, and return the segments to free."""
         scopes = self._scopes_within(outer)
         if self.memory:
-            self.memory.remove_needs(lambda scope: scope[: len(outer)] == outer)
+            for scope in self.memory.remove_needs(lambda scope: scope[: len(outer)] == outer):
+                self.ledger.put(("needs", scope), None)
         return tuple(
             segment for scope in scopes for segment in self.delete(scope, list(self._records[scope]))
         )
@@ -122,6 +172,8 @@ class Catalog:
         layouts = [self._records[scope].pop(name).layout for name in names]
         self._unused.difference_update((scope, name) for name in names)
         self._count -= len(layouts)
+        for name in names:
+            self.ledger.put(("key", scope, name), None)
         if not self._records[scope]:
             del self._records[scope]
         if self.memory:
@@ -139,13 +191,13 @@ class Catalog:
         freed: list[int] = []
         undo: list[ClosedRange] = []
         for scope, own in [(scope, own) for scope, own in self._records.items() if not is_model_scope(scope)]:
-            for name, (layout, rank) in list(own.items()):
+            for name, (_, layout, rank) in list(own.items()):
                 pieces = layout.pieces
                 found = {round for one in pieces for round in rounds[one.segment].within(one.lo, one.hi)}
                 if layout.scratch or NO_VALUE in found:
                     freed += self.delete(scope, [name])
                     continue
-                own[name] = _Record(layout._replace(initialised=True, inherited=True), rank)
+                own[name] = KeyRecord(scope, layout._replace(initialised=True, inherited=True), rank)
                 self._unused.add((scope, name))
                 if len(found) > 1:
                     undo += [ClosedRange(one.segment, one.lo, one.hi, min(found)) for one in pieces]

@@ -4,9 +4,19 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from kvserver.core.control.ledger import Ledger
 from kvserver.core.names import ranks_text
 from kvserver.errors import KVStoreError, Mismatch, ServerLost, WorkerLost
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, JOINS_MAX, MIB, RING_BYTES_MAX, RING_BYTES_MIN, START_WAIT_S
+from kvserver.limits import (
+    HEARTBEAT_TIMEOUT_S,
+    JOINS_MAX,
+    MIB,
+    RING_BYTES_MAX,
+    RING_BYTES_MIN,
+    SERVERS_MAX,
+    START_WAIT_S,
+)
+from kvserver.wire.books import ShardRecord, WorkerRecord
 from kvserver.wire.control import JoinServer, JoinWorker, Report
 
 Peer = bytes
@@ -42,6 +52,9 @@ class Member(Generic[Hello]):
     present: bool = True
     silent_s: float = 0.0
     report: Report | None = None
+    late: bool = False
+    """It is a shard that has joined the running job."""
+    leaving: bool = False
 
     def __str__(self) -> str:
         if isinstance(self.hello, JoinServer) and self.hello.relays:
@@ -66,13 +79,16 @@ AnyMember = Member[JoinWorker] | Member[JoinServer]
 
 class Membership:
     def __init__(self, workers: int, servers: int, elasticity: Elasticity | None = None) -> None:
+        self.ledger = Ledger()
         self.elasticity = elasticity
         self.workers_wanted = workers
         self.workers_min = elasticity.workers_min if elasticity else workers
         self.servers_wanted = servers
         self.workers: list[Member[JoinWorker]] = []
         self.servers: list[Member[JoinServer]] = []
-        """One for each shard."""
+        """One for each shard. That of a server which is joining the running job has no number yet."""
+        self.gone_shards: list[int] = []
+        """The numbers of those that the job has gone on without."""
         self.relays: list[Member[JoinServer]] = []
         self.relayed: dict[str, tuple[int, ...]] = {}
         """The ranks on each host that is to have a relay."""
@@ -111,6 +127,9 @@ class Membership:
     @property
     def present_workers(self) -> list[Member[JoinWorker]]:
         return [worker for worker in self.workers if worker.present]
+
+    def at_work(self) -> list[Peer]:
+        return [peer for peer, member in self.present.items() if member.number is not None]
 
     def is_taken(self, hello: JoinWorker) -> bool:
         """Whether a worker that is present holds the place that this one asks for."""
@@ -171,7 +190,58 @@ class Membership:
                 or (not hello.coordinates and joined == self.servers_wanted - 1)
             )
         ):
-            raise KVStoreError(f"the job is full: it was started with --servers {self.servers_wanted}")
+            raise KVStoreError(
+                f"the job is full: it was started with --servers {self.servers_wanted}. More can join once it "
+                "runs, unless its servers are persistent or have an updater."
+            )
+        self._add_shard(peer, hello)
+
+    def admit_late(self, peer: Peer, hello: JoinServer) -> list[Member[JoinServer]]:
+        """Add a shard to the running job. Return all of its server's, once they are here."""
+        if len(self.shards) >= SERVERS_MAX or len(self.gone_shards) >= JOINS_MAX:
+            raise KVStoreError(
+                f"the job is full: it takes {SERVERS_MAX:,} servers at a time, and {JOINS_MAX:,} in all"
+            )
+        shards = self.siblings(self._add_shard(peer, hello))
+        return shards if len(shards) == hello.shards else []
+
+    def number_late(self, shards: list[Member[JoinServer]]) -> None:
+        """A server takes the lowest free index, and 0 is the coordinator's. Shards get new numbers."""
+        taken = {shard.server for shard in self.servers} | (set() if shards[0].hello.coordinates else {0})
+        index = min(set(range(len(taken) + 1)) - taken)
+        numbers = [one.number or 0 for one in self.servers + self.relays]
+        for number, shard in enumerate(shards, max(*numbers, *self.gone_shards) + 1):
+            shard.number, shard.server, shard.late = number, index, True
+            self.book(shard)
+
+    def siblings(self, shard: Member[JoinServer]) -> list[Member[JoinServer]]:
+        return sorted(
+            next(shards for shards in self.shards if shard in shards), key=lambda one: one.hello.shard
+        )
+
+    def retire(self, shard: Member[JoinServer]) -> None:
+        self.present.pop(shard.peer, None)
+        shard.present = False
+        self.servers.remove(shard)
+        if shard.number is not None:
+            self.gone_shards.append(shard.number)
+            self.ledger.put(("shard", shard.number), None)
+            self.ledger.set_tally("shards", max(self.ledger.tallies.get("shards", 0), shard.number + 1))
+
+    def book(self, member: AnyMember) -> None:
+        if (number := member.number) is None:
+            return
+        if isinstance(member.hello, JoinWorker):
+            self.ledger.put(
+                ("worker", number), WorkerRecord(number, member.peer, member.hello, member.present)
+            )
+        else:
+            record = ShardRecord(
+                number, member.peer, member.hello, member.server, member.leaving, member.late
+            )
+            self.ledger.put(("shard", number), record)
+
+    def _add_shard(self, peer: Peer, hello: JoinServer) -> Member[JoinServer]:
         for other in self.servers:
             if other.hello.updater != hello.updater:
                 raise Mismatch(
@@ -179,6 +249,7 @@ class Membership:
                 )
         self.servers.append(Member(peer, hello))
         self.present[peer] = self.servers[-1]
+        return self.servers[-1]
 
     def admit_relay(self, peer: Peer, hello: JoinServer) -> None:
         if hello.host not in self.relayed.keys() - {relay.hello.host for relay in self.relays}:
@@ -239,6 +310,7 @@ class Membership:
         member.present = False
         del self.present[member.peer]
         self.on_host[member.hello.host] -= isinstance(member.hello, JoinWorker)
+        self.book(member)
         if free_place:
             self.workers = [worker for worker in self.workers if worker is not member]
             self.servers = [server for server in self.servers if server is not member]

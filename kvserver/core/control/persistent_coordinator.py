@@ -5,6 +5,7 @@ failed snapshot process or a request to stop ends the servers.
 """
 
 import itertools
+import logging
 import math
 from typing import Any
 
@@ -26,8 +27,6 @@ class PersistentCoordinator(Coordinator):
     ) -> None:
         """Without `workers`, a job's first worker gives its size. Without a time, there are no snapshots."""
         super().__init__(workers or 1, servers, elasticity=elasticity)
-        self.failed_jobs: list[str] = []
-        """For the log. Whoever reads it empties it."""
         self._sized = workers is not None
         self._jobs = itertools.count(1)
         self._queued: dict[Peer, JoinWorker] = {}
@@ -130,6 +129,9 @@ class PersistentCoordinator(Coordinator):
     def _describe_job(self) -> StartMessages:
         return StartMessages(self.members, next(self._jobs), persistent=True)
 
+    def _segments_can_move(self) -> bool:
+        return False
+
     def _wind_down(self) -> None:
         # The last pushes of a job may still be in its relays. `_all_idle` follows when they have arrived.
         if not (self.phase is Phase.RUNNING and self.members.relays):
@@ -159,7 +161,7 @@ class PersistentCoordinator(Coordinator):
         freed, undo = self._store.catalog.end_job(itertools.chain(*self._closed_rounds.values()))
         self._store.changed = True
         if self.failure and not self._closing:
-            self.failed_jobs.append(self.failure.text)
+            self._log(logging.WARNING, f"a job failed, and its closed rounds are kept: {self.failure.text}")
         self._form(self.members.for_next_job())
         self._free(tuple(freed))
         self._go_idle(tuple(undo))

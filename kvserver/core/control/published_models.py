@@ -4,16 +4,16 @@ A version is a whole copy, or a patch to the one before. It becomes visible by o
 publisher has delivered all of it.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvserver.core.control.key_catalog import Catalog
 from kvserver.core.control.membership import Peer
-from kvserver.core.names import in_scope, key_text, model_scope
+from kvserver.core.names import in_scope, is_model_scope, key_text, model_scope
 from kvserver.errors import KVStoreError, Mismatch, Timeout, UnknownKey
 from kvserver.limits import FIRST_CLIENT
+from kvserver.wire.books import KeyRecord, ModelRecord
 from kvserver.wire.control import Control, Fail, Refused
 from kvserver.wire.keys import (
     Borrow,
@@ -64,11 +64,25 @@ class PublishedModels:
         self._catalog = catalog
         self._send = send
         self._free = free
-        self._serials = itertools.count(1)
         self._newest: dict[Place, _Copy] = {}
         self._copies: dict[_Copy, None] = {}
         self._loans: dict[tuple[Peer, int], _Loan] = {}
         self._waiting: dict[tuple[Peer, int], Borrow] = {}
+
+    def restore(self, records: list[ModelRecord], keys: list[KeyRecord]) -> None:
+        """Take the newest versions from the books. Drafts and loans have ended with their coordinator."""
+        for record in records:
+            scope, layout, serial, versions = record
+            self._catalog.ledger.put(("model", scope, layout.spec.name), record)
+            copy = self._newest[scope, layout.spec.name] = _Copy(
+                (scope, layout.spec.name), serial, layout, list(versions)
+            )
+            self._copies[copy] = None
+            self._catalog.models.add(copy.place)
+        newest = {model_scope(record.serial) for record in records}
+        for scope, layout, _ in keys:
+            if is_model_scope(scope) and scope not in newest:
+                self._free(self._catalog.delete(scope, [layout.spec.name]))
 
     def listing(self, request: Inventory) -> tuple[ModelListing, ...]:
         return tuple(
@@ -79,7 +93,7 @@ class PublishedModels:
         )
 
     def draft(self, peer: Peer, request: Draft) -> None:
-        place, serial = (request.scope, request.name), next(self._serials)
+        place, serial = (request.scope, request.name), self._catalog.ledger.take_number("versions")
         self._check(place)
         self._check_room(peer)
         copy = self._newest.get(place)
@@ -106,6 +120,8 @@ class PublishedModels:
         self._catalog.models.add(copy.place)
         self._send(peer, Model(request.id, copy.layout, (copy.versions[-1],)))
         self._trim(copy)
+        record = ModelRecord(copy.place[0], copy.layout, copy.serial, tuple(copy.versions))
+        self._catalog.ledger.put(("model", *copy.place), record)
         if old is not None and old is not copy:
             self._retire(old)
         for (waiter, id), borrow in list(self._waiting.items()):
@@ -141,6 +157,7 @@ class PublishedModels:
 
     def delete(self, place: Place) -> None:
         self._catalog.models.remove(place)
+        self._catalog.ledger.put(("model", *place), None)
         self._retire(self._newest.pop(place))
 
     def _check(self, place: Place) -> None:

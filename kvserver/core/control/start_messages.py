@@ -4,39 +4,80 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kvserver.core.control.key_catalog import Catalog
-from kvserver.core.control.membership import AnyMember, Membership
+from kvserver.core.control.membership import AnyMember, Member, Membership
 from kvserver.core.control.memory_budget import MemoryBudget
+from kvserver.core.holders import Site
 from kvserver.core.placement import Placer, server_shares
-from kvserver.wire.control import JoinWorker, Route, Serve, Start
+from kvserver.limits import FIRST_SHARD
+from kvserver.wire.books import JobRecord
+from kvserver.wire.control import JoinServer, JoinWorker, Serve, Start
+from kvserver.wire.replicas import Route
 from kvserver.wire.tickets import sender_secret
 
 
 class StartMessages:
-    def __init__(self, members: Membership, job: int = 0, persistent: bool = False) -> None:
+    def __init__(
+        self,
+        members: Membership,
+        job: int = 0,
+        persistent: bool = False,
+        replicas: int = 1,
+        record: JobRecord | None = None,
+    ) -> None:
         """Create it once the members are numbered. Workers that join later are newcomers."""
-        self._job, self._persistent = job, persistent
+        self._job, self._persistent, self._replicas = job, persistent, replicas
         self._members = members
-        self._initial_workers = list(members.workers)
+        self.keeps = replicas > 1
+        self.record = record or JobRecord(
+            members.workers_wanted,
+            members.elasticity.workers_min if members.elasticity else 0,
+            len(members.workers),
+            len(members.servers),
+            any(server.hello.memory_bytes_max for server in members.servers),
+        )
+        self._initial_workers = members.workers[: self.record.first_workers]
         self.updater = bool(members.servers[0].hello.updater)
-        self._server_hosts = server_hosts = [shards[0].hello.host for shards in members.shards]
-        self.shares = server_shares([worker.hello.host for worker in members.workers], server_hosts)
+        self._survey()
+
+    def _survey(self) -> None:
+        """Note the servers that take keys, by index, and the share of each."""
+        members = self._members
+        usable = {
+            own[0].server or 0: own
+            for own in members.shards
+            if own[0].number is not None and not own[0].leaving
+        }
+        self._sites = [Site("", ())] * (1 + max((shard.server or 0 for shard in members.servers), default=0))
+        self.shares = [0.0] * len(self._sites)
+        hosts = [own[0].hello.host for own in usable.values()]
+        shares = server_shares([worker.hello.host for worker in members.present_workers], hosts)
+        for (server, own), host, share in zip(usable.items(), hosts, shares, strict=True):
+            self._sites[server], self.shares[server] = Site(host, [one.number or 0 for one in own]), share
+        limits = {
+            server: max(one.hello.memory_bytes_max or 0 for one in own) for server, own in usable.items()
+        }
+        self._limits_bytes = {server: limit for server, limit in limits.items() if limit}
 
     def catalog(self, whole_keys: bool) -> Catalog:
-        shards = self._members.shards
-        limits_bytes = {
-            server: limit
-            for server, (first, *_) in enumerate(shards)
-            if (limit := first.hello.memory_bytes_max)
-        }
-        placer = Placer(
-            self.shares,
-            whole_keys or self.updater,
-            [[shard.number or 0 for shard in own] for own in shards],
-            # A server with a limit must not be given more than its share of a key.
-            widely=len(set(self._server_hosts)) > 1 or bool(limits_bytes),
+        # A server with a limit must not be given more than its share of a key.
+        widely = len({site.host for site in self._sites if site.shards}) > 1 or self.record.limited
+        placer = Placer(self.shares, whole_keys or self.updater, self._sites, widely, self._replicas)
+        placer.holders.server_of |= {one.number or 0: one.server or 0 for one in self._members.servers}
+        budget = (
+            MemoryBudget(self._limits_bytes, placer.holders, self._persistent)
+            if self.record.limited
+            else None
         )
-        budget = MemoryBudget(limits_bytes, placer.server_of, self._persistent) if limits_bytes else None
-        return Catalog(placer, budget)
+        return Catalog(placer, budget, self._members.ledger)
+
+    def update(self, catalog: Catalog) -> bool:
+        """Call it when servers have come or gone. Return whether any is left that takes keys."""
+        self._survey()
+        catalog.placer.holders.set_sites(self._sites)
+        if catalog.memory:
+            catalog.memory.limits_bytes = self._limits_bytes
+        self.adjust(catalog)
+        return any(self.shares)
 
     def adjust(self, catalog: Catalog) -> None:
         """Fit the placing and the counting of new keys to this job's workers."""
@@ -47,21 +88,31 @@ class StartMessages:
 
     def for_servers(self) -> Iterator[tuple[AnyMember, Serve]]:
         """The `Serve` message for each shard and each relay."""
-        members = self._members
+        for server in self._members.servers + self._members.relays:
+            yield server, self._serve(server)
+
+    def for_late(self, shard: Member[JoinServer]) -> Serve:
+        members, first = self._members, self.record.first_workers
+        admitted = tuple(number for number in sorted(members.active) if number >= first)
+        near = tuple(one for one in admitted if members.workers[one].hello.host == shard.hello.host)
+        left = tuple(number for number, worker in enumerate(members.workers) if not worker.present)
+        serve = self._serve(shard)
+        return serve._replace(near=serve.near + near, late=True, admitted=admitted, left=left)
+
+    def _serve(self, server: Member[JoinServer]) -> Serve:
+        members, number = self._members, server.number or 0
         groups = tuple(members.relayed[relay.hello.host] for relay in members.relays)
-        hosts = [member.hello.host for member in self._senders()]
-        workers, servers = len(self._initial_workers), len(members.servers)
+        near = tuple(
+            sender for sender, one in enumerate(self._senders()) if one.hello.host == server.hello.host
+        )
+        workers, shards = self.record.first_workers, self.record.first_shards
         mode: tuple[bool, bool, int | None, bool] = False, False, None, False
         if self._initial_workers:
             first = self._initial_workers[0].hello
             mode = first.deterministic, first.asynchronous, first.max_staleness, bool(members.elasticity)
-        for number, server in enumerate(members.servers + members.relays):
-            near = tuple(sender for sender, host in enumerate(hosts) if host == server.hello.host)
-            own = members.ring_bytes(server), number if server.server is None else server.server
-            yield (
-                server,
-                Serve(number, workers, servers, groups, near, *mode, *own, self._job, self._persistent),
-            )
+        own = members.ring_bytes(server), number if server.server is None else server.server
+        serve = Serve(number, workers, shards, groups, near, *mode, *own, self._job, self._persistent)
+        return serve._replace(replicated=self._replicas > 1 and not server.hello.relays)
 
     def for_senders(self) -> Iterator[tuple[AnyMember, Start]]:
         """The `Start` message for each initial worker and each relay."""
@@ -78,38 +129,55 @@ class StartMessages:
         return start._replace(late=True, link_load_ratio=self._link_load_ratio())
 
     def for_client(self, number: int) -> Start:
-        routes = tuple(
-            Route(one.name, one.hello.address, False, "", sender_secret(one.hello.secret, number, 0))
-            for one in self._members.servers
-        )
-        return Start(number, 0, 0, routes, False, self.updater, limited=self._limited)
+        routes = self.routes_of_client(number)
+        return Start(number, 0, 0, routes, False, self.updater, limited=self.record.limited, keep=True)
 
-    @property
-    def _limited(self) -> bool:
-        return any(server.hello.memory_bytes_max for server in self._members.servers)
+    def routes_of_client(self, number: int) -> tuple[Route, ...]:
+        return tuple(self._route(shard, number, 0, None) for shard in self._shards())
+
+    def routes_of(self, member: AnyMember) -> tuple[Route, ...]:
+        members, sender, host = self._members, member.number or 0, member.hello.host
+        if isinstance(member.hello, JoinWorker):
+            relays = [relay for relay in members.relays if relay.hello.host == host]
+            return tuple(self._route(shard, sender, self._job, host) for shard in self._shards() + relays)
+        if member.hello.relays:
+            sender += self.record.first_workers - self.record.first_shards
+            return tuple(self._route(shard, sender, self._job, host) for shard in self._shards())
+        return tuple(self._route(shard, FIRST_SHARD + sender, self._job, None) for shard in self._shards())
+
+    def _route(self, shard: Member[JoinServer], sender: int, job: int, host: str | None) -> Route:
+        """Without a `host`, the sender uses no shared memory."""
+        hello, near = shard.hello, shard.hello.host == host
+        name, secret = (
+            "its host's relay" if hello.relays else shard.name,
+            sender_secret(hello.secret, sender, job),
+        )
+        ring_bytes = self._members.ring_bytes(shard) if near else 0
+        return Route(name, hello.address, near, hello.mailbox * near, secret, ring_bytes, shard.number or 0)
+
+    def _shards(self) -> list[Member[JoinServer]]:
+        return [shard for shard in self._members.servers if shard.number is not None]
 
     def _senders(self) -> list[AnyMember]:
         return [*self._initial_workers, *self._members.relays]
 
     def _start(self, member: AnyMember, sender: int, local_rank: int, workers: int) -> Start:
         members = self._members
-        relay = members.relay_of(member) if isinstance(member.hello, JoinWorker) else None
-        routes = tuple(
-            Route(
-                "its host's relay" if server is relay else server.name,
-                server.hello.address,
-                server.hello.host == member.hello.host,
-                server.hello.mailbox,
-                sender_secret(server.hello.secret, sender, self._job),
-                members.ring_bytes(server),
-            )
-            for server in [*members.servers, *([relay] if relay else [])]
+        relayed = members.relayed.get(member.hello.host, ()) if isinstance(member.hello, JoinWorker) else ()
+        return Start(
+            sender,
+            local_rank,
+            workers,
+            self.routes_of(member),
+            bool(relayed),
+            self.updater,
+            bool(members.elasticity),
+            limited=self.record.limited,
+            relayed_workers=max(len(relayed), 1),
+            job=self._job,
+            keep=self.keeps,
+            recalls=self._replicas > 1,
         )
-        job = self.updater, bool(members.elasticity)
-        start = Start(
-            sender, local_rank, workers, routes, bool(relay), *job, limited=self._limited, job=self._job
-        )
-        return start._replace(relayed_workers=len(members.relayed[member.hello.host])) if relay else start
 
     def _link_load_ratio(self) -> float:
         """The load on the busiest link, relative to the least that more servers allow. 0 on one host."""
@@ -117,8 +185,9 @@ class StartMessages:
         pushes = +members.on_host
         pushes.update({host: 1 - pushes[host] for host in members.relayed})
         held: dict[str, float] = {}
-        for host, share in zip(self._server_hosts, self.shares, strict=True):
-            held[host] = held.get(host, 0.0) + share
+        for (host, shards), share in zip(self._sites, self.shares, strict=True):
+            if shards:
+                held[host] = held.get(host, 0.0) + share
         if len(hosts := pushes.keys() | held.keys()) < 2:
             return 0.0
         total = pushes.total()

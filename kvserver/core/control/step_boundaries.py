@@ -11,7 +11,7 @@ Since no round is open when the servers hear of a newcomer, a push need not say 
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from kvserver.core.control.collectives import PendingCollectives
 from kvserver.core.control.membership import Membership, Peer
@@ -53,8 +53,9 @@ class StepBoundaries:
         return not self._members.active.isdisjoint([*self._stepping, *self._resuming])
 
     def step(self, number: int, id: int) -> None:
-        present = [other for other in self._roster if self._members.workers[other].present]
-        if number in self._roster and (self._unconfirmed or not self._members.active.issuperset(present)):
+        if number in self._roster and (
+            self._unconfirmed or not self._members.active.issuperset(self._listed())
+        ):
             raise ProtocolError(f"{self._members.workers[number]} stepped before admitting the newcomers")
         self._stepping[number] = id
         self.advance()
@@ -66,9 +67,11 @@ class StepBoundaries:
         self.advance()
 
     def confirm(self, server: Peer) -> None:
-        self._unconfirmed.discard(server)
-        if not self._unconfirmed:
-            self._release()
+        """The shard has admitted the newcomers, or is gone."""
+        if server in self._unconfirmed:
+            self._unconfirmed.remove(server)
+            if not self._unconfirmed:
+                self._release()
 
     def note_gone(self, number: int, change_text: str) -> None:
         self._stepping.pop(number, None)
@@ -83,8 +86,7 @@ class StepBoundaries:
         return tuple(sorted(self._members.active - come.keys())) if number in come else ()
 
     def advance(self) -> None:
-        members = self._members
-        listed = [number for number in self._roster if members.workers[number].present]
+        members, listed = self._members, self._listed()
         if not members.active or self._unconfirmed:
             return
         if all(number in self._resuming for number in listed):
@@ -113,13 +115,32 @@ class StepBoundaries:
         self.generation += roster != self._roster
         self._roster, self._changes, self.shortage = roster, [], ""
         self._announced = False
-        on_host = Counter[str]()
-        for rank, number in enumerate(roster):
-            worker = members.workers[number]
+        ids = tuple(map(self._stepping.pop, roster))
+        self.announce(
+            Roster(0, 0, 0, self.generation, tuple(roster), bool(newcomers), change_text, ids), roster
+        )
+
+    def restore(self, last: Roster | None, first_workers: int) -> None:
+        """Go on from the newest roster that any worker has had."""
+        self.generation = last.generation if last else 0
+        self._roster = list(last.members if last else range(first_workers))
+        for rank, number in enumerate(self._roster):
+            self._members.workers[number].rank = rank
+        self._changes = [
+            f"{self._members.workers[one]} is gone" for one in self._roster if one not in self._listed()
+        ]
+
+    def announce(self, roster: Roster, to: Collection[int]) -> None:
+        on_host, wanted = Counter[str](), set(to)
+        for rank, (number, id) in enumerate(zip(roster.members, roster.ids, strict=True)):
+            worker = self._members.workers[number]
             worker.rank, host = rank, worker.hello.host
-            place = rank, on_host[host], self.generation, tuple(roster)
-            self._send(worker.peer, Roster(self._stepping.pop(number), *place, bool(newcomers), change_text))
+            if number in wanted:
+                self._send(worker.peer, roster._replace(id=id, rank=rank, local_rank=on_host[host]))
             on_host[host] += 1
+
+    def _listed(self) -> list[int]:
+        return [number for number in self._roster if self._members.workers[number].present]
 
     def _admit(self, listed: list[int]) -> None:
         members = self._members
@@ -127,8 +148,9 @@ class StepBoundaries:
         self._keys = self._resuming[min(members.active)].keys
         self._collectives.align_newcomers(self._newcomers)
         members.active.update(self._newcomers)
-        self._unconfirmed = {server.peer for server in members.servers}
-        for server in members.servers:
+        shards = [shard for shard in members.servers if shard.number is not None]
+        self._unconfirmed = {shard.peer for shard in shards}
+        for server in shards:
             near = tuple(
                 one for one in self._newcomers if members.workers[one].hello.host == server.hello.host
             )
@@ -136,7 +158,8 @@ class StepBoundaries:
 
     def _release(self) -> None:
         resuming, self._resuming = self._resuming, {}
+        asked = tuple(resuming), tuple(request.id for request in resuming.values())
         for number, request in resuming.items():
             keys = self._keys if number in self._newcomers else ()
-            self._send(self._members.workers[number].peer, Resumed(request.id, self._newcomers, keys))
+            self._send(self._members.workers[number].peer, Resumed(request.id, self._newcomers, keys, *asked))
         self._keys, self._announced = (), False  # The newcomers have not been told.

@@ -47,6 +47,14 @@ class StoreRequests:
         except KVStoreError as error:
             self._send(peer, Refused(request.id, *Fail.of(error)))
 
+    def without_deleted(self, request: Delete) -> Delete:
+        """For a request that an earlier coordinator may have carried out."""
+        scope, catalog = request.scope, self.catalog
+        names = (
+            name for name in request.names if catalog.has(scope, name) or (scope, name) in catalog.models
+        )
+        return request._replace(names=tuple(names))
+
     def _serve(self, peer: Peer, number: int, role: Role, request: KeyRequest) -> None:
         match request:
             case Inventory():

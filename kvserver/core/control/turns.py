@@ -40,15 +40,17 @@ class Turns:
             if rank not in self._active:
                 del self._waiting[rank]
             elif request.turn < self.called[request.scope]:
-                self._answer(rank, everyone=False)
+                self._send_back(rank)
         scopes = {request.scope for request in self._waiting.values()}
         if len(scopes) == 1 and self._active <= self._waiting.keys():
-            all_insist = all(request.insists for request in self._waiting.values())
-            for rank in list(self._waiting):
-                self._answer(rank, everyone=True, all_insist=all_insist)
+            waiting, self._waiting = self._waiting, {}
+            all_insist = all(request.insists for request in waiting.values())
+            ids = tuple(request.id for request in waiting.values())
+            for rank, request in waiting.items():
+                self._send(rank, Met(request.id, True, all_insist, tuple(waiting), ids))
         elif others_wait or len(scopes) > 1:
             for rank in [rank for rank, request in self._waiting.items() if not request.insists]:
-                self._answer(rank, everyone=False)
+                self._send_back(rank)
 
     def forget_scope(self, outer: Scope) -> None:
         for scope in [scope for scope in self.called if scope[: len(outer)] == outer]:
@@ -57,5 +59,5 @@ class Turns:
     def _at(self, scope: Scope) -> set[int]:
         return {rank for rank, request in self._waiting.items() if request.scope == scope}
 
-    def _answer(self, rank: int, *, everyone: bool, all_insist: bool = False) -> None:
-        self._send(rank, Met(self._waiting.pop(rank).id, everyone, all_insist))
+    def _send_back(self, rank: int) -> None:
+        self._send(rank, Met(self._waiting.pop(rank).id, everyone=False))

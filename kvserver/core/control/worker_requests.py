@@ -119,8 +119,9 @@ class WorkerRequests:
     def _answer(self, call: PendingCollective) -> None:
         senders = tuple(sorted(call))
         payloads = tuple(call[rank].payload for rank in senders)
-        for rank in senders:
-            self._send_if_present(rank, Gathered(call[rank].id, senders, payloads))
+        ids = tuple(call[rank].id for rank in senders)
+        for rank, id in zip(senders, ids, strict=True):
+            self._send_if_present(rank, Gathered(id, senders, payloads, ids))
 
     def _send_if_present(self, rank: int, message: Control) -> None:
         if (worker := self._members.workers[rank]).present:

@@ -6,6 +6,7 @@ from kvserver.core.server.optimizer_state import Updates
 from kvserver.core.server.shard import Shard
 from kvserver.wire.control import Control, Left, Probe, Start
 from kvserver.wire.keys import Free
+from kvserver.wire.replicas import Keeping, Placement
 
 
 class Relay:
@@ -20,6 +21,11 @@ class Relay:
         match message:
             case Start():
                 self.upstream.transfers.connect(message)
+                self.shard.books.can_rejoin = message.recalls
+                return None
+            case Placement():
+                self.upstream.transfers.place(message)
+                self.upstream.settle()
                 return None
             case Probe():
                 return self.shard.report(self.upstream.transfers.links.values())
@@ -30,6 +36,10 @@ class Relay:
         return self.shard.receive_control(message)
 
     def drain_control(self) -> list[Control]:
+        keeping = [Keeping()] if self.upstream.transfers.has_begun_keeping() else []
+        return [*self.shard.drain_control(), *keeping, *self._departures()]
+
+    def _departures(self) -> list[Control]:
         if not self._leaving or self.upstream.has_undelivered:
             return []
         segments = [one for one in self.shard.segments.values() if isinstance(one, RelaySegment)]

@@ -12,13 +12,11 @@ import numpy as np
 
 from kvserver.core.client.operations import Call, Key, Operation
 from kvserver.core.error_feedback import Encoder
-from kvserver.core.ranges import RangeMap
 from kvserver.core.relay.upstream import Upstream
 from kvserver.core.server.readers import Outcome, Reader
 from kvserver.core.server.sums import Contribution, is_moderate
 from kvserver.core.server.sync_segment import RoundState, SyncSegment
 from kvserver.core.server.values import Values
-from kvserver.wire.compression import Compression
 from kvserver.wire.data import Op, Pull, Push
 from kvserver.wire.dtypes import Array, accumulator
 from kvserver.wire.keys import Piece
@@ -32,18 +30,10 @@ class RelaySegment(SyncSegment):
         super().__init__(values, local, deterministic=False)
         self._upstream = upstream
         self._forwarded: dict[Call, Piece] = {}
-        self._fresh = RangeMap(values.spec.size, False)
-        """The ranges whose residual must be dropped, at a worker's request, before the next sum is sent."""
 
     @cached_property
     def _residual(self) -> Array:
         return np.zeros(self.values.spec.size, np.float32)
-
-    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
-        if push.fresh:
-            self._check_range(push.lo, push.hi)
-            self._fresh.assign(push.lo, push.hi, True)
-        super().contribute(ranks, push, owned)
 
     def read(self, reader: Reader) -> None:
         super().read(reader)
@@ -119,17 +109,12 @@ class RelaySegment(SyncSegment):
                 operation.source, stored[:] = stored.copy(), before
             if compression.coding:
                 weight = 1 if push.op is Op.MEAN else operation.weight
-                encoder = self._encoder(lo, hi, compression, weight)
+                if state.fresh:
+                    self._residual[lo:hi] = 0
+                encoder = Encoder.of_sum(compression, weight, self._residual[lo:hi], state.fresh)
                 operation.encoder = encoder._replace(kept=unpack_rule(state.rule).residual_kept)
         self._forward(operation)
         return state._replace(total=None)
-
-    def _encoder(self, lo: int, hi: int, compression: Compression, weight: float) -> Encoder:
-        residual, fresh = self._residual[lo:hi], any(self._fresh.within(lo, hi))
-        if fresh:
-            residual[:] = 0
-            self._fresh.assign(lo, hi, False)
-        return Encoder.of_sum(compression, weight, residual, fresh)
 
     def _operation(self, lo: int, hi: int, round: int, priority: float) -> Operation:
         spec = self.values.spec

@@ -38,6 +38,9 @@ class Upstream:
         replies = [Reply(server, batch, now_s)]
         self.transfers.write(replies)
         self.transfers.record_replies(replies)
+        self.settle()
+
+    def settle(self) -> None:
         changed, self._changed[:] = self._changed[:], []
         for call in changed:
             if not call.asked or call.settled:

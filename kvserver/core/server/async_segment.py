@@ -5,15 +5,17 @@ and is answered once that push has been applied and no other rank is more than `
 `broadcast` and `all_reduce` still use synchronous rounds.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from kvserver.core.names import mask_of
 from kvserver.core.ranges import RangeMap
 from kvserver.core.server.readers import Outcome, Reader
+from kvserver.core.server.sums import Contribution
 from kvserver.core.server.sync_segment import SyncSegment
 from kvserver.core.server.values import Values
 from kvserver.errors import ProtocolError
-from kvserver.wire.data import NO_ROUND, Op, Pull, Push
+from kvserver.wire.data import NO_ROUND, Change, ChangeKind, Op, Pull, Push
 from kvserver.wire.update_rules import unpack_rule
 
 
@@ -31,12 +33,11 @@ class AsyncSegment(SyncSegment):
         self._gone = 0
         self._clocks = RangeMap(values.stored.size, _Clocks((0,) * everyone.bit_length()))
 
-    def read(self, reader: Reader) -> None:
+    def _read(self, reader: Reader) -> None:
         pull = reader.pull
         if pull.round != NO_ROUND:
-            super().read(reader)
+            super()._read(reader)
             return
-        self._check_range(pull.lo, pull.hi)
         span = self._clocks.split(pull.lo, pull.hi)
         for index in span:
             counts, readers = self._clocks.states[index]
@@ -48,21 +49,48 @@ class AsyncSegment(SyncSegment):
             super().contribute(ranks, push, owned)
             return
         self._check_range(push.lo, push.hi)
-        rank, states = ranks.bit_length() - 1, self._clocks.states
-        span = self._clocks.split(push.lo, push.hi)
-        if push.op not in (Op.SUM, Op.MEAN) or any(states[at].counts[rank] != push.clock - 1 for at in span):
+        rank = ranks.bit_length() - 1
+        counts = {state.counts[rank] for state in self._clocks.within(push.lo, push.hi)}
+        if push.id < 0 and min(counts) >= push.clock:
+            return
+        if push.op not in (Op.SUM, Op.MEAN) or counts != {push.clock - 1}:
             raise ProtocolError(f"push {push.clock} of rank {rank} is out of order")
-        if push.clock == 1:
-            self.mark_initialised(push.lo, push.hi)
-        if push.data is not None:
-            # The mean of one push is that push, whatever its weight.
-            alone = push._replace(scale=1.0) if push.op is Op.MEAN else push
-            contribution = self.values.decode(alone, push.data, owned)
-            self.values.apply_async(push.lo, push.hi, unpack_rule(push.rule), contribution)
-        for index in span:
-            counts, readers = states[index]
-            self._answer(index, (*counts[:rank], push.clock, *counts[rank + 1 :]), list(readers))
+        # The mean of one push is that push, whatever its weight.
+        alone = push._replace(scale=1.0) if push.op is Op.MEAN else push
+        contribution = None if push.data is None else self.values.decode(alone, push.data, owned)
+        change = Change(0, push.segment, ChangeKind.ADD, push.lo, push.hi, push.clock, rank, rule=push.rule)
+        if self.log is None:
+            self.apply(change, contribution)
+        else:
+            total = contribution and self.values.combine(push.lo, push.hi, push.op, contribution, None)
+            self.log.add(change, total, push.priority)
+
+    def apply(self, change: Change, total: Contribution | None) -> None:
+        if change.kind is not ChangeKind.ADD:
+            super().apply(change, total)
+            return
+        lo, hi, rank, clock = change.lo, change.hi, change.rank, change.round
+        if clock == 1:
+            self.mark_initialised(lo, hi)
+        if total is not None:
+            self.values.apply_async(lo, hi, unpack_rule(change.rule), total)
+        for index in (span := self._clocks.split(lo, hi)):
+            counts, readers = self._clocks.states[index]
+            self._answer(index, (*counts[:rank], clock, *counts[rank + 1 :]), list(readers))
         self._clocks.join(span)
+
+    def forget_open(self) -> None:
+        super().forget_open()
+        self._clocks.states[:] = [_Clocks(counts) for counts, _ in self._clocks.states]
+
+    def _facts(self) -> dict[str, Any]:
+        ranges = self._clocks.ranges(0, self.values.stored.size)
+        return super()._facts() | {"clocks": [(lo, hi, state.counts) for lo, hi, state in ranges]}
+
+    def _take_facts(self, facts: Mapping[str, Any]) -> None:
+        super()._take_facts(facts)
+        for lo, hi, counts in facts["clocks"]:
+            self._clocks.assign(lo, hi, _Clocks(tuple(counts)))
 
     def awaited(self, pull: Pull) -> int:
         if pull.round != NO_ROUND:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvserver.core.flow_control import Link
+from kvserver.core.server.copies.roles import Roles
 from kvserver.core.server.model_segment import ModelSegment
 from kvserver.core.server.old_values import OldValues
 from kvserver.core.server.readers import (
@@ -60,7 +61,8 @@ class _Client:
 
 
 class Clients:
-    def __init__(self, segments: Segments) -> None:
+    def __init__(self, segments: Segments, roles: Roles) -> None:
+        self._roles = roles
         self._yielding = Yielding()
         self._segments = segments
         self._clients: dict[int, _Client] = {}
@@ -82,6 +84,10 @@ class Clients:
                 self._unpin(client, segment)
             client.readers.clear()
             client.link.discard()
+
+    def remove_all(self) -> None:
+        for number in list(self._clients):
+            self.remove(number)
 
     def receive(self, number: int, batch: Batch, now_s: float) -> None:
         if (client := self._clients.get(number)) is None:
@@ -117,18 +123,22 @@ class Clients:
                 raise ProtocolError(f"a second pull with id {entry.id}, or too many")
             case Pull(want=Want.SCAN) if client.role is not Role.SNAPSHOTS:
                 raise ProtocolError("a client may not scan a table")
+            case Pull() if not self._roles.leads(entry.segment):
+                client.answered_ids_bytes += len(entry.data or b"")
             case Pull(round=round) if round == LAST_CLOSED:
                 client.waiting.append(entry)
             case Pull() if segments.is_freed(entry.segment):
                 reject_freed(client.link, entry)
+            case Pull(want=Want.NOTICE) if not self._roles.accepts(number, entry.segment):
+                pass  # Its write has been ignored.
             case Pull() if isinstance(segment := segments[entry.segment], ModelSegment):
                 segment.read(self._reader(number, client, entry))
             case Pull(want=Want.NOTICE):
                 _notify(client, entry, NO_ROUND)
             case Open() if client.role is not Role.READER:
-                segments.open(entry)
+                self._roles.open(number, entry)
             case Push() if client.role is not Role.READER:
-                if not segments.is_freed(entry.segment):
+                if not segments.is_freed(entry.segment) and self._roles.accepts(number, entry.segment):
                     self._write(client, entry)
             case AskMissing(id):
                 client.link.notify(Missing(id, ()))
@@ -148,6 +158,8 @@ class Clients:
 
     def _answer(self, number: int, client: _Client, pull: Pull) -> bool:
         """Return False if the pull has to wait."""
+        if not self._roles.leads(pull.segment):
+            return True
         client.copied_bytes = max(client.copied_bytes, client.link.sent_bytes)
         if client.copied_bytes - client.link.sent_bytes >= CLIENT_COPY_BYTES:
             return False
@@ -170,6 +182,8 @@ class Clients:
             return 0 if pull.segment in client.pins else NO_VALUE
         rounds = {NO_VALUE}
         if segment := self._segments.get(pull.segment):
+            if segment.is_closing(pull.lo, pull.hi):
+                return None
             rounds = {round for _, _, round in segment.closed_rounds(pull.lo, pull.hi)}
         round = rounds.pop()
         round += self._segments.job.job * _ROUNDS_OF_A_JOB * (round != NO_VALUE)

@@ -1,19 +1,25 @@
 """The values of dense keys. A round stores its sum, or uses it as the gradient of an optimizer step."""
 
+import itertools
+
 import numpy as np
 
 from kvserver.core.server.codec_cache import CodecCache, EncodedRange
 from kvserver.core.server.old_values import OldValues
 from kvserver.core.server.optimizer_state import Updates
 from kvserver.core.server.sums import Adder, Contribution
-from kvserver.core.server.values import Undo, Values
+from kvserver.core.server.values import Snapshot, Undo, Values
 from kvserver.core.server.weight_updates import Weights
 from kvserver.errors import ProtocolError
+from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.codecs import CODECS
-from kvserver.wire.data import Op, Open, Push, Want
-from kvserver.wire.dtypes import Array, Buffer, dtype_named, from_bytes
+from kvserver.wire.data import Change, Op, Open, Push, Want
+from kvserver.wire.dtypes import Array, Buffer, dtype_named, from_bytes, to_bytes
 from kvserver.wire.payloads import RESIDUAL, StoredState
+from kvserver.wire.tables import Page
 from kvserver.wire.update_rules import Rule
+
+_SNAPSHOT_PAGE_VALUES = 16 * CHUNK_VALUES
 
 
 class DenseValues(Values):
@@ -33,10 +39,7 @@ class DenseValues(Values):
             return Contribution(push.lo, values, push.scale, owned and values.flags.writeable)
         if self._adder.wide_dtype.kind != "f":
             raise ProtocolError(f"compressed values of {self.stored.dtype.name}")
-        values = CODECS[push.coding].decode(data, push.hi - push.lo)
-        if push.fresh:
-            self._compressed.drop_residual(push.lo, push.hi)
-        return Contribution(push.lo, values, push.scale, True)
+        return Contribution(push.lo, CODECS[push.coding].decode(data, push.hi - push.lo), push.scale, True)
 
     def add(
         self, lo: int, hi: int, op: Op, contribution: Contribution, total: Contribution | None
@@ -47,6 +50,22 @@ class DenseValues(Values):
 
     def keep(self, lo: int, hi: int, total: Contribution) -> Contribution:
         return Contribution(lo, self._adder.scratch(lo, hi, total), 1.0, True)
+
+    def combine(
+        self, lo: int, hi: int, op: Op, last: Contribution | None, so_far: Contribution | None
+    ) -> Contribution:
+        if last and so_far:
+            return Contribution(lo, self._adder.fold(lo, hi, op, so_far, last, None), 1.0, True)
+        only = last or so_far
+        assert only is not None
+        return Contribution(lo, only.view(lo, hi), only.scale, only.owned).kept()
+
+    def pack(self, total: Contribution) -> Buffer:
+        return to_bytes(total.values)
+
+    def unpack(self, change: Change, data: Buffer) -> Contribution:
+        values = from_bytes(data, dtype_named(change.dtype), change.hi - change.lo)
+        return Contribution(change.lo, values, change.scale, values.flags.writeable)
 
     def close(
         self,
@@ -99,6 +118,9 @@ class DenseValues(Values):
         residual = self._compressed.residual
         return StoredState("", 0, {} if residual is None else {RESIDUAL: residual[lo:hi]})
 
+    def drop_residual(self, lo: int, hi: int) -> None:
+        self._compressed.drop_residual(lo, hi)
+
     def answer(self, want: Want, data: Buffer, has_data: bool) -> Buffer:
         raise ProtocolError("a pull of rows from a key that is not sparse")
 
@@ -116,9 +138,33 @@ class DenseValues(Values):
     def keep_old(self) -> Undo:
         return OldValues(self)
 
+    def snapshot(self) -> Snapshot:
+        """It is one copy, made at once: the next round would change all values anyway."""
+        states = [(*part, read(*part)) for read in (self.export, self.residual) for part in self._parts()]
+        pages = [page for lo, hi, state in states for page in state_pages(lo, hi, state)]
+        return Snapshot(pages.pop() for _ in range(len(pages)))
+
+    def fill(self, page: Page) -> None:
+        lo, hi, optimizer, steps = page.facts["state"]
+        self.restore(lo, hi, StoredState(optimizer, steps, dict(page.arrays)))
+
+    def _parts(self) -> list[tuple[int, int]]:
+        """Ranges of a page's size, in each of which the optimizer has taken equally many steps."""
+        edges = {*self._weights.edges(), *range(0, self.stored.size, _SNAPSHOT_PAGE_VALUES), self.stored.size}
+        return list(itertools.pairwise(sorted(edges)))
+
     def end_job(self) -> None:
         self._compressed = CodecCache(self.stored)
 
     def _will_change(self, lo: int, hi: int, ids: Array | None = None) -> None:
         for notify in self.before_change:
             notify(lo, hi, ids)
+
+
+def state_pages(lo: int, hi: int, state: StoredState) -> list[Page]:
+    """A page with a copy of the state, or none if a new segment has just that."""
+    arrays = {name: array.flatten() for name, array in state.arrays.items()}
+    is_new = not (
+        state.optimizer or "master" in arrays or any(one.view(np.uint8).any() for one in arrays.values())
+    )
+    return [] if is_new else [Page(arrays, {"state": (lo, hi, state.optimizer, state.steps)})]

@@ -26,7 +26,8 @@ class ElasticSegment(SyncSegment):
         )
         states, span = self._ranges.states, self._ranges.split(push.lo, push.hi)
         # An `init` closes on the lowest rank's push, so the other ranks' pushes may arrive after it closed.
-        open = [index for index in span if not push.round == INIT_ROUND <= states[index].last.round]
+        may_be_closed = push.round == INIT_ROUND or push.id < 0
+        open = [index for index in span if not (may_be_closed and push.round <= states[index].complete)]
         for index in open:
             check_push(states[index], ranks, push)
         for index in open:

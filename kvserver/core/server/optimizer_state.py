@@ -49,6 +49,10 @@ class OptimizerState:
         self._progress: RangeMap[tuple[str, int, tuple[str, ...]]] = RangeMap(weights.size, ("", 0, ()))
         """The optimizer that was last applied, its number of steps, and the slots that it has set up."""
 
+    @property
+    def edges(self) -> list[int]:
+        return self._progress.edges
+
     def step(self, lo: int, hi: int, rule: Rule, gradient: Array, rows: Array | None = None) -> None:
         """With `rows`, the segment is a table, `gradient` has those rows, and no other is touched."""
         edges, states = self._progress.edges, self._progress.states

@@ -53,7 +53,7 @@ class Reader(Stream):
     def _answered(self, count: int) -> None:
         self._unanswered -= count
         if not self._unanswered:
-            del self._open[self.id]
+            self._open.pop(self.id, None)
 
 
 class ValueReader(Reader):

@@ -6,15 +6,30 @@ its `Values`, so any kind of segment works with any kind of values. Sets of rank
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from kvserver.core.names import ranks_in
 from kvserver.core.server.readers import Reader
-from kvserver.core.server.values import Values
-from kvserver.wire.data import Pull, Push
+from kvserver.core.server.sums import Contribution
+from kvserver.core.server.values import Snapshot, Values
+from kvserver.wire.data import Change, Pull, Push
+from kvserver.wire.tables import Page
+
+
+class ChangeLog(Protocol):
+    """Holds back each change until all copies have it. It calls nothing from within these methods."""
+
+    def add(self, change: Change, total: Contribution | None, priority: float) -> None:
+        """Send a change, and later call the segment's `apply`."""
+
+    def then(self, action: Callable[[], None]) -> None:
+        """Call `action` once the changes so far have been applied."""
 
 
 class Segment(ABC):
     values: Values
+    log: ChangeLog | None = None
+    """Set on the primary of a segment that has copies."""
     awaits_quorum = False
     """While it is set, the shard calls `close_overdue`."""
 
@@ -65,6 +80,25 @@ class Segment(ABC):
     @abstractmethod
     def go_back_to(self, round: int | None) -> None:
         """Undo the round after this one, wherever it has closed. Then, or with None, stop keeping rounds."""
+
+    @abstractmethod
+    def apply(self, change: Change, total: Contribution | None) -> None:
+        """Make a change that has gone through a log, on the primary or on a copy."""
+
+    @abstractmethod
+    def is_closing(self, lo: int, hi: int) -> bool:
+        """Whether a round of the range is complete, and waits for the copies."""
+
+    @abstractmethod
+    def forget_open(self) -> None:
+        """Drop the open rounds and the readers. No change may be waiting in the log."""
+
+    @abstractmethod
+    def snapshot(self) -> Snapshot:
+        """The values and the closed rounds, for a new copy, which passes each page to `fill`."""
+
+    @abstractmethod
+    def fill(self, page: Page) -> None: ...
 
     def expect(self, everyone: int) -> None:  # noqa: B027
         """In an elastic job: set the ranks that rounds need from now on, including open rounds."""

@@ -55,9 +55,14 @@ class Segments(dict[int, Segment]):
     def free(self, numbers: Iterable[int]) -> None:
         """Numbers are never used again, so what still arrives for these can be told from a new segment."""
         for number in numbers:
-            if segment := self.pop(number, None):
-                segment.values.before_change.clear()  # A reference cycle would keep the memory.
+            self.discard(number)
             self._freed.assign(number, number + 1, True)
+
+    def discard(self, number: int) -> None:
+        if segment := self.pop(number, None):
+            # A reference cycle would keep the memory.
+            segment.values.before_change.clear()
+            segment.log = None
 
     def is_freed(self, number: int) -> bool:
         return 0 <= number < _NUMBERS and self._freed.within(number, number + 1)[0]

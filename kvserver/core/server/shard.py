@@ -1,22 +1,25 @@
 """A shard holds part of a server's values. It takes workers' batches, and replies in priority order."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
 
 from kvserver.core.flow_control import Link, drain, report
 from kvserver.core.names import mask_of, ranks_in
+from kvserver.core.server.bookkeeping import Bookkeeping
 from kvserver.core.server.borrowed_pushes import BorrowedPush, BorrowedPushes
 from kvserver.core.server.clients import Clients
+from kvserver.core.server.copies.roles import Roles
 from kvserver.core.server.optimizer_state import Updates
 from kvserver.core.server.readers import Reader, reader_class, reject_freed
 from kvserver.core.server.segment import Segment
 from kvserver.core.server.segments import NewSegment, Segments, segment_for
 from kvserver.core.window import Window
 from kvserver.errors import KVStoreError, ProtocolError
-from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT
+from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT, FIRST_SHARD
 from kvserver.wire.control import (
     Admit,
     AdmitClient,
@@ -32,8 +35,20 @@ from kvserver.wire.control import (
     Serve,
     Serving,
 )
-from kvserver.wire.data import INIT_ROUND, AskCatchUp, Batch, Entry, Open, Promote, Pull, Push, Rejected
+from kvserver.wire.data import (
+    INIT_ROUND,
+    NO_ROUND,
+    AskCatchUp,
+    Batch,
+    Entry,
+    Open,
+    Promote,
+    Pull,
+    Push,
+    Rejected,
+)
 from kvserver.wire.keys import Free
+from kvserver.wire.replicas import Books, Placement
 
 _MATCHES_MAX = 4
 _READERS_SAMPLED_MAX = 64
@@ -52,7 +67,10 @@ class ShardObserver(Protocol):
 class Shard:
     def __init__(self, updates: Updates, new_segment: NewSegment = segment_for) -> None:
         self.segments = Segments(updates, new_segment)
-        self.clients = Clients(self.segments)
+        self._outbox: list[Control] = []
+        self.books = Bookkeeping()
+        self.roles = Roles(self.segments, self._outbox.append)
+        self.clients = Clients(self.segments, self.roles)
         self.observer: ShardObserver | None = None
         self._job: Serve | None = None
         self._reset()
@@ -86,7 +104,9 @@ class Shard:
                 self._job = message
                 self._add_senders(_senders(message), message.near, message.ring_bytes)
                 self.segments.begin_job(message)
-                return Serving() if message.workers else None
+                for rank in message.left:
+                    self.receive_control(Left(rank))
+                return Serving() if message.workers and not message.late else None
             case EndJob():
                 self._work()
                 for link in self.links.values():
@@ -94,7 +114,9 @@ class Shard:
                 self._reset()
                 return ClosedRounds(self.segments.closed_rounds())
             case Admit(newcomers, near, ring_bytes):
-                self._add_senders({sender: 1 << sender for sender in newcomers}, near, ring_bytes)
+                self._add_senders(
+                    {one: 1 << one for one in newcomers if one not in self.links}, near, ring_bytes
+                )
                 self._expect()
                 return Serving()
             case AdmitClient(number, role):
@@ -106,7 +128,7 @@ class Shard:
                 try:
                     self._drop(rank)
                 except KVStoreError as error:  # From a round that has now closed.
-                    return Fail.of(error)
+                    self.tell_coordinator(Fail.of(error))
             case Left(rank):
                 self._gone |= 1 << rank
                 for segment in self.segments.values():
@@ -114,6 +136,10 @@ class Shard:
             case Free(segments):
                 self.segments.free(segments)
                 self._recent.clear()
+            case Placement():
+                self._place(message)
+            case Books():
+                return self.books.take(message)
             case Probe():
                 return self.report()
             case _:
@@ -122,14 +148,41 @@ class Shard:
 
     def report(self, other_links: Iterable[Link] = ()) -> Report:
         links = [link for sender, link in self.links.items() if self._ranks[sender] & ~self._gone]
-        return report([*links, *other_links], blocked=not (self._pushes or self._in_grace))._replace(
-            awaited=ranks_in(self._awaited())
-        )
+        busy = self._pushes or self._in_grace or self.roles.primary.has_work
+        own = report([*links, *other_links, *self.roles.links()], blocked=not busy)
+        return own._replace(awaited=ranks_in(self._awaited()))
+
+    def tell_coordinator(self, message: Control) -> None:
+        """Send it, and again if the coordinator is started again."""
+        self.books.note_sent(message)
+        self._outbox.append(message)
+
+    def rejoin(self) -> list[Control]:
+        """What to send first to a coordinator that has been started again. Clients have to connect anew."""
+        self.clients.remove_all()
+        self._outbox.clear()
+        return self.books.rejoin(is_serving=self._job is not None)
+
+    def drain_control(self) -> list[Control]:
+        messages, self._outbox[:] = self._outbox[:], []
+        return messages
+
+    def receive_changes(self, primary: int, batch: Batch, now_s: float) -> None:
+        """Take a batch from the primary of some of this shard's copies."""
+        with self._reporting_errors():
+            self.roles.follower.receive(primary, batch, now_s)
+
+    def drain_to_primaries(self, now_s: float) -> list[tuple[int, Batch]]:
+        return drain(self.roles.follower.links, now_s)
 
     def receive(self, sender: int, batch: Batch, now_s: float, owned: bool = False) -> None:
         """Take a batch. Unless it is `owned`, its payloads are valid only until it is acknowledged."""
         if sender >= FIRST_CLIENT:
             self.clients.receive(sender, batch, now_s)
+            return
+        if sender >= FIRST_SHARD:
+            if sender - FIRST_SHARD not in self.roles.gone:
+                self.roles.primary.receive(sender - FIRST_SHARD, batch, now_s)
             return
         if sender not in self.links:
             if self._gone >> sender & 1:
@@ -147,12 +200,35 @@ class Shard:
             self._work()
         if self._awaiting_quorum:
             self._close_overdue(now_s)
+        if self.roles.primary.has_work:
+            with self._reporting_errors():
+                self.roles.primary.advance()
         if self.borrowed:
             # After the work, so that slices which arrived together are added without being copied.
             with np.errstate(all="ignore"):
                 self.borrowed.settle(now_s)
-        batches = drain(self.links, now_s)
+        # The copies go first, since all replies wait for them.
+        batches = [(FIRST_SHARD + shard, batch) for shard, batch in drain(self.roles.primary.links, now_s)]
+        batches += drain(self.links, now_s)
         return batches + self.clients.drain(self.links.values(), now_s) if self.clients else batches
+
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        """For changes that no push is there to be refused for."""
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except KVStoreError as error:
+            self.tell_coordinator(Fail.of(error))
+
+    def _place(self, placement: Placement) -> None:
+        self._work()
+        self.roles.place(placement)
+        self._recent.clear()
+        if ended := {home.segment for home in placement.homes if not self.roles.leads(home.segment)}:
+            for readers in self._readers.values():
+                for id in [id for id, reader in readers.items() if reader.pull.segment in ended]:
+                    del readers[id]
 
     def _close_overdue(self, now_s: float) -> None:
         waiting = {number: one for number, one in self._awaiting_quorum.items() if number in self.segments}
@@ -227,6 +303,8 @@ class Shard:
     def _take(self, sender: int, entry: Entry, lent: tuple[int, float] | None) -> None:
         link, readers = self.links[sender], self._readers[sender]
         match entry:
+            case Push() | Pull() if not self.roles.accepts(sender, entry.segment):
+                pass
             case Push():
                 self._pushes.append((sender, entry, lent))
                 # Not needed if a worker shares this host: its pushes keep the link busy between replies.
@@ -238,11 +316,13 @@ class Shard:
                 reject_freed(link, entry)
             case Pull():
                 segment = self.segments[entry.segment]
+                if segment.log is not None and entry.round == NO_ROUND:
+                    self._work()  # It is answered after the pushes that came before it.
                 segment.read(reader_class(entry.want)(sender, entry, segment.values, link, readers))
                 if self._gone:
                     segment.abandon(self._gone)
             case Open():
-                self.segments.open(entry)
+                self.roles.open(sender, entry)
             case Promote():
                 if (reader := readers.get(entry.id)) and reader.pull.segment in self.segments:
                     reader.priority = entry.priority
@@ -287,6 +367,7 @@ class Shard:
 
 def _senders(job: Serve) -> dict[int, int]:
     """For each sender, the ranks that it pushes for. A relay's shard serves only the workers of its host."""
-    if job.number >= job.servers:
+    if job.number >= job.servers and not job.late:
         return {rank: 1 << rank for rank in job.relays[job.number - job.servers]}
-    return dict(enumerate([*(1 << rank for rank in range(job.workers)), *map(mask_of, job.relays)]))
+    first = [*(1 << rank for rank in range(job.workers)), *map(mask_of, job.relays)]
+    return dict(enumerate(first)) | {number: 1 << number for number in job.admitted}

@@ -6,18 +6,21 @@ A `Segment` decides when a round closes, and its `Values` compute the result. Fo
     add(...)                 for all but the last of those, and `keep` if a total outlives its message
     close or close_empty     once
 
+If the segment has copies, the primary calls `combine` first, and all of them `close` with that one total.
+
 `lo:hi` counts values from the segment's start. Input that no correct worker sends raises `ProtocolError`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 from kvserver.core.server.codec_cache import EncodedRange
 from kvserver.core.server.sums import Contribution
-from kvserver.wire.data import Op, Open, Push, Want
+from kvserver.wire.data import Change, Op, Open, Push, Want
 from kvserver.wire.dtypes import Array, Buffer
 from kvserver.wire.payloads import StoredState
+from kvserver.wire.tables import Page
 from kvserver.wire.update_rules import Rule
 
 
@@ -25,6 +28,13 @@ class Undo(Protocol):
     def close(self) -> None: ...
 
     def put_back(self) -> None: ...
+
+
+class Snapshot(NamedTuple):
+    """All that something held at one moment, however it changes while the pages are read."""
+
+    pages: Iterator[Page]
+    close: Callable[[], None] = lambda: None
 
 
 class Values(ABC):
@@ -47,6 +57,19 @@ class Values(ABC):
     @abstractmethod
     def keep(self, lo: int, hi: int, total: Contribution) -> Contribution:
         """`lo:hi` of a running total, in memory that stays valid after its message is acknowledged."""
+
+    @abstractmethod
+    def combine(
+        self, lo: int, hi: int, op: Op, last: Contribution | None, so_far: Contribution | None
+    ) -> Contribution:
+        """A round's total, in memory of its own. Closing with it alone gives the same bits."""
+
+    @abstractmethod
+    def pack(self, total: Contribution) -> Buffer:
+        """The data of a `Change`."""
+
+    @abstractmethod
+    def unpack(self, change: Change, data: Buffer) -> Contribution: ...
 
     @abstractmethod
     def close(
@@ -78,6 +101,9 @@ class Values(ABC):
         """What the compression of a range's results has left over. `restore` takes it too."""
 
     @abstractmethod
+    def drop_residual(self, lo: int, hi: int) -> None: ...
+
+    @abstractmethod
     def answer(self, want: Want, data: Buffer, has_data: bool) -> Buffer:
         """For a sparse key: the reply to one of the `TABLE_WANTS`, after a round that `has_data` or not."""
 
@@ -93,9 +119,23 @@ class Values(ABC):
         """Take the payload of an `Op.RESTORE`."""
         self.restore(lo, hi, StoredState.unpack(data, hi - lo))
 
+    def has_loaded(self, data: Buffer) -> bool:
+        """For a repeated `Op.RESTORE`: whether it has been loaded, and must not be again."""
+        return False
+
     @abstractmethod
     def keep_old(self) -> Undo:
         """From now on, keep what is needed to go back to the present state."""
+
+    @abstractmethod
+    def snapshot(self) -> Snapshot:
+        """For a new copy, which passes each page to `fill`."""
+
+    @abstractmethod
+    def fill(self, page: Page) -> None: ...
+
+    def forget_open(self) -> None:  # noqa: B027
+        """Drop the open round, and the scans."""
 
     @abstractmethod
     def end_job(self) -> None:

@@ -87,6 +87,10 @@ class Weights:
         if self._master is not None:
             self._adder.copy(self._master[lo:hi], self._stored[lo:hi])
 
+    def edges(self) -> list[int]:
+        """`export` must not cross these."""
+        return self._optimizer.edges if "_optimizer" in vars(self) else []
+
     def export(self, lo: int, hi: int) -> StoredState:
         name, steps, slots = self._optimizer.export(lo, hi) if "_optimizer" in vars(self) else ("", 0, {})
         master = {} if self._master is None else {"master": self._master[lo:hi]}

@@ -1,7 +1,8 @@
 """Streams hashed tables between the servers and a checkpoint's files."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from kvserver.checkpoint.manifest_checks import FLAT_COLUMNS, Json
 from kvserver.checkpoint.tensor_files import TensorReader, TensorWriter
@@ -12,7 +13,7 @@ from kvserver.wire.tables import Hashing, Page
 from kvstore.connection.engine import Engine
 from kvstore.ops.keyspace import Keyspace
 from kvstore.ops.table_creation import is_small
-from kvstore.ops.table_scans import TableScan, write_table
+from kvstore.ops.table_scans import TableScan, scan_table, write_table
 from kvstore.state.serialization import raw_bytes
 
 Tick = Callable[[], None]
@@ -22,20 +23,25 @@ def save_table(
     engine: Engine, key: Key, scope: list[str], number: int, writer: TensorWriter, tick: Tick
 ) -> Json:
     """Return its entry in the manifest. `tick()` is called after each page."""
-    pages: list[Json] = []
-    with contextlib.closing(TableScan(engine, key, with_state=True)) as scan:
-        for arrays, _ in scan.pages():
+    numbers = itertools.count()
+
+    def write(scan: TableScan) -> tuple[list[Json], list[Mapping[str, Any]]]:
+        pages: list[Json] = []
+        for page, (arrays, _) in zip(numbers, scan.pages(), strict=False):
             tensors = {
                 name: [
                     array.dtype.name,
-                    *writer.add(f"table.{number}.{name}.{len(pages)}", array.dtype.name, raw_bytes(array)),
+                    *writer.add(f"table.{number}.{name}.{page}", array.dtype.name, raw_bytes(array)),
                 ]
                 for name, array in arrays.items()
             }
             pages.append({"length": len(next(iter(arrays.values()))), "tensors": tensors})
             tick()
+        return pages, scan.facts
+
+    pages, of_servers = scan_table(engine, key, write, with_state=True)
     # In `dist_async` the servers may have counted differently.
-    facts = max(scan.facts, key=lambda facts: facts["step"])
+    facts = max(of_servers, key=lambda facts: facts["step"])
     form = {"scope": scope, "name": key.spec.name, "dtype": key.spec.dtype, "row": list(key.spec.shape[1:])}
     return {**form, **facts, "hashing": Hashing(*facts["hashing"])._asdict(), "pages": pages}
 

@@ -17,6 +17,7 @@ _EXPORTS_MAX = 64
 _DROPPED_MIN = 65_536
 # What the record of one step's dropped ids costs, counted in ids.
 _RECORD_IDS = 24
+_INTERRUPTED = f"it moved to another server, or over {_SCANS_MAX} exports and saves of it ran at once"
 
 
 def page_rows(width: int) -> int:
@@ -71,15 +72,15 @@ class Scans:
     def answer(self, scan: Scan, step: int, opener: _Opener) -> Page:
         if scan.step is ScanStep.NEXT:
             if scan.number not in self._open:
-                return Page(facts={"problem": f"over {_SCANS_MAX} exports and saves of it ran at once"})
+                return Page(facts={"problem": _INTERRUPTED, "interrupted": True})
             return next(self._open[scan.number].pages, Page())
         self._close(scan.number)
         if scan.step is ScanStep.CLOSE:
             return Page()
         if scan.since and scan.since not in self._exports.steps:
             problem = (
-                "its changes since that export are not known: it has been loaded since, has dropped more "
-                f"rows than it holds, or has had {_EXPORTS_MAX} later exports. Pass since=None"
+                "its changes since that export are not known: it has been loaded or has moved since, has "
+                f"dropped more rows than it holds, or has had {_EXPORTS_MAX} later exports. Pass since=None"
             )
             return Page(facts={"problem": problem})
         if len(self._open) == _SCANS_MAX:  # The reader of the oldest has probably died.
@@ -90,6 +91,10 @@ class Scans:
         if not scan.with_state:
             self._exports.add(scan.number, step)
         return Page(facts=opened.facts)
+
+    def close_all(self) -> None:
+        for number in list(self._open):
+            self._close(number)
 
     def _close(self, number: int) -> None:
         if scan := self._open.pop(number, None):

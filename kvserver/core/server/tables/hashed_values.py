@@ -5,7 +5,8 @@ the order in which workers look ids up cannot matter.
 """
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from kvserver.core.server.tables.first_values import first_values
 from kvserver.core.server.tables.hash_index import ABSENT
 from kvserver.core.server.tables.row_store import OldRows, OutOfRoom, RowStore
 from kvserver.core.server.tables.row_values import RowValues
-from kvserver.core.server.values import Undo
+from kvserver.core.server.values import Snapshot, Undo
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import HASH_BUCKETS, PAGE_VALUES
 from kvserver.wire.data import Open
@@ -48,7 +49,14 @@ class HashedValues(RowValues):
 
     def load(self, lo: int, hi: int, data: Buffer) -> None:
         """Take a page of a scan with state. The first empties the table."""
-        arrays, facts = Page.unpack(data)
+        self._fill_rows(Page.unpack(data))
+
+    def has_loaded(self, data: Buffer) -> bool:
+        ids = Page.unpack(data).arrays.get("id")
+        return ids is not None and bool((self._store.find(ids[:1]) != ABSENT).any())
+
+    def _fill_rows(self, page: Page) -> None:
+        arrays, facts = page
         try:
             with self._explained():
                 if facts:
@@ -183,13 +191,21 @@ class HashedValues(RowValues):
             {"hashing": self._settings, "step": self._step, **self._progress._asdict()},
         )
         if with_state:
-            return OpenScan(facts, self._state_pages(old, self._step), old.close)
+            counters = self._admission.counters.copy() if self._admission else None
+            return OpenScan(facts, self._state_pages(old, self._step, counters), old.close)
         dropped = self._exports.dropped_after(self._step if after_step is None else after_step)
         return OpenScan(
             {},
             self._export_pages(old, after_step or 0, dropped[self._store.find(dropped) == ABSENT]),
             old.close,
         )
+
+    def _snapshot_rows(self) -> Snapshot:
+        if self._hashing is None:
+            return Snapshot(iter(()))
+        facts, pages, close = self._open_scan(None, with_state=True)
+        first = Page(facts={**facts, "columns": list(self._store.arrays)})
+        return Snapshot(itertools.chain([first], pages), close)
 
     def _rows_after(
         self, old: OldRows, step: int, names: list[str] | None = None
@@ -204,13 +220,15 @@ class HashedValues(RowValues):
         for lo in range(0, dropped.size, PAGE_VALUES):
             yield Page({"dropped": dropped[lo : lo + PAGE_VALUES]})
 
-    def _state_pages(self, old: OldRows, step: int) -> Iterator[Page]:
+    def _state_pages(self, old: OldRows, step: int, all_counters: Array | None) -> Iterator[Page]:
         for arrays in self._rows_after(old, 0):
             # In `dist_async` each server counts its own steps, so only ages can be compared.
             ages = step - arrays.pop("trained").astype(np.int64)
             yield Page({**arrays, "age": ages})
-        for lo in range(0, self.spec.size if self._admission else 0, _PAGE_BUCKETS):
-            counters = self._made_admission().counters[lo : lo + _PAGE_BUCKETS]
+        if all_counters is None:
+            return
+        for lo in range(0, self.spec.size, _PAGE_BUCKETS):
+            counters = all_counters[lo : lo + _PAGE_BUCKETS]
             if (used := np.flatnonzero(counters.any(axis=1))).size:
                 yield Page({"bucket": used + lo + self.spec.offset, "counters": counters[used]})
 
@@ -223,6 +241,11 @@ class HashedValues(RowValues):
             _Progress(str(facts["optimizer"]), int(facts["steps"])),
         )
         self._empty()
+        self._add_columns(facts.get("columns", ()))
+
+    def _add_columns(self, names: Iterable[str]) -> None:
+        for name in set(names) - self._store.arrays.keys():
+            self._add_master() if name == "master" else self._add_column(name)
 
     def _load_rows(self, arrays: dict[str, Array]) -> None:
         store, ids, trained = self._store, arrays.pop("id"), self._step - arrays.pop("age")
@@ -230,8 +253,7 @@ class HashedValues(RowValues):
         is_valid = (buckets >= 0) & (buckets < self.spec.size) & (trained > 0) & (store.find(ids) == ABSENT)
         if not is_valid.all() or np.unique(ids).size < ids.size:
             raise ValueError("a row is there twice, is too old, or belongs elsewhere")
-        for name in arrays.keys() - store.arrays.keys():
-            self._add_master() if name == "master" else self._add_column(name)
+        self._add_columns(arrays)
         slots = self._add_rows(ids, {})
         for name, values in {"master": arrays["value"], **arrays, "trained": trained}.items():
             if name in store.arrays:

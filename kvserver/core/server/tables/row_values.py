@@ -4,6 +4,7 @@ A push covers the whole segment and lists its rows. So a server runs one round f
 cost proportional to the rows touched.
 """
 
+import itertools
 from abc import abstractmethod
 
 import numpy as np
@@ -14,11 +15,12 @@ from kvserver.core.server.optimizer_state import Updates
 from kvserver.core.server.sums import Contribution
 from kvserver.core.server.tables.exports import ExportLog, OpenScan, Scans
 from kvserver.core.server.tables.row_sums import are_among, union
+from kvserver.core.server.values import Snapshot
 from kvserver.errors import ProtocolError
-from kvserver.wire.data import Op, Open, Push, Want
-from kvserver.wire.dtypes import Array, Buffer, to_bytes
+from kvserver.wire.data import Change, Op, Open, Push, Want
+from kvserver.wire.dtypes import Array, Buffer, dtype_named, to_bytes
 from kvserver.wire.payloads import ID, pack_rows, unpack_ids, unpack_rows
-from kvserver.wire.tables import MIN_COUNT_MAX, Scan
+from kvserver.wire.tables import MIN_COUNT_MAX, Page, Scan
 from kvserver.wire.update_rules import Rule
 
 NO_IDS: Array = np.empty(0, ID)
@@ -58,6 +60,12 @@ class RowValues(DenseValues):
     def _open_scan(self, after_step: int | None, *, with_state: bool) -> OpenScan:
         """A scan of all rows, or of those that have changed after a step."""
 
+    @abstractmethod
+    def _snapshot_rows(self) -> Snapshot: ...
+
+    def _fill_rows(self, page: Page) -> None:
+        super().fill(page)
+
     def _end_step(self) -> None:
         """Call it after each step, whether or not that has trained any row."""
 
@@ -84,6 +92,32 @@ class RowValues(DenseValues):
             return super().add(lo, hi, op, contribution, total)
         self._contributions.append(contribution.kept())
         return None
+
+    def combine(
+        self, lo: int, hi: int, op: Op, last: Contribution | None, so_far: Contribution | None
+    ) -> Contribution:
+        if op is Op.BROADCAST:
+            return super().combine(lo, hi, op, last, so_far)
+        contributions, self._contributions = [*self._contributions, *([last] if last else [])], []
+        if op is Op.SEED:
+            return contributions[0].kept()
+        ids, total, counts = self._sum(contributions)
+        return Contribution(0, total, 1.0, True, ids, counts.astype(np.uint8))
+
+    def pack(self, total: Contribution) -> Buffer:
+        return (
+            super().pack(total) if total.rows is None else pack_rows(total.rows, total.values, total.counts)
+        )
+
+    def unpack(self, change: Change, data: Buffer) -> Contribution:
+        if change.op is Op.BROADCAST:
+            return super().unpack(change, data)
+        if change.op is Op.SEED:
+            return Contribution(0, np.frombuffer(data, np.uint8), 1.0, False)
+        ids, rows, counts = unpack_rows(
+            data, dtype_named(change.dtype), self._width, self._height, counted=True
+        )
+        return Contribution(0, rows, change.scale, False, ids, counts)
 
     def close(
         self,
@@ -129,6 +163,22 @@ class RowValues(DenseValues):
             case _:
                 raise ProtocolError(f"a pull of a table's {want.name.lower()}")
         return pack_rows(ids, self._read(ids))
+
+    def snapshot(self) -> Snapshot:
+        last_step = Page({"touched": self._touched, "dropped": self._dropped}, {"last_step": self._step})
+        rows = self._snapshot_rows()
+        return Snapshot(itertools.chain(rows.pages, [last_step]), rows.close)
+
+    def fill(self, page: Page) -> None:
+        if "last_step" in page.facts:
+            self._step = page.facts["last_step"]
+            self._touched, self._dropped = page.arrays["touched"], page.arrays["dropped"]
+        else:
+            self._fill_rows(page)
+
+    def forget_open(self) -> None:
+        self._contributions = []
+        self._scans.close_all()
 
     def end_job(self) -> None:
         self._contributions = []

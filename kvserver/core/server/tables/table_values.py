@@ -5,9 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvserver.core.placement import block_values
+from kvserver.core.server.dense_values import state_pages
+from kvserver.core.server.old_values import OldValues
 from kvserver.core.server.optimizer_state import Updates
 from kvserver.core.server.tables.exports import OpenScan, page_rows
 from kvserver.core.server.tables.row_values import RowValues
+from kvserver.core.server.values import Snapshot
 from kvserver.errors import ProtocolError
 from kvserver.wire.data import Open
 from kvserver.wire.dtypes import Array, Buffer
@@ -52,6 +55,10 @@ class TableValues(RowValues):
         if self._trained is None:
             self._trained = np.zeros(len(self._rows), np.uint32)
         return OpenScan({}, self._pages(self._trained, after_step))
+
+    def _snapshot_rows(self) -> Snapshot:
+        old, parts = OldValues(self), self._parts()
+        return Snapshot((page for part in parts for page in state_pages(*part, old.export(*part))), old.close)
 
     def _pages(self, trained: Array, after_step: int | None) -> Iterator[Page]:
         first, length = self.spec.offset // self._width, page_rows(self._width)

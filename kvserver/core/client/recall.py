@@ -1,0 +1,51 @@
+"""What a worker remembers for a coordinator that is started again.
+
+The old one may have died with an answer sent to only some workers. Whatever came before one probe has reached
+all workers by the next, since that waits for all reports. So two intervals between probes are enough to keep.
+"""
+
+from collections.abc import Iterable
+
+from kvserver.wire.control import CallTurn, Control, Fail, Gathered, Leave, Met, Resumed, Roster, Turn
+from kvserver.wire.keys import GiveBack, Release, Scope
+from kvserver.wire.replicas import Books, Rejoin, Unreachable
+
+
+class Recall:
+    def __init__(self) -> None:
+        self._recent: list[Control] = []
+        self._earlier: list[Control] = []
+        self._latest: dict[object, Control] = {}
+        self._turns: dict[Scope, int] = {}
+
+    def note_received(self, message: Control) -> None:
+        match message:
+            case Gathered() | Met(everyone=True):
+                self._recent.append(message)
+            case Resumed():
+                self._recent.append(message._replace(keys=()))
+            case Roster() | Books():
+                self._latest[type(message)] = message
+            case Turn(scope, number):
+                self._turns[scope] = max(number, self._turns.get(scope, 0))
+
+    def note_sent(self, message: Control) -> None:
+        match message:
+            case Release(outer):
+                self._recent.append(message)
+                self._turns = {one: turn for one, turn in self._turns.items() if one[: len(outer)] != outer}
+            case GiveBack():
+                self._recent.append(message)
+            case Fail() | Leave() | Unreachable():
+                self._latest[type(message), message] = message
+            case CallTurn():
+                self.note_received(Turn(*message))
+
+    def note_probe(self) -> None:
+        self._earlier, self._recent = self._recent, []
+
+    def rejoin(self, requests: Iterable[Control], *, entered: bool) -> list[Control]:
+        self._earlier, self._recent = [], self._earlier + self._recent
+        turns = [CallTurn(*turn) for turn in self._turns.items()]
+        messages = [*turns, *requests, *self._recent, *self._latest.values()]
+        return [Rejoin(len(messages), entered), *messages]

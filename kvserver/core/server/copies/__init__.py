@@ -1,0 +1,1 @@
+"""Copies of segments on other servers. Start at `roles.py`."""

@@ -1,0 +1,65 @@
+"""A shard's work as a holder of copies: it applies each primary's changes in order, and says so."""
+
+from dataclasses import dataclass
+
+from kvserver.core.flow_control import Link
+from kvserver.core.server.segments import Segments
+from kvserver.core.window import Window
+from kvserver.errors import ProtocolError
+from kvserver.wire.data import Applied, Batch, Change, ChangeKind, Open
+from kvserver.wire.replicas import Copy
+from kvserver.wire.tables import Page
+
+
+@dataclass
+class _Followed:
+    primary: int
+    serial: int
+    applied: int = 0
+
+
+class Follower:
+    def __init__(self, segments: Segments) -> None:
+        self.links: dict[int, Link] = {}
+        """To the primaries, by their numbers."""
+        self._segments = segments
+        self._followed: dict[int, _Followed] = {}
+
+    def follow(self, number: int, primary: int, copy: Copy) -> None:
+        if number in self._followed and self._followed[number].serial == copy.serial:
+            return
+        if not copy.complete:
+            self._segments.discard(number)
+        self._followed[number] = _Followed(primary, copy.serial)
+        self.links.setdefault(primary, Link(Window())).notify(Applied(number, copy.serial, 0))
+
+    def stop(self, number: int) -> None:
+        """An old primary then waits for ever, so it can change nothing that anyone sees."""
+        self._followed.pop(number, None)
+
+    def receive(self, shard: int, batch: Batch, now_s: float) -> None:
+        if (link := self.links.get(shard)) is None:
+            return
+        link.receive(batch, now_s)
+        changed = {}
+        for entry in link.entries(batch):
+            if not isinstance(entry, Open | Change):
+                raise ProtocolError(f"a copy does not take {type(entry).__name__}")
+            followed = self._followed.get(entry.segment)
+            if followed is None or followed.serial != (entry.term if isinstance(entry, Open) else entry.id):
+                continue
+            if isinstance(entry, Open):
+                self._segments.open(entry)
+            elif entry.kind is ChangeKind.STATE:
+                self._segments[entry.segment].fill(Page.unpack(entry.data or b""))
+            else:
+                self._apply(entry)
+                followed.applied += 1
+                changed[entry.segment] = followed
+        for number, followed in changed.items():
+            link.notify(Applied(number, followed.serial, followed.applied))
+
+    def _apply(self, change: Change) -> None:
+        if change.kind is not ChangeKind.FILLED:
+            segment, data = self._segments[change.segment], change.data
+            segment.apply(change, segment.values.unpack(change, data or b"") if change.dtype else None)
