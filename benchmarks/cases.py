@@ -157,6 +157,14 @@ CASES = (
         letter="H",
     ),
     Case(
+        "replicas",
+        "exchange only, 4 workers and 4 dedicated servers, with one replica and with two",
+        {"": replace(EXCHANGE, warmup=2)},
+        ("kvstore", "kvstore-2-replicas"),
+        (t.cost_of("kvstore-2-replicas").at_most(1.3),),
+        turns=2,
+    ),
+    Case(
         "publish",
         "1% of 250 MB of bfloat16 changes, and goes to 4 readers at 1 Gbit, through one dedicated server",
         {

@@ -65,6 +65,7 @@ class _Job:
         self.env |= {"KV_ADDRESS": address, "KV_TOKEN": secrets.token_hex(16)}
         self.env["KV_ENCRYPT"] = str(int(self.task.contender.encrypt))
         counts = [f"--workers={self.task.scenario.workers}", f"--servers={len(self.server_hosts)}"]
+        counts.append(f"--replicas={self.task.contender.replicas}")
         for index, host in enumerate(self.server_hosts):
             role = ["--join", address] if index else ["--bind", address, *counts]
             role.append(f"--shards={self.task.scenario.shards}")

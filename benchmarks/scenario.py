@@ -50,6 +50,7 @@ class Contender:
     priority: bool = True
     lazy_step: bool = True
     encrypt: bool = True
+    replicas: int = 1
     server_adam: bool = False  # In place of SGD on the workers. Needs emulated compute.
     approximate: bool = False  # In clipping.
     readers: int = 0  # Clients, each on a further host, that pull without pause. One of them freezes.
@@ -65,6 +66,7 @@ CONTENDERS = {
     "kvstore-server-adam": Contender("kvstore", server_adam=True),
     "kvstore-approximate": Contender("kvstore", approximate=True),
     "kvstore-8-readers": Contender("kvstore", readers=8),
+    "kvstore-2-replicas": Contender("kvstore", replicas=2),
     "kvstore-unencrypted": Contender("kvstore", encrypt=False),
     "kvstore-1bit": Contender("kvstore", compression="1bit"),
     "kvstore-2bit": Contender("kvstore", compression="2bit"),

@@ -18,7 +18,7 @@ from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.listener import Listener
-from kvserver.wire.control import AskClock, Control, JobSettings, JoinServer, JoinWorker, Leave
+from kvserver.wire.control import AskClock, Control, JobSettings, JoinServer
 
 logger = logging.getLogger("kvserver")
 
@@ -104,6 +104,8 @@ class CoordinatorThread:
             self._listener.job_settings = self._listener.job_settings._replace(
                 running=self._core.takes_late_servers
             )
+        while self._core.departed_ranks:
+            self._record(self._core.departed_ranks.pop(0))
         while self._core.log_lines:
             level, text = self._core.log_lines.pop(0)
             logger.log(level, "%s", text)
@@ -126,10 +128,6 @@ class CoordinatorThread:
         if isinstance(message, AskClock):
             self._listener.send(peer, self._clock.read(message))
             return
-        if isinstance(message, Leave):
-            member = self._core.members.present.get(peer)
-            if member and isinstance(member.hello, JoinWorker) and member.hello.rank is not None:
-                self._record(member.hello.rank)
         self._core.receive(peer, message)
         if isinstance(message, JoinServer) and not message.shard and peer in self._core.members.present:
             self._listener.expect(min(message.shards, SHARDS_MAX) - 1)

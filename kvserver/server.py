@@ -14,7 +14,16 @@ from kvserver.core.relay.relay import Relay
 from kvserver.core.server.shard import Shard
 from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
-from kvserver.limits import BORROW_S, FIRST_CLIENT, FIRST_SHARD, PEER_FILES, PROBE_S, SERVER_FILES, TICK_S
+from kvserver.limits import (
+    BORROW_S,
+    FIRST_CLIENT,
+    FIRST_SHARD,
+    PEER_FILES,
+    PROBE_S,
+    SERVER_FILES,
+    SHUTDOWN_GRACE_S,
+    TICK_S,
+)
 from kvserver.observe import logs
 from kvserver.observe.memory import resident_bytes, spare_bytes
 from kvserver.observe.timeline import Timeline
@@ -221,7 +230,7 @@ class Server:
             self._shard.tell_coordinator(Leave())
             self._loop.wake()
         else:
-            self._give_up(f"was stopped by {number.name}")
+            self._give_up(f"was stopped by {number.name}", ends_job=number is signal.SIGINT)
 
     def _may_hand_over(self) -> bool:
         """The coordinator goes with server 0, and only a job with replicas outlives that."""
@@ -366,12 +375,14 @@ class Server:
             self._shutting_down, self._error = True, error
             self._loop.wake()
 
-    def _give_up(self, how: str) -> None:
+    def _give_up(self, how: str, *, ends_job: bool = False) -> None:
         error = ServerLost(f"the server at {self.address} ({process_label()}) {how}")
-        if self._coordination:
+        if self._coordination and (ends_job or not self.can_rejoin()):
             self._coordination.abort(error)
         else:
             self._shard.tell_coordinator(Fail.of(error))
+            if self.can_rejoin():  # The coordinator may be away, and not answer.
+                self._loop.events.call_later(SHUTDOWN_GRACE_S, self._shut_down, error)
         self._loop.wake()
 
     def _check(self, startup_failure: Callable[[], str], failure: Callable[[], str]) -> None:

@@ -124,18 +124,27 @@ class ForkedServer:
 class Servers:
     """They end with the `job`."""
 
-    def __init__(self, job, workers, servers, workers_min):
+    def __init__(self, job, workers, servers, workers_min, flags, own_flags):
         self.workers, self.token, self.processes, self._job = workers, secrets.token_hex(), [], job
         size = f"{workers_min}:{workers}" if workers_min else workers
-        self.address = self._serve(f"--bind={LOOPBACK}:0", f"--workers={size}", f"--servers={servers}")
+        self._job_flags, self._own_flags = (f"--workers={size}", f"--servers={servers}", *flags), own_flags
+        self.address = self._serve(f"--bind={LOOPBACK}:0", *self._job_flags)
         for _ in range(servers - 1):
-            self._serve(f"--join={self.address}")
+            self.add()
+
+    def add(self, *flags):
+        self._serve(f"--join={self.address}", *flags)
+        return self.processes[-1]
+
+    def restart_coordinator(self):
+        self._serve(f"--bind={self.address}", *self._job_flags)
+        return self.processes[-1]
 
     def env(self, rank):
         return {"KV_ADDRESS": self.address, "KV_TOKEN": self.token, "KV_RANK": str(rank)}
 
     def _serve(self, *flags):
-        self.processes.append(server := ForkedServer(self.token, *flags))
+        self.processes.append(server := ForkedServer(self.token, *flags, *self._own_flags))
         self._job.callback(server.wait)
         self._job.callback(server.kill)
         return str(read_address(server))
@@ -144,10 +153,11 @@ class Servers:
 class Job(contextlib.ExitStack):
     """Servers, and workers that the test starts when it likes. All are gone after the `with` statement."""
 
-    def __init__(self, workers=2, servers=1, workers_min=None):
+    def __init__(self, workers=2, servers=1, workers_min=None, flags=(), own_flags=()):
+        """`flags` are the coordinator's, and `own_flags` every server's."""
         super().__init__()
         try:
-            self.servers = Servers(self, workers, servers, workers_min)
+            self.servers = Servers(self, workers, servers, workers_min, flags, own_flags)
         except BaseException:
             self.close()
             raise

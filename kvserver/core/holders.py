@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -19,9 +19,12 @@ class Room(NamedTuple):
     """By segment."""
     spare_bytes: dict[int, float]
     """For the servers that have a limit."""
+    barred: Collection[tuple[int, int]] = ()
+    """Pairs of a segment and a server."""
 
     def fits(self, segment: int, server: int) -> bool:
-        return self.costs_bytes.get(segment, 0) <= self.spare_bytes.get(server, math.inf)
+        is_small = self.costs_bytes.get(segment, 0) <= self.spare_bytes.get(server, math.inf)
+        return is_small and (segment, server) not in self.barred
 
 
 class Holders:

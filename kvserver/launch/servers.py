@@ -7,18 +7,20 @@ import secrets
 import signal
 import subprocess
 import tempfile
+import time
 from typing import Any
 
 from kvserver.errors import KVStoreError
 from kvserver.launch.processes import SERVE, Children, Process, read_address, signal_all
 from kvserver.launch.shards import shards_asked_for, shards_for_this_machine
-from kvserver.limits import SHUTDOWN_GRACE_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, SHUTDOWN_GRACE_S
 from kvserver.observe.status import fetch_status
-from kvserver.transport.address import LOOPBACK, Address
+from kvserver.transport.address import LOOPBACK, Address, process_label
 from kvserver.transport.auth import read_token
 
 # A coordinator that does not answer within this long counts as lost.
 _STATUS_S = 30.0
+_ROLL_CALL_S = 2.0
 
 
 class LocalServers:
@@ -35,6 +37,8 @@ class LocalServers:
         self.children = Children()
         self._journal = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._read_bytes = 0
+        self._roll_call_s = 0.0
+        self._listed: set[Process] = set()
         self._entries: list[int | str | None] = []
         self._job_flags = f"--workers={size}", f"--servers={servers}", f"--replicas={replicas}"
         self.address = f"{LOOPBACK}:{port}"
@@ -61,10 +65,10 @@ class LocalServers:
         """The variables by which a worker finds the job."""
         return {"KV_ADDRESS": self.address, "KV_TOKEN": self.token, "KV_RANK": str(rank)}
 
-    def status(self) -> dict[str, Any] | None:
+    def status(self, timeout_s: float = _STATUS_S) -> dict[str, Any] | None:
         """The job's status, or None if the coordinator has ended or does not answer."""
         with contextlib.suppress(KVStoreError):
-            return fetch_status(Address.parse(self.address), self.token, _STATUS_S)
+            return fetch_status(Address.parse(self.address), self.token, timeout_s)
         return None
 
     def ranks_that_left(self) -> list[int]:
@@ -78,6 +82,20 @@ class LocalServers:
         """Start a server in place of one that has ended. Server 0 listens where it did."""
         self.children.end(self.processes[index])
         self.processes[index] = self._serve(index, subprocess.DEVNULL)
+
+    def kill_frozen(self) -> None:
+        """Kill server 0 if it does not answer, and the servers that the job has dropped. Call it often."""
+        if (began_s := time.monotonic()) < self._roll_call_s:
+            return
+        status = self.status(HEARTBEAT_TIMEOUT_S)
+        self._roll_call_s = time.monotonic() + _ROLL_CALL_S
+        if status is None and time.monotonic() >= began_s + HEARTBEAT_TIMEOUT_S:
+            signal_all(self.processes[:1], signal.SIGKILL)
+        elif status is not None and status["state"] == "running":
+            labels = {row["process"] for row in status["servers"]}
+            listed = {server for server in self.processes if process_label(server.pid) in labels}
+            signal_all(self._listed - listed, signal.SIGKILL)
+            self._listed = listed
 
     def has_ended(self) -> bool:
         """Whether the coordinator has recorded the job's end."""

@@ -97,6 +97,7 @@ class Supervisor:
                     "the job failed: %s. It was the coordinator, and --max-restarts allows no other.", text
                 )
                 return 1
+        self._servers.kill_frozen()
         return None
 
     def _exit_status(self) -> int | None:

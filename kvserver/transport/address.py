@@ -74,5 +74,5 @@ def host_id() -> str:
         return socket.gethostname()
 
 
-def process_label() -> str:
-    return f"pid {os.getpid()} on {socket.gethostname()}"
+def process_label(pid: int | None = None) -> str:
+    return f"pid {pid or os.getpid()} on {socket.gethostname()}"

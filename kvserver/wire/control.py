@@ -327,6 +327,8 @@ class Report(NamedTuple):
     """From a server: the workers that others are waiting for, after doing their own part."""
     stopping: bool = False
     """From a worker: it has been told to save and stop."""
+    leaving: bool = False
+    """From a worker: it leaves once its last rounds have closed."""
 
 
 class Leave(NamedTuple):

@@ -186,6 +186,8 @@ class Commit(NamedTuple):
     patch_bytes: int
     number: int = 0
     """Only from a snapshot. Otherwise it is the next one."""
+    serial: int = 0
+    """The draft's. By it a new coordinator knows a version that the last one has stored."""
 
 
 class Borrow(NamedTuple):

@@ -5,11 +5,13 @@ Booked              <-    Books: to the servers before anything that depends on 
                     <-    Placement: to the servers and, once they all have it, to whoever sends to them
 Keeping             <-    Placement with `keep`
 Copied, Frozen      ->    from a segment's primary
+NoRoom              ->    from a shard that was to hold a copy
 Leave               ->    from a server: Placement until it holds nothing, and then Stop
 Unreachable         ->    nothing if that shard is lost anyway, and otherwise Fail
 Rejoin              ->    first, to a coordinator that has been started again
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -60,6 +62,10 @@ class Placement(NamedTuple):
     whole: bool = False
     """Any other segment that had a home has been freed."""
 
+    def freed_among(self, known: Iterable[int]) -> set[int]:
+        unlisted = set(known if self.whole else ()).difference(home.segment for home in self.homes)
+        return unlisted.union(self.freed)
+
 
 class Keeping(NamedTuple):
     """All of the sender's open requests can be repeated."""
@@ -73,6 +79,13 @@ class Copied(NamedTuple):
 class Frozen(NamedTuple):
     segment: int
     term: int
+
+
+class NoRoom(NamedTuple):
+    """A new copy of a hashed table, whose size the coordinator does not know, has not fitted."""
+
+    segment: int
+    serial: int
 
 
 class Unreachable(NamedTuple):
@@ -106,4 +119,4 @@ class Rejoin(NamedTuple):
     """It is a worker that takes part in rounds, or a shard that has had its `Serve`."""
 
 
-ReplicaMessage = Placement | Keeping | Copied | Frozen | Unreachable | Books | Booked | Rejoin
+ReplicaMessage = Placement | Keeping | Copied | Frozen | NoRoom | Unreachable | Books | Booked | Rejoin

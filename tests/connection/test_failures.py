@@ -72,15 +72,16 @@ def test_a_lost_server_is_named_to_all(server, how):
         assert job.exit_codes()[1 - server] == 1
 
 
-def test_a_server_that_is_told_to_stop_says_so():
+@pytest.mark.parametrize(("server", "number"), [(0, signal.SIGTERM), (1, signal.SIGINT)])
+def test_a_server_that_is_told_to_stop_says_so(server, number):
     def body(kv):
         if kv.is_main:
-            os.kill(job.servers.processes[1].pid, signal.SIGTERM)
+            os.kill(job.servers.processes[server].pid, number)
         while True:
             kv.barrier()
 
     with Job(2, 2) as job:
-        raised([worker.outcome() for worker in job.start(body)], ServerLost, "stopped by SIGTERM")
+        raised([worker.outcome() for worker in job.start(body)], ServerLost, f"stopped by {number.name}")
 
 
 def test_a_worker_that_holds_the_gil_stays_alive():

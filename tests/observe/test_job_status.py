@@ -4,6 +4,7 @@ import pytest
 
 from kvserver.core.control.job_status import StatusTracker
 from kvserver.core.control.membership import Membership
+from kvserver.core.holders import Holders
 from kvserver.wire.control import JoinServer, JoinWorker, Report
 
 IDLE = Report(False, 0, "", 0, 0)
@@ -39,7 +40,7 @@ def test_the_straggler(members, waves, straggler):
         members.servers[0].report = IDLE._replace(awaited=at_server)
         members.relays[0].report = IDLE._replace(awaited=at_relay)
         tracker.note_wave(at_coordinator)
-    assert tracker.describe([0])["straggler"] == straggler
+    assert tracker.describe(Holders([], 1))["straggler"] == straggler
 
 
 def test_rates_go_by_the_members_own_clock_and_forget_the_past(members):
@@ -50,5 +51,5 @@ def test_rates_go_by_the_members_own_clock_and_forget_the_past(members):
             now_s=9e5 + wave / 2, sent_bytes=sent_bytes, waited_s=wave / 8
         )
         tracker.note_wave(())
-    worker = tracker.describe([0])["workers"][0]
+    worker = tracker.describe(Holders([], 1))["workers"][0]
     assert (worker["sent_bytes_per_s"], worker["waiting_share"]) == (2000, 0.25)

@@ -16,10 +16,10 @@ def say(*things):
     os.write(1, json.dumps(things).encode() + b"\\n")
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
-def kill_server(index):
+def kill_server(index, number=signal.SIGKILL):
     from kvserver.observe.status import fetch_status, Address
     status = fetch_status(Address.parse(os.environ["KV_ADDRESS"]), os.environ["KV_TOKEN"])
-    os.kill(int(status["servers"][index]["process"].split()[1]), signal.SIGKILL)
+    os.kill(int(status["servers"][index]["process"].split()[1]), number)
 def step(kv):
     kv.pushpull("w", numpy.ones(1))
     kv.next_step()
@@ -132,3 +132,35 @@ def test_without_restarts_an_elastic_job_exits_0_only_if_it_finished(launch, wor
     result, _ = launch(f"--workers={workers}", script)
     assert result.returncode == code, result.stderr
     assert words in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("workers", "server", "how"),
+    [
+        ("2", 0, "SIGKILL"),
+        ("1:2", 1, "SIGKILL"),
+        pytest.param("1:2", 0, "SIGSTOP", marks=pytest.mark.slow),
+        pytest.param("2", 1, "SIGSTOP", marks=pytest.mark.slow),
+    ],
+)
+def test_with_replicas_a_lost_server_is_replaced_and_the_job_goes_on(launch, workers, server, how):
+    script = f"""
+def is_whole():
+    from kvserver.observe.status import fetch_status, Address
+    status = fetch_status(Address.parse(os.environ["KV_ADDRESS"]), os.environ["KV_TOKEN"])
+    return status["failovers"] == 1 and len(status["servers"]) == 2 and not status["unprotected_bytes"]
+with kvstore.create() as kv:
+    kv.init("w", numpy.arange(500_000.0))
+    if slot == 0:
+        time.sleep(3 * {how == "SIGSTOP"})  # Until the launcher has seen it in the job.
+        kill_server({server}, signal.{how})
+    kv.pull("w")
+    kv.barrier()
+    while not kv.pushpull("sum", numpy.ones(500_000)).all() or not kv.broadcast_object(slot or is_whole()):
+        time.sleep(0.1)
+    say(life, kv.pull("w").tolist() == list(range(500_000)))
+"""
+    result, said = launch(f"--workers={workers} --servers=2 --replicas=2 --max-restarts=1", script)
+    assert (result.returncode, said) == (0, [[0, True]] * 2), result.stderr
+    assert "was killed by signal 9; starting another (restart 1 of 1)" in result.stderr
+    assert "The job goes on, with the copies of its keys" in result.stderr

@@ -170,8 +170,8 @@ def test_a_running_job_turns_away_strangers_and_goes_on(site, monkeypatch):
         address, data = job.servers.address, job.status()["servers"][0]["address"]
 
         assert "the job is full" in str(job.spawn(take_part, 0).outcome())
-        late = site.run("serve", "--join", address, env=job.servers.env(0))
-        assert (late.returncode, "the job is full" in late.stderr) == (1, True)
+        late = site.run("serve", "--join", address, "--max-memory=1G", env=job.servers.env(0))
+        assert (late.returncode, "does not count memory" in late.stderr) == (1, True)
 
         for token in ("wrong", ""):
             error = job.spawn(take_part, 0, KV_TOKEN=token).outcome()

@@ -42,11 +42,15 @@ class Routing:
         home = self._homes.get(request.piece.segment)
         return self.links.get(request.piece.server if home is None else home.primary)
 
+    def leaving(self, routes: tuple[Route, ...]) -> list[Link]:
+        staying = {_RETIRED, *(route.number for route in routes)}
+        return [link for number, link in self.links.items() if routes and number not in staying]
+
     def move(self, placement: Placement) -> set[int]:
         """Return the segments whose open requests must be sent again."""
         homes = {home.segment: home for home in placement.homes}
         moved = {segment for segment, home in homes.items() if home.term != self.term(segment)}
-        freed = self._homes.keys() - homes.keys() if placement.whole else set(placement.freed)
+        freed = placement.freed_among(self._homes)
         self._homes.update(homes)
         for segment in freed:
             self._homes.pop(segment, None)

@@ -96,7 +96,12 @@ class Transfers:
         if placement.keep and not self.keeps:
             queued = (_request_of(stream) for link in self.links.values() for stream in link.streams())
             self.keeps, self._unkept = True, [*self._requests.values(), *queued]
-        moved, routes = self._routing.move(placement), placement.routes
+        routes, moved = placement.routes, set()
+        if leaving := self._routing.leaving(routes):  # A segment that was freed long ago does not move.
+            moved = {
+                one.piece.segment for one in self._requests.values() if self._routing.link(one) in leaving
+            }
+        moved |= self._routing.move(placement)
         stranded = self._withdraw(moved) if moved else []
         if routes:
             self._routing.reroute(routes)

@@ -379,7 +379,8 @@ class Worker:
         blocked = all_threads_wait and not busy
         waiting = " and ".join(map(str, waits))
         answer = report(self.transfers.links.values(), blocked, self._activity, waiting)
-        self._outbox.append(complete(answer._replace(round=self.transfers.round, stopping=self.stopping)))
+        answer = answer._replace(round=self.transfers.round, stopping=self.stopping, leaving=self._owes_leave)
+        self._outbox.append(complete(answer))
 
     def write(self, replies: list[Reply]) -> None:
         """This and the next three methods wrap those of `Transfers`. This and `load` need no lock."""

@@ -34,7 +34,7 @@ from kvserver.limits import (
 from kvserver.wire import control
 from kvserver.wire.control import Control, Fail, Gather, JoinServer, JoinWorker, Role
 from kvserver.wire.keys import Declare, Free, GiveBack, KeyRequest, Release
-from kvserver.wire.replicas import Booked, Copied, Frozen, Keeping, Unreachable
+from kvserver.wire.replicas import Booked, Copied, Frozen, Keeping, NoRoom, Unreachable
 
 
 class Phase(Enum):
@@ -78,6 +78,8 @@ class Coordinator:
         """Workers whose place is taken, and when to try again: by then its holder may be known to be dead."""
         self._clients = Clients(self._send, self._tell_servers, self._start_client, self._client_removed)
         self._ledger = Ledger(is_kept=self.replicas > 1)
+        self.departed_ranks: list[int] = []
+        """The rank that each worker which has left cleanly had asked for. Whoever reads it empties it."""
         self.log_lines: list[tuple[int, str]] = []
         """Each with its level. Whoever reads it empties it."""
         self._store: StoreRequests | None = None
@@ -479,6 +481,8 @@ class Coordinator:
                 self._changes.note_keeping(member.peer)
             case Copied() | Frozen() if self._changes and isinstance(member.hello, JoinServer):
                 self._changes.homes.note(message)
+            case NoRoom() if self._changes and self.phase is Phase.RUNNING:
+                self._or_fail(functools.partial(self._changes.note_no_room, message))
             case Unreachable():
                 self._judge_later(member.peer, message)
             case control.Leave() if isinstance(member.hello, JoinServer):
@@ -549,9 +553,6 @@ class Coordinator:
                     self._boundaries.step(rank, id)
                 case control.Resume() if self._boundaries:
                     self._boundaries.resume(rank, message)
-                case control.Leave() if self._boundaries:
-                    self._send(member.peer, control.Stop())
-                    self._remove(member, None)
                 case Declare():
                     self._requests.declare(rank, message)
                 case control.CallTurn():
@@ -567,9 +568,7 @@ class Coordinator:
                 case control.AskMissing(id):
                     self._send(member.peer, control.Missing(id, self._missing(rank, id)))
                 case control.Leave():
-                    self._send(member.peer, control.Stop())
-                    self._announce_departure(member, rank)
-                    self._remove(member, None)
+                    self._let_go(member, rank)
                 case _:
                     raise ProtocolError(f"{member} sent {type(message).__name__} to the coordinator")
             self._advance_turns()
@@ -577,6 +576,14 @@ class Coordinator:
                 self._requests.check_abandoned()
         except KVStoreError as error:
             self.fail(error)
+
+    def _let_go(self, worker: AnyMember, number: int) -> None:
+        self._send(worker.peer, control.Stop())
+        if isinstance(worker.hello, JoinWorker) and worker.hello.rank is not None:
+            self.departed_ranks.append(worker.hello.rank)
+        if not self._boundaries:
+            self._announce_departure(worker, number)
+        self._remove(worker, None)
 
     def _announce_departure(self, worker: AnyMember, number: int) -> None:
         # A relay forwards `Left` once the worker's pushes have reached the servers.
@@ -619,6 +626,10 @@ class Coordinator:
             self._all_idle()
 
     def _all_idle(self) -> None:
+        if leavers := [one for one in self.members.present_workers if one.report and one.report.leaving]:
+            self._probes.deadlock.reset()  # They keep pushes for rounds that nobody else will join.
+            self._serve(leavers[0], leavers[0].number or 0, control.Leave())
+            return
         waits = [
             f"rank {worker.rank} waits for {worker.report.waiting}"
             for worker in self.members.present_workers

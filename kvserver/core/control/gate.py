@@ -45,7 +45,7 @@ class Gate:
         return [item for item in held if item and isinstance(item[1], Stop)]
 
     def pass_on(self, stages: Iterable[Mail], then: Mail) -> Mail:
-        """Return what may be sent now. The servers confirm each of the `stages` before anything later is sent."""
+        """Return what may be sent now. The servers confirm each of the `stages` before what follows."""
         mail = [item for item in then if isinstance(item[1], _URGENT)] + self._write_books()
         mail += self._tell_workers_of_gone()
         for stage in filter(None, stages):

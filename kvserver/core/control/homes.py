@@ -23,7 +23,7 @@ class Homes:
         self._ledger = ledger
         self._due: dict[int, None] = {}
         self._changed: dict[int, None] = {}
-        self._freed: list[Home] = []
+        self._freed: list[int] = []
 
     def add(self, segment: int) -> None:
         """A new segment is empty, so its copies are complete."""
@@ -38,8 +38,8 @@ class Homes:
 
     def free(self, segments: Collection[int]) -> None:
         for segment in segments:
-            if home := self.of.pop(segment, None):
-                self._freed.append(home)
+            if self.of.pop(segment, None):
+                self._freed.append(segment)
                 self._ledger.put(("home", segment), None)
                 self.unsettled.discard(segment)
 
@@ -84,6 +84,14 @@ class Homes:
             others = tuple(self._copy(shard, True) for shard in equal if shard != primary)
             self.set(Home(home.segment, primary, home.term + 1, others))
 
+    def drop_copy(self, segment: int, serial: int) -> int | None:
+        """Return the shard that had it, unless it has been dropped before."""
+        home = self.of.get(segment)
+        copy = next((one for one in home.copies if one.serial == serial), None) if home else None
+        if home and copy:
+            self.set(home._replace(copies=tuple(one for one in home.copies if one is not copy)))
+        return copy.shard if copy else None
+
     def advance(self, may_freeze: bool) -> None:
         while self._due:
             if (home := self.of.get(self._due.popitem()[0])) is not None:
@@ -92,15 +100,12 @@ class Homes:
     def retry(self) -> None:
         self._due |= dict.fromkeys(sorted(self.unsettled))
 
-    def take_changes(self) -> tuple[Placement, Placement]:
+    def take_changes(self, *, whole: bool) -> tuple[Placement, Placement]:
         """For the servers, and for those who send to them."""
-        homes, freed = tuple(self.of[one] for one in self._changed if one in self.of), self._freed
+        changed = tuple(self.of[one] for one in self._changed if one in self.of)
+        homes, freed = tuple(self.of.values()) if whole else changed, tuple(self._freed)
         self._changed, self._freed = {}, []
-        # A frozen segment's primary has ignored requests, which are then sent again, and refused.
-        return (
-            Placement(homes, tuple(home.segment for home in freed)),
-            Placement(_moved(homes), tuple(home.segment for home in freed if home.term or home.frozen)),
-        )
+        return Placement(homes, freed, whole=whole), Placement(_moved(homes), freed, whole=whole)
 
     def all(self) -> tuple[Placement, Placement]:
         homes = tuple(self.of.values())

@@ -127,7 +127,9 @@ class Catalog:
         if self.memory:
             self.memory.recount(self._layouts(), dict(needs))
 
-    def rearrange(self, homes: Mapping[int, Home], *, evens: bool) -> list[int]:
+    def rearrange(
+        self, homes: Mapping[int, Home], barred: Collection[tuple[int, int]], *, evens: bool
+    ) -> list[int]:
         """Choose new holders, starting from where the segments are. Return those that have no place."""
         holders, memory, layouts = self.placer.holders, self.memory, self._layouts()
         for segment, home in homes.items():
@@ -135,7 +137,7 @@ class Catalog:
             holders.assign(segment, (home.primary, *(copy.shard for copy in copies)))
         if memory:
             memory.recount(layouts, {})
-        room = memory.room(layouts) if memory else Room({}, {})
+        room = (memory.room(layouts) if memory else Room({}, {}))._replace(barred=barred)
         homeless = holders.repair(room)
         if evens and not homeless:
             holders.even_out(self.placer.shares, room)

@@ -191,8 +191,8 @@ class Membership:
             )
         ):
             raise KVStoreError(
-                f"the job is full: it was started with --servers {self.servers_wanted}. More can join once it "
-                "runs, unless its servers are persistent or have an updater."
+                f"the job is full: it was started with --servers {self.servers_wanted}. More can join once "
+                "it runs, unless its servers are persistent or have an updater."
             )
         self._add_shard(peer, hello)
 

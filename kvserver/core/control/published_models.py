@@ -108,7 +108,8 @@ class PublishedModels:
     def commit(self, peer: Peer, request: Commit) -> None:
         loan = self._loans.get((peer, request.draft))
         if loan is None or not loan.draft:
-            raise UnknownKey("there is no such draft")
+            self._commit_again(peer, request)
+            return
         copy, old = loan.copy, self._newest.get(loan.copy.place)
         self._check(copy.place)
         if copy.versions and (copy is not old or copy.versions[-1].serial != loan.since):
@@ -159,6 +160,13 @@ class PublishedModels:
         self._catalog.models.remove(place)
         self._catalog.ledger.put(("model", *place), None)
         self._retire(self._newest.pop(place))
+
+    def _commit_again(self, peer: Peer, request: Commit) -> None:
+        for copy in self._newest.values():
+            if stored := tuple(version for version in copy.versions if version.serial == request.serial):
+                self._send(peer, Model(request.id, copy.layout, stored))
+                return
+        raise UnknownKey("there is no such draft")
 
     def _check(self, place: Place) -> None:
         if self._catalog.has(*place):

@@ -41,7 +41,7 @@ class ReplicatedCoordinator(Coordinator):
         self._recovery: Recovery | None = None
         self._queued: dict[Peer, JoinWorker | JoinServer] = {}
         """Those who want to join, while the job is being recovered."""
-        self._has_had_own_shard = False
+        self._has_had_own_shard = self._has_retired = False
 
     @property
     def waiting_for(self) -> str:
@@ -51,6 +51,8 @@ class ReplicatedCoordinator(Coordinator):
         return super().status() | ({"state": "recovering"} if self._recovery else {})
 
     def receive(self, peer: Peer, message: Control) -> None:
+        if self._has_retired:
+            return  # The next coordinator is asked again.
         if isinstance(message, Rejoin) and self._recovery is None:
             if self.phase is not Phase.FORMING:
                 self._dismiss(peer, [], "came back too late to the coordinator that was started again")
@@ -87,8 +89,16 @@ class ReplicatedCoordinator(Coordinator):
         messages = super().drain()
         if any(shard.hello.coordinates for shard in self.members.servers):
             self._has_had_own_shard |= self.phase is Phase.RUNNING
-        elif self._has_had_own_shard and self._changes and self._changes.gate.is_open:
-            self.phase = Phase.OVER  # Server 0 has left, and the job waits for another.
+        elif (
+            self._has_had_own_shard
+            and self.phase is Phase.RUNNING
+            and self._changes
+            and self._changes.gate.is_open
+        ):
+            self.phase, self._has_retired = (
+                Phase.OVER,
+                True,
+            )  # Server 0 has left, and the job waits for another.
         return messages
 
     # While the job runs
@@ -120,11 +130,11 @@ class ReplicatedCoordinator(Coordinator):
     def _serve(self, member: AnyMember, rank: int, message: Control) -> None:
         if isinstance(message, control.Leave) and self.phase is Phase.RUNNING:
             # It may be the only one to have had an answer, which a new coordinator would need.
-            self._probes.after_a_wave(functools.partial(self._let_go, member, rank))
+            self._probes.after_a_wave(functools.partial(self._serve_leave, member, rank))
         else:
             super()._serve(member, rank, message)
 
-    def _let_go(self, member: AnyMember, rank: int) -> None:
+    def _serve_leave(self, member: AnyMember, rank: int) -> None:
         if member.present and self.phase is Phase.RUNNING:
             super()._serve(member, rank, control.Leave())
 

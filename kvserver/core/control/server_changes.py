@@ -13,7 +13,7 @@ from kvserver.core.control.membership import AnyMember, Member, Membership, Peer
 from kvserver.core.control.start_messages import StartMessages
 from kvserver.errors import KVStoreError, ServerLost
 from kvserver.wire.control import Control, Fail, JoinServer, Start, Stop
-from kvserver.wire.replicas import Books, Placement
+from kvserver.wire.replicas import Books, NoRoom, Placement
 
 Shard = Member[JoinServer]
 
@@ -39,6 +39,8 @@ class ServerChanges:
         self._homed = catalog.placer.segments
         self._unkept: set[Peer] = set()
         """The senders that may have a push under way which they could not repeat."""
+        self._too_large: set[tuple[int, int]] = set()
+        """Each is a hashed table's segment, and a server that has had no room for it."""
         self._strangers: list[Shard] = []
         """The shards that have yet to get all homes."""
         self._has_new_routes = self._holders.replicas > 1
@@ -83,6 +85,7 @@ class ServerChanges:
     def join(self, shards: list[Shard]) -> None:
         self._members.number_late(shards)
         self._strangers += shards
+        self._too_large = {pair for pair in self._too_large if pair[1] != shards[0].server}
         self._log(logging.INFO, f"{shards[0]} has joined, and takes its share")
         self._rearrange()
 
@@ -129,6 +132,15 @@ class ServerChanges:
             logging.WARNING, f"{cause}. The job goes on" + ", with the copies of its keys" * bool(promoted)
         )
 
+    def note_no_room(self, report: NoRoom) -> None:
+        if (shard := self.homes.drop_copy(*report)) is not None:
+            self._too_large.add((report.segment, server := self._holders.server_of[shard]))
+            self._log(
+                logging.WARNING,
+                f"server {server} has no room for a copy of {self._catalog.key_text_of(report.segment)}",
+            )
+            self._rearrange()
+
     def note_keeping(self, peer: Peer) -> None:
         """The sender can repeat all its pushes, or the job goes on without them."""
         if peer in self._unkept:
@@ -159,14 +171,17 @@ class ServerChanges:
             self.advance()
         else:
             self._is_busy = False
-            self._log(logging.INFO, "all keys and copies are in their places")
+            self._log(
+                logging.INFO,
+                f"{lone:,} bytes have no copy, for want of a server"
+                if (lone := self.status()["unprotected_bytes"])
+                else "all keys and copies are in their places",
+            )
         return [shard.peer for shard in leavers]
 
     def dispatch(self, mail: Mail) -> Mail:
         """Add what must be told of the changes, and return what may be sent now."""
-        to_shards, to_senders = self.homes.take_changes()
-        if self._tells_all:
-            to_shards, to_senders = self.homes.all()
+        to_shards, to_senders = self.homes.take_changes(whole=self._tells_all)
         if not (self._has_new_routes or any(to_shards) or any(to_senders)):
             return mail if self.gate.is_open else self.gate.pass_on([], mail)
         members, to_senders = self._members, to_senders._replace(keep=self._must_keep)
@@ -223,7 +238,10 @@ class ServerChanges:
             senders: list[AnyMember] = [*self._members.workers, *self._members.relays]
             # One that has left a fixed job may have a push in an open round, and is waited for in vain.
             self._unkept = {one.peer for one in senders if one.present or not self._members.elasticity}
-        if not (messages.update(self._catalog) and not self._catalog.rearrange(before, evens=evens)):
+        if not (
+            messages.update(self._catalog)
+            and not self._catalog.rearrange(before, self._too_large, evens=evens)
+        ):
             leaver = next((one for one in self._members.servers if one.leaving), "the last server")
             raise ServerLost(f"{leaver} was stopped by SIGTERM, and no other server has room for its keys")
         self.homes.review(before)

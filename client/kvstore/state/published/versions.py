@@ -138,7 +138,7 @@ class PublishedCopy:
                 self._transfer([operation], push_only=True)
             with contextlib.suppress(UnknownKey):
                 stored: Model = self._engine.request(
-                    self.text, lambda id: Commit(id, draft.id, patch_bytes, number)
+                    self.text, lambda id: Commit(id, draft.id, patch_bytes, number, draft.versions[-1].serial)
                 )
                 self._held = stored.layout, stored.versions[-1]
                 return stored.versions[-1].number

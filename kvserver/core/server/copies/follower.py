@@ -1,13 +1,16 @@
 """A shard's work as a holder of copies: it applies each primary's changes in order, and says so."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvserver.core.flow_control import Link
 from kvserver.core.server.segments import Segments
+from kvserver.core.server.tables.row_store import OutOfRoom
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError
+from kvserver.wire.control import Control
 from kvserver.wire.data import Applied, Batch, Change, ChangeKind, Open
-from kvserver.wire.replicas import Copy
+from kvserver.wire.replicas import Copy, NoRoom
 from kvserver.wire.tables import Page
 
 
@@ -19,10 +22,11 @@ class _Followed:
 
 
 class Follower:
-    def __init__(self, segments: Segments) -> None:
+    def __init__(self, segments: Segments, report: Callable[[Control], None]) -> None:
         self.links: dict[int, Link] = {}
         """To the primaries, by their numbers."""
         self._segments = segments
+        self._report = report
         self._followed: dict[int, _Followed] = {}
 
     def follow(self, number: int, primary: int, copy: Copy) -> None:
@@ -51,13 +55,21 @@ class Follower:
             if isinstance(entry, Open):
                 self._segments.open(entry)
             elif entry.kind is ChangeKind.STATE:
-                self._segments[entry.segment].fill(Page.unpack(entry.data or b""))
+                self._fill(entry)
             else:
                 self._apply(entry)
                 followed.applied += 1
                 changed[entry.segment] = followed
         for number, followed in changed.items():
             link.notify(Applied(number, followed.serial, followed.applied))
+
+    def _fill(self, change: Change) -> None:
+        try:
+            self._segments[change.segment].fill(Page.unpack(change.data or b""))
+        except OutOfRoom:
+            self.stop(change.segment)
+            self._segments.discard(change.segment)
+            self._report(NoRoom(change.segment, change.id))
 
     def _apply(self, change: Change) -> None:
         if change.kind is not ChangeKind.FILLED:

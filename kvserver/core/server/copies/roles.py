@@ -19,7 +19,7 @@ class Roles:
     def __init__(self, segments: Segments, report: Callable[[Control], None]) -> None:
         self.homes: dict[int, Home] = {}
         self.primary = Primary(segments, report)
-        self.follower = Follower(segments)
+        self.follower = Follower(segments, report)
         self.gone: set[int] = set()
         """The shards that have left the job."""
         self._shards: set[int] = set()
@@ -50,11 +50,7 @@ class Roles:
     def place(self, placement: Placement) -> None:
         if placement.routes:
             self._note_shards({route.number for route in placement.routes})
-        freed = (
-            self.homes.keys() - {one.segment for one in placement.homes}
-            if placement.whole
-            else placement.freed
-        )
+        freed = placement.freed_among(self.homes)
         for number in freed:
             self.homes.pop(number, None)
             self._senders.pop(number, None)

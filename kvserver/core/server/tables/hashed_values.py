@@ -178,7 +178,7 @@ class HashedValues(RowValues):
         try:
             yield
         except OutOfRoom as error:
-            raise KVStoreError(
+            raise OutOfRoom(
                 f"the table is full: {error}. Give it max_rows=, expire_after_steps= or min_count=, add "
                 "servers, or raise --max-memory."
             ) from None
