@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvserver.core.control.coordinator import Coordinator, Phase
+from kvserver.core.control.moving_coordinator import MovingCoordinator
 from kvserver.core.control.persistent_coordinator import PersistentCoordinator
 from kvserver.core.control.replicated_coordinator import ReplicatedCoordinator
 from kvserver.errors import KVStoreError
@@ -33,7 +34,7 @@ def _core_for(settings: Settings) -> Coordinator:
             settings.workers or 1, settings.servers, settings.elasticity, settings.replicas
         )
     if not settings.persistent:
-        return Coordinator(settings.workers or 1, settings.servers, elasticity=settings.elasticity)
+        return MovingCoordinator(settings.workers or 1, settings.servers, elasticity=settings.elasticity)
     snapshot_every_s = None if settings.data_dir is None else settings.snapshot_every_s
     return PersistentCoordinator(settings.workers, settings.servers, settings.elasticity, snapshot_every_s)
 

@@ -11,8 +11,9 @@ from collections import defaultdict, deque
 
 from kvserver.core.client.replies import Reply
 from kvserver.core.client.worker import Worker
-from kvserver.core.control.coordinator import Coordinator, Phase
+from kvserver.core.control.coordinator import Phase
 from kvserver.core.control.membership import Elasticity
+from kvserver.core.control.moving_coordinator import MovingCoordinator
 from kvserver.core.relay.relay import Relay
 from kvserver.core.server.shard import Shard
 from kvserver.errors import KVStoreError, Timeout
@@ -72,7 +73,7 @@ class Simulator:
 
     def _new_coordinator(self):
         workers, servers, elasticity = self._size
-        return Coordinator(workers, servers, elasticity=elasticity)
+        return MovingCoordinator(workers, servers, elasticity=elasticity)
 
     def _new_queues(self):
         return defaultdict(deque)

@@ -25,21 +25,21 @@ def add_client(simulator):
     simulator.add(Worker(JoinWorker(None, "elsewhere", "simulated", 1.0, False, None, role=Role.CLIENT)))
 
 
-def train(worker, seen):
-    (key,) = yield from init(worker, [SIZE])
+def train(worker, seen, size=SIZE):
+    (key,) = yield from init(worker, [size])
     for round in range(1, ROUNDS + 1):
-        values = np.full(SIZE, round, np.float32)
+        values = np.full(size, round, np.float32)
         yield submit(worker, Operation(key, 0, Op.MEAN, source=values, target=values))
         seen.append(round)
     return "trained"
 
 
-def read(worker):
+def read(worker, size=SIZE):
     """The round that the key is at, or None if it has no value."""
     try:
         worker.keys.clear()
         yield worker.declare((), Intent.LOOK_UP, [Spec(0, "", ())])
-        values = np.empty(SIZE, np.float32)
+        values = np.empty(size, np.float32)
         yield submit(worker, Operation(worker.keys[()][0], 0, target=values))
     except UnknownKey:
         return None

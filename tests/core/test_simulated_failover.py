@@ -7,21 +7,25 @@ import random
 import numpy as np
 import pytest
 
+from kvserver.core.client import kept, recall
 from kvserver.core.client.operations import Operation, Payloads
 from kvserver.core.error_feedback import Residuals
-from kvserver.errors import KVStoreError, ServerLost, WorkerLost
+from kvserver.core.server import dense_values, sync_segment
+from kvserver.core.server.copies import log, roles
+from kvserver.errors import JobEnded, KVStoreError, ServerLost, WorkerLost
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.data import Op, Want
 from kvserver.wire.keys import ANY_ROWS, Intent, Spec
-from kvserver.wire.payloads import SEED, pack_rows, unpack_rows
+from kvserver.wire.payloads import SEED, StoredState, pack_rows, unpack_rows
 from kvserver.wire.tables import Hashing, buckets_of
-from kvserver.wire.update_rules import Rule
+from kvserver.wire.update_rules import Quorum, Rule
 from tests.core.churn import Churn
 from tests.core.failing_servers import FAULTS, FailingServers
 from tests.core.scripts import Workload, barrier, init, submit
 from tests.core.simulator import Simulator
+from tests.core.test_simulated_clients import add_client, read, train
 
-SEEDS = range(int(os.environ.get("SIMULATOR_SEEDS", "150")) // 5)
+SEEDS = range(int(os.environ.get("SIMULATOR_SEEDS", "150")) // 6)
 WIDTH, HEIGHT = 4, 40_000
 
 
@@ -154,7 +158,45 @@ def elastic(seed):
     return churn.simulator
 
 
-JOBS = [sums, deterministic, asynchronous, elastic]
+def quorum(seed):
+    """A late push may be lost with a server, so each bit counts once at most."""
+
+    def script(worker):
+        (key,), out = (yield from init(worker, [9000])), np.empty(9000, np.float32)
+        for round in range(4):
+            rule = Rule("sgd", {"lr": 1.0}, quorum=Quorum(2, 0.002) if round < 3 else None).pack()
+            source = np.full(key.size, -(4.0 ** (round * 3 + worker.rank)), np.float32)
+            yield (call := submit(worker, Operation(key, 0, Op.SUM, source=source, target=out, rule=rule)))
+            while call.undelivered and not worker.error:
+                yield None
+        digits = out.astype(np.int64)
+        assert not (digits & int("10" * 12, 2)).any(), "a push counts twice"
+        assert (digits >> 18 == 0b010101).all(), "a push of a round that needs everyone is lost"
+        return out.tobytes()
+
+    simulator = failing(seed, "abc", elastic=(3, 3))
+    assert len(set(survivors(simulator, simulator.run(script)))) <= 1, "the workers differ"
+    return simulator
+
+
+def with_clients(seed):
+    simulator, seen = failing(seed, "ab"), []
+
+    def script(worker):
+        if not worker.is_client:
+            return (yield from train(worker, seen, 20_000))
+        for _ in range(12):
+            least = max(seen, default=0)
+            assert ((yield from read(worker, 20_000)) or 0) >= least, "an old round"
+
+    add_client(simulator)
+    *workers, client = simulator.run(script)
+    may_be_dropped = not simulator._careful or {"kill coordinator", "leave"} & set(simulator.strikes)
+    assert not survivors(simulator, workers) or isinstance(client, JobEnded | None) or may_be_dropped, client
+    return simulator
+
+
+JOBS = [sums, deterministic, asynchronous, elastic, quorum, with_clients]
 
 
 @pytest.mark.parametrize("job", JOBS)
@@ -166,3 +208,39 @@ def test_the_job_goes_on_with_the_right_numbers(job):
         except Exception as error:
             raise AssertionError(f"{job.__name__}({seed}) has failed") from error
     assert strikes == set(FAULTS)
+
+
+def _shows_a_round_at_once(self):
+    while self.waiting:
+        self.waiting.popleft().action()
+
+
+def _repeats_nothing(self, rewind=kept.Kept.rewind):
+    asked = rewind(self)
+    self.to_repeat.clear()
+    return asked
+
+
+def _forgets_residuals(self, lo, hi):
+    return StoredState("", 0, {})
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "job"),
+    [
+        (log.Log, "advance", _shows_a_round_at_once, asynchronous),
+        (kept.Kept, "rewind", _repeats_nothing, sums),
+        (kept.Kept, "note_written", lambda self, lo, hi: [(lo, hi)], sums),
+        pytest.param(
+            dense_values.DenseValues, "residual", _forgets_residuals, deterministic, marks=pytest.mark.slow
+        ),
+        (sync_segment.SyncSegment, "_take_facts", lambda self, facts: None, sums),
+        (roles.Roles, "leads", lambda self, number: True, sums),
+        (recall.Recall, "note_received", lambda self, message: None, elastic),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_simulator_notices_a_planted_bug(monkeypatch, owner, name, bug, job):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises((AssertionError, KVStoreError)):
+        list(map(job, range(300)))

@@ -4,25 +4,23 @@ Only the coordinator decides what caused a failure. A process that notices one r
 report is sent to everyone, so that all workers raise the same error.
 """
 
-import functools
 import math
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, cast
+from typing import Any
 
 from kvserver.core.control.clients import Client, Clients
 from kvserver.core.control.key_catalog import Catalog
 from kvserver.core.control.ledger import Ledger
 from kvserver.core.control.membership import AnyMember, Elasticity, Membership, Peer
 from kvserver.core.control.probes import Probes
-from kvserver.core.control.server_changes import ServerChanges, Shard
 from kvserver.core.control.start_messages import StartMessages
 from kvserver.core.control.step_boundaries import StepBoundaries
 from kvserver.core.control.store_requests import StoreRequests
 from kvserver.core.control.worker_requests import WorkerRequests
 from kvserver.core.names import gather_text
-from kvserver.errors import Deadlock, JobEnded, KVStoreError, Mismatch, ProtocolError, ServerLost, WorkerLost
+from kvserver.errors import Deadlock, JobEnded, KVStoreError, ServerLost, WorkerLost
 from kvserver.limits import (
     FIRST_CLIENT,
     REDIAL_S,
@@ -32,9 +30,9 @@ from kvserver.limits import (
     WORKERS_MAX,
 )
 from kvserver.wire import control
-from kvserver.wire.control import Control, Fail, Gather, JoinServer, JoinWorker, Role
-from kvserver.wire.keys import Declare, Free, GiveBack, KeyRequest, Release
-from kvserver.wire.replicas import Booked, Copied, Frozen, Keeping, NoRoom, Unreachable
+from kvserver.wire.control import Control, Fail, JoinServer, JoinWorker, Role
+from kvserver.wire.keys import Declare, Free, GiveBack, KeyRequest
+from kvserver.wire.replicas import Unreachable
 
 
 class Phase(Enum):
@@ -57,7 +55,6 @@ _WATCHERS_MAX = 64
 _ENDED_FOR_CLIENTS = (
     "the job has finished, and its servers with it. `kvserver serve --persistent` outlives jobs."
 )
-_UNCHANGED = {"failovers": 0, "moving_bytes": 0, "unprotected_bytes": 0}
 _ENDED = "the job finished before this worker could enter it"
 
 
@@ -92,15 +89,15 @@ class Coordinator:
         self.failure: Fail | None = None
         self.members, members.ledger = members, self._ledger
         self._requests = WorkerRequests(members, self._send, self._free)
-        self._boundaries: StepBoundaries | None = None
-        """In an elastic job, once it has started."""
-        self._changes: ServerChanges | None = None
-        """Once the job runs, if its segments can move."""
         self._probes = Probes(members, self._send)
         self._unready: set[Peer] = set()
         """The shards that have yet to send `Serving`."""
         self._due_s = math.inf
         """When the present phase times out."""
+
+    @property
+    def _boundaries(self) -> StepBoundaries | None:
+        return self._requests.boundaries
 
     @property
     def waiting_for(self) -> str:
@@ -111,7 +108,7 @@ class Coordinator:
 
     @property
     def takes_late_servers(self) -> bool:
-        return self._changes is not None and self.phase is Phase.RUNNING
+        return False
 
     @property
     def client_count(self) -> int:
@@ -126,7 +123,9 @@ class Coordinator:
             "keys": len(self._requests.catalog),
             "clients": sum(one.hello.role is not Role.SNAPSHOTS for one in self._clients.present.values()),
             "replicas": self.replicas,
-            **(self._changes.status() if self._changes else _UNCHANGED),
+            "failovers": 0,
+            "moving_bytes": 0,
+            "unprotected_bytes": 0,
             **self._probes.tracker.describe(self._requests.catalog.placer.holders),
         }
 
@@ -134,10 +133,7 @@ class Coordinator:
         if self.phase is Phase.RUNNING:
             self._or_fail(self._advance)
         messages, self._outbox = self._outbox, []
-        if self._changes is None:
-            return messages
-        is_over = self.failure or self.phase is Phase.OVER
-        return self._changes.gate.last_words() + messages if is_over else self._changes.dispatch(messages)
+        return messages
 
     def receive(self, peer: Peer, message: Control) -> None:
         member = self.members.present.get(peer)
@@ -226,9 +222,6 @@ class Coordinator:
                     peer, hello, FIRST_CLIENT - 1 + self._ledger.take_number("clients"), self.waiting_for
                 )
                 return
-            if isinstance(hello, JoinServer) and not hello.relays and self.takes_late_servers:
-                self._admit_late_server(peer, hello)
-                return
             if isinstance(hello, JoinWorker):
                 members.admit_worker(peer, hello)
             else:
@@ -242,15 +235,6 @@ class Coordinator:
             self._greet_newcomer(members.workers[-1])
         elif len(members.relays) == len(members.relayed):
             self._prepare_servers()
-
-    def _admit_late_server(self, peer: Peer, hello: JoinServer) -> None:
-        assert self._changes is not None
-        if hello.memory_bytes_max and not self._start_messages.record.limited:
-            raise Mismatch(
-                "the job has started without any --max-memory, so it does not count memory. Leave it out."
-            )
-        if shards := self.members.admit_late(peer, hello):
-            self._or_fail(functools.partial(self._changes.join, shards))
 
     def _check_open(self, hello: JoinWorker | JoinServer) -> None:
         if self.failure:
@@ -280,7 +264,7 @@ class Coordinator:
         self._start_messages = self._describe_job()
         self._start_messages.adjust(self._open_store())
         if members.elasticity:
-            self._boundaries = StepBoundaries(members, self._requests.collectives, self._send)
+            self._requests.begin_steps()
         self.phase, self._due_s = Phase.STARTING, self._now_s + RELAY_START_S
         self._tell([members.workers[ranks[0]] for ranks in members.relayed.values()], control.StartRelay())
         if not members.relayed:
@@ -301,8 +285,6 @@ class Coordinator:
         newcomer.number = len(self.members.workers) - 1
         self.members.book(newcomer)
         self._send(newcomer.peer, self._start_messages.for_newcomer(newcomer, newcomer.number))
-        if self._changes:
-            self._changes.greet(newcomer.peer, is_worker=True)
 
     def _prepare_servers(self) -> None:
         self._due_s = math.inf
@@ -318,43 +300,12 @@ class Coordinator:
 
     def _run(self) -> None:
         self.phase, self._due_s = Phase.RUNNING, math.inf
-        if self._segments_can_move():
-            parts = self._requests.catalog, self._start_messages, self._clients, self._ledger
-            self._changes = ServerChanges(self.members, *parts, self._send, self._log)
-
-    def _segments_can_move(self) -> bool:
-        """An updater may have state of its own."""
-        return not self._start_messages.updater
 
     def _expel(self, member: AnyMember, how: str) -> None:
         error = member.lost(how)
-        if self._changes and (shard := self._running_shard(member)):
-            if self._lose_server(shard, error):
-                return
-            error = self._changes.explain(shard, error)
         dropped = WorkerLost(f"{error}. It was dropped from the job, which goes on without it.")
         self._send(member.peer, Fail.of(dropped if self._can_spare(member) else error))
         self._remove(member, error)
-
-    def _running_shard(self, member: AnyMember) -> Shard | None:
-        is_shard = isinstance(member.hello, JoinServer) and not member.hello.relays
-        return cast(Shard, member) if is_shard and self._changes and self.phase is Phase.RUNNING else None
-
-    def _lose_server(self, shard: Shard, error: KVStoreError) -> bool:
-        """Go on without it, if that loses nothing."""
-        assert self._changes is not None
-        if not self._changes.can_spare(shard):
-            return False
-        peers = [one.peer for one in self.members.siblings(shard)]
-        self._or_fail(functools.partial(self._changes.lose, shard, error))
-        self._stop_waiting_for(peers)
-        return True
-
-    def _stop_waiting_for(self, shards: list[Peer]) -> None:
-        for peer in shards:
-            self._clients.confirm(peer)
-            if self._boundaries:
-                self._boundaries.confirm(peer)
 
     def _can_spare(self, member: AnyMember) -> bool:
         members = self.members
@@ -374,10 +325,6 @@ class Coordinator:
         """Remove a member. Before the start another may replace it. Later, losing it ends a fixed job."""
         forming = self.phase is Phase.FORMING
         self.members.remove(member, free_place=forming)
-        if self._changes:
-            self._changes.gate.forget(member.peer)
-            if self.members.elasticity:
-                self._changes.note_keeping(member.peer)
         if self._store:
             self._store.models.forget(member.peer)
         if forming:
@@ -385,10 +332,10 @@ class Coordinator:
         elif error and not self._can_spare(member):
             self.fail(error)
         elif self._boundaries and self.phase in _UNDER_WAY and member.number is not None:
-            self._go_on_without(self._boundaries, member.number, str(error or f"{member} left"))
+            self._go_on_without(member.number, str(error or f"{member} left"))
         self._wind_down()
 
-    def _go_on_without(self, boundaries: StepBoundaries, number: int, change_text: str) -> None:
+    def _go_on_without(self, number: int, change_text: str) -> None:
         members = self.members
         members.active.discard(number)
         self._probes.deadlock.reset()
@@ -398,15 +345,7 @@ class Coordinator:
                 self._send(newcomer.peer, Fail.of(JobEnded(_ENDED)))
                 members.remove(newcomer, free_place=False)
             return
-        self._requests.forget(number)
-        boundaries.note_gone(number, change_text)
-        self._advance_turns()
-
-    def _advance_turns(self) -> None:
-        turns, boundaries = self._requests.turns, self._boundaries
-        turns.advance(any(self._requests.collectives) or bool(boundaries and boundaries.has_waiters))
-        if boundaries and turns.called:
-            boundaries.announce_if_wanted()
+        self._requests.forget(number, change_text)
 
     def _wind_down(self) -> None:
         if self.phase in (Phase.RUNNING, Phase.ENDING) and not self.members.present_workers:
@@ -434,7 +373,7 @@ class Coordinator:
         if isinstance(message, Fail | control.Leave):
             self._clients.remove(client, message if isinstance(message, Fail) else control.Stop())
         elif isinstance(message, Unreachable):
-            self._judge_later(client.peer, message)
+            self._clients.remove(client, Fail(ServerLost.__name__, message.text))
         elif isinstance(message, control.AskMissing):
             self._send(client.peer, control.Missing(message.id, ()))
         elif isinstance(message, KeyRequest | GiveBack) and self._store and client.unconfirmed == set():
@@ -442,8 +381,6 @@ class Coordinator:
 
     def _start_client(self, client: Client) -> None:
         self._send(client.peer, self._start_messages.for_client(client.number))
-        if self._changes:
-            self._changes.greet(client.peer, is_worker=False)
 
     def _client_removed(self, client: Client) -> None:
         if self._store:
@@ -475,18 +412,10 @@ class Coordinator:
                 self._unready.discard(member.peer)
                 if self.phase is Phase.STARTING and not self._unready:
                     self._start()
-            case Booked(serial) if self._changes:
-                self._changes.gate.confirm(member.peer, serial)
-            case Keeping() if self._changes:
-                self._changes.note_keeping(member.peer)
-            case Copied() | Frozen() if self._changes and isinstance(member.hello, JoinServer):
-                self._changes.homes.note(message)
-            case NoRoom() if self._changes and self.phase is Phase.RUNNING:
-                self._or_fail(functools.partial(self._changes.note_no_room, message))
-            case Unreachable():
-                self._judge_later(member.peer, message)
+            case Unreachable(_, text):
+                self._receive_from(member, Fail(ServerLost.__name__, text))
             case control.Leave() if isinstance(member.hello, JoinServer):
-                self._let_server_leave(member)
+                self._receive_from(member, Fail.of(member.lost("was stopped by SIGTERM")))
             case control.AdmitClient(number) if isinstance(member.hello, JoinServer) and self._store:
                 self._clients.confirm(member.peer, number)
             case control.Left(number) if number >= FIRST_CLIENT and isinstance(member.hello, JoinServer):
@@ -500,80 +429,25 @@ class Coordinator:
             case Fail() if self._can_spare(member) and self._fails_alone(member, message):
                 self._send(member.peer, message)
                 self._remove(member, message.error())
-            case Fail(ServerLost.__name__) if shard := self._running_shard(member):
-                if not self._lose_server(shard, message.error()):
-                    self.fail(message.error())
             case Fail():
                 self.fail(message.error())
             case _ if working and member.number is not None:
                 self._probes.deadlock.reset()
                 self._serve(member, member.number, message)
 
-    def _let_server_leave(self, member: AnyMember) -> None:
-        shard = self._running_shard(member)
-        # The coordinator goes with server 0, and only a job with replicas outlives that.
-        if (
-            self._changes
-            and shard
-            and shard.number is not None
-            and (self.replicas > 1 or not shard.hello.coordinates)
-        ):
-            self._or_fail(functools.partial(self._changes.leave, shard))
-        else:
-            self._receive_from(member, Fail.of(member.lost("was stopped by SIGTERM")))
-
-    def _judge_later(self, peer: Peer, report: Unreachable) -> None:
-        """The server may have died, which takes a moment to notice."""
-        judge = functools.partial(self._judge, peer, report)
-        if self._changes and self._start_messages.keeps and self.phase is Phase.RUNNING:
-            self._probes.after_a_wave(judge)
-        else:
-            judge()
-
-    def _judge(self, peer: Peer, report: Unreachable) -> None:
-        if report.shard in self.members.gone_shards:
-            return
-        failure = Fail(ServerLost.__name__, report.text)
-        # A late server that others cannot reach, or that cannot reach them, must not end the job.
-        suspects = [one for one in self.members.servers if one.peer == peer or one.number == report.shard]
-        late = [one for one in suspects if one.late and self._changes and not self._changes.leads(one)]
-        if peer in self._clients.present:
-            self.receive(peer, failure)
-        elif late and self.phase is Phase.RUNNING and self._lose_server(late[-1], failure.error()):
-            pass
-        elif (member := self.members.present.get(peer)) and member not in self.members.servers:
-            self._receive_from(member, failure)
-        elif member:
-            self.fail(failure.error())
-
-    def _serve(self, member: AnyMember, rank: int, message: Control) -> None:
+    def _serve(self, member: AnyMember, number: int, message: Control) -> None:
         try:
-            match message:
-                case control.Step(id) if self._boundaries:
-                    self._boundaries.step(rank, id)
-                case control.Resume() if self._boundaries:
-                    self._boundaries.resume(rank, message)
-                case Declare():
-                    self._requests.declare(rank, message)
-                case control.CallTurn():
-                    self._requests.turns.call(message)
-                case control.Meet():
-                    self._requests.turns.meet(rank, message)
-                case Release(scope):
-                    self._requests.release(rank, scope)
-                case Gather():
-                    self._requests.gather(rank, message, self._now_s)
-                case _ if self._store and isinstance(message, KeyRequest | GiveBack):
-                    self._store.serve(member.peer, rank, Role.WORKER, message)
-                case control.AskMissing(id):
-                    self._send(member.peer, control.Missing(id, self._missing(rank, id)))
-                case control.Leave():
-                    self._let_go(member, rank)
-                case _:
-                    raise ProtocolError(f"{member} sent {type(message).__name__} to the coordinator")
-            self._advance_turns()
-            if not self._boundaries:
-                self._requests.check_abandoned()
+            if isinstance(message, control.Leave):
+                self._let_go(member, number)
+            elif (
+                self._store
+                and isinstance(message, KeyRequest | GiveBack)
+                and not isinstance(message, Declare)
+            ):
+                self._store.serve(member.peer, number, Role.WORKER, message)
+            else:
+                self._requests.serve(number, message, self._now_s)
+            self._requests.advance()
         except KVStoreError as error:
             self.fail(error)
 
@@ -592,35 +466,17 @@ class Coordinator:
         else:
             self._tell_servers(control.Left(number))
 
-    def _missing(self, rank: int, id: int) -> tuple[int, ...]:
-        return self._requests.missing(rank, id) or (
-            self._boundaries.missing(rank) if self._boundaries else ()
-        )
-
-    def _awaited(self) -> set[int]:
-        """The workers that a barrier, an object collective or a step boundary is waiting for."""
-        awaited = self._requests.awaited()
-        if self._boundaries:
-            awaited.update(next(filter(None, map(self._boundaries.missing, self.members.active)), ()))
-        return awaited
-
     def _advance(self) -> None:
         if self._probes.finish_if_answered() and self.phase is Phase.RUNNING:
             self._look_for_deadlock()
         if self.phase is Phase.RUNNING and self._probes.is_asked_for:
             self._probes.begin_if_due(self._now_s)
-        if self._changes and self.phase is Phase.RUNNING:
-            self._stop_waiting_for(self._changes.advance())
 
     def _look_for_deadlock(self) -> None:
         wave = [member.report for member in self.members.present.values() if member.report]
-        self._probes.tracker.note_wave(self._awaited())
+        self._probes.tracker.note_wave(self._requests.awaited())
         # It is no deadlock if a new worker may still join, or a call's deadline will drop a worker.
-        if (
-            self.waiting_for
-            or self._requests.collectives.overdue(math.inf)
-            or (self._changes and self._changes.has_news)
-        ):
+        if self.waiting_for or self._requests.collectives.overdue(math.inf):
             self._probes.deadlock.reset()
         elif self._probes.deadlock.proven_by(wave):
             self._all_idle()
@@ -641,8 +497,6 @@ class Coordinator:
         if segments:
             self._tell(self.members.relays, Free(segments))
             self._tell_servers(Free(segments))
-            if self._changes:
-                self._changes.homes.free(segments)
 
     def _or_fail(self, action: Callable[[], None]) -> None:
         try:

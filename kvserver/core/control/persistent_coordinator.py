@@ -129,9 +129,6 @@ class PersistentCoordinator(Coordinator):
     def _describe_job(self) -> StartMessages:
         return StartMessages(self.members, next(self._jobs), persistent=True)
 
-    def _segments_can_move(self) -> bool:
-        return False
-
     def _wind_down(self) -> None:
         # The last pushes of a job may still be in its relays. `_all_idle` follows when they have arrived.
         if not (self.phase is Phase.RUNNING and self.members.relays):

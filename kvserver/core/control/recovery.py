@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from kvserver.core.control.membership import Peer
-from kvserver.limits import HEARTBEAT_TIMEOUT_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, REDIAL_S
 from kvserver.wire.books import Record, ShardRecord, WorkerRecord, unpack_record
 from kvserver.wire.control import Control
 from kvserver.wire.replicas import Books, Rejoin
@@ -32,6 +32,8 @@ class Recovery:
         self._patience_s: dict[Peer, float] = {}
         """For each member in the newest books, and that has not gone with the old coordinator."""
         self._book_keepers: set[Peer] = set()
+        self._neighbours: set[Peer] = set()
+        """The workers on the old coordinator's host. They have died with it, or dial at once."""
         self._silent_s: dict[Peer, float] = {}
         self._elapsed_s = 0.0
 
@@ -63,7 +65,7 @@ class Recovery:
         self._silent_s.pop(peer, None)
 
     def disconnected(self, peer: Peer) -> None:
-        if peer in self.returned or self._elapsed_s >= _CONNECT_S:
+        if peer in self.returned or self._elapsed_s >= (REDIAL_S if peer in self._neighbours else _CONNECT_S):
             self.lost[peer] = "died or lost its connection"
 
     def tick(self, elapsed_s: float) -> list[Peer]:
@@ -80,11 +82,13 @@ class Recovery:
 
     def _take_books(self, books: Books) -> None:
         self.gone_shards.update(books.gone)
-        if books.whole and books.serial > self.serial:
+        if books.lines and books.serial > self.serial:
             self.serial, self._records = books.serial, [unpack_record(line.value) for line in books.lines]
         workers = [one for one in self.records(WorkerRecord) if one.present]
         self._patience_s = {one.peer: one.hello.heartbeat_timeout_s for one in workers}
         shortest_s = min(self._patience_s.values(), default=HEARTBEAT_TIMEOUT_S)
+        hosts = {shard.hello.host for shard in self.records(ShardRecord) if shard.hello.coordinates}
+        self._neighbours = {one.peer for one in workers if one.hello.host in hosts}
         self._book_keepers = set()
         for shard in self.records(ShardRecord):
             if not (shard.hello.coordinates or shard.number in self.gone_shards):

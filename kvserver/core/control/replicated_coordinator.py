@@ -8,11 +8,11 @@ import functools
 import logging
 from typing import Any
 
-from kvserver.core.control.coordinator import Coordinator, Phase
+from kvserver.core.control.coordinator import Phase
 from kvserver.core.control.membership import AnyMember, Elasticity, Member, Membership, Peer
+from kvserver.core.control.moving_coordinator import MovingCoordinator
 from kvserver.core.control.recovery import Recovery
 from kvserver.core.control.start_messages import StartMessages
-from kvserver.core.control.step_boundaries import StepBoundaries
 from kvserver.errors import KVStoreError, Mismatch, ServerLost, WorkerLost
 from kvserver.limits import TICK_S, WORKERS_MAX
 from kvserver.wire import control
@@ -34,7 +34,7 @@ Request = control.Gather | control.Meet | control.Resume | control.Step
 _WAITING = "the members of the running job to come back"
 
 
-class ReplicatedCoordinator(Coordinator):
+class ReplicatedCoordinator(MovingCoordinator):
     def __init__(self, workers: int, servers: int, elasticity: Elasticity | None, replicas: int) -> None:
         self.replicas = replicas
         super().__init__(workers, servers, elasticity=elasticity)
@@ -239,8 +239,7 @@ class ReplicatedCoordinator(Coordinator):
             returned = recovery.returned.get(worker.peer)
             if not (returned.hello.entered if returned else number in listed):
                 members.active.discard(number)
-        self._boundaries = StepBoundaries(members, self._requests.collectives, self._send)
-        self._boundaries.restore(last, job.first_workers)
+        self._requests.begin_steps().restore(last, job.first_workers)
         if not members.active:
             raise WorkerLost("all workers that had the job's state were lost with its coordinator")
 

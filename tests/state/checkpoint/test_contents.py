@@ -155,6 +155,26 @@ def small_job():
     return kv
 
 
+def hashed_job():
+    """`version_2_tables` is its checkpoint. Never write it again."""
+    kv = kvstore.create("local")
+    kv.init_table("t", (None, 2), "float16", seed=5, min_count=2, expire_after_steps=2)
+    kv.set_optimizer("rowwise_adagrad", lr=0.5)
+    for ids in ([-7, 2**62], [-7, 3, 2**62], [2**62]):
+        kv.push("t", kvstore.Rows(torch.tensor(ids), torch.ones(len(ids), 2).half()))
+    return kv
+
+
+def test_a_checkpoint_of_a_hashed_table_loads_with_its_state_ages_and_counts(tmp_path):
+    kv, original = kvstore.create("local"), hashed_job()
+    kv.load_checkpoint(shutil.copytree(Path(__file__).with_name("version_2_tables"), tmp_path / "copy"))
+    for store in (kv, original):
+        store.push("t", kvstore.Rows(torch.tensor([3, 2**62]), torch.ones(2, 2).half()))
+    rows = kv.read_rows("t", [-7, 3, 2**62])
+    assert rows.any(dim=1).tolist() == [False, True, True]
+    assert_same(rows, original.read_rows("t", [-7, 3, 2**62]))
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_checkpoint_of_each_version_loads(tmp_path, version):
     saved = shutil.copytree(Path(__file__).with_name(f"version_{version}"), tmp_path / "copy")

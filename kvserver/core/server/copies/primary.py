@@ -62,7 +62,8 @@ class Primary:
         self._asked.pop(number, None)
 
     def receive(self, shard: int, batch: Batch, now_s: float) -> None:
-        link = self.links.get(shard) or self.links.setdefault(shard, Link(Window()))
+        if (link := self.links.get(shard)) is None:
+            link = self.links[shard] = Link(Window(self._segments.everyone.bit_count() + 1))
         link.receive(batch, now_s)
         for entry in batch.entries:
             if not isinstance(entry, Applied):
