@@ -7,8 +7,8 @@ import re
 OPTIMIZER = "add_param_group load_state_dict state_dict step"
 WRAPPING = f"{OPTIMIZER} defaults optimizer param_groups state zero_grad"
 TABLE = """embedding_dim extra_repr forward from_pretrained grad mean_grad name named_modules num_embeddings
-    padding_idx read_rows requires_grad_ scale_grad_by_freq zero_grad"""
-READING = "address fetch info keys publish pull row_sparse_pull"
+    export num_rows prefetch padding_idx read_rows requires_grad_ scale_grad_by_freq zero_grad"""
+READING = "address fetch info keys num_rows publish pull read_rows row_sparse_pull"
 ROLE = "compose done round run"
 ERRORS = """AuthError CheckpointError CheckpointNotFound Deadlock JobEnded KVStoreError Mismatch ServerLost
     Timeout UnknownKey WorkerLost"""
@@ -39,12 +39,16 @@ PUBLIC = {
             row_sparse_pull save_checkpoint scope set_gradient_compression set_hyperparameters set_optimizer
             set_optimizer_state set_updater stats step type wait OPTIMIZER is_capable""",
         "StopTimer": "close elapsed expired load_state_dict should_stop state_dict terminated",
-        "TableOptimizer": OPTIMIZER,
+        "TableOptimizer": f"{OPTIMIZER} zero_grad",
+        "EmbeddingBagCollection": "forward prefetch",
+        "Rows": "ids indices rows values",
     },
     "kvstore.model": {"initialize_kvstore": "", "update_params": "", "update_params_on_kvstore": ""},
     "kvstore.distributed": {
         "Communicator": "barrier current_worker finalize is_main kv num_workers rank workers",
         "DistributedLearner": f"{WRAPPING} communicator synchronized total_number_of_samples_seen",
+        "DiLoCo": f"{WRAPPING} communicator synchronize synchronized total_number_of_samples_seen",
+        "diloco": "",
         "WorkerDescriptor": "global_rank host_id",
         "block_momentum_distributed_learner": "",
         "data_parallel_distributed_learner": "",

@@ -160,7 +160,7 @@ def test_exports_hold_all_rows_or_those_that_have_changed(kv, tmp_path, height):
     kv.load_checkpoint(tmp_path / "run")
     (tmp_path / "other").write_text("something else")
     for path, since, message in [
-        (paths[0], number, "has been loaded since"),
+        (paths[0], number, "has been loaded or has moved since"),
         (paths[0], tmp_path / "other", "not the export of a table"),
         (paths[0], tmp_path / "absent", "cannot read the earlier export"),
         (tmp_path / "absent" / "file", None, "cannot write"),

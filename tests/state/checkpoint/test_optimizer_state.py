@@ -66,7 +66,7 @@ def test_half_precision_takes_its_master_values_along(shape):
         (None, {"step": 1}, "no optimizer"),
         ("adam", {"exp_avg": torch.ones(3)}, "needs a whole number as its 'step'"),
         ("adam", {"step": 1, "exp_avg": torch.ones(4)}, r"of shape \(3,\), got \(4,\)"),
-        ("adam", {"step": 1, "master": torch.ones(3)}, "keeps no 'master'"),
+        ("adam", {"step": 1, "sum": torch.ones(3)}, "keeps no 'sum'"),
         ("adam", [], "is a dict"),
     ],
 )

@@ -54,13 +54,15 @@ def test_a_mount_without_rename_will_do(tmp_path, monkeypatch):
         assert kv.load_checkpoint(tmp_path) == step
 
 
-def test_a_checkpoint_that_needs_a_later_feature_is_refused(tmp_path):
+def test_a_checkpoint_that_needs_a_later_feature_is_refused(tmp_path, monkeypatch):
     kv = kvstore.create("local")
     kv.save_checkpoint(tmp_path)
     saved = locate(*tmp_path.iterdir())
     contents = read_manifest(saved)
     (saved / "manifest.json").delete()
-    write_manifest(saved, {**contents, "needs": ["holograms"]})
+    with monkeypatch.context() as later_release:
+        later_release.setattr("kvserver.checkpoint.manifest._FEATURES", {"holograms"})
+        write_manifest(saved, {**contents, "holograms": [1]})
     with pytest.raises(kvstore.CheckpointError, match="holds 'holograms', which is newer"):
         kv.load_checkpoint(tmp_path)
 

@@ -128,7 +128,7 @@ def contend(monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", [0, 50, *(pytest.param(one, marks=pytest.mark.slow) for one in (100, 150))])
 def test_there_is_always_a_whole_checkpoint(contend, first):
     for seed in range(first, first + 50):
         contend(seed)
