@@ -41,7 +41,7 @@ PUBLIC = {
         "StopTimer": "close elapsed expired load_state_dict should_stop state_dict terminated",
         "TableOptimizer": f"{OPTIMIZER} zero_grad",
         "EmbeddingBagCollection": "forward prefetch",
-        "Rows": "ids indices rows values",
+        "Rows": "ids indices is_sparse rows values",
     },
     "kvstore.model": {"initialize_kvstore": "", "update_params": "", "update_params_on_kvstore": ""},
     "kvstore.distributed": {
