@@ -14,10 +14,13 @@ import math
 from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
 
 # The target time in queues. It must fit several messages, and cover the pauses of a Python thread on a busy
-# host. All flows use the same target, because one that aimed at a shorter queue would be starved.
-_QUEUE_S = 0.025
-# The target of a client, which is meant to be starved by training.
-_YIELDING_QUEUE_S = 0.008
+# host. Where flows meet, one that aims at a shorter queue is starved, so all pushes and replies use this one.
+QUEUE_S = 0.025
+# The target of a client, or of a segment that is being moved. Training is meant to starve those.
+YIELDING_QUEUE_S = 0.008
+# The target of a round's total on its way to a copy. Every reply waits for it, and it passes two full queues:
+# behind one server's replies, and behind the pushes to the other. With the usual target, pushes outrun it.
+URGENT_QUEUE_S = 0.06
 # Caps the queue on a fast link, where that time means a lot of memory and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MESSAGE_BYTES_MAX
 # The time to send one message on the sender's link. It bounds the messages per second that Python handles.
@@ -61,7 +64,7 @@ class Window:
         # A message that does not fit in the ring goes by socket.
         self._size_bytes_max = ring_bytes - 2 * self._message_bytes_max if ring_bytes else WINDOW_BYTES_MAX
         self.in_shared_memory = bool(ring_bytes)
-        self.yields = False
+        self.target_s = QUEUE_S
         self.queued_s = 0.0
         """The time in queues of the last batch that was acknowledged."""
         self.inflight_bytes = 0
@@ -96,8 +99,7 @@ class Window:
         rate = self.size_bytes / trip_s
         way_s = max(trip_s - queued_s, 0.0)
         # A high-latency link gets a longer queue, so that its window grows fast enough.
-        queue_s = _YIELDING_QUEUE_S if self.yields else _QUEUE_S
-        queue_bytes = max(min(rate * queue_s, _QUEUE_BYTES_MAX), rate * way_s / 4)
+        queue_bytes = max(min(rate * self.target_s, _QUEUE_BYTES_MAX), rate * way_s / 4)
         target = rate * way_s + queue_bytes + math.sqrt(self.size_bytes * _CLAIM_BYTES)
         size = min((self.size_bytes + target) / 2, 2 * self.size_bytes)
         self.size_bytes = min(max(size, _WINDOW_BYTES_MIN), self._size_bytes_max)

@@ -2,7 +2,7 @@
 
 from kvserver.core.client.requests import PayloadRequest, Request
 from kvserver.core.flow_control import Link
-from kvserver.core.window import Window
+from kvserver.core.window import YIELDING_QUEUE_S, Window
 from kvserver.limits import FIRST_CLIENT
 from kvserver.wire.control import Start
 from kvserver.wire.data import NO_ROUND
@@ -21,7 +21,8 @@ class Routing:
         self._homes: dict[int, Home] = {}
 
     def connect(self, start: Start) -> None:
-        self._network.yields = start.rank >= FIRST_CLIENT
+        if start.rank >= FIRST_CLIENT:
+            self._network.target_s = YIELDING_QUEUE_S
         self._add(start.routes)
         self.relay = self.links[start.routes[-1].number] if start.relayed else None
 

@@ -8,6 +8,7 @@ share of training's bytes in turns, and whatever training leaves of half the hig
 from collections.abc import Iterable, Mapping
 
 from kvserver.core.flow_control import Link, drain
+from kvserver.core.window import QUEUE_S, YIELDING_QUEUE_S
 from kvserver.limits import KIB
 from kvserver.wire.data import Batch
 
@@ -43,7 +44,7 @@ class Yielding:
         for link in clients.values():
             if training and link.window.queued_s > _LONG_QUEUE_S:
                 self._rationed_until_s = now_s + _RATIONED_S
-            link.window.yields, link.window.queued_s = training, 0.0
+            link.window.target_s, link.window.queued_s = YIELDING_QUEUE_S if training else QUEUE_S, 0.0
         self.holds_back = bool(clients) and training and now_s < self._rationed_until_s
         before = sum(link.sent_bytes for link in clients.values())
         batches = self._ration(clients, now_s) if self.holds_back else drain(clients, now_s)

@@ -13,6 +13,7 @@ from kvserver.core.flow_control import Link, PayloadSplitter, Stream
 from kvserver.core.server.segments import Segments
 from kvserver.core.server.sums import Contribution
 from kvserver.core.server.values import Snapshot
+from kvserver.core.window import URGENT_QUEUE_S, YIELDING_QUEUE_S
 from kvserver.limits import MESSAGE_BYTES_MAX, MIB
 from kvserver.wire.data import Change, ChangeKind, Entry
 from kvserver.wire.replicas import Copy
@@ -124,7 +125,7 @@ class Feed(Stream):
 
     def take(self, room_bytes: int, entries: list[Entry]) -> int:
         assert self._link is not None
-        self._link.window.yields = self.priority == -math.inf
+        self._link.window.target_s = YIELDING_QUEUE_S if self.priority == -math.inf else URGENT_QUEUE_S
         if not self._has_begun:
             self._begin()
         if not self._has_opened and (segment := self._log.segments.get(self._log.number)):
