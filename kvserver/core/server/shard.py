@@ -207,9 +207,10 @@ class Shard:
             # After the work, so that slices which arrived together are added without being copied.
             with np.errstate(all="ignore"):
                 self.borrowed.settle(now_s)
-        # The copies go first, since all replies wait for them.
-        batches = [(FIRST_SHARD + shard, batch) for shard, batch in drain(self.roles.primary.links, now_s)]
-        batches += drain(self.links, now_s)
+        batches = drain(self.links, now_s)
+        if to_copies := self.roles.primary.links:
+            # They go first, since all replies wait for them.
+            batches[:0] = [(FIRST_SHARD + shard, batch) for shard, batch in drain(to_copies, now_s)]
         return batches + self.clients.drain(self.links.values(), now_s) if self.clients else batches
 
     @contextlib.contextmanager
