@@ -230,7 +230,7 @@ class Dialer:
             with contextlib.suppress(OSError, ServerLost):
                 probe_coordinator(self.address)
                 return AuthError(
-                    f"the coordinator at {self.address} has a different token. "
+                    f"the coordinator at {self.address} has a different token, or this process has none. "
                     "Give every process of the job the same KV_TOKEN: the token itself, not a file's path."
                 )
         return ServerLost(f"server 0, the coordinator at {self.address}, died, froze or was cut off")

@@ -89,34 +89,26 @@ class ReplicatedCoordinator(MovingCoordinator):
         messages = super().drain()
         if any(shard.hello.coordinates for shard in self.members.servers):
             self._has_had_own_shard |= self.phase is Phase.RUNNING
-        elif (
-            self._has_had_own_shard
-            and self.phase is Phase.RUNNING
-            and self._changes
-            and self._changes.gate.is_open
-        ):
-            self.phase, self._has_retired = (
-                Phase.OVER,
-                True,
-            )  # Server 0 has left, and the job waits for another.
+        elif self._has_had_own_shard and self.phase is Phase.RUNNING and self._is_settled:
+            # Server 0 has left, and the job waits for another.
+            self.phase, self._has_retired = Phase.OVER, True
         return messages
+
+    @property
+    def _is_settled(self) -> bool:
+        return self._changes is not None and self._changes.gate.is_open
 
     # While the job runs
 
     def _admit(self, peer: Peer, hello: JoinWorker | JoinServer) -> None:
         if isinstance(hello, JoinServer) and hello.updater:
-            self._send(
-                peer,
-                Fail.of(
-                    Mismatch("--updater may keep state that cannot be copied, so it rules out --replicas")
-                ),
-            )
+            error = Mismatch("--updater may keep state that cannot be copied, so it rules out --replicas")
+            self._send(peer, Fail.of(error))
         elif self._recovery and len(self._queued) < WORKERS_MAX:
             self._queued[peer] = hello
         elif self._recovery:
-            self._send(
-                peer, Fail.of(KVStoreError(f"{WORKERS_MAX:,} processes are already waiting for {_WAITING}"))
-            )
+            full = KVStoreError(f"{WORKERS_MAX:,} processes are already waiting for {_WAITING}")
+            self._send(peer, Fail.of(full))
         else:
             super()._admit(peer, hello)
 
