@@ -7,9 +7,12 @@ import struct
 import sys
 import threading
 
+import psutil
+
 import kvstore
 from kvserver.core import window
 from kvserver.launch.processes import read_address
+from kvserver.transport.tcp import borrowed
 from tests.jobs import PATIENCE_S, SOCKETS_ONLY, successes
 
 # Left to itself a window follows the machine's load, and could let more leave than a test has rationed.
@@ -101,6 +104,19 @@ class Relay:
             for lane, source, sink in ((self.up, near, far), (self.down, far, near)):
                 sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 threading.Thread(target=lane.pump, args=(source, sink), daemon=True).start()
+
+
+def reset_own(connection):
+    """End one of this process's connections in both directions, under ZeroMQ's feet."""
+    with contextlib.suppress(OSError), borrowed(connection.fd) as own:
+        own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        own.shutdown(socket.SHUT_RDWR)
+        return True
+    return False
+
+
+def connections():
+    return [one for one in psutil.Process().net_connections("tcp") if one.status == psutil.CONN_ESTABLISHED]
 
 
 def run_behind_relays(site, body, token="", flags=()):

@@ -1,21 +1,16 @@
 """A connection that is reset while both ends live is made again, and nothing is lost or counted twice."""
 
-import contextlib
 import math
 import random
-import socket
-import struct
 import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
 
 import kvstore
-from kvserver.transport.tcp import borrowed
 from tests.jobs import FORK, PATIENCE_S, SOCKETS_ONLY, Job, finish, successes
-from tests.proxy import Relay
+from tests.proxy import Relay, connections, reset_own
 
 VALUES = 100_000
 STEPS = 12
@@ -64,19 +59,6 @@ def test_a_data_connection_that_loses_bytes_in_mid_message(site, workers, direct
     successes([worker.outcome() for worker in team])
     assert was_reset.is_set()
     assert finish(server).returncode == 0
-
-
-def reset_own(connection):
-    """End one of this process's connections in both directions, under ZeroMQ's feet."""
-    with contextlib.suppress(OSError), borrowed(connection.fd) as own:
-        own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        own.shutdown(socket.SHUT_RDWR)
-        return True
-    return False
-
-
-def connections():
-    return [one for one in psutil.Process().net_connections("tcp") if one.status == psutil.CONN_ESTABLISHED]
 
 
 def train(kv, steps):

@@ -10,9 +10,20 @@ from kvserver.core.server.shard import Shard
 from kvserver.errors import ServerLost
 from kvserver.updates import TorchUpdates
 from kvserver.wire import control
+from tests.core.breaking import BreakingSimulator
 from tests.core.simulator import COORDINATOR, Simulator
 
-FAULTS = ("kill", "kill", "freeze", "join", "join", "leave", "kill coordinator", "probe")
+FAULTS = (
+    "kill",
+    "kill",
+    "freeze",
+    "join",
+    "join",
+    "leave",
+    "kill coordinator",
+    "freeze coordinator",
+    "probe",
+)
 
 
 class FailingServers(Simulator):
@@ -50,7 +61,7 @@ class FailingServers(Simulator):
     def _strike(self, fault):
         coordinator = self.coordinator
         if (
-            self._is_down
+            COORDINATOR in self.frozen
             or coordinator.phase is not Phase.RUNNING
             or not all(self._is_in(name) for name in self._members())
         ):
@@ -59,6 +70,10 @@ class FailingServers(Simulator):
         if fault == "probe":
             coordinator._probes.after_a_wave(lambda: None)
             self._active[COORDINATOR] = None
+            return True
+        if fault == "freeze coordinator":
+            self.frozen |= {COORDINATOR, self._first}
+            self.at(self.steps + self.random.randint(1, 300), self._wake_coordinator)
             return True
         if fault == "join":
             name = next(self._names)
@@ -137,6 +152,11 @@ class FailingServers(Simulator):
             super()._notice_death(name)
 
     # The coordinator
+
+    def _wake_coordinator(self):
+        if not self._is_down:
+            self.frozen.discard(COORDINATOR)
+            self._wake(self._first)
 
     def _lose_coordinator(self):
         self._is_down, self._can_lose_first = True, False
@@ -226,6 +246,8 @@ class FailingServers(Simulator):
     def _tick(self):
         if self._is_down:
             self._start_coordinator()
+        elif COORDINATOR in self.frozen:
+            self._wake_coordinator()
         else:
             super()._tick()
 
@@ -234,4 +256,16 @@ class FailingServers(Simulator):
         super()._resume(rank)
 
     def _is_over(self):
-        return not (self._is_down or getattr(self.coordinator, "_recovery", None)) and super()._is_over()
+        is_away = COORDINATOR in self.frozen or getattr(self.coordinator, "_recovery", None)
+        return not is_away and super()._is_over()
+
+
+class FailingServersAndConnections(BreakingSimulator, FailingServers):
+    def _is_connected(self, *names):
+        return self._dead.isdisjoint(names) and not (COORDINATOR in names and self._away & set(names))
+
+    def _rejoin(self, name):
+        """A new coordinator numbers its messages from the start."""
+        self._queues.pop((name, COORDINATOR, "control"), None)
+        self._queues.pop((COORDINATOR, name, "control"), None)
+        super()._rejoin(name)

@@ -1,4 +1,4 @@
-"""Servers that die, freeze, join and leave at any message, and a coordinator that is started again."""
+"""Servers that die, freeze, join and leave at any message, also server 0, and connections that break."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ from kvserver.wire.payloads import SEED, StoredState, pack_rows, unpack_rows
 from kvserver.wire.tables import Hashing, buckets_of
 from kvserver.wire.update_rules import Quorum, Rule
 from tests.core.churn import Churn
-from tests.core.failing_servers import FAULTS, FailingServers
+from tests.core.failing_servers import FAULTS, FailingServers, FailingServersAndConnections
 from tests.core.scripts import Workload, barrier, init, submit
 from tests.core.simulator import Simulator
 from tests.core.test_simulated_clients import add_client, read, train
@@ -32,7 +32,8 @@ WIDTH, HEIGHT = 4, 40_000
 def failing(seed, hosts, span=150, **options):
     choose = random.Random(f"servers/{seed}")
     replicas, careful = choose.choice([1, 2, 2, 2]), choose.random() < 0.8
-    simulator = FailingServers(seed, hosts, choose.randint(2, 4), replicas, careful, **options)
+    kind = FailingServersAndConnections if choose.random() < 0.3 else FailingServers
+    simulator = kind(seed, hosts, choose.randint(2, 4), replicas, careful, **options)
     simulator.plan(choose.choices(FAULTS, k=choose.randint(2, 6)), choose.choice([span // 5, span, span]))
     return simulator
 

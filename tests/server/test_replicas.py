@@ -22,6 +22,7 @@ from kvserver.observe.metrics import Metrics
 from kvserver.transport.address import LOOPBACK, Address
 from kvstore.ops import table_scans
 from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, SOCKETS_ONLY, Job, eventually, successes
+from tests.proxy import connections, reset_own
 
 REPLICAS = ("--replicas=2",)
 
@@ -135,6 +136,33 @@ def test_a_frozen_server_that_wakes_changes_nothing():
         assert frozen.wait() == 1
 
     disturbed(disturb, 3, flags=REPLICAS)
+
+
+def test_connections_between_servers_are_reset_and_their_copies_stay_right():
+    port, resets = FORK.Value("i", 0), FORK.Value("i", 0)
+
+    def reset_data_connections(*_):
+        resets.value += sum(
+            reset_own(one) for one in connections() if port.value not in (one.laddr.port, one.raddr.port)
+        )
+
+    def disturb(job, training):
+        port.value = Address.parse(job.servers.address).port
+        for server in job.servers.processes:
+            resets.value = 0
+            server.send_signal(signal.SIGURG)
+            eventually(lambda: resets.value > 2, "resets beyond those of the two workers")
+            training.go_on()
+        assert settled(job, 2)["failovers"] == 0
+        job.servers.processes[0].kill()
+        job.servers.processes[0].wait()
+        job.servers.restart_coordinator()
+
+    before = signal.signal(signal.SIGURG, reset_data_connections)  # The servers inherit it.
+    try:
+        disturbed(disturb, 2, SOCKETS_ONLY, flags=REPLICAS)
+    finally:
+        signal.signal(signal.SIGURG, before)
 
 
 @pytest.mark.slow
