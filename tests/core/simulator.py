@@ -176,6 +176,8 @@ class Simulator:
 
     def _resume(self, rank):
         script, call = self._scripts[rank], self._waits.pop(rank, None)
+        if call and call.failed:
+            self.workers[rank].calls.pop(call, None)  # As the engine does, so that it is raised only once.
         try:
             self._waits[rank] = script.throw(call.error) if call and call.failed else next(script)
         except StopIteration as stop:

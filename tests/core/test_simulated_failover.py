@@ -211,6 +211,24 @@ def test_the_job_goes_on_with_the_right_numbers(job):
     assert strikes == set(FAULTS)
 
 
+def test_a_server_that_has_only_just_joined_takes_no_key_down_with_the_coordinator():
+    simulator, seen = FailingServers(0, "ab", 2), []
+
+    def script(worker):
+        while "server 2" not in simulator.frozen or simulator._queues["server 2", "coordinator", "control"]:
+            yield None
+        return (yield from train(worker, seen, 60_000))
+
+    simulator.run(script, until=lambda: all(worker.start for worker in simulator.workers))
+    assert simulator._strike("join")
+    simulator.frozen.add("server 2")
+    books = simulator.machines["server 1"].books
+    simulator.run(script, until=lambda: any(b"home" in name for name in books._lines))
+    simulator._lose_coordinator()
+    simulator.frozen.remove("server 2")
+    assert simulator.run(script) == ["trained"] * 2
+
+
 def _shows_a_round_at_once(self):
     while self.waiting:
         self.waiting.popleft().action()

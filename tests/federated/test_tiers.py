@@ -177,7 +177,7 @@ def test_sites_and_trainers_come_and_go(site):
 
 @pytest.mark.parametrize(
     ("compression", "up_min"),
-    [(None, 1), pytest.param({"type": "topk", "k": 64}, 1 / 128, marks=pytest.mark.slow)],
+    [(None, 1), pytest.param({"type": "1bit"}, 1 / 32, marks=pytest.mark.slow)],
 )
 def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compression, up_min):
     size, rounds = 500_000, 4

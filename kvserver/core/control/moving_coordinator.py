@@ -124,6 +124,8 @@ class MovingCoordinator(Coordinator):
             return
         shard = self._running_shard(member)
         match message:
+            case Booked() if shard and shard.number is None:
+                self._or_fail(functools.partial(changes.note_arrived, shard))
             case Booked(serial):
                 changes.gate.confirm(member.peer, serial)
             case Keeping():

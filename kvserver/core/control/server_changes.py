@@ -41,6 +41,8 @@ class ServerChanges:
         """The senders that may have a push under way which they could not repeat."""
         self._too_large: set[tuple[int, int]] = set()
         """Each is a hashed table's segment, and a server that has had no room for it."""
+        self._arriving: set[Peer] = set()
+        """The new shards that might not yet come back to a new coordinator."""
         self._strangers: list[Shard] = []
         """The shards that have yet to get all homes."""
         self._has_new_routes = self._holders.replicas > 1
@@ -83,6 +85,22 @@ class ServerChanges:
         self._rearrange()
 
     def join(self, shards: list[Shard]) -> None:
+        """With replicas, a server gets no keys before it has books: it would end with the coordinator."""
+        if not self._ledger.is_kept:
+            self._take_in(shards)
+            return
+        for shard in shards:
+            self._arriving.add(shard.peer)
+            self._send(shard.peer, Books(0, whole=True))
+
+    def note_arrived(self, shard: Shard) -> None:
+        """Call it when a shard that has no number has confirmed its first books."""
+        self._arriving.discard(shard.peer)
+        shards = self._members.siblings(shard)
+        if self._arriving.isdisjoint(one.peer for one in shards):
+            self._take_in(shards)
+
+    def _take_in(self, shards: list[Shard]) -> None:
         self._members.number_late(shards)
         self._strangers += shards
         self._too_large = {pair for pair in self._too_large if pair[1] != shards[0].server}
@@ -226,6 +244,7 @@ class ServerChanges:
                 self._send(shard.peer, last_words)
             self._members.retire(shard)
             self.gate.forget(shard.peer)
+            self._arriving.discard(shard.peer)
             self._has_new_routes |= shard.number is not None
 
     def _rearrange(self, evens: bool = False) -> None:
