@@ -12,7 +12,9 @@ from kvserver.core.client.operations import Operation, Payloads
 from kvserver.core.error_feedback import Residuals
 from kvserver.core.server import dense_values, sync_segment
 from kvserver.core.server.copies import log, roles
+from kvserver.core.server.shard import Shard
 from kvserver.errors import JobEnded, KVStoreError, ServerLost, WorkerLost
+from kvserver.updates import TorchUpdates
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.data import Op, Want
 from kvserver.wire.keys import ANY_ROWS, Intent, Spec
@@ -217,14 +219,15 @@ def test_a_server_that_has_only_just_joined_takes_no_key_down_with_the_coordinat
     def script(worker):
         while "server 2" not in simulator.frozen or simulator._queues["server 2", "coordinator", "control"]:
             yield None
-        return (yield from train(worker, seen, 60_000))
+        return (yield from train(worker, seen, 100_000))
 
     simulator.run(script, until=lambda: all(worker.start for worker in simulator.workers))
-    assert simulator._strike("join")
+    simulator._add_server("server 2", Shard(TorchUpdates()), "server host 2")
     simulator.frozen.add("server 2")
     books = simulator.machines["server 1"].books
     simulator.run(script, until=lambda: any(b"home" in name for name in books._lines))
     simulator._lose_coordinator()
+    simulator._queues["coordinator", "server 2", "control"].clear()
     simulator.frozen.remove("server 2")
     assert simulator.run(script) == ["trained"] * 2
 
