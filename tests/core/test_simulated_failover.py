@@ -90,8 +90,8 @@ def training(seed, worker):
     )
     yield worker.declare((), Intent.INIT, [spec], {"t": first}, whole=spec.hashed)
     table, outs = worker.keys[()]["t"], [np.full(key.size, -key.spec.name, np.float32) for key in keys]
-    for step in range(4):
-        if step == 2:
+    for step in range(5):
+        if step == 2 and seed % 3 == 0:
             residuals.drop()
         pushes = [
             table_push(table, Rule("rowwise_adagrad"), np.unique(own.integers(0, 40, 20)) * 999, own.normal())
