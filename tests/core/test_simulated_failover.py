@@ -252,7 +252,9 @@ def _forgets_residuals(self, lo, hi):
     [
         (log.Log, "advance", _shows_a_round_at_once, asynchronous),
         (kept.Kept, "rewind", _repeats_nothing, sums),
-        (kept.Kept, "note_written", lambda self, lo, hi: [(lo, hi)], sums),
+        pytest.param(
+            kept.Kept, "note_written", lambda self, lo, hi: [(lo, hi)], sums, marks=pytest.mark.slow
+        ),
         pytest.param(
             dense_values.DenseValues, "residual", _forgets_residuals, deterministic, marks=pytest.mark.slow
         ),

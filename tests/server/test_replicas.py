@@ -138,6 +138,7 @@ def test_a_frozen_server_that_wakes_changes_nothing():
     disturbed(disturb, 3, flags=REPLICAS)
 
 
+@pytest.mark.slow
 def test_connections_between_servers_are_reset_and_their_copies_stay_right():
     port, resets = FORK.Value("i", 0), FORK.Value("i", 0)
 

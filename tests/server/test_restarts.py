@@ -138,7 +138,7 @@ def test_without_restarts_an_elastic_job_exits_0_only_if_it_finished(launch, wor
     ("workers", "server", "how"),
     [
         ("2", 0, "SIGKILL"),
-        ("1:2", 1, "SIGKILL"),
+        pytest.param("1:2", 1, "SIGKILL", marks=pytest.mark.slow),
         pytest.param("1:2", 0, "SIGSTOP", marks=pytest.mark.slow),
         pytest.param("2", 1, "SIGSTOP", marks=pytest.mark.slow),
     ],

@@ -1,9 +1,11 @@
 """Clients of a running job."""
 
+import io
 import json
 import os
 import signal
-import sys
+from contextlib import redirect_stderr, redirect_stdout
+from subprocess import CompletedProcess
 
 import numpy as np
 import pytest
@@ -13,7 +15,8 @@ from safetensors.torch import load_file
 import kvstore
 from kvserver.core.client.operations import Call, Operation
 from kvserver.wire.data import Op
-from tests.jobs import FORK, PATIENCE_S, Job, eventually, finish, successes
+from kvstore.cli import main
+from tests.jobs import FORK, PATIENCE_S, Job, eventually, successes
 
 SIZE = 600_000
 
@@ -131,7 +134,15 @@ def test_ls_and_export(site, tmp_path):
     state = {"a.weight": torch.rand(2, 3).bfloat16(), "mask": torch.tensor([True]), "steps": torch.tensor(3)}
 
     def run(*arguments):
-        return finish(site.start(sys.executable, "-m", "kvstore", *arguments, env=job.servers.env(0)))
+        def command():
+            with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+                try:
+                    status = main(list(map(str, arguments)))
+                except SystemExit as refusal:
+                    status = refusal.code
+            return CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+        return site.spawn(command, **job.servers.env(0)).outcome()
 
     with Training(pause_s=0.3) as job:
         successes([job.client(lambda kv: kv.publish("po\x1blicy", state)).outcome()])

@@ -29,6 +29,7 @@ def test_the_digits_are_learnt(script):
     assert accuracies[-1] >= 97
 
 
+@pytest.mark.slow
 def test_the_language_model_learns_from_the_default_text():
     job = launched("language_model.py", *SMALL_MODEL, "--steps", "60", "--log-every", "5")
     losses = figures(job, "held-out loss")
