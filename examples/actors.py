@@ -2,16 +2,14 @@
 
 python examples/actors.py
 
-It starts a persistent server, a learner and three actors, and kills an actor now and then. The
+It starts a persistent server, a learner and three actors, and replaces each actor after 60 batches. The
 task is a bandit: given a context, pick the arm that pays. Actors publish their experience as the learner does
 its weights. On a cluster, start each role yourself with `--role`, and KV_ADDRESS and KV_TOKEN.
 """
 
 import argparse
 import contextlib
-import itertools
 import os
-import random
 import secrets
 import subprocess
 import sys
@@ -24,7 +22,7 @@ from torch.distributions import Categorical
 import kvstore
 
 FEATURES, ARMS, BATCH = 8, 4, 256
-ACTORS = 3
+ACTORS, BATCHES_A_LIFE = 3, 60
 PAYOFF = torch.randn(FEATURES, ARMS, generator=torch.Generator().manual_seed(0))
 
 
@@ -96,17 +94,15 @@ def run_everything(steps: int) -> int:
         learner = start(__file__, "--role=learner", f"--steps={steps}")
         actors = [start(__file__, "--role=actor", f"--name={number}") for number in range(ACTORS)]
         with kvstore.connect(env["KV_ADDRESS"], env["KV_TOKEN"]) as kv:
-            for victim in itertools.cycle(range(ACTORS)):
-                time.sleep(random.uniform(0.5, 1.5))
-                if learner.poll() is not None:
-                    break
-                experience = kv.scope("experience")
-                if (
-                    str(victim) in experience
-                    and experience.fetch(str(victim))[1]["pid"] == actors[victim].pid
-                ):
-                    actors[victim].kill()
-                    actors[victim] = start(__file__, "--role=actor", f"--name={victim}")
+            experience, born_at = kv.scope("experience"), [0] * ACTORS
+            while learner.poll() is None:
+                time.sleep(0.2)
+                for name in experience.keys():  # noqa: SIM118
+                    version, number = experience.fetch(name)[0], int(name)
+                    if version >= born_at[number] + BATCHES_A_LIFE:
+                        actors[number].kill()
+                        actors[number] = start(__file__, "--role=actor", f"--name={name}")
+                        born_at[number] = version
         return learner.returncode
 
 
