@@ -175,6 +175,38 @@ def test_sites_and_trainers_come_and_go(site):
     assert (seen[4], seen[7], seen["last"]) == (6, pytest.approx(value), pytest.approx(last))
 
 
+def test_topk_moves_few_values_a_round_and_all_of_them_in_the_end(site):
+    blocks, k = 2, 256
+    size = blocks * 4096
+    common, *own = torch.randn(3, size, generator=torch.Generator().manual_seed(0))
+    targets = {1: common + own[0] / 3, 3: common + own[1] / 3}
+
+    def start(count):
+        models = []
+
+        class Walker(Trainer):
+            def train(self):
+                models.append(self.model.w.detach().clone())
+                self.model.w.data.lerp_(targets[count], 0.1)
+                return count
+
+        def body(_):
+            trainer = Walker(Point(size), top.address)
+            trainer.run()
+            return torch.stack([*models, trainer.model.w.detach()])
+
+        return Remote(site, body)
+
+    compression = {"type": "topk", "k": k}
+    top = start_top(site, 2, kind=TopAggregator, model=Point(size), rounds=40, compression=compression)
+    first, second = (trainer.result() for trainer in list(map(start, targets)))
+    assert torch.equal(first, second)
+    assert torch.equal(first[-1], top.result()["w"])
+    assert first.diff(dim=0).count_nonzero(dim=1).max() <= blocks * 2 * k
+    mean = (targets[1] + 3 * targets[3]) / 4
+    assert (first[-1] - mean).norm() < 0.05 * mean.norm()
+
+
 @pytest.mark.parametrize(
     ("compression", "up_min"),
     [(None, 1), pytest.param({"type": "1bit"}, 1 / 32, marks=pytest.mark.slow)],
