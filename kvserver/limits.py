@@ -72,6 +72,10 @@ CLIENT_COPY_BYTES = 256 * MIB
 # Calls that one worker may have unfinished.
 CALLS_MAX = 1_000_000
 
+# How often a process looks at its clock while something waits for it. That can add to the next two.
+TIMER_S = 0.02
+# How long an acknowledgement waits for a batch to take it along.
+ACKNOWLEDGE_S = 0.02
 # How long a slice stays in shared memory, waiting to be added to another, before it is copied out.
 BORROW_S = 0.02
 TIMEOUT_S = 1800.0

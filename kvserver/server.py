@@ -15,7 +15,6 @@ from kvserver.core.server.shard import Shard
 from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
 from kvserver.limits import (
-    BORROW_S,
     FIRST_CLIENT,
     FIRST_SHARD,
     PEER_FILES,
@@ -23,6 +22,7 @@ from kvserver.limits import (
     SERVER_FILES,
     SHUTDOWN_GRACE_S,
     TICK_S,
+    TIMER_S,
 )
 from kvserver.observe import logs
 from kvserver.observe.memory import resident_bytes, spare_bytes
@@ -262,13 +262,14 @@ class Server:
                 self._port.send(rank, batch)
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
-        if self._shard.waits_on_time:
-            self._loop.wake_after(BORROW_S)
         if self._upstream:
             drain = self._relay.upstream.drain if self._relay else self._shard.drain_to_primaries
             for server, batch in drain(time.monotonic()):
                 self._upstream.send(server, batch)
-        for message in (self._relay or self._shard).drain_control():
+        machine = self._relay or self._shard
+        if not self._loop.has_timer and machine.waits_on_time:
+            self._loop.wake_after(TIMER_S)
+        for message in machine.drain_control():
             self._control.send(message)
         if self._coordination and self._coordination.crash:
             raise self._coordination.crash

@@ -1,7 +1,8 @@
 """One end of a worker's connection to a server: a priority queue that sends as its window allows.
 
-Both ends use it. A batch frees its part of the window when it has been received. Waiting until its round
-closes would deadlock workers that push in different orders.
+Both ends use it. A batch frees its part of the window when it is acknowledged. In a training step, replies
+acknowledge pushes and pushes acknowledge replies. An acknowledgement travels alone only if no batch has taken
+it along for a while: waiting until a round closes would deadlock workers that push in different orders.
 
 A worker's links to other hosts share one window, and send in one common order. With a window each they would
 drift apart, since TCP does not share a link evenly, and a round closes only as fast as its slowest flow. A
@@ -10,27 +11,28 @@ server has a window for each worker, so that a slow worker does not delay the ot
 
 import heapq
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
 
-from kvserver.core.window import Delay, Window
+from kvserver.core.window import SLICE_BYTES_MAX, Delay, Window
 from kvserver.errors import ProtocolError
-from kvserver.limits import CHUNK_VALUES, MIB
+from kvserver.limits import ACKNOWLEDGE_S, CHUNK_VALUES, MIB
 from kvserver.wire.codecs import CODECS, Coding
 from kvserver.wire.control import Report
 from kvserver.wire.data import Batch, Change, Entry, Part, Pull, Push, Result
-from kvserver.wire.dtypes import Buffer
+from kvserver.wire.dtypes import Buffer, opened
 
 # The overhead counted for each entry, so that a batch of tiny entries is bounded too.
 _ENTRY_BYTES = 64
 _NOTICES_PER_BATCH_MAX = 4096
-# A batch is sent once it is this full, so that it does not end with a tiny slice.
-_FULL = 0.75
+# This many batches are acknowledged without delay, so that a fast link never waits for the timer.
+_UNACKNOWLEDGED_MAX = 4
 # A compressed slice decodes to 1 MiB at most, so that a codec's passes over it stay in the cache.
 _CODED_CHUNKS_MAX = MIB // (4 * CHUNK_VALUES)
 _CARRIERS = (Result, Push, Pull, Part, Change)
+_serials = itertools.count()
 
 
 class Stream(ABC):
@@ -38,36 +40,39 @@ class Stream(ABC):
 
     __slots__ = ("id", "priority")
 
+    awaits_acknowledgement = True
+    """Whether somebody waits to hear that it has arrived."""
+
     def __init__(self, id: int, priority: float) -> None:
         self.id = id
-        """Breaks ties between equal priorities."""
         self.priority = priority
 
-    def turn(self) -> tuple[float, ...]:
-        """The sort key among the streams at the front of a sender's links. The smallest is sent first."""
-        return -self.priority, self.id
+    def order(self) -> tuple[float, ...]:
+        """Breaks ties between equal priorities, also across a sender's links. The smallest is sent first."""
+        return (self.id,)
 
     def emptied(self) -> "Stream | None":
-        """The stream whose last slice `take` has just given, if any."""
-        return None if self.pending() else self
+        """Once nothing is pending: the stream whose last slice `take` has just given, if any."""
+        return self
 
     @abstractmethod
     def pending(self) -> bool:
         """Whether there is anything to take."""
 
     @abstractmethod
-    def take(self, room_bytes: int, entries: list[Entry]) -> int:
-        """Append the next slice, of about `room_bytes` at most, and return the size of its payload."""
+    def take(self, slice_bytes: int, entries: list[Entry]) -> int:
+        """Append the next slice, of about `slice_bytes` at most, and return the size of its payload."""
 
 
-def cut(lo: int, hi: int, room_bytes: int, itemsize: int) -> int:
-    """Where a slice of `lo:hi` ends: after as many whole chunks as fit, and at least one."""
-    return min(hi, lo + max(1, room_bytes // (itemsize * CHUNK_VALUES)) * CHUNK_VALUES)
+def cut(lo: int, hi: int, slice_bytes: int, itemsize: int) -> int:
+    """Where the first slice of `lo:hi` ends: after whole chunks, unless that would leave a short rest."""
+    values = (slice_bytes // (itemsize * CHUNK_VALUES) or 1) * CHUNK_VALUES
+    return lo + values if lo + values + values // 2 <= hi else hi
 
 
-def cut_coded(lo: int, hi: int, room_bytes: int, coding: Coding) -> int:
+def cut_coded(lo: int, hi: int, slice_bytes: int, coding: Coding) -> int:
     """As `cut`, for values that travel compressed."""
-    chunks = room_bytes // CODECS[coding].size_bytes(CHUNK_VALUES)
+    chunks = slice_bytes // CODECS[coding].size_bytes(CHUNK_VALUES)
     return min(hi, lo + min(max(1, chunks), _CODED_CHUNKS_MAX) * CHUNK_VALUES)
 
 
@@ -90,28 +95,23 @@ class PayloadSplitter:
         return len(data), None if self._rest else data
 
 
-class _SentBatch(NamedTuple):
-    size_bytes: int
-    sent_s: float
-    was_idle: bool
-    emptied: list[Stream]
-
-
 class Link:
     def __init__(self, window: Window) -> None:
         self.window = window
         self.sent_bytes = 0
         self.received_bytes = 0
-        self._queue: list[tuple[float, int, int, Stream]] = []
-        self._serial = itertools.count()
+        self._peers_slice_bytes = 0
+        self._queue: list[tuple[float, tuple[float, ...], int, Stream]] = []
         self._notices: list[Entry] = []
-        self._sent: deque[_SentBatch] = deque()
+        self._sent: deque[tuple[int, float, bool, list[Stream]]] = deque()
+        """For each batch under way: its size, when it left, whether it left alone, and what it emptied."""
         self._acknowledged_by_peer = 0
         self.received = 0
         """How many batches with entries have come."""
         self.held_from: int | None = None
         """The first batch whose payloads are still in use. Neither it nor later ones may be acknowledged."""
         self._acknowledged = 0
+        self._acknowledge_at_s = math.inf
         self._arrivals_s: deque[float] = deque()
         """The arrival times of the batches that have not been acknowledged yet."""
         self._arrived_s = 0.0
@@ -123,16 +123,13 @@ class Link:
         return not (self._sent or self._queue or self._notices)
 
     @property
-    def has_leftovers(self) -> bool:
-        return bool(self._notices) or self._acknowledged != self._dealt_with
-
-    @property
     def activity(self) -> int:
         return self.received + self._acknowledged_by_peer
 
     @property
-    def _dealt_with(self) -> int:
-        return self.received if self.held_from is None else self.held_from - 1
+    def slice_bytes(self) -> int:
+        """A window that never fills knows nothing of the link's rate. The other end's may."""
+        return max(self.window.slice_bytes, self._peers_slice_bytes)
 
     def notify(self, entry: Entry) -> None:
         """Send an entry without a payload ahead of the queue, whatever the window."""
@@ -140,23 +137,23 @@ class Link:
 
     def enqueue(self, stream: Stream) -> None:
         """Queue a stream. Call it again if the priority rises: the old entry is skipped once it is empty."""
-        heapq.heappush(self._queue, (-stream.priority, stream.id, next(self._serial), stream))
+        heapq.heappush(self._queue, (-stream.priority, stream.order(), next(_serials), stream))
 
     def discard(self) -> None:
         """Drop all that is queued or under way. Streams refer to their link, so they would outlive it."""
-        self.window.inflight_bytes -= sum(sent.size_bytes for sent in self._sent)
+        self.window.inflight_bytes -= sum(size_bytes for size_bytes, *_ in self._sent)
         self._queue.clear()
         self._sent.clear()
 
     def streams(self) -> list[Stream]:
         """Those that may have something left to send, or to be acknowledged."""
-        return [*(item[-1] for item in self._queue), *(one for sent in self._sent for one in sent.emptied)]
+        return [*(item[-1] for item in self._queue), *(one for *_, emptied in self._sent for one in emptied)]
 
     def withdraw(self, is_meant: Callable[[Stream], bool]) -> None:
         """Send no more of these streams, and do not report them as delivered."""
         self._queue[:] = sorted(item for item in self._queue if not is_meant(item[-1]))
-        for sent in self._sent:
-            sent.emptied[:] = itertools.filterfalse(is_meant, sent.emptied)
+        for *_, emptied in self._sent:
+            emptied[:] = itertools.filterfalse(is_meant, emptied)
 
     def receive(self, batch: Batch, now_s: float) -> list[Stream]:
         """Record a batch from the peer. Return the streams whose last slice it acknowledges."""
@@ -164,88 +161,115 @@ class Link:
         if not 0 <= acknowledged <= len(self._sent):
             raise ProtocolError(f"{acknowledged} batches acknowledged, with {len(self._sent)} under way")
         self._acknowledged_by_peer = batch.acknowledged
+        self._peers_slice_bytes = min(batch.slice_bytes, SLICE_BYTES_MAX)
         if batch.entries:
             self.received += 1
             self._arrivals_s.append(now_s)
+            if not batch.patient or len(self._arrivals_s) >= _UNACKNOWLEDGED_MAX:
+                self._acknowledge_at_s = -math.inf
+            elif self._acknowledge_at_s == math.inf:
+                self._acknowledge_at_s = now_s + ACKNOWLEDGE_S
         delivered: list[Stream] = []
-        for _ in range(acknowledged):
-            sent = self._sent.popleft()
-            self.window.inflight_bytes -= sent.size_bytes
-            delivered += sent.emptied
         if acknowledged:
-            queued_s = self._delay.queued_s(sent.sent_s, batch.arrived_s, sent.was_idle)
-            self.window.acknowledged(sent.sent_s, now_s, queued_s)
+            for _ in range(acknowledged):
+                size_bytes, sent_s, was_idle, emptied = self._sent.popleft()
+                self.window.inflight_bytes -= size_bytes
+                delivered += emptied
+            self.window.acknowledged(sent_s, now_s, self._delay.queued_s(sent_s, batch.arrived_s, was_idle))
         return delivered
 
-    def entries(self, batch: Batch) -> Iterator[Entry]:
+    def entries(self, batch: Batch) -> list[Entry]:
         """The entries of a batch from the peer, with payloads that came in parts reassembled."""
+        entries: list[Entry] = []
         for entry in batch.entries:
             if isinstance(entry, _CARRIERS) and entry.data is not None:
                 self.received_bytes += len(entry.data)
                 if type(entry) is Part or entry.id in self._parts:
-                    self._parts.setdefault(entry.id, bytearray()).extend(entry.data)
+                    self._parts.setdefault(entry.id, bytearray()).extend(opened(entry.data))
                     if type(entry) is Part:
                         continue
                     entry = entry._replace(data=memoryview(self._parts.pop(entry.id)))
-            yield entry
+            entries.append(entry)
+        return entries
 
     def may_send(self) -> bool:
         """A link with nothing unacknowledged may always send, so one stuck peer cannot block the rest."""
-        queue = self._queue
+        queue, window = self._queue, self.window
+        if queue and window.inflight_bytes >= window.size_bytes:
+            window.was_full = True
+            if self._sent:
+                return False
         while queue and not queue[0][-1].pending():
             heapq.heappop(queue)
-        return bool(queue) and (self.window.has_room() or not self._sent)
-
-    def turn(self) -> tuple[float, ...]:
-        return self._queue[0][-1].turn()
+        return bool(queue)
 
     def next_batch(self, now_s: float) -> Batch:
+        """Call it if there are notices, or the link `may_send`."""
+        queue, window, slice_bytes = self._queue, self.window, self.slice_bytes
         entries = self._notices[:_NOTICES_PER_BATCH_MAX]
         del self._notices[:_NOTICES_PER_BATCH_MAX]
-        emptied = []
-        size_bytes, limit_bytes = len(entries) * _ENTRY_BYTES, self.window.message_bytes
+        emptied: list[Stream] = []
+        size_bytes, patient = len(entries) * _ENTRY_BYTES, True
         # Slices may depend on notices that were queued before them, so all notices are sent first.
-        while not self._notices and self.may_send():
-            stream = self._queue[0][-1]
-            payload_bytes = stream.take(limit_bytes - size_bytes, entries)
+        while 2 * size_bytes < slice_bytes and not self._notices and self.may_send():
+            urgency, _, serial, stream = queue[0]
+            payload_bytes = stream.take(slice_bytes, entries)
             self.sent_bytes += payload_bytes
             size_bytes += payload_bytes + _ENTRY_BYTES
-            if done := stream.emptied():
-                emptied.append(done)
-            if size_bytes > limit_bytes * _FULL:
-                break
-        self._sent.append(_SentBatch(size_bytes, now_s, not self._sent, emptied))
-        self.window.inflight_bytes += size_bytes
-        return self._batch(entries)
+            patient &= not stream.awaits_acknowledgement
+            if stream.pending():
+                heapq.heapreplace(queue, (urgency, stream.order(), serial, stream))
+            else:
+                heapq.heappop(queue)
+                if done := stream.emptied():
+                    emptied.append(done)
+        self._sent.append((size_bytes, now_s, not self._sent, emptied))
+        window.inflight_bytes += size_bytes
+        # A ring is small, and acknowledgements within a host are cheap.
+        if window.in_shared_memory and 2 * window.inflight_bytes > window.size_bytes:
+            patient = False
+        return self._batch(entries, patient)
 
     def flush_notices(self, now_s: float) -> Iterator[Batch]:
         """Batches for the notices and the acknowledgement that could not be sent along with data."""
         while self._notices:
             yield self.next_batch(now_s)
-        if self._acknowledged != self._dealt_with:
-            yield self._batch([])
+        if self._acknowledge_at_s <= now_s and self.held_from != self._acknowledged + 1:
+            yield self._batch([], True)
 
-    def _batch(self, entries: list[Entry]) -> Batch:
-        for _ in range(self._dealt_with - self._acknowledged):
+    def _batch(self, entries: list[Entry], patient: bool) -> Batch:
+        dealt_with = self.received if self.held_from is None else self.held_from - 1
+        while self._acknowledged < dealt_with:
             self._acknowledged, self._arrived_s = self._acknowledged + 1, self._arrivals_s.popleft()
-        return Batch(self._acknowledged, self._arrived_s, entries)
+        if not self._arrivals_s:
+            self._acknowledge_at_s = math.inf
+        return Batch(self._acknowledged, self._arrived_s, entries, self.window.slice_bytes, patient)
 
 
 def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:
     """What to send now, and to whom. It acknowledges the received batches, so process those first."""
     batches = []
-    ready = [(link.turn(), peer) for peer, link in links.items() if link.may_send()]
+    # A turn seldom has room for more than one slice, so this asks only the links that might send it.
+    ready = [(link._queue[0], peer, link) for peer, link in links.items() if link._queue]
     heapq.heapify(ready)
     while ready:
-        peer = heapq.heappop(ready)[1]
-        if (link := links[peer]).may_send():
+        _, peer, link = heapq.heappop(ready)
+        window = link.window
+        if window.inflight_bytes >= window.size_bytes and link._sent:
+            window.was_full = True
+        elif link.may_send():
             batches.append((peer, link.next_batch(now_s)))
-            if link.may_send():
-                heapq.heappush(ready, (link.turn(), peer))
+            if link._queue:
+                heapq.heappush(ready, (link._queue[0], peer, link))
     for peer, link in links.items():
-        if link.has_leftovers:
+        if link._notices or link._acknowledge_at_s <= now_s:
             batches += [(peer, batch) for batch in link.flush_notices(now_s)]
     return batches
+
+
+def owe_acknowledgements(links: Iterable[Link]) -> bool:
+    """While they do, `drain` must be called again soon."""
+    return any(link._arrivals_s for link in links)
 
 
 def report(links: Iterable[Link], blocked: bool, calls: int = 0, waiting: str = "") -> Report:

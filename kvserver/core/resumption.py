@@ -53,8 +53,8 @@ class ResumableBatches:
         self._acknowledged = 0, 0.0
 
     def outgoing(self, batch: Batch) -> Batch:
-        self._acknowledged = batch.acknowledged, batch.arrived_s
-        return Batch(*batch[:3], self._batches.keep(batch)) if batch.entries else batch
+        self._acknowledged = batch[:2]
+        return Batch(*batch[:-1], self._batches.keep(batch)) if batch.entries else batch
 
     def incoming(self, batch: Batch) -> bool:
         """Whether to pass it on. Pass nothing from a connection once a newer one is in use."""
@@ -67,5 +67,5 @@ class ResumableBatches:
 
     def again(self) -> list[Batch]:
         """What to send first on a new connection."""
-        kept = [Batch(*batch[:3], number) for number, batch in self._batches.unconfirmed()]
+        kept = [batch._replace(number=number) for number, batch in self._batches.unconfirmed()]
         return [*kept, Batch(*self._acknowledged, [])] if self._acknowledged[0] else kept

@@ -1,4 +1,4 @@
-"""Congestion control: how many bytes may be unacknowledged, and how large a message should be.
+"""Congestion control: how many bytes may be unacknowledged, and how large a slice should be.
 
 An urgent message cannot overtake bytes that have left our queue, so the window should be just large enough to
 keep the link busy. It is controlled by delay, as in FAST TCP: once per round trip, it moves towards the size
@@ -11,7 +11,7 @@ replies had built, and the other way round.
 
 import math
 
-from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB, WINDOW_BYTES_MAX
+from kvserver.limits import KIB, MESSAGE_BYTES_MAX, WINDOW_BYTES_MAX
 
 # The target time in queues. It must fit several messages, and cover the pauses of a Python thread on a busy
 # host. Where flows meet, one that aims at a shorter queue is starved, so all pushes and replies use this one.
@@ -23,13 +23,19 @@ YIELDING_QUEUE_S = 0.008
 URGENT_QUEUE_S = 0.06
 # Caps the queue on a fast link, where that time means a lot of memory and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MESSAGE_BYTES_MAX
-# The time to send one message on the sender's link. It bounds the messages per second that Python handles.
-_MESSAGE_S = 0.008
+# A slice is the geometric mean of this and what the link carries in a second: 64 KiB at 50 Mbit, 256 KiB at
+# 1 Gbit. Larger ones hold up what is more urgent, and smaller ones cost more CPU time than their bytes do.
+_SLICE_SCALE_BYTES = 768
+_SLICE_BYTES_FIRST = 64 * KIB
+_SLICE_BYTES_MIN = 16 * KIB
+# A message may hold up to two slices.
+SLICE_BYTES_MAX = MESSAGE_BYTES_MAX // 2
+# Slices are powers of two, so that those of all workers line up. They change only when this far off.
+_SLICE_SLACK = 1.6
 # Each flow adds the geometric mean of this and its window to its target. Small windows gain more by that than
 # large ones, so flows that share a link converge to equal rates.
 _CLAIM_BYTES = 4 * KIB
 _WINDOW_BYTES_FIRST = 256 * KIB
-_WINDOW_BYTES_MIN = 32 * KIB
 # The minimum delay is forgotten after this long, since routes change and clocks drift apart.
 _BASE_AGE_S = 20.0
 
@@ -59,25 +65,20 @@ class Window:
 
         `ring_bytes` is the size of the shared-memory ring, if the peer is on the same host.
         """
-        self._message_bytes_max = max(MIB, ring_bytes // 8) if ring_bytes else MESSAGE_BYTES_MAX
-        # Leave room for two messages: one may overshoot the window, and the ring may skip as much at its end.
-        # A message that does not fit in the ring goes by socket.
-        self._size_bytes_max = ring_bytes - 2 * self._message_bytes_max if ring_bytes else WINDOW_BYTES_MAX
         self.in_shared_memory = bool(ring_bytes)
         self.target_s = QUEUE_S
         self.queued_s = 0.0
         """The time in queues of the last batch that was acknowledged."""
         self.inflight_bytes = 0
         self.size_bytes = float(_WINDOW_BYTES_FIRST)
-        self.message_bytes = _WINDOW_BYTES_FIRST // 4
-        self._message_s = siblings * _MESSAGE_S
+        self.slice_bytes = _SLICE_BYTES_FIRST
+        if ring_bytes:
+            # Leave room for two messages: one may overshoot the window, and the ring may skip as much at its
+            # end. A message that does not fit in the ring goes by socket.
+            self.slice_bytes = 1 << (ring_bytes // 8).bit_length() - 1
+            self.size_bytes = ring_bytes - 4 * self.slice_bytes
+        self._siblings = siblings
         self._start_epoch(-math.inf)
-
-    def has_room(self) -> bool:
-        """Call only with data to send: the window is resized only if it has held data back."""
-        room = self.inflight_bytes < self.size_bytes
-        self._filled |= not room
-        return room
 
     def acknowledged(self, sent_s: float, now_s: float, queued_s: float) -> None:
         self.queued_s = queued_s
@@ -85,7 +86,7 @@ class Window:
         self._queued_s += queued_s
         self._samples += 1
         if sent_s >= self._epoch_s:
-            if self._filled:
+            if self.was_full and not self.in_shared_memory:
                 self._resize(max(self._trips_s / self._samples, 1e-6), self._queued_s / self._samples)
             self._start_epoch(now_s)
 
@@ -93,7 +94,8 @@ class Window:
         self._epoch_s = now_s
         self._trips_s = self._queued_s = 0.0
         self._samples = 0
-        self._filled = False
+        self.was_full = False
+        """Set by the links when it holds data back. Only then is the window resized."""
 
     def _resize(self, trip_s: float, queued_s: float) -> None:
         rate = self.size_bytes / trip_s
@@ -102,5 +104,7 @@ class Window:
         queue_bytes = max(min(rate * self.target_s, _QUEUE_BYTES_MAX), rate * way_s / 4)
         target = rate * way_s + queue_bytes + math.sqrt(self.size_bytes * _CLAIM_BYTES)
         size = min((self.size_bytes + target) / 2, 2 * self.size_bytes)
-        self.size_bytes = min(max(size, _WINDOW_BYTES_MIN), self._size_bytes_max)
-        self.message_bytes = int(min(rate * self._message_s, self.size_bytes / 2, self._message_bytes_max))
+        ideal_bytes = math.sqrt(rate * self._siblings * _SLICE_SCALE_BYTES)
+        if not 1 / _SLICE_SLACK < ideal_bytes / self.slice_bytes < _SLICE_SLACK:
+            self.slice_bytes = min(max(1 << round(math.log2(ideal_bytes)), _SLICE_BYTES_MIN), SLICE_BYTES_MAX)
+        self.size_bytes = min(max(size, self.slice_bytes), WINDOW_BYTES_MAX)

@@ -85,8 +85,8 @@ class ClientPort(DataPort):
             self._dial(target)
 
     def _read(self) -> None:
-        identity, *frames = self._channel.receive()
-        self._take(bytes(identity), frames)
+        identity, frames, _ = self._channel.receive_from_peer()
+        self._take(identity, frames)
 
     def _dial(self, target: _Target) -> None:
         peer, secret = self._peers[target.number], target.route.secret

@@ -4,6 +4,7 @@ A peer on the same host is connected too, but its batches go through shared memo
 broken connection again, with a new ticket and new keys, and both ends then repeat what was not acknowledged.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
@@ -109,16 +110,17 @@ class DataPort(ABC):
             self._transmit(peer, batch)
 
     def _transmit(self, peer: Peer, batch: Batch) -> None:
-        frames: list[Buffer] = []
+        frames: list[Buffer] = [b""]
 
         def attach(payload: Buffer) -> int:
             frames.append(payload)
             return len(frames) - 1
 
-        frames.insert(0, encode_batch(batch, attach, self._pack))
-        peer.connected = self._channel.send(
-            peer.identity, *(peer.cipher.encrypt(frames) if peer.cipher else frames)
-        )
+        frames[0] = encode_batch(batch, attach, self._pack)
+        if peer.cipher:
+            peer.connected = self._channel.send(peer.identity, peer.cipher.seal(frames))
+        else:
+            peer.connected = self._channel.send(peer.identity, *frames)
 
     def _adopt(self, number: int, neighbour: SharedMemoryPeer) -> None:
         def read() -> None:
@@ -144,18 +146,15 @@ class DataPort(ABC):
         if (number := self._numbers.get(identity)) is None:
             return
         peer = self._peers[number]
-
-        def fetch(place: int, size: int) -> Buffer:
-            if not 0 <= place < len(frames) - 1 or len(frames[place + 1]) != size:
-                raise ProtocolError(f"a payload of {size} bytes is missing, or has another size")
-            return frames[place + 1]
-
         try:
-            if peer.cipher:
-                frames = peer.cipher.decrypt(frames)
+            if cipher := peer.cipher:
+                batch = decode_batch(cipher.open_header(frames[0]), cipher.next_payload)
+            else:
+                batch = decode_batch(frames[0], functools.partial(_payload_among, frames))
             # A peer with shared memory sends here only if its offer timed out just as we accepted it.
-            peer.close_neighbour()
-            if peer.batches.incoming(batch := decode_batch(frames[0], fetch)):
+            if peer.neighbour:
+                peer.close_neighbour()
+            if peer.batches.incoming(batch):
                 self._receive(number, batch, True)
         except ProtocolError as error:
             self._refuse(number, error)
@@ -164,3 +163,9 @@ class DataPort(ABC):
         # Ignore the peer from now on, since its later messages may depend on this one.
         self.ignore(number)
         self._fault(number, ProtocolError(f"refused a message on data connection {number}: {error}"))
+
+
+def _payload_among(frames: list[Buffer], place: int, size_bytes: int) -> Buffer:
+    if not 0 < place < len(frames) or len(frames[place]) != size_bytes:
+        raise ProtocolError(f"a payload of {size_bytes} bytes is missing, or has another size")
+    return frames[place]

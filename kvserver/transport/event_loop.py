@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import uvloop
 import zmq
@@ -66,15 +66,22 @@ def connect(socket: Socket, address: Address) -> None:
 class Arrival(NamedTuple):
     identity: bytes
     """What the peer calls itself."""
-    user: bytes
-    """What it has proved to be."""
-    descriptor: int
     frames: list[Buffer]
+    last: zmq.Frame
+
+    @property
+    def user(self) -> bytes:
+        """What the peer has proved to be, if the socket has an `Admission`."""
+        return str(self.last.get("User-Id")).encode()
+
+    @property
+    def descriptor(self) -> int:
+        return self.last.get(_SRCFD)
 
     @property
     def opens(self) -> bool:
         """Whether it is the empty message with which a peer begins a connection."""
-        return len(self.frames) == 1 and not self.frames[0]
+        return not self.frames[0] and len(self.frames) == 1
 
 
 class Channel:
@@ -92,37 +99,37 @@ class Channel:
         self._used = used
         self._frame_bytes_max = frame_bytes_max
 
-    def send(self, *frames: Buffer) -> bool:
+    def send(self, *frames: Buffer | zmq.Frame) -> bool:
         """Send one message. Return False if there is no connection for it."""
-        first, *rest = cut_frames(frames, self._frame_bytes_max)
+        *first, last = cut_frames(frames, self._frame_bytes_max)
         self._used.add(self)
         send = self.socket.send
         try:
-            send(first, _MORE if rest else _LAST)
+            for frame in first:
+                send(frame, _MORE, copy=False)
+            send(last, _LAST, copy=False)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
             return False
-        for place, frame in enumerate(rest, 1):
-            send(frame, _MORE if place < len(rest) else _LAST, copy=False)
         return True
 
     def receive(self) -> list[Buffer]:
         """The frames of the next message."""
-        return self._receive()[0]
+        return self._receive_rest()[0]
 
     def receive_from_peer(self) -> Arrival:
-        """The same, for a listening socket with an `Admission`."""
-        (identity, *frames), last = self._receive()
-        return Arrival(bytes(identity), str(last.get("User-Id")).encode(), last.get(_SRCFD), frames)
+        """The same, for a ROUTER socket."""
+        return Arrival(self.socket.recv(), *self._receive_rest())
 
-    def _receive(self) -> tuple[list[Buffer], zmq.Frame]:
-        recv = self.socket.recv
-        frame = recv(copy=False)
-        frames: list[Buffer] = [frame.buffer]
+    def _receive_rest(self) -> tuple[list[Buffer], zmq.Frame]:
+        frame: Any = self.socket.recv(copy=False)
+        frames: list[Buffer] = [memoryview(frame)]
+        if not frame.more:
+            return frames, frame
         while frame.more:
-            frame = recv(copy=False)
-            frames.append(frame.buffer)
+            frame = self.socket.recv(copy=False)
+            frames.append(memoryview(frame))
         return join_frames(frames, self._frame_bytes_max), frame
 
     def disconnect(self, address: Address) -> None:
@@ -166,7 +173,7 @@ class EventLoop(contextlib.ExitStack):
         self._error: BaseException | None = None
         self._until: Callable[[], bool] | None = None
         self._woken = False
-        self._timer_pending = False
+        self.has_timer = False
 
     def context(self) -> Context:
         context: Context = zmq.Context()
@@ -223,8 +230,8 @@ class EventLoop(contextlib.ExitStack):
 
     def wake_after(self, delay_s: float) -> None:
         """Have `act` called after `delay_s`. Does nothing while an earlier `wake_after` is pending."""
-        if not self._timer_pending:
-            self._timer_pending = True
+        if not self.has_timer:
+            self.has_timer = True
             self.events.call_later(delay_s, self._timer_fired)
 
     def run(self, until: Callable[[], bool] | None = None) -> None:
@@ -242,7 +249,7 @@ class EventLoop(contextlib.ExitStack):
         self._finish_turn()
 
     def _timer_fired(self) -> None:
-        self._timer_pending = False
+        self.has_timer = False
         self._finish_turn()
 
     def _turn(self, channel: Channel) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kvserver.wire.codecs import Coding
 from kvserver.wire.control import AskMissing, Missing
-from kvserver.wire.dtypes import Buffer
+from kvserver.wire.dtypes import Buffer, Sealed
 from kvserver.wire.keys import Scope, Spec
 
 
@@ -146,7 +146,7 @@ class Result(NamedTuple):
     has_data: bool
     """Whether anyone sent data in the round."""
     coding: Coding
-    data: Buffer | None
+    data: Buffer | Sealed | None
 
 
 class Rejected(NamedTuple):
@@ -222,5 +222,9 @@ class Batch(NamedTuple):
     arrived_s: float
     """When the last of those arrived, by the sender's clock."""
     entries: list[Entry]
+    slice_bytes: int = 0
+    """The size of slice that suits the link, as far as the sender knows."""
+    patient: bool = False
+    """Its acknowledgement may wait for a batch that goes the other way."""
     number: int = 0
     """Its place among the sender's non-empty batches, on a connection that can break."""

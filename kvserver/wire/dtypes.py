@@ -1,6 +1,7 @@
 """The element types of values, under the names that torch and NumPy share."""
 
 import functools
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,24 @@ DTYPE_NAMES = (
     "float64", "float32", "float16", "bfloat16", "complex128", "complex64", "int64", "int32", "int16", "int8",
     "uint8",
 )  # fmt: skip
+
+
+class Sealed(ABC):
+    """A payload that is still as it travelled. Opening it where it is needed saves a copy."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Its size once it is open."""
+
+    @abstractmethod
+    def open(self, into: memoryview | None = None) -> memoryview:
+        """Write it `into` memory of its size, or into new memory. A `ProtocolError` leaves garbage."""
+
+
+def opened(data: Buffer | Sealed) -> Buffer:
+    return data if isinstance(data, (bytes, memoryview)) else data.open()
 
 
 @functools.cache

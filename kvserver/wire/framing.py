@@ -10,11 +10,11 @@ from kvserver import __version__
 from kvserver.errors import Mismatch, ProtocolError
 from kvserver.limits import KIB
 from kvserver.wire.control import Control
-from kvserver.wire.data import Batch, Carrier, Entry
-from kvserver.wire.dtypes import Buffer
+from kvserver.wire.data import Batch, Carrier, Entry, Result
+from kvserver.wire.dtypes import Buffer, Sealed, opened
 from kvserver.wire.schema import Schema, problem_text
 
-PROTOCOL = 6
+PROTOCOL = 7
 # Every control message starts with this line. Its form must never change, so that any two versions can
 # tell each other that they differ.
 BANNER = f"kvserver {__version__} (protocol {PROTOCOL})".encode()
@@ -24,6 +24,10 @@ _INLINE_BYTES_MAX = 8 * KIB
 _CONTROL = Schema(Control)
 _ENTRIES = Schema(Entry)
 _CARRIERS = {_ENTRIES.tags[kind] for kind in get_args(Carrier)}
+_RESULT = _ENTRIES.tags[Result]
+
+Fetch = Callable[[int, int], Buffer | Sealed]
+"""Given the number that `attach` returned for a payload, and its length, returns that payload."""
 
 
 def encode_control(message: Control) -> bytes:
@@ -53,39 +57,40 @@ def encode_batch(
     Each large payload is passed to `attach`. If that returns a number, the header holds the number and the
     length instead of the payload.
     """
-    entries = []
+    entries, tags = [], _ENTRIES.tags
     for entry in batch.entries:
-        plain = _ENTRIES.dump(entry)
+        plain: list[Any] = [tags[type(entry)], *entry]
         if plain[0] in _CARRIERS and plain[-1] is not None and len(plain[-1]) > _INLINE_BYTES_MAX:
             place = attach(plain[-1])
             plain[-1] = plain[-1] if place is None else (place, len(plain[-1]))
         entries.append(plain)
-    header: bytes = pack((batch.acknowledged, batch.arrived_s, entries, batch.number))
+    header: bytes = pack((*batch[:2], entries, *batch[3:]))
     return header
 
 
-def decode_batch(header: Buffer, fetch: Callable[[int, int], Buffer]) -> Batch:
-    """Decode a batch. `fetch(number, length)` returns the payload for which `attach` returned `number`."""
+def decode_batch(header: Buffer, fetch: Fetch) -> Batch:
+    """Decode a batch. Only a result's payload stays sealed, since the worker knows where it belongs."""
     return load_batch(_unpack(header), fetch)
 
 
-def load_batch(header: Any, fetch: Callable[[int, int], Buffer]) -> Batch:
+def load_batch(header: Any, fetch: Fetch) -> Batch:
     """As `decode_batch`, for a header that msgpack has already read."""
     entries = []
     try:
-        acknowledged, arrived_s, plains, number = header
-        if type(acknowledged) is not int or type(number) is not int or not math.isfinite(arrived_s):
+        acknowledged, arrived_s, plains, slice_bytes, patient, number = header
+        if not (type(acknowledged) is type(slice_bytes) is type(number) is int and math.isfinite(arrived_s)):
             raise ValueError("its counters are not numbers")
         for plain in plains:
             if plain[0] in _CARRIERS and type(plain[-1]) is tuple:
-                plain = (*plain[:-1], fetch(*plain[-1]))
+                payload = fetch(*plain[-1])
+                plain = (*plain[:-1], payload if plain[0] == _RESULT else opened(payload))
             entries.append(_ENTRIES.load(plain))
-        return Batch(acknowledged, arrived_s, entries, number)
+        return Batch(acknowledged, arrived_s, entries, slice_bytes, patient is True, number)
     except (LookupError, TypeError, ValueError) as error:
         raise ProtocolError(f"malformed batch: {problem_text(error)}") from None
 
 
-def cut_frames(frames: Sequence[Buffer], size: int) -> Sequence[Buffer]:
+def cut_frames(frames: Sequence[Any], size: int) -> Sequence[Any]:
     """Split frames into pieces of at most `size` bytes. A shorter piece, possibly empty, ends each frame."""
     if max(map(len, frames)) < size:
         return frames

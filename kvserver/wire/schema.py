@@ -80,7 +80,7 @@ def _is_converted(annotation: Any) -> bool:
 
 def _one_of(*types: type) -> _Reader:
     def read(value: Any) -> Any:
-        if type(value) not in types:
+        if type(value) not in types and (isinstance(value, int) or not isinstance(value, types)):
             raise TypeError(f"expected {types[0].__name__}, got {type(value).__name__}")
         return value
 

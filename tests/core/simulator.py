@@ -22,6 +22,7 @@ from kvserver.limits import (
     FIRST_SHARD,
     MESSAGE_BYTES_MAX,
     TICK_S,
+    TIMER_S,
     WINDOW_BYTES_MAX,
 )
 from kvserver.updates import TorchUpdates
@@ -56,6 +57,7 @@ class Simulator:
         """For each machine, the names of its peers by their numbers."""
         self._senders = {}
         self._active = {}
+        self._timers = {}
         self._deterministic = deterministic
         self._script = None
         self._ticks = 0
@@ -165,7 +167,14 @@ class Simulator:
         ]
         choices += [("_drain", name) for name in self._active if name not in self.frozen]
         runnable = [rank for rank in self._scripts if not self._waits.get(rank) or self._waits[rank].done]
-        return choices + [("_resume", rank) for rank in runnable if f"worker {rank}" not in self.frozen]
+        choices += [("_resume", rank) for rank in runnable if f"worker {rank}" not in self.frozen]
+        timers = [name for name in self._timers if name not in self.frozen]
+        due = [name for name in timers if self._timers[name] <= self._now_s or not choices]
+        return choices + [("_fire_timer", name) for name in due]
+
+    def _fire_timer(self, name):
+        self._now_s = max(self._now_s, self._timers.pop(name))
+        self._active[name] = None
 
     def _add_server(self, name, machine, host, coordinates=False):
         self.machines[name] = machine
@@ -201,8 +210,6 @@ class Simulator:
                 # An elastic job's server lends no memory to its sockets.
                 sent = _through_the_wire(batch) if self.coordinator.members.elasticity else batch
                 self._queues[name, self._senders[sender], "down"].append(sent)
-            if _shard_of(machine).clients.are_held_back or _shard_of(machine)._in_grace:
-                self._active[name] = None
             _check_memory(_shard_of(machine), len(self.workers))
         if isinstance(machine, Relay) and name in self._routes:
             upward = machine.upstream.drain(self._now_s)
@@ -210,6 +217,8 @@ class Simulator:
             upward = machine.drain_to_primaries(self._now_s)
         for link, batch in upward:
             self._queues[name, self._routes[name][link], "up"].append(batch)
+        if name not in self._timers and machine.waits_on_time:
+            self._timers[name] = self._now_s + TIMER_S
         if messages := machine.drain_control():
             self._queues[name, COORDINATOR, "control"].extend(messages)
 
@@ -285,7 +294,7 @@ def _check_memory(shard, workers):
     if shard._job and shard._job.elastic:
         assert not any(shard._gone >> sender & 1 for sender in shard._readers), "unbounded: the dropped"
     for segment in shard.segments.values():
-        states = segment._ranges.states
+        states = list(segment._slices)
         assert len(states) <= segment.values.stored.size // CHUNK_VALUES + 16, "unbounded: ranges"
         for state in states:
             late = not segment.stable  # Late pushes share one more term.

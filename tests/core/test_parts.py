@@ -67,10 +67,10 @@ class Slices(Stream):
     def pending(self):
         return self.count > 0
 
-    def take(self, room_bytes, entries):
+    def take(self, slice_bytes, entries):
         self.count -= 1
         entries.append(AskMissing(self.id))
-        return room_bytes if self.id == 0 else 10
+        return slice_bytes if self.id == 0 else 10
 
 
 def sent_ids(link):
@@ -100,8 +100,7 @@ def settle(window, rate, base_s, now_s):
     """Keep a window full on a link of `rate` bytes a second. Return the time and the last round trip."""
     for _ in range(300):
         trip_s = max(base_s, window.size_bytes / rate)
-        window.inflight_bytes = window.size_bytes
-        assert not window.has_room()
+        window.was_full = True
         window.acknowledged(now_s, now_s + trip_s, trip_s - base_s)
         now_s += trip_s
     return now_s, trip_s

@@ -65,8 +65,9 @@ def test_a_seed_replays_exactly():
 
 
 def test_the_simulator_notices_a_round_that_forgets_its_running_total(monkeypatch):
-    def forgetful(self, lo, hi, state, push, last):
-        return complete(self, lo, hi, state._replace(total=last or state.total), push, None)
+    def forgetful(self, one, priority, last):
+        one.total = last or one.total
+        complete(self, one, priority, None)
 
     complete = sync_segment.SyncSegment._complete
     monkeypatch.setattr(sync_segment.SyncSegment, "_complete", forgetful)

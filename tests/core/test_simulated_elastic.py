@@ -61,7 +61,7 @@ def the_last_range_to_arrive_gives_the_weight(monkeypatch):
 def a_term_is_added_again_after_a_loss(monkeypatch):
     def drop(self, sender):
         for segment in self.segments.values():
-            for total in {state.total for state in segment._ranges.states} - {None}:
+            for total in {state.total for state in segment._slices} - {None}:
                 total.values = total.values * 2
         real(self, sender)
 

@@ -14,7 +14,7 @@ class Endless(Stream):
     def pending(self):
         return True
 
-    def take(self, room_bytes, entries):
+    def take(self, slice_bytes, entries):
         entries.append(Part(0, b""))
         return MESSAGE_BYTES
 
@@ -33,7 +33,7 @@ def test_clients_that_meet_long_queues_share_what_training_leaves(training_share
             if step == 2000:
                 link.enqueue(Endless(0, 0))
             link.receive(Batch(link.sent_bytes // MESSAGE_BYTES, 0.0, []), step * STEP_S)
-            link.window.queued_s, link.window.message_bytes = 0.025, MESSAGE_BYTES
+            link.window.queued_s, link.window.slice_bytes = 0.025, MESSAGE_BYTES
         yielding.drain(clients, [worker], step * STEP_S)
     for link in clients.values():
         assert low < link.sent_bytes * len(clients) / (3 * LINK_BYTES_PER_S) < high

@@ -102,14 +102,14 @@ def test_frames_that_are_cut_come_together_again():
 def absurd_batch(choose, batch):
     """One that gets past the parser, and the place of its absurd entry."""
     header, payloads = framed(batch)
-    acknowledged, arrived_s, entries, number = msgpack.unpackb(header)
+    acknowledged, arrived_s, entries, *rest = msgpack.unpackb(header)
     while True:
         place = choose.randrange(len(entries))
         entry = entries[place]
         for _ in range(choose.choice((1, 1, 2))):
             entry = mutated(choose, entry)
         with contextlib.suppress(ProtocolError):
-            plain = acknowledged, arrived_s, [*entries[:place], entry, *entries[place + 1 :]], number
+            plain = acknowledged, arrived_s, [*entries[:place], entry, *entries[place + 1 :]], *rest
             return parsed(msgpack.packb(plain), payloads), place
 
 

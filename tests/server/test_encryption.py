@@ -1,7 +1,10 @@
 """Encryption: what crosses the network, who follows suit, and that nobody settles for less."""
 
+import itertools
+
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM, AESOCB3
 
 import kvstore
 from kvserver.errors import ProtocolError
@@ -68,23 +71,41 @@ def first_message(stream):
     return stream[: start + int.from_bytes(stream[1:start], "big")]
 
 
-def test_keys_are_renewed_and_no_frame_fits_another_place(monkeypatch):
+def ends(monkeypatch, worker_prefers_ocb3=False, server_prefers_ocb3=False):
+    monkeypatch.setattr(cipher, "prefers_ocb3", iter([worker_prefers_ocb3, server_prefers_ocb3]).__next__)
+    return cipher.Cipher(b"secret", serves=False), cipher.Cipher(b"secret", serves=True)
+
+
+def opened(end, message, *sizes):
+    header = end.open_header(bytes(message))
+    return [bytes(header), *(bytes(end.next_payload(0, size).open()) for size in sizes)]
+
+
+@pytest.mark.parametrize("preferences", list(itertools.product([False, True], repeat=2)), ids=str)
+def test_keys_are_renewed_and_ocb3_is_used_only_if_both_ends_prefer_it(monkeypatch, preferences):
     monkeypatch.setattr(cipher, "KEY_LIFE_BYTES", 100)
-    worker, server, keys = cipher.Cipher(b"secret", serves=False), cipher.Cipher(b"secret", serves=True), []
+    (worker, server), keys = ends(monkeypatch, *preferences), set()
     for size in range(40):
-        assert list(map(bytes, server.decrypt(worker.encrypt([b"x" * size, b""])))) == [b"x" * size, b""]
-        keys.append(worker._out._key.encrypt(bytes(12), b"", None))
-    assert len(set(keys)) > 10
-    first, second = cipher.Cipher(b"secret", serves=False).encrypt([b"a", b"b"])
-    for secret, serves, frames in [
-        (b"secret", True, [second, first]),
-        (b"secret", True, [first]),
-        (b"secret", True, [first, b""]),
-        (b"secret", False, [first, second]),
-        (b"another", True, [first, second]),
+        for sender, receiver in ((worker, server), (server, worker)):
+            assert opened(receiver, sender.seal([b"head", b"x" * size]), size) == [b"head", b"x" * size]
+            keys.add(sender._out._key.encrypt(bytes(12), b"", None))
+    assert len(keys) > 20
+    assert {type(end._out._key) for end in (worker, server)} == {AESOCB3 if all(preferences) else AESGCM}
+
+
+def test_no_message_is_taken_changed_or_in_another_place():
+    worker = cipher.Cipher(b"secret", serves=False)
+    first, second = (bytes(worker.seal([b"head", b"one", b"two"])) for _ in range(2))
+    changed = [first[:at] + bytes([first[at] ^ 1]) + first[at + 1 :] for at in range(len(first))]
+    swapped = first[:-38] + first[-19:] + first[-38:-19]
+    assert opened(cipher.Cipher(b"secret", serves=True), first, 3, 3) == [b"head", b"one", b"two"]
+    for secret, serves, message in [
+        *((b"secret", True, one) for one in (second, swapped, first[:-1], first + b"!", b"", *changed)),
+        (b"secret", False, first),
+        (b"another", True, first),
     ]:
         with pytest.raises(ProtocolError, match="changed, repeated or reordered"):
-            cipher.Cipher(secret, serves=serves).decrypt(frames)
+            opened(cipher.Cipher(secret, serves=serves), message, 3, 3)
 
 
 def test_joining_servers_relays_and_workers_follow_the_coordinator(site, monkeypatch):

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import kvstore.training.optimizer  # Before the fork, so that a new job need not load it again.
-from kvstore.training.exchange import gradients
+from kvstore.training.exchange import groups
 from tests.jobs import FORK, Job
 
 WORKERS = 2
@@ -25,7 +25,7 @@ TEST_S = 200
 
 def _serve(pipe, rendezvous):
     # Layer by layer, as across a network. Otherwise each of these small models would travel in one call.
-    gradients.ONE_HOST_BATCH_BYTES = gradients.BATCH_BYTES
+    groups.ONE_HOST_GROUP_BYTES = groups.SMALL_BYTES
     kv = kvstore.create(timeout=WAIT_S)
     timeout = datetime.timedelta(seconds=WAIT_S)
     torch.distributed.init_process_group("gloo", rendezvous.as_uri(), timeout, WORKERS, kv.rank)

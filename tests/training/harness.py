@@ -21,6 +21,13 @@ def mlp():
     return nn.Sequential(nn.Linear(8, 192), nn.Tanh(), nn.Linear(192, 192), nn.Tanh(), nn.Linear(192, 8))
 
 
+def bucket_of(first, others, values):
+    return f"{first} and {others} more, of {values} values"
+
+
+MLP_KEYS = [bucket_of("0.weight", 4, 2 * 8 * 192 + 2 * 192 + 8), "2.weight"]
+
+
 class LanguageModel(nn.Module):
     """It takes token ids, or makes them from floats, so that it fits wherever `mlp` does."""
 

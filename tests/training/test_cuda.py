@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import kvstore
-from kvstore.training.exchange import gradients
+from kvstore.training.exchange import groups
 from tests.jobs import run_job
 from tests.ops.cuda.devices import Cuda
 from tests.training.harness import LanguageModel, adamw, agrees_with_ddp, mlp
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 def beside_gloo(body):
     def main(kv):
-        gradients.ONE_HOST_BATCH_BYTES = gradients.BATCH_BYTES
+        groups.ONE_HOST_GROUP_BYTES = groups.SMALL_BYTES
         torch.distributed.init_process_group("gloo", f"file://{folder}/gloo", world_size=2, rank=kv.rank)
         torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
         body(kv)

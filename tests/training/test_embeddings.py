@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.ops.test_sparse import moved_bytes
-from tests.training.harness import LanguageModel, Run, Spy, adamw, agrees_with_ddp
+from tests.training.harness import LanguageModel, Run, Spy, adamw, agrees_with_ddp, bucket_of
 
 WORDS, WIDTH = LanguageModel.WORDS, LanguageModel.WIDTH
 TABLE_BYTES = WORDS * WIDTH * 4
@@ -60,7 +60,11 @@ def test_the_output_layers_part_leaves_first_and_only_rows_last(kv):
     train(run, model, optimizer, [40])
     assert [name for name, *_ in early] == ["tokens.weight"]
     priorities = {name: priority for name, priority, _ in spy.gradients()}
-    assert priorities["tokens.weight"] == priorities["rows of tokens.weight"] > priorities["middle.weight"]
+    assert (
+        priorities["tokens.weight"]
+        == priorities["rows of tokens.weight"]
+        > priorities[bucket_of("middle.weight", 1, 33 * 32)]
+    )
 
 
 @tied_or_not

@@ -10,7 +10,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.training.harness import HOLD_BACK_S, Run, Spy, agrees_with_ddp, assert_same_on_all_ranks, mlp, sgd
+from tests.training.harness import (
+    HOLD_BACK_S,
+    MLP_KEYS,
+    Run,
+    Spy,
+    agrees_with_ddp,
+    assert_same_on_all_ranks,
+    mlp,
+    sgd,
+)
 
 
 def agrees_with_a_plain_mean(kv, build, backward, steps=4):
@@ -95,7 +104,7 @@ def test_nested_reentrant_checkpoints_make_one_round(kv):
     run = Run(spy)
     model, _ = run.wrap(mlp())
     backward(run, model, model, 0)
-    assert len(spy.gradients()) == 6
+    assert sorted(name for name, *_ in spy.gradients()) == MLP_KEYS
 
 
 def test_a_gradient_that_comes_after_its_round_is_an_error(kv):

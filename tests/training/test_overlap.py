@@ -10,7 +10,7 @@ from torch import nn
 
 import kvstore
 from kvstore.training import lazy
-from tests.training.harness import Run, Spy, adamw, logged, mlp, rank_0_first
+from tests.training.harness import MLP_KEYS, Run, Spy, adamw, logged, mlp, rank_0_first
 
 
 class Backwards(nn.Module):
@@ -197,4 +197,4 @@ def test_a_module_that_is_wrapped_again_is_sent_once(kv):
     first = kvstore.DistributedDataParallel(net, spy)
     second = kvstore.DistributedDataParallel(first.module, spy)
     Run(spy).loss(second).backward()
-    assert sorted(name for name, *_ in spy.gradients()) == sorted(name for name, _ in net.named_parameters())
+    assert sorted(name for name, *_ in spy.gradients()) == MLP_KEYS

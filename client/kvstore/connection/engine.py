@@ -112,6 +112,16 @@ class Engine(ABC):
             self.wait(call)
         return call.done
 
+    def wait_briefly(self, call: Call, deadline_s: float) -> bool:
+        """Like `poll`, but it counts as a wait of this step, and leaves an error for `wait` to raise."""
+        with self._lock:
+            wait = self._observer.begin_wait(call, threading.current_thread())
+            try:
+                self.waits.poll(call, deadline_s - time.monotonic())
+            finally:
+                self._observer.end_wait(wait)
+        return call.done
+
     def in_background(self, call: Call, work: Callable[[], None]) -> None:
         """Run `work` on a thread of its own. `call` is done when that returns, and has its error."""
 

@@ -11,7 +11,7 @@ from kvserver.deadline import Deadline
 from kvserver.environment import switch
 from kvserver.errors import KVStoreError, ServerLost, Timeout, WorkerLost
 from kvserver.launch.hosted_server import HostedServer
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, PROBE_S, RELAY_START_S, SHUTDOWN_GRACE_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, PROBE_S, RELAY_START_S, SHUTDOWN_GRACE_S, TIMER_S
 from kvserver.observe import logs
 from kvserver.transport.address import LOOPBACK, Address
 from kvserver.transport.auth import CurveKeys
@@ -126,6 +126,8 @@ class RemoteEngine(Engine):
         for message in messages:
             self._control.send(message)
         run_callbacks(callbacks)
+        if not self._loop.has_timer and self.worker.waits_on_time:
+            self._loop.wake_after(TIMER_S)
         if disconnected:
             self._loop.stop()
 

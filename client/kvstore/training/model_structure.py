@@ -42,24 +42,33 @@ def _describe(kind: str, name: str, tensor: Tensor) -> str:
     return text if kind == "buffer" or tensor.requires_grad else f"{text}, frozen"
 
 
-class NewParameterCheck:
-    """Notices a parameter that was added or replaced after wrapping, which each worker would train alone."""
+class Members:
+    """A model's parameters and modules. Walking the model for them at every step would be slow."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._known = set(module.parameters())
-        self._count()
+        self._walk()
 
-    def check(self) -> None:
-        # Comparing the ids in the modules' own dicts is far cheaper than `named_parameters()`.
-        if self._ids() == self._expected_ids:
-            return
-        for name, parameter in self._module.named_parameters():
-            if parameter not in self._known and parameter.requires_grad:
+    def current(self) -> tuple[list[nn.Parameter], dict[type, list[nn.Module]]]:
+        """The parameters, and the modules by their class."""
+        if self._ids() != self._expected_ids:
+            self._walk()
+        return self._parameters, self._modules
+
+    def refuse_new_parameters(self) -> None:
+        """Raise if one was added or replaced after wrapping, since each worker would train it alone."""
+        self.current()
+        for name, parameter in self._new:
+            if parameter.requires_grad:
                 raise RuntimeError(f"parameter {name!r} is newer than the wrapper. Wrap the model again.")
-        self._count()
 
-    def _count(self) -> None:
+    def _walk(self) -> None:
+        self._parameters = list(self._module.parameters())
+        self._new = [(name, one) for name, one in self._module.named_parameters() if one not in self._known]
+        self._modules: dict[type, list[nn.Module]] = {}
+        for module in self._module.modules():
+            self._modules.setdefault(type(module), []).append(module)
         self._tables = [table for m in self._module.modules() for table in (m._parameters, m._modules)]
         self._expected_ids = self._ids()
 

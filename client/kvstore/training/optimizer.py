@@ -196,6 +196,8 @@ class DistributedOptimizer(WrappingOptimizer):
 
     def _step_lazily(self) -> None:
         inner = self.optimizer
+        for exchange in self._exchanges:
+            exchange.complete()  # A gradient that is back needs no guard.
         state_is_kept = aliases.all_state_is_kept(inner)
         state = vars(inner)["state"]
         deferred: list[Tensor] = []
@@ -231,6 +233,10 @@ class DistributedOptimizer(WrappingOptimizer):
             )
         if deferred:
             lazy.guard_state(inner, functools.partial(_finish_updates, self._exchanges))
+        elif all(exchange.is_idle for exchange in self._exchanges):
+            lazy.unguard_state(inner)
+            type(inner).step.__wrapped__(inner)  # type: ignore[attr-defined]
+            return
         for update, parameters in at_once:
             pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
             if pairs:

@@ -257,7 +257,7 @@ class DistributedDataParallel(_TorchDDP):
         `approximate`, it always starts early, and all workers clip by the same estimate, which is within 1%.
         """
         return clipping.clip_grad_norm_(
-            self._synchronizer, self.module, float(max_norm), float(norm_type), bool(approximate)
+            self._synchronizer, float(max_norm), float(norm_type), bool(approximate)
         )
 
     def synchronize(self) -> None:

@@ -52,7 +52,7 @@ class Synchronizer:
         self._named_buffers = {
             name: b for name, b in module.named_buffers() if name not in ignored and b.layout is torch.strided
         }
-        self._new_parameters = model_structure.NewParameterCheck(module)
+        self.members = model_structure.Members(module)
         sparse = model_structure.with_sparse_gradients(module)
         self.sync_buffers = sync_buffers
         self.blocks = CompiledBlocks(module)
@@ -97,7 +97,7 @@ class Synchronizer:
         if held.isdisjoint(map(id, self._module.parameters())):
             return
         if self.hooks.parameter_ids:  # Empty if a newer wrapper has taken over.
-            self._new_parameters.check()
+            self.members.refuse_new_parameters()
         lost = self.hooks.lost()
         if missed := [
             one for one in lost if id(one.parameter) in held and lazy.get_gradient(one.parameter) is not None
@@ -224,7 +224,7 @@ class Synchronizer:
 
     def _on_round_begin(self) -> None:
         self._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
-        self._new_parameters.check()
+        self.members.refuse_new_parameters()
         for servers in self._servers:
             servers.begin_round()
         if self.exchange.asynchronous:

@@ -9,7 +9,7 @@ from kvserver.core.client.requests import Request
 from kvserver.errors import ProtocolError
 from kvserver.wire.codecs import CODECS
 from kvserver.wire.data import NO_ROUND, Batch, Entry, Result, Want
-from kvserver.wire.dtypes import Array, from_bytes
+from kvserver.wire.dtypes import Array, Sealed, from_bytes, to_bytes
 
 
 class Reply(NamedTuple):
@@ -46,10 +46,11 @@ def write_results(entries: list[Entry], requests: OpenRequests) -> list[Operatio
 
 
 def _write(request: Request, result: Result, whole: list[Operation], copying: set[Copies]) -> None:
-    base, values, parts = result.lo, _values(request, result), request.overlaps(result.lo, result.hi)
-    if request.kept is not None and list(parts):
-        new = request.kept.note_written(base, result.hi)
-        parts = (part for span in new for part in request.overlaps(*span))
+    base, parts = result.lo, request.overlaps(result.lo, result.hi)
+    if request.kept is not None and (new := request.kept.note_written(base, result.hi)) != [result[1:3]]:
+        parts = [part for span in new for part in request.overlaps(*span)]
+    home = _home(result, parts) if isinstance(result.data, Sealed) else None
+    values = _values(request, result, home)
     for operation, lo, hi, offset in parts:
         if operation.finished:
             continue
@@ -61,7 +62,8 @@ def _write(request: Request, result: Result, whole: list[Operation], copying: se
                 part = read_range(target, offset, offset + hi - lo) + part
             if not isinstance(target, np.ndarray):
                 copying.add(target.copies)
-            target[offset : offset + hi - lo] = part
+            if home is None:
+                target[offset : offset + hi - lo] = part
             if (residuals := operation.key.residuals) is not None:
                 residuals.watch(part)
         elif target is not None and not (operation.adds or operation.found_nothing):
@@ -79,15 +81,27 @@ def _write(request: Request, result: Result, whole: list[Operation], copying: se
             whole.append(operation)
 
 
-def _values(request: Request, result: Result) -> Array | None:
+def _home(result: Result, parts: list[tuple[Operation, int, int, int]]) -> memoryview | None:
+    """The memory of a result's target, if it can be opened straight into that."""
+    if len(parts) != 1 or result.coding:
+        return None
+    operation, lo, hi, offset = parts[0]
+    if not isinstance(operation.target, np.ndarray) or operation.finished or (lo, hi) != result[1:3]:
+        return None
+    home = to_bytes(operation.target[offset : offset + hi - lo])
+    return home if len(home) == len(result.data or b"") else None
+
+
+def _values(request: Request, result: Result, home: memoryview | None) -> Array | None:
     first = request.operations[0]
     if result.data is None:
         return None
+    data = result.data.open(home) if isinstance(result.data, Sealed) else result.data
     if first.payloads and first.payloads.want is not Want.NOTICE:
-        first.payloads.answers[request.piece] = bytes(result.data)
+        first.payloads.answers[request.piece] = bytes(data)
         return None
     if not result.coding:
-        return from_bytes(result.data, first.key.dtype, result.hi - result.lo)
+        return from_bytes(data, first.key.dtype, result.hi - result.lo)
     with np.errstate(all="ignore"):
-        values = CODECS[result.coding].decode(result.data, result.hi - result.lo)
+        values = CODECS[result.coding].decode(data, result.hi - result.lo)
         return values.astype(first.key.dtype, copy=False)

@@ -22,8 +22,8 @@ class Request(Stream):
     """A request for a range of one segment. `operations[i]` covers `edges[i]:edges[i + 1]`."""
 
     __slots__ = (
-        "_first_id", "_sent_to", "_unloaded", "_want", "announced", "delivered", "edges", "encoder", "kept",
-        "operations", "piece", "unanswered",
+        "_first_id", "_sent_to", "_unloaded", "_want", "announced", "awaits_acknowledgement", "delivered",
+        "edges", "encoder", "kept", "operations", "piece", "unanswered",
     )  # fmt: skip
 
     def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
@@ -43,6 +43,7 @@ class Request(Stream):
         self.kept: Kept | None = None
         """Set if its segment may move."""
         self._sent_to = piece.hi if operation.op is None else piece.lo
+        self.awaits_acknowledgement = operation.call.push_only
         self._want = (
             Want.NOTICE if operation.target is None else Want.CHANGES if operation.adds else Want.VALUES
         )
@@ -71,6 +72,7 @@ class Request(Stream):
         ):
             return False
         self.operations.append(operation)
+        self.awaits_acknowledgement |= operation.call.push_only
         self.edges.append(piece.hi)
         self.unanswered += piece.hi - piece.lo
         if first.op is None:
@@ -108,14 +110,14 @@ class Request(Stream):
             self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority, self._want, ids
         )
 
-    def turn(self) -> tuple[float, ...]:
-        """The sort key. It interleaves the pieces of a key, so that all servers receive data all the time.
+    def order(self) -> tuple[float, ...]:
+        """It interleaves the pieces of a key, so that all servers receive data all the time.
 
         Ties go by the order of the pieces, which differs from key to key. If one server always went first, it
         would get more of each key that is interrupted, while the links of the others idled.
         """
         lo, hi = self.edges[0], self.edges[-1]
-        return -self.priority, self._first_id, (self._sent_to - lo) / (hi - lo), self.id
+        return self._first_id, (self._sent_to - lo) / (hi - lo), self.id
 
     def pending(self) -> bool:
         return self._sent_to < self.edges[-1] or (self.kept is not None and bool(self.kept.to_repeat))
@@ -126,32 +128,32 @@ class Request(Stream):
             return CODECS[self.encoder.coding].size_bytes(max(count, 0))
         return count * self.operations[0].key.dtype.itemsize
 
-    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+    def take(self, slice_bytes: int, entries: list[Entry]) -> int:
         # A write has no round for its pull to wait for, so the pull follows it.
         if not self.announced and self.operations[0].op is not Op.WRITE:
             entries.append(self.announce())
         if self.kept is None:
-            size_bytes = self._take_new(room_bytes, entries, copies=False)
+            size_bytes = self._take_new(slice_bytes, entries, copies=False)
         elif self.kept.to_repeat:
             entries.append(push := self.kept.to_repeat.popleft()._replace(id=self.id, priority=self.priority))
             size_bytes = len(push.data or b"")
         else:
-            size_bytes = self._take_new(room_bytes, entries, copies=self.kept.copies)
+            size_bytes = self._take_new(slice_bytes, entries, copies=self.kept.copies)
             self.kept.note_push(entries)
         if not (self.announced or self.pending()):
             entries.append(self.announce())
         return size_bytes
 
-    def _take_new(self, room_bytes: int, entries: list[Entry], *, copies: bool) -> int:
+    def _take_new(self, slice_bytes: int, entries: list[Entry], *, copies: bool) -> int:
         first, lo, hi = self.operations[0], self._sent_to, self.edges[-1]
         source, itemsize, shift = first.source, first.key.dtype.itemsize, self.piece.offset - self.piece.lo
         if source is None:
             entries.append(self._push(hi, None))
             return 0
         if self.encoder is not None:
-            hi = cut_coded(lo, hi, room_bytes, self.encoder.coding)
+            hi = cut_coded(lo, hi, slice_bytes, self.encoder.coding)
         elif len(self.operations) == 1:
-            hi = cut(lo, hi, room_bytes, itemsize)
+            hi = cut(lo, hi, slice_bytes, itemsize)
             if isinstance(source, np.ndarray) and not copies:
                 entries.append(self._push(hi, to_bytes(source[lo + shift : hi + shift])))
                 return (hi - lo) * itemsize
@@ -164,16 +166,17 @@ class Request(Stream):
         entries.append(self._push(hi, None))
         return size_bytes
 
-    def overlaps(self, lo: int, hi: int) -> Iterator[tuple[Operation, int, int, int]]:
+    def overlaps(self, lo: int, hi: int) -> list[tuple[Operation, int, int, int]]:
         """For each operation within `lo:hi`: its part of that range, and where that starts in its key."""
         edges, offset = self.edges, self.piece.offset
         if not edges[0] <= lo < hi <= edges[-1]:
             raise ProtocolError(f"an answer for {lo}:{hi} to a request for {edges[0]}:{edges[-1]}")
-        index = bisect_right(edges, lo) - 1
+        parts, index = [], bisect_right(edges, lo) - 1
         while lo < hi:
             end = min(hi, edges[index + 1])
-            yield self.operations[index], lo, end, offset + lo - edges[index]
+            parts.append((self.operations[index], lo, end, offset + lo - edges[index]))
             lo, index = end, index + 1
+        return parts
 
     def _push(self, hi: int, data: Buffer | None) -> Push:
         first, lo, self._sent_to = self.operations[0], self._sent_to, hi
@@ -217,15 +220,15 @@ class PayloadRequest(Request):
     def pending(self) -> bool:
         return not self.announced
 
-    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+    def take(self, slice_bytes: int, entries: list[Entry]) -> int:
         pushed_bytes, last = 0, None
         if super().pending():
             if self._payload is not None:
-                pushed_bytes, last = self._payload.take(room_bytes, entries)
+                pushed_bytes, last = self._payload.take(slice_bytes, entries)
                 if last is None:
                     return pushed_bytes
             entries.append(self._push(self.edges[-1], last))
-        asked_bytes, last = self._ids.take(room_bytes - pushed_bytes, entries)
+        asked_bytes, last = self._ids.take(slice_bytes - pushed_bytes, entries)
         if last is not None:
             entries.append(self.announce(last))
         return pushed_bytes + asked_bytes
@@ -234,22 +237,23 @@ class PayloadRequest(Request):
 class CatchUp(Stream):
     """Sends a request up to `hi` ahead of its priority, since other workers' slices wait for that part."""
 
-    __slots__ = ("_hi", "request")
+    __slots__ = ("_hi", "awaits_acknowledgement", "request")
 
     def __init__(self, request: Request, hi: int) -> None:
         # Only `all_reduce` goes before it.
         super().__init__(request.id, sys.float_info.max)
         self.request = request
+        self.awaits_acknowledgement = request.awaits_acknowledgement
         self._hi = hi
 
     def pending(self) -> bool:
         return self.request.unsent_bytes(self._hi) > 0
 
-    def take(self, room_bytes: int, entries: list[Entry]) -> int:
-        return self.request.take(min(room_bytes, self.request.unsent_bytes(self._hi)), entries)
+    def take(self, slice_bytes: int, entries: list[Entry]) -> int:
+        return self.request.take(slice_bytes, entries)
 
     def emptied(self) -> Stream | None:
-        return self.request.emptied()
+        return None if self.request.pending() else self.request
 
 
 def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[DeferredPayload]) -> list[Request]:

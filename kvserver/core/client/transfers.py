@@ -22,7 +22,7 @@ from kvserver.core.client.operations import Call, Key, Operation
 from kvserver.core.client.replies import OpenRequests, Reply, write_results
 from kvserver.core.client.requests import CatchUp, Request, plan
 from kvserver.core.client.routing import Routing
-from kvserver.core.flow_control import Link, Stream, drain
+from kvserver.core.flow_control import Link, Stream, drain, owe_acknowledgements
 from kvserver.core.names import unknown_key
 from kvserver.errors import ProtocolError, UnknownKey
 from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT
@@ -123,6 +123,11 @@ class Transfers:
     @property
     def has_work(self) -> bool:
         return bool(self._startable)
+
+    @property
+    def waits_on_time(self) -> bool:
+        """While it does, `schedule` must be called again soon."""
+        return owe_acknowledgements(self.links.values())
 
     @property
     def under_way(self) -> bool:

@@ -90,6 +90,10 @@ class Worker:
         """Whether this worker sends its value in an `init` or a `broadcast`, since it may be the one used."""
         return self.rank == 0 or self.elastic
 
+    @property
+    def waits_on_time(self) -> bool:
+        return self.error is None and self.transfers.waits_on_time
+
     def check(self) -> None:
         if self.error is not None:
             raise Fail.of(self.error).error()

@@ -16,6 +16,10 @@ class Relay:
         self._leaving: list[int] = []
         """Workers that have left. The servers are told only once they have received those workers' pushes."""
 
+    @property
+    def waits_on_time(self) -> bool:
+        return self.shard.waits_on_time or self.upstream.transfers.waits_on_time
+
     def receive_control(self, message: Control) -> Control | None:
         """Handle a message from the coordinator, and return the reply if it needs one."""
         match message:

@@ -14,17 +14,18 @@ from kvserver.core.client.operations import Call, Key, Operation
 from kvserver.core.error_feedback import Encoder
 from kvserver.core.relay.upstream import Upstream
 from kvserver.core.server.readers import Outcome, Reader
+from kvserver.core.server.slices import Slice
 from kvserver.core.server.sums import Contribution, is_moderate
-from kvserver.core.server.sync_segment import RoundState, SyncSegment
+from kvserver.core.server.sync_segment import SyncSegment, reject_readers
 from kvserver.core.server.values import Values
-from kvserver.wire.data import Op, Pull, Push
+from kvserver.wire.data import Op, Pull
 from kvserver.wire.dtypes import Array, accumulator
 from kvserver.wire.keys import Piece
 from kvserver.wire.update_rules import Rule, unpack_rule
 
 
 class RelaySegment(SyncSegment):
-    """A range's round stays open until the servers have replied to the host's sum."""
+    """A slice's round stays open until the servers have replied to the host's sum."""
 
     def __init__(self, values: Values, local: int, upstream: Upstream) -> None:
         super().__init__(values, local, deterministic=False)
@@ -37,16 +38,13 @@ class RelaySegment(SyncSegment):
 
     def read(self, reader: Reader) -> None:
         super().read(reader)
-        pull, states = reader.pull, self._ranges.states
+        pull = reader.pull
         if self._needed(pull.round):
             return
         # No worker on this host pushes in this round, so the relay has to pull the result itself.
-        span = self._split(pull.lo, pull.hi)
-        for index in span:
-            if states[index].readers == (reader,):
-                lo, hi = self._ranges.edges[index : index + 2]
-                self._forward(self._operation(lo, hi, pull.round, pull.priority))
-        self._ranges.join(span)
+        for one in self._slices.within(pull.lo, pull.hi):
+            if one.readers == (reader,):
+                self._forward(self._operation(one.lo, one.hi, pull.round, pull.priority))
 
     def promote(self, reader: Reader, priority: float) -> None:
         for call in self._calls_for(reader.pull):
@@ -59,7 +57,7 @@ class RelaySegment(SyncSegment):
 
     def holds_push_of(self, rank: int) -> bool:
         """Whether a push of `rank` is waiting here for those of the host's other workers."""
-        return any(state.ranks >> rank & 1 and self._everyone & ~state.ranks for state in self._ranges.states)
+        return any(one.ranks >> rank & 1 and self._everyone & ~one.ranks for one in self._slices)
 
     def _calls_for(self, pull: Pull) -> list[Call]:
         return [call for call, piece in self._forwarded.items() if piece.lo < pull.hi and pull.lo < piece.hi]
@@ -70,32 +68,30 @@ class RelaySegment(SyncSegment):
     def _on_settled(self, call: Call) -> None:
         operation, piece = call.operations[0], self._forwarded.pop(call)
         if call.rejection:
-            for index in self._split(piece.lo, piece.hi):
-                self._reject_readers(index, call.rejection.kind, call.rejection.text)
+            for one in self._slices.cut(piece.lo, piece.hi):
+                reject_readers(one, call.rejection.kind, call.rejection.text)
             return
         # Small keys that are alike on this host may differ on others, in weight and in having data.
-        edges, states = self._ranges.edges, self._ranges.states
         for facts, run in itertools.groupby(sorted(operation.outcomes or ()), lambda part: part[2:]):
-            parts, outcome = list(run), Outcome(operation.round, *facts)
-            for index in (span := self._split(parts[0][0], parts[-1][1])):
-                states[index] = self._publish(edges[index], edges[index + 1], states[index], outcome)
-            self._ranges.join(span)
+            parts = list(run)
+            for one in self._slices.cut(parts[0][0], parts[-1][1]):
+                self._publish(one, Outcome(operation.round, *facts))
 
-    def _complete(
-        self, lo: int, hi: int, state: RoundState, push: Push, last: Contribution | None
-    ) -> RoundState:
-        operation = self._operation(lo, hi, push.round, push.priority)
-        operation.op, operation.weight, operation.scale = push.op, math.fsum(state.weights), 1.0
-        dtype, local_op = self.values.stored.dtype, push.op
+    def _complete(self, state: Slice, priority: float, last: Contribution | None) -> None:
+        lo, hi, op = state.lo, state.hi, state.op
+        assert op is not None
+        operation = self._operation(lo, hi, state.round, priority)
+        operation.op, operation.weight, operation.scale = op, math.fsum(state.weights), 1.0
+        dtype, local_op = self.values.stored.dtype, op
         compression = unpack_rule(state.rule or b"").compression
         if (
-            push.op is Op.MEAN
+            op is Op.MEAN
             and dtype == accumulator(dtype)
             and not compression.coding
             and is_moderate(operation.weight)
         ):
             local_op = Op.SUM
-        elif push.op is Op.MEAN:
+        elif op is Op.MEAN:
             # Send the host's mean, since its sum might overflow.
             operation.scale = operation.weight
         operation.rule = state.idle_rule
@@ -108,13 +104,13 @@ class RelaySegment(SyncSegment):
             if before is not None:
                 operation.source, stored[:] = stored.copy(), before
             if compression.coding:
-                weight = 1 if push.op is Op.MEAN else operation.weight
+                weight = 1 if op is Op.MEAN else operation.weight
                 if state.fresh:
                     self._residual[lo:hi] = 0
                 encoder = Encoder.of_sum(compression, weight, self._residual[lo:hi], state.fresh)
                 operation.encoder = encoder._replace(kept=unpack_rule(state.rule).residual_kept)
         self._forward(operation)
-        return state._replace(total=None)
+        state.total = None
 
     def _operation(self, lo: int, hi: int, round: int, priority: float) -> Operation:
         spec = self.values.spec

@@ -38,6 +38,7 @@ class AsyncSegment(SyncSegment):
         if pull.round != NO_ROUND:
             super()._read(reader)
             return
+        self._slices.check_range(pull.lo, pull.hi)
         span = self._clocks.split(pull.lo, pull.hi)
         for index in span:
             counts, readers = self._clocks.states[index]
@@ -48,7 +49,7 @@ class AsyncSegment(SyncSegment):
         if push.round != NO_ROUND or push.op is Op.RESTORE:
             super().contribute(ranks, push, owned)
             return
-        self._check_range(push.lo, push.hi)
+        self._slices.check_range(push.lo, push.hi)
         rank = ranks.bit_length() - 1
         counts = {state.counts[rank] for state in self._clocks.within(push.lo, push.hi)}
         if push.id < 0 and min(counts) >= push.clock:

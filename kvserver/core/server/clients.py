@@ -75,6 +75,9 @@ class Clients:
         """While they are, `drain` must be called again soon."""
         return bool(self._clients) and self._yielding.holds_back
 
+    def links(self) -> list[Link]:
+        return [client.link for client in self._clients.values()]
+
     def add(self, number: int, role: Role) -> None:
         self._clients[number] = _Client(role)
 

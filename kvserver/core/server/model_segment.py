@@ -25,7 +25,7 @@ class ModelSegment(SyncSegment):
         self._applied = 0
 
     def contribute(self, ranks: int, push: Push, owned: bool) -> None:
-        self._check_range(push.lo, push.hi)
+        self._slices.check_range(push.lo, push.hi)
         if push.data is None or push.op not in (Op.WRITE, Op.PATCH):
             raise ProtocolError(f"a {push.op.name.lower()} of a published model")
         self._write(push)
@@ -50,6 +50,7 @@ class ModelSegment(SyncSegment):
 
     def _read(self, reader: Reader) -> None:
         pull = reader.pull
+        self._slices.check_range(pull.lo, pull.hi)
         if isinstance(reader, PayloadReader):
             if pull.want is not Want.PATCH or pull.clock not in self._patches:
                 reader.reject(pull.lo, pull.hi, UnknownKey.__name__, "that version is no longer kept")

@@ -23,10 +23,12 @@ class Reader(Stream):
 
     __slots__ = ("_link", "_open", "_unanswered", "_values", "pull", "sender")
 
+    awaits_acknowledgement = False
+
     def __init__(
         self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, "Reader"]
     ) -> None:
-        super().__init__(pull.id, pull.priority)
+        self.id, self.priority = pull.id, pull.priority
         self.sender = sender
         self.pull = pull
         self._values = values
@@ -44,10 +46,13 @@ class Reader(Stream):
         self._link.notify(Rejected(self.id, lo, hi, kind, text))
         self._answered(hi - lo)
 
+    def emptied(self) -> None:
+        """Nobody needs to know when a reply has arrived."""
+
     def pending(self) -> bool:
         return False
 
-    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+    def take(self, slice_bytes: int, entries: list[Entry]) -> int:
         return 0
 
     def _answered(self, count: int) -> None:
@@ -93,13 +98,13 @@ class ValueReader(Reader):
     def pending(self) -> bool:
         return bool(self._ready)
 
-    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+    def take(self, slice_bytes: int, entries: list[Entry]) -> int:
         lo, end, outcome, values = self._ready.popleft()
         if isinstance(values, EncodedRange):
-            hi = cut_coded(lo, end, room_bytes, values.coding)
+            hi = cut_coded(lo, end, slice_bytes, values.coding)
             coding, data = values.coding, values.part(lo, hi)
         else:
-            hi = cut(lo, end, room_bytes, values.itemsize)
+            hi = cut(lo, end, slice_bytes, values.itemsize)
             coding, data, values = Coding.RAW, to_bytes(values[: hi - lo]), values[hi - lo :]
         if hi < end:
             self._ready.appendleft((hi, end, outcome, values))
@@ -134,9 +139,9 @@ class PayloadReader(Reader):
     def pending(self) -> bool:
         return self._payload is not None
 
-    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+    def take(self, slice_bytes: int, entries: list[Entry]) -> int:
         assert self._payload is not None
-        size, last = self._payload.take(room_bytes, entries)
+        size, last = self._payload.take(slice_bytes, entries)
         if last is not None:
             pull, outcome, self._payload = self.pull, self._outcome, None
             entries.append(Result(self.id, pull.lo, pull.hi, *outcome, Coding.RAW, last))

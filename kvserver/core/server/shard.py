@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from kvserver.core.flow_control import Link, drain, report
+from kvserver.core.flow_control import Link, drain, owe_acknowledgements, report
 from kvserver.core.names import mask_of, ranks_in
 from kvserver.core.server.bookkeeping import Bookkeeping
 from kvserver.core.server.borrowed_pushes import BorrowedPush, BorrowedPushes
@@ -95,7 +95,10 @@ class Shard:
     @property
     def waits_on_time(self) -> bool:
         """While it does, `drain` must be called again soon."""
-        return bool(self.borrowed) or self._in_grace or self.clients.are_held_back
+        links = itertools.chain(self.links.values(), self.roles.links(), self.clients.links())
+        return (
+            bool(self.borrowed) or self._in_grace or self.clients.are_held_back or owe_acknowledgements(links)
+        )
 
     def receive_control(self, message: Control) -> Control | None:
         """Handle a message from the coordinator, and return the reply if it needs one."""

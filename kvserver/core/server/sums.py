@@ -63,9 +63,7 @@ class Adder:
     ) -> Array:
         """The round's sum or mean. To save a pass, it is computed in `out` if that loses no precision."""
         exact = self._dtype == self.wide_dtype or op is Op.BROADCAST
-        if not exact or any(
-            contribution and self._is_extreme(contribution) for contribution in (so_far, last)
-        ):
+        if not exact or (so_far and self._is_extreme(so_far)) or (last and self._is_extreme(last)):
             out = None
         if so_far is not None and last is not None:
             total = self.fold(lo, hi, op, so_far, last, out)
@@ -92,6 +90,8 @@ class Adder:
     def scaled(self, lo: int, hi: int, contribution: Contribution) -> Array:
         """A contribution's values, weighted and in the accumulator dtype. They may share its memory."""
         values = contribution.view(lo, hi)
+        if contribution.scale == 1 and values.dtype == self.wide_dtype:
+            return values
         if self._is_extreme(contribution):
             values = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
         elif values.dtype != self.wide_dtype:
@@ -106,7 +106,7 @@ class Adder:
         """Whether it needs float64: its weight is very large or small, or it is a total of such pushes."""
         wide = self.wide_dtype
         return contribution.values.itemsize > wide.itemsize or (
-            not is_moderate(contribution.scale) and wide.kind in "fc"
+            contribution.scale != 1 and not is_moderate(contribution.scale) and wide.kind in "fc"
         )
 
     def scratch(self, lo: int, hi: int, contribution: Contribution) -> Array:

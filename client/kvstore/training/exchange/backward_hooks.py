@@ -67,8 +67,6 @@ class BackwardHooks:
         self._pass: _Pass | None = None
         self._leaf_hooks: list[tuple[Node, RemovableHandle]] = []
         self._enabled_at_forward: bool | None = None
-        # Whether a pass gives the parameter its gradient in one piece. Missing: it never had one.
-        self._in_one_piece: dict[Slot, bool] = {}
         self._last_storage: dict[Slot, weakref.ref[torch.UntypedStorage]] = {}
         # A parameter holds its accumulator, and with it our hook, only weakly.
         self._hooks: dict[Slot, tuple[Node, RemovableHandle]] = {}
@@ -178,8 +176,8 @@ class BackwardHooks:
                 )
             # Reentrant checkpointing runs a backward pass for each segment, and any later one may add to the
             # gradient. Only a parameter that is known to stay out of those is sent before the end.
-            complete = self._in_one_piece.get(slot, False) and not nested
-            self._in_one_piece[slot] = self._in_one_piece.get(slot, True) and not nested
+            complete = slot.in_one_piece is True and not nested
+            slot.in_one_piece = slot.in_one_piece is not False and not nested
             this.gradients_seen += 1
             slot.transfer.priority = min(this.gradients_seen - 1 - len(self._hooks), -1)
             if this.sends:
@@ -216,7 +214,7 @@ class BackwardHooks:
         return (*parts[:place], None, *parts[place + 1 :])
 
     def _offer(self, this: _Pass, slot: Slot, incoming: Tensor, complete: bool) -> None:
-        gradient = lazy.get_gradient(slot.parameter)
+        gradient = lazy.get_gradient(slot.parameter) if slot.guard.level else slot.parameter.grad
         if gradient is None:
             return  # Frozen since the forward pass, or taken by the user's own hook.
         if not self._exchange.is_due(slot):
@@ -229,7 +227,10 @@ class BackwardHooks:
         if gradient.is_sparse or incoming.is_sparse:
             pass
         elif gradient.data_ptr() == incoming.data_ptr():
-            if aliases.backward_still_needs(gradient, incoming) and not self._is_reused(slot, gradient):
+            is_needed = not self._exchange.in_bucket(slot) and aliases.backward_still_needs(
+                gradient, incoming
+            )
+            if is_needed and not self._is_reused(slot, gradient):
                 lazy.set_gradient(slot.parameter, gradient.clone())
         elif aliases.gradient_is_kept(gradient):
             must_wait = True
@@ -263,7 +264,7 @@ class BackwardHooks:
             self._abandon_failed_pass()
         if self._pass is None:
             unread = {slot for slot in self._hooks if slot.transfer.update is not None}
-            self._exchange.complete(self._exchange.slots)
+            self._exchange.complete_all()
             self._pass = _Pass(unread)
             self._call_at_end_of_task()
             if sends if self._enabled_at_forward is None else self._enabled_at_forward:
@@ -322,12 +323,10 @@ class BackwardHooks:
             while self._leaf_hooks:
                 self._leaf_hooks.pop()[1].remove()
             if this.sends:
-                self._exchange.finish()
+                self._exchange.finish(this.awaited if self.overlap else self._exchange.slots)
                 self._on_end()
                 if this.gradients_seen == 0 and self.lost():
                     self.renew()
-                if not self.overlap or this.awaited:
-                    self._exchange.complete(this.awaited if self.overlap else self._exchange.slots)
 
     @lazy.uncompiled
     def _relay(self, _: Any) -> None:

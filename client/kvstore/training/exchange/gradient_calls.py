@@ -1,16 +1,54 @@
 """One call of the store for some gradients: from `.grad` into the call, and from its result back."""
 
 import functools
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
-from kvstore.store import KVStore
+from kvstore.store import Handle, KVStore
 from kvstore.training import lazy
 from kvstore.training.exchange.embedding_rows import EmbeddingRows
 from kvstore.training.exchange.gradient_transfer import FinalGrad, PendingCall, Update
+from kvstore.training.exchange.groups import Bucket, Group
 from kvstore.training.exchange.parameter_slot import Slot
 from kvstore.training.exchange.scaling import GradientScaling
+from kvstore.training.lazy import aliases
+
+
+class BucketCall(PendingCall):
+    """Its gradients stay in `.grad`, and are left alone, until the backward pass has ended."""
+
+    def __init__(
+        self, kv: KVStore, bucket: Bucket, priority: float, weight: float, scaling: GradientScaling
+    ) -> None:
+        with lazy.in_default_modes():
+            bucket.fill([lazy.GRAD.__get__(slot.parameter) for slot in bucket.slots])
+            scaling.measure(bucket, bucket.buffer[: bucket.values])
+        buffers = [bucket.buffer]
+        handle: Handle = kv.pushpull(
+            [bucket.key], buffers, buffers, priority, op="mean", weight=weight, async_op=True
+        )
+        super().__init__(handle, [])
+        self.bucket = bucket
+        self._counts = weight > 0
+        self._gradients: list[Tensor | None] = []
+
+    def take_gradients(self) -> None:
+        gradients = [take_gradient(slot) for slot in self.bucket.slots]
+        self._gradients = [
+            one if self._counts and one is not None and not one.is_sparse else None for one in gradients
+        ]
+
+    def leave_shared_memory(self, kept: Collection[Slot]) -> None:
+        """Let go of memory that something else uses too, as a CUDA graph does, before the script goes on."""
+        for place, (slot, gradient) in enumerate(zip(self.bucket.slots, self._gradients, strict=True)):
+            if gradient is not None and aliases.tensors_sharing(gradient) > 1 and slot not in kept:
+                self._gradients[place] = torch.empty_like(gradient)
+
+    def results(self) -> list[Tensor | None]:
+        gradients, self._gradients = self._gradients, []
+        return self.bucket.empty_into(gradients) if any(self.handle.has_data) else [None] * len(gradients)
 
 
 def take_gradient(slot: Slot) -> Tensor | None:
@@ -23,14 +61,12 @@ def take_gradient(slot: Slot) -> Tensor | None:
     return gradient
 
 
-def send_whole(
-    own: KVStore, slots: list[Slot], priority: float, weight: float, scaling: GradientScaling
-) -> PendingCall:
-    """`own` is the model's store, which is used unless the servers update these parameters."""
+def send_whole(group: Group, priority: float, weight: float, scaling: GradientScaling) -> PendingCall:
+    """Send each gradient from its own memory, under its own key."""
     values: list[Tensor | None] = []
     tensors: list[Tensor] = []
     outs: list[Tensor] = []
-    for slot in slots:
+    for slot in group.slots:
         gradient = take_gradient(slot)
         scaling.measure(slot, gradient)
         if slot.layout.by_rows:
@@ -41,9 +77,8 @@ def send_whole(
         tensors.append(torch.empty_like(slot.parameter) if gradient is None else gradient.to_dense())
         outs.append(slot.layout.on_wire(tensors[-1]))
         values.append(None if gradient is None else outs[-1])
-    keys, kv = [slot.layout.round_key for slot in slots], slots[0].transfer.updated_in or own
-    handle = kv.pushpull(keys, values, outs, priority, op="mean", weight=weight, async_op=True)
-    return PendingCall(handle, tensors, keeps_empty=kv is not own)
+    handle = group.kv.pushpull(group.keys, values, outs, priority, op="mean", weight=weight, async_op=True)
+    return PendingCall(handle, tensors, keeps_empty=group.slots[0].transfer.updated_in is not None)
 
 
 def send_rows(
@@ -89,4 +124,5 @@ def deliver(
                 since = lazy.GRAD.__get__(slot.parameter)  # From a backward pass that has just begun.
                 lazy.GRAD.__set__(slot.parameter, mean if since is None else mean.add_(since))
             slot.transfer.call = slot.transfer.update = None
-            slot.guard.adjust()
+            if slot.guard.level:
+                slot.guard.adjust()

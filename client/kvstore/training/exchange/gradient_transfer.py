@@ -40,6 +40,9 @@ class PendingCall:
     def is_completed(self) -> bool:
         return all(handle.is_completed() for handle in self.handles)
 
+    def wait_until(self, deadline_s: float) -> bool:
+        return all(handle._wait_until(deadline_s) for handle in self.handles)
+
     def wait(self) -> None:
         for handle in self.handles:
             handle.wait()

@@ -1,9 +1,9 @@
 """Averages gradients through the store, in the background and in their own memory.
 
-A round is `begin()`, `send()` for gradients as they appear, and `finish()`. A gradient is taken out of
-`.grad` when it is sent, because a later backward pass would add to it unnoticed. Its transfer is *completed*
-when something needs the result or finds that it has arrived: the deferred update runs, and the mean goes back
-into `.grad` unless that has been cleared.
+A round is `begin()`, `send()` for gradients as they appear, and `finish()`. A group leaves once it has all
+its gradients. Those are taken out of `.grad`, because a later backward pass would add to them unnoticed. A
+transfer is *completed* when something needs the result or finds that it has arrived: the deferred update
+runs, and the mean goes back into `.grad` unless that has been cleared.
 
 Where the servers run the optimizer, what comes back is the new weights, and `.grad` stays empty. The servers
 apply a gradient at once, so if the script may clip or unscale, those gradients are *held* until `step()`.
@@ -14,7 +14,9 @@ Parameters are matched by name, so workers may produce their gradients in any or
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
+import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -27,20 +29,16 @@ from kvstore.training import lazy
 from kvstore.training.exchange.compiled_blocks import CompiledBlocks
 from kvstore.training.exchange.drift_check import DriftCheck
 from kvstore.training.exchange.embedding_rows import EmbeddingRows
-from kvstore.training.exchange.gradient_calls import deliver, send_rows, send_whole, take_gradient
+from kvstore.training.exchange.gradient_calls import BucketCall, deliver, send_rows, send_whole, take_gradient
 from kvstore.training.exchange.gradient_transfer import FinalGrad, GradientTransfer, PendingCall, Update
+from kvstore.training.exchange.groups import SMALL_BYTES, Group, divide
+from kvstore.training.exchange.pace import Pace
 from kvstore.training.exchange.parameter_slot import Slot
 from kvstore.training.exchange.read_probe import ReadProbe
 from kvstore.training.exchange.replica_check import ReplicaCheck
 from kvstore.training.exchange.scaling import GradientScaling
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.cuda_streams import TrainingStreams
-
-# Gradients below this size are batched, since a call costs far more than their bytes do. It is kept small
-# because a round's last batch delays the first layer's gradient: by 2 ms at 500 Mbit.
-BATCH_BYTES = 128 * 1024
-# Without a network there is no link to keep busy, and each call wakes threads that take a core from training.
-ONE_HOST_BATCH_BYTES = 8 * 1024 * 1024
 
 
 class GradientExchange:
@@ -75,52 +73,71 @@ class GradientExchange:
         self._embeddings = {
             slot: EmbeddingRows(kv, slot.layout, slot.parameter)
             for slot in self.slots
-            if slot.name in embeddings and not slot.layout.by_rows and slot.layout.size_bytes >= BATCH_BYTES
+            if slot.name in embeddings and not slot.layout.by_rows and slot.layout.size_bytes >= SMALL_BYTES
         }
         self.streams = TrainingStreams(parameters.values())
-        self._undeclared = [slot for slot in self.slots if not slot.layout.by_rows]
-        """Declared at first use, so that frozen and server-updated parameters get no unused key."""
         self._names = list(parameters)
         self._prioritize = prioritize
-        self._full_batch_bytes = ONE_HOST_BATCH_BYTES if kv._session.on_one_host else BATCH_BYTES
         self._lock = threading.RLock()  # Any thread may read a parameter.
         self._in_flight: dict[PendingCall, list[Slot]] = {}
         self._arrived: deque[PendingCall] = deque()  # Filled by the store's thread.
         self._replica_check: ReplicaCheck | None = None
+        self._pace = Pace()
+        self._groups: list[Group] = []
+        self._group_of: dict[Slot, Group] = {}
+        self._grouped_for: object = None
         # Of the open round:
         self.gradient_was_read = False
+        self.kept_up = False
+        """Whether `finish` found all means back in time, so that nothing was guarded."""
+        self._patience_s = 0.0
         self._weight: float = 1
-        self._due: dict[Slot, None] = {}  # Trained, and not yet sent. A dict, for its order.
-        self._batch: list[Slot] = []
-        self._batch_bytes = 0
+        self._due: dict[Slot, Group] = {}  # Trained, and not yet sent.
+        self._bucket_calls: list[BucketCall] = []
         self._held: dict[Slot, Tensor | None] = {}
         self._held_are_means = False
 
-    def begin(self, trained: Collection[Slot], weight: float = 1) -> None:
+    @property
+    def is_idle(self) -> bool:
+        return not self._in_flight
+
+    def begin(self, trained: list[Slot], weight: float = 1) -> None:
         """Complete the last round and open one for `trained`, which must be the same on all workers."""
-        self.complete(self.slots)
+        self.complete_all()
         self.read_probe.note_round()
-        self.gradient_was_read = False
+        self.gradient_was_read = self.kept_up = self._held_are_means = False
         self._weight = weight
-        self._due = dict.fromkeys(trained)
-        self._batch, self._batch_bytes = [], 0
-        self._held_are_means = False
-        self.scaling.begin_round(trained)
-        self._declare(self._due)
+        self._regroup(trained)
+        self._due = self._group_of.copy()
+        for group in self._groups:
+            group.missing = len(group.slots)
+        self._patience_s = self._pace.patience_s(len(trained))
+        if self.scaling.must_estimate or any(group.kv is not self.kv for group in self._groups):
+            self._patience_s = 0.0
         if not self.asynchronous:
-            flags = [slot in self._due for slot in self.slots]
-            self._replica_check = ReplicaCheck(self.kv, self._names, flags, self.drift.next_round(trained))
+            measures = self.scaling.will_measure and not self._patience_s
+            flags, digests = [slot in self._due for slot in self.slots], self.drift.next_round(trained)
+            self._replica_check = ReplicaCheck(self.kv, self._names, flags, digests, measures=measures)
+        self.scaling.begin_round(trained, [] if self._patience_s else self._groups, self._replica_check)
 
     def is_due(self, slot: Slot) -> bool:
         return slot in self._due
 
+    def in_bucket(self, slot: Slot) -> bool:
+        """Whether a gradient that is due will be copied, so that its own memory is not overwritten."""
+        return self._due[slot].bucket is not None
+
     def send(self, slot: Slot) -> None:
-        """Send what `.grad` holds at `slot.transfer.priority`: now, or with the next batch if it is small."""
-        del self._due[slot]
-        if slot.transfer.updated_in is not None and self.scaling.expected:
-            self._hold(slot)
+        """Send what `.grad` holds at `slot.transfer.priority`: now, or with the last of its group."""
+        group = self._due.pop(slot)
+        group.missing -= 1
+        if group.missing:
+            return
+        if group.kv is not self.kv and self.scaling.expected:
+            for member in group.slots:
+                self._hold(member)
         else:
-            self._queue(slot)
+            self._launch(group)
 
     def tied_embeddings(self) -> list[Slot]:
         """The slots for which `send_early_part` would pay."""
@@ -133,25 +150,48 @@ class GradientExchange:
             # A copy, as the mean overwrites it and the rest of the backward pass may read `part`.
             part = part.clone(memory_format=torch.contiguous_format) if so_far is None else so_far.add_(part)
             self.scaling.measure(slot, part)
-            self._embeddings[slot].send_early_part(part, self._priority([slot]), self._weight)
+            self._send_replica_check()
+            self._embeddings[slot].send_early_part(part, self._priority(self._due[slot]), self._weight)
 
-    def finish(self) -> None:
-        """Send the rest. A parameter without a gradient counts as zeros. Does not wait."""
+    def finish(self, awaited: Collection[Slot] = ()) -> None:
+        """Send the rest, and wait for the means of `awaited`. A missing gradient counts as zeros.
+
+        It waits for all, but only briefly, if the network has kept up in the last rounds.
+        """
         for slot in sorted(self._due, key=lambda slot: -slot.transfer.priority):
             self.send(slot)
-        self._launch_batch()
+        self._send_replica_check()
         self.scaling.end_measuring()
+        self._pace.note_finish()
+        deadline_s = time.monotonic() + self._patience_s
+        with self._lock, lazy.unguarded():
+            calls, self._bucket_calls = self._bucket_calls, []
+            for call in calls:
+                call.take_gradients()
+                self._track(call, call.bucket.slots)
+            if self._patience_s:
+                self.kept_up = all(call.wait_until(deadline_s) for call in self._in_flight)
+            for call in () if self.kept_up else calls:
+                call.leave_shared_memory(awaited)
+                for slot in call.bucket.slots:
+                    slot.guard.adjust()
+        if self.kept_up or awaited:
+            self.complete(self.slots if self.kept_up else awaited)
 
     def is_untouched(self, parameters: Iterable[Tensor]) -> bool:
         """Whether the gradients of `parameters` are those of this round, and still as they were measured."""
-        slots, parameters = self.scaling.slots, list(parameters)
-        return (
-            bool(slots)
-            and not (self._held_are_means or self.scaling.clips)
-            and all(slot.transfer.can_defer or slot in self._held for slot in slots)
-            and set(map(id, parameters)).issuperset(id(slot.parameter) for slot in slots)
-            and all(lazy.get_gradient(parameter) is None for parameter in parameters)
-        )
+        slots = self.scaling.slots
+        if (
+            not slots
+            or self._held_are_means
+            or self.scaling.clips
+            or not all(slot.transfer.can_defer or slot in self._held for slot in slots)
+        ):
+            return False
+        parameters = list(parameters)
+        with lazy.unguarded():
+            have_gradients = [lazy.GRAD.__get__(parameter) is not None for parameter in parameters]
+        return set(map(id, parameters)) >= {id(slot.parameter) for slot in slots} and not any(have_gradients)
 
     @property
     def holds_gradients(self) -> bool:
@@ -167,9 +207,8 @@ class GradientExchange:
             if self._held_are_means or self.asynchronous:
                 self._put_back(list(servers))
             else:
-                self._declare(servers)
                 self._send_held(list(servers))
-            self.complete(self.slots)
+            self.complete_all()
             yield
         finally:
             self._held_are_means |= bool(servers)
@@ -191,13 +230,14 @@ class GradientExchange:
 
     def stand_in(self, weight: float) -> bool:
         """Take part in the others' next round without data. False if no worker had any."""
-        self.complete(self.slots)
+        self.complete_all()
         self.drift.next_round(())
-        self.scaling.begin_round(())
+        self.scaling.begin_round([], [], None)
         trained = [self.slots[position] for position in ReplicaCheck(self.kv, self._names, None, {}).wait()]
-        for kv, slots in self._by_store(trained).items():
-            if keys := [slot.layout.round_key for slot in slots if not slot.layout.by_rows]:
-                kv.push(keys, [None] * len(keys), op="mean", weight=weight)
+        self._regroup(trained)
+        for group in self._groups:
+            if not group.slots[0].layout.by_rows:
+                group.kv.push(group.keys, [None] * len(group.keys), op="mean", weight=weight)
         # The others may not have created a sparse key yet, and only an `out` tells the store its shape.
         # These calls wait for their rounds, so they come last.
         for handle in [
@@ -227,12 +267,17 @@ class GradientExchange:
 
     def complete(self, slots: Collection[Slot] = ()) -> None:
         """Wait for the transfers of `slots` and complete them, along with any others that have arrived."""
-        self.complete_transfers(slot.transfer for slot in slots)
+        if self._in_flight:
+            self.complete_transfers([slot.transfer for slot in slots])
+
+    def complete_all(self) -> None:
+        if self._in_flight:
+            self.complete_transfers([slots[0].transfer for slots in list(self._in_flight.values())])
 
     @lazy.uncompiled
     def complete_transfers(self, transfers: Iterable[GradientTransfer]) -> None:
         with self._lock:
-            awaited = dict.fromkeys(one.call for one in transfers if one.call is not None)
+            awaited = {one.call: None for one in transfers if one.call is not None}
             if not awaited and not self.scaling.is_decided():
                 return
             if self._needs_all():
@@ -257,13 +302,29 @@ class GradientExchange:
             self._needs_all()
             self.complete(self.slots if everything else ())
 
-    def _declare(self, slots: Collection[Slot]) -> None:
-        if new := [slot for slot in self._undeclared if slot in slots and slot.transfer.updated_in is None]:
-            with lazy.unguarded():
-                self.kv._declare({slot.layout.key: slot.layout.on_wire(slot.parameter.data) for slot in new})
-            self._undeclared = sorted(
-                set(self._undeclared).difference(new), key=lambda slot: slot.layout.position
-            )
+    def _regroup(self, trained: list[Slot]) -> None:
+        with lazy.unguarded():
+            kinds = [
+                (slot.transfer.updated_in, slot.parameter.dtype, slot.parameter.device) for slot in trained
+            ]
+        compressed = bool(self.kv.gradient_compression)
+        if self._grouped_for != (trained, kinds, compressed):
+            self._groups = self._divide(trained, buckets=not compressed)
+            self._group_of = {slot: group for group in self._groups for slot in group.slots}
+            self._grouped_for = trained, kinds, compressed
+
+    def _divide(self, slots: list[Slot], *, buckets: bool) -> list[Group]:
+        """Keys are declared only now, so that frozen and server-updated parameters get no unused one."""
+        groups = divide(self.kv, slots, set(filter(self._rows_of, slots)), buckets=buckets)
+        tensors: dict[str, Tensor] = {}
+        with lazy.in_default_modes():
+            for group in groups:
+                if group.bucket:
+                    tensors[group.bucket.key] = group.bucket.buffer
+                elif group.kv is self.kv and not group.slots[0].layout.by_rows:
+                    tensors |= {one.layout.key: one.layout.on_wire(one.parameter.data) for one in group.slots}
+            self.kv._declare(tensors)
+        return groups
 
     def _rows_of(self, slot: Slot) -> EmbeddingRows | None:
         """None if it travels whole on all workers: the servers' optimizer and a codec need all of it."""
@@ -287,52 +348,52 @@ class GradientExchange:
 
     def _send_held(self, slots: list[Slot]) -> None:
         self._put_back(slots)
-        for slot in sorted(slots, key=lambda slot: -slot.transfer.priority):
-            self._queue(slot)
-        self._launch_batch()
+        for group in sorted(self._divide(slots, buckets=False), key=lambda group: -group.priority):
+            self._launch(group)
 
-    def _queue(self, slot: Slot) -> None:
-        if slot.layout.size_bytes >= self._full_batch_bytes or self._rows_of(slot):
-            self._launch([slot])
-            return
-        self._batch.append(slot)
-        self._batch_bytes += slot.layout.size_bytes
-        if self._batch_bytes >= self._full_batch_bytes:
-            self._launch_batch()
+    def _priority(self, group: Group) -> int:
+        return group.priority if self._prioritize else 0
 
-    def _launch_batch(self) -> None:
-        batch, self._batch, self._batch_bytes = self._batch, [], 0
-        if batch:
-            # Sorted by key, so that adjacent keys are sent as one contiguous run.
-            for slots in self._by_store(sorted(batch, key=lambda slot: slot.layout.position)).values():
-                self._launch(slots)
+    def _send_replica_check(self) -> None:
+        if self._replica_check is not None:
+            self._replica_check.send()
 
-    def _by_store(self, slots: list[Slot]) -> dict[KVStore, list[Slot]]:
-        groups: dict[KVStore, list[Slot]] = {}
-        for slot in slots:
-            groups.setdefault(slot.transfer.updated_in or self.kv, []).append(slot)
-        return groups
-
-    def _priority(self, slots: list[Slot]) -> int:
-        return max(slot.transfer.priority for slot in slots) if self._prioritize else 0
-
-    def _launch(self, slots: list[Slot]) -> None:
+    def _launch(self, group: Group) -> None:
+        self._send_replica_check()
+        how = self._priority(group), self._weight, self.scaling
+        call: PendingCall
         with self._lock, lazy.unguarded():
-            rows = self._rows_of(slots[0]) if len(slots) == 1 else None
-            how = self._priority(slots), self._weight, self.scaling
-            call = send_whole(self.kv, slots, *how) if rows is None else send_rows(rows, slots[0], *how)
-            self._in_flight[call] = slots
-            for slot in slots:
-                slot.transfer.call, slot.transfer.awaits_step = call, slot.transfer.updated_in is not None
-                slot.transfer.final_grad = FinalGrad.NOTHING if slot.transfer.awaits_step else FinalGrad.MEAN
-                slot.guard.adjust()
+            if group.bucket:
+                self._bucket_calls.append(call := BucketCall(self.kv, group.bucket, *how))
+            else:
+                rows = self._rows_of(group.slots[0])
+                call = send_whole(group, *how) if rows is None else send_rows(rows, group.slots[0], *how)
+                self._track(call, group.slots)
+                for slot in group.slots:
+                    slot.guard.adjust()
         for handle in call.handles:
-            handle.add_done_callback(lambda _: self._arrived.append(call) if call.is_completed() else None)
+            handle.add_done_callback(functools.partial(self._note_arrival, call))
 
-    def _complete_arrived(self, calls: list[PendingCall]) -> None:
-        while self._arrived:
-            calls.append(self._arrived.popleft())
-        calls = [call for call in dict.fromkeys(calls) if call in self._in_flight]
+    def _note_arrival(self, call: PendingCall, _: object) -> None:
+        if call.is_completed():
+            self._pace.note_arrival()
+            self._arrived.append(call)
+
+    def _track(self, call: PendingCall, slots: list[Slot]) -> None:
+        self._in_flight[call] = slots
+        on_servers = slots[0].transfer.updated_in is not None
+        final_grad = FinalGrad.NOTHING if on_servers else FinalGrad.MEAN
+        for slot in slots:
+            slot.transfer.call, slot.transfer.awaits_step, slot.transfer.final_grad = (
+                call,
+                on_servers,
+                final_grad,
+            )
+
+    def _complete_arrived(self, awaited: list[PendingCall]) -> None:
+        # A bucket's call may arrive before the backward pass has ended, and is then not yet in flight here.
+        arrived = [self._arrived.popleft() for _ in range(0 if self._bucket_calls else len(self._arrived))]
+        calls = [call for call in dict.fromkeys(awaited + arrived) if call in self._in_flight]
         if not calls:
             return
         with contextlib.nullcontext() if self.asynchronous else _suggest_join_on_deadlock():

@@ -25,5 +25,9 @@ class ParameterLayout:
         order = self._dimension_order
         return tensor if order is None else tensor.movedim(tuple(range(len(order))), order)
 
+    def shaped(self, flat: Tensor) -> Tensor:
+        """View values that lie as on the wire in the parameter's shape."""
+        return self.off_wire(flat.view(self.on_wire(self._parameter.data).shape))
+
     def no_rows(self) -> Tensor:
         return self._parameter.new_empty(self._parameter.shape, layout=torch.sparse_coo)

@@ -16,3 +16,5 @@ class Slot:
         self.layout = ParameterLayout(name, parameter, position, sparse)
         self.transfer = GradientTransfer(priority=-1 - position, sparse=sparse)
         self.guard = ReadGuard(name, parameter, self.transfer, exchange)
+        self.in_one_piece: bool | None = None
+        """Whether a backward pass gives the parameter its gradient all at once. None: it never had one."""

@@ -35,12 +35,15 @@ class ReadGuard:
         # Whether reads pass through the guard. None: not known yet. False: each round waits for this mean.
         self.reads_are_seen: bool | None = None if lazy.can_guard(parameter) else False
         self.probing = False
+        self.level = lazy.Guard.NOTHING
         self.neighbours: list[ReadGuard] = []  # They share its buffer, so a view of one can read the others.
         self._name = name
 
     def has_alias(self) -> bool:
         """Whether an alias can read the parameter past its guard. Call it while `lazy.unguarded`."""
-        buffer = self.parameter.untyped_storage()._cdata if self.neighbours else None
+        if not self.neighbours:
+            return aliases.parameter_has_alias(self.parameter)
+        buffer = self.parameter.untyped_storage()._cdata
         still = sum(other.parameter.untyped_storage()._cdata == buffer for other in self.neighbours)
         return aliases.parameter_has_alias(self.parameter, still)
 
@@ -58,7 +61,9 @@ class ReadGuard:
             guard = lazy.Guard.GRADIENT
         else:
             guard = lazy.Guard.NOTHING
-        lazy.set_guard(self.parameter, guard, self)
+        if guard is not self.level:
+            self.level = guard
+            lazy.set_guard(self.parameter, guard, self)
 
     def end_probe(self, reads_are_seen: bool | None) -> None:
         if self.probing:

@@ -10,7 +10,7 @@ from kvserver.errors import Mismatch
 from kvstore.store import Handle, KVStore
 
 _KEY = "replica check"
-_FROZEN = 2**16
+_FROZEN, _MEASURES = 2**16, 2**32
 
 
 class ReplicaCheck:
@@ -22,25 +22,43 @@ class ReplicaCheck:
     """
 
     def __init__(
-        self, kv: KVStore, names: Sequence[str], trained: Sequence[bool] | None, digests: Mapping[int, int]
+        self,
+        kv: KVStore,
+        names: Sequence[str],
+        trained: Sequence[bool] | None,
+        digests: Mapping[int, int],
+        *,
+        measures: bool = False,
     ) -> None:
         """`trained` has a flag for each name, or is None from a worker that has run out of data.
 
-        `digests` are of the values of some parameters, by position.
+        `digests` are of the values of some parameters, by position. `measures` says that this worker
+        measures its gradients for clipping.
         """
+        self._kv = kv
         self._names = names
         # Each row is self-contained, since a dying worker may deliver only some.
         self._rows = np.zeros((len(names), 4), np.int64)
         if trained is not None:
-            self._rows[:, 0] = np.where(trained, 1, _FROZEN)
+            self._rows[:, 0] = np.where(trained, 1, _FROZEN) + measures * _MEASURES
         for position, digest in digests.items():
             self._rows[position, 1:] = 1, digest, digest**2
-        self._handle: Handle = kv.pushpull(_KEY, self._rows, async_op=True)
+        self._handle: Handle | None = None
+
+    def send(self) -> Handle:
+        """Call it before the first gradient leaves, so that the two share a message."""
+        if self._handle is None:
+            self._handle = self._kv.pushpull(_KEY, self._rows, async_op=True)
+        return self._handle
+
+    def anyone_measures(self) -> bool:
+        self.send().wait()
+        return bool(self._rows[0, 0] >= _MEASURES)
 
     def wait(self) -> list[int]:
         """The positions of the parameters that this round trains."""
-        self._handle.wait()
-        frozen, counts = np.divmod(self._rows[:, 0], _FROZEN)
+        self.send().wait()
+        frozen, counts = np.divmod(self._rows[:, 0] % _MEASURES, _FROZEN)
         disputed = np.flatnonzero(frozen * counts)
         if disputed.size:
             first = disputed[0]
@@ -49,7 +67,8 @@ class ReplicaCheck:
                 f"{counts[first] + frozen[first]} workers. "
                 "Freeze and unfreeze parameters at the same step on every rank."
             )
-        return [int(position) for position in np.flatnonzero(counts)]
+        positions: list[int] = np.flatnonzero(counts).tolist()
+        return positions
 
     def differing(self) -> list[str]:
         """After `wait`: the parameters whose digests differ between workers (their variance is not zero)."""

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kvstore.store import KVStore
 from kvstore.training import lazy
-from kvstore.training.exchange.norm_check import NormCheck
+from kvstore.training.exchange.groups import Bucket, Group
+from kvstore.training.exchange.norm_check import Findings, NormCheck
 from kvstore.training.exchange.norm_sketch import LocalNorms, Measures, Summary, sketch_width
 from kvstore.training.exchange.parameter_slot import Slot
+from kvstore.training.exchange.replica_check import ReplicaCheck
 
 # Clipping is ruled out if the norm is this far below the limit. It is 50 standard deviations of the estimate,
 # and also covers torch's own rounding, which reaches several percent for a large tensor on the CPU.
@@ -46,6 +48,9 @@ class GradientScaling:
         self._kv = kv
         self._finish = finish
         self._rounds = 0
+        self._replica_check: ReplicaCheck | None = None
+        self.must_estimate = False
+        """Whether clipping by the true norm in some steps would cost a deterministic job its bits."""
         self._wanted: Measures | None = None
         self._local: LocalNorms | None = None
         self._measured: LocalNorms | None = None
@@ -64,19 +69,31 @@ class GradientScaling:
     def clips(self) -> bool:
         return self._clip is not None
 
-    def begin_round(self, slots: Collection[Slot]) -> None:
-        self._rounds += 1
-        self.slots, self._local, self._summary = slots, None, None
-        self._unscale, self._clip, self._owed = 1.0, None, set()
-        first = self.enabled and self._rounds == 1
-        if measures := Measures(sketch=True, overflow=True) if first else self._wanted:
-            ordered = sorted(slots, key=lambda slot: slot.layout.position)
-            self._local = LocalNorms({slot: slot.layout.values for slot in ordered}, measures)
+    @property
+    def will_measure(self) -> bool:
+        """Whether the next round's gradients are worth measuring."""
+        return self._wanted is not None or (self.enabled and not self._rounds)
 
-    def measure(self, slot: Slot, gradient: Tensor | None) -> None:
+    def begin_round(self, slots: list[Slot], measured: list[Group], check: ReplicaCheck | None) -> None:
+        """`measured` has the groups of `slots`, or none if this worker expects to wait for the means."""
+        self.slots, self._local, self._summary, self._replica_check = slots, None, None, check
+        self._unscale, self._clip, self._owed = 1.0, None, set()
+        if measured and self.will_measure:
+            sizes: dict[Hashable, int] = {}
+            for group in measured:
+                bucket = group.bucket
+                sizes |= (
+                    {bucket: bucket.values} if bucket else {one: one.layout.values for one in group.slots}
+                )
+            self._local = LocalNorms(sizes, self._wanted or Measures(sketch=True, overflow=True))
+        self._rounds += 1
+
+    def measure(self, which: Slot | Bucket, gradient: Tensor | None) -> None:
         if self._local is not None and gradient is not None:
             with lazy.in_default_modes():
-                self._local.add(slot, gradient if gradient.is_sparse else slot.layout.on_wire(gradient))
+                if isinstance(which, Slot) and not gradient.is_sparse:
+                    gradient = which.layout.on_wire(gradient)
+                self._local.add(which, gradient)
 
     def end_measuring(self) -> None:
         self._measured, self._local = self._local, None
@@ -87,7 +104,8 @@ class GradientScaling:
         `untouched` says that the script has not seen or changed a gradient since the backward pass.
         """
         self._want(overflow=True)
-        findings = self._check(untouched, lambda measures: measures.overflow, with_sketch=False).wait()
+        check = self._check(untouched, lambda measures: measures.overflow, with_sketch=False)
+        findings = check.wait() if check else Findings()
         # A float32 norm is finite only if the values are under 10¹⁹, so their sum is finite too.
         return findings.overflowed if findings.overflowed or math.isfinite(findings.bound) else None
 
@@ -101,12 +119,14 @@ class GradientScaling:
         All workers call it, unless there is no limit and the workers get the means.
         """
         on_servers = any(slot.transfer.updated_in is not None for slot in self.slots)
+        self.must_estimate |= approximate and self._kv._session.deterministic
         check = None
         if max_norm < math.inf or on_servers:
             self._want(norm_type=norm_type)
             if norm_type == 2 and (approximate or on_servers):
                 self._want(sketch=True)
             check = self._check(untouched, lambda measures: measures.norm_type == norm_type, norm_type == 2)
+            untouched &= check is not None
         if not untouched:
             return None
         with lazy.in_default_modes():
@@ -140,14 +160,14 @@ class GradientScaling:
         self._owed -= owed
         clip = self._clip
         factor = self._unscale * (1.0 if clip is None or clip.factor is None else clip.factor)
-        for gradient in present.values() if factor != 1 else ():
-            gradient.mul_(factor)
+        if present and factor != 1:
+            torch._foreach_mul_(list(present.values()), factor)
         if clip is None or clip.result is None:
             return
-        clip.norms.update((slot, norm_of(gradient, clip.norm_type)) for slot, gradient in present.items())
+        clip.norms.update(zip(present, norms_of(list(present.values()), clip.norm_type), strict=True))
         if not self._owed:
             in_order = [clip.norms[slot] for slot in sorted(clip.norms, key=lambda one: one.layout.position)]
-            norm = nn.utils.get_total_norm(in_order, clip.norm_type)
+            norm = total_norm(in_order, clip.norm_type)
             _fill(clip, norm)
             if clip.factor is None:
                 clip_by(list(present.values()), clip.max_norm, norm)
@@ -185,8 +205,13 @@ class GradientScaling:
     def _want(self, **measures: bool | float) -> None:
         self._wanted = (self._wanted or Measures())._replace(**measures)  # type: ignore[arg-type]
 
-    def _check(self, untouched: bool, fits: Callable[[Measures], bool], with_sketch: bool) -> NormCheck:
+    def _check(
+        self, untouched: bool, fits: Callable[[Measures], bool], with_sketch: bool
+    ) -> NormCheck | None:
+        """None, on all workers, if none of them has measured this round."""
         local, own = self._measured, None
+        if local is None and not (self._replica_check and self._replica_check.anyone_measures()):
+            return None
         if untouched and local is not None and local.complete and fits(local.measures):
             with lazy.in_default_modes():
                 own = self._summary = self._summary or local.summary()
@@ -199,17 +224,30 @@ class GradientScaling:
             self._finish(True)
 
 
-def norm_of(gradient: Tensor, norm_type: float) -> Tensor:
-    values = gradient.coalesce().values() if gradient.is_sparse else gradient
-    norm: Tensor = torch.linalg.vector_norm(values if values.numel() else values.new_zeros(1), norm_type)
+def norms_of(gradients: list[Tensor], norm_type: float) -> Sequence[Tensor]:
+    values = [one.coalesce().values() if one.is_sparse else one for one in gradients]
+    values = [one if one.numel() else one.new_zeros(1) for one in values]
+    return torch._foreach_norm(values, norm_type) if values else []
+
+
+def total_norm(norms: Sequence[Tensor], norm_type: float) -> Tensor:
+    """This and `clip_by` compute as torch does, so that the numbers are the same."""
+    if not norms:
+        return torch.tensor(0.0)
+    if len({one.device for one in norms}) > 1:
+        norms = [one.to(norms[0].device) for one in norms]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(list(norms)), norm_type)
     return norm
 
 
 def clip_by(gradients: list[Tensor], max_norm: float, norm: Tensor) -> None:
-    """As torch does it, so that the numbers are the same."""
     factor = (max_norm / (norm + _EPSILON)).clamp(max=1.0)
-    for gradient in gradients:
-        gradient.mul_(factor.to(gradient.device))
+    if norm.is_cpu and factor == 1:
+        return
+    devices = [gradient.device for gradient in gradients]
+    for device in set(devices):
+        here = [gradient for gradient, own in zip(gradients, devices, strict=True) if own == device]
+        torch._foreach_mul_(here, factor.to(device))
 
 
 def _fill(clip: _Clip, norm: Tensor | float) -> None:

@@ -13,8 +13,8 @@ from kvserver.core.flow_control import Link, PayloadSplitter, Stream
 from kvserver.core.server.segments import Segments
 from kvserver.core.server.sums import Contribution
 from kvserver.core.server.values import Snapshot
-from kvserver.core.window import URGENT_QUEUE_S, YIELDING_QUEUE_S
-from kvserver.limits import MESSAGE_BYTES_MAX, MIB
+from kvserver.core.window import SLICE_BYTES_MAX, URGENT_QUEUE_S, YIELDING_QUEUE_S
+from kvserver.limits import MIB
 from kvserver.wire.data import Change, ChangeKind, Entry
 from kvserver.wire.replicas import Copy
 
@@ -123,7 +123,7 @@ class Feed(Stream):
     def pending(self) -> bool:
         return bool(self._queue or self._sending) or not self._has_begun
 
-    def take(self, room_bytes: int, entries: list[Entry]) -> int:
+    def take(self, slice_bytes: int, entries: list[Entry]) -> int:
         assert self._link is not None
         self._link.window.target_s = YIELDING_QUEUE_S if self.priority == -math.inf else URGENT_QUEUE_S
         if not self._has_begun:
@@ -134,14 +134,12 @@ class Feed(Stream):
         if self._sending is None:
             change = self._next()._replace(id=self.id)
             # Cutting costs the copy a pass over the data, and a round's slice is about a message anyway.
-            if change.data is None or len(change.data) <= min(
-                2 * self._link.window.message_bytes, MESSAGE_BYTES_MAX
-            ):
+            if change.data is None or len(change.data) <= min(4 * slice_bytes, 3 * SLICE_BYTES_MAX // 2):
                 entries.append(change)
                 return len(change.data or b"")
             self._sending = change, PayloadSplitter(self.id, change.data)
         change, payload = self._sending
-        size_bytes, last = payload.take(room_bytes, entries)
+        size_bytes, last = payload.take(slice_bytes, entries)
         if last is not None:
             entries.append(change._replace(data=last))
             self._sending = None
