@@ -35,6 +35,7 @@ from kvserver.transport.client_port import ClientPort
 from kvserver.transport.dialer import Dialer
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.reachability import find
+from kvserver.transport.scheduling import wait_for_a_free_core
 from kvserver.transport.server_port import ServerPort
 from kvserver.updates import TorchUpdates, load_updater
 from kvserver.wire.control import (
@@ -330,6 +331,7 @@ class Server:
     def _begin(self, job: Serve) -> None:
         assert self._control.job_settings is not None
         self._number = job.server
+        wait_for_a_free_core(len(job.near) < job.workers)
         try:
             self._allow_peers(len(job.near) if self._settings.relay else job.workers)
         except KVStoreError as error:

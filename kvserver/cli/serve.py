@@ -167,6 +167,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     # Imported late, because the server loads all of the core, which the other commands do not need.
     from kvserver.server import Server
     from kvserver.transport.malloc_tuning import keep_freed_memory
+    from kvserver.transport.scheduling import wait_for_a_free_core
 
     if args.join and (args.workers or args.servers):
         parser.error("--workers and --servers belong to the coordinator, not to a server that joins it")
@@ -219,6 +220,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         # As under `python -m`, modules in the working directory can be named.
         sys.path.append(os.getcwd())
     keep_freed_memory()
+    wait_for_a_free_core()
     server = Server(settings)
 
     def ready() -> None:

@@ -126,11 +126,6 @@ class Link:
     def activity(self) -> int:
         return self.received + self._acknowledged_by_peer
 
-    @property
-    def slice_bytes(self) -> int:
-        """A window that never fills knows nothing of the link's rate. The other end's may."""
-        return max(self.window.slice_bytes, self._peers_slice_bytes)
-
     def notify(self, entry: Entry) -> None:
         """Send an entry without a payload ahead of the queue, whatever the window."""
         self._notices.append(entry)
@@ -157,25 +152,25 @@ class Link:
 
     def receive(self, batch: Batch, now_s: float) -> list[Stream]:
         """Record a batch from the peer. Return the streams whose last slice it acknowledges."""
-        acknowledged = batch.acknowledged - self._acknowledged_by_peer
-        if not 0 <= acknowledged <= len(self._sent):
-            raise ProtocolError(f"{acknowledged} batches acknowledged, with {len(self._sent)} under way")
-        self._acknowledged_by_peer = batch.acknowledged
-        self._peers_slice_bytes = min(batch.slice_bytes, SLICE_BYTES_MAX)
-        if batch.entries:
+        acknowledged, arrived_s, entries, slice_bytes, patient, _ = batch
+        count, window = acknowledged - self._acknowledged_by_peer, self.window
+        if not 0 <= count <= len(self._sent):
+            raise ProtocolError(f"{count} batches acknowledged, with {len(self._sent)} under way")
+        self._acknowledged_by_peer, self._peers_slice_bytes = acknowledged, slice_bytes
+        if entries:
             self.received += 1
             self._arrivals_s.append(now_s)
-            if not batch.patient or len(self._arrivals_s) >= _UNACKNOWLEDGED_MAX:
+            if not patient or len(self._arrivals_s) >= _UNACKNOWLEDGED_MAX:
                 self._acknowledge_at_s = -math.inf
             elif self._acknowledge_at_s == math.inf:
                 self._acknowledge_at_s = now_s + ACKNOWLEDGE_S
         delivered: list[Stream] = []
-        if acknowledged:
-            for _ in range(acknowledged):
+        if count:
+            for _ in range(count):
                 size_bytes, sent_s, was_idle, emptied = self._sent.popleft()
-                self.window.inflight_bytes -= size_bytes
+                window.inflight_bytes -= size_bytes
                 delivered += emptied
-            self.window.acknowledged(sent_s, now_s, self._delay.queued_s(sent_s, batch.arrived_s, was_idle))
+            window.acknowledged(sent_s, now_s, self._delay.queued_s(sent_s, arrived_s, was_idle))
         return delivered
 
     def entries(self, batch: Batch) -> list[Entry]:
@@ -205,7 +200,9 @@ class Link:
 
     def next_batch(self, now_s: float) -> Batch:
         """Call it if there are notices, or the link `may_send`."""
-        queue, window, slice_bytes = self._queue, self.window, self.slice_bytes
+        queue, window = self._queue, self.window
+        # A window that never fills knows nothing of the link's rate. The other end's may.
+        slice_bytes = max(window.slice_bytes, min(self._peers_slice_bytes, SLICE_BYTES_MAX))
         entries = self._notices[:_NOTICES_PER_BATCH_MAX]
         del self._notices[:_NOTICES_PER_BATCH_MAX]
         emptied: list[Stream] = []
@@ -243,19 +240,22 @@ class Link:
             self._acknowledged, self._arrived_s = self._acknowledged + 1, self._arrivals_s.popleft()
         if not self._arrivals_s:
             self._acknowledge_at_s = math.inf
-        return Batch(self._acknowledged, self._arrived_s, entries, self.window.slice_bytes, patient)
+        number = self._acknowledged_by_peer + len(self._sent)
+        return Batch(self._acknowledged, self._arrived_s, entries, self.window.slice_bytes, patient, number)
 
 
 def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:
     """What to send now, and to whom. It acknowledges the received batches, so process those first."""
     batches = []
-    # A turn seldom has room for more than one slice, so this asks only the links that might send it.
-    ready = [(link._queue[0], peer, link) for peer, link in links.items() if link._queue]
+    ready = []
+    for peer, link in links.items():
+        if link._queue:
+            ready.append((link._queue[0], peer, link))
     heapq.heapify(ready)
     while ready:
         _, peer, link = heapq.heappop(ready)
         window = link.window
-        if window.inflight_bytes >= window.size_bytes and link._sent:
+        if link._sent and window.inflight_bytes >= window.size_bytes:  # Nearly all are, so spare them a call.
             window.was_full = True
         elif link.may_send():
             batches.append((peer, link.next_batch(now_s)))

@@ -52,9 +52,11 @@ class ResumableBatches:
         self._batches = Resumable[Batch]()
         self._acknowledged = 0, 0.0
 
-    def outgoing(self, batch: Batch) -> Batch:
+    def keep(self, batch: Batch) -> None:
+        """Call it for each batch to be sent."""
         self._acknowledged = batch[:2]
-        return Batch(*batch[:-1], self._batches.keep(batch)) if batch.entries else batch
+        if batch.entries:
+            self._batches.keep(batch)
 
     def incoming(self, batch: Batch) -> bool:
         """Whether to pass it on. Pass nothing from a connection once a newer one is in use."""
@@ -67,5 +69,5 @@ class ResumableBatches:
 
     def again(self) -> list[Batch]:
         """What to send first on a new connection."""
-        kept = [batch._replace(number=number) for number, batch in self._batches.unconfirmed()]
+        kept = [batch for _, batch in self._batches.unconfirmed()]
         return [*kept, Batch(*self._acknowledged, [])] if self._acknowledged[0] else kept

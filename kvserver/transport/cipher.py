@@ -14,7 +14,6 @@ import mmap
 import struct
 import timeit
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 import zmq
@@ -26,7 +25,7 @@ from kvserver.limits import DATA_FRAME_BYTES_MAX, KIB
 from kvserver.wire.dtypes import Buffer, Sealed
 
 _TAG_BYTES = 16
-_NONCE_BYTES = 12
+_NONCE = struct.Struct(">4xQ")
 _KEY_BYTES = 16
 # Well below the 2**38.5 bytes after which TLS 1.3 renews a key. Both ends count, so no message is needed.
 KEY_LIFE_BYTES = 2**35
@@ -36,6 +35,7 @@ _PREFIX = struct.Struct("<??II")
 _DAMAGED = "a message on a data connection was changed, repeated or reordered on its way"
 # pyzmq makes a message only as a copy of something. These pages are all one, so that is cheap.
 _ZEROS = memoryview(mmap.mmap(-1, DATA_FRAME_BYTES_MAX, mmap.MAP_PRIVATE, mmap.PROT_READ))
+_NOTHING = memoryview(b"")
 
 Mode = AESGCM | AESOCB3
 
@@ -46,7 +46,7 @@ def prefers_ocb3() -> bool:
     data, out = bytes(64 * KIB), bytearray(64 * KIB + _TAG_BYTES)
 
     def best_s(mode: Mode) -> float:
-        encrypt = functools.partial(mode.encrypt_into, bytes(_NONCE_BYTES), data, None, out)
+        encrypt = functools.partial(mode.encrypt_into, _NONCE.pack(0), data, None, out)
         return min(timeit.repeat(encrypt, repeat=8, number=1))
 
     try:
@@ -56,39 +56,37 @@ def prefers_ocb3() -> bool:
 
 
 class _Direction:
+    """The key for one direction of a connection."""
+
+    __slots__ = ("_secret", "is_ocb3", "key", "left_bytes", "parts")
+
     def __init__(self, secret: bytes, name: bytes) -> None:
+        self._secret = hmac.digest(secret, name, "sha256")
         self.parts = 0
         """How many headers and payloads there have been."""
-        self._secret = hmac.digest(secret, name, "sha256")
-        self._left_bytes = 0
-        self._is_ocb3 = False
+        self.renew(False)
 
-    def key_for(self, message_bytes: int, is_ocb3: bool) -> Mode:
-        if self._left_bytes <= 0 or is_ocb3 != self._is_ocb3:
-            key = hmac.digest(self._secret, b"%d %d" % (self.parts, is_ocb3), "sha256")[:_KEY_BYTES]
-            self._key: Mode = AESOCB3(key) if is_ocb3 else AESGCM(key)
-            self._left_bytes, self._is_ocb3 = KEY_LIFE_BYTES, is_ocb3
-        self._left_bytes -= message_bytes
-        return self._key
+    def renew(self, is_ocb3: bool) -> None:
+        key = hmac.digest(self._secret, b"%d %d" % (self.parts, is_ocb3), "sha256")[:_KEY_BYTES]
+        self.key: Mode = AESOCB3(key) if is_ocb3 else AESGCM(key)
+        self.left_bytes, self.is_ocb3 = KEY_LIFE_BYTES, is_ocb3
 
 
-class _Part(Sealed):
-    __slots__ = ("_key", "_number", "_prefix", "_sealed")
+class _Payload(Sealed):
+    __slots__ = ("_key", "_nonce", "_sealed")
 
-    def __init__(self, key: Mode, number: int, prefix: bytes, sealed: memoryview) -> None:
-        self._key, self._number, self._prefix, self._sealed = key, number, prefix, sealed
+    def __init__(self, key: Mode, nonce: bytes, sealed: memoryview) -> None:
+        self._key, self._nonce, self._sealed = key, nonce, sealed
 
     def __len__(self) -> int:
         return len(self._sealed) - _TAG_BYTES
 
     def open(self, into: memoryview | None = None) -> memoryview:
+        if into is None:
+            into = np.empty(len(self._sealed) - _TAG_BYTES, np.uint8).data
         try:
-            if into is None:
-                into = np.empty(len(self._sealed) - _TAG_BYTES, np.uint8).data
-            self._key.decrypt_into(
-                self._number.to_bytes(_NONCE_BYTES, "big"), self._sealed, self._prefix, into
-            )
-        except (InvalidTag, ValueError):
+            self._key.decrypt_into(self._nonce, self._sealed, None, into)
+        except InvalidTag:
             raise ProtocolError(_DAMAGED) from None
         return into
 
@@ -100,39 +98,48 @@ class Cipher:
         up, down = _Direction(secret, b"up"), _Direction(secret, b"down")
         self._out, self._in = (down, up) if serves else (up, down)
         self._prefers_ocb3 = prefers_ocb3()
-        self._sends_ocb3 = False
+        self._both_prefer_ocb3 = False
 
     def seal(self, parts: Sequence[Buffer]) -> zmq.Frame | memoryview:
         """The message for a header and its payloads."""
-        size_bytes = _PREFIX.size + sum(map(len, parts)) + _TAG_BYTES * len(parts)
-        fits = size_bytes < len(_ZEROS)
+        out, end = self._out, _PREFIX.size
+        size_bytes = end + sum(map(len, parts)) + _TAG_BYTES * len(parts)
+        if out.left_bytes <= 0 or out.is_ocb3 is not self._both_prefer_ocb3:
+            out.renew(self._both_prefer_ocb3)
+        out.left_bytes -= size_bytes
+        fits = size_bytes < DATA_FRAME_BYTES_MAX
         message = zmq.Frame(_ZEROS[:size_bytes], copy=True) if fits else np.empty(size_bytes, np.uint8).data
-        out, key, end = (
-            memoryview(cast(Buffer, message)),
-            self._out.key_for(size_bytes, self._sends_ocb3),
-            _PREFIX.size,
-        )
-        out[:end] = prefix = _PREFIX.pack(self._sends_ocb3, self._prefers_ocb3, size_bytes, len(parts[0]))
-        for number, part in enumerate(parts, self._out.parts):
+        memory = memoryview(message)  # type: ignore[arg-type]
+        memory[:end] = prefix = _PREFIX.pack(out.is_ocb3, self._prefers_ocb3, size_bytes, len(parts[0]))
+        for part in parts:
             start, end = end, end + len(part) + _TAG_BYTES
-            key.encrypt_into(number.to_bytes(_NONCE_BYTES, "big"), part, prefix, out[start:end])
-        self._out.parts += len(parts)
+            out.key.encrypt_into(_NONCE.pack(out.parts), part, prefix, memory[start:end])
+            out.parts, prefix = out.parts + 1, b""  # The header's tag covers the prefix.
         return message
 
-    def open_header(self, message: Buffer) -> Buffer:
+    def open_header(self, message: Buffer) -> bytes:
         """Begin to read a message. Call `next_payload` for each payload that its header names."""
-        self._prefix, self._rest = bytes(message[: _PREFIX.size]), memoryview(message)[_PREFIX.size :]
-        is_ocb3, prefers_ocb3, size_bytes, header_bytes = _PREFIX.unpack(self._prefix.ljust(_PREFIX.size))
-        if size_bytes != len(message):
+        into, memory = self._in, memoryview(message)
+        try:
+            is_ocb3, prefers_ocb3, size_bytes, header_bytes = _PREFIX.unpack_from(memory)
+            if into.left_bytes <= 0 or into.is_ocb3 is not is_ocb3:
+                into.renew(is_ocb3 and self._prefers_ocb3)
+            end = _PREFIX.size + header_bytes + _TAG_BYTES
+            header = into.key.decrypt(
+                _NONCE.pack(into.parts), memory[_PREFIX.size : end], memory[: _PREFIX.size]
+            )
+        except (InvalidTag, struct.error):
+            raise ProtocolError(_DAMAGED) from None
+        if size_bytes != len(memory):
             raise ProtocolError(_DAMAGED)
-        self._key = self._in.key_for(len(message), is_ocb3 and self._prefers_ocb3)
-        header = self.next_payload(0, header_bytes).open()
-        self._sends_ocb3 = prefers_ocb3 and self._prefers_ocb3
+        into.parts, into.left_bytes = into.parts + 1, into.left_bytes - size_bytes
+        self._rest, self._both_prefer_ocb3 = memory[end:], prefers_ocb3 and self._prefers_ocb3
         return header
 
     def next_payload(self, _place: int, size_bytes: int) -> Sealed:
-        if not 0 <= size_bytes <= len(self._rest) - _TAG_BYTES:
-            raise ProtocolError(_DAMAGED)
-        sealed, self._rest = self._rest[: size_bytes + _TAG_BYTES], self._rest[size_bytes + _TAG_BYTES :]
-        self._in.parts += 1
-        return _Part(self._key, self._in.parts - 1, self._prefix, sealed)
+        into, rest, end = self._in, self._rest, size_bytes + _TAG_BYTES
+        if not _TAG_BYTES <= end <= len(rest):
+            raise ProtocolError(f"a payload of {size_bytes} bytes is missing")
+        payload = _Payload(into.key, _NONCE.pack(into.parts), rest[:end])
+        into.parts, self._rest = into.parts + 1, rest[end:] if end < len(rest) else _NOTHING
+        return payload

@@ -79,7 +79,7 @@ class DataPort(ABC):
         if peer.neighbour:
             peer.neighbour.send(batch)
         elif not peer.ignored:
-            batch = peer.batches.outgoing(batch)
+            peer.batches.keep(batch)
             if peer.connected:
                 self._transmit(peer, batch)
 

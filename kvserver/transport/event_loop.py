@@ -10,6 +10,7 @@ from typing import Any, Final, NamedTuple
 
 import uvloop
 import zmq
+import zmq.backend
 from zmq.utils.monitor import recv_monitor_message
 
 from kvserver.errors import KVStoreError
@@ -22,10 +23,14 @@ Socket = zmq.SyncSocket
 Context = zmq.Context[Socket]
 
 # Plain integers, because pyzmq's enums cost a microsecond each time they are combined.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_POLLIN = int(zmq.POLLIN)
+_EVENTS: Final = zmq.EVENTS
 _SRCFD: Final = zmq.SRCFD
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+# Without the wrapper in Python, whose options are for other kinds of socket.
+_send = zmq.backend.Socket.send
 _READS_PER_TURN_MAX = 256
+_TIMER_SLACK_S = 0.002
 # What CURVE adds to a frame, and some more.
 _ENVELOPE_BYTES = 64
 # A socket reconnects only if its owner says so. ZeroMQ's own "never", -1, would also discard the
@@ -103,11 +108,10 @@ class Channel:
         """Send one message. Return False if there is no connection for it."""
         *first, last = cut_frames(frames, self._frame_bytes_max)
         self._used.add(self)
-        send = self.socket.send
         try:
             for frame in first:
-                send(frame, _MORE, copy=False)
-            send(last, _LAST, copy=False)
+                _send(self.socket, frame, _MORE, False)
+            _send(self.socket, last, _LAST, False)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
@@ -142,7 +146,7 @@ class Channel:
         connect(self.socket, address)
 
     def readable(self) -> bool:
-        return bool(self.socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+        return self.socket.get(_EVENTS) & _POLLIN != 0  # type: ignore[operator]
 
     def read(self, limit: int = sys.maxsize) -> int:
         """Deal with the messages that have arrived, up to `limit`, and return their number."""
@@ -174,6 +178,7 @@ class EventLoop(contextlib.ExitStack):
         self._until: Callable[[], bool] | None = None
         self._woken = False
         self.has_timer = False
+        self._acted_s = 0.0
 
     def context(self) -> Context:
         context: Context = zmq.Context()
@@ -229,10 +234,10 @@ class EventLoop(contextlib.ExitStack):
                 self.events.call_soon_threadsafe(self._wake_up)
 
     def wake_after(self, delay_s: float) -> None:
-        """Have `act` called after `delay_s`. Does nothing while an earlier `wake_after` is pending."""
+        """Have `act` called once it has not been for `delay_s`. Does nothing while `has_timer` is set."""
         if not self.has_timer:
             self.has_timer = True
-            self.events.call_later(delay_s, self._timer_fired)
+            self.events.call_later(delay_s, self._timer_fired, delay_s)
 
     def run(self, until: Callable[[], bool] | None = None) -> None:
         """Run until `stop` is called, or `until` holds after a turn."""
@@ -245,18 +250,22 @@ class EventLoop(contextlib.ExitStack):
         self.events.stop()
 
     def _wake_up(self) -> None:
-        self._woken = False
-        self._finish_turn()
+        if self._woken:
+            self._finish_turn()
 
-    def _timer_fired(self) -> None:
-        self.has_timer = False
-        self._finish_turn()
+    def _timer_fired(self, delay_s: float) -> None:
+        if (left_s := self._acted_s + delay_s - time.monotonic()) > _TIMER_SLACK_S:
+            self.events.call_later(left_s, self._timer_fired, delay_s)
+        else:
+            self.has_timer = False
+            self._finish_turn()
 
     def _turn(self, channel: Channel) -> None:
         if channel.read(_READS_PER_TURN_MAX):
             self._finish_turn()
 
     def _finish_turn(self) -> None:
+        self._woken, self._acted_s = False, time.monotonic()
         self._act()
         if self._until is not None and self._until():
             self.stop()

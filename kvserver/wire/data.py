@@ -227,4 +227,4 @@ class Batch(NamedTuple):
     patient: bool = False
     """Its acknowledgement may wait for a batch that goes the other way."""
     number: int = 0
-    """Its place among the sender's non-empty batches, on a connection that can break."""
+    """Its place among the sender's non-empty batches."""

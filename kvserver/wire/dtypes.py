@@ -1,7 +1,6 @@
 """The element types of values, under the names that torch and NumPy share."""
 
 import functools
-from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -17,22 +16,25 @@ DTYPE_NAMES = (
 )  # fmt: skip
 
 
-class Sealed(ABC):
-    """A payload that is still as it travelled. Opening it where it is needed saves a copy."""
+class Sealed:
+    """A payload that is still as it travelled. Opening it where it is needed saves a copy.
+
+    It is no `ABC`, since those make `isinstance` slow.
+    """
 
     __slots__ = ()
 
-    @abstractmethod
     def __len__(self) -> int:
         """Its size once it is open."""
+        raise NotImplementedError
 
-    @abstractmethod
     def open(self, into: memoryview | None = None) -> memoryview:
         """Write it `into` memory of its size, or into new memory. A `ProtocolError` leaves garbage."""
+        raise NotImplementedError
 
 
 def opened(data: Buffer | Sealed) -> Buffer:
-    return data if isinstance(data, (bytes, memoryview)) else data.open()
+    return data.open() if isinstance(data, Sealed) else data
 
 
 @functools.cache

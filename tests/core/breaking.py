@@ -19,7 +19,8 @@ class DataLane(deque):
         self.end = ResumableBatches()
 
     def append(self, batch):
-        super().append(self.end.outgoing(batch))
+        self.end.keep(batch)
+        super().append(batch)
 
     def repeat(self):
         super().extend(self.end.again())

@@ -88,9 +88,9 @@ def test_keys_are_renewed_and_ocb3_is_used_only_if_both_ends_prefer_it(monkeypat
     for size in range(40):
         for sender, receiver in ((worker, server), (server, worker)):
             assert opened(receiver, sender.seal([b"head", b"x" * size]), size) == [b"head", b"x" * size]
-            keys.add(sender._out._key.encrypt(bytes(12), b"", None))
+            keys.add(sender._out.key.encrypt(bytes(12), b"", None))
     assert len(keys) > 20
-    assert {type(end._out._key) for end in (worker, server)} == {AESOCB3 if all(preferences) else AESGCM}
+    assert {type(end._out.key) for end in (worker, server)} == {AESOCB3 if all(preferences) else AESGCM}
 
 
 def test_no_message_is_taken_changed_or_in_another_place():

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,16 @@ from kvstore.connection.callbacks import Callback, Callbacks, run_callbacks
 from kvstore.connection.step_timing import StepTimer, profiled
 from kvstore.connection.waiting import Waits, is_over
 
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def _note_fork() -> None:
+    for engine in _engines:
+        engine.forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
 
 class Engine(ABC):
     def __init__(self, hello: JoinWorker, timeout_s: float) -> None:
@@ -36,6 +47,9 @@ class Engine(ABC):
         self.step = 0
         self._observer = StepTimer(self.worker)
         self._pid = os.getpid()
+        self.forked = False
+        """Whether this is a copy, in a forked child."""
+        _engines.add(self)
         self._thread: threading.Thread | None = None
         """The background thread, if there is one."""
         self._lock = threading.Condition(threading.RLock())
@@ -54,10 +68,6 @@ class Engine(ABC):
 
     def remote_servers(self) -> list[Address]:
         return []
-
-    @property
-    def forked(self) -> bool:
-        return os.getpid() != self._pid
 
     def check(self) -> None:
         if self.forked:

@@ -20,6 +20,7 @@ from kvserver.transport.dialer import Dialer
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.malloc_tuning import expect_large_blocks
 from kvserver.transport.reachability import find
+from kvserver.transport.scheduling import wait_for_a_free_core
 from kvserver.wire.control import Clock, Control, JoinWorker, Pending, Probe, Start, StartRelay
 from kvserver.wire.data import Batch
 from kvserver.wire.replicas import Placement
@@ -85,6 +86,7 @@ class RemoteEngine(Engine):
     # The rest runs on the background thread.
 
     def _serve(self) -> None:
+        wait_for_a_free_core()  # For ZeroMQ's threads too, which start below.
         # Create the sockets on this thread, where Ctrl-C cannot interrupt their setup.
         try:
             self._port = ClientPort(self._loop, self._receive, self._report_fault)
@@ -184,6 +186,7 @@ class RemoteEngine(Engine):
                 "rank %d waits, for up to %g s, for %s", self.worker.rank, self.waits.timeout_s, message.text
             )
         if isinstance(message, Start):
+            wait_for_a_free_core(not all(route.near for route in message.routes))
             self._port.open(message.rank, message.job, rank_text(message.rank), self._control)
         if isinstance(message, Start | Placement) and message.routes:
             self._port.route(message.routes)

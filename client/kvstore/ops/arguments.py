@@ -97,6 +97,8 @@ def _devices(name: Name, given: Any) -> Any:
         return given
     if not given:
         raise Mismatch(f"key {name!r} was given an empty list. Pass one tensor for each device.")
+    if len(given) == 1:
+        return _devices(name, given[0])
     tensors = []
     for one in given:
         if isinstance(one, _SEQUENCES):

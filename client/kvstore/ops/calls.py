@@ -19,6 +19,7 @@ logger = logging.getLogger("kvstore")
 
 _HINT_AFTER_CHANGES = 2
 _MANY_KEYS = 1000
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Calls:
@@ -42,13 +43,15 @@ class Calls:
         self, rows: KeyArguments, result: Any, op: Op | None, weight: float, async_op: bool, root: int = 0
     ) -> Any:
         """Run a transfer that fills outs. A missing out defaults to the value, or else to a new tensor."""
-        outs = [value if out is None else out for value, out in zip(rows.values, rows.outs, strict=True)]
-        if result is None or any(out is None for out in outs):
-            outs = self._keys.new_outs(rows._replace(outs=outs))
-            result = _shaped(outs, rows)
+        if result is None or _any_is_none(rows.outs):
+            outs = [value if out is None else out for value, out in zip(rows.values, rows.outs, strict=True)]
+            rows = rows._replace(outs=outs)
+            if result is None or _any_is_none(outs):
+                rows = rows._replace(outs=self._keys.new_outs(rows))
+                result = _shaped(rows.outs, rows)
         call = Call(self._scope)
         with _collector_paused(rows):
-            self._keys.submit(call, rows._replace(outs=outs), op, weight, root=root)
+            self._keys.submit(call, rows, op, weight, root=root)
         self._note_priority(rows, async_op)
         return self._result_or_handle(call, result, rows, async_op)
 
@@ -98,21 +101,26 @@ class Calls:
             )
 
 
-@contextlib.contextmanager
-def _collector_paused(rows: KeyArguments) -> Iterator[None]:
+def _collector_paused(rows: KeyArguments) -> contextlib.AbstractContextManager[None]:
     """Pause the garbage collector while a call with many keys creates its objects.
 
     Otherwise they survive the collections that their creation triggers and reach the oldest generation, which
     causes a full collection at every call.
     """
-    pauses = len(rows.names) >= _MANY_KEYS and gc.isenabled()
+    return _without_collector() if len(rows.names) >= _MANY_KEYS and gc.isenabled() else _AS_IT_IS
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
     try:
-        if pauses:
-            gc.disable()
+        gc.disable()
         yield
     finally:
-        if pauses:
-            gc.enable()
+        gc.enable()
+
+
+def _any_is_none(tensors: list[Any]) -> bool:
+    return type(None) in map(type, tensors)
 
 
 def _shaped(outs: list[Any], rows: KeyArguments) -> Any:

@@ -2,26 +2,25 @@
 
 from typing import Any
 
-import numpy as np
-
-from kvserver.core.client.operations import Call, Key, Operation, Payloads
+from kvserver.core.client.operations import Call, Key, Operation
 from kvserver.core.client.solo_mode import InitialValues
 from kvserver.core.names import check_sendable, mismatch_text
 from kvserver.errors import Mismatch
 from kvserver.limits import KEY_DIMENSIONS_MAX, PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
 from kvserver.wire.data import Op
-from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.keys import Intent, MemoryNeeds, Name, Reserve, Scope, Spec
-from kvserver.wire.payloads import ID
-from kvserver.wire.update_rules import PER_ROW, STATE_NAMES, UPDATER, unpack_rule
+from kvserver.wire.update_rules import unpack_rule
 from kvstore.connection.engine import Engine
 from kvstore.ops import sparse_rows
 from kvstore.ops.arguments import KeyArguments, checked_name, key_arguments
 from kvstore.ops.cuda.stream_waiter import StreamWaiter
+from kvstore.ops.plan import Plan, Purpose, check_shaped
 from kvstore.ops.rows import Rows
 from kvstore.ops.scope_settings import ScopeSettings
-from kvstore.ops.shared_storage import rows_sharing_memory
 from kvstore.ops.tensors import CallTensors, is_sparse, new_tensor, place_of
+
+# A key may be in a few plans. Beyond that, plans are made anew, so that stale ones take no memory.
+_PLANS_OF_A_KEY = 8
 
 
 class Keyspace:
@@ -40,6 +39,9 @@ class Keyspace:
         self.engine = engine
         self._scope = scope
         self._stream_waiter = stream_waiter
+        self._plans: dict[tuple[Name, Purpose], Plan] = {}
+        """By the first key of their call."""
+        self._planned_keys = 0
 
     @property
     def _rank(self) -> int:
@@ -91,6 +93,7 @@ class Keyspace:
         for key in keys:
             self.rules.overrides.pop(key.spec.name, None)
             self.rules.residuals.forget(key)
+        self._plans = {}
 
     def reserve(self, names: list[Name], more: MemoryNeeds | None = None) -> None:
         """Raise if servers with a memory limit lack room for the state that these keys' rules need."""
@@ -117,7 +120,7 @@ class Keyspace:
         if sparse:
             self._check_sparse(missing)
         else:
-            self._check_shaped([self.keys[name].spec for name in missing])
+            check_shaped(self.buffers(), [self.keys[name].spec for name in missing])
         make = sparse_rows.new_sparse if sparse else new_tensor
         return [
             make(self.keys[name].spec, self.keys[name].place) if out is None else out
@@ -142,59 +145,46 @@ class Keyspace:
         `sparse_outs` maps indices into `rows` to sparse outs, each of which gets its whole table.
         A broadcast takes the value of rank `root` or, in an elastic job, of the lowest rank that passes one.
         """
+        worker, purpose = self.engine.worker, Purpose(op, weight.is_integer(), self.rules.optimizer)
+        if sparse_outs:
+            self._check_sparse([rows.names[row] for row in sparse_outs])
+        sends = weight != 0 and (op is not Op.BROADCAST or worker.rank == root or worker.elastic)
+        buffers, plan = self.buffers(), self._plans.get((rows.names[0], purpose)) if rows.names else None
+        if plan is None or plan.keys != list(map(self.keys.get, rows.names)):
+            plan = self._prepare(rows, purpose, sends)
+        if copy:
+            cost = sum(map(self._push_cost, rows.names, rows.values))
+            copy = worker.buffer_bytes + cost <= PUSH_BUFFER_BYTES
+            call.buffer_bytes = cost if copy else 0
+        memory = plan.bind(buffers, rows, sparse_outs or {}, sends=sends, copy=copy)
+        if self.rules.default and purpose.combines:
+            self.reserve(rows.names)
+        self._start(call, buffers, plan.operations(memory, rows.priorities, weight), signature)
+        return copy
+
+    def _prepare(self, rows: KeyArguments, purpose: Purpose, sends: bool) -> Plan:
         buffers, keys = self.buffers(), self.keys
-        # A dense tensor may belong to a sparse key, so the specs are checked again once the keys are
-        # declared.
         specs = [
             keys[name].spec if name in keys else buffers.describe(name, out if value is None else value)
             for name, value, out in zip(rows.names, rows.values, rows.outs, strict=True)
         ]
-        combines = op is not None and op is not Op.BROADCAST
-        if not combines:
-            self._check_shaped(specs)
-        if combines and (op is not Op.SUM or not weight.is_integer() or self.rules.default):
-            self._check_arithmetic(buffers, specs, op, weight)
-        if copy:
-            cost = sum(map(self._push_cost, rows.names, rows.values))
-            copy = self.engine.worker.buffer_bytes + cost <= PUSH_BUFFER_BYTES
-            call.buffer_bytes = cost if copy else 0
-        sends_nothing = weight == 0 or (
-            op is Op.BROADCAST and self._rank != root and not self.engine.worker.elastic
-        )
-        # An updater takes a key whole, so its values must be on the host from the start.
-        snapshot = copy or (combines and self.rules.optimizer == UPDATER)
-        shared = rows_sharing_memory(rows)
-        memory = [
-            self._rows(buffers, spec, value, out, sends_nothing)
-            if spec.sparse and combines
-            else self._memory(buffers, spec, value, out, sends_nothing, snapshot or row in shared)
-            for row, (spec, value, out) in enumerate(zip(specs, rows.values, rows.outs, strict=True))
-        ]
-        for row, out in (sparse_outs or {}).items():
-            self._check_sparse([rows.names[row]])
-            everything = np.arange(specs[row].shape[0], dtype=ID)
-            memory[row] = None, None, None, sparse_rows.prepare(buffers, specs[row], None, out, everything)
-        if combines and self.rules.default:
-            self.reserve(rows.names)
-        if self._declare(Intent.INTRODUCE, specs):
+        plan = Plan(buffers, specs, purpose, self.rules)
+        if not all(map(keys.__contains__, rows.names)):
+            # A call that is going to be refused must not introduce keys.
+            plan.bind(buffers, rows, {}, sends=sends, copy=False)
+            if self.rules.default and purpose.combines:
+                self.reserve(rows.names)
+            self._declare(Intent.INTRODUCE, specs)
             self._note_places(rows)
-            if any(keys[spec.name].spec != spec for spec in specs):
-                return self.submit(call, rows, op, weight, copy, signature, sparse_outs, root)
-
-        operations = [
-            Operation(keys[name], priority, op, weight, source, target, fill)
-            for name, priority, (source, target, fill, _) in zip(
-                rows.names, rows.priorities, memory, strict=True
-            )
-        ]
-        for operation, (_, _, _, make_payloads) in zip(operations, memory, strict=True):
-            if make_payloads:
-                operation.payloads, fill = make_payloads(operation.key)
-                operation.fill = operation.fill or fill
-        if combines and self.rules.default:
-            self._attach_rules(operations)
-        self._start(call, buffers, operations, signature)
-        return copy
+            # A dense tensor may turn out to belong to a sparse key.
+            return self._prepare(rows, purpose, sends)
+        plan.keys = [keys[name] for name in rows.names]
+        if rows.names:
+            self._planned_keys += len(rows.names)
+            if self._planned_keys > _PLANS_OF_A_KEY * len(keys):
+                self._plans, self._planned_keys = {}, len(rows.names)
+            self._plans[rows.names[0], purpose] = plan
+        return plan
 
     def submit_rows(self, call: Call, rows: KeyArguments, row_ids: Any) -> None:
         """Start a pull of some rows."""
@@ -221,43 +211,6 @@ class Keyspace:
     def buffers(self) -> CallTensors:
         self.engine.check()
         return CallTensors(self._scope, self._rank)
-
-    @staticmethod
-    def _memory(
-        buffers: CallTensors, spec: Spec, value: Any, out: Any, sends_nothing: bool, snapshot: bool
-    ) -> tuple[Any, ...]:
-        """The source, target and fill of a dense operation, and None since it has no row payloads."""
-        if out is value and value is not None and not sends_nothing and not snapshot:
-            return (*buffers.in_place(spec, value), None)
-        source = None
-        if value is not None and sends_nothing:
-            buffers.check(spec, value)
-        elif value is not None:
-            source = buffers.source(spec, value, snapshot)
-        return (source, None, None, None) if out is None else (source, *buffers.target(spec, out), None)
-
-    @staticmethod
-    def _rows(buffers: CallTensors, spec: Spec, value: Any, out: Any, sends_nothing: bool) -> tuple[Any, ...]:
-        """Like `_memory`, for a push of sparse rows. Dense outs get the whole table."""
-        pushed = None if value is None else sparse_rows.read_rows(buffers, spec, value)
-        target = fill = None
-        if out is not None and not spec.hashed and not is_sparse(out[0] if type(out) is list else out):
-            (target, fill), out = buffers.target(spec, out), None
-        return (
-            None,
-            target,
-            fill,
-            sparse_rows.prepare(buffers, spec, None if sends_nothing else pushed, out, None),
-        )
-
-    def _attach_rules(self, operations: list[Operation]) -> None:
-        whole = self.rules.optimizer == UPDATER
-        for operation in operations:
-            self.rules.attach(operation)
-            if whole:
-                source, (piece,) = operation.source, operation.key.pieces
-                assert source is None or isinstance(source, np.ndarray)
-                operation.payloads = Payloads(pushes={} if source is None else {piece: to_bytes(source)})
 
     def _start(
         self, call: Call, buffers: CallTensors, operations: list[Operation], signature: str = ""
@@ -289,32 +242,6 @@ class Keyspace:
                 raise self.buffers().refusal(
                     name, "it has no rows to pull. Make it with `init(..., sparse=True)`."
                 )
-
-    def _check_shaped(self, specs: list[Spec]) -> None:
-        for spec in specs:
-            if spec.sparse and spec.hashed:
-                raise self.buffers().refusal(spec.name, sparse_rows.HASHED_TEXT)
-
-    def _check_arithmetic(
-        self, buffers: CallTensors, specs: list[Spec], op: Op | None, weight: float
-    ) -> None:
-        optimizer = self.rules.optimizer
-        for spec in specs:
-            if "int" in spec.dtype and (op is Op.MEAN or not weight.is_integer()):
-                problem = "a mean or a fractional weight would not be exact. Convert it to a float type."
-            elif "int" in spec.dtype and optimizer not in ("", UPDATER):
-                problem = f"{optimizer} needs floats. Keep it in a scope without an optimizer."
-            elif "complex" in spec.dtype and op in (Op.MAX, Op.MIN):
-                problem = "complex numbers have no order"
-            elif not spec.sparse and PER_ROW in STATE_NAMES.get(optimizer, ()):
-                problem = (
-                    f"{optimizer} needs a table. Make it with `init_table`, or `init(..., sparse=True)`."
-                )
-            elif spec.sparse and optimizer == UPDATER:
-                problem = "an updater takes only dense keys. Keep it in a scope of its own."
-            else:
-                continue
-            raise buffers.refusal(spec.name, f"it is {'sparse ' * spec.sparse}{spec.dtype}, and {problem}")
 
     def _declare(
         self, intent: Intent, specs: list[Spec], values: InitialValues | None = None, whole: bool = False

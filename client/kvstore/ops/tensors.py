@@ -147,7 +147,7 @@ class CallTensors:
         """Both `source` and `target`. One buffer can do, since a reply arrives after its push is sent."""
         if type(value) is not list:
             array = self._writable_view(spec, value)
-            if array is not None and _is_flat(array) and array.size:
+            if array is not None and array.size and _is_flat(array):
                 flat = array.ravel()
                 return flat, flat, None
             if array is None and value.is_cuda and copies.is_flat(value):

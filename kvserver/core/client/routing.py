@@ -27,7 +27,9 @@ class Routing:
         self.relay = self.links[start.routes[-1].number] if start.relayed else None
 
     def is_sending(self) -> bool:
-        return any(link.window.inflight_bytes for link in self.links.values())
+        return bool(self._network.inflight_bytes) or any(
+            one.window.inflight_bytes for one in self.links.values()
+        )
 
     def term(self, segment: int) -> int:
         return self._homes[segment].term if segment in self._homes else 0

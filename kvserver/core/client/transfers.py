@@ -229,8 +229,8 @@ class Transfers:
                 assert isinstance(request, Request)
                 if not request.is_delivered_by_answer:
                     self._delivered(request)
-            if self._sending_since_s is not None and not self._routing.is_sending():
-                self._sending_s, self._sending_since_s = self.sending_s(arrived_s), None
+        if replies and self._sending_since_s is not None and not self._routing.is_sending():
+            self._sending_s, self._sending_since_s = self.sending_s(replies[-1].arrived_s), None
         written, self._written = self._written, []
         for operation in written:
             self._finish(operation)

@@ -80,6 +80,7 @@ class DenseValues(Values):
         self._will_change(lo, hi)
         stored = self.stored[lo:hi]
         self._compressed.forget(lo, hi)
+        self.has_encoded |= bool(rule.compression.coding)
         total = self._adder.finish(lo, hi, op, last, so_far, weight, None if rule.optimizer else stored)
         if rule.returns_changes:
             self._compressed.store_change(

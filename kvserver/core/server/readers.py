@@ -1,6 +1,7 @@
 """A server's open pulls. As each part of a pull's range closes, a reply is queued on the worker's link."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvserver.core.flow_control import Link, PayloadSplitter, Stream, cut, cut_coded
@@ -64,36 +65,38 @@ class Reader(Stream):
 class ValueReader(Reader):
     """Sends the values of each part of its range as soon as that has closed."""
 
-    __slots__ = ("_ready",)
+    __slots__ = ("_ready", "_wants_changes")
 
     def __init__(self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, Reader]) -> None:
         super().__init__(sender, pull, values, link, open)
         self._ready: deque[tuple[int, int, Outcome, Array | EncodedRange]] = deque()
+        self._wants_changes = pull.want is Want.CHANGES
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
-        changes = self.pull.want is Want.CHANGES and outcome.round == self.pull.round
-        if changes and not outcome.has_data:
-            super().offer(lo, hi, outcome)
-            return
-        if not self._ready:
+        values, ready = self._values, self._ready
+        forms: Iterable[tuple[int, int, EncodedRange | None]] = ((lo, hi, None),)
+        if self._wants_changes and outcome.round == self.pull.round:
+            if not outcome.has_data:
+                super().offer(lo, hi, outcome)
+                return
+            forms = values.forms(lo, hi, changes=True)
+        elif values.has_encoded and not self._wants_changes:
+            forms = values.forms(lo, hi)
+        if not ready:
             self._link.enqueue(self)
-        ready = self._ready
-        forms = self._values.forms(lo, hi, changes)
-        if self.pull.want is Want.CHANGES and not changes:
-            forms = [(lo, hi, None)]
         for start, end, coded in forms:
             if coded is not None:
                 ready.append((start, end, outcome, coded))
                 continue
             if (
-                stable
-                and ready
+                ready
+                and stable
                 and ready[-1][1:3] == (start, outcome)
                 and type(ready[-1][3]) is not EncodedRange
             ):
                 start = ready.pop()[0]
-            values = self._values.stored[start:end]
-            ready.append((start, end, outcome, values if stable else values.copy()))
+            stored = values.stored[start:end]
+            ready.append((start, end, outcome, stored if stable else stored.copy()))
 
     def pending(self) -> bool:
         return bool(self._ready)

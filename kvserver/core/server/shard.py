@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -50,6 +51,7 @@ from kvserver.wire.data import (
 from kvserver.wire.keys import Free
 from kvserver.wire.replicas import Books, Placement
 
+_URGENCY = operator.itemgetter(0)
 _MATCHES_MAX = 4
 _READERS_SAMPLED_MAX = 64
 
@@ -84,8 +86,8 @@ class Shard:
         self.segments.everyone = self._gone = 0
         self._near: set[int] = set()
         self._readers: dict[int, dict[int, Reader]] = {}
-        self._pushes: list[tuple[int, Push, tuple[int, float] | None]] = []
-        """Pushes to process. One with a borrowed payload comes with its batch's number and arrival time."""
+        self._pushes: list[tuple[float, int, Push, tuple[int, float] | None]] = []
+        """Pushes to process, with their urgency and sender and, if borrowed, their batch and its arrival."""
         self.borrowed = BorrowedPushes()
         self._awaiting_quorum: dict[int, Segment] = {}
         self._in_grace = False
@@ -195,7 +197,13 @@ class Shard:
         link.receive(batch, now_s)
         lent = None if owned else (link.received, now_s)
         for entry in link.entries(batch):
-            self._take(sender, entry, lent)
+            if type(entry) is not Push:
+                self._take(sender, entry)
+            elif self.roles.accepts(sender, entry.segment):
+                self._pushes.append((-entry.priority, sender, entry, lent))
+                # Not needed if a worker shares this host: its pushes keep the link busy between replies.
+                if not self._near:
+                    self._request_catch_up(sender, entry)
 
     def drain(self, now_s: float) -> list[tuple[int, Batch]]:
         """Do the work that has come in, most urgent first, and return what to send to whom."""
@@ -278,13 +286,13 @@ class Shard:
 
     def _work(self) -> None:
         pushes, self._pushes = self._pushes, []
-        pushes.sort(key=lambda item: -item[1].priority)
+        pushes.sort(key=_URGENCY)
         if (observer := self.observer) is not None:
             observer.working()
         # Inf and NaN are values like any other here: a loss scaler relies on getting them back.
         with np.errstate(all="ignore"):
             borrowed: dict[int, list[BorrowedPush]] = {}
-            for sender, push, lent in pushes:
+            for _, sender, push, lent in pushes:
                 if push.segment not in self.segments and self.segments.is_freed(push.segment):
                     continue
                 try:
@@ -304,21 +312,17 @@ class Shard:
         for sender, new in borrowed.items():
             self.borrowed.add(self.links[sender], new)
 
-    def _take(self, sender: int, entry: Entry, lent: tuple[int, float] | None) -> None:
+    def _take(self, sender: int, entry: Entry) -> None:
         link, readers = self.links[sender], self._readers[sender]
         match entry:
-            case Push() | Pull() if not self.roles.accepts(sender, entry.segment):
+            case Pull() if not self.roles.accepts(sender, entry.segment):
                 pass
-            case Push():
-                self._pushes.append((sender, entry, lent))
-                # Not needed if a worker shares this host: its pushes keep the link busy between replies.
-                if not self._near:
-                    self._request_catch_up(sender, entry)
-            case Pull(id=id) if id in readers:
-                raise ProtocolError(f"a second pull with id {id}")
-            case Pull() if entry.segment not in self.segments and self.segments.is_freed(entry.segment):
-                reject_freed(link, entry)
             case Pull():
+                if entry.id in readers:
+                    raise ProtocolError(f"a second pull with id {entry.id}")
+                if entry.segment not in self.segments and self.segments.is_freed(entry.segment):
+                    reject_freed(link, entry)
+                    return
                 segment = self.segments[entry.segment]
                 if segment.log is not None and entry.round == NO_ROUND:
                     self._work()  # It is answered after the pushes that came before it.
@@ -344,20 +348,21 @@ class Shard:
         of them. Without catching up, the links that carry replies would idle, and a saturated link never
         makes up for lost time.
         """
-        priority, reached = self._recent.get(sender, (push.priority, {}))
-        if push.priority > priority:
-            for match in reached.values():
-                lacking = self.segments[match.segment].missing(match.hi - 1, match.hi, match.round)
+        _, segment, lo, hi, round, _, priority = push[:7]
+        earlier, reached = self._recent.get(sender) or (priority, {})
+        if priority > earlier:
+            for last in reached.values():
+                lacking = self.segments[last.segment].missing(last.hi - 1, last.hi, last.round)
                 for other, ranks in self._ranks.items():
                     # A sender that has not been heard from may not be connected yet.
                     if other != sender and not ranks & ~lacking and self.links[other].activity:
-                        self.links[other].notify(match)
+                        self.links[other].notify(last)
             reached = {}
-        if push.round > INIT_ROUND and push.hi - push.lo > CHUNK_VALUES and push.segment in self.segments:
-            reached[push.segment] = AskCatchUp(push.segment, push.round, push.hi)
+        if round > INIT_ROUND and hi - lo > CHUNK_VALUES and segment in self.segments:
+            reached[segment] = AskCatchUp(segment, round, hi)
             if len(reached) > _MATCHES_MAX:
                 del reached[next(iter(reached))]
-        self._recent[sender] = push.priority, reached
+        self._recent[sender] = priority, reached
 
     def _report_missing(self, link: Link, id: int, reader: Reader | None) -> None:
         def answer(ranks: Iterable[int]) -> None:

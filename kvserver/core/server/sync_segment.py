@@ -25,6 +25,8 @@ from kvserver.wire.data import INIT_ROUND, NO_ROUND, NO_VALUE, Change, ChangeKin
 from kvserver.wire.tables import Page
 from kvserver.wire.update_rules import unpack_rule
 
+_FIRST_OUTSIDE_ROUNDS = Op.RESTORE
+
 
 class SyncSegment(Segment):
     stable = True
@@ -62,14 +64,15 @@ class SyncSegment(Segment):
                 one.readers += (reader,)
 
     def contribute(self, ranks: int, push: Push, owned: bool) -> None:
-        slices, op = self._slices.cut(push.lo, push.hi, merges=True), push.op
-        if op >= Op.RESTORE:
+        id, _, lo, hi, round, _, priority, op, rule, weight, _, fresh, _, data = push
+        slices = self._slices.cut(lo, hi, merges=True)
+        if op >= _FIRST_OUTSIDE_ROUNDS:
             self._restore(push)
             return
-        contribution = None if push.data is None else self.values.decode(push, push.data, owned)
-        needed, kept = self._needed(push.round), None
-        if push.id < 0:
-            slices = [one for one in slices if one.complete < push.round]
+        contribution = None if data is None else self.values.decode(push, data, owned)
+        needed, kept = self._needed(round), None
+        if id < 0:
+            slices = [one for one in slices if one.complete < round]
         elif not self.stable:
             slices = self._take_late(slices, push, contribution)
         for one in slices:
@@ -78,17 +81,17 @@ class SyncSegment(Segment):
             kept, contribution = KeptContribution(ranks, contribution.kept()), None
         for one in slices:
             one.ranks |= ranks
-            one.op, one.round = op, push.round
-            one.weights += (push.weight,)
-            one.fresh |= push.fresh
-            if push.data is not None:
-                one.rule = push.rule
-            elif unpack_rule(push.rule).optimizer:
-                one.idle_rule = push.rule
+            one.op, one.round = op, round
+            one.weights += (weight,)
+            one.fresh |= fresh
+            if data is not None:
+                one.rule = rule
+            elif unpack_rule(rule).optimizer:
+                one.idle_rule = rule
             if kept:
                 one.kept += (kept,)
             if not needed & ~one.ranks:
-                self._complete(one, push.priority, contribution)
+                self._complete(one, priority, contribution)
             elif contribution is not None:
                 one.total = self.values.add(one.lo, one.hi, op, contribution, one.total)
 

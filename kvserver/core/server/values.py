@@ -41,6 +41,8 @@ class Values(ABC):
     spec: Open
     stored: Array
     """The outcome of the last round, flat, as a plain pull reads it."""
+    has_encoded = False
+    """Whether `forms` may have anything but the values themselves."""
     before_change: list[Callable[[int, int, Array | None], None]]
     """Each is called before the values or the state of a range change, with the rows if only some do."""
 

@@ -15,6 +15,9 @@ from kvstore.training.exchange.gradient_transfer import (
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.cuda_streams import TrainingStreams
 
+# Reading a member of an enum takes as long as a call.
+_NOTHING, _GRADIENT, _VALUE_AND_GRADIENT = lazy.Guard
+
 
 class Completer(Protocol):
     """What a guard needs of the gradient exchange."""
@@ -35,7 +38,7 @@ class ReadGuard:
         # Whether reads pass through the guard. None: not known yet. False: each round waits for this mean.
         self.reads_are_seen: bool | None = None if lazy.can_guard(parameter) else False
         self.probing = False
-        self.level = lazy.Guard.NOTHING
+        self.level = _NOTHING
         self.neighbours: list[ReadGuard] = []  # They share its buffer, so a view of one can read the others.
         self._name = name
 
@@ -53,14 +56,13 @@ class ReadGuard:
         self.adjust()
 
     def adjust(self) -> None:
-        if self.transfer.update is not None or self.probing:
-            guard = lazy.Guard.VALUE_AND_GRADIENT
-        elif self.transfer.awaits_step or (
-            self.transfer.call is not None and self.reads_are_seen is not False
-        ):
-            guard = lazy.Guard.GRADIENT
+        transfer = self.transfer
+        if transfer.update is not None or self.probing:
+            guard = _VALUE_AND_GRADIENT
+        elif transfer.awaits_step or (transfer.call is not None and self.reads_are_seen is not False):
+            guard = _GRADIENT
         else:
-            guard = lazy.Guard.NOTHING
+            guard = _NOTHING
         if guard is not self.level:
             self.level = guard
             lazy.set_guard(self.parameter, guard, self)

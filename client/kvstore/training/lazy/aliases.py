@@ -50,9 +50,9 @@ def gradient_is_kept(gradient: Tensor) -> bool:
 
 def state_is_kept(state: Mapping[Tensor, Any], parameter: Tensor) -> bool:
     """Whether the script holds on to an optimizer's `state[parameter]`, or to a tensor in it."""
-    if sys.getrefcount(state.get(parameter, [])) > 2:  # The mapping's, and the argument.
-        return True
     own = state.get(parameter, {})
+    if sys.getrefcount(own) > 3:  # The mapping's, `own`, and the argument.
+        return True
     for name in own:
         if type(own[name]) is Tensor and (
             sys.getrefcount(own[name]) > 2 or (not own[name].is_sparse and tensors_sharing(own[name]) > 1)

@@ -31,6 +31,7 @@ from kvstore.training.lazy.modes import is_unguarded, uncompiled, unguarded
 
 WATCHER = "_kvstore_watcher"
 _PLAIN = "_kvstore_plain_class"
+_CLASSES = "_kvstore_classes"
 
 # torch's own descriptor, which our property hides on a guarded parameter. Use it only while `unguarded`.
 GRAD: Any = inspect.getattr_static(Tensor, "grad")
@@ -115,19 +116,21 @@ def can_guard(parameter: Tensor) -> bool:
     )
 
 
-def set_guard(parameter: Tensor, guard: Guard, watcher: Watcher) -> None:
+def set_guard(parameter: Tensor, guard: Guard, watcher: Watcher | None) -> None:
+    kind = type(parameter)
+    if (classes := getattr(kind, _CLASSES, None)) is None:
+        if not guard:
+            return
+        classes = _guarded_classes(kind, parameter.ndim == 0)
+    parameter.__class__ = classes[guard]
     if guard:
         parameter.__dict__[WATCHER] = watcher
-        kind: Any = type(parameter)
-        scalar = kind._kvstore_scalar if hasattr(kind, _PLAIN) else parameter.ndim == 0
-        parameter.__class__ = _guarded_class(plain_class(parameter), guard, scalar)
     else:
-        unguard(parameter)
+        parameter.__dict__.pop(WATCHER, None)
 
 
 def unguard(tensor: Tensor) -> None:
-    tensor.__class__ = plain_class(tensor)
-    tensor.__dict__.pop(WATCHER, None)
+    set_guard(tensor, Guard.NOTHING, None)
 
 
 def watcher_of(parameter: Tensor) -> Watcher | None:
@@ -297,21 +300,22 @@ def _subclass_without_tensor(plain: type, namespace: dict[str, Any]) -> type:
 
 
 @functools.cache
-def _guarded_class(plain: type, guard: Guard, scalar: bool) -> type:
-    gradient = property(_read_gradient, _write_gradient, _write_gradient)
+def _guarded_classes(plain: type, scalar: bool) -> list[type]:
+    """The class for each `Guard`. Each guarded one has this list too."""
+    classes, gradient = [plain], property(_read_gradient, _write_gradient, _write_gradient)
     namespace: dict[str, Any] = {
-        "_kvstore_scalar": scalar,
+        _CLASSES: classes,
         "grad": gradient,
         "_grad": gradient,
         "detach": _detach,
         "__deepcopy__": _as_plain_parameter("__deepcopy__"),
         "__reduce_ex__": _as_plain_parameter("__reduce_ex__"),
     }
-    if guard is Guard.GRADIENT:
-        return subclass(plain, namespace)
+    classes.append(subclass(plain, namespace))
     namespace["__torch_function__"] = classmethod(uncompiled(_torch_function))
     namespace["__class__"] = property(uncompiled(_read_class), vars(object)["__class__"].__set__)
     methods = _methods_that_read(plain)
     if scalar:
         del methods["__getitem__"]  # It makes the class a sequence, whose length `torch.tensor([p])` asks.
-    return _subclass_without_tensor(plain, methods | namespace)
+    classes.append(_subclass_without_tensor(plain, methods | namespace))
+    return classes

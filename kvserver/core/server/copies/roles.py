@@ -38,6 +38,8 @@ class Roles:
 
     def accepts(self, sender: int, number: int) -> bool:
         """Whether to take a request. If not, its sender will hear of the move, and repeat it."""
+        if not self.homes and not self._segments.job.replicated:
+            return True
         return self.leads(number) and (number not in self._senders or sender in self._senders[number])
 
     def open(self, sender: int, spec: Open) -> None:
