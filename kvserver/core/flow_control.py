@@ -27,6 +27,7 @@ from kvserver.wire.dtypes import Buffer, opened
 # The overhead counted for each entry, so that a batch of tiny entries is bounded too.
 _ENTRY_BYTES = 64
 _NOTICES_PER_BATCH_MAX = 4096
+_HINTS_MAX = 8
 # This many batches are acknowledged without delay, so that a fast link never waits for the timer.
 _UNACKNOWLEDGED_MAX = 4
 # A compressed slice decodes to 1 MiB at most, so that a codec's passes over it stay in the cache.
@@ -100,9 +101,9 @@ class Link:
         self.window = window
         self.sent_bytes = 0
         self.received_bytes = 0
-        self._peers_slice_bytes = 0
         self._queue: list[tuple[float, tuple[float, ...], int, Stream]] = []
         self._notices: list[Entry] = []
+        self._hints: deque[Entry] = deque(maxlen=_HINTS_MAX)
         self._sent: deque[tuple[int, float, bool, list[Stream]]] = deque()
         """For each batch under way: its size, when it left, whether it left alone, and what it emptied."""
         self._acknowledged_by_peer = 0
@@ -130,6 +131,10 @@ class Link:
         """Send an entry without a payload ahead of the queue, whatever the window."""
         self._notices.append(entry)
 
+    def hint(self, entry: Entry) -> None:
+        """Send an entry with the next batch. It is not worth a batch of its own, and may be dropped."""
+        self._hints.append(entry)
+
     def enqueue(self, stream: Stream) -> None:
         """Queue a stream. Call it again if the priority rises: the old entry is skipped once it is empty."""
         heapq.heappush(self._queue, (-stream.priority, stream.order(), next(_serials), stream))
@@ -156,7 +161,7 @@ class Link:
         count, window = acknowledged - self._acknowledged_by_peer, self.window
         if not 0 <= count <= len(self._sent):
             raise ProtocolError(f"{count} batches acknowledged, with {len(self._sent)} under way")
-        self._acknowledged_by_peer, self._peers_slice_bytes = acknowledged, slice_bytes
+        self._acknowledged_by_peer, window.peers_slice_bytes = acknowledged, min(slice_bytes, SLICE_BYTES_MAX)
         if entries:
             self.received += 1
             self._arrivals_s.append(now_s)
@@ -201,11 +206,13 @@ class Link:
     def next_batch(self, now_s: float) -> Batch:
         """Call it if there are notices, or the link `may_send`."""
         queue, window = self._queue, self.window
-        # A window that never fills knows nothing of the link's rate. The other end's may.
-        slice_bytes = max(window.slice_bytes, min(self._peers_slice_bytes, SLICE_BYTES_MAX))
-        entries = self._notices[:_NOTICES_PER_BATCH_MAX]
-        del self._notices[:_NOTICES_PER_BATCH_MAX]
+        slice_bytes = max(window.slice_bytes, window.peers_slice_bytes)
+        entries: list[Entry] = []
         emptied: list[Stream] = []
+        if self._notices or self._hints:
+            entries = [*self._notices[:_NOTICES_PER_BATCH_MAX], *self._hints]
+            del self._notices[:_NOTICES_PER_BATCH_MAX]
+            self._hints.clear()
         size_bytes, patient = len(entries) * _ENTRY_BYTES, True
         # Slices may depend on notices that were queued before them, so all notices are sent first.
         while 2 * size_bytes < slice_bytes and not self._notices and self.may_send():
@@ -247,10 +254,12 @@ class Link:
 def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:
     """What to send now, and to whom. It acknowledges the received batches, so process those first."""
     batches = []
-    ready = []
+    ready, owing = [], []
     for peer, link in links.items():
         if link._queue:
             ready.append((link._queue[0], peer, link))
+        if link._notices or link._acknowledge_at_s <= now_s:
+            owing.append((peer, link))
     heapq.heapify(ready)
     while ready:
         _, peer, link = heapq.heappop(ready)
@@ -261,9 +270,8 @@ def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:
             batches.append((peer, link.next_batch(now_s)))
             if link._queue:
                 heapq.heappush(ready, (link._queue[0], peer, link))
-    for peer, link in links.items():
-        if link._notices or link._acknowledge_at_s <= now_s:
-            batches += [(peer, batch) for batch in link.flush_notices(now_s)]
+    for peer, link in owing:
+        batches += [(peer, batch) for batch in link.flush_notices(now_s)]
     return batches
 
 

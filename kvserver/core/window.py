@@ -25,13 +25,17 @@ URGENT_QUEUE_S = 0.06
 _QUEUE_BYTES_MAX = 2 * MESSAGE_BYTES_MAX
 # A slice is the geometric mean of this and what the link carries in a second: 64 KiB at 50 Mbit, 256 KiB at
 # 1 Gbit. Larger ones hold up what is more urgent, and smaller ones cost more CPU time than their bytes do.
-_SLICE_SCALE_BYTES = 768
+_SLICE_SCALE_BYTES = 850
 _SLICE_BYTES_FIRST = 64 * KIB
 _SLICE_BYTES_MIN = 16 * KIB
 # A message may hold up to two slices.
 SLICE_BYTES_MAX = MESSAGE_BYTES_MAX // 2
 # Slices are powers of two, so that those of all workers line up. They change only when this far off.
 _SLICE_SLACK = 1.6
+# All workers send a slice to its server at once, and its replies all leave at once. Such a burst looks like a
+# queue, and a window that gave way would let other links idle. So it holds a few slices for each link.
+_SLICES_A_LINK = 4
+_SLICES_MIN_MAX = 32
 # Each flow adds the geometric mean of this and its window to its target. Small windows gain more by that than
 # large ones, so flows that share a link converge to equal rates.
 _CLAIM_BYTES = 4 * KIB
@@ -77,7 +81,12 @@ class Window:
             # end. A message that does not fit in the ring goes by socket.
             self.slice_bytes = 1 << (ring_bytes // 8).bit_length() - 1
             self.size_bytes = ring_bytes - 4 * self.slice_bytes
+        self.peers_slice_bytes = 0
+        """A window that never fills knows nothing of the link's rate. That of the other end may."""
+        self._ideal_slice_bytes = float(self.slice_bytes)
         self._siblings = siblings
+        self.links = 1
+        """How many links share it."""
         self._start_epoch(-math.inf)
 
     def acknowledged(self, sent_s: float, now_s: float, queued_s: float) -> None:
@@ -104,7 +113,18 @@ class Window:
         queue_bytes = max(min(rate * self.target_s, _QUEUE_BYTES_MAX), rate * way_s / 4)
         target = rate * way_s + queue_bytes + math.sqrt(self.size_bytes * _CLAIM_BYTES)
         size = min((self.size_bytes + target) / 2, 2 * self.size_bytes)
+        self._resize_slices(rate)
+        self.size_bytes = min(max(size, self._least_bytes()), WINDOW_BYTES_MAX)
+
+    def _least_bytes(self) -> int:
+        if self.target_s < QUEUE_S:
+            return self.slice_bytes
+        if self._siblings > 1:
+            return max(self.slice_bytes, _SLICES_A_LINK * self.peers_slice_bytes)
+        return self.slice_bytes * min(_SLICES_A_LINK * (self.links - 1) + 1, _SLICES_MIN_MAX)
+
+    def _resize_slices(self, rate: float) -> None:
         ideal_bytes = math.sqrt(rate * self._siblings * _SLICE_SCALE_BYTES)
+        ideal_bytes = self._ideal_slice_bytes = (3 * self._ideal_slice_bytes + ideal_bytes) / 4
         if not 1 / _SLICE_SLACK < ideal_bytes / self.slice_bytes < _SLICE_SLACK:
             self.slice_bytes = min(max(1 << round(math.log2(ideal_bytes)), _SLICE_BYTES_MIN), SLICE_BYTES_MAX)
-        self.size_bytes = min(max(size, self.slice_bytes), WINDOW_BYTES_MAX)

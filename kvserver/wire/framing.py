@@ -11,7 +11,7 @@ from kvserver.errors import Mismatch, ProtocolError
 from kvserver.limits import KIB
 from kvserver.wire.control import Control
 from kvserver.wire.data import Batch, Carrier, Entry, Result
-from kvserver.wire.dtypes import Buffer, Sealed, opened
+from kvserver.wire.dtypes import Buffer, Sealed
 from kvserver.wire.schema import Schema, problem_text
 
 PROTOCOL = 7
@@ -24,7 +24,7 @@ _INLINE_BYTES_MAX = 8 * KIB
 _CONTROL = Schema(Control)
 _ENTRIES = Schema(Entry)
 _CARRIERS = {_ENTRIES.tags[kind] for kind in get_args(Carrier)}
-_RESULT = _ENTRIES.tags[Result]
+_RESULT, _READERS = _ENTRIES.tags[Result], _ENTRIES.readers
 
 Fetch = Callable[[int, int], Buffer | Sealed]
 """Given the number that `attach` returned for a payload, and its length, returns that payload."""
@@ -80,11 +80,11 @@ def load_batch(header: Any, fetch: Fetch) -> Batch:
         acknowledged, arrived_s, plains, slice_bytes, patient, number = header
         if not (type(acknowledged) is type(slice_bytes) is type(number) is int and math.isfinite(arrived_s)):
             raise ValueError("its counters are not numbers")
-        for plain in plains:
-            if plain[0] in _CARRIERS and type(plain[-1]) is tuple:
-                payload = fetch(*plain[-1])
-                plain = (*plain[:-1], payload if plain[0] == _RESULT else opened(payload))
-            entries.append(_ENTRIES.load(plain))
+        for tag, *fields in plains:
+            if type(fields[-1]) is tuple and tag in _CARRIERS:
+                payload = fetch(*fields[-1])
+                fields[-1] = payload.open() if tag != _RESULT and isinstance(payload, Sealed) else payload
+            entries.append(_READERS[tag](fields))
         return Batch(acknowledged, arrived_s, entries, slice_bytes, patient is True, number)
     except (LookupError, TypeError, ValueError) as error:
         raise ProtocolError(f"malformed batch: {problem_text(error)}") from None

@@ -1,7 +1,7 @@
 """Converts named tuples to plain msgpack arrays and back, and checks them against their annotations."""
 
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -17,14 +17,15 @@ class Schema:
     def __init__(self, union: UnionType) -> None:
         kinds = get_args(union)
         self.tags = {kind: tag for tag, kind in enumerate(kinds)}
-        self._readers = {tag: _reader(kind) for kind, tag in self.tags.items()}
+        self.readers = {tag: _reader(kind) for kind, tag in self.tags.items()}
+        """By tag. Each takes a message's fields, and raises what `load` catches if one is amiss."""
 
     def dump(self, message: tuple[Any, ...]) -> list[Any]:
         return [self.tags[type(message)], *message]
 
     def load(self, plain: Any) -> Any:
         try:
-            return self._readers[plain[0]](plain[1:])
+            return self.readers[plain[0]](plain[1:])
         except (LookupError, TypeError, ValueError) as error:
             raise ProtocolError(f"malformed message {reprlib.repr(plain)}: {problem_text(error)}") from None
 
@@ -59,7 +60,7 @@ def _record_reader(kind: Any) -> _Reader:
     converted = [(place, readers[place]) for place, hint in enumerate(hints) if _is_converted(hint)]
     proven: set[tuple[type, ...]] = set()
 
-    def read(values: tuple[Any, ...]) -> Any:
+    def read(values: Sequence[Any]) -> Any:
         types = tuple(map(type, values))
         if types not in proven:
             for reader, value in zip(readers, values, strict=True):

@@ -73,3 +73,4 @@ class Routing:
                 self.links[route.number] = Link(
                     Window(ring_bytes=route.ring_bytes) if route.near else self._network
                 )
+        self._network.links = sum(not route.near for route in routes)

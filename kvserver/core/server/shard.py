@@ -354,9 +354,8 @@ class Shard:
             for last in reached.values():
                 lacking = self.segments[last.segment].missing(last.hi - 1, last.hi, last.round)
                 for other, ranks in self._ranks.items():
-                    # A sender that has not been heard from may not be connected yet.
-                    if other != sender and not ranks & ~lacking and self.links[other].activity:
-                        self.links[other].notify(last)
+                    if ranks & lacking and other != sender:
+                        self.links[other].hint(last)
             reached = {}
         if round > INIT_ROUND and hi - lo > CHUNK_VALUES and segment in self.segments:
             reached[segment] = AskCatchUp(segment, round, hi)
