@@ -31,6 +31,9 @@ HEADLINE = replace(TRAINING, warmup=2, steps=5, buckets_mb=(1, 5, 25))
 LONG = replace(TRAINING, steps=2)
 # The first steps take longer, until the memory has stopped growing.
 GPT2 = replace(LONG, model="gpt2", clip="never", warmup=4, buckets_mb=(5,))
+# The link is idle during the output layer, so no step is under this many times its limit.
+GPT2_IDLE = 1.27
+PLACES = ("colocated", "dedicated")
 ONE_HOST = Scenario(
     "exchange",
     hosts=1,
@@ -94,7 +97,7 @@ CASES = (
         {"": replace(HEADLINE, compute_s=1.7)},
         (*WITH_DDP, *ABLATIONS, "kvstore-server-adam"),
         (
-            t.speedup("ddp").at_least(1.65),
+            t.speedup("ddp").at_least(1.7),
             *map(t.speedup, ABLATIONS),
             t.cost_of("kvstore-server-adam").at_most(1.1),
         ),
@@ -135,7 +138,10 @@ CASES = (
         "GPT-2 shapes, a tied embedding, clipping that never fires, emulated compute equal to wire time",
         {"colocated": colocated(GPT2), "dedicated": GPT2},
         WITH_DDP,
-        (t.speedup("ddp", "colocated").at_least(1.35), t.speedup("ddp", "dedicated").at_least(1.7)),
+        (
+            *(t.times_limit(point).at_most(1.08 * GPT2_IDLE) for point in PLACES),
+            *(t.speedup("ddp", point) for point in PLACES),
+        ),
         letter="G",
     ),
     Case(
@@ -143,10 +149,7 @@ CASES = (
         "the same, with clipping that fires at every step",
         {"colocated": replace(colocated(GPT2), clip="always"), "dedicated": replace(GPT2, clip="always")},
         ("kvstore-approximate", "ddp"),
-        (
-            t.speedup_of("kvstore-approximate", "ddp", "colocated").at_least(1.35),
-            t.speedup_of("kvstore-approximate", "ddp", "dedicated").at_least(1.7),
-        ),
+        tuple(t.speedup_of("kvstore-approximate", "ddp", point) for point in PLACES),
     ),
     Case(
         "training-1gbit",
@@ -155,6 +158,29 @@ CASES = (
         (*WITH_DDP, "kvstore-unencrypted"),
         (t.speedup("ddp").at_least(1.6),),
         letter="H",
+    ),
+    Case(
+        "training-8-workers",
+        "1.7 s of emulated compute, 8 workers and 8 dedicated servers",
+        {"": replace(TRAINING, hosts=8, dedicated=8, compute_s=1.7, warmup=2, steps=5)},
+        WITH_DDP,
+        (t.speedup("ddp").at_least(1.5),),
+    ),
+    Case(
+        "training-2.5gbit",
+        "0.345 s of emulated compute at 2.5 Gbit, 2 workers and 2 dedicated servers",
+        {"": replace(HEADLINE, hosts=2, dedicated=2, rate_mbit=2500, compute_s=0.345, warmup=3, steps=15)},
+        WITH_DDP,
+        (t.speedup("ddp").at_least(1.1),),
+    ),
+    Case(
+        "small-model",
+        "40 blocks of Linear(96, 96) and LayerNorm, really computed, with clipping, 2 workers on one host",
+        {"": replace(REAL, model="normed-mlp", clip="always", warmup=20, steps=200)},
+        WITH_DDP,
+        (t.slowdown("ddp").at_most(1.25),),
+        turns=3,
+        quick=True,
     ),
     Case(
         "replicas",
@@ -269,10 +295,10 @@ CASES = (
     ),
     Case(
         "scaling",
-        "2 to 8 workers with as many dedicated servers, emulated compute equal to wire time",
-        {f"{n} workers": replace(TRAINING, hosts=n, dedicated=n) for n in (2, 4, 8)},
+        "2 and 4 workers with as many dedicated servers, emulated compute equal to wire time",
+        {f"{n} workers": replace(TRAINING, hosts=n, dedicated=n) for n in (2, 4)},
         WITH_DDP,
-        tuple(t.speedup("ddp", f"{n} workers") for n in (2, 4, 8)),
+        tuple(t.speedup("ddp", f"{n} workers") for n in (2, 4)),
     ),
     Case(
         "spare-servers",

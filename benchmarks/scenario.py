@@ -12,7 +12,7 @@ class Scenario:
     model: str = "resnet50"
     real_compute: bool = False
     compute_s: float | None = None  # Emulated, for one step. None: equal to the time on the wire.
-    clip: Literal["never", "always"] | None = None  # How often clipping fires. Needs emulated compute.
+    clip: Literal["never", "always"] | None = None  # How often clipping fires.
     light: bool = False  # Workers use NumPy arrays, and never import torch.
     dtype: str = "float32"  # In an exchange.
     busy_thread: bool = False  # In an exchange, each worker has a Python thread that never rests.

@@ -1,15 +1,15 @@
 """A model with real parameters whose work is a sleep, which is how an accelerator looks to its host.
 
 Each layer sleeps in proportion to its multiply-adds, a third in the forward pass and two thirds in the
-backward pass. It reads its parameters first, and its gradients depend on what it read. So a stale read, or a
-wrong or missing gradient, ends in weights that differ from those worked out by `check`.
+backward pass. It notes what it reads of its parameters, and its gradients are noise that differs by tensor,
+worker and step. `check` works out all steps by hand, and so notices a stale read or a wrong gradient.
 
 A layer without work is a real `nn.Embedding`, which looks up ids that follow Zipf's law, as words do.
 """
 
+import functools
 import math
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from benchmarks.workers.values import WrongValues
+from benchmarks.workers.values import PERIOD, WrongValues
 from kvstore.cli.model_shapes import Layer, parameter_shapes
 
 LEARNING_RATE = 0.1
@@ -43,36 +43,66 @@ class Pacer:
         self.overshoot_s = time.perf_counter() - due
 
 
+@functools.cache
+def _noise(rank: int) -> NDArray[np.float32]:
+    """Normal values, twice over. A gradient repeats a stretch of them, so making it reads little memory."""
+    return np.tile(np.random.default_rng(rank).standard_normal(PERIOD, np.float32), 2)
+
+
+def _stretch(rank: int, number: int, step: int) -> NDArray[np.float32]:
+    start = (7919 * number + 104_729 * step) % PERIOD
+    return _noise(rank)[start : start + PERIOD]
+
+
+class _Weight:
+    def __init__(self, number: int, shape: Sequence[int], initial: float) -> None:
+        self.number, self.initial = number, initial
+        self.parameter = nn.Parameter(torch.full(shape, initial))
+        self.seen: list[float] = []
+        """Its first value, at each forward pass that worked on it."""
+
+    @functools.cached_property
+    def _memory(self) -> NDArray[np.float32]:
+        """Reused, as an accelerator's allocator would. Fresh memory would cost the host its page faults."""
+        return np.ones(self.parameter.shape, np.float32)
+
+    def gradient(self, rank: int) -> Tensor:
+        """A new tensor that nothing else refers to, so autograd adopts it without a copy."""
+        flat, noise = self._memory.ravel(), _stretch(rank, self.number, len(self.seen))
+        rest = flat.size % PERIOD
+        if flat.size > rest:
+            flat[: flat.size - rest].reshape(-1, PERIOD)[:] = noise
+        flat[flat.size - rest :] = noise[:rest]
+        return torch.from_numpy(self._memory)
+
+
 class _Work(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, signal: Tensor, layer: "_Layer", *parameters: Tensor) -> Tensor:
         ctx.layer = layer
-        ctx.seen = [parameter.view(-1)[-1].item() for parameter in parameters]
+        for weight, parameter in zip(layer.weights, parameters, strict=True):
+            weight.seen.append(parameter.view(-1)[0].item())
         layer.pacer.finish(time.perf_counter(), layer.work_s / 3)
         return signal.clone()
 
     @staticmethod
     def backward(ctx: Any, signal: Tensor) -> tuple[Tensor | None, ...]:
         started, layer = time.perf_counter(), ctx.layer
-        # A new tensor that nothing else refers to, so autograd adopts it without a copy.
-        gradients = [
-            torch.from_numpy(memory).fill_(seen + layer.rank)
-            for memory, seen in zip(layer.gradient_memory, ctx.seen, strict=True)
-        ]
+        gradients = [weight.gradient(layer.rank) for weight in layer.weights]
         layer.pacer.finish(started, layer.work_s * 2 / 3)
         return signal, None, *gradients
 
 
 class _Layer(nn.Module):
-    def __init__(self, weights: Sequence[nn.Parameter], work_s: float, rank: int, pacer: Pacer) -> None:
+    def __init__(self, weights: Sequence[_Weight], work_s: float, rank: int, pacer: Pacer) -> None:
         super().__init__()
-        self.weights = nn.ParameterList(weights)
-        self.work_s, self.rank, self.pacer = work_s, rank, pacer
-        # Reused, as an accelerator's allocator would. Fresh memory would cost the host its page faults.
-        self.gradient_memory = [np.ones(weight.shape, np.float32) for weight in weights]
+        for place, weight in enumerate(weights):
+            self.register_parameter(str(place), weight.parameter)
+        self.weights, self.work_s, self.rank, self.pacer = weights, work_s, rank, pacer
 
     def forward(self, signal: Tensor) -> Tensor:
-        output: Tensor = _Work.apply(signal, self, *self.weights)  # type: ignore[no-untyped-call]
+        parameters = [weight.parameter for weight in self.weights]
+        output: Tensor = _Work.apply(signal, self, *parameters)  # type: ignore[no-untyped-call]
         return output
 
 
@@ -103,9 +133,10 @@ class EmulatedModel(nn.Module):
         self._adam = adam
         layers = list(layers)
         shapes = parameter_shapes(layers)
-        self._initial = {name: 1 + index / len(shapes) for index, name in enumerate(shapes)}
-        self._weights = {name: nn.Parameter(torch.full(shapes[name], self._initial[name])) for name in shapes}
-        self._uses = Counter(name for layer in layers if layer.multiply_adds for name in layer.parameters)
+        self._weights = {
+            name: _Weight(number, shape, 1 + number / len(shapes))
+            for number, (name, shape) in enumerate(shapes.items())
+        }
         self._looked_up = {name for layer in layers if not layer.multiply_adds for name in layer.parameters}
         self._pacer = Pacer()
         unit_s = compute_s / sum(layer.multiply_adds for layer in layers)
@@ -116,9 +147,9 @@ class EmulatedModel(nn.Module):
             self.layers.append(
                 _Layer(weights, work_s, rank, self._pacer)
                 if layer.multiply_adds
-                else _Lookup(weights[0], rank)
+                else _Lookup(weights[0].parameter, rank)
             )
-        # In the first steps, the gradient's norm is from 1 to 3.5 times this.
+        # The norm of one worker's gradient.
         self.unit_norm = math.sqrt(sum(map(math.prod, shapes.values())))
 
     def forward(self, signal: Tensor) -> Tensor:
@@ -142,24 +173,40 @@ class EmulatedModel(nn.Module):
         """
         squares = np.zeros(len(scales))
         for name, weight in self._weights.items():
-            # The values of a row stay equal. So do all rows, unless they are looked up.
-            expected = np.full(len(weight) if name in self._looked_up else 1, self._initial[name])
-            velocity, square = np.zeros((2, len(expected)))
+            found = weight.parameter.detach().numpy().ravel()
+            # The values repeat as the noise does, unless rows are looked up.
+            size = found.size if name in self._looked_up else min(found.size, PERIOD)
+            expected, (velocity, square) = np.full(size, weight.initial), np.zeros((2, size))
+            firsts = [weight.initial]
             for step, scale in enumerate(scales, 1):
-                gradient = np.full_like(expected, self._uses[name] * (expected[-1] + (workers - 1) / 2))
-                for rank in range(workers) if name in self._looked_up else ():
-                    np.add.at(gradient, _token_ids(len(weight), rank, step), _LOOKUP_GRADIENT / workers)
-                squares[step - 1] += np.square(gradient).mean() * weight.numel()
+                gradient = self._mean_gradient(name, workers, step, size)
+                repeats, rest = divmod(found.size, size)
+                squares[step - 1] += repeats * (gradient @ gradient) + gradient[:rest] @ gradient[:rest]
                 gradient *= scale
                 if self._adam:
                     velocity += (1 - BETAS[0]) * (gradient - velocity)
                     square += (1 - BETAS[1]) * (gradient**2 - square)
-                    size = np.sqrt(square / (1 - BETAS[1] ** step)) + EPSILON
-                    expected -= LEARNING_RATE * velocity / (1 - BETAS[0] ** step) / size
+                    divisor = np.sqrt(square / (1 - BETAS[1] ** step)) + EPSILON
+                    expected -= LEARNING_RATE * velocity / (1 - BETAS[0] ** step) / divisor
                 else:
-                    velocity = MOMENTUM * velocity + gradient
+                    velocity *= MOMENTUM
+                    velocity += gradient
                     expected -= LEARNING_RATE * velocity
-            bounds = torch.stack(torch.aminmax(weight.detach().view(len(expected), -1), dim=1)).numpy()
-            if not (error := np.abs(bounds - expected).max()) < 1e-4:
+                firsts.append(expected[0])
+            if not (error := np.abs(found - np.resize(expected, found.size)).max()) < 1e-4:
                 raise WrongValues(f"{name}: a value is {error} away from what was expected")
+            if weight.seen and not np.allclose(weight.seen, firsts, rtol=0, atol=1e-4):
+                raise WrongValues(f"{name}: the forward passes read {weight.seen}, and not {firsts}")
         return [math.sqrt(total) for total in squares]
+
+    def _mean_gradient(self, name: str, workers: int, step: int, size: int) -> NDArray[np.float64]:
+        weight, total = self._weights[name], np.zeros(min(size, PERIOD))
+        for rank in range(workers) if weight.seen else ():
+            total += _stretch(rank, weight.number, step)[:size]
+        total = np.resize(total, size)
+        for rank in range(workers) if name in self._looked_up else ():
+            rows = total.reshape(len(weight.parameter), -1)
+            ids, counts = np.unique(_token_ids(len(rows), rank, step), return_counts=True)
+            rows[ids] += counts[:, None] * _LOOKUP_GRADIENT
+        total /= workers
+        return total

@@ -42,10 +42,16 @@ def mlp(width: int, depth: int) -> RealModel:
     return RealModel(width, nn.Sequential(*layers), (1, 8))
 
 
+def normed_mlp(width: int, depth: int) -> RealModel:
+    layers = chain.from_iterable((nn.Linear(width, width), nn.LayerNorm(width)) for _ in range(depth))
+    return RealModel(width, nn.Sequential(*layers), (1, 8))
+
+
 REAL_MODELS: dict[str, Callable[[], RealModel]] = {
     "transformer": lambda: transformer(256, 4, (4, 128)),  # 3.3 million parameters in 51 tensors.
     "large-transformer": lambda: transformer(768, 12, (32, 512)),  # 85 million.
     "large-mlp": lambda: mlp(1024, 24),  # 103 MB.
     "small-mlp": lambda: mlp(128, 4),
+    "normed-mlp": lambda: normed_mlp(96, 40),  # 163 small tensors.
     "deep-mlp": lambda: mlp(32, 250),  # 503 small tensors.
 }

@@ -4,6 +4,7 @@ A step runs from the end of one forward pass to the end of the next. A forward p
 all that `optimizer.step()` put off has been done by then, and is counted. No barrier separates the steps.
 """
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,8 +22,9 @@ from benchmarks.workers.task import Task
 from benchmarks.workers.values import WrongValues
 from kvstore.cli.model_shapes import MODELS
 
-# Times `unit_norm`. The higher one is close enough to the norm that kvstore pays for an estimate.
-MAX_NORMS = {"never": 4.5, "always": 0.5}
+# Times the norm of the mean. The higher one is below each worker's own norm, so kvstore pays for an estimate.
+MAX_NORMS = {"never": 1.4, "always": 0.5}
+REAL_MAX_NORMS = {"never": 1e6, "always": 1e-3}
 
 
 @contextmanager
@@ -87,7 +89,9 @@ def run(task: Task) -> None:
     model_bytes = sum(parameter.nbytes for parameter in module.parameters())
     max_norm, norms = None, []
     if task.scenario.clip and isinstance(module, EmulatedModel):
-        max_norm = module.unit_norm * MAX_NORMS[task.scenario.clip]
+        max_norm = module.unit_norm / math.sqrt(task.scenario.workers) * MAX_NORMS[task.scenario.clip]
+    elif task.scenario.clip:
+        max_norm = REAL_MAX_NORMS[task.scenario.clip]
     with WRAPPERS[task.contender.library](task, module, module.optimizer()) as (model, optimizer):
         loss = model(module.batch())
         mark = time.perf_counter()

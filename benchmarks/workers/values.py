@@ -1,4 +1,4 @@
-"""Values that differ by tensor, position, worker and step, and whose sums are exact in float32."""
+"""Noise that differs by tensor, position, worker and step, and whose sums are exact in float32."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float32]
 
-PERIOD = 8191  # A prime, so that a slice put in the wrong place does not match.
+PERIOD = 131_101  # A prime, so that a slice put in the wrong place does not match.
 
 
 class WrongValues(Exception):
@@ -17,12 +17,14 @@ class WrongValues(Exception):
 class Values:
     def __init__(self, sizes: Sequence[int], workers: int) -> None:
         self._workers = workers
-        self._ramp = np.resize(np.arange(PERIOD, dtype=np.float32), max(sizes) + PERIOD)
+        most = 2**24 // workers - workers
+        noise = np.random.default_rng(0).integers(-most, most, PERIOD).astype(np.float32)
+        self._noise = np.resize(noise, max(sizes) + PERIOD)
 
     def base(self, key: int, size: int, step: int) -> Array:
         """Rank 0's values, as a view that costs no memory."""
         start = (key + 101 * step) % PERIOD
-        return self._ramp[start : start + size]
+        return self._noise[start : start + size]
 
     def fill(self, arrays: Sequence[Array], rank: int, step: int) -> None:
         for key, array in enumerate(arrays):
@@ -49,7 +51,7 @@ class Signs(Values):
     def __init__(self, sizes: Sequence[int], workers: int) -> None:
         super().__init__(sizes, workers)
         signs = np.random.default_rng(0).choice(np.array([-0.5, 0.5], np.float32), PERIOD)
-        self._ramp = np.resize(signs, self._ramp.size)
+        self._noise = np.resize(signs, self._noise.size)
 
     def fill(self, arrays: Sequence[Array], rank: int, step: int) -> None:
         super().fill(arrays, 0, step)

@@ -85,7 +85,7 @@ def test_the_emulated_model_notices_a_forward_pass_that_ran_before_the_update(st
         loss = early if stale else model(model.batch())
     scales = [min(1, model.unit_norm / 2 / norm) for norm in norms]
     if stale:
-        with pytest.raises(WrongValues, match="tied"):
+        with pytest.raises(WrongValues, match="tied: the forward passes read"):
             model.check(1, scales)
     else:
         assert model.check(1, scales) == pytest.approx(norms, rel=1e-4)

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from kvserver.core.flow_control import Link, Stream, drain
 from kvserver.core.placement import Placer, server_shares
 from kvserver.core.ranges import RangeMap
+from kvserver.core.server.slices import Slices
 from kvserver.core.window import Window
 from kvserver.errors import ProtocolError
-from kvserver.limits import CHUNK_VALUES, PIECE_BYTES_MIN
+from kvserver.limits import ACKNOWLEDGE_S, CHUNK_VALUES, PIECE_BYTES_MIN
 from kvserver.wire.control import AskMissing
 from kvserver.wire.data import Batch
 from kvserver.wire.framing import BANNER, decode_batch, decode_control
@@ -59,7 +60,7 @@ def test_dedicated_servers_get_the_share_that_evens_out_the_links(n, k):
     assert sum(shares[n:]) == pytest.approx(2 * k * (n - 1) / (n * n + k * n - 2 * k))
 
 
-class Slices(Stream):
+class Counted(Stream):
     def __init__(self, id, priority, count):
         super().__init__(id, priority)
         self.count = count
@@ -79,11 +80,11 @@ def sent_ids(link):
 
 def test_a_link_stops_at_its_window_and_then_sends_the_most_urgent_first():
     link = Link(Window())
-    link.enqueue(Slices(0, priority=0, count=100))
+    link.enqueue(Counted(0, priority=0, count=100))
     under_way = len(sent_ids(link))
     assert 0 < under_way < 10
     for id, priority in [(1, -1), (3, 5), (2, 5)]:
-        link.enqueue(Slices(id, priority, count=1))
+        link.enqueue(Counted(id, priority, count=1))
     assert sent_ids(link) == []
 
     link.receive(Batch(under_way, 0.0, []), 0.001)
@@ -137,3 +138,36 @@ def test_a_malformed_message_raises_a_protocol_error_and_nothing_else(tag, field
     for header in (msgpack.packb([0, 0.0, [[tag, *fields]]]), msgpack.packb(fields), noise):
         with contextlib.suppress(ProtocolError):
             assert isinstance(decode_batch(header, lambda place, _: [b""][place]), Batch)
+
+
+def test_an_acknowledgement_waits_for_a_batch_to_take_it_along_but_not_for_long():
+    link, patient = Link(Window()), Batch(0, 0.0, [AskMissing(0)], patient=True)
+
+    def acknowledged(now_s):
+        return [batch.acknowledged for _, batch in drain({0: link}, now_s)]
+
+    link.receive(patient, 0.0)
+    assert (acknowledged(ACKNOWLEDGE_S / 2), acknowledged(ACKNOWLEDGE_S)) == ([], [1])
+    link.receive(patient, 1.0)
+    link.notify(AskMissing(1))
+    assert (acknowledged(1.0), acknowledged(2.0)) == ([2], [])
+    link.receive(patient._replace(patient=False), 2.0)
+    assert acknowledged(2.0) == [3]
+    for _ in range(4):
+        assert acknowledged(3.0) == []
+        link.receive(patient, 3.0)
+    assert acknowledged(3.0) == [7]
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 29), st.integers(1, 30), st.integers(0, 2), st.booleans())))
+def test_a_table_of_slices_agrees_with_a_list_and_finds_a_slice_again_as_it_is(writes):
+    slices, plain = Slices(30), [0] * 30
+    for lo, length, ranks, merges in writes:
+        hi = min(30, lo + length)
+        for one in slices.cut(lo, hi, merges=merges):
+            one.ranks = ranks
+        plain[lo:hi] = [ranks] * (hi - lo)
+        assert [one.ranks for one in slices for _ in range(one.lo, one.hi)] == plain
+        (whole,) = slices.cut(lo, hi, merges=True)
+        assert slices.cut(lo, hi) == slices.within(lo, hi) == [whole]

@@ -9,7 +9,7 @@ from kvserver.core.client.transfers import Transfers
 from kvserver.core.server.shard import Shard
 from kvserver.limits import BORROW_S, RING_BYTES_MIN
 from kvserver.wire.codecs import Coding
-from kvserver.wire.control import Serve, Start
+from kvserver.wire.control import AskMissing, Missing, Serve, Start
 from kvserver.wire.data import AskCatchUp, Batch, Op, Open, Push, Rejected
 from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.keys import Layout, Piece, Spec
@@ -115,10 +115,13 @@ def test_a_dedicated_server_tells_those_behind_where_a_worker_was_interrupted(ne
 
     send(shard, 0, push(1, priority=1))
 
-    assert answers(shard) == told
+    assert answers(shard) == []  # It is not worth a message of its own.
+    for rank in range(3):
+        send(shard, rank, AskMissing(9))
+    assert [answer for answer in answers(shard) if answer[1] != Missing(9, ())] == told
 
 
-@pytest.mark.parametrize(("hi", "first"), [(8192, (0, 8192)), (SIZE // 2, (1, 16384))])
+@pytest.mark.parametrize(("hi", "first"), [(8192, 0), (SIZE // 2, 1)])
 def test_a_worker_closes_a_small_gap_before_what_is_urgent_but_not_a_large_one(hi, first):
     transfers = Transfers([])
     transfers.connect(Start(0, 0, 2, (Route("", "", b"", False, ""),), False, False))
@@ -134,8 +137,7 @@ def test_a_worker_closes_a_small_gap_before_what_is_urgent_but_not_a_large_one(h
     pushes = [
         entry for _, batch in transfers.schedule(0.0) for entry in batch.entries if isinstance(entry, Push)
     ]
-    assert pushes[0].segment == first[0]
-    assert pushes[0].hi <= first[1]
+    assert pushes[0][1:4] == (first, 0, 16384)
     assert {entry.segment for entry in pushes[1:]} == {1}
 
 

@@ -34,7 +34,7 @@ def a_loss_closes_every_open_round(monkeypatch):
 
     real = elastic_segment.ElasticSegment.expect
     monkeypatch.setattr(elastic_segment.ElasticSegment, "expect", expect)
-    return "contribution is lost|a survivor failed: ProtocolError"
+    return "contribution is lost|a survivor failed: ProtocolError|but the last closed round is"
 
 
 def newcomers_do_not_wait_for_the_servers(monkeypatch):

@@ -8,6 +8,7 @@ import torch
 
 import kvstore
 from kvstore.distributed import Communicator
+from tests.distributed import test_diloco
 from tests.distributed.helpers import all_equal
 from tests.distributed.test_diloco import Layers, target
 from tests.jobs import FORK, PATIENCE_S, Job, successes
@@ -27,16 +28,16 @@ def train_until(layers, condition):
         time.sleep(0.001)
 
 
-def share_of(rank, weights, ranks):
-    """How much of the weights comes from that worker's target, if the rest is the others' mean."""
+def share_of_rank_2(weights):
+    """How much of the weights comes from its target, if the rest is the one that the others share."""
     unit = target(0, len(weights))
-    scale = float(weights @ unit / unit.square().sum())
-    others = sum(1 + 2 * other for other in ranks) / len(ranks)
-    return (scale - others) / (1 + 2 * rank - others)
+    return (float(weights @ unit / unit.square().sum()) - 1) / 4
 
 
 @pytest.mark.parametrize("compression", [None, {"type": "qbit", "bits": 8}])
-def test_a_quorum_goes_on_without_a_stalled_worker_which_then_counts_again(compression):
+def test_a_quorum_goes_on_without_a_stalled_worker_which_then_counts_again(compression, monkeypatch):
+    # With two targets, the weights would depend on which of the first two workers took more steps.
+    monkeypatch.setattr(test_diloco, "target", lambda rank, size: target(rank // 2 * 2, size))
     gone_on, done = FORK.Barrier(3), FORK.Event()
 
     def body(kv):
@@ -46,10 +47,10 @@ def test_a_quorum_goes_on_without_a_stalled_worker_which_then_counts_again(compr
         shared = layers.optimizer._shared.start["0"]
         if kv.rank < 2:
             train_until(layers, lambda: kv.step >= 25)
-        without = share_of(2, shared, (0, 1))
+        without = share_of_rank_2(shared)
         gone_on.wait(PATIENCE_S)
         if kv.rank == 0:
-            train_until(layers, lambda: share_of(2, shared, (0, 1)) > 0.1)
+            train_until(layers, lambda: share_of_rank_2(shared) > 0.1)
             done.set()
         train_until(layers, done.is_set)
         return without, all_equal(kv, layers.finish()), kv.num_workers

@@ -16,6 +16,7 @@ from kvserver.limits import CONTROL_FRAME_BYTES_MAX, DATA_FRAME_BYTES_MAX, MIB, 
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
+from kvserver.transport.cipher import Cipher
 from kvserver.transport.control import Conversation
 from kvserver.wire.control import AskStatus, Fail, Gather, JobSettings, Leave, Status, Stop
 from kvserver.wire.framing import BANNER, decode_control, encode_control
@@ -191,9 +192,8 @@ def test_a_members_bad_batch_ends_the_job_with_a_named_error_and_no_crash(site, 
     def body():
         with kvstore.create(address=address, timeout=PATIENCE_S / 2) as kv:
             kv.init("w", np.zeros(4096))
-            channel = kv._engine._port._channel
-            send = channel.send
-            channel.send = lambda peer, *frames: send(peer, *(spoil(*frames) if frames[1:] else frames))
+            seal = Cipher.seal
+            Cipher.seal = lambda cipher, parts: seal(cipher, spoil(*parts) if parts[1:] else parts)
             kv.pushpull("w", np.ones(4096))
 
     error = site.spawn(body, **SOCKETS_ONLY).outcome()

@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import functools
 import multiprocessing.connection
+import os
 import tempfile
 import traceback
 from pathlib import Path
@@ -15,15 +16,20 @@ import pytest
 import torch
 
 import kvstore.training.optimizer  # Before the fork, so that a new job need not load it again.
+from kvstore.store import factory
 from kvstore.training.exchange import groups
 from tests.jobs import FORK, Job
 
 WORKERS = 2
 WAIT_S = 60
 TEST_S = 200
+SHARED_MEMORY, ENCRYPTED_TCP = "shared memory", "encrypted TCP"
+over_both_transports = pytest.mark.parametrize("kv", [SHARED_MEMORY, ENCRYPTED_TCP], indirect=True)
 
 
-def _serve(pipe, rendezvous):
+def _serve(pipe, rendezvous, transport):
+    if transport == ENCRYPTED_TCP:
+        factory.host_id = lambda: f"host of {os.getpid()}"
     # Layer by layer, as across a network. Otherwise each of these small models would travel in one call.
     groups.ONE_HOST_GROUP_BYTES = groups.SMALL_BYTES
     kv = kvstore.create(timeout=WAIT_S)
@@ -41,8 +47,9 @@ def _serve(pipe, rendezvous):
 
 
 class SharedJob(contextlib.ExitStack):
-    def __init__(self):
+    def __init__(self, transport):
         super().__init__()
+        self._transport = transport
         self._pipes = []
 
     def run(self, test, arguments):
@@ -69,20 +76,28 @@ class SharedJob(contextlib.ExitStack):
         job = self.enter_context(Job(WORKERS, servers=2))
         for rank in range(WORKERS):
             ours, theirs = FORK.Pipe()
-            job.spawn(functools.partial(_serve, theirs, rendezvous), rank, GLOO_SOCKET_IFNAME="lo")
+            job.spawn(
+                functools.partial(_serve, theirs, rendezvous, self._transport), rank, GLOO_SOCKET_IFNAME="lo"
+            )
             theirs.close()
             self._pipes.append(self.enter_context(ours))
 
 
 @pytest.fixture(scope="package")
-def kv():
-    with SharedJob() as job:
-        yield job
+def shared_jobs():
+    with SharedJob(SHARED_MEMORY) as near, SharedJob(ENCRYPTED_TCP) as far:
+        yield {SHARED_MEMORY: near, ENCRYPTED_TCP: far}
+
+
+@pytest.fixture
+def kv(request, shared_jobs):
+    return shared_jobs[getattr(request, "param", SHARED_MEMORY)]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if not isinstance(job := pyfuncitem.funcargs.get("kv"), SharedJob):
         return None
-    job.run(pyfuncitem.function, pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {})
+    arguments = pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {}
+    job.run(pyfuncitem.function, {name: value for name, value in arguments.items() if name != "kv"})
     return True

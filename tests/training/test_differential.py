@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from tests.training.conftest import over_both_transports
 from tests.training.harness import adamw, agrees_with_ddp, assert_same_on_all_ranks, mlp, sgd
 
 
@@ -57,6 +58,7 @@ MODES = {
 }
 
 
+@over_both_transports
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("optimizer_name", OPTIMIZERS)
 @pytest.mark.parametrize("model_name", MODELS)

@@ -9,7 +9,9 @@ import pytest
 import torch
 from torch import nn
 
+from kvstore.training.exchange.pace import Pace
 from tests.training import habits, harness
+from tests.training.conftest import over_both_transports
 from tests.training.harness import LanguageModel, Run, adamw, mlp, sgd
 
 SEEDS = int(os.environ.get("SCRIPT_SEEDS", "40"))
@@ -81,6 +83,13 @@ def play(run, seed, log):
     return seen, habits.snapshot([dict(model.state_dict()), optimizer.state_dict()["state"].get(0, {})])
 
 
+def any_patience(seed, rank):
+    """Each worker judges by itself whether the network keeps up, and may be wrong."""
+    choose = random.Random(f"{seed} {rank}")
+    return lambda *_: choose.choice([0, 1e-6, 1])
+
+
+@over_both_transports
 @pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_PER_TEST))
 def test_a_random_script_gives_ddps_numbers_or_our_error(kv, first):
     compared = 0
@@ -90,7 +99,10 @@ def test_a_random_script_gives_ddps_numbers_or_our_error(kv, first):
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            stack.enter_context(pytest.MonkeyPatch.context()).setattr(harness, "HOLD_BACK_S", 0.005)
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr(harness, "HOLD_BACK_S", 0.005)
+            if seed % 3 == 0:
+                patch.setattr(Pace, "patience_s", any_patience(seed, kv.rank))
             expected = play(Run(on_servers=mode.get("on_servers", False)), seed, [])
             try:
                 found = play(Run(kv, **mode), seed, log)

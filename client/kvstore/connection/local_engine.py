@@ -70,6 +70,8 @@ class LocalEngine(Engine):
         return bool(answers)
 
     def _serve(self, batches: list[tuple[int, Batch]]) -> list[Reply]:
+        # No timer runs here that would send a late acknowledgement, so neither side may hold one back.
         for _, batch in batches:
-            self._shard.receive(0, batch, time.monotonic())
-        return [Reply(0, batch, time.monotonic()) for _, batch in self._shard.drain(time.monotonic())]
+            self._shard.receive(0, batch._replace(patient=False), time.monotonic())
+        now_s = time.monotonic()
+        return [Reply(0, batch._replace(patient=False), now_s) for _, batch in self._shard.drain(now_s)]
