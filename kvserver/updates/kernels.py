@@ -6,6 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.adagrad import adagrad
+from torch.optim.adam import adam
+from torch.optim.rmsprop import rmsprop
+from torch.optim.sgd import sgd
 
 from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import Spec
@@ -76,31 +80,32 @@ def _sgd(
     settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
 ) -> None:
     options = _some(settings, "momentum", "dampening", "nesterov")
-    torch._fused_sgd_([weight], [grad], list(slots.values()), is_first_step=step == 1, **options)
+    # torch takes a missing buffer for the sign of a first step, and puts a new one into the list.
+    buffers = [None if step == 1 else slots.get("momentum_buffer")]
+    sgd([weight], [grad], buffers, fused=True, **options)
+    if step == 1 and buffers[0] is not None:
+        slots["momentum_buffer"].copy_(buffers[0])
 
 
 def _adam(
     settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
 ) -> None:
-    kernel = torch._fused_adamw_ if settings.get("decoupled_weight_decay", True) else torch._fused_adam_
     (beta1, beta2), (first, second, *largest) = settings["betas"], slots.values()
-    options = _some(settings, "eps", "amsgrad")
-    kernel([weight], [grad], [first], [second], largest, _count(step), beta1=beta1, beta2=beta2, **options)
+    options = _some(settings, "eps", "amsgrad") | {"beta1": beta1, "beta2": beta2}
+    options["decoupled_weight_decay"] = settings.get("decoupled_weight_decay", True)
+    adam([weight], [grad], [first], [second], largest, _count(step - 1), fused=True, **options)
 
 
 def _adagrad(
     settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
 ) -> None:
-    torch._fused_adagrad_(
-        [weight], [grad], [slots["sum"]], _count(step), **_some(settings, "lr_decay", "eps")
-    )
+    options = _some(settings, "lr_decay", "eps")
+    adagrad([weight], [grad], [slots["sum"]], _count(step - 1), fused=True, **options)
 
 
 def _rmsprop(
     settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
 ) -> None:
-    from torch.optim.rmsprop import rmsprop
-
     state = [[slots[name]] if name in slots else [] for name in ("square_avg", "grad_avg", "momentum_buffer")]
     options = _some(settings, "alpha", "eps", "momentum", "centered")
     rmsprop([weight], [grad], state[0], state[1], state[2], _count(step - 1), foreach=False, **options)

@@ -1,5 +1,6 @@
 """Training on a real GPU, which two workers share, against torch's DDP."""
 
+import contextlib
 import tempfile
 
 import pytest
@@ -8,9 +9,10 @@ from torch import nn
 
 import kvstore
 from kvstore.training.exchange import groups
-from tests.jobs import run_job
+from tests.jobs import PATIENCE_S, run_job
 from tests.ops.cuda.devices import Cuda
-from tests.training.harness import LanguageModel, adamw, agrees_with_ddp, mlp
+from tests.training.harness import LanguageModel, Run, adamw, agrees_with_ddp, assert_same_on_all_ranks, mlp
+from tests.training.test_as_on_a_gpu import with_other_last_bits
 
 pytestmark = pytest.mark.gpu
 
@@ -157,3 +159,78 @@ def test_a_table_and_a_checkpoint(tmp_path):
         )
 
     beside_gloo(body)
+
+
+def test_blocks_that_were_compiled_into_cuda_graphs():
+    def script(run):
+        net = nn.Sequential(mlp(), mlp()).cuda()
+        if run.ours:
+            for block in net:
+                block.compile(mode="reduce-overhead")
+
+        def batch():
+            torch.compiler.cudagraph_mark_step_begin()
+            return torch.randn(4, 8)
+
+        return train(*run.wrap(net), batch, steps=8)
+
+    beside_gloo(lambda kv: agrees_with_ddp(kv, script, atol=1e-4))
+
+
+def test_workers_whose_norms_differ_in_the_last_bit():
+    def body(kv):
+        run = Run(kv)
+        with with_other_last_bits() if run.rank else contextlib.nullcontext():
+            model, optimizer = run.wrap(mlp().cuda())
+            optimizer.register_step_pre_hook(lambda *_: (run.clip(model, 0.01), None)[1])
+            assert_same_on_all_ranks(
+                one.cpu() for one in train(model, optimizer, lambda: torch.randn(4, 8)).values()
+            )
+
+    beside_gloo(body)
+
+
+def test_uneven_batches_are_a_deadlock():
+    def body(kv):
+        model = kvstore.DistributedDataParallel(mlp().cuda(), kv)
+        with pytest.raises(kvstore.Deadlock):  # noqa: PT012
+            train(model, adamw(model.parameters()), lambda: torch.randn(4, 8), steps=2 + kv.rank)
+            kv.barrier()
+
+    run_job(body, timeout=PATIENCE_S / 2)
+
+
+def test_the_comm_hook_opens_no_context_on_the_first_gpu():
+    def body(kv):
+        torch.cuda.set_device(last := torch.cuda.device_count() - 1)
+        model = nn.parallel.DistributedDataParallel(mlp().cuda())
+        model.register_comm_hook(kv, kvstore.ddp_comm_hook)
+        train(model, adamw(model.parameters()), lambda: torch.randn(4, 8))
+        assert [one for one in range(last + 1) if torch._C._cuda_hasPrimaryContext(one)] == [last]
+
+    beside_gloo(body)
+
+
+def test_a_table_with_padding_under_a_default_device():
+    def body(kv):
+        torch.set_default_device("cuda")
+        rows = kvstore.Embedding(9, 2, padding_idx=3, kv=kv).read_rows(torch.tensor([2, 3]))
+        assert rows.ne(0).tolist() == [[True, True], [False, False]]
+
+    run_job(body)
+
+
+def test_approximate_clipping_gives_the_same_bits_in_each_run():
+    def body(kv):
+        torch.manual_seed(kv.rank)
+        model = kvstore.DistributedDataParallel(LanguageModel().cuda(), kv)
+        optimizer = kvstore.DistributedOptimizer(adamw(model.parameters()), model)
+        norms = []
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.randn(64, 8).cuda()).square().mean().backward()
+            norms.append(model.clip_grad_norm_(1e-4, approximate=True).item())
+            optimizer.step()
+        return norms
+
+    assert run_job(body, deterministic=True) == run_job(body, deterministic=True)

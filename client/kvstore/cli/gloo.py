@@ -14,9 +14,10 @@ from kvserver.wire.dtypes import Array
 from kvstore.cli.measure import Exchange
 from kvstore.cli.model_shapes import Shape
 from kvstore.store import KVStore
+from kvstore.torch_internals import internals
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
+    from torch.distributed import Store  # type: ignore[attr-defined]
 
 _BUCKET_VALUES = 25 * 2**20 // 4  # DDP's default bucket size.
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=30)
@@ -30,7 +31,9 @@ class Unavailable(Exception):
 class Gloo:
     def __init__(self, kv: KVStore, host: str) -> None:
         """All workers make one. `host` is this worker's address on the network that joins them, if any."""
-        from torch._C import _distributed_c10d as dist
+        import torch
+
+        dist: Any = torch.distributed
 
         host = host or LOOPBACK
         with _failing_together(kv):
@@ -38,9 +41,8 @@ class Gloo:
         first_host, port = kv.broadcast_object((host, getattr(self._store, "port", 0)))
         with _failing_together(kv), _printing_to_stderr():
             store = self._store or dist.TCPStore(first_host, port, timeout=_CONNECT_TIMEOUT)
-            gloo: Any = dist.ProcessGroupGloo
-            options = gloo._Options()
-            options._devices, options._timeout = [gloo.create_device(hostname=host)], _CONNECT_TIMEOUT
+            gloo = dist.ProcessGroupGloo
+            options = internals.gloo_options(gloo, host, _CONNECT_TIMEOUT)
             self._group = gloo(store, kv.rank, kv.num_workers, options)
 
     def exchange(self, shapes: Sequence[Shape]) -> Exchange:
@@ -63,7 +65,7 @@ class Gloo:
 
 def _listen(host: str) -> "Store":
     """Start a TCPStore that listens only on `host`. By default it would listen on every interface."""
-    from torch._C._distributed_c10d import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]

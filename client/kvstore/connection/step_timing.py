@@ -13,6 +13,7 @@ from kvserver.observe.stats import Cause, Meter, Setup, Stats, Totals, cause_of,
 from kvserver.observe.timeline import Timeline
 from kvserver.observe.tracers import FIRST_WORKER, TransferTracer
 from kvserver.wire.control import Report
+from kvstore.torch_internals import internals
 
 
 class Wait(NamedTuple):
@@ -103,9 +104,8 @@ class StepTimer:
 
 def profiled(call: Call) -> contextlib.AbstractContextManager[object]:
     """Label a wait in `torch.profiler`, if that is running. This never imports torch."""
-    profiler = sys.modules.get("torch.autograd.profiler")
-    if profiler is None or not getattr(profiler, "_is_profiler_enabled", False):
+    if not internals.is_profiling():
         return contextlib.nullcontext()
     name = f"kvstore: wait for {cause_text(cause_of(call))}"
-    span: contextlib.AbstractContextManager[object] = profiler.record_function(name)
+    span: contextlib.AbstractContextManager[object] = sys.modules["torch"].profiler.record_function(name)
     return span

@@ -13,6 +13,7 @@ from kvserver.core.names import rank_text, ranks_text
 from kvserver.errors import Timeout
 from kvserver.limits import WAIT_LOG_S
 from kvstore.connection.step_timing import StepTimer
+from kvstore.torch_internals import callers
 
 logger = logging.getLogger("kvstore")
 
@@ -23,6 +24,16 @@ _OWN_THREADS = "kvstore"
 def is_over(call: Call, settled: bool) -> bool:
     """Whether the call is done. With `settled`, a plain push must also wait for its round to close."""
     return call.settled if settled else call.done
+
+
+def _in_backward() -> set[int]:
+    """The threads that are inside `backward()`."""
+    return {
+        thread
+        for thread, innermost in sys._current_frames().items()
+        for frame in callers(innermost)
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch.autograd", "backward")
+    }
 
 
 class Waits:
@@ -36,15 +47,16 @@ class Waits:
         self._lock = lock
         self._observer = observer
         self._users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._autograds: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._blocked: dict[threading.Thread, tuple[Call, bool]] = {}
         self._polled: set[Call] = set()
 
     def note_thread(self) -> None:
         """Record this thread as a store user. Skip autograd's, which run only while `backward()` waits."""
-        thread, torch = threading.current_thread(), sys.modules.get("torch")
-        if not (
-            isinstance(thread, threading._DummyThread) and torch and torch._C._current_graph_task_id() != -1
-        ):
+        thread = threading.current_thread()
+        if isinstance(thread, threading._DummyThread) and (thread in self._autograds or _in_backward()):
+            self._autograds.add(thread)
+        else:
             self._users.add(thread)
 
     def block(self, call: Call, settled: bool, began_s: float, flush: Callable[[], None]) -> Timeout | None:
@@ -104,10 +116,14 @@ class Waits:
         waits = {
             thread: call for thread, (call, settled) in self._blocked.items() if not is_over(call, settled)
         }
+        # While autograd's thread for a GPU waits, so does the thread that called `backward()`.
+        held_up = set() if self._autograds.isdisjoint(waits) else _in_backward()
         # A thread that is not waiting could still make the call that ends a wait. Daemon threads that have
         # never used the store are assumed not to.
         stuck = bool(waits) and not any(
-            thread not in waits and (thread in self._users or not thread.daemon)
+            thread not in waits
+            and thread.ident not in held_up
+            and (thread in self._users or not thread.daemon)
             for thread in threading.enumerate()
             if not thread.name.startswith(_OWN_THREADS) and (thread.daemon or thread.is_alive())
         )

@@ -18,6 +18,7 @@ from kvstore.ops.plan import Plan, Purpose, check_shaped
 from kvstore.ops.rows import Rows
 from kvstore.ops.scope_settings import ScopeSettings
 from kvstore.ops.tensors import CallTensors, is_sparse, new_tensor, place_of
+from kvstore.torch_internals import internals
 
 # A key may be in a few plans. Beyond that, plans are made anew, so that stale ones take no memory.
 _PLANS_OF_A_KEY = 8
@@ -233,7 +234,9 @@ class Keyspace:
             return sum(self._push_cost(name, one) for one in value)
         if isinstance(value, Rows):
             return max(getattr(value.rows, "nbytes", 0), PUSH_COST_BYTES_MIN)
-        count = 0 if value is None else value._values().numel() if is_sparse(value) else key.size
+        count = (
+            0 if value is None else internals.sparse_parts(value)[1].numel() if is_sparse(value) else key.size
+        )
         return max(count * key.dtype.itemsize, PUSH_COST_BYTES_MIN)
 
     def _check_sparse(self, names: list[Name]) -> None:

@@ -16,6 +16,7 @@ from kvserver.wire.tables import MIN_COUNT_MAX, buckets_of
 from kvstore.ops.cuda import copies
 from kvstore.ops.rows import Rows
 from kvstore.ops.tensors import CallTensors, Fill, Tensor, Tensors, is_sparse, to_array, to_tensor
+from kvstore.torch_internals import internals
 
 HASHED_TEXT = (
     "it is a hashed table, which no tensor can hold. Push `kvstore.Rows(ids, rows)`, and read it with "
@@ -162,7 +163,8 @@ def _rows_of(buffers: CallTensors, spec: Spec, tensor: Tensor) -> tuple[Array, A
     width = row_values(spec)
     # For a hashed table, a sparse tensor's first length does not matter.
     if spec.hashed and is_sparse(tensor) and not isinstance(tensor, Rows) and tensor.sparse_dim() == 1:
-        tensor = Rows(tensor._indices()[0], tensor._values())
+        indices, contents = internals.sparse_parts(tensor)
+        tensor = Rows(indices[0], contents)
     if isinstance(tensor, Rows):
         ids = checked_ids(buffers, spec, tensor.ids)
         buffers.check(Spec(spec.name, spec.dtype, (*ids.shape, *spec.shape[1:])), tensor.rows)
@@ -171,7 +173,7 @@ def _rows_of(buffers: CallTensors, spec: Spec, tensor: Tensor) -> tuple[Array, A
     buffers.check(spec, tensor, sparse=True)
     if not is_sparse(tensor):
         return np.arange(spec.shape[0]), to_array(tensor).reshape(-1, width)
-    places, values = to_array(tensor._indices()), to_array(tensor._values())
+    places, values = map(to_array, internals.sparse_parts(tensor))
     if len(places) == 1:
         return places[0], values.reshape(-1, width)
     # It is sparse within its rows too.
@@ -213,4 +215,6 @@ def _coo(spec: Spec, ids: Array, rows: Array) -> Tensor:
     import torch
 
     indices, values = to_tensor(ids[None]), to_tensor(rows)
-    return torch.sparse_coo_tensor(indices, values, spec.shape, is_coalesced=True, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        indices, values, spec.shape, device="cpu", is_coalesced=True, check_invariants=False
+    )

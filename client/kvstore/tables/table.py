@@ -117,7 +117,7 @@ class Table(nn.Module):
         ids = self._table.checked(ids)
         rows: Tensor = self._store.read_rows(_KEY, ids)
         if self._blank_row is not None:
-            rows[torch.as_tensor(ids == self._blank_row)] = 0
+            rows[torch.as_tensor(ids == self._blank_row, device="cpu")] = 0
         return rows
 
     def prefetch(self, ids: Tensor) -> None:

@@ -45,6 +45,8 @@ def clip_grad_norm_(
         means = gradients + _rows(table.mean_grad() for table in tables)
         norm = total_norm(norms_of(means, norm_type), norm_type)
         if max_norm < math.inf:
+            if not exchange.asynchronous and synchronizer.joining is None:
+                norm = exchange.scaling.common_norm(norm)
             clip_by(gradients + _rows(table.grad for table in tables), max_norm, norm)
     return norm
 

@@ -53,7 +53,13 @@ def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
     scope = buckets.scope_of(kv, bucket.parameters()[0])
     handle = scope.pushpull(f"bucket of {gradients.numel()}", gradients, op="mean", async_op=True)
     arrived: Future[None] = Future(devices=None if gradients.is_cpu else [gradients.device])
-    handle.add_done_callback(lambda _: arrived.set_result(None))
+
+    def complete(_: Handle) -> None:
+        # The store's thread has not chosen a GPU, and the future would open a context on the first one.
+        with torch.cuda.device_of(gradients):
+            arrived.set_result(None)
+
+    handle.add_done_callback(complete)
 
     buckets.under_way.append(handle)
     if bucket.is_last():

@@ -1,7 +1,6 @@
 """`ElasticSampler`: splits each epoch among the workers that are in the job at each step."""
 
-import inspect
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from kvserver.errors import Mismatch
 from kvstore.checks import checked_count
 from kvstore.store import KVStore, default_store
+from kvstore.torch_internals import internals
 
 
 class ElasticSampler:
@@ -48,7 +48,7 @@ class ElasticSampler:
         self._kv = default_store() if kv is None else kv
         self._dealt: list[tuple[int, dict[int, list[int]]]] = []
         """The recent steps, each with the batch of every worker."""
-        self._ahead: tuple[dict[str, Any], int] | None = None
+        self._ahead: tuple[Callable[[], int | None], int] | None = None
         """The attributes of a DataLoader's iterator that prefetches, and how many batches we counted."""
         self._seek(0, 0, [])
         self._kv._session.steps.in_lockstep = True
@@ -112,25 +112,25 @@ class ElasticSampler:
         self._order = generator.permutation(self._size) if self._shuffle else np.arange(self._size)
 
     def _batches(self) -> Iterator[list[int]]:
-        if (loader := _prefetching_iterator()) is None:
+        if (yielded := internals.prefetching_loader()) is None:
             while (batch := self._draw()) is not None:
                 yield batch
-        elif self._kv.elastic or not loader.get("_in_order", True):
+        elif self._kv.elastic or yielded() is None:
             raise Mismatch(
                 "a DataLoader with num_workers > 0 draws batches ahead of their steps, and in an elastic job "
                 "or with in_order=False some would be skipped. Use sampler.load(dataset, num_workers=...)."
             )
         else:
-            self._ahead = loader, 0
+            self._ahead = yielded, 0
             yield from self._remaining_batches()
 
     def _catch_up(self) -> None:
         """Advance by the batches that the DataLoader has yielded, not by those that it has prefetched."""
         if self._ahead is not None:
-            loader, counted = self._ahead
-            for _ in range(counted, loader["_num_yielded"]):
+            yielded, counted = self._ahead
+            for _ in range(counted, now := yielded() or 0):
                 _, self._position, self._owed = self._split_step(self._position, self._owed)
-            self._ahead = loader, loader["_num_yielded"]
+            self._ahead = yielded, now
             if self._position == self._size and not self._owed:
                 self._seek(self._epoch + 1, 0, [])
 
@@ -174,14 +174,3 @@ class ElasticSampler:
                 self._owed = self._owed + batches.pop(lost)
         # A worker sends a step's gradients only after those of the step before have come back.
         self._dealt = [(step, batches) for step, batches in self._dealt if step >= self._kv.step - 1]
-
-
-def _prefetching_iterator() -> dict[str, Any] | None:
-    """The attributes of the prefetching DataLoader iterator that is calling us, if there is one.
-
-    Holding the iterator itself would keep its processes alive.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_try_put_index":
-        frame = frame.f_back
-    return None if frame is None else vars(frame.f_locals["self"])

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from kvserver.errors import Deadlock
 from kvstore.store import KVStore
+from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.exchange.digests import digests
 from kvstore.training.exchange.parameter_slot import Slot
@@ -134,4 +135,4 @@ class BufferCopy:
 
 def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
-        torch._foreach_copy_(targets, sources)
+        internals.copy_each_(targets, sources)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
-from torch.distributed.utils import _recursive_to
 
 from kvstore.store import KVStore, default_store, load_unwrapped, unwrap
+from kvstore.torch_internals import internals
 from kvstore.training import checkpoint_registration, clipping, lazy
 from kvstore.training.comm_hook import ddp_comm_hook
 from kvstore.training.exchange.drift_check import COMPARE_EVERY
@@ -136,7 +136,7 @@ class DistributedDataParallel(_TorchDDP):
                 "kvstore.integrations."
             )
         if self.device_ids:
-            ((args, kwargs),) = _recursive_to((args, kwargs), torch.device(self.device_ids[0]), False)
+            ((args, kwargs),) = internals.move_inputs((args, kwargs), torch.device(self.device_ids[0]), False)
         self._synchronizer.before_forward()
         return args, kwargs
 

@@ -8,11 +8,11 @@ import functools
 import weakref
 from typing import Any, Protocol
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from kvstore.torch_internals import internals
 from kvstore.training import lazy
 
 
@@ -50,9 +50,7 @@ def _install() -> None:
 @lazy.uncompiled
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     averagers = list(_averagers)
-    if torch._C._current_graph_task_id() != -1 and any(
-        one.averages(parameter_ids(optimizer)) for one in averagers
-    ):
+    if internals.in_backward() and any(one.averages(parameter_ids(optimizer)) for one in averagers):
         raise RuntimeError(
             "an optimizer stepped inside backward(), where the gradients have not been averaged yet. Step "
             "after backward(), with kvstore.DistributedOptimizer: it also updates each parameter as early as "

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from kvstore.store import KVStore
+from kvstore.torch_internals import internals
 from kvstore.training import lazy, model_broadcast, model_structure, step_checks
 from kvstore.training.exchange.backward_hooks import BackwardHooks
 from kvstore.training.exchange.compiled_blocks import CompiledBlocks
@@ -45,6 +46,7 @@ class Synchronizer:
             _closed.clear()
             gc.collect()
         ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        self._may_be_lazy = lazy.is_safe()
         self._kv = kv
         self._module = module
         self._steps = kv._session.steps
@@ -113,6 +115,7 @@ class Synchronizer:
         model_structure.check_same_model(
             self._kv, self._parameters, self._named_buffers if with_buffers else {}
         )
+        self.exchange.scaling.compare_norms(self._parameters.values())
         self._copy_model(0, with_buffers=with_buffers)
         self._members, self._buffers_due = self._steps.members, True
 
@@ -148,7 +151,7 @@ class Synchronizer:
     def before_forward(self) -> None:
         self._steps.require_loaded()
         has_graph = torch.is_grad_enabled()
-        if torch._C._current_graph_task_id() == -1:
+        if not internals.in_backward():
             # This comes before `begin`, which in an elastic job needs all rounds to be closed.
             if self._buffers_due:
                 self._sync_buffers_from_source()
@@ -164,7 +167,7 @@ class Synchronizer:
 
     def overlap_next_forward(self) -> None:
         """Let `backward()` return while gradients are in flight."""
-        self.hooks.overlap = self.exchange.scaling.enabled = True
+        self.hooks.overlap, self.exchange.scaling.enabled = self._may_be_lazy, True
 
     def begin_scaling(self) -> bool:
         """Note that the script clips or unscales. Return whether the workers' own gradients can decide that.

@@ -10,6 +10,7 @@ import psutil
 from kvserver.environment import number, variable
 from kvserver.errors import Mismatch
 from kvserver.limits import WORKERS_MAX
+from kvstore.torch_internals import internals
 
 # Slurm numbers its batch, extern and interactive steps above this. Each runs a single process.
 _SLURM_NORMAL_STEP_MAX = 0xFFFFFFF0
@@ -62,7 +63,8 @@ def _process_group() -> Launch | None:
     dist = sys.modules.get("torch.distributed")
     if dist is None or not dist.is_available() or not dist.is_initialized():
         return None
-    store = dist.distributed_c10d._get_default_store()
+    if (store := internals.group_store()) is None:
+        return None
     return Launch("the process group", dist.get_rank(), dist.get_world_size(), group_store=store)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from kvserver.wire.dtypes import Array
 from kvstore.ops.cuda.pinned_memory import Allocator
+from kvstore.torch_internals import internals
 
 if TYPE_CHECKING:
     import torch
@@ -56,13 +57,12 @@ class Copier:
         self._sources.append(host)
 
     def wait(self) -> None:
-        import torch
 
         copies, in_use = (self._targets, self._sources), self._in_use
         self._targets, self._sources, self._in_use = [], [], []
         if in_use:
             with self.own_stream():
-                torch._foreach_copy_(*copies, non_blocking=True)
+                internals.copy_each_(*copies, non_blocking=True)
 
     @contextlib.contextmanager
     def own_stream(self) -> Iterator[None]:
@@ -161,7 +161,7 @@ def sparse_writer(out: "torch.Tensor") -> Callable[["torch.Tensor"], None]:
             # These were allocated on our stream. Keep the allocator from reusing them while the caller's
             # stream reads them.
             if reader is not None:
-                out._indices().record_stream(reader)
-                out._values().record_stream(reader)
+                for part in internals.sparse_parts(out):
+                    part.record_stream(reader)
 
     return write_rows

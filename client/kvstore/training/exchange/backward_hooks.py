@@ -5,20 +5,18 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import compiled_autograd
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
+from kvstore.torch_internals import callers, internals
 from kvstore.training import lazy
 from kvstore.training.exchange.gradients import GradientExchange
 from kvstore.training.exchange.model_outputs import tensors_in
@@ -80,7 +78,7 @@ class BackwardHooks:
         self._exchange.read_probe.close()
 
     def before_forward(self) -> None:
-        if torch._C._current_graph_task_id() != -1:
+        if internals.in_backward():
             return  # Activation checkpointing is running the forward pass again.
         self.raise_late_error()
         self._abandon_failed_pass()
@@ -153,7 +151,7 @@ class BackwardHooks:
     @lazy.uncompiled
     def _on_output_gradient(self, synchronised: bool, _: Any) -> None:
         # False under `torch.autograd.grad`, which leaves `.grad` alone.
-        if torch.autograd._is_checkpoint_valid():
+        if internals.backward.fills_all_gradients():
             with self._lock:
                 this, _ = self._current_pass(synchronised)
                 if synchronised:
@@ -192,7 +190,7 @@ class BackwardHooks:
             part is None
             or part.is_sparse
             or torch.is_grad_enabled()
-            or not torch.autograd._is_checkpoint_valid()
+            or not internals.backward.fills_all_gradients()
         ):
             return None
         with self._lock, lazy.unguarded():
@@ -204,8 +202,7 @@ class BackwardHooks:
                     this.sends and self._exchange.is_due(slot) and slot in self._exchange.tied_embeddings()
                 )
                 or part.dtype is not parameter.dtype
-                or parameter._backward_hooks  # The script's own hooks must see the whole gradient.
-                or parameter._post_accumulate_grad_hooks
+                or internals.has_hooks(parameter)  # The script's own hooks must see the whole gradient.
                 or (so_far is not None and (so_far.is_sparse or aliases.gradient_is_kept(so_far)))
             ):
                 return None
@@ -223,17 +220,16 @@ class BackwardHooks:
                 "checkpointing of it began in mid-run. Pass use_reentrant=False to checkpoint(), or use it "
                 "from the first step."
             )
-        must_wait = slot.guard.reads_are_seen is False
-        if gradient.is_sparse or incoming.is_sparse:
-            pass
-        elif gradient.data_ptr() == incoming.data_ptr():
-            is_needed = not self._exchange.in_bucket(slot) and aliases.backward_still_needs(
-                gradient, incoming
-            )
-            if is_needed and not self._is_reused(slot, gradient):
-                lazy.set_gradient(slot.parameter, gradient.clone())
-        elif aliases.gradient_is_kept(gradient):
-            must_wait = True
+        must_wait, must_copy = slot.guard.reads_are_seen is False, False
+        if not (gradient.is_sparse or incoming.is_sparse):
+            is_new = gradient.data_ptr() == incoming.data_ptr()
+            if not is_new and aliases.gradient_is_kept(gradient):
+                must_wait = True
+            elif not self._exchange.in_bucket(slot):
+                is_needed = is_new and aliases.backward_still_needs(gradient, incoming)
+                must_copy = is_needed or aliases.is_borrowed(gradient)
+        if must_copy and not (must_wait and self._is_reused(slot, gradient)):
+            lazy.set_gradient(slot.parameter, gradient.clone())
         if must_wait:
             slot.transfer.priority = -1
             this.awaited.append(slot)
@@ -244,7 +240,7 @@ class BackwardHooks:
         """Whether the last pass used the same memory for this gradient.
 
         If so, it is a buffer that some Function reuses, as a CUDA graph does, and the running pass does not
-        read it through the other reference.
+        read it through the other reference. Only a mean that is waited for can stay in it.
         """
         storage, last = gradient.untyped_storage(), self._last_storage.get(slot)
         self._last_storage[slot] = weakref.ref(storage)
@@ -256,7 +252,7 @@ class BackwardHooks:
         A new pass sends if sync was enabled at the last forward pass. If there has been no forward pass since
         the last backward pass, `sends` decides.
         """
-        task = torch._C._current_graph_task_id()
+        task = internals.backward.task()
         if self._pass is not None and task in self._pass.nested_tasks:
             return self._pass, self._pass.nested_tasks[task]
         nested = _inside_custom_function()
@@ -290,10 +286,10 @@ class BackwardHooks:
         def callback() -> None:
             self._on_task_end()
 
-        if compiled_autograd.in_compiled_autograd_region:
+        if internals.in_compiled_autograd():
             # Compiled autograd never runs its callbacks, but does drop them before `backward()` returns.
             weakref.finalize(callback, self._on_compiled_task_end).atexit = False
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+        internals.backward.call_at_end(callback)
 
     def _on_compiled_task_end(self) -> None:
         try:
@@ -313,7 +309,7 @@ class BackwardHooks:
                 return
             # A running node means that this task is nested in it. Hooks on its successors find the outer
             # task.
-            if (running := torch._C._current_autograd_node()) is not None:
+            if (running := internals.backward.running_node()) is not None:
                 successors = [node for node, _ in running.next_functions if node is not None]
                 this.relays = [node.register_prehook(self._relay) for node in successors]
                 if successors:
@@ -323,7 +319,10 @@ class BackwardHooks:
             while self._leaf_hooks:
                 self._leaf_hooks.pop()[1].remove()
             if this.sends:
-                self._exchange.finish(this.awaited if self.overlap else self._exchange.slots)
+                slots = self._exchange.slots
+                # These have no guard, and get a mean even if only other workers had a gradient.
+                unseen = [slot for slot in slots if slot.guard.reads_are_seen is False]
+                self._exchange.finish({*this.awaited, *unseen} if self.overlap else slots)
                 self._on_end()
                 if this.gradients_seen == 0 and self.lost():
                     self.renew()
@@ -334,7 +333,7 @@ class BackwardHooks:
             if (this := self._pass) is not None and this.relays:
                 while this.relays:
                     this.relays.pop().remove()
-                this.nested_tasks[torch._C._current_graph_task_id()] = _inside_custom_function()
+                this.nested_tasks[internals.backward.task()] = _inside_custom_function()
                 self._call_at_end_of_task()
 
     def _abandon_failed_pass(self) -> None:
@@ -348,9 +347,4 @@ class BackwardHooks:
 
 def _inside_custom_function() -> bool:
     """Whether an autograd Function started the running backward pass, as reentrant checkpointing does."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_filename == _CUSTOM_FUNCTION_FILE:
-            return True
-        frame = frame.f_back
-    return False
+    return any(frame.f_code.co_filename == _CUSTOM_FUNCTION_FILE for frame in callers())

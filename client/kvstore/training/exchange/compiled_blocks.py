@@ -6,19 +6,14 @@ finishes the block's updates first, which removes their guards.
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch.utils.hooks import RemovableHandle
 
+from kvstore.torch_internals import callers, internals
 from kvstore.training import lazy
-
-_CALL = nn.Module._call_impl.__code__
 
 
 class CompiledBlocks:
@@ -29,11 +24,7 @@ class CompiledBlocks:
     def find(self) -> None:
         """Hook the blocks that were given to `torch.compile`, as modules or by their `forward`."""
         for module in self._parts():
-            if (
-                isinstance(module, OptimizedModule)
-                or module._compiled_call_impl is not None
-                or hasattr(module.forward, "_torchdynamo_orig_callable")
-            ):
+            if internals.is_compiled(module):
                 self._hook(module)
 
     def is_compiling_one(self) -> bool:
@@ -55,7 +46,7 @@ class CompiledBlocks:
             self._hooks.popitem()[1].remove()
 
     def _parts(self) -> set[nn.Module]:
-        whole = {self.model, getattr(self.model, "_orig_mod", self.model)}
+        whole = {self.model, internals.uncompiled(self.model)}
         return set(self.model.modules()) - whole
 
     def _hook(self, module: nn.Module) -> None:
@@ -63,13 +54,9 @@ class CompiledBlocks:
             self._hooks[module] = module.register_forward_pre_hook(_before_block, prepend=True)
 
 
-def _running_modules() -> Iterator[nn.Module]:
+def _running_modules() -> list[nn.Module]:
     """The modules that this thread is calling, the innermost first."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is _CALL:
-            yield frame.f_locals["self"]
-        frame = frame.f_back
+    return [frame.f_locals["self"] for frame in callers() if frame.f_code is internals.module_call]
 
 
 def _before_block(block: nn.Module, _: Any) -> None:
@@ -78,13 +65,13 @@ def _before_block(block: nn.Module, _: Any) -> None:
         _await_parameters(block)
 
 
-skip_code(_before_block.__code__)
+internals.never_compile(_before_block.__code__)
 
 
 @lazy.uncompiled
 def _await_parameters(block: nn.Module) -> None:
     # Activation checkpointing calls the block again during the backward pass, which must not wait.
-    if torch._C._current_graph_task_id() == -1:
+    if not internals.in_backward():
         for parameter in block.parameters():
             if (watcher := lazy.watcher_of(parameter)) is not None:
                 watcher.before_value_read()

@@ -20,7 +20,7 @@ def digests(tensors: Sequence[Tensor], bits: int) -> list[int]:
 def differ(firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> list[bool]:
     pairs = [(_bits(first), _bits(second)) for first, second in zip(firsts, seconds, strict=True)]
     # On a GPU, `equal` would wait for the stream once for each pair.
-    flags = [torch.tensor(not a.equal(b)) if a.is_cpu else a.ne(b).any() for a, b in pairs]
+    flags = [torch.tensor(not a.equal(b), device="cpu") if a.is_cpu else a.ne(b).any() for a, b in pairs]
     return list(map(bool, _fetch(flags)))
 
 

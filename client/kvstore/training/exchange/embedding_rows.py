@@ -92,7 +92,12 @@ class EmbeddingRows:
 
     def _sparse(self, ids: Tensor, values: Tensor, *, coalesced: bool) -> Tensor:
         return torch.sparse_coo_tensor(
-            ids[None], values, self._parameter.shape, is_coalesced=coalesced, check_invariants=False
+            ids[None],
+            values,
+            self._parameter.shape,
+            device=values.device,
+            is_coalesced=coalesced,
+            check_invariants=False,
         )
 
     def _mean(self, call: _RowsCall) -> Tensor | None:
@@ -104,11 +109,11 @@ class EmbeddingRows:
             mean = torch.zeros_like(self._parameter)
         if has_dense and not call.pulled:
             self._kv.pull(self._layout.key, mean)
-        ids = call.rows._indices()[0] * pow(self._stride, -1, self._count) % self._count
+        ids = call.rows.indices()[0] * pow(self._stride, -1, self._count) % self._count
         if has_dense:
-            mean.index_add_(0, ids, call.rows._values())
+            mean.index_add_(0, ids, call.rows.values())
         else:
-            mean.index_copy_(0, ids, call.rows._values())  # This covers all of this worker's own rows.
+            mean.index_copy_(0, ids, call.rows.values())  # This covers all of this worker's own rows.
         if not self._pays(call.sent_rows + len(ids)):
             self._whole_rounds = _WHOLE_ROUNDS
         return mean

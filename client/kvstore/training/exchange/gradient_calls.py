@@ -43,7 +43,9 @@ class BucketCall(PendingCall):
     def leave_shared_memory(self, kept: Collection[Slot]) -> None:
         """Let go of memory that something else uses too, as a CUDA graph does, before the script goes on."""
         for place, (slot, gradient) in enumerate(zip(self.bucket.slots, self._gradients, strict=True)):
-            if gradient is not None and aliases.tensors_sharing(gradient) > 1 and slot not in kept:
+            if gradient is None or slot in kept:
+                continue
+            if aliases.tensors_sharing(gradient) > 1 or aliases.is_borrowed(gradient):
                 self._gradients[place] = torch.empty_like(gradient)
 
     def results(self) -> list[Tensor | None]:

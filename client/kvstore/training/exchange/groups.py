@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kvstore.store import KVStore
+from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.exchange.parameter_slot import Slot
 
@@ -56,7 +57,7 @@ class Bucket:
             flags.copy_(torch.tensor(had := [one is not None for one in gradients], device="cpu"))
             views = list(itertools.compress(views, had))
         if present:
-            torch._foreach_copy_(views, present)
+            internals.copy_each_(views, present)
 
     def empty_into(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
         """Copy the means into `gradients`. In place of None comes a new tensor, if any worker had one."""
@@ -69,7 +70,7 @@ class Bucket:
             ]
             views = list(itertools.compress(views, had))
         if views:
-            torch._foreach_copy_([one for one in gradients if one is not None], views)
+            internals.copy_each_([one for one in gradients if one is not None], views)
         return gradients
 
 

@@ -115,7 +115,11 @@ class LocalNorms:
             rows = places // self._width
             columns = places - rows * self._width
             signed = some.reshape(-1) * signs.take(rows + columns) * row_signs.take(rows)
-            self._sketch(values.device, True).index_add_(0, columns, signed)
+            # Each of these adds in a fixed order on only one kind of device.
+            if signed.is_cpu:
+                self._sketch(values.device, True).index_add_(0, columns, signed)
+            else:
+                self._sketch(values.device, True).index_put_((columns,), signed, accumulate=True)
 
     def _signs(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """The value in row r and column c has the sign `first[r + c] * second[r]`."""

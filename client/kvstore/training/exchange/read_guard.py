@@ -46,8 +46,8 @@ class ReadGuard:
         """Whether an alias can read the parameter past its guard. Call it while `lazy.unguarded`."""
         if not self.neighbours:
             return aliases.parameter_has_alias(self.parameter)
-        buffer = self.parameter.untyped_storage()._cdata
-        still = sum(other.parameter.untyped_storage()._cdata == buffer for other in self.neighbours)
+        buffer = self.parameter.untyped_storage().data_ptr()
+        still = sum(other.parameter.untyped_storage().data_ptr() == buffer for other in self.neighbours)
         return aliases.parameter_has_alias(self.parameter, still)
 
     def defer(self, update: Update) -> None:

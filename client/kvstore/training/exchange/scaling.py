@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from kvstore.store import KVStore
+from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.exchange.groups import Bucket, Group
 from kvstore.training.exchange.norm_check import Findings, NormCheck
@@ -51,6 +52,8 @@ class GradientScaling:
         self._replica_check: ReplicaCheck | None = None
         self.must_estimate = False
         """Whether clipping by the true norm in some steps would cost a deterministic job its bits."""
+        self._norms_differ = kv.elastic
+        """Whether workers may differ in the last bits of a mean's norm. Anyone may join an elastic job."""
         self._wanted: Measures | None = None
         self._local: LocalNorms | None = None
         self._measured: LocalNorms | None = None
@@ -73,6 +76,23 @@ class GradientScaling:
     def will_measure(self) -> bool:
         """Whether the next round's gradients are worth measuring."""
         return self._wanted is not None or (self.enabled and not self._rounds)
+
+    def compare_norms(self, parameters: Iterable[Tensor]) -> None:
+        """Learn whether all workers compute a norm alike, as unlike GPUs do not. All workers call it."""
+        if not self._norms_differ:
+            with lazy.in_default_modes():
+                ways = {_way_to_norms(device) for device in {one.device for one in parameters}}
+            found = self._kv.all_gather_object(sorted(ways))
+            self._norms_differ = any(one != found[0] for one in found)
+
+    def common_norm(self, norm: Tensor) -> Tensor:
+        """One norm for all workers, so that they clip by the same factor. All workers call it."""
+        if not self._norms_differ:
+            return norm
+        mean = self._kv.pushpull(
+            "norm", norm.to("cpu", torch.float64).reshape(1), priority=math.inf, op="mean"
+        )
+        return torch.as_tensor(mean[0], dtype=norm.dtype, device=norm.device)
 
     def begin_round(self, slots: list[Slot], measured: list[Group], check: ReplicaCheck | None) -> None:
         """`measured` has the groups of `slots`, or none if this worker expects to wait for the means."""
@@ -135,9 +155,12 @@ class GradientScaling:
             result = torch.empty((), dtype=dtype, device=parameters[0].device)
         lazy.set_guard(result, lazy.Guard.VALUE_AND_GRADIENT, _NormGuard(self._await_norm))
         self._clip, self._owed = _Clip(max_norm, norm_type, approximate, check, result), set(self.slots)
-        if on_servers and self._decide(self._clip, on_servers=True):
-            self._clip = None
-            return None
+        # A later read may be by this worker alone, so what needs the others cannot be put off.
+        if check is not None and (on_servers or self._norms_differ):
+            if self._decide(self._clip, on_servers=on_servers):
+                self._clip = None
+                return None
+            self._kv._session.note_clipping(waited=False)
         return result
 
     def is_decided(self) -> bool:
@@ -161,7 +184,7 @@ class GradientScaling:
         clip = self._clip
         factor = self._unscale * (1.0 if clip is None or clip.factor is None else clip.factor)
         if present and factor != 1:
-            torch._foreach_mul_(list(present.values()), factor)
+            internals.multiply_each_(list(present.values()), factor)
         if clip is None or clip.result is None:
             return
         clip.norms.update(zip(present, norms_of(list(present.values()), clip.norm_type), strict=True))
@@ -196,8 +219,6 @@ class GradientScaling:
         if math.isfinite(estimate) and (clip.approximate or (on_servers and ruled_out)):
             clip.factor = min(1.0, clip.max_norm / (estimate + _EPSILON))
             _fill(clip, estimate)
-            if on_servers:
-                self._kv._session.note_clipping(waited=False)
         elif on_servers or not ruled_out:
             clip.factor = None
         return clip.factor is None
@@ -227,17 +248,28 @@ class GradientScaling:
 def norms_of(gradients: list[Tensor], norm_type: float) -> Sequence[Tensor]:
     values = [one.coalesce().values() if one.is_sparse else one for one in gradients]
     values = [one if one.numel() else one.new_zeros(1) for one in values]
-    return torch._foreach_norm(values, norm_type) if values else []
+    return internals.norm_of_each(values, norm_type) if values else []
 
 
 def total_norm(norms: Sequence[Tensor], norm_type: float) -> Tensor:
     """This and `clip_by` compute as torch does, so that the numbers are the same."""
     if not norms:
-        return torch.tensor(0.0)
+        return torch.tensor(0.0, device="cpu")
     if len({one.device for one in norms}) > 1:
         norms = [one.to(norms[0].device) for one in norms]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(list(norms)), norm_type)
     return norm
+
+
+def _way_to_norms(device: torch.device) -> str:
+    """What the last bits of a norm depend on, and some samples, in case there is more."""
+    samples = [torch.arange(size, dtype=torch.float32, device=device).sqrt() for size in (7, 1000, 9999)]
+    norms = [*norms_of(samples, 2), total_norm(norms_of(samples, 2), 2)]
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
+    else:
+        kind = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    return f"{torch.__version__} on {kind}: {torch.stack(norms).tolist()}"
 
 
 def clip_by(gradients: list[Tensor], max_norm: float, norm: Tensor) -> None:
@@ -247,7 +279,7 @@ def clip_by(gradients: list[Tensor], max_norm: float, norm: Tensor) -> None:
     devices = [gradient.device for gradient in gradients]
     for device in set(devices):
         here = [gradient for gradient, own in zip(gradients, devices, strict=True) if own == device]
-        torch._foreach_mul_(here, factor.to(device))
+        internals.multiply_each_(here, factor.to(device))
 
 
 def _fill(clip: _Clip, norm: Tensor | float) -> None:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from kvserver.errors import KVStoreError
 from kvstore.store import KVStore
+from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.exchange.digests import differ
 from kvstore.training.exchange.gradient_transfer import server_update_error
@@ -38,7 +39,7 @@ class ServerUpdates:
         self._members: list[list[int]] = []  # By `id`, as `param_groups` had them when last looked at.
         self._groups: list[list[Slot]] = []
         self._sent_settings: list[dict[str, Any]] = []
-        self._versions: dict[Slot, int] = {}  # `_version` when the servers last had the same values.
+        self._versions: dict[Slot, int] = {}  # The version when the servers last had the same values.
         # The servers' weights, by `id` of the parameter. They are kept from a step to the next backward pass,
         # in the memory that received them. A frozen parameter has none, and is stored again when it is
         # unfrozen.
@@ -99,10 +100,10 @@ class ServerUpdates:
             self._note_versions(stepped)
             aliased = [slot for slot in stepped if slot.transfer.call is not None and slot.guard.has_alias()]
         unseen = [slot for slot in stepped if slot.guard.reads_are_seen is False]
-        self._exchange.release_weights(stepped, self._install)
         self._exchange.complete(aliased + unseen)
+        self._exchange.release_weights(stepped, self._install)
         self.state.stepped()
-        return bool(aliased)
+        return bool(aliased) and lazy.is_safe()
 
     def drop_gradients(self) -> None:
         """Forget the gradients that are held for a step that will not come."""
@@ -131,11 +132,13 @@ class ServerUpdates:
 
     def _changed(self) -> list[Slot]:
         with lazy.unguarded():
-            return [slot for slot in self._slots() if slot.parameter._version != self._versions[slot]]
+            return [
+                slot for slot in self._slots() if internals.version_of(slot.parameter) != self._versions[slot]
+            ]
 
     def _note_versions(self, slots: list[Slot]) -> None:
         with lazy.unguarded():
-            self._versions.update((slot, slot.parameter._version) for slot in slots)
+            self._versions.update((slot, internals.version_of(slot.parameter)) for slot in slots)
 
     def _register_groups(self) -> None:
         members, known = self._present_members(), {id(slot.parameter): slot for slot in self._exchange.slots}
@@ -202,7 +205,7 @@ class ServerUpdates:
                 self._copies[id(parameter)] = new
             else:
                 for target in (parameter.data, self._copies[id(parameter)]):
-                    target.index_copy_(0, new._indices()[0], new._values())
+                    target.index_copy_(0, new.indices()[0], new.values())
 
     def _note_weights(self, slots: list[Slot]) -> None:
         """Record that the servers now hold the same weights as these parameters."""
@@ -214,7 +217,7 @@ class ServerUpdates:
                     self._copies[id(slot.parameter)] = slot.parameter.data.clone()
 
     def _written(self) -> list[Slot]:
-        """The slots whose weights differ from the servers'. `_version` misses writes through `.data`."""
+        """The slots whose weights differ from the servers'. A version misses writes through `.data`."""
         with lazy.in_default_modes():
             trained = [slot for slot in self._slots() if slot.parameter.requires_grad]
             known = [slot for slot in trained if id(slot.parameter) in self._copies]

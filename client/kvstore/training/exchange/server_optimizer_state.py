@@ -67,7 +67,7 @@ class ServerState:
         states = self._fetch()
         vars(self._optimizer)["state"].update(states)
         self._shown = {
-            parameter: {name: torch.as_tensor(one).clone() for name, one in state.items()}
+            parameter: {name: torch.as_tensor(one, device="cpu").clone() for name, one in state.items()}
             for parameter, state in states.items()
         }
 

@@ -14,6 +14,7 @@ from kvstore.training.lazy.parameters import (
     unguard,
     watcher_of,
 )
+from kvstore.training.lazy.self_check import is_safe
 
 __all__ = [
     "GRAD",
@@ -22,6 +23,7 @@ __all__ = [
     "get_gradient",
     "guard_state",
     "in_default_modes",
+    "is_safe",
     "plain_class",
     "register_owner",
     "set_gradient",

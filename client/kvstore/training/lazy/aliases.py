@@ -1,8 +1,6 @@
 """Finds aliases of a tensor's memory, since `lazy` cannot see a read through an alias.
 
-The reference counts are torch's own. If one is higher than expected, the caller waits or copies, so a count
-that rises in a later torch only costs speed. `tests/training/test_aliases.py` checks each count with and
-without an alias.
+The reference counts are torch's own, and `self_check.py` tries each with and without an alias.
 """
 
 from __future__ import annotations
@@ -15,11 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvstore.torch_internals import MANY, internals
+
+_trusted = True
+
+
+def trust_counts(trusted: bool) -> None:
+    """Without that, every tensor seems to have an alias, so callers wait or copy."""
+    global _trusted
+    _trusted = trusted
+
 
 def tensors_sharing(tensor: Tensor) -> int:
     """How many tensors use this one's memory, itself included."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` is a user too.
+    if _trusted and (storage_id := internals.storage_id(storage)):
+        return int(internals.storage_users(storage_id)) - 1  # `storage` is a user too.
+    return MANY
 
 
 def parameter_has_alias(parameter: Tensor, neighbours: int = 0) -> bool:
@@ -28,7 +38,7 @@ def parameter_has_alias(parameter: Tensor, neighbours: int = 0) -> bool:
     Two references are expected: Python's, and that of the gradient accumulator, which the caller keeps alive.
     `neighbours` other parameters lie in the same buffer.
     """
-    return tensors_sharing(parameter) > 1 + neighbours or _holders(parameter) > 2
+    return tensors_sharing(parameter) > 1 + neighbours or internals.tensor_users(parameter) > 2
 
 
 def backward_still_needs(gradient: Tensor, incoming: Tensor) -> bool:
@@ -37,10 +47,17 @@ def backward_still_needs(gradient: Tensor, incoming: Tensor) -> bool:
     With a batch of one, the gradient of `p` in `x + p.unsqueeze(0)` is a view of the gradient of `x`. A
     linear layer's is a view too, but of a temporary that only `incoming` and our own variable refer to.
     """
-    base = incoming._base
+    base = internals.base_of(incoming)
     if base is None:
         return tensors_sharing(gradient) > 2
-    return tensors_sharing(gradient) > 3 or _holders(base) > 2
+    return tensors_sharing(gradient) > 3 or internals.tensor_users(base) > 2
+
+
+def is_borrowed(gradient: Tensor) -> bool:
+    """Whether its memory may be used again while the tensor lives, as a CUDA graph's is by its next run."""
+    return not gradient.untyped_storage().resizable() or (
+        gradient.is_cuda and internals.compiler_uses_cuda_graphs(gradient.get_device())
+    )
 
 
 def gradient_is_kept(gradient: Tensor) -> bool:
@@ -73,7 +90,7 @@ def neighbours(parameters: Iterable[Tensor]) -> list[list[int]]:
     for place, parameter in enumerate(parameters):
         found.append([])
         if type(parameter.data) is Tensor and parameter.layout is torch.strided and parameter.is_contiguous():
-            buffers.setdefault(parameter.untyped_storage()._cdata, []).append((place, parameter))
+            buffers.setdefault(parameter.untyped_storage().data_ptr(), []).append((place, parameter))
     for members in buffers.values():
         spans = sorted((one.data_ptr(), one.data_ptr() + one.nbytes) for _, one in members)
         # Leave out overlapping parameters: their updates would have to run in order.
@@ -81,11 +98,6 @@ def neighbours(parameters: Iterable[Tensor]) -> list[list[int]]:
             for place, _ in members:
                 found[place] = [other for other, _ in members if other != place]
     return found
-
-
-def _holders(tensor: Any) -> int:
-    """References to the tensor from C++. All those from Python count as one."""
-    return int(tensor._use_count())
 
 
 def _count_references_to_a_lone_gradient() -> int:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from kvstore.torch_internals import internals
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -22,7 +24,7 @@ class unguarded:
 
     def __enter__(self) -> None:
         self._before, _thread.unguarded = _thread.unguarded, True
-        self._operators = torch._C.DisableTorchFunctionSubclass()
+        self._operators = internals.no_subclass_functions()
         self._operators.__enter__()
 
     def __exit__(self, *exception: Any) -> None:
@@ -43,22 +45,22 @@ def in_default_modes() -> Iterator[None]:
         _untraced(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch._C._DisableAutocast(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
+        internals.no_autocast(),
+        internals.no_function_modes(),
+        internals.no_dispatch_modes(),
+        internals.no_functorch(),
     ):
         yield
 
 
 @contextlib.contextmanager
 def _untraced() -> Iterator[None]:
-    trace = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    trace = internals.get_trace()
+    internals.set_trace(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+        internals.set_trace(trace)
 
 
 def is_unguarded() -> bool:

@@ -22,11 +22,10 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
-from torch._dynamo.callback import callback_handler
 from torch.optim import Optimizer
 
+from kvstore.torch_internals import internals
 from kvstore.training.lazy.modes import is_unguarded, uncompiled, unguarded
 
 WATCHER = "_kvstore_watcher"
@@ -35,6 +34,9 @@ _CLASSES = "_kvstore_classes"
 
 # torch's own descriptor, which our property hides on a guarded parameter. Use it only while `unguarded`.
 GRAD: Any = inspect.getattr_static(Tensor, "grad")
+
+_NO_INTERCEPTION = inspect.getattr_static(nn.Parameter, "__torch_function__")
+_ANY_TENSOR = Tensor.__bases__  # A guarded parameter is no `Tensor`, but still one of these.
 
 # Both test `p.grad is not None` before they clear it, which looks like any other read.
 _ZERO_GRAD_CODE = (inspect.unwrap(nn.Module.zero_grad).__code__, inspect.unwrap(Optimizer.zero_grad).__code__)
@@ -101,19 +103,12 @@ _owners: weakref.WeakSet[Owner] = weakref.WeakSet()
 def register_owner(owner: Owner) -> None:
     """Call it each time before guarding, since `torch.compiler.reset()` drops our callback. It is cheap."""
     _owners.add(owner)
-    if torch.__version__ < (2, 11):  # type: ignore[operator]
-        # Otherwise compiled code would not check its parameters again, and so would not wait for them.
-        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
-    if _before_compile not in callback_handler.start_callbacks:
-        callback_handler.register_start_callback(_before_compile)
+    internals.call_before_compiling(_before_compile)
 
 
 def can_guard(parameter: Tensor) -> bool:
     """False for tensor types that intercept calls themselves."""
-    return (
-        inspect.getattr_static(type(parameter), "__torch_function__")
-        is torch._C._disabled_torch_function_impl
-    )
+    return inspect.getattr_static(type(parameter), "__torch_function__") is _NO_INTERCEPTION
 
 
 def set_guard(parameter: Tensor, guard: Guard, watcher: Watcher | None) -> None:
@@ -156,14 +151,14 @@ def plain_class(guarded: object) -> Any:
 @uncompiled  # Compiling this very callback would deadlock.
 def _before_compile(*_: object) -> None:
     # The tracer must see plain parameters, or it would compile our guard into the user's graph.
-    if torch._C._current_graph_task_id() == -1:
+    if not internals.in_backward():
         for owner in list(_owners):
             owner.before_compile()
 
 
 def _watchers_in(arguments: Iterable[Any]) -> Iterator[Watcher]:
     for argument in arguments:
-        if issubclass(type(argument), torch._C.TensorBase):
+        if issubclass(type(argument), _ANY_TENSOR):
             if (watcher := watcher_of(argument)) is not None:
                 yield watcher
         elif isinstance(argument, (list, tuple)):

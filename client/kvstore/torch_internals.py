@@ -1,0 +1,196 @@
+"""All of torch's private names that we use, each with what stands in for it if a torch lacks it.
+
+A name is looked up at its first use, so importing this module does not import torch. If one that the lazy
+step needs is gone, `training/lazy/self_check.py` turns that step off.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from kvserver.errors import KVStoreError
+from kvstore.backward_passes import BackwardPasses, watch_backward_passes
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+MANY = 2**20
+"""Stands for a reference count that cannot be had, so that everything seems to have an alias."""
+
+_BACKWARD_PATHS = (
+    "torch._C:_current_graph_task_id",
+    "torch._C:_current_autograd_node",
+    "torch.autograd:_is_checkpoint_valid",
+    "torch.autograd:Variable._execution_engine.queue_callback",
+)
+
+
+def _find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+class _Name:
+    def __init__(self, path: str, fallback: Any, *, for_lazy_step: bool = True) -> None:
+        self.path, self._fallback, self.for_lazy_step = path, fallback, for_lazy_step
+
+    def __set_name__(self, _: type, attribute: str) -> None:
+        self._attribute = attribute
+
+    def __get__(self, owner: object, _: type) -> Any:
+        found = vars(owner)[self._attribute] = _find(self.path) or self._fallback
+        return found
+
+
+def _other(path: str, fallback: Any) -> _Name:
+    return _Name(path, fallback, for_lazy_step=False)
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+def _copy_each(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking)
+
+
+def _no_version(_: Tensor) -> int:
+    raise KVStoreError(
+        "this torch does not tell when a parameter was changed, which update_on_kvstore=True needs. "
+        "Use the default mode, update_on_kvstore=False."
+    )
+
+
+class _Internals:
+    # Who else can read a tensor:
+    storage_users = _Name("torch._C:_storage_Use_Count", lambda _: MANY)
+    tensor_users = _Name("torch:Tensor._use_count", lambda _: MANY)
+    base_of = _Name("torch:Tensor._base.__get__", _nothing)
+    # Contexts in which a read or an update goes unnoticed:
+    no_subclass_functions = _Name("torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext)
+    no_function_modes = _Name("torch._C:DisableTorchFunction", contextlib.nullcontext)
+    no_dispatch_modes = _Name("torch._C:_DisableTorchDispatch", contextlib.nullcontext)
+    no_autocast = _Name("torch._C:_DisableAutocast", contextlib.nullcontext)
+    no_functorch = _Name("torch._C:_DisableFuncTorch", contextlib.nullcontext)
+    get_trace = _Name("torch._C:_get_tracing_state", _nothing)
+    set_trace = _Name("torch._C:_set_tracing_state", _nothing)
+    # The compiler:
+    _compile_callbacks = _Name("torch._dynamo.callback:callback_handler", None)
+    _compiler_settings = _Name("torch._dynamo:config", None)
+    _compiled_autograd = _Name("torch._dynamo:compiled_autograd", None)
+    _compiled_module = _other("torch._dynamo.eval_frame:OptimizedModule", ())
+    never_compile = _Name("torch._dynamo.eval_frame:skip_code", _nothing)
+    module_call = _other("torch.nn:Module._call_impl.__code__", None)
+    # One kernel for a list of tensors:
+    copy_each_ = _other("torch:_foreach_copy_", _copy_each)
+    multiply_each_ = _other("torch:_foreach_mul_", lambda tensors, by: [one.mul_(by) for one in tensors])
+    norm_of_each = _other("torch:_foreach_norm", lambda tensors, kind: [one.norm(kind) for one in tensors])
+    # Other things that torch has no public name for:
+    _sparse_indices = _other("torch:Tensor._indices", None)
+    _sparse_values = _other("torch:Tensor._values", None)
+    version_of = _other("torch:Tensor._version.__get__", _no_version)
+    move_inputs = _other("torch.distributed.utils:_recursive_to", lambda inputs, *_: [inputs])
+    group_store = _other("torch.distributed.distributed_c10d:_get_default_store", _nothing)
+    _prefetch = _other("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._try_put_index", None)
+
+    @functools.cached_property
+    def backward(self) -> BackwardPasses:
+        found = [_find(path) for path in _BACKWARD_PATHS]
+        return BackwardPasses(*found) if all(found) else watch_backward_passes()
+
+    def missing_for_lazy_step(self) -> list[str]:
+        """Look the names up anew, and return those that are gone."""
+        vars(self).clear()
+        paths = [one.path for one in vars(_Internals).values() if type(one) is _Name and one.for_lazy_step]
+        self.backward.task()  # The fallback has to be in place before a backward pass begins.
+        return [path.replace(":", ".") for path in (*paths, *_BACKWARD_PATHS) if not _find(path)]
+
+    def in_backward(self) -> bool:
+        return self.backward.task() != -1
+
+    def in_compiled_autograd(self) -> bool:
+        return bool(getattr(self._compiled_autograd, "in_compiled_autograd_region", False))
+
+    def call_before_compiling(self, callback: Callable[..., None]) -> None:
+        """`torch.compiler.reset()` drops the callback, so call this again and again. It is cheap."""
+        if self._compiler_settings and sys.modules["torch"].__version__ < (2, 11):
+            # Otherwise compiled code would not check its parameters again, and so would not wait for them.
+            self._compiler_settings.skip_tensor_guards_with_matching_dict_tags = False
+        if self._compile_callbacks and callback not in self._compile_callbacks.start_callbacks:
+            self._compile_callbacks.register_start_callback(callback)
+
+    def is_compiled(self, module: nn.Module) -> bool:
+        """Whether it was given to `torch.compile`, as a module or by its `forward`."""
+        return (
+            isinstance(module, self._compiled_module)
+            or getattr(module, "_compiled_call_impl", None) is not None
+            or hasattr(module.forward, "_torchdynamo_orig_callable")
+        )
+
+    def uncompiled(self, module: Any) -> Any:
+        """The module inside what `torch.compile` returned, or else `module` itself."""
+        return module._orig_mod if isinstance(module, self._compiled_module) else module
+
+    def compiler_uses_cuda_graphs(self, device: int) -> bool:
+        if (trees := sys.modules.get("torch._inductor.cudagraph_trees")) is None:
+            return False
+        # A manager belongs to the thread that made it, which autograd's threads inherit.
+        manager = getattr(trees, "get_manager", None)
+        return manager is None or manager(device, create_if_none_exists=False) is not None
+
+    def storage_id(self, storage: Any) -> int:
+        return getattr(storage, "_cdata", 0)
+
+    def has_hooks(self, parameter: Tensor) -> bool:
+        """Whether the script has a hook on this parameter's gradient, or may have."""
+        return any(
+            getattr(parameter, name, True) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+        )
+
+    def sparse_parts(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """A sparse tensor's indices and values, which need not be coalesced."""
+        if self._sparse_indices and self._sparse_values:
+            return self._sparse_indices(tensor), self._sparse_values(tensor)
+        tensor = tensor.detach().coalesce()
+        return tensor.indices(), tensor.values()
+
+    def is_profiling(self) -> bool:
+        return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))
+
+    def gloo_options(self, gloo: Any, host: str, timeout: object) -> Any:
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
+        return options
+
+    def prefetching_loader(self) -> Callable[[], int | None] | None:
+        """If a prefetching `DataLoader` is calling: what tells how many batches it has yielded, in order.
+
+        That gives None if they are out of order, or if this torch does not tell.
+        """
+        for frame in callers():
+            if self._prefetch is None and frame.f_globals.get("__name__") == "torch.utils.data.dataloader":
+                return lambda: None
+            if self._prefetch and frame.f_code is self._prefetch.__code__:
+                loader = vars(frame.f_locals["self"])  # The iterator itself would keep its processes alive.
+                return lambda: loader.get("_num_yielded") if loader.get("_in_order") else None
+        return None
+
+
+def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """The frames of this thread, or those from `frame` outwards."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+internals = _Internals()

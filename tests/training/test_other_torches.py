@@ -1,0 +1,171 @@
+"""A torch that lacks one of its private names, or that counts references otherwise, gives DDP's numbers."""
+
+import contextlib
+import functools
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from kvstore import backward_passes, torch_internals
+from kvstore.training.lazy import aliases, parameters, self_check
+from tests.training.harness import LanguageModel, adamw, agrees_with_ddp, is_pending, logged, mlp
+
+NAMES = [one for one in vars(type(torch_internals.internals)).values() if type(one) is torch_internals._Name]
+FOR_LAZY_STEP = [one.path for one in NAMES if one.for_lazy_step] + list(torch_internals._BACKWARD_PATHS)
+OTHERS = [one.path for one in NAMES if not one.for_lazy_step]
+
+
+@contextlib.contextmanager
+def another_torch():
+    """Yields what patches it, and the messages that are logged."""
+    try:
+        with pytest.MonkeyPatch.context() as patch, logged() as messages:
+            for name in ("backward", "grad"):  # So that they are put back.
+                patch.setattr(torch.autograd, name, getattr(torch.autograd, name))
+            self_check._passes.cache_clear()
+            yield patch, messages
+    finally:
+        for cached in (
+            self_check._passes,
+            backward_passes.watch_backward_passes,
+            parameters._guarded_classes,
+        ):
+            cached.cache_clear()
+        assert self_check.is_safe()
+
+
+def hide(patch, path):
+    """From us alone, as torch itself needs most of them."""
+    find = torch_internals._find
+    patch.setattr(torch_internals, "_find", lambda other: None if other == path else find(other))
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.dense, self.rows = LanguageModel(), mlp(), nn.Embedding(9, 8, sparse=True)
+        self.shifts = nn.ParameterList(torch.zeros(40_000) for _ in range(2))
+
+    def forward(self, x):
+        shifted = x[:1, :1].expand(1, 40_000) + self.shifts[0][None] + self.shifts[1][None]
+        hidden = checkpoint(self.dense, x + self.rows(torch.arange(4)), use_reentrant=True)
+        return hidden + self.words(x) + shifted.square().mean()
+
+
+def script(run):
+    """It reads and keeps values in the ways that the lazy step has to notice."""
+    net = Mixed()
+    model, optimizer = run.wrap(net, torch.optim.SGD(net.parameters(), 0.1))
+    seen, kept = [], None
+    for step in range(4):
+        optimizer.zero_grad()
+        run.backward(run.loss(model))
+        if run.ours and not run.on_servers:
+            model.clip_grad_norm_(1e6)
+        optimizer.step()
+        pending = is_pending(net.words.middle.weight)
+        seen += [one.clone() for one in (kept or {}).values()]
+        seen.append(torch.asarray(net.dense[2].weight, requires_grad=False, copy=True))
+        kept = net.dense.state_dict() if step < 2 else None
+    assert not (run.ours and pending and not self_check.is_safe())
+    return seen, dict(model.state_dict())
+
+
+def said_once(messages, text):
+    [message] = messages
+    return text in message and "each step waits" in message
+
+
+@pytest.mark.parametrize("path", FOR_LAZY_STEP)
+def test_without_a_name_that_the_lazy_step_needs_the_step_is_full(kv, path):
+    with another_torch() as (patch, messages):
+        hide(patch, path)
+        agrees_with_ddp(kv, script, hold_back=False)
+        agrees_with_ddp(kv, lambda run: run.train(*run.wrap(mlp())), on_servers=True)
+        assert said_once(messages, f"lacks {path.replace(':', '.')}")
+
+
+@pytest.mark.parametrize("path", OTHERS)
+def test_without_another_name_the_step_stays_lazy(kv, path):
+    def clipped(run):
+        model, optimizer = run.wrap(mlp())
+        run.backward(run.loss(model))
+        run.clip(model, 0.01)
+        optimizer.step()
+        return script(run), model.state_dict()
+
+    with another_torch() as (patch, _):
+        hide(patch, path)
+        agrees_with_ddp(kv, clipped, hold_back=False)
+        assert self_check.is_safe()
+
+
+def test_a_name_that_is_really_gone(kv):
+    with another_torch() as (patch, messages):
+        patch.delattr(torch._C, "_storage_Use_Count")
+        agrees_with_ddp(kv, script)
+        assert said_once(messages, "lacks torch._C._storage_Use_Count")
+
+
+@pytest.mark.parametrize("error", [-1, 1])
+@pytest.mark.parametrize("count", ["storage", "tensor", "python"])
+def test_with_a_count_that_is_off_by_one_the_step_is_full(kv, count, error):
+    owner, name = {
+        "storage": (torch._C, "_storage_Use_Count"),
+        "tensor": (torch.Tensor, "_use_count"),
+        "python": (aliases, "sys"),
+    }[count]
+    real = getattr(owner, name)
+
+    class Python:
+        # The lambda's argument is one more reference, but in Python 3.11 and later it replaces the caller's.
+        getrefcount = staticmethod(
+            lambda one: real.getrefcount(one) - 1 - (sys.version_info < (3, 11)) + error
+        )
+
+    with another_torch() as (patch, messages):
+        patch.setattr(owner, name, Python if count == "python" else lambda one: real(one) + error)
+        agrees_with_ddp(kv, script)
+        assert said_once(messages, "miscounts")
+
+
+def test_if_cpp_no_longer_asks_for_the_class_the_step_is_full(kv):
+    with another_torch() as (patch, messages):
+        patch.setattr(parameters, "_subclass_without_tensor", parameters.subclass)
+        parameters._guarded_classes.cache_clear()
+        agrees_with_ddp(kv, script)
+        assert said_once(messages, "hides a read of a parameter by")
+
+
+@pytest.mark.parametrize("ranks", [(0, 1), (1,)], ids=str)
+@pytest.mark.parametrize("on_servers", [False, True])
+def test_a_variable_turns_the_lazy_step_off_on_some_workers_or_all(kv, ranks, on_servers):
+    def clipped(run):
+        net = mlp()
+        model, optimizer = run.wrap(net, adamw(net.parameters()))
+        for max_norm in (1000, 0.01, 1000):
+            optimizer.zero_grad()
+            run.backward(run.loss(model))
+            run.clip(model, max_norm)
+            optimizer.step()
+            assert run.rank not in ranks or not is_pending(net[0].weight)
+        return model.state_dict()
+
+    with another_torch() as (patch, messages):
+        if kv.rank in ranks:
+            patch.setenv("KV_LAZY", "0")
+        agrees_with_ddp(kv, clipped, on_servers=on_servers)
+        assert not messages
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, functools.partial(torch.device, "meta")], ids=str
+)
+def test_the_check_passes_in_any_mode_and_draws_no_random_number(mode):
+    before = torch.get_rng_state()
+    with another_torch() as (_, messages), mode():
+        assert self_check.is_safe(), messages
+    assert torch.get_rng_state().equal(before)
