@@ -91,12 +91,12 @@ def join_another(
     return KVStore(Session(_join(hello, address, rank, token, timeout_s)), "dist_sync", closes_session=True)
 
 
-def default_store() -> KVStore:
-    """A store for the job that this process has joined, or else a new one. It need not be closed."""
+def default_store(timeout: float = TIMEOUT_S) -> KVStore:
+    """A store for this process's job, or else a new one with `timeout`. It need not be closed."""
     with _lock:
         if _own and _own.usable:
             return KVStore(_own, "dist_async" if _own.engine.hello.asynchronous else "dist_sync")
-    return create()
+    return create(timeout=timeout)
 
 
 def has_launcher() -> bool:

@@ -11,6 +11,7 @@ from kvserver.errors import KVStoreError, Mismatch
 from kvserver.transport.address import Address
 from kvserver.wire.control import JoinWorker
 from kvserver.wire.keys import Name, Scope
+from kvstore.checks import checked_seconds
 from kvstore.connection import shutdown
 from kvstore.connection.engine import Engine
 from kvstore.connection.remote_engine import RemoteEngine
@@ -66,6 +67,10 @@ class Session:
             joined.max_staleness,
         ):
             raise Mismatch("this process has already joined its job, with another type or max_staleness")
+
+    def set_timeout(self, timeout_s: float) -> None:
+        """Change the limit on every later wait."""
+        self.engine.waits.timeout_s = checked_seconds("timeout", timeout_s)
 
     @property
     def is_alone(self) -> bool:
