@@ -170,6 +170,10 @@ class ChangeKind(IntEnum):
     """A `Page` of what the segment held when this copy was begun."""
     FILLED = 4
     """There are no more pages."""
+    MISSED = 5
+    """The round is about to close on a quorum. Its data has a bit for each rank that has not pushed."""
+    LATE = 6
+    """The push of `rank` to such a round. If it has data, that counts towards the open round."""
 
 
 class Change(NamedTuple):

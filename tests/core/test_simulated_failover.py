@@ -10,7 +10,7 @@ import pytest
 from kvserver.core.client import kept, recall
 from kvserver.core.client.operations import Operation, Payloads
 from kvserver.core.error_feedback import Residuals
-from kvserver.core.server import dense_values, sync_segment
+from kvserver.core.server import dense_values, quorum_segment, sync_segment
 from kvserver.core.server.copies import log, roles
 from kvserver.core.server.shard import Shard
 from kvserver.errors import JobEnded, KVStoreError, ServerLost, WorkerLost
@@ -162,19 +162,18 @@ def elastic(seed):
 
 
 def quorum(seed):
-    """A late push may be lost with a server, so each bit counts once at most."""
+    """Each push has a digit of its own. The last round needs everyone, so by then all late ones count."""
 
     def script(worker):
         (key,), out = (yield from init(worker, [9000])), np.empty(9000, np.float32)
         for round in range(4):
             rule = Rule("sgd", {"lr": 1.0}, quorum=Quorum(2, 0.002) if round < 3 else None).pack()
             source = np.full(key.size, -(4.0 ** (round * 3 + worker.rank)), np.float32)
-            yield (call := submit(worker, Operation(key, 0, Op.SUM, source=source, target=out, rule=rule)))
-            while call.undelivered and not worker.error:
-                yield None
+            out = source if seed % 2 else out
+            yield submit(worker, Operation(key, 0, Op.SUM, source=source, target=out, rule=rule))
         digits = out.astype(np.int64)
         assert not (digits & int("10" * 12, 2)).any(), "a push counts twice"
-        assert (digits >> 18 == 0b010101).all(), "a push of a round that needs everyone is lost"
+        assert (digits == int("01" * 12, 2)).all(), "a push is lost"
         return out.tobytes()
 
     simulator = failing(seed, "abc", elastic=(3, 3))
@@ -261,6 +260,7 @@ def _forgets_residuals(self, lo, hi):
         (sync_segment.SyncSegment, "_take_facts", lambda self, facts: None, sums),
         (roles.Roles, "leads", lambda self, number: True, sums),
         (recall.Recall, "note_received", lambda self, message: None, elastic),
+        (quorum_segment.QuorumSegment, "forget_open", sync_segment.SyncSegment.forget_open, quorum),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

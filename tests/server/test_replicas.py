@@ -20,6 +20,7 @@ from kvserver.core.client.worker import Worker
 from kvserver.observe.display import status_text
 from kvserver.observe.metrics import Metrics
 from kvserver.transport.address import LOOPBACK, Address
+from kvserver.wire.update_rules import Quorum
 from kvstore.ops import table_scans
 from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, SOCKETS_ONLY, Job, eventually, successes
 from tests.proxy import connections, reset_own
@@ -297,6 +298,31 @@ def test_published_models_and_clients_outlive_a_server_and_models_the_coordinato
         job.servers.restart_coordinator()
         restarted.set()
         successes([worker.outcome()])
+
+
+@pytest.mark.parametrize(("replicas", "number"), [(1, signal.SIGTERM), (2, signal.SIGKILL)])
+def test_a_late_push_counts_everywhere_though_a_server_goes_before_the_next_round(replicas, number):
+    closed, has_pushed, has_gone = FORK.Event(), FORK.Barrier(4), FORK.Event()
+
+    def body(kv):
+        kv.init("w", np.zeros(600_000, np.float32))
+        kv.set_optimizer("sgd", lr=1)
+        kv._set_rule(quorum=Quorum(2, 0.01))
+        assert kv.rank < 2 or closed.wait(PATIENCE_S)
+        assert (kv.pushpull("w", np.full(600_000, -1, np.float32)) == 2).all()
+        closed.set()
+        has_pushed.wait(PATIENCE_S)
+        assert has_gone.wait(PATIENCE_S)
+        kv._set_rule(quorum=None)
+        return np.unique(kv.pushpull("w", np.full(600_000, -1, np.float32))).tolist()
+
+    with Job(3, 3, workers_min=3, flags=[f"--replicas={replicas}"]) as job:
+        workers = job.start(body)
+        has_pushed.wait(PATIENCE_S)
+        job.servers.processes[1].send_signal(number)
+        job.servers.processes[1].wait()
+        has_gone.set()
+        assert successes([worker.outcome() for worker in workers]) == [[6]] * 3
 
 
 def test_a_table_that_does_not_fit_again_goes_on_without_a_copy(monkeypatch):

@@ -91,7 +91,7 @@ class Segment(ABC):
 
     @abstractmethod
     def forget_open(self) -> None:
-        """Drop the open rounds and the readers. No change may be waiting in the log."""
+        """Drop the readers, and the pushes that their senders will repeat. The log must be empty."""
 
     @abstractmethod
     def snapshot(self) -> Snapshot:

@@ -35,6 +35,26 @@ class QuorumWait(NamedTuple):
     """The end of the grace time. It is infinite until that has begun."""
 
 
+class Lateness(NamedTuple):
+    """What a slice owes to the workers that its rounds have closed without."""
+
+    missed: tuple[tuple[int, int], ...] = ()
+    """The last such rounds, each with the ranks whose pushes have yet to come."""
+    readers: tuple[Reader, ...] = ()
+    """They are answered once those pushes have come."""
+    total: Contribution | None = None
+    """The sum of the late pushes that count towards `round`."""
+    round: int = NO_VALUE
+    weight: float = 0.0
+    fresh: bool = False
+
+    def lacks(self, rank: int, round: int) -> bool:
+        return any(number == round and ranks >> rank & 1 for number, ranks in self.missed)
+
+
+PUNCTUAL = Lateness()
+
+
 @dataclass(eq=False, slots=True)
 class Slice:
     """The values `lo:hi`. No field is changed in place, so the halves of a split slice can share them."""
@@ -46,6 +66,7 @@ class Slice:
     closing: int = NO_VALUE
     """The newest complete round, while it waits for the copies."""
     wait: QuorumWait | None = None
+    late: Lateness = PUNCTUAL
 
     # The open round:
     ranks: int = 0

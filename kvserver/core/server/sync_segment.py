@@ -53,6 +53,8 @@ class SyncSegment(Segment):
         pull = reader.pull
         round = pull.round
         for one in self._slices.cut(pull.lo, pull.hi):
+            if not self.stable and self._holds_back(one, reader):
+                continue
             last = one.last.round
             if round in (last, NO_ROUND) or (round < last and (pull.id < 0 or self._is_late(one, round))):
                 reader.offer(one.lo, one.hi, one.last, self.stable)
@@ -71,10 +73,10 @@ class SyncSegment(Segment):
             return
         contribution = None if data is None else self.values.decode(push, data, owned)
         needed, kept = self._needed(round), None
+        if not self.stable:
+            slices = self._take_late(slices, ranks, push, contribution)
         if id < 0:
             slices = [one for one in slices if one.complete < round]
-        elif not self.stable:
-            slices = self._take_late(slices, push, contribution)
         for one in slices:
             check_push(one, ranks & needed, push)
         if self._deterministic and contribution is not None and needed != ranks:
@@ -200,7 +202,13 @@ class SyncSegment(Segment):
         """Whether that round has rightly closed without the sender."""
         return False
 
-    def _take_late(self, slices: list[Slice], push: Push, contribution: Contribution | None) -> list[Slice]:
+    def _holds_back(self, one: Slice, reader: Reader) -> bool:
+        """Keep a reader whose own push is late, until that has come. Return whether it is such a one."""
+        return False
+
+    def _take_late(
+        self, slices: list[Slice], ranks: int, push: Push, contribution: Contribution | None
+    ) -> list[Slice]:
         """Deal with the slices for which a push is late, and return the others."""
         return slices
 

@@ -78,6 +78,8 @@ class Roles:
             self._senders.pop(number, None)
             if home.primary == own:
                 self._senders[number] = set()
+                if segment := self._segments.get(number):
+                    segment.forget_open()
         copy = next((copy for copy in home.copies if copy.shard == own), None)
         if copy is not None:
             self.follower.follow(number, home.primary, copy)
