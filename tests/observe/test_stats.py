@@ -75,6 +75,28 @@ def test_a_store_of_one_process_counts_its_bytes():
         assert (kv.stats().steps, kv.stats(reset=True).sent_bytes, kv.stats().sent_bytes) == (0, 4000, 0)
 
 
+@pytest.mark.parametrize("order", ["new", "new old", "old new"])
+def test_the_steps_of_a_second_training_are_counted_with_or_without_the_first_optimizer(order):
+    def new_training():
+        model = kvstore.DistributedDataParallel(torch.nn.Linear(2, 1), kv=kv)
+        return model, kvstore.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1), model)
+
+    def step(*trainings):
+        for model, optimizer in trainings:
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        return kv.step
+
+    with kvstore.create("local") as kv:
+        trainings = {"old": new_training()}
+        assert [step(trainings["old"]) for _ in range(3)] == [1, 2, 3]
+        kv.stats(reset=True)
+        trainings["new"] = new_training()
+        assert [step(*map(trainings.get, order.split())) for _ in range(10)] == list(range(4, 14))
+        assert kv.stats().steps == 10
+        assert step(trainings[order[:3]]) == (14 if order == "new" else 13), "the last optimizer ends a step"
+
+
 def test_the_key_that_a_late_worker_holds_up_shows_in_the_stats_and_the_profiler():
     go = FORK.Event()
 

@@ -37,6 +37,10 @@ class Steps:
         """Each optimizer's index in order of creation, by its `id`."""
         self._idle: list[int] = []
         self._done: set[int] = set()
+        self._older = 0
+        """How many optimizers there were when they last ended a step."""
+        self._passed_over: list[int] = []
+        """The older ones that a new optimizer's first step did not wait for."""
         self._explicit = False
         """Whether the script calls `next_step`, in which case the optimizers do not end steps."""
         self._between = False
@@ -56,10 +60,21 @@ class Steps:
         """Record an optimizer's step. The step ends once all optimizers in use have stepped, as in a GAN."""
         number = self._numbers[id(optimizer)]
         self._idle = [0 if other == number else idle + 1 for other, idle in enumerate(self._idle)]
+        if number in self._passed_over and not self._done:
+            self._passed_over.remove(
+                number
+            )  # It is in use after all, and belongs to the step that has ended.
+            return
         self._done.add(number)
+        # A new optimizer may begin a second training, in which the older ones take no part.
+        older = range(self._older if number >= self._older else 0)
+        self._passed_over = [other for other in older if other not in self._done]
+        for other in self._passed_over:
+            self._idle[other] = _IDLE_STEPS_MAX
         in_use = {other for other, idle in enumerate(self._idle) if idle < _IDLE_STEPS_MAX}
         if not self._explicit and in_use <= self._done:
             self._done.clear()
+            self._older = len(self._idle)
             self._end()
 
     def count(self) -> None:
@@ -146,7 +161,8 @@ class Steps:
 
     def _hand_over(self) -> None:
         handover = Handover(self._scopes, self._registry)
-        handover.collect({"step": self._engine.step, "idle": self._idle, "explicit": self._explicit})
+        optimizers = {"idle": self._idle, "older": self._older, "passed_over": self._passed_over}
+        handover.collect({"step": self._engine.step, "explicit": self._explicit, **optimizers})
         self._settle()
         if newcomers := self._resume():
             handover.send(newcomers)
@@ -154,6 +170,7 @@ class Steps:
     def _load(self, state: dict[str, Any]) -> None:
         self._engine.step, self._explicit = state["step"], state["explicit"]
         self._idle[: len(state["idle"])] = state["idle"]
+        self._older, self._passed_over = state["older"], list(state["passed_over"])
 
     def _settle(self) -> None:
         with self._engine.core() as worker:
