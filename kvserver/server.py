@@ -199,7 +199,7 @@ class Server:
         """
         with self._loop:
             for number in (signal.SIGINT, signal.SIGTERM):
-                self._loop.events.add_signal_handler(number, self._signalled, number)
+                self._loop.on_signal(number, self._signalled)
             self._loop.every(TICK_S, lambda _: self._check(startup_failure, failure))
             if self._coordination:
                 self._coordination.start()

@@ -54,7 +54,7 @@ def _ask(
             outcomes.append(Timeout(f"the coordinator at {address} did not answer within {timeout_s:g} s"))
         answered = False
 
-    def interrupt() -> None:
+    def interrupt(_: signal.Signals) -> None:
         outcomes.append(KeyboardInterrupt())
         loop.wake()
 
@@ -62,8 +62,7 @@ def _ask(
         if show is not None and threading.current_thread() is threading.main_thread():
             # Handle Ctrl-C in the loop. A KeyboardInterrupt at an arbitrary point could leave a socket or the
             # terminal in a broken state.
-            loop.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
-            loop.events.add_signal_handler(signal.SIGINT, interrupt)
+            loop.on_signal(signal.SIGINT, interrupt)
         loop.every(timeout_s, check_answered)
         dialer = Dialer(loop, coordinator, CurveKeys.derive(token), timeout_s, receive, outcomes.append)
         dialer.send(question)

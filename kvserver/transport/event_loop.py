@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -214,6 +215,15 @@ class EventLoop(contextlib.ExitStack):
             self._finish_turn()
 
         self.events.add_reader(descriptor, turn)
+
+    def on_signal(self, number: signal.Signals, handle: Callable[[signal.Signals], None]) -> None:
+        """Until the loop is closed, have it call `handle` for this signal. Only the main thread may ask.
+
+        uvloop's own `add_signal_handler` loses a signal that comes before the loop runs.
+        """
+        previous = signal.signal(number, lambda *_: self.events.call_soon_threadsafe(handle, number))
+        self.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+        signal.siginterrupt(number, False)
 
     def every(self, interval_s: float, tick: Callable[[float], None]) -> None:
         """Every `interval_s`, call `tick` with the time that has really passed, and then call `act`."""
