@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from kvserver.core.control.moving_coordinator import MovingCoordinator
 from kvserver.core.control.persistent_coordinator import PersistentCoordinator
 from kvserver.core.control.replicated_coordinator import ReplicatedCoordinator
 from kvserver.errors import KVStoreError
+from kvserver.fence_file import FenceFile
 from kvserver.limits import PROBE_S, SHARDS_MAX, SHUTDOWN_GRACE_S, TICK_S
 from kvserver.observe.timeline import JobClock
 from kvserver.settings import Settings
@@ -19,6 +21,7 @@ from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.listener import Listener
+from kvserver.transport.reachability import Knock
 from kvserver.wire.control import AskClock, Control, JobSettings, JoinServer
 
 logger = logging.getLogger("kvserver")
@@ -28,11 +31,10 @@ _UNSIZED_WORKERS = 256
 _ENDED = (Phase.STOPPING, Phase.OVER)
 
 
-def _core_for(settings: Settings) -> Coordinator:
-    if settings.replicas > 1:
-        return ReplicatedCoordinator(
-            settings.workers or 1, settings.servers, settings.elasticity, settings.replicas
-        )
+def _core_for(settings: Settings, fence_file: FenceFile | None) -> Coordinator:
+    if fence_file:
+        size = settings.workers or 1, settings.servers, settings.elasticity, settings.replicas
+        return ReplicatedCoordinator(*size, time.time_ns(), fence_file.fence)
     if not settings.persistent:
         return MovingCoordinator(settings.workers or 1, settings.servers, elasticity=settings.elasticity)
     snapshot_every_s = None if settings.data_dir is None else settings.snapshot_every_s
@@ -41,14 +43,20 @@ def _core_for(settings: Settings) -> Coordinator:
 
 class CoordinatorThread:
     def __init__(
-        self, address: Address, keys: CurveKeys, settings: Settings, ended: Callable[[], None]
+        self,
+        address: Address,
+        keys: CurveKeys,
+        settings: Settings,
+        ended: Callable[[], None],
+        is_connected: Callable[[int], bool],
     ) -> None:
-        """Bind the port. `ended` is called, from any thread, once `over` is true or `crash` is set."""
+        """Bind the port. `ended` is called, from any thread, once `over` is true or `crash` is set.
+
+        `is_connected` says whether a sender has a connection to this server's data port.
+        """
         self.crash: BaseException | None = None
-        self._core = _core_for(settings)
-        self.status: dict[str, Any] = self._core.status()
-        """Refreshed periodically, but only if metrics are served."""
-        self._ended = ended
+        self._ended, self._is_connected = ended, is_connected
+        self._knocks: dict[bytes, Knock] = {}
         self._journal = settings.journal
         self._clock = JobClock()
         self._loop = EventLoop(self._act)
@@ -61,11 +69,17 @@ class CoordinatorThread:
             settings.encrypt is not False, settings.workers or 0, False, os.urandom(8), restart_wait_s
         )
         try:
-            self._listener = Listener(self._loop, address, keys, self._receive, job_settings, peers)
+            self._listener = Listener(
+                self._loop, address, keys, self._receive, self._may_be_alive, job_settings, peers
+            )
         except BaseException:
             self._loop.close()
             raise
         self.address = self._listener.address
+        self._fence_file = FenceFile(self.address, keys.server_public) if settings.replicas > 1 else None
+        self._core = _core_for(settings, self._fence_file)
+        self.status: dict[str, Any] = self._core.status()
+        """Refreshed periodically, but only if metrics are served."""
         self._loop.every(TICK_S, self._core.tick)
         if settings.metrics is not None:
             self._loop.every(PROBE_S, self._note_status)
@@ -74,11 +88,12 @@ class CoordinatorThread:
     def over(self) -> bool:
         return self._core.phase is Phase.OVER
 
-    def start(self) -> None:
+    def start(self, data_address: str) -> None:
+        self._listener.job_settings = self._listener.job_settings._replace(data_address=data_address)
         self._thread.start()
 
-    def abort(self, error: KVStoreError) -> None:
-        self._loop.events.call_soon_threadsafe(self._core.abort, error)
+    def abort(self, error: KVStoreError, *, ends_job: bool) -> None:
+        self._loop.events.call_soon_threadsafe(self._core.abort if ends_job else self._core.step_down, error)
         self._loop.wake()
 
     def close(self) -> None:
@@ -96,7 +111,7 @@ class CoordinatorThread:
             self._ended()
 
     def _act(self) -> None:
-        while messages := self._core.drain():
+        while messages := self._drain():
             for peer, message in messages:
                 if not self._listener.send(peer, message):
                     self._core.disconnected(peer)
@@ -117,6 +132,24 @@ class CoordinatorThread:
             self._journal = None
         if self.over:
             self._ended()
+
+    def _drain(self) -> list[tuple[bytes, Control]]:
+        messages = self._core.drain()
+        if self._fence_file:
+            self._fence_file.keep(self._core.fence)
+        return messages
+
+    def _may_be_alive(self, peer: bytes) -> bool:
+        """A process that dies loses more than its control connections. If it has not, those may heal."""
+        present = self._core.members.present
+        if (sender := self._core.sender_number(peer)) is not None:
+            return self._is_connected(sender)
+        if peer not in present or not isinstance(hello := present[peer].hello, JoinServer):
+            return False
+        if peer not in self._knocks:
+            self._knocks = {one: knock for one, knock in self._knocks.items() if one in present}
+            self._knocks[peer] = Knock(hello.address, self.address.reachable())
+        return self._knocks[peer].may_be_alive()
 
     def _record(self, entry: int | str | None) -> None:
         if self._journal is not None:

@@ -40,13 +40,14 @@ def switch(name: str) -> bool | None:
     return _SWITCHES.get(text.lower())
 
 
-def private_folder() -> Path:
-    """A temporary folder that only this user can access. Raises `OSError` if it cannot be created."""
-    folder = Path(tempfile.gettempdir(), f"kvstore-{os.getuid()}")
+def private_folder(parent: str = "") -> Path:
+    """A folder, by default a temporary one, that only this user can access. It may raise `OSError`."""
+    folder = Path(parent or tempfile.gettempdir(), f"kvstore-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise KVStoreError(f"{folder} must be a directory that only you can use. Remove it, or set TMPDIR.")
+        cure = "Remove it" if parent else "Remove it, or set TMPDIR"
+        raise KVStoreError(f"{folder} must be a directory that only you can use. {cure}.")
     return folder
 
 

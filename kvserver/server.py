@@ -97,7 +97,9 @@ class Server:
 
         if settings.join is None:
             bind = self._permitted(settings.bind or Address(LOOPBACK, DEFAULT_PORT))
-            self._coordination = CoordinatorThread(bind, keys, settings, self._loop.wake)
+            self._coordination = CoordinatorThread(
+                bind, keys, settings, self._loop.wake, self._port.is_connected
+            )
             self._loop.callback(self._coordination.close)
             self.address = self._coordination.address
             coordinator = self.address.reachable()
@@ -202,7 +204,7 @@ class Server:
                 self._loop.on_signal(number, self._signalled)
             self._loop.every(TICK_S, lambda _: self._check(startup_failure, failure))
             if self._coordination:
-                self._coordination.start()
+                self._coordination.start(self._hello.address)
             ready()
             self._join()
             self._loop.run()
@@ -381,7 +383,8 @@ class Server:
     def _give_up(self, how: str, *, ends_job: bool = False) -> None:
         error = ServerLost(f"the server at {self.address} ({process_label()}) {how}")
         if self._coordination and (ends_job or not self.can_rejoin()):
-            self._coordination.abort(error)
+            self._coordination.abort(error, ends_job=ends_job)
+            self._shut_down(error)  # The coordinator may not have heard of this shard yet.
         else:
             self._shard.tell_coordinator(Fail.of(error))
             if self.can_rejoin():  # The coordinator may be away, and not answer.

@@ -24,13 +24,14 @@ _JOB_VARIABLES = (
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _outside_any_job():
+def _outside_any_job(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith(_JOB_VARIABLES):
                 patch.delenv(name)
         # Or the processes that tests count and kill would depend on the machine.
         patch.setenv("KV_SHARDS", "1")
+        patch.setenv("KV_STATE_DIR", str(tmp_path_factory.mktemp("state")))
         yield
 
 

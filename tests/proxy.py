@@ -12,8 +12,9 @@ import psutil
 import kvstore
 from kvserver.core import window
 from kvserver.launch.processes import read_address
+from kvserver.transport.address import Address
 from kvserver.transport.tcp import borrowed
-from tests.jobs import PATIENCE_S, SOCKETS_ONLY, successes
+from tests.jobs import FORK, PATIENCE_S, SOCKETS_ONLY, successes
 
 # Left to itself a window follows the machine's load, and could let more leave than a test has rationed.
 # Each acknowledgement waits behind one window of bytes.
@@ -74,6 +75,8 @@ class Relay:
     def __init__(self, listener, target):
         self.up, self.down = Lane(), Lane()
         self._connections = []
+        self._resets = False
+        self._lock = threading.Lock()
         self._listener = listener
         listener.listen()
         threading.Thread(target=self._accept, args=(listener, target), daemon=True).start()
@@ -82,10 +85,14 @@ class Relay:
         """End the first connection with a TCP reset at both ends, and lose what is on its way."""
         self.up.passes_end = self.down.passes_end = False
         for connection in self._connections[:2]:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            # Closing alone would wait for the thread that reads it.
-            connection.shutdown(socket.SHUT_RD)
-            connection.close()
+            _reset(connection)
+
+    def keep_resetting(self, resets):
+        """Begin or cease to reset all connections, new ones too."""
+        with self._lock:
+            self._resets = resets
+            while resets and self._connections:
+                _reset(self._connections.pop())
 
     def cut(self):
         """End all connections, and refuse new ones."""
@@ -97,13 +104,56 @@ class Relay:
     def _accept(self, listener, target):
         while True:
             try:
-                near, far = listener.accept()[0], socket.create_connection(target)
+                near = listener.accept()[0]
             except OSError:
                 return
-            self._connections += near, far
-            for lane, source, sink in ((self.up, near, far), (self.down, far, near)):
-                sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                threading.Thread(target=lane.pump, args=(source, sink), daemon=True).start()
+            with self._lock:
+                self._pass_on(near, target)
+
+    def _pass_on(self, near, target):
+        far = socket.socket()
+        if self._resets or far.connect_ex(target):
+            far.close()
+            _reset(near)
+            return
+        self._connections += near, far
+        for lane, source, sink in ((self.up, near, far), (self.down, far, near)):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=lane.pump, args=(source, sink), daemon=True).start()
+
+
+class Door:
+    """A relay to `target` in a process of its own, which ends with the `site`."""
+
+    def __init__(self, site, target):
+        listener, address = site.reserve()
+        self.address, (self._orders, orders) = str(address), FORK.Pipe()
+
+        def obey():
+            relay = Relay(listener, Address.parse(target))
+            while True:
+                orders.send(relay.keep_resetting(orders.recv()))
+
+        site.spawn(obey)
+        self._order(resets=False)
+
+    @contextlib.contextmanager
+    def resetting(self):
+        self._order(resets=True)
+        yield
+        self._order(resets=False)
+
+    def _order(self, resets):
+        self._orders.send(resets)
+        assert self._orders.poll(PATIENCE_S)
+        self._orders.recv()
+
+
+def _reset(connection):
+    with connection, contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        # Closing alone would wait for the thread that reads it.
+        connection.shutdown(socket.SHUT_RD)
 
 
 def reset_own(connection):

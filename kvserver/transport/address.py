@@ -60,6 +60,10 @@ class Address(NamedTuple):
     def is_wildcard(self) -> bool:
         return self.host in _WILDCARDS
 
+    def beside(self, coordinator: "Address") -> "Address":
+        """Resolve a server's address, in which a wildcard stands for the coordinator's host."""
+        return self._replace(host=coordinator.host) if self.is_wildcard else self.resolve()
+
     def reachable(self) -> "Address":
         """The address to connect to, from the same host, for a socket that is bound to this one."""
         return Address(_WILDCARDS.get(self.host, self.host), self.port)

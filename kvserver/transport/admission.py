@@ -106,7 +106,7 @@ class Admission:
         hung_up, self._hung_up = self._hung_up, event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         if event == zmq.EVENT_ACCEPTED:
             self._accepted(descriptor)
-            self._unproven[descriptor] = self._origin(descriptor)
+            self._unproven[descriptor] = self.origin(descriptor)
             to_come = max(0, self.expected + self.of_clients + self.of_shards - len(self._proven))
             if len(self._unproven) > UNAUTHENTICATED_MAX + to_come:
                 self._cut(next(iter(self._unproven)))
@@ -121,7 +121,7 @@ class Admission:
                 elif not hung_up:
                     self._refused(origin, "it has another token, or does not speak this protocol")
 
-    def _origin(self, descriptor: int) -> Address | None:
+    def origin(self, descriptor: int) -> Address | None:
         """The peer's address, or None if the connection has ended and its descriptor is closed or reused."""
         with contextlib.suppress(OSError), borrowed(descriptor) as connection:
             if connection.getsockname()[1:2] == (self.address.port,):

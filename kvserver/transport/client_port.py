@@ -60,10 +60,7 @@ class ClientPort(DataPort):
     def _add(self, route: Route) -> None:
         address = Address.parse(route.address)
         try:
-            # A wildcard stands for the coordinator's host.
-            address = (
-                address._replace(host=self._coordinator.host) if address.is_wildcard else address.resolve()
-            )
+            address = address.beside(self._coordinator)
         except OSError as error:
             self.ignore(route.number)
             self._fault(

@@ -19,6 +19,7 @@ import zmq.utils.garbage
 from kvserver.core.resumption import ResumableBatches
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import DATA_FRAME_BYTES_MAX
+from kvserver.transport.address import Address
 from kvserver.transport.cipher import Cipher
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.shared_memory import SharedMemoryPeer
@@ -34,6 +35,8 @@ class Peer:
     attempt: int = 0
     identity: bytes = b""
     """ZeroMQ's name for its newest connection."""
+    origin: tuple[int, Address | None] = (-1, None)
+    """At a server: that connection's descriptor, and where it comes from."""
     cipher: Cipher | None = None
     """None in a job without encryption."""
     connected: bool = False

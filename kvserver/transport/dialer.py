@@ -17,7 +17,7 @@ from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.control import CONNECTION_EVENTS, HANDSHAKE_REFUSED, LIFELINE, LINGER_MS, Conversation
 from kvserver.transport.event_loop import EventLoop, Socket, connect, new_socket
-from kvserver.transport.reachability import probe_coordinator
+from kvserver.transport.reachability import Knock, probe_coordinator
 from kvserver.wire.control import Control, HangUp, JobSettings, Ping
 from kvserver.wire.framing import decode_control, encode_control
 
@@ -80,6 +80,7 @@ class Dialer:
         self._is_suspect = False
         """The lifeline has broken since the other connection was made."""
         self._failures = self._taken = 0
+        self._knock: Knock | None = None
         self._unreachable_s = 0.0
         # The lifeline has half of the time to notice a silence, and half to be made again.
         self._messages, self._lifeline = (
@@ -173,7 +174,9 @@ class Dialer:
     def _event(self, connection: _Connection, event: int, *_: object) -> None:
         connection.reached = event in (zmq.EVENT_CONNECTED, zmq.EVENT_HANDSHAKE_SUCCEEDED)
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            connection.down_s, self._unreachable_s = None, 0.0
+            connection.down_s, self._unreachable_s, self._knock = None, 0.0, None
+            if connection is self._lifeline:
+                connection.patience_s = self.heartbeat_timeout_s / 2
             if connection is self._messages:
                 self._is_suspect = False
                 self._greet()
@@ -203,17 +206,25 @@ class Dialer:
         for channel in (*self._monitors, self._channel):
             channel.read()
         both, overdue = (self._messages, self._lifeline), False
+        if all(connection.down_s is not None for connection in both):
+            self._lifeline.patience_s = self.heartbeat_timeout_s  # A reset takes no time to notice.
         for connection in both:
             if connection.down_s is not None:
                 connection.down_s += _WATCH_S
                 overdue |= connection.down_s > connection.patience_s
         self._unreachable_s += _WATCH_S * (not any(connection.reached for connection in both))
-        if overdue or self._unreachable_s >= REDIAL_S:
+        if overdue or (self._unreachable_s and not self._may_be_alive() and self._unreachable_s >= REDIAL_S):
             self._await_restart(max(connection.down_s or 0 for connection in both))
         self._watching = self._lost is not None and any(one.down_s is not None for one in both)
         if self._watching:
             self._loop.events.call_later(_WATCH_S, self._watch)
         self._loop.wake()
+
+    def _may_be_alive(self) -> bool:
+        if self.job_settings is None or self._awaits_restart:
+            return False
+        self._knock = self._knock or Knock(self.job_settings.data_address, self.address)
+        return self._knock.may_be_alive()
 
     def _await_restart(self, down_s: float) -> None:
         if not (wait_s := self._restart_wait_s):

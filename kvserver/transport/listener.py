@@ -39,14 +39,16 @@ class Listener:
         address: Address,
         keys: CurveKeys,
         receive: Callable[[bytes, Control], None],
+        may_be_alive: Callable[[bytes], bool],
         job_settings: JobSettings,
         peers: int,
     ) -> None:
-        """`peers` is how many may be joining at once."""
+        """`peers` is how many may be joining at once. `may_be_alive` judges one that has no connection."""
         socket = loop.socket(loop.context(), zmq.ROUTER)
         socket.linger = LINGER_MS
         socket.router_handover = True
         self._receive = receive
+        self._may_be_alive = may_be_alive
         self.job_settings = job_settings
         self._peers: dict[bytes, _Peer] = {}
         keys.serve(socket)
@@ -77,6 +79,8 @@ class Listener:
     def _ping(self, identity: bytes, peer: _Peer) -> bool:
         connected = self._channel.send(identity + LIFELINE, _PING) or self._channel.send(identity, _PING)
         peer.misses = 0 if connected else peer.misses + 1
+        if connected or self._may_be_alive(identity):
+            return True
         # A handshake that is under way may be this peer's.
         return peer.misses <= REDIAL_S / TICK_S or self._admission.has_newcomers
 

@@ -1,12 +1,14 @@
-"""Checks for a coordinator with a plain socket, which unlike ZeroMQ reports why a connection fails."""
+"""Checks for a server with a plain socket, which unlike ZeroMQ reports why a connection fails."""
 
 import logging
+import math
 import random
 import socket
+import threading
 import time
 from typing import NamedTuple
 
-from kvserver.errors import ServerLost, Timeout
+from kvserver.errors import Mismatch, ServerLost, Timeout
 from kvserver.limits import WAIT_LOG_S
 from kvserver.transport.address import Address
 
@@ -14,6 +16,7 @@ logger = logging.getLogger("kvserver")
 
 _ATTEMPT_S = 5.0
 _PAUSE_S = 0.1
+_KNOCK_S = 1.0
 _FIRST_LOG_S = 1.0
 _JITTER = random.SystemRandom()  # Not the script's own generator, whose numbers must not change.
 # The start of a ZMTP 3.1 greeting, which makes the other end send all of its own.
@@ -66,3 +69,31 @@ def probe_coordinator(address: Address, timeout_s: float = _ATTEMPT_S) -> Networ
     if greeting[12:17] != b"CURVE":
         raise ServerLost(f"the program listening at {address} is not a kvserver coordinator")
     return NetworkPath(resolved, interface)
+
+
+class Knock:
+    """Tells a server that has died from one whose control connections are being reset, by its data port."""
+
+    def __init__(self, data_address: str, coordinator: Address) -> None:
+        self._data_address, self._coordinator = data_address, coordinator
+        self._has_answered = True
+        self._due_s = 0.0
+
+    def may_be_alive(self) -> bool:
+        """False if the last attempt has failed. It does not wait, but begins another in the background."""
+        if time.monotonic() >= self._due_s:
+            self._due_s = math.inf
+            try:
+                threading.Thread(target=self._knock, name="kvserver-knock", daemon=True).start()
+            except RuntimeError:  # Python is shutting down.
+                self._knock()
+        return self._has_answered
+
+    def _knock(self) -> None:
+        try:
+            address = Address.parse(self._data_address).beside(self._coordinator)
+            with socket.create_connection(address, _KNOCK_S) as connection:
+                self._has_answered = connection.recv(1) == _GREETING_START[:1]
+        except (OSError, Mismatch):
+            self._has_answered = False
+        self._due_s = time.monotonic() + _PAUSE_S

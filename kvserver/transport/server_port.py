@@ -60,6 +60,11 @@ class ServerPort(DataPort):
         for number in gone:
             self.ignore(FIRST_SHARD + number)
 
+    def is_connected(self, sender: int) -> bool:
+        """Whether a sender's connection stands, as the kernel sees it. Any thread may ask."""
+        descriptor, origin = peer.origin if (peer := self._peers.get(sender)) else (-1, None)
+        return origin is not None and self._admission.origin(descriptor) == origin
+
     def _read(self) -> None:
         arrival = self._channel.receive_from_peer()
         if arrival.identity != arrival.user:
@@ -74,6 +79,7 @@ class ServerPort(DataPort):
         peer = self._peers[connection.sender]
         if connection.attempt > peer.attempt and not peer.ignored:
             peer.attempt = connection.attempt
+            peer.origin = arrival.descriptor, self._admission.origin(arrival.descriptor)
             cipher = Cipher(connection.cipher_secret(secret), serves=True) if self._encrypted else None
             self._switch(connection.sender, arrival.identity, cipher)
             self._resume(peer)

@@ -22,6 +22,30 @@ class JobRecord(NamedTuple):
     limited: bool
 
 
+class Term(NamedTuple):
+    """Both are the times at which coordinators were started, in Unix nanoseconds."""
+
+    job: int
+    """The job's first."""
+    machine: int
+    """The first of those that have kept one `Fence`, one after the other."""
+
+
+class Fence(NamedTuple):
+    """A coordinator keeps this on its own machine, and not in the books, which a dropped server has too."""
+
+    term: Term
+    servers: tuple[bytes, ...]
+    """The job has gone on without every other shard."""
+    has_failed: bool
+
+
+class Witnesses(NamedTuple):
+    """Groups of shards whose older books would convince a new coordinator. None may be lost as a whole."""
+
+    groups: tuple[tuple[int, ...], ...]
+
+
 class Tally(NamedTuple):
     """How many numbers of some kind have been used."""
 
@@ -65,7 +89,19 @@ class ModelRecord(NamedTuple):
     versions: tuple[Version, ...]
 
 
-Record = JobRecord | Tally | WorkerRecord | ShardRecord | KeyRecord | NeedsRecord | ModelRecord | Home
+Record = (
+    JobRecord
+    | Tally
+    | WorkerRecord
+    | ShardRecord
+    | KeyRecord
+    | NeedsRecord
+    | ModelRecord
+    | Home
+    | Term
+    | Fence
+    | Witnesses
+)
 
 _SCHEMA = Schema(Record)
 

@@ -384,6 +384,8 @@ class JobSettings(NamedTuple):
     """How long members wait for a lost coordinator to be started again. 0 in a job without replicas."""
     running: bool = False
     """A server that joins now is a late one."""
+    data_address: str = ""
+    """Server 0's, as in `JoinServer`. While that answers, the coordinator is alive."""
 
 
 class HangUp(NamedTuple):

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import kvstore
+from kvserver.limits import REDIAL_S
 from tests.jobs import FORK, PATIENCE_S, SOCKETS_ONLY, Job, finish, successes
-from tests.proxy import Relay, connections, reset_own
+from tests.proxy import Door, Relay, connections, reset_own
 
 VALUES = 100_000
 STEPS = 12
@@ -107,3 +108,31 @@ def test_all_connections_of_a_worker_at_once(env):
     with Job(2) as job:
         successes([worker.outcome() for worker in job.start(body, env)])
         assert job.exit_codes() == [0]
+
+
+@pytest.mark.parametrize(
+    ("workers_min", "replicas"), [(None, 1), (1, 2)], ids=["fixed", "elastic, with replicas"]
+)
+def test_the_coordinators_port_resets_all_connections_for_longer_than_it_takes_to_notice_a_death(
+    site, workers_min, replicas
+):
+    running, healed = FORK.Barrier(3), FORK.Event()
+
+    def body(kv):
+        with kvstore.connect() as client:
+            kv.init("w", np.zeros(VALUES))
+            running.wait(PATIENCE_S)
+            while not all(kv.all_gather_object(healed.is_set())):
+                assert set(kv.pushpull("w", np.ones(VALUES)).tolist()) == {2}
+            assert client.keys() == ["w"]
+
+    with Job(2, 1, workers_min, flags=["--servers=2", f"--replicas={replicas}"]) as job:
+        door = Door(site, job.servers.address)
+        job.servers.add(f"--join={door.address}")
+        workers = job.start(body, {"KV_ADDRESS": door.address})
+        running.wait(PATIENCE_S)
+        with door.resetting():
+            time.sleep(4 * REDIAL_S)
+        healed.set()
+        successes([worker.outcome() for worker in workers])
+        assert job.exit_codes() == [0, 0]

@@ -37,6 +37,9 @@ class FailingServers(Simulator):
         self._away = set()
         """The members that have yet to connect to a new coordinator."""
         self._is_down = self._can_lose_first = False
+        self._disks = {}
+        """By machine, the fence that its last coordinator has left there."""
+        self.first_machine = "server host 0"
         self.strikes = []
         super().__init__(seed, hosts, servers, **options)
 
@@ -56,7 +59,10 @@ class FailingServers(Simulator):
     def _new_coordinator(self):
         if self._replicas == 1:
             return super()._new_coordinator()
-        return ReplicatedCoordinator(*self._size, self._replicas)
+        began_ns = getattr(self, "steps", 0) * 10**9
+        return ReplicatedCoordinator(
+            *self._size, self._replicas, began_ns, self._disks.get(self.first_machine)
+        )
 
     def _strike(self, fault):
         coordinator = self.coordinator
@@ -177,7 +183,7 @@ class FailingServers(Simulator):
         self.frozen.discard(COORDINATOR)
         for name in self._dead | self._away:
             self._queues[name, COORDINATOR, "control"].clear()
-        self._add_server(self._first, Shard(TorchUpdates()), "server host 0", coordinates=True)
+        self._add_server(self._first, Shard(TorchUpdates()), self.first_machine, coordinates=True)
 
     def _rejoin(self, name):
         self._away.remove(name)
@@ -218,6 +224,7 @@ class FailingServers(Simulator):
                 super()._notice_death(target)
             elif target not in self._away:
                 self._queues[COORDINATOR, target, "control"].append(message)
+        self._disks[self.first_machine] = self.coordinator.fence
         self._note_state()
 
     def _note_state(self):

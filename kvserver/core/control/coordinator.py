@@ -30,6 +30,7 @@ from kvserver.limits import (
     WORKERS_MAX,
 )
 from kvserver.wire import control
+from kvserver.wire.books import Fence
 from kvserver.wire.control import Control, Fail, JoinServer, JoinWorker, Role
 from kvserver.wire.keys import Declare, Free, GiveBack, KeyRequest
 from kvserver.wire.replicas import Unreachable
@@ -62,6 +63,8 @@ class Coordinator:
     _start_messages: StartMessages
     """Set when the job leaves `Phase.FORMING`."""
     replicas = 1
+    fence: Fence | None = None
+    """With replicas: it must be on the disk before anything that `drain` has returned is sent."""
 
     def __init__(
         self, workers: int, servers: int, whole_keys: bool = False, elasticity: Elasticity | None = None
@@ -207,6 +210,21 @@ class Coordinator:
     def abort(self, error: KVStoreError) -> None:
         """End the servers too, even if they are persistent."""
         self.fail(error)
+
+    def step_down(self, error: KVStoreError) -> None:
+        """Server 0 stops before it has joined. That ends the job, unless this coordinator took it over."""
+        self.abort(error)
+
+    def sender_number(self, peer: Peer) -> int | None:
+        """What the data ports know a worker, a relay or a client by."""
+        members, member = self.members, self.members.present.get(peer)
+        if member is None:
+            return client.number if (client := self._clients.present.get(peer)) else None
+        if isinstance(member.hello, JoinWorker):
+            return member.number
+        return next(
+            (len(members.workers) + at for at, one in enumerate(members.relays) if one is member), None
+        )
 
     # Joining and leaving
 

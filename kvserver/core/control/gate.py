@@ -31,6 +31,11 @@ class Gate:
     def is_open(self) -> bool:
         return not (self._held or self._owed or self._ledger.has_changes)
 
+    @property
+    def has_agreed_on_gone(self) -> bool:
+        """Whether the servers that are left know of all that have gone. Until then, the job stands still."""
+        return self._gone_told == len(self._members.gone_shards)
+
     def confirm(self, peer: Peer, serial: int) -> None:
         if self._owed.get(peer) == serial:
             del self._owed[peer]
@@ -72,7 +77,7 @@ class Gate:
     def _tell_workers_of_gone(self) -> Mail:
         """A server that was dropped while it was frozen may be all that a later coordinator finds."""
         members = self._members
-        if self._owed or not self._ledger.is_kept or self._gone_told == len(members.gone_shards):
+        if self._owed or not self._ledger.is_kept or self.has_agreed_on_gone:
             return []
         self._gone_told, books = len(members.gone_shards), Books(0, gone=tuple(members.gone_shards))
         return self._ask({worker.peer: books for worker in members.present_workers})

@@ -4,10 +4,12 @@ It decides when the job goes on without a server. `ServerChanges` works out what
 """
 
 import functools
+import logging
 from typing import Any, cast
 
 from kvserver.core.control.clients import Client
 from kvserver.core.control.coordinator import Coordinator, Phase
+from kvserver.core.control.cut_links import CutLinks
 from kvserver.core.control.membership import AnyMember, Membership, Peer
 from kvserver.core.control.server_changes import ServerChanges, Shard
 from kvserver.errors import KVStoreError, Mismatch, ServerLost
@@ -18,6 +20,7 @@ from kvserver.wire.replicas import Booked, Copied, Frozen, Keeping, NoRoom, Unre
 class MovingCoordinator(Coordinator):
     def _form(self, members: Membership) -> None:
         super()._form(members)
+        self._cut_links = CutLinks(members)
         self._changes: ServerChanges | None = None
         """Set once the job runs, unless its servers have an updater, which may keep state of its own."""
 
@@ -51,7 +54,7 @@ class MovingCoordinator(Coordinator):
     def _free(self, segments: tuple[int, ...]) -> None:
         super()._free(segments)
         if self._changes:
-            self._changes.homes.free(segments)
+            self._changes.free(segments)
 
     # Those who come
 
@@ -157,10 +160,36 @@ class MovingCoordinator(Coordinator):
         if report.shard in self.members.gone_shards or self.phase is not Phase.RUNNING:
             return
         failure, members = Fail(ServerLost.__name__, report.text), self.members
-        # A late server that others cannot reach, or that cannot reach them, must not end the job.
-        ends = [one for one in members.servers if one.peer == peer or one.number == report.shard]
-        late = [one for one in ends if one.late and self._changes and not self._changes.leads(one)]
+        shard = next((one for one in members.servers if one.number == report.shard), None)
         if peer in self._clients.present:
             self.receive(peer, failure)
-        elif peer in members.present and not (late and self._lose(late[-1], failure.error())):
-            super()._receive_from(members.present[peer], failure)
+        elif (reporter := members.present.get(peer)) and not (shard and self._mend(reporter, shard, failure)):
+            super()._receive_from(reporter, failure)
+
+    def _mend(self, reporter: AnyMember, shard: Shard, failure: Fail) -> bool:
+        """Go on without a server at one end of a link. If not, the failure is the reporter's own."""
+        changes, members = self._changes, self.members
+        assert changes is not None
+        for late in (one for one in reversed(members.servers) if one.late and one in (reporter, shard)):
+            if not changes.leads(late) and self._lose(late, failure.error()):
+                return True
+        is_worker = isinstance(reporter.hello, JoinWorker)
+        if self.replicas == 1 or (is_worker and reporter.number not in members.active):
+            return False
+        for end in self._cut_links.ends(reporter, shard):
+            if (server := self._running_shard(end)) is None:
+                if self._can_spare(end) and len(members.active) > members.workers_min:
+                    return False
+            elif server.hello.coordinates:
+                pass
+            elif self._lose(server, failure.error()):
+                return True
+            elif self._running_shard(reporter) is None:
+                # It has some value's only copy, and the other servers can still fetch that.
+                self._log(logging.WARNING, failure.text)
+                try:
+                    changes.leave(server)
+                except ServerLost:
+                    self.fail(failure.error())
+                return True
+        return False

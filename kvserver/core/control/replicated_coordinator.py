@@ -1,7 +1,7 @@
 """The coordinator of a job with replicas. It leaves its books with the servers, for the next one.
 
 Its address is its lock: whoever listens there is the coordinator, so there is no election. It starts as any
-other, and learns of a running job when the first member sends `Rejoin`.
+other, and learns of a running job when the first member sends `Rejoin`. `fencing` says whether it may go on.
 """
 
 import functools
@@ -9,6 +9,7 @@ import logging
 from typing import Any
 
 from kvserver.core.control.coordinator import Phase
+from kvserver.core.control.fencing import why_not_take_over
 from kvserver.core.control.membership import AnyMember, Elasticity, Member, Membership, Peer
 from kvserver.core.control.moving_coordinator import MovingCoordinator
 from kvserver.core.control.recovery import Recovery
@@ -17,12 +18,15 @@ from kvserver.errors import KVStoreError, Mismatch, ServerLost, WorkerLost
 from kvserver.limits import TICK_S, WORKERS_MAX
 from kvserver.wire import control
 from kvserver.wire.books import (
+    Fence,
     JobRecord,
     KeyRecord,
     ModelRecord,
     NeedsRecord,
     ShardRecord,
     Tally,
+    Term,
+    Witnesses,
     WorkerRecord,
 )
 from kvserver.wire.control import Control, Fail, Gathered, JoinServer, JoinWorker, Met, Resumed, Roster
@@ -32,16 +36,32 @@ from kvserver.wire.replicas import Books, Home, Rejoin
 Answer = Gathered | Met | Resumed | Roster
 Request = control.Gather | control.Meet | control.Resume | control.Step
 _WAITING = "the members of the running job to come back"
+# A coordinator numbers its books from the time of its start, and at least this far beyond the last one's. So
+# they are newer than those that the last one had sent only to a server which was then cut off.
+_SERIALS_SKIPPED = 2**30
 
 
 class ReplicatedCoordinator(MovingCoordinator):
-    def __init__(self, workers: int, servers: int, elasticity: Elasticity | None, replicas: int) -> None:
+    def __init__(
+        self,
+        workers: int,
+        servers: int,
+        elasticity: Elasticity | None,
+        replicas: int,
+        began_ns: int,
+        fence: Fence | None,
+    ) -> None:
+        """`began_ns` is the Unix time, and `fence` that of the last coordinator on this machine."""
         self.replicas = replicas
         super().__init__(workers, servers, elasticity=elasticity)
+        self.fence = fence
+        self._term, self._first_serial = Term(began_ns, began_ns), began_ns
         self._recovery: Recovery | None = None
         self._queued: dict[Peer, JoinWorker | JoinServer] = {}
         """Those who want to join, while the job is being recovered."""
-        self._has_had_own_shard = self._has_retired = False
+        self._has_had_own_shard = self._has_taken_over = self._has_retired = False
+        self._may_be_cut_off = False
+        """Whether the job failed for the loss of members, which may go on under the next coordinator."""
 
     @property
     def waiting_for(self) -> str:
@@ -51,7 +71,7 @@ class ReplicatedCoordinator(MovingCoordinator):
         return super().status() | ({"state": "recovering"} if self._recovery else {})
 
     def receive(self, peer: Peer, message: Control) -> None:
-        if self._has_retired:
+        if self._has_retired or (isinstance(message, Rejoin) and self.failure and not self._changes):
             return  # The next coordinator is asked again.
         if isinstance(message, Rejoin) and self._recovery is None:
             if self.phase is not Phase.FORMING:
@@ -59,7 +79,7 @@ class ReplicatedCoordinator(MovingCoordinator):
                 return
             self._queued |= {one.peer: one.hello for one in self.members.present.values()}
             self._queued |= self._clients.take_waiting()
-            self._recovery = Recovery()
+            self._recovery = Recovery(self.fence)
             self._reform()
         if peer in self._queued and isinstance(message, Fail | control.Leave):
             del self._queued[peer]
@@ -85,8 +105,17 @@ class ReplicatedCoordinator(MovingCoordinator):
         self._outbox += [(peer, control.Ping()) for peer in (*pinged, *self._queued)]
         self._recover_if_ready()
 
+    def step_down(self, error: KVStoreError) -> None:
+        if self._has_taken_over and self.phase is Phase.RUNNING:
+            self.phase, self._has_retired = Phase.OVER, True
+        else:
+            super().step_down(error)
+
     def drain(self) -> list[tuple[Peer, Control]]:
+        if self._has_retired:
+            return []
         messages = super().drain()
+        self._move_fence()
         if any(shard.hello.coordinates for shard in self.members.servers):
             self._has_had_own_shard |= self.phase is Phase.RUNNING
         elif self._has_had_own_shard and self.phase is Phase.RUNNING and self._is_settled:
@@ -98,7 +127,20 @@ class ReplicatedCoordinator(MovingCoordinator):
     def _is_settled(self) -> bool:
         return self._changes is not None and self._changes.gate.is_open
 
+    def _move_fence(self) -> None:
+        if self._changes and self.fence:
+            servers = {shard.peer for shard in self.members.servers}
+            if not self._changes.gate.has_agreed_on_gone:
+                servers.update(self.fence.servers)
+            has_failed = self.failure is not None and not self._may_be_cut_off
+            self.fence = Fence(self._term, tuple(sorted(servers)), has_failed)
+
     # While the job runs
+
+    def _expel(self, member: AnyMember, how: str) -> None:
+        was_running = self.failure is None
+        super()._expel(member, how)
+        self._may_be_cut_off |= was_running and self.failure is not None
 
     def _admit(self, peer: Peer, hello: JoinWorker | JoinServer) -> None:
         if isinstance(hello, JoinServer) and hello.updater:
@@ -114,7 +156,12 @@ class ReplicatedCoordinator(MovingCoordinator):
 
     def _run(self) -> None:
         super()._run()
+        assert self._changes is not None
+        self._changes.gate.serial = self._first_serial
+        if not (self.fence and self.fence.term == self._term):
+            self.fence = Fence(self._term, tuple(shard.peer for shard in self.members.servers), False)
         self._ledger.put(("job",), self._start_messages.record)
+        self._ledger.put(("term",), self._term)
         members: list[AnyMember] = [*self.members.workers, *self.members.servers, *self.members.relays]
         for member in members:
             self.members.book(member)
@@ -139,8 +186,10 @@ class ReplicatedCoordinator(MovingCoordinator):
     def _recover_if_ready(self) -> None:
         if (recovery := self._recovery) is None or not recovery.is_over or self.phase is not Phase.FORMING:
             return
+        if (problem := why_not_take_over(recovery)) and not recovery.all_could_connect:
+            return
         self._recovery = None
-        if problem := self._why_not(recovery):
+        if problem:
             # What is left of that job must not keep a new one from starting here.
             self._log(logging.WARNING, f"an earlier job cannot go on: {problem}")
             for peer, returned in recovery.returned.items():
@@ -151,30 +200,20 @@ class ReplicatedCoordinator(MovingCoordinator):
         for peer, hello in queued.items():
             super().receive(peer, hello)
 
-    def _why_not(self, recovery: Recovery) -> str:
-        back = recovery.returned.keys() - recovery.lost.keys()
-        if not any(
-            one.peer in back and _is_usable(one, recovery) and one.server is not None
-            for one in recovery.records(ShardRecord)
-        ):
-            return "all copies of its keys are lost with its servers. Restart from a checkpoint."
-        if not any(one.present and one.peer in back for one in recovery.records(WorkerRecord)):
-            return "none of its workers is left"
-        return ""
-
     def _dismiss(self, peer: Peer, messages: list[Control], how: str) -> None:
         has_left = any(isinstance(message, control.Leave) for message in messages)
         self._send(peer, control.Stop() if has_left else Fail.of(ServerLost(f"this process {how}")))
 
     def _take_over(self, recovery: Recovery) -> None:
-        (job,) = recovery.records(JobRecord)
+        (job,), (term,) = recovery.records(JobRecord), recovery.records(Term)
+        self._term = term if recovery.has_own_fence else self._term._replace(job=term.job)
+        self._first_serial = max(self._first_serial, recovery.serial + _SERIALS_SKIPPED)
+        self._has_taken_over = True
         members = _members_in(recovery, job, self.members.servers_wanted)
         self._form(members)
         for tally in recovery.records(Tally):
             self._ledger.set_tally(*tally)
         self._restore_keys(recovery, job)
-        assert self._changes is not None
-        self._changes.gate.serial = recovery.serial
         self._log(logging.WARNING, "has taken over the running job")
         for peer in recovery.returned.keys() - members.present.keys():
             self._dismiss(
@@ -213,10 +252,10 @@ class ReplicatedCoordinator(MovingCoordinator):
         self._store.models.restore(recovery.records(ModelRecord), keys)
 
     def _drop_lost_servers(self, recovery: Recovery) -> None:
-        usable = {
-            one.peer for one in recovery.records(ShardRecord) if _is_usable(one, recovery)
-        } - recovery.lost.keys()
+        usable = {one.peer for one in recovery.records(ShardRecord) if recovery.is_usable(one)}
+        usable -= recovery.lost.keys()
         assert self._changes is not None
+        self._changes.add_witnesses(group for one in recovery.records(Witnesses) for group in one.groups)
         lost = [shards for shards in self.members.shards if any(one.peer not in usable for one in shards)]
         idle = {peer for peer, returned in recovery.returned.items() if not returned.hello.entered}
         self._changes.take_over(lost, [shard for shard in self.members.servers if shard.peer in idle])
@@ -275,10 +314,6 @@ class ReplicatedCoordinator(MovingCoordinator):
 
 
 _FROM_ANYONE = (control.AskStatus, control.HangUp, JoinWorker, JoinServer)
-
-
-def _is_usable(shard: ShardRecord, recovery: Recovery) -> bool:
-    return not shard.hello.coordinates and shard.number not in recovery.gone_shards
 
 
 def _members_in(recovery: Recovery, job: JobRecord, servers: int) -> Membership:

@@ -1,7 +1,7 @@
 """Servers that join a running job, leave it or are lost, and what everyone is told about that."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kvserver.core.control.clients import Client, Clients
@@ -12,6 +12,7 @@ from kvserver.core.control.ledger import Ledger
 from kvserver.core.control.membership import AnyMember, Member, Membership, Peer
 from kvserver.core.control.start_messages import StartMessages
 from kvserver.errors import KVStoreError, ServerLost
+from kvserver.wire.books import Witnesses
 from kvserver.wire.control import Control, Fail, JoinServer, Start, Stop
 from kvserver.wire.replicas import Books, NoRoom, Placement
 
@@ -45,6 +46,8 @@ class ServerChanges:
         """The new shards that might not yet come back to a new coordinator."""
         self._strangers: list[Shard] = []
         """The shards that have yet to get all homes."""
+        self._witnesses: set[tuple[int, ...]] = set()
+        """As in `Witnesses`, until all servers have confirmed the newest books."""
         self._has_new_routes = self._holders.replicas > 1
         self._must_keep = self._tells_all = False
         self._is_uneven = self._is_busy = False
@@ -70,6 +73,21 @@ class ServerChanges:
         if is_worker and self._ledger.is_kept and self._members.gone_shards:
             self._send(peer, Books(0, gone=tuple(self._members.gone_shards)))
 
+    def free(self, segments: tuple[int, ...]) -> None:
+        self.add_witnesses(self.homes.of[one].holders for one in segments if one in self.homes.of)
+        self.homes.free(segments)
+
+    def add_witnesses(self, groups: Iterable[tuple[int, ...]]) -> None:
+        if self._ledger.is_kept:
+            self._set_witnesses(self._witnesses.union(groups))
+
+    def _set_witnesses(self, groups: set[tuple[int, ...]]) -> None:
+        self._witnesses = groups
+        self._ledger.put(("witnesses",), Witnesses(tuple(sorted(groups))) if groups else None)
+
+    def _loses_witnesses(self, numbers: set[int]) -> bool:
+        return any(map(numbers.union(self._members.gone_shards).issuperset, self._witnesses))
+
     def take_over(self, lost: list[list[Shard]], strangers: list[Shard]) -> None:
         """Go on without these servers, as a new coordinator that does not know who has heard what."""
         shards = [shard for own in lost for shard in own]
@@ -78,7 +96,10 @@ class ServerChanges:
         )
         if segments := self.homes.lost_with(numbers := {shard.number or 0 for shard in shards}):
             raise ServerLost(f"{cause}. {self._loss_text(segments)}")
+        if self._loses_witnesses(numbers):
+            raise ServerLost(f"{cause}, and the job could go on there. Restart from a checkpoint.")
         self._remove(shards, Fail.of(ServerLost(f"{cause}, and the job goes on without it")))
+        self.add_witnesses([tuple(shard.number or 0 for shard in self._members.servers)])
         if shards:
             self._fail_over(numbers, cause)
         self._tells_all, self._strangers = True, strangers
@@ -119,8 +140,8 @@ class ServerChanges:
         if shard.number is None:
             return True
         self._home_new_segments()
-        is_extra = self._holders.replicas > 1 or shard.late or shard.leaving
-        return is_extra and not self.homes.lost_with(self._numbers(shard))
+        is_extra, numbers = self._holders.replicas > 1 or shard.late or shard.leaving, self._numbers(shard)
+        return is_extra and not (self.homes.lost_with(numbers) or self._loses_witnesses(numbers))
 
     def leads(self, shard: Shard) -> bool:
         numbers = self._numbers(shard)
@@ -175,9 +196,11 @@ class ServerChanges:
 
     def advance(self) -> list[Peer]:
         """Return the shards that have now left."""
+        if self._witnesses and self.gate.is_open:
+            self._set_witnesses(set())
         self._home_new_segments()
         self.homes.advance(may_freeze=not self._unkept)
-        if self.homes.unsettled or not self._is_busy:
+        if self.homes.unsettled or self._witnesses or not self._is_busy:
             return []
         if leavers := [shard for shard in self._members.servers if shard.leaving]:
             self._log(
