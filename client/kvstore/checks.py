@@ -38,9 +38,15 @@ def checked_weight(weight: Any, what: str = "weight") -> float:
     return number
 
 
-def checked_count(what: str, count: Any, least: int = 0) -> int:
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not least <= int(count) < 2**63:
+def checked_count(what: str, count: Any, least: int = 0, most: int = 2**63 - 1) -> int:
+    """A float will do if it is whole, as 1e6 is."""
+    whole = isinstance(count, numbers.Integral) or (
+        isinstance(count, numbers.Real) and _number(count).is_integer()
+    )
+    if isinstance(count, bool) or not whole or int(count) < least:
         raise Mismatch(f"{what} must be a whole number, {least} or more, not {count!r}")
+    if int(count) > most:
+        raise Mismatch(f"{what} must be a whole number from {least} to {most:,}, not {count!r}")
     return int(count)
 
 

@@ -44,6 +44,7 @@ def test_types_go_by_their_names_in_mxnet(name, kind):
         ({"timeout": 0}, "timeout must be a positive"),
         ({"heartbeat_timeout": "10"}, "heartbeat_timeout must be a positive"),
         ({"rank": -1}, "rank must be a whole number"),
+        ({"num_workers": 5000}, "the number of workers must be a whole number from 1 to 4,096, not 5000"),
         ({"rank": 1}, "KV_ADDRESS"),
         ({"address": "127.0.0.1:port"}, "'127.0.0.1:port' is not an address"),
     ],

@@ -52,8 +52,7 @@ class MiddleAggregator:
         self.round = 0
         self.done = False
         self.nobody_came = False
-        checked_count("trainers", trainers, least=1)
-        self._wanted = trainers
+        self._wanted = trainers = checked_count("trainers", trainers, least=1)
         self._empty = False
         """Whether the wait for a trainer timed out, and no trainer has reported since."""
         self._serving = False

@@ -69,7 +69,7 @@ class TopAggregator:
         timeout: float = TIMEOUT_S,
         heartbeat_timeout: float = HEARTBEAT_TIMEOUT_S,
     ) -> None:
-        if not 0 < checked_count("sites", sites) < WORKERS_MAX:
+        if not 0 < (sites := checked_count("sites", sites)) < WORKERS_MAX:
             raise Mismatch(f"sites must be from 1 to {WORKERS_MAX - 1}, not {sites}")
         self.model = model
         self.sites = sites

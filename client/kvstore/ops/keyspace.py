@@ -6,7 +6,7 @@ from kvserver.core.client.operations import Call, Key, Operation
 from kvserver.core.client.solo_mode import InitialValues
 from kvserver.core.names import check_sendable, mismatch_text
 from kvserver.errors import Mismatch
-from kvserver.limits import KEY_DIMENSIONS_MAX, PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
+from kvserver.limits import PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
 from kvserver.wire.data import Op
 from kvserver.wire.keys import Intent, MemoryNeeds, Name, Reserve, Scope, Spec
 from kvserver.wire.update_rules import unpack_rule
@@ -17,7 +17,7 @@ from kvstore.ops.cuda.stream_waiter import StreamWaiter
 from kvstore.ops.plan import Plan, Purpose, check_shaped
 from kvstore.ops.rows import Rows
 from kvstore.ops.scope_settings import ScopeSettings
-from kvstore.ops.tensors import CallTensors, is_sparse, new_tensor, place_of
+from kvstore.ops.tensors import DIMENSIONS_MAX, CallTensors, is_sparse, new_tensor, place_of
 from kvstore.torch_internals import internals
 
 # A key may be in a few plans. Beyond that, plans are made anew, so that stale ones take no memory.
@@ -253,9 +253,8 @@ class Keyspace:
         specs = [spec for spec in specs if spec.name not in self.keys]
         for spec in specs:
             check_sendable(spec.name)
-            if len(spec.shape) > KEY_DIMENSIONS_MAX:
-                text = f"it has {len(spec.shape)} dimensions, and a key may have {KEY_DIMENSIONS_MAX}"
-                raise self.buffers().refusal(spec.name, text)
+            if len(spec.shape) > DIMENSIONS_MAX:
+                raise self.buffers().too_many_dimensions(spec.name, spec.shape)
             if spec.sparse and not all(spec.shape or [0]):
                 raise self.buffers().refusal(
                     spec.name, f"a sparse key needs rows, and has shape {spec.shape}"

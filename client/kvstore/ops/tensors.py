@@ -14,6 +14,7 @@ import numpy as np
 from kvserver.core.client.operations import FlatArray
 from kvserver.core.names import key_text, mismatch_text, rank_text
 from kvserver.errors import Mismatch
+from kvserver.limits import KEY_DIMENSIONS_MAX
 from kvserver.wire.dtypes import DTYPE_NAMES, Array, accumulator, dtype_named
 from kvserver.wire.keys import Name, Scope, Spec
 from kvstore.ops.cuda import copies
@@ -27,6 +28,8 @@ Fill = Callable[[], None]
 
 NUMPY = "numpy"
 """The "device" of a NumPy array."""
+# NumPy 1 has a lower limit of its own.
+DIMENSIONS_MAX = min(KEY_DIMENSIONS_MAX, getattr(np, "MAXDIMS", KEY_DIMENSIONS_MAX))
 
 
 def place_of(tensor: Tensor) -> Any:
@@ -98,7 +101,9 @@ class CallTensors:
             dtype = str(tensor.dtype).removeprefix("torch.")
         if dtype not in DTYPE_NAMES:
             raise self.refusal(name, f"dtype {dtype} is not supported. Use one of {', '.join(DTYPE_NAMES)}.")
-        return Spec(name, dtype, tuple(tensor.shape), is_sparse(tensor))
+        if len(shape := tuple(tensor.shape)) > DIMENSIONS_MAX:
+            raise self.too_many_dimensions(name, shape)
+        return Spec(name, dtype, shape, is_sparse(tensor))
 
     def check(self, spec: Spec, value: Tensors, sparse: bool = False) -> None:
         for tensor in value if type(value) is list else [value]:
@@ -169,7 +174,7 @@ class CallTensors:
             array = tensor if type(tensor) is np.ndarray else _numpy(tensor)
             if array.shape == spec.shape and array.dtype == dtype_named(spec.dtype):
                 return array
-        except (AttributeError, RuntimeError, TypeError):
+        except (AttributeError, RuntimeError, TypeError, ValueError):
             pass
         self.check(spec, tensor)
         if not is_torch(tensor):
@@ -209,6 +214,9 @@ class CallTensors:
             for view in views[1:]:
                 total += view
             return total.astype(dtype, copy=False).ravel() if total.size else np.zeros(1, dtype)
+
+    def too_many_dimensions(self, name: Name, shape: tuple[int, ...]) -> Mismatch:
+        return self.refusal(name, f"it has {len(shape)} dimensions, and a key may have {DIMENSIONS_MAX}")
 
     def refusal(self, name: Name, text: str) -> Mismatch:
         return Mismatch(f"{key_text(self._scope, name)}, {rank_text(self._rank)}: {text}")

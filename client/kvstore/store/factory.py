@@ -5,7 +5,7 @@ import threading
 from kvserver.deadline import Deadline
 from kvserver.environment import number
 from kvserver.errors import Mismatch
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S, WORKERS_MAX
 from kvserver.transport.address import host_id, process_label
 from kvserver.wire.control import JoinWorker
 from kvstore.checks import checked_count, checked_seconds
@@ -69,7 +69,7 @@ def create(
     hello = join_message(kind, heartbeat_timeout, deterministic, max_staleness)
     size = number("KV_WORKERS") if num_workers is None else num_workers
     if size is not None:
-        hello = hello._replace(expected_workers=checked_count("the number of workers", size, least=1))
+        hello = hello._replace(expected_workers=checked_count("the number of workers", size, 1, WORKERS_MAX))
     if kind in ("local", "device"):
         return KVStore(Session(LocalEngine(hello, timeout_s)), kind, closes_session=True)
     with _lock:

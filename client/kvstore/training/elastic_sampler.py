@@ -61,7 +61,7 @@ class ElasticSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. Passing the current epoch changes nothing."""
-        if checked_count("epoch", epoch) != self.epoch:
+        if (epoch := checked_count("epoch", epoch)) != self.epoch:
             self._seek(epoch, 0, self._owed)
 
     def __len__(self) -> int:
