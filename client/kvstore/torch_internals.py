@@ -30,6 +30,9 @@ _BACKWARD_PATHS = (
     "torch.autograd:Variable._execution_engine.queue_callback",
 )
 
+COMPILED_CHILD = "_orig_mod"
+"""A compiled module's name for the model in it. If torch renames that, saved names keep the new prefix."""
+
 
 def _find(path: str) -> Any:
     try:
@@ -162,6 +165,13 @@ class _Internals:
             return self._sparse_indices(tensor), self._sparse_values(tensor)
         tensor = tensor.detach().coalesce()
         return tensor.indices(), tensor.values()
+
+    def notes_on_layers(self, state: object) -> Any:
+        """What a module's `state_dict()` keeps beside the tensors, by each layer's path."""
+        return getattr(state, "_metadata", {})
+
+    def set_notes_on_layers(self, state: Any, notes: object) -> None:
+        state._metadata = notes
 
     def is_profiling(self) -> bool:
         return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))

@@ -85,6 +85,95 @@ def test_a_module_that_does_not_fit_is_left_alone(local, last, words):
     assert torch.equal(module[0].weight, net(1)[0].weight)
 
 
+def with_wrapped_parts(model, kv):
+    model[1] = torch.compile(model[1], backend="eager")
+    model[2] = torch.compile(kvstore.DistributedDataParallel(model[2], kv), backend="eager")
+    return model
+
+
+def test_wrappers_inside_a_model_are_no_part_of_its_names(local):
+    expected = net(0).state_dict()
+    local.publish("model", with_wrapped_parts(net(0), local))
+    fetched = local.fetch("model")[1]
+    torch.testing.assert_close(fetched, expected, rtol=0, atol=0)
+    assert fetched._metadata == expected._metadata
+    for into in (net(1), with_wrapped_parts(net(1), local)):
+        torch.testing.assert_close(local.fetch("model", into)[1], expected, rtol=0, atol=0)
+
+    source, compiled = net(0), net(1)
+    source[0], compiled[1] = (torch.compile(one, backend="eager") for one in (source[0], compiled[1]))
+    local.publish("model", source.state_dict())
+    local.fetch("model", compiled.state_dict())
+    torch.testing.assert_close(list(compiled.state_dict().values()), list(expected.values()), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+def test_a_scripted_module_is_published_and_filled(local):
+    source, into = (torch.jit.script(net(seed)) for seed in (0, 1))
+    local.publish("model", source)
+    torch.testing.assert_close(local.fetch("model", into)[1], net(0).state_dict(), rtol=0, atol=0)
+
+
+def holder(**buffers):
+    module = nn.Module()
+    for name, buffer in buffers.items():
+        module.register_buffer(name, buffer)
+    return module
+
+
+@pytest.mark.parametrize("container", [dict, holder])
+@pytest.mark.parametrize(
+    ("published", "own", "words"),
+    [
+        (torch.ones(2), torch.empty(2, device="meta"), "on the meta device"),
+        (torch.full([2], 0.5), torch.zeros(2, dtype=torch.uint8), "uint8, which cannot hold"),
+        (torch.full([2], 1j), torch.zeros(2), "float32, which cannot hold"),
+        (torch.tensor([1, 256]), torch.zeros(2, dtype=torch.uint8), "uint8, which cannot hold"),
+        (torch.tensor([1, 2]), torch.zeros(2, dtype=torch.bool), "bool, which cannot hold"),
+        (torch.ones(2), torch.zeros(1).expand(2), "expanded"),
+        (torch.ones(2).to_sparse(), torch.zeros(2), "cannot take a tensor of torch.sparse_coo"),
+    ],
+)
+def test_a_tensor_that_cannot_take_its_values_is_refused_before_any_is_filled(
+    local, container, published, own, words
+):
+    local.publish("model", {"first": torch.ones(2), "last": published})
+    with pytest.raises(kvstore.Mismatch, match=f"'last' in into .*{words}.*Nothing was changed"):
+        local.fetch("model", container(first=(first := torch.zeros(2)), last=own))
+    assert not first.any()
+
+
+def test_a_read_only_array_is_refused(local):
+    local.publish("model", {"w": torch.ones(2)})
+    with pytest.raises(kvstore.Mismatch, match="read-only"):
+        local.fetch("model", {"w": np.frombuffer(bytes(8), np.float32)})
+
+
+@pytest.mark.parametrize("container", [dict, holder])
+def test_every_tensor_that_can_take_its_values_is_filled(local, container):
+    with torch.inference_mode():
+        cached = torch.zeros(2, 2)
+    grid = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    own = {
+        "rounded": torch.zeros(2, 2).bfloat16(),
+        "narrower": torch.zeros(2, 2, dtype=torch.uint8),
+        "from_an_array": torch.zeros(2, 2),
+        "strided": torch.zeros(4, 2)[::2].T,
+        "cached": cached,
+    }
+    local.publish(
+        "model", dict.fromkeys(own, grid) | {"narrower": grid.long(), "from_an_array": grid.numpy()}
+    )
+    local.fetch("model", container(**own))
+    assert [one.tolist() for one in own.values()] == [grid.tolist()] * len(own)
+
+
+def test_a_lazy_module_takes_its_shape_from_the_published_one(local):
+    local.publish("model", source := nn.Linear(3, 2))
+    local.fetch("model", lazy := nn.LazyLinear(2))
+    assert torch.equal(lazy.weight, source.weight)
+
+
 def test_mistakes_are_named_and_the_store_goes_on(local):
     local.init("tensor", torch.ones(1))
     local.publish("model", {})

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 from kvserver.core.names import in_scope
 from kvserver.errors import CheckpointError, Mismatch
 from kvserver.wire.keys import Scope
-from kvstore.state.unwrapping import load_unwrapped, unwrap
+from kvstore.state.loading import load_unwrapped
+from kvstore.state.unwrapping import unwrap
 
 StateId = tuple[Scope, str]
 """A state's scope and name."""
@@ -17,10 +18,6 @@ class Stateful(Protocol):
     def state_dict(self) -> Mapping[Any, Any]: ...
 
     def load_state_dict(self, state: Any, /) -> object: ...
-
-
-def full_state(obj: Stateful) -> Any:
-    return unwrap(obj).state_dict()
 
 
 def brief_state(obj: Stateful) -> Any:
@@ -48,6 +45,8 @@ class Registry:
     skipped: set[StateId] = field(default_factory=set)
     """The states that a checkpoint had, and that were not registered when it was loaded."""
     scratch: set[Scope] = field(default_factory=set)
+    known_saves: dict[bytes, list[str]] = field(default_factory=dict)
+    """For each directory, by its identity, what a `PendingSave` takes as `known`. All workers keep it."""
 
     def register(self, scope: Scope, name: str, obj: Stateful | None, per_rank: bool | None = None) -> None:
         if obj is None:

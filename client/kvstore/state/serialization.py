@@ -15,6 +15,7 @@ import numpy as np
 
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import DTYPE_NAMES, Array, dtype_named
+from kvstore.torch_internals import internals
 
 _DEPTH_MAX = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -112,12 +113,14 @@ class SerializedState:
             raise _refusal(path, "it is an uninitialised, meta, nested or quantized tensor")
         tensor, shape = value.detach(), list(value.shape)
         if tensor.is_sparse:
-            parts = self._items((tensor._indices(), tensor._values()), path)
+            parts = self._items(internals.sparse_parts(tensor), path)
             return {"sparse": [*parts, shape, tensor.is_coalesced()]}
         if tensor.layout is not torch.strided or type(tensor) is not torch.Tensor:
             raise _refusal(path, f"it is a {type(tensor).__name__} of layout {tensor.layout}")
         number = self._add(tensor, identity_of(tensor))
         entry = {"array": number, "dtype": dtype_name(tensor), "shape": shape, "grad": value.requires_grad}
+        if (order := _order_in_memory(tensor)) != sorted(order):
+            entry["order"] = order
         return {"tensor" if type(value) is torch.Tensor else "parameter": entry}
 
     def _add(self, array: Any, identity: object = None) -> int:
@@ -134,6 +137,14 @@ def identity_of(array: Any) -> object:
         return object()
     view = array.dtype, array.shape, array.stride(), array.is_conj(), array.is_neg()
     return array.device, array.data_ptr(), view
+
+
+def _order_in_memory(tensor: Any) -> list[int]:
+    """A tensor's dimensions, outermost first, as in (0, 2, 3, 1) for channels last."""
+    strides, order = tensor.stride(), list(range(tensor.dim()))
+    if 0 in strides or not tensor.numel():
+        return order
+    return sorted(order, key=lambda axis: (-strides[axis], tensor.size(axis) == 1))
 
 
 def digest_of(array: Any) -> str:
@@ -157,20 +168,30 @@ def raw_bytes(array: Any) -> Array:
 
 
 def decode(node: Any, arrays: Sequence[Array | LazyTensor]) -> Any:
-    """Rebuild a value from `SerializedState.json` and the `raw_bytes` of its arrays, sharing their memory."""
+    """Rebuild a value from `SerializedState.json` and the `raw_bytes` of its arrays.
+
+    It shares their memory, except for tensors that were not in row-major order, which get their order back.
+    """
+    return _decode(node, arrays, {})
+
+
+def _decode(node: Any, arrays: Sequence[Array | LazyTensor], reordered: dict[int, Any]) -> Any:
+    """`reordered` has the copies made so far, by their array, so that tied tensors stay tied."""
     if isinstance(node, list):
-        return [decode(item, arrays) for item in node]
+        return [_decode(item, arrays, reordered) for item in node]
     if not isinstance(node, dict):
         return node
     ((kind, payload),) = node.items()
     if isinstance(payload, dict):
-        build = _array if kind in ("ndarray", "scalar") else _tensor
-        if isinstance(data := arrays[payload["array"]], LazyTensor) and kind == "tensor":
-            return LazyTensor(lambda: build(kind, payload, _now(data)))
-        return build(kind, payload, _now(data))
+        data = arrays[payload["array"]]
+        if kind in ("ndarray", "scalar"):
+            return _array(kind, payload, _now(data))
+        if isinstance(data, LazyTensor) and kind == "tensor":
+            return LazyTensor(lambda: _tensor(kind, payload, _now(data), {}))
+        return _tensor(kind, payload, _now(data), reordered)
     if kind in ("bytes", "bytearray"):
         return (bytes if kind == "bytes" else bytearray)(_now(arrays[payload]).data)
-    return _BUILDERS.get(kind, lambda plain: _torch_object(kind, plain))(decode(payload, arrays))
+    return _BUILDERS.get(kind, lambda plain: _torch_object(kind, plain))(_decode(payload, arrays, reordered))
 
 
 def _now(value: Any) -> Any:
@@ -205,12 +226,18 @@ def _array(kind: str, entry: dict[str, Any], data: Array) -> Any:
     return array if kind == "ndarray" else array[()]
 
 
-def _tensor(kind: str, entry: dict[str, Any], data: Array) -> Any:
+def _tensor(kind: str, entry: dict[str, Any], data: Array, reordered: dict[int, Any]) -> Any:
     import torch
 
     dtype = _torch_object("torch.dtype", entry["dtype"])
-    flat = torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
-    tensor = flat.reshape(entry["shape"]).detach()
+    flat = torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype, device="cpu")
+    tensor = flat.reshape(entry["shape"])
+    if "order" in entry:
+        if (number := entry["array"]) not in reordered:
+            empty = torch.empty_permuted(entry["shape"], entry["order"], dtype=dtype, device="cpu")
+            reordered[number] = empty.copy_(tensor)
+        tensor = reordered[number]
+    tensor = tensor.detach()
     if kind == "parameter":
         return torch.nn.Parameter(tensor, entry["grad"])
     return tensor.requires_grad_(entry["grad"])
@@ -221,7 +248,7 @@ def _torch_object(kind: str, payload: Any) -> Any:
 
     if kind == "sparse":
         return torch.sparse_coo_tensor(
-            *map(_now, payload[:3]), is_coalesced=payload[3], check_invariants=True
+            *map(_now, payload[:3]), device="cpu", is_coalesced=payload[3], check_invariants=True
         )
     if kind == "torch.dtype" and isinstance(dtype := vars(torch).get(payload), torch.dtype):
         return dtype

@@ -8,9 +8,10 @@ from kvstore.ops.sparse_rows import PushedRows
 from kvstore.ops.table_calls import RowFetch, push_means, start_fetches
 from kvstore.ops.tensors import to_array, to_tensor
 from kvstore.ops.turns import Turns
+from kvstore.state.loading import load_unwrapped, match_layouts
 from kvstore.state.registry import Stateful
 from kvstore.state.serialization import LazyTensor, TableName, raw_bytes
-from kvstore.state.unwrapping import load_unwrapped, unwrap
+from kvstore.state.unwrapping import unwrap
 from kvstore.store.api import KVStore
 from kvstore.store.client import Client, connect, serve_snapshots
 from kvstore.store.factory import create, default_store, has_launcher, join_another
@@ -33,6 +34,7 @@ __all__ = [
     "has_launcher",
     "join_another",
     "load_unwrapped",
+    "match_layouts",
     "push_means",
     "raw_bytes",
     "read_optimizer",

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from kvserver.errors import KVStoreError
-from kvstore.store import KVStore
+from kvstore.store import KVStore, match_layouts
 
 
 class _Wrapper(Protocol):
@@ -45,6 +45,7 @@ class _WeakState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if (wrapper := self._wrapper()) is not None:
             wrapper._load_from_checkpoint(state)
+            match_layouts(wrapper)
 
 
 def register(

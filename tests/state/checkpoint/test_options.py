@@ -109,6 +109,36 @@ def test_a_wrapped_model_is_saved_once_and_loads_into_the_bare_one(tmp_path, com
     torch.testing.assert_close(bare.state_dict(), net.state_dict())
 
 
+@pytest.mark.parametrize(("before", "after"), [(0, None), (None, 1), (0, 1)])
+def test_a_model_loads_whichever_of_its_blocks_are_compiled(tmp_path, before, after):
+    nets = [nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(2)]
+    nets[0](torch.randn(3, 2))
+    for net, block, call in zip(nets, (before, after), ("save_checkpoint", "load_checkpoint"), strict=True):
+        if block is not None:
+            net[block] = torch.compile(net[block], backend="eager")
+        with kvstore.create("local") as kv:
+            model = kvstore.DistributedDataParallel(net, kv)
+            getattr(model.kv, call)(tmp_path)
+    torch.testing.assert_close(*(list(net.state_dict().values()) for net in nets), rtol=0, atol=0)
+
+
+def test_a_load_fills_a_models_tensors_or_is_refused(tmp_path):
+    kv = kvstore.create("local")
+    kv.register_state("model", saved := nn.BatchNorm1d(2))
+    saved(torch.randn(3, 2))
+    kv.save_checkpoint(tmp_path)
+    kv.register_state("model", model := nn.BatchNorm1d(2))
+    for unfit, words in [(torch.empty(2, device="meta"), "on the meta"), (torch.zeros(2).byte(), "of uint8")]:
+        model.running_var = unfit
+        with pytest.raises(kvstore.Mismatch, match=f"the model's 'running_var' is {words}"):
+            kv.load_checkpoint(tmp_path)
+        assert not model.running_mean.any()
+    with torch.inference_mode():
+        model.running_var = torch.zeros(2)
+    kv.load_checkpoint(tmp_path)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_names_with_a_wrappers_prefix_load_as_version_1_has_them(tmp_path, wrapped):
     saved = nn.ModuleDict({"module": nn.BatchNorm1d(2)})

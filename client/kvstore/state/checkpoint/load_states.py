@@ -13,10 +13,10 @@ from kvserver.limits import KIB
 from kvserver.wire.dtypes import Array
 from kvstore.state.checkpoint.residuals import RESIDUALS
 from kvstore.state.checkpoint.scope_contents import ScopeContents
-from kvstore.state.registry import StateId, full_state, load_state, state_text
+from kvstore.state.registry import StateId, load_state, state_text
 from kvstore.state.serialization import LazyTensor, SerializedState, decode, digest_of, identity_of, raw_bytes
 from kvstore.state.transfer import StateTransfer
-from kvstore.state.unwrapping import parameters_of
+from kvstore.state.unwrapping import parameters_of, unwrapped_state
 from kvstore.state.worker_group import WorkerGroup
 
 # Tensors up to this size are never read lazily, since a setting such as a learning rate may be one.
@@ -86,7 +86,9 @@ class StateLoader:
         objects = {place: obj for place, obj in self._objects.items() if self._entry(place, rank)}
         group.on_all(lambda: self._find_frozen(list(objects)))
         extra, residuals = self._fetch((group.scope, EXTRA)), self._fetch((group.scope, RESIDUALS))
-        before = group.on_all(lambda: {place: self._copy(full_state(obj)) for place, obj in objects.items()})
+        before = group.on_all(
+            lambda: {place: self._copy(unwrapped_state(obj)) for place, obj in objects.items()}
+        )
 
         def apply(place: StateId, state: Any) -> None:
             if place in objects:

@@ -8,10 +8,10 @@ from kvserver.checkpoint.manifest_checks import EXTRA, Json
 from kvserver.checkpoint.tensor_files import FILE_BYTES, Progress, TensorWriter
 from kvstore.state.checkpoint.residuals import RESIDUALS, SavedResiduals
 from kvstore.state.checkpoint.scope_contents import ScopeContents
-from kvstore.state.registry import StateId, brief_state, full_state, state_text
+from kvstore.state.registry import StateId, brief_state, state_text
 from kvstore.state.serialization import SerializedState, digest_of, dtype_name, identity_of, raw_bytes
 from kvstore.state.transfer import StateTransfer
-from kvstore.state.unwrapping import parameters_of
+from kvstore.state.unwrapping import parameters_of, unwrapped_state
 from kvstore.state.worker_group import WorkerGroup
 
 
@@ -37,7 +37,7 @@ class StateWriter:
         for place, obj in covered.states().items():
             own = compares and covered.per_rank(place) is not False
             tree = self._trees[place] = SerializedState(
-                (full_state if group.is_main or own else brief_state)(obj), state_text(*place)
+                (unwrapped_state if group.is_main or own else brief_state)(obj), state_text(*place)
             )
             if own:
                 self._digests[place] = list(map(digest_of, tree.arrays))
@@ -107,6 +107,10 @@ class StateWriter:
             "states": list(entries.values()),
             "ranks": ranks,
         }
+
+    def close(self) -> None:
+        """Drop the views of the model now. An exception that a store's library caught may refer to us."""
+        self._trees.clear()
 
     def _lacking(self, place: StateId, known: set[str]) -> SerializedState:
         tree = self._trees[place]

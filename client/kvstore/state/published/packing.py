@@ -16,8 +16,10 @@ import numpy as np
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array
 from kvstore.ops.tensors import is_torch, to_array, to_tensor
+from kvstore.state.loading import holds_values, load_unwrapped, unfillable, writing_to
 from kvstore.state.serialization import SerializedState, TableName, decode, raw_bytes
-from kvstore.state.unwrapping import load_unwrapped, unprefixed, unwrap
+from kvstore.state.unwrapping import renamed_for, unwrap, unwrapped_state
+from kvstore.torch_internals import internals
 
 _ALIGNMENT = 64
 _TEXT_ALIGNMENT = 4096
@@ -28,10 +30,10 @@ class PackedState:
     """It refers to the tensors, which must not change while it is in use."""
 
     def __init__(self, state: Any, where: str) -> None:
-        state = unwrap(state).state_dict() if hasattr(state, "state_dict") else state
+        state = unwrapped_state(state) if hasattr(state, "state_dict") else state
         if not isinstance(state, Mapping):
             raise Mismatch(f"{where}: expected a state_dict or a module, got a {type(state).__name__}")
-        for path, layer in getattr(state, "_metadata", {}).items():
+        for path, layer in internals.notes_on_layers(state).items():
             if any(isinstance(value, TableName) for value in layer.values()):
                 raise Mismatch(
                     f"{where}: {path!r} is a table, whose rows are on the servers. For the rest, publish "
@@ -65,16 +67,21 @@ def unpack(data: Array, into: Any, where: str) -> Any:
     state = decode(text["value"], arrays)
     is_module = hasattr(into, "load_state_dict")
     own = unwrap(into).state_dict() if is_module else into
-    state = unprefixed(state, own.keys())
+    state = renamed_for(state, own, unwrap(into))
     _check_fit(state, own, where, may_add=not is_module)
     # Only the tensors that `into` has are copied by the load. It would keep anything else as it is.
-    fresh = {name: copy.deepcopy(one) for name, one in state.items() if not _is_array(own.get(name))}
+    fresh = {name: copy.deepcopy(one) for name, one in state.items() if not holds_values(own.get(name))}
+    filled = {name: _of_kind(own[name], one) for name, one in state.items() if name not in fresh}
     if is_module:
-        state.update(fresh)
+        state.update(fresh | filled)
         load_unwrapped(into, state)
-        return unwrap(into).state_dict()
-    for name in state.keys() - fresh.keys():
-        _copy(state[name], into[name])
+        return unwrapped_state(into)
+    with writing_to(into.values()):
+        for name, source in filled.items():
+            if is_torch(source):
+                into[name].detach().copy_(source)
+            else:
+                into[name][...] = source
     into.update(fresh)
     return into
 
@@ -89,8 +96,10 @@ def _check_fit(state: Mapping[Any, Any], own: Mapping[Any, Any], where: str, *, 
     for name in itertools.chain(own, () if may_add else state):
         if name not in state or name not in own:
             problem = f"only {'the published one' if name in state else 'into'} has {name!r}"
-        elif _is_array(own[name]) and _shape(own[name]) != _shape(state[name]):
+        elif holds_values(own[name]) and _shape(own[name]) != _shape(state[name]):
             problem = f"{name!r} has shape {_shape(state[name])}, and in into {_shape(own[name])}"
+        elif problem := unfillable(own[name], state[name]):
+            problem = f"{name!r} in into {problem}"
         else:
             continue
         raise Mismatch(f"{where} does not fit: {problem}. Nothing was changed.")
@@ -100,16 +109,12 @@ def _starts(sizes: list[int]) -> list[int]:
     return list(itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or is_torch(value)
-
-
 def _shape(value: Any) -> tuple[int, ...] | None:
-    return tuple(value.shape) if _is_array(value) else None
+    return tuple(value.shape) if holds_values(value) else None
 
 
-def _copy(source: Any, target: Any) -> None:
+def _of_kind(target: Any, source: Any) -> Any:
+    """`source` as an array or as a tensor, whichever `target` is."""
     if isinstance(target, np.ndarray):
-        target[...] = to_array(source)
-    else:
-        target.detach().copy_(to_tensor(source) if isinstance(source, np.ndarray) else source.detach())
+        return to_array(source)
+    return to_tensor(to_array(source)) if isinstance(source, np.ndarray) else source.detach()
