@@ -14,6 +14,7 @@ from kvserver.errors import CheckpointError
 MANIFEST = "manifest.json"
 FORMAT = "kvstore-checkpoint"
 VERSION = 2
+SAVED_AS = "saved_as"
 # The features that this release accepts in a manifest's "needs". A later release adds one when an older
 # reader would lose data by skipping it.
 _FEATURES = frozenset({HASHED_TABLES})
@@ -52,6 +53,21 @@ def read_manifest(checkpoint: Location) -> Json:
         ):
             raise ValueError("it lists a file that no checkpoint has")
     return contents
+
+
+def read_saved_name(folder: Location) -> str | None:
+    """The name that the checkpoint in `folder` was saved under, or "" if unknown. None if it holds none."""
+    with contextlib.suppress(CheckpointError, AttributeError, LookupError, RecursionError, ValueError):
+        manifest = json.loads((folder / MANIFEST).read())
+        if manifest.get("format") == FORMAT:
+            return str(manifest["contents"].get(SAVED_AS, ""))
+    return None
+
+
+def frozen_digests(contents: Json) -> set[str]:
+    """The parameters that `trainable_only` has left out."""
+    states = (*contents["states"], *contents["ranks"], contents["extra"])
+    return {str(array["frozen"]) for state in states for array in state["arrays"] if "frozen" in array}
 
 
 def write_manifest(checkpoint: Location, contents: Json) -> None:

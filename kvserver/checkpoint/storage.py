@@ -5,10 +5,12 @@ import errno
 import fcntl
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from kvserver import background
 from kvserver.errors import CheckpointError, Mismatch
 
 Chunks = Sequence[bytes | memoryview]
@@ -25,22 +27,42 @@ class FileMissing(CheckpointError):
 class Location:
     """A file or a directory on a disk. Every failure is a `CheckpointError` that names it."""
 
+    TRANSFERS_MAX = 1
+    """How many files are worth reading, writing or deleting at a time."""
     _ERRORS: type[Exception] = OSError
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, name: str = "") -> None:
         self.path = path
+        self.name = name
+        """What was last added to the path with `/`."""
 
     def __str__(self) -> str:
         return self.path
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(os.path.join(self.path, name))
+        return self._child(name) if name else self
 
-    def names(self) -> list[str]:
-        """The directory's entries, sorted. Empty if there is no such directory."""
+    def identity(self) -> bytes:
+        """The same for every spelling of one place."""
+        return os.fsencode(os.path.realpath(self.path))
+
+    def entries(self) -> dict[str, bool]:
+        """The directory's names in order, and whether each is a folder. Empty if there is no directory."""
         with contextlib.suppress(FileMissing), self._failing(f"use {self} as a directory"):
-            return sorted(self._list())
-        return []
+            return dict(sorted(self._list()))
+        return {}
+
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
+    def check_reachable(self) -> None:
+        """Raise if this directory seems empty only because the storage that it is on is missing."""
+        for place in (Path(self.path), *Path(self.path).parents):
+            if os.path.islink(place) and not os.path.exists(place):
+                raise CheckpointError(
+                    f"cannot reach {self}: {place} is a link to {os.readlink(place)}, which does not exist. "
+                    "Mount or create that first."
+                )
 
     def read(self, size_bytes: int | None = None) -> bytes:
         """Read the whole file. If `size_bytes` is given, a file of any other size is reported as damaged."""
@@ -73,6 +95,14 @@ class Location:
         with contextlib.suppress(FileMissing), self._failing(f"delete {self}"):
             self._delete()
 
+    def delete_files(self, names: Iterable[str]) -> None:
+        with self.threads() as threads:
+            for deletion in [background.start(threads, (self / name).delete) for name in names]:
+                deletion.result()
+
+    def threads(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self.TRANSFERS_MAX, "kvstore-checkpoint")
+
     def delete_if_empty(self) -> None:
         with contextlib.suppress(self._ERRORS):
             self._delete_directory()
@@ -88,8 +118,11 @@ class Location:
         except self._ERRORS as error:
             raise CheckpointError(f"cannot {what}: {getattr(error, 'strerror', None) or error}") from error
 
-    def _list(self) -> list[str]:
-        return os.listdir(self.path)
+    def _child(self, name: str) -> "Location":
+        return Location(os.path.join(self.path, name), name)
+
+    def _list(self) -> list[tuple[str, bool]]:
+        return [(name, os.path.isdir(os.path.join(self.path, name))) for name in os.listdir(self.path)]
 
     def _size(self) -> int:
         return os.path.getsize(self.path)
@@ -102,14 +135,14 @@ class Location:
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
-        _sync(Path(self.path).parent)
+        sync_directory(Path(self.path).parent)
 
     def _make_directory(self) -> None:
         directory = Path(self.path)
         new = [one for one in (directory, *directory.parents) if not one.exists()]
         directory.mkdir(parents=True, exist_ok=True)
         for one in new:
-            _sync(one.parent)
+            sync_directory(one.parent)
 
     def _delete(self) -> None:
         os.unlink(self.path)
@@ -119,26 +152,41 @@ class Location:
 
 
 class _Remote(Location):
+    # One connection gets a small part of what an object store can give.
+    TRANSFERS_MAX = 8
     # Each store's library has errors of its own.
     _ERRORS = Exception
 
-    def __init__(self, path: str, system: Any, url: str) -> None:
-        super().__init__(path)
+    def __init__(self, path: str, system: Any, url: str, name: str = "") -> None:
+        super().__init__(path, name)
         self._system = system
         self._url = url
 
     def __str__(self) -> str:
         return self._url
 
-    def __truediv__(self, name: str) -> Location:
-        return _Remote(f"{self.path.rstrip('/')}/{name}", self._system, f"{self._url.rstrip('/')}/{name}")
+    def identity(self) -> bytes:
+        return os.fsencode(self._url.rstrip("/"))
+
+    def is_link(self) -> bool:
+        return False
+
+    def check_reachable(self) -> None:
+        self._can_see_bucket()
 
     def try_lock(self) -> bool:
         return True
 
-    def _list(self) -> list[str]:
+    def _child(self, name: str) -> Location:
+        path, url = (f"{one.rstrip('/')}/{name}" for one in (self.path, self._url))
+        return _Remote(path, self._system, url, name)
+
+    def _list(self) -> list[tuple[str, bool]]:
         self._system.invalidate_cache()
-        return [path.rstrip("/").rpartition("/")[2] for path in self._system.ls(self.path, detail=False)]
+        return [
+            (entry["name"].rstrip("/").rpartition("/")[2], entry["type"] != "file")
+            for entry in self._system.ls(self.path, detail=True)
+        ]
 
     def _size(self) -> int:
         return int(self._system.size(self.path))
@@ -150,7 +198,29 @@ class _Remote(Location):
         self._system.pipe_file(self.path, b"".join(chunks))
 
     def _make_directory(self) -> None:
-        self._system.makedirs(self.path, exist_ok=True)
+        # In an object store, all that `makedirs` does is to create a bucket that it cannot see.
+        if self._can_see_bucket():
+            with contextlib.suppress(PermissionError):
+                self._system.makedirs(self.path, exist_ok=True)
+
+    def _can_see_bucket(self) -> bool:
+        """False if the credentials are limited to a prefix. Even those learn that a bucket is missing."""
+        bucket = self.path.strip("/").partition("/")[0]
+        # A URL that starts with a host, as for SFTP, has no bucket. Nor has the store in memory.
+        if f"://{bucket}" not in self._url or self._system.protocol == "memory":
+            return True
+        root = "/" * self.path.startswith("/") + bucket
+        try:
+            # `exists` is quick, but hides why it fails.
+            if not self._system.exists(root):
+                self._system.ls(root, detail=False)
+        except FileNotFoundError:
+            raise CheckpointError(
+                f"cannot reach {self}: there is no bucket {bucket!r}. Check its name, or create it."
+            ) from None
+        except self._ERRORS:
+            return False
+        return True
 
     def _delete(self) -> None:
         self._system.rm_file(self.path)
@@ -169,6 +239,7 @@ def locate(path: Any) -> Location:
         return Location(os.path.expanduser(text))
     try:
         import fsspec
+        from fsspec.implementations.local import LocalFileSystem
 
         system, inner = fsspec.url_to_fs(text)
     except Exception as error:
@@ -176,10 +247,10 @@ def locate(path: Any) -> Location:
             f"cannot reach {url}: {error}. A URL needs kvserver[remote], and its store's package, such as "
             "s3fs."
         ) from error
-    return _Remote(inner, system, url)
+    return Location(inner) if type(system) is LocalFileSystem else _Remote(inner, system, url)
 
 
-def _sync(directory: Path) -> None:
+def sync_directory(directory: Path) -> None:
     # Windows and some network file systems cannot do this for a directory.
     with contextlib.suppress(OSError):
         descriptor = os.open(directory, os.O_RDONLY)

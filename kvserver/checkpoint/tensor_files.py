@@ -1,4 +1,4 @@
-"""Writes and reads flat arrays as safetensors files of bounded size, with the I/O on a helper thread.
+"""Writes and reads flat arrays as safetensors files of bounded size, with the I/O on helper threads.
 
 The safetensors library is not used: it copies what it writes, and cannot read bfloat16 into NumPy. The format
 is only a length, a JSON header and the bytes.
@@ -10,7 +10,7 @@ import math
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -59,7 +59,7 @@ class TensorWriter:
         self._files: list[Future[File]] = []
         self._tensors: list[_Tensor] = []
         self._held_bytes = 0
-        self._thread = ThreadPoolExecutor(1, "kvstore-checkpoint")
+        self._threads = checkpoint.threads()
 
     def add(self, name: str, dtype: str, data: Array) -> tuple[int, str]:
         """Queue a tensor, and return its file number and name. `data` must not change until `finish`."""
@@ -78,34 +78,37 @@ class TensorWriter:
         return [file.result() for file in self._files]
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._threads.shutdown()
+        self._tensors = []
 
     def _flush(self) -> None:
-        if self._files:
-            self._files[-1].result()
+        if len(self._files) >= self._checkpoint.TRANSFERS_MAX:
+            self._files[-self._checkpoint.TRANSFERS_MAX].result()
         write = functools.partial(
             _write, self._checkpoint, f"{len(self._files):05}.safetensors", self._tensors
         )
-        self._files.append(background.start(self._thread, write))
+        self._files.append(background.start(self._threads, write))
         self._tensors, self._held_bytes = [], 0
 
 
 class TensorReader:
-    """Keeps one file in memory and prefetches the next, so reading in the order of writing is fastest."""
+    """Keeps one file in memory and prefetches the next few, so reading in the order of writing is fastest."""
 
     def __init__(self, directory: Location, files: list[File]) -> None:
         self.files = files
         self._directory = directory
         self._loaded: dict[int, Future[dict[str, Array]]] = {}
-        self._thread = ThreadPoolExecutor(1, "kvstore-checkpoint")
+        self._threads = directory.threads()
 
     def tensors(self, number: int) -> dict[str, Array]:
         """Verify a file's checksum, and return the bytes of each tensor in it."""
-        self._loaded = {
-            one: self._loaded.get(one)
-            or background.start(self._thread, functools.partial(_read, self._directory, self.files[one]))
-            for one in range(number, min(number + 2, len(self.files)))
-        }
+        wanted = range(number, min(number + 1 + self._directory.TRANSFERS_MAX, len(self.files)))
+        for one in self._loaded.keys() - wanted:
+            self._loaded.pop(one).cancel()
+        for one in wanted:
+            if one not in self._loaded:
+                read = functools.partial(_read, self._directory, self.files[one])
+                self._loaded[one] = background.start(self._threads, read)
         return self._loaded[number].result()
 
     def sizes(self, progress: Progress | None = None) -> dict[tuple[int, str], int]:
@@ -128,7 +131,7 @@ class TensorReader:
         return array
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._threads.shutdown()
         self._loaded = {}
 
 
@@ -162,16 +165,20 @@ def read_metadata(file: IO[bytes]) -> Any:
 
 
 def _write(checkpoint: Location, file_name: str, tensors: list[_Tensor]) -> File:
-    tensors = sorted(tensors, key=lambda tensor: -item_bytes(tensor.dtype))
+    tensors.sort(key=lambda tensor: -item_bytes(tensor.dtype))
     header = file_header(
         (name, dtype, [data.size // item_bytes(dtype)], data.size) for name, dtype, data in tensors
     )
     chunks: list[bytes | memoryview] = [header, *(one.data.data for one in tensors)]
-    crc32 = 0
-    for chunk in chunks:
-        crc32 = zlib.crc32(chunk, crc32)
-    (checkpoint / file_name).write(chunks)
-    return File(file_name, sum(map(len, chunks)), crc32)
+    try:
+        crc32 = functools.reduce(lambda crc32, chunk: zlib.crc32(chunk, crc32), chunks, 0)
+        (checkpoint / file_name).write(chunks)
+        return File(file_name, sum(map(len, chunks)), crc32)
+    finally:
+        # These are views of the model. An exception, even one that the store's library catches, can keep
+        # this frame alive until the next garbage collection.
+        tensors.clear()
+        chunks.clear()
 
 
 def _read(directory: Location, file: File) -> dict[str, Array]:

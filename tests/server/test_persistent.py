@@ -219,11 +219,13 @@ def test_a_damaged_snapshot_or_a_jobs_checkpoint_is_refused_by_name(site, tmp_pa
     with kvstore.create("local") as kv:
         kv.save_checkpoint(tmp_path / "job")
     (tmp_path / "file").touch()
+    shutil.copytree(file.parent, tmp_path / "renamed" / "best")
 
     for name, words in (
         ("store", f"{file} is damaged"),
         ("job", "a job's checkpoint"),
         ("file", "as a directory"),
+        ("renamed", "best is a save that has been moved or renamed"),
     ):
         ended = site.run("serve", "--persistent", "--bind=127.0.0.1:0", f"--data-dir={tmp_path / name}")
         assert ended.returncode == 1
@@ -231,9 +233,11 @@ def test_a_damaged_snapshot_or_a_jobs_checkpoint_is_refused_by_name(site, tmp_pa
     assert file.exists()
 
 
-def test_a_stored_snapshot_still_loads(site, tmp_path):
+@pytest.mark.parametrize("lost", ["nothing", "complete"])
+def test_a_stored_snapshot_still_loads_even_if_copied_without_its_empty_file(site, tmp_path, lost):
     """Never rewrite the fixture."""
-    shutil.copytree(Path(__file__).parents[1] / "state/checkpoint/version_2_snapshot", tmp_path / "store")
+    fixture = Path(__file__).parents[1] / "state/checkpoint/version_2_snapshot"
+    shutil.copytree(fixture, tmp_path / "store", ignore=shutil.ignore_patterns(lost))
     store = Store(site, f"--data-dir={tmp_path / 'store'}")
     weights, (version, state) = store.client(lambda kv: (kv.pull("w"), kv.scope("rl").fetch("policy")))
     assert (weights.tolist(), version, state["weight"].tolist(), state["step"]) == ([1, 2], 2, [[3, 4]], 5)

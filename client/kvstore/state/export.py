@@ -4,12 +4,13 @@ import contextlib
 import functools
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from kvserver.checkpoint.storage import Location, locate
+from kvserver.checkpoint.storage import Location, locate, sync_directory
 from kvserver.checkpoint.tensor_files import FILE_BYTES, file_header, item_bytes, read_metadata
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.wire.dtypes import Buffer
@@ -56,7 +57,7 @@ def tensors_in(state: Any, prefix: str = "") -> Iterator[Exported]:
 
 
 def write_safetensors(path: Path, tensors: list[Exported], metadata: dict[str, str] | None = None) -> None:
-    """The file appears whole, or not at all."""
+    """The file appears whole, or not at all, even after a power cut."""
     names = {"__metadata__"}
     for tensor in tensors:
         if tensor.name in names:
@@ -65,14 +66,18 @@ def write_safetensors(path: Path, tensors: list[Exported], metadata: dict[str, s
             )
         names.add(tensor.name)
     tensors = sorted(tensors, key=lambda tensor: -item_bytes(tensor.dtype))
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    # Not the process id, which workers in different containers share.
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with _naming(path):
             with draft.open("wb") as file:
                 file.write(file_header((tensor[:4] for tensor in tensors), metadata))
                 for tensor in tensors:
                     file.writelines(tensor.chunks())
+                file.flush()
+                os.fsync(file.fileno())
             draft.replace(path)
+            sync_directory(path.parent)
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

@@ -29,8 +29,9 @@ class Handover:
         ]
         states = {place: brief_state(obj) for place, obj in self._registry.in_order().items()}
         try:
+            saves = self._registry.known_saves
             own = SerializedState(
-                {"steps": steps, "rules": rules, "places": list(states)}, "the store's state"
+                {"steps": steps, "rules": rules, "places": list(states), "saves": saves}, "the store's state"
             )
             self._trees = [
                 own,
@@ -71,6 +72,7 @@ class Handover:
             rules = self._scopes[scope].rules
             rules.default, rules.overrides = default, overrides
             rules.collectives.number = max(rules.collectives.number, number)
+        self._registry.known_saves = own["saves"]
         for place, obj in mine.items():
             load_state(place, obj, given[place])
         steps: dict[str, Any] = own["steps"]

@@ -85,7 +85,7 @@ def test_a_save_does_not_replace_what_it_does_not_know(tmp_path):
     assert listing(tmp_path) == {"manifest.json": text.encode()}
 
 
-@pytest.mark.parametrize(("syncs", "survivor"), [(1, "old"), (2, "old"), (5, "old"), (6, "new"), (7, "new")])
+@pytest.mark.parametrize(("syncs", "survivor"), [(1, "old"), (4, "old"), (7, "old"), (8, "new"), (9, "new")])
 def test_a_kill_at_any_stage_of_a_save_leaves_one_whole_checkpoint(tmp_path, syncs, survivor):
     kv, box = saved_store(tmp_path)
 

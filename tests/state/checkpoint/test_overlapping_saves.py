@@ -91,7 +91,7 @@ def contend(monkeypatch, tmp_path):
     for kind in (storage.Location, storage._Remote):
         for name in OPERATIONS:
             monkeypatch.setattr(kind, name, pausing(getattr(kind, name), name))
-    monkeypatch.setattr(tensor_files.ThreadPoolExecutor, "submit", mock.Mock(side_effect=RuntimeError))
+    monkeypatch.setattr(storage.ThreadPoolExecutor, "submit", mock.Mock(side_effect=RuntimeError))
     monkeypatch.setattr(tensor_files, "FILE_BYTES", 64)
     monkeypatch.setattr("os.fsync", lambda _: None)
 
@@ -135,8 +135,8 @@ def test_there_is_always_a_whole_checkpoint(contend, first):
 
 
 def test_a_save_that_cleared_up_before_its_commit_would_be_caught(contend, monkeypatch):
-    def draft(location):
-        (made := directory.PendingSave(location))._delete_older(1)
+    def draft(*arguments):
+        (made := directory.PendingSave(*arguments))._delete_older(1)
         return made
 
     monkeypatch.setattr(save, "PendingSave", draft)

@@ -9,7 +9,7 @@ import functools
 import logging
 from typing import Any
 
-from kvserver.checkpoint.directory import newest, reading
+from kvserver.checkpoint.directory import TOP_LEVEL, newest, reading
 from kvserver.checkpoint.manifest import MANIFEST, check_tensors, read_manifest
 from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
 from kvserver.checkpoint.storage import Location, locate
@@ -47,13 +47,15 @@ def load(scopes: Scopes, registry: Registry, scope: Scope, path: Any, missing_ok
                 group.on_all(loading.covered.settle)
                 try:
                     found = group.on_main(functools.partial(loading.open, path, may_be_missing))
-                    if (contents := StateTransfer(group).share_json(found)) is None:
-                        return None
-                    # If the leader is lost from here on, the retry must not report a half-done load as "no
-                    # checkpoint".
-                    may_be_missing = False
-                    extra = loading.load(contents)
-                    return {} if extra is None and missing_ok else extra
+                    extra = None
+                    if (contents := StateTransfer(group).share_json(found)) is not None:
+                        # If the leader is lost from here on, the retry must not report a half-done load as
+                        # "no checkpoint".
+                        may_be_missing = False
+                        extra = loading.load(contents)
+                    place, name = group.gather(group.is_main and loading.source())[group.leader]
+                    registry.known_saves[place] = [name]
+                    return {} if extra is None and missing_ok and contents is not None else extra
                 except CheckpointError:
                     if attempts >= _ATTEMPTS_MAX or not StateTransfer(group).share_json(
                         loading.was_replaced()
@@ -101,10 +103,14 @@ class _Loading:
         check_tensors(checkpoint, contents, self._reader.sizes(progress))
         return contents
 
+    def source(self) -> tuple[bytes, str]:
+        """On the main worker: the directory's identity, and the name of the save that was found there."""
+        return self._directory.identity(), self._checkpoint.name if self._checkpoint else TOP_LEVEL
+
     def was_replaced(self) -> bool:
         """Whether a save has deleted the checkpoint since it was found."""
         with contextlib.suppress(CheckpointError):
-            gone = self._checkpoint is not None and MANIFEST not in self._checkpoint.names()
+            gone = self._checkpoint is not None and MANIFEST not in self._checkpoint.entries()
             return gone and str(newest(self._directory)) != str(self._checkpoint)
         return False
 

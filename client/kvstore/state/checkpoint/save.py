@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import sys
+import traceback
 from typing import Any
 
 from kvserver.checkpoint.directory import PendingSave
-from kvserver.checkpoint.manifest import write_manifest
 from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
 from kvserver.checkpoint.storage import FileMissing, locate
 from kvserver.checkpoint.tensor_files import TensorWriter
+from kvserver.errors import KVStoreError
 from kvserver.wire.keys import Scope
 from kvserver.wire.update_rules import OPTIMIZERS, unpack_rule
 from kvstore.ops.scopes import Scopes
@@ -31,24 +33,41 @@ def save(
 ) -> None:
     def attempt(group: WorkerGroup) -> None:
         covered = ScopeContents(scopes, registry, scope)
-        states = StateWriter(group, covered, trainable_only)
-        group.on_all(lambda: states.collect(extra))
-        states.gather_per_rank_states()
         with contextlib.ExitStack() as cleanup:
-            draft = group.on_main(lambda: _write(group, covered, states, path, cleanup))
+            states = cleanup.enter_context(contextlib.closing(StateWriter(group, covered, trainable_only)))
+            group.on_all(lambda: states.collect(extra))
+            states.gather_per_rank_states()
+            draft = group.on_main(lambda: _write(group, covered, states, begin(cleanup)))
+            # If the main worker is lost just after its commit, the next must not take that for another job's.
+            place, name = group.gather(draft and (draft.directory.identity(), draft.name))[group.leader]
+            registry.known_saves.setdefault(place, []).append(name)
             # Commit in a separate phase, so that a main worker that was dropped while writing never commits.
             group.on_main(lambda: draft.commit(keep_last) if draft else None)
+            registry.known_saves[place] = [name]
 
-    run_on_all_workers(scopes, scope, "save_checkpoint", attempt)
+    def begin(cleanup: contextlib.ExitStack) -> PendingSave:
+        directory = locate(path)
+        draft = PendingSave(directory, registry.known_saves.get(directory.identity(), ()))
+        cleanup.callback(draft.abandon)
+        return draft
+
+    scripts_own = sys.exc_info()[1]
+    try:
+        run_on_all_workers(scopes, scope, "save_checkpoint", attempt)
+    except KVStoreError as error:
+        # Its frames hold views of the model, which to `step()` would look like a kept `state_dict()`.
+        cause: BaseException | None = error
+        while cause is not None and cause is not scripts_own:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
 
 
 def _write(
-    group: WorkerGroup, covered: ScopeContents, states: StateWriter, path: Any, cleanup: contextlib.ExitStack
+    group: WorkerGroup, covered: ScopeContents, states: StateWriter, draft: PendingSave
 ) -> PendingSave:
-    directory, keys = locate(path), covered.keys(covered.listings())
+    directory, keys = draft.directory, covered.keys(covered.listings())
     tables, keys = [key for key in keys if key.spec.hashed], [key for key in keys if not key.spec.hashed]
-    draft = PendingSave(directory)
-    cleanup.callback(draft.abandon)
     workers = len(group.engine.worker.roster.members)
     contents: Json = {
         "step": group.engine.step,
@@ -79,7 +98,7 @@ def _write(
                 for number, key in enumerate(tables)
             ]
             contents["files"] = [file._asdict() for file in writer.finish()]
-        write_manifest(draft.location, contents)
+        draft.write_manifest(contents)
     except Exception as error:
         draft.abandon()  # Clean up before the other workers get the error.
         if isinstance(error, FileMissing):

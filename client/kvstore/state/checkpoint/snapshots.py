@@ -5,8 +5,8 @@ import functools
 import logging
 import time
 
-from kvserver.checkpoint.directory import PendingSave, newest, reading
-from kvserver.checkpoint.manifest import check_tensors, read_manifest, write_manifest
+from kvserver.checkpoint.directory import TOP_LEVEL, PendingSave, newest, reading
+from kvserver.checkpoint.manifest import check_tensors, read_manifest
 from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
 from kvserver.checkpoint.storage import Location, locate
 from kvserver.checkpoint.tensor_files import FILE_BYTES, File, TensorReader, TensorWriter
@@ -40,7 +40,7 @@ def keep_snapshots(scopes: Scopes, path: str) -> None:
     try:
         directory = locate(path)
         _claim(directory)
-        own = _load(scopes, directory)
+        known = _load(scopes, directory)
         failed = final = False
         while not final:
             with engine.core() as worker:
@@ -50,7 +50,7 @@ def keep_snapshots(scopes: Scopes, path: str) -> None:
             engine.poll(call, None)
             final, failed = call.answer[0].final, False
             try:
-                own = _save(scopes, directory, own)
+                _save(scopes, directory, known)
             except KVStoreError as error:
                 if final or engine.worker.error is not None:
                     raise
@@ -70,11 +70,13 @@ def _claim(directory: Location) -> None:
     raise CheckpointError(f"another store is using {directory}. Give each a --data-dir of its own.")
 
 
-def _load(scopes: Scopes, directory: Location) -> Location:
+def _load(scopes: Scopes, directory: Location) -> list[str]:
+    """Return the saves that this store knows of."""
     try:
         snapshot = newest(directory)
     except CheckpointNotFound:
-        return _save(scopes, directory, None)  # If the directory cannot be written, say so now.
+        _save(scopes, directory, known := [TOP_LEVEL])  # If the directory cannot be written, say so now.
+        return known
     contents = read_manifest(snapshot)
     if "published" not in contents:
         raise CheckpointError(
@@ -105,16 +107,12 @@ def _load(scopes: Scopes, directory: Location) -> Location:
         len(parts) + len(contents[HASHED_TABLES]),
         len(contents["published"]),
     )
-    return snapshot
+    return [snapshot.name]
 
 
-def _save(scopes: Scopes, directory: Location, own: Location | None) -> Location:
-    """`own` is the snapshot that this store last loaded or wrote."""
-    # Not every storage has locks.
-    with contextlib.suppress(CheckpointNotFound):
-        if str(other := newest(directory)) > str(own or ""):
-            raise CheckpointError(f"{other} is not from this store. Give each a --data-dir of its own.")
-    engine, began_s, draft = scopes.engine, time.monotonic(), PendingSave(directory)
+def _save(scopes: Scopes, directory: Location, known: list[str]) -> None:
+    """`known` is updated. Where there are no locks, it keeps a second store from replacing our snapshots."""
+    engine, began_s, draft = scopes.engine, time.monotonic(), PendingSave(directory, known, is_snapshot=True)
     try:
         found = listed(engine, (), nested=True, with_scratch=False)
         present = _look_up(scopes, found.keys)
@@ -139,15 +137,16 @@ def _save(scopes: Scopes, directory: Location, own: Location | None) -> Location
             "published": models,
             "files": files,
         }
-        write_manifest(draft.location, _NO_STATE | contents)
+        draft.write_manifest(_NO_STATE | contents)
+        known.append(draft.name)
         draft.commit(_KEPT)
+        known[:] = [draft.name]
     finally:
         draft.abandon()
         with contextlib.suppress(KVStoreError):
             scopes.forget_all()
     seconds = time.monotonic() - began_s
     logger.info("wrote %s: %s bytes in %.1f s", draft.location, f"{writer.written_bytes:,}", seconds)
-    return draft.location
 
 
 def _look_up(scopes: Scopes, listings: tuple[Listing, ...]) -> list[Key]:
