@@ -87,6 +87,23 @@ def test_a_prefetch_brings_again_only_the_rows_that_have_changed():
     assert run_job(body, 2, 2) == [(20 * (8 + 4 * 256), True)] * 2
 
 
+@pytest.mark.parametrize("kind", ["dist_sync", "dist_async"])
+def test_rows_that_were_prefetched_before_a_load_are_not_used_after_it(tmp_path, kind):
+    def body(kv):
+        tables = [kvstore.Embedding(length, 1, std=0) for length in (None, 3)]
+        optimizer, ids = kvstore.TableOptimizer(tables, "sgd", lr=1), torch.arange(3)
+        kv.save_checkpoint(tmp_path)
+        for one in ids:
+            sum(table(one) for table in tables).backward()
+            optimizer.step()
+        for table in tables:
+            table.prefetch(ids)
+        kv.load_checkpoint(tmp_path)
+        return [table(ids).flatten().tolist() for table in tables]
+
+    assert run_job(body, 2, 2, type=kind) == [[[0, 0, 0]] * 2] * 2
+
+
 def test_clipping_counts_a_hashed_table():
     def body(kv):
         model = kvstore.DistributedDataParallel(

@@ -112,6 +112,8 @@ def refresh(engine: Engine, keys: list[Key]) -> None:
     call = Call(())
     with engine.core() as worker:
         worker.submit(call, [Operation(key, 0, Op.BROADCAST) for key in keys])
+        for key in keys:
+            key.loaded = key.round
     engine.wait(call)
 
 

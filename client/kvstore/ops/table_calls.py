@@ -70,13 +70,14 @@ class RowFetch:
         return found.reshape(-1, *key.spec.shape[1:])
 
     def _operation(self, call: Call) -> Operation:
-        """After one more round, only the rows that it has changed come again."""
-        patches = self.pushes_behind == 1 and not self._key.asynchronous
+        """After one more step, only the rows that it has changed come again. After a load, all do."""
+        key = self._key
+        patches = self.pushes_behind == 1 and not key.asynchronous and key.round != key.loaded
         payloads = Payloads(Want.CHANGED_ROWS if patches else Want.ROWS, ids=self._asked)
         self._replies = [*(self._replies if patches else ()), (call, payloads)]
         self._pushes += self.pushes_behind
         # It has a `fill`, so that a worker outside its job refuses it.
-        return Operation(self._key, 0, fill=_nothing, payloads=payloads)
+        return Operation(key, 0, fill=_nothing, payloads=payloads)
 
 
 def start_fetches(fetches: Sequence[RowFetch]) -> None:

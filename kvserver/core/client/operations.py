@@ -53,8 +53,8 @@ def write_all(memory: FlatArray, values: Array) -> None:
 
 class Key:
     __slots__ = (
-        "asynchronous", "clock", "dtype", "error", "initialised", "pieces", "place", "pulled", "queue",
-        "residuals", "round", "scope", "scratch", "size", "spec",
+        "asynchronous", "clock", "dtype", "error", "initialised", "loaded", "pieces", "place", "pulled",
+        "queue", "residuals", "round", "scope", "scratch", "size", "spec",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, layout: Layout, asynchronous: bool = False) -> None:
@@ -70,6 +70,8 @@ class Key:
         """The round of this worker's latest push."""
         self.pulled = NO_VALUE
         """The round of the last pull into a tensor, unless parts of that came from later rounds."""
+        self.loaded = NO_VALUE
+        """The round that ended the last load of a checkpoint, which may have changed any value."""
         self.clock = 0
         """How many asynchronous pushes this worker has made."""
         self.queue: list[Operation] = []
