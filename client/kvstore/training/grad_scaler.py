@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from kvstore.training import lazy
-from kvstore.training.optimizer import DistributedOptimizer
+from kvstore.training.lazy_step import LazyStep
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -23,16 +24,21 @@ class GradScaler(torch.amp.GradScaler):
     """
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if (own := LazyStep.of(optimizer)) is None or own.servers is None:
+            return super().step(optimizer, *args, **kwargs)
+        # torch would leave this to a fused optimizer, but the servers get no scale.
+        if self.is_enabled() and self._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
+            self.unscale_(optimizer)
         result = super().step(optimizer, *args, **kwargs)
-        if isinstance(optimizer, DistributedOptimizer) and optimizer._servers is not None:
-            optimizer._servers.drop_gradients()  # Any that are left belong to a skipped step.
+        own.servers.drop_gradients()  # Any that are left belong to a skipped step.
         return result
 
     @lazy.uncompiled
     def _unscale_grads_(
         self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:
-        synchronizers = optimizer._synchronizers if isinstance(optimizer, DistributedOptimizer) else []
+        own = LazyStep.of(optimizer)
+        synchronizers = [] if own is None else [model._synchronizer for model in own.models]
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         can_check = [one.begin_scaling() for one in synchronizers]
         # torch refuses float16 parameters, and should say so.

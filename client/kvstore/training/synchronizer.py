@@ -121,11 +121,9 @@ class Synchronizer:
 
     def assign(self, optimizer: Optimizer, name: str, *, on_servers: bool) -> ServerUpdates | None:
         """Have `optimizer` update its parameters from now on. All workers call this."""
-        if any(servers.optimizer is optimizer for servers in self._servers):
-            raise ValueError("this optimizer's state is already on the servers. Wrap a new optimizer.")
         if self.exchange.asynchronous and not on_servers:
             raise ValueError(_ASYNC_NEEDS_SERVERS)
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        held = step_checks.parameter_ids(optimizer)
         slots = [slot for slot in self.exchange.slots if id(slot.parameter) in held]
         if any(slot.transfer.awaits_step for slot in slots):
             raise RuntimeError("the servers have updated these parameters. Call the last optimizer's step().")

@@ -7,6 +7,7 @@ into the parameters, through the same deferred update that otherwise runs the op
 from __future__ import annotations
 
 import logging
+import weakref
 from typing import Any
 
 import torch
@@ -32,10 +33,10 @@ class ServerUpdates:
 
     def __init__(self, kv: KVStore, optimizer: Optimizer, exchange: GradientExchange) -> None:
         """All workers construct it together."""
-        self.optimizer = optimizer
+        self._optimizer = weakref.ref(optimizer)  # It holds the model's wrapper, which must stay deletable.
         self._kv = kv
         self._exchange = exchange
-        self._setting_names = sorted(setting_defaults(lazy.plain_class(optimizer)))
+        self._setting_names = sorted(setting_defaults(optimizer.__class__))
         self._members: list[list[int]] = []  # By `id`, as `param_groups` had them when last looked at.
         self._groups: list[list[Slot]] = []
         self._sent_settings: list[dict[str, Any]] = []
@@ -45,11 +46,17 @@ class ServerUpdates:
         # unfrozen.
         self._copies: dict[int, Tensor] = {}
 
-        one_group = object.__new__(lazy.plain_class(optimizer))
+        one_group = object.__new__(optimizer.__class__)
         one_group.param_groups = optimizer.param_groups[:1]
         kv.set_optimizer(one_group)
         self.state = ServerState(kv, optimizer, self._slots, self._after_load)
         self.reconcile()
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
 
     def begin_round(self) -> None:
         self.reconcile()
@@ -62,6 +69,8 @@ class ServerUpdates:
         """Tell the servers what the script has changed: groups, settings, weights and state."""
         if any(slot.transfer.awaits_step for slot in self._slots()):
             raise server_update_error("skipping step(), or accumulating gradients outside no_sync()")
+        if (optimizer := self._optimizer()) is None:
+            return
         if self._present_members() != self._members:
             self._register_groups()
         settings = self._settings()
@@ -72,10 +81,14 @@ class ServerUpdates:
         self._exchange.complete(self._slots())
         if changed := list(dict.fromkeys(self._written() + self._changed())):
             self._store_weights(changed)
-        self.state.store_changes()
+        self.state.store_changes(optimizer)
 
     def step(self) -> bool:
         """Install the new weights. Return whether an alias of some parameter made us wait for them."""
+        if getattr(self.optimizer, "grad_scale", None) is not None:
+            raise server_update_error("setting optimizer.grad_scale")
+        if getattr(self.optimizer, "found_inf", False):  # A scaler leaves it to a fused optimizer to skip.
+            return False
         slots = self._slots()
         stepped = [slot for slot in slots if slot.transfer.awaits_step]
         if any(lazy.get_gradient(slot.parameter) is not None for slot in slots):
@@ -102,7 +115,7 @@ class ServerUpdates:
         unseen = [slot for slot in stepped if slot.guard.reads_are_seen is False]
         self._exchange.complete(aliased + unseen)
         self._exchange.release_weights(stepped, self._install)
-        self.state.stepped()
+        self.state.stepped(self.optimizer)
         return bool(aliased) and lazy.is_safe()
 
     def drop_gradients(self) -> None:

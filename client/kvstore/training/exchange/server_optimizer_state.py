@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,43 +26,42 @@ class ServerState:
     ) -> None:
         """Any state that the optimizer already holds is sent to the servers as a change."""
         self._kv = kv
-        self._optimizer = optimizer
+        self._optimizer = weakref.proxy(optimizer)  # As in `ServerUpdates`.
         self._slots = slots
         self._on_load = on_load
         self._shown: States | None = {}
         """A copy of what the script was given. None if it has not read the state since the last round."""
         self._loaded: States = {}
-        # Hooks on the inner optimizer, so that the script may load through either.
         optimizer.register_load_state_dict_pre_hook(self._set_aside)
         optimizer.register_load_state_dict_post_hook(self._take_loaded, prepend=True)
 
-    def store_changes(self) -> None:
+    def store_changes(self, optimizer: Optimizer) -> None:
         """Send the script's changes before a round. All workers must change the same parameters' state."""
         if self._shown is None:
             return
-        state = self._optimizer.state
+        state = optimizer.state
         for slot in self._slots():
             own, shown = state.pop(slot.parameter, {}), self._shown.get(slot.parameter, {})
             if own.keys() != shown.keys() or not all(_same(own[name], shown[name]) for name in own):
                 self._store(slot, own)
         self._shown = None
-        lazy.guard_state(self._optimizer, self._show)
+        lazy.guard_state(optimizer, self._show)
 
-    def stepped(self) -> None:
-        if aliases.all_state_is_kept(self._optimizer) and self._shown is None:
+    def stepped(self, optimizer: Optimizer) -> None:
+        if aliases.all_state_is_kept(optimizer) and self._shown is None:
             self._show()
-            lazy.unguard_state(self._optimizer)
+            lazy.unguard_state(optimizer)
 
-    def state_dict(self, brief: bool) -> dict[str, Any]:
+    def state_dict(self, optimizer: Optimizer, brief: bool) -> dict[str, Any]:
         """The optimizer's `state_dict()`. No local copy is kept. `brief` leaves out the servers' state."""
-        self.store_changes()
-        lazy.unguard_state(self._optimizer)
+        self.store_changes(optimizer)
+        lazy.unguard_state(optimizer)
         try:
-            self._optimizer.state.update({} if brief else self._fetch())
-            return self._optimizer.state_dict()
+            optimizer.state.update({} if brief else self._fetch())
+            return optimizer.state_dict()
         finally:
-            self._optimizer.state.clear()
-            lazy.guard_state(self._optimizer, self._show)
+            optimizer.state.clear()
+            lazy.guard_state(optimizer, self._show)
 
     def _show(self) -> None:
         states = self._fetch()

@@ -1,7 +1,7 @@
 """Lazy reads: `step()` returns early, and whatever reads a parameter next waits for its update."""
 
 from kvstore.training.lazy.modes import in_default_modes, uncompiled, unguarded
-from kvstore.training.lazy.optimizer_state import guard_state, unguard_state
+from kvstore.training.lazy.optimizer_state import guard_state, posing_as, set_class, unguard_state
 from kvstore.training.lazy.parameters import (
     GRAD,
     Guard,
@@ -25,7 +25,9 @@ __all__ = [
     "in_default_modes",
     "is_safe",
     "plain_class",
+    "posing_as",
     "register_owner",
+    "set_class",
     "set_gradient",
     "set_guard",
     "uncompiled",

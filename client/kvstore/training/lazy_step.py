@@ -1,0 +1,303 @@
+"""Makes an optimizer's own `step()` return before the last gradient is back.
+
+The script, its scheduler, its scaler and its framework all keep the one object that they know, and may have
+taken or replaced its `step` already. Every such way leads through torch's step hooks. So our hook, which runs
+last, gives torch's `step` an optimizer without parameters, and does the real work as its closure.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import logging
+import traceback
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from kvstore.training import checkpoint_registration, lazy, step_checks
+from kvstore.training.exchange.gradient_transfer import server_update_error
+from kvstore.training.exchange.gradients import GradientExchange
+from kvstore.training.exchange.read_guard import ReadGuard
+from kvstore.training.lazy import aliases
+from kvstore.training.parallel import DistributedDataParallel
+
+logger = logging.getLogger("kvstore.training")
+
+_KEY = "_kvstore_step"
+
+# Each of these updates a parameter from its own gradient and state alone. A subclass might not.
+_INDEPENDENT = frozenset(
+    getattr(torch.optim, name)
+    for name in (
+        *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SparseAdam"),
+        *("Adadelta", "Adafactor", "Adagrad", "ASGD", "Muon", "RMSprop", "Rprop"),
+    )
+    if hasattr(torch.optim, name)
+)
+
+_RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
+
+_ALIASED = (
+    "a kept state_dict() or view aliases parameters or optimizer state, "
+    "so step() waits for their gradients. Delete it, or keep a deepcopy."
+)
+
+
+class _GroupStep:
+    """One call of `step()` for one parameter group, to be carried out on a few parameters at a time.
+
+    It does not refer to the optimizer, which would keep a model that the script has dropped alive.
+    """
+
+    def __init__(self, optimizer: Optimizer, group: dict[str, Any], step: Callable[[Any], Any]) -> None:
+        self._step = step
+        self._empty = _emptied(optimizer)
+        self._state = vars(optimizer)["state"]
+        # Copied, because schedulers change a tensor `lr` in place.
+        self._settings = {
+            key: value if isinstance(value, (float, int)) else copy.deepcopy(value)
+            for key, value in group.items()
+            if key not in ("params", "param_names")
+        }
+
+    def __call__(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+        # A temporary optimizer updates temporary tensors that share the parameters' memory. The user's
+        # objects stay as they are, and the parameters stay guarded until their values are final.
+        views = [parameter.data for parameter in parameters]
+        view_state: defaultdict[Tensor, Any] = defaultdict(dict)
+        stateless = []
+        for parameter, view, gradient in zip(parameters, views, gradients, strict=True):
+            view.grad = gradient
+            if (own := self._state.get(parameter)) is None:
+                stateless.append((parameter, view))
+            else:
+                view_state[view] = own
+        temporary = object.__new__(type(self._empty))
+        vars(temporary).update(
+            vars(self._empty), state=view_state, param_groups=[{**self._settings, "params": views}]
+        )
+        self._step(temporary)
+        for parameter, view in stateless if view_state else ():
+            if view in view_state:
+                self._state[parameter] = view_state[view]
+
+
+class LazyStep:
+    """What ties an optimizer to wrapped models. The optimizer holds it, and it holds the models."""
+
+    def __init__(self, optimizer: Optimizer, models: list[DistributedDataParallel], on_servers: bool) -> None:
+        """`models` are those that `optimizer` trains. It replaces the optimizer's earlier `LazyStep`."""
+        LazyStep.remove(optimizer)
+        owner = models[0]
+        name = f"optimizer#{owner._optimizer_count + 1}"
+        # An optimizer that wraps another may never have set up its hooks.
+        Optimizer.__setstate__(optimizer, {})
+        self.servers = owner._synchronizer.assign(optimizer, name, on_servers=on_servers)
+        owner._optimizer_count += 1
+        self.models = models
+        self._optimizer = weakref.ref(optimizer)
+        self._exchanges = [model._synchronizer.exchange for model in models]
+        self._warned: set[str] = set()
+        self._steps = owner.kv._session.steps
+        self._steps.attach(self)
+        kind = optimizer.__class__
+        self._bare_step = inspect.unwrap(kind.step, stop=lambda step: not hasattr(step, "hooked"))
+        self._independent = (
+            kind in _INDEPENDENT
+            and self._bare_step.__module__.startswith("torch.optim.")
+            and not optimizer.defaults["differentiable"]
+        )
+        if self._independent:
+            for model in models:
+                model._synchronizer.overlap_next_forward()
+        if owner._in_checkpoints:
+            checkpoint_registration.register(owner.kv, f"{owner._label} {name}", self, loads_lazily=on_servers)
+        _install_hooks()
+        vars(optimizer)[_KEY] = self
+
+    @staticmethod
+    def of(optimizer: Optimizer) -> LazyStep | None:
+        return vars(optimizer).get(_KEY)
+
+    @staticmethod
+    def remove(optimizer: Optimizer) -> None:
+        """Finish the optimizer's updates, and let go of its models."""
+        if (own := LazyStep.of(optimizer)) is not None:
+            if own.servers is not None:
+                raise ValueError("this optimizer's state is already on the servers. Wrap a new optimizer.")
+            _finish_updates(own._exchanges)
+            lazy.unguard_state(optimizer)
+            del vars(optimizer)[_KEY]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the optimizer has other parameters.
+
+    def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
+        if (optimizer := self._optimizer()) is None:
+            return {}
+        return self.servers.state.state_dict(optimizer, brief) if self.servers else optimizer.state_dict()
+
+    def _load_from_checkpoint(self, state: dict[str, Any]) -> None:
+        if (optimizer := self._optimizer()) is not None:
+            optimizer.load_state_dict(state)
+
+    def _parameters_in_checkpoint(self) -> list[Tensor]:
+        return []
+
+    def _take_over(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The arguments with which torch's `step` leaves the work to us, or None for a full step."""
+        closures = [*args[1:], *kwargs.values()]
+        if not (
+            self._independent
+            and args[:1] == (optimizer,)
+            and len(closures) <= 1
+            and kwargs.keys() <= {"closure"}
+        ):
+            if self.servers is not None:
+                raise server_update_error("arguments of step(), a patched class, and differentiable=True")
+            self._warn_once(
+                f"{type(optimizer).__name__} may need all gradients at once, so each step waits for them"
+            )
+            return None
+        closure = closures[0] if closures else None
+
+        @lazy.uncompiled
+        def work() -> Any:
+            new_args[:] = args  # For the hooks that run after the step.
+            new_kwargs.update(kwargs)
+            loss = None if closure is None else closure()
+            for exchange in self._exchanges:
+                exchange.streams.note()
+            if self.servers is None:
+                self._step_lazily(optimizer)
+            elif self.servers.step():
+                self._warn_once(_ALIASED)
+            return loss
+
+        new_args: list[Any] = [_emptied(optimizer), work]
+        new_kwargs: dict[str, Any] = {}
+        return new_args, new_kwargs
+
+    def _step_lazily(self, optimizer: Optimizer) -> None:
+        for exchange in self._exchanges:
+            exchange.complete()  # A gradient that is back needs no guard.
+        if state_is_kept := aliases.all_state_is_kept(optimizer):
+            _finish_updates(self._exchanges)  # The updates of an earlier step may be all that keeps it.
+            state_is_kept = aliases.all_state_is_kept(optimizer)
+        state = vars(optimizer)["state"]
+        deferred: list[Tensor] = []
+        deferrals: list[tuple[ReadGuard, _GroupStep]] = []
+        at_once: list[tuple[_GroupStep, list[Tensor]]] = []
+        with lazy.unguarded():
+            for group in optimizer.param_groups:
+                update = _GroupStep(optimizer, group, self._bare_step)
+                at_once.append((update, []))
+                for parameter in group["params"]:
+                    guard = lazy.watcher_of(parameter)
+                    if not (
+                        isinstance(guard, ReadGuard)
+                        and guard.transfer.can_defer
+                        and guard.exchange in self._exchanges
+                    ):
+                        at_once[-1][1].append(parameter)
+                    elif state_is_kept or guard.has_alias() or aliases.state_is_kept(state, parameter):
+                        self._warn_once(_ALIASED)
+                        at_once[-1][1].append(parameter)
+                    else:
+                        deferrals.append((guard, update))
+                        deferred.append(parameter)
+            # As after a plain step, a graph that saved the old values must refuse to run backward.
+            torch.autograd.graph.increment_version(deferred)
+            for guard, update in deferrals:
+                guard.defer(update)
+        if not deferred and any(exchange.gradient_was_read for exchange in self._exchanges):
+            self._warn_once(
+                "gradients were read before step(), as torch's clip_grad_norm_ and GradScaler do. The "
+                "exchange then overlaps the backward pass, but not the next forward pass. Use "
+                "model.clip_grad_norm_(max_norm) and kvstore.GradScaler, which keep that overlap. A "
+                "framework's own clipping and scaling keep it too."
+            )
+        if deferred:
+            lazy.guard_state(optimizer, functools.partial(_finish_updates, self._exchanges))
+        elif all(exchange.is_idle for exchange in self._exchanges):
+            lazy.unguard_state(optimizer)
+            self._bare_step(optimizer)
+            return
+        for update, parameters in at_once:
+            pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
+            if pairs:
+                torch.autograd.graph.increment_version([p for p, _ in pairs])
+                update([p for p, _ in pairs], [gradient for _, gradient in pairs])
+        for exchange in self._exchanges:
+            exchange.complete()
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)
+
+
+def trained_by(optimizer: Optimizer, models: Iterable[DistributedDataParallel]) -> list[DistributedDataParallel]:
+    held = step_checks.parameter_ids(optimizer)
+    return [model for model in models if not held.isdisjoint(map(id, model.parameters()))]
+
+
+@functools.cache
+def _install_hooks() -> None:
+    register_optimizer_step_pre_hook(_before_any_step)
+    register_optimizer_step_post_hook(_after_any_step)
+
+
+@lazy.uncompiled
+def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
+    # The optimizer's own hooks run next. Ours goes behind them, whenever they were registered.
+    if LazyStep.of(optimizer) is not None:
+        hooks: Any = optimizer._optimizer_step_pre_hooks
+        hooks.pop(_KEY, None)
+        hooks[_KEY] = _last_before_step
+
+
+@lazy.uncompiled
+def _last_before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    own = LazyStep.of(optimizer)
+    return None if own is None else own._take_over(optimizer, args, kwargs)
+
+
+@lazy.uncompiled
+def _after_any_step(optimizer: Optimizer, *_: Any) -> None:
+    if (own := LazyStep.of(optimizer)) is not None and (own._independent or _steps_running(optimizer) <= 1):
+        own._steps.stepped(own)
+
+
+def _steps_running(optimizer: Optimizer) -> int:
+    """A subclass that calls `super().step()` runs the hooks twice."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code is _RUNS_HOOKS)
+    return sum(frame.f_locals["self"] is optimizer for frame in frames)
+
+
+def _emptied(optimizer: Optimizer) -> Optimizer:
+    """A plain optimizer without parameters, and with this one's attributes, such as a scaler's `found_inf`."""
+    empty = object.__new__(optimizer.__class__)
+    vars(empty).update(
+        {
+            name: one.clone() if isinstance(one, Tensor) else one
+            for name, one in vars(optimizer).items()
+            if not (name == _KEY or callable(one) or name.endswith("_hooks"))
+        },
+        state={},
+        param_groups=[],
+    )
+    return empty
+
+
+def _finish_updates(exchanges: list[GradientExchange]) -> None:
+    for exchange in exchanges:
+        exchange.complete([slot for slot in exchange.slots if slot.transfer.update is not None])
