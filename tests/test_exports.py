@@ -25,8 +25,10 @@ PUBLIC = {
         "KeyInfo": "dtype key nbytes scope shape sparse version",
         "DistributedDataParallel": """broadcast_buffers bucket_bytes_cap clip_grad_norm_ device device_ids
             find_unused_parameters forward join join_device join_hook kv module name no_sync output_device
-            process_group register_comm_hook require_backward_grad_sync static_graph synchronize""",
-        "DistributedOptimizer": WRAPPING,
+            process_group register_comm_hook require_backward_grad_sync static_graph synchronize device_type
+            dim forward_sync_buffers gradient_as_bucket_view is_multi_device_module mixed_precision
+            parameters_to_ignore require_forward_param_sync""",
+        "DistributedOptimizer": "optimizer",  # Its other members are those of the optimizer that it is given.
         "ElasticSampler": "brief_state_dict epoch load load_state_dict set_epoch state_dict",
         "Embedding": TABLE,
         "EmbeddingBag": f"{TABLE} include_last_offset mode",

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 MANY = 2**20
 """Stands for a reference count that cannot be had, so that everything seems to have an alias."""
+
+ACTIVE_DDP = "_active_ddp_module"
+"""Where DDP's class notes the running wrapper. If torch does not look there, it only compiles one graph."""
 
 _BACKWARD_PATHS = (
     "torch._C:_current_graph_task_id",
@@ -55,6 +58,23 @@ class _Name:
 
 def _other(path: str, fallback: Any) -> _Name:
     return _Name(path, fallback, for_lazy_step=False)
+
+
+def _attribute(owner: object, name: str, fallback: Any) -> Any:
+    return getattr(owner, name, fallback)
+
+
+class _Listed:
+    """Stands in for a module's dictionary of one kind of member."""
+
+    def __init__(self, named: Callable[[], Iterable[tuple[str, Any]]]) -> None:
+        self._named = named
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self._named()).get(name)
+
+    def values(self) -> Iterable[Any]:
+        return dict(self._named()).values()
 
 
 def _nothing(*_: object) -> None:
@@ -172,6 +192,29 @@ class _Internals:
 
     def set_notes_on_layers(self, state: Any, notes: object) -> None:
         state._metadata = notes
+
+    def own_members(self, module: nn.Module) -> list[Any]:
+        """Its own parameters and its children, each as a dictionary that stays current."""
+        parameters = _Listed(functools.partial(module.named_parameters, recurse=False))
+        children = _Listed(module.named_children)
+        return [_attribute(module, "_parameters", parameters), _attribute(module, "_modules", children)]
+
+    def own_buffers(self, module: nn.Module) -> Any:
+        """Its own buffers, as a dictionary that stays current."""
+        listed = _Listed(functools.partial(module.named_buffers, recurse=False, remove_duplicate=False))
+        return _attribute(module, "_buffers", listed)
+
+    def ignored_by_ddp(self, module: nn.Module) -> set[str]:
+        """The parameters and buffers that the script has told DDP to leave alone."""
+        return set(_attribute(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+    def join_is_enabled(self, joinable: object) -> bool:
+        return bool(getattr(_attribute(joinable, "_join_config", None), "enable", True))
+
+    def has_yet_to_unscale(self, scaler: object, optimizer: object) -> bool:
+        """False if this torch does not tell."""
+        states = _attribute(scaler, "_per_optimizer_states", None)
+        return states is not None and states[id(optimizer)]["stage"].name == "READY"
 
     def is_profiling(self) -> bool:
         return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from kvstore.training import lazy
 from kvstore.training.exchange import gradients
 
+FRAMEWORKS = ["transformers", "accelerate", "lightning"]
 WORDS, CONTEXT, BATCH = 2000, 8, 2
 STEPS, SAVED_STEP = 6, 3
 NEVER, ALWAYS = 1000.0, 0.05  # Limits for the norm, by how often clipping fires.

@@ -9,10 +9,9 @@ import sys
 import pytest
 import torch
 
-from tests.integrations.setting import NEVER, SAVED_STEP, STEPS, Setting, as_under_torchrun
+from tests.integrations.setting import FRAMEWORKS, NEVER, SAVED_STEP, STEPS, Setting, as_under_torchrun
 from tests.training.harness import logged
 
-FRAMEWORKS = ["transformers", "accelerate", "lightning"]
 QUICK = [("transformers", "gpt2", False), ("accelerate", "llama", True), ("lightning", "gpt2", True)]
 MODELS = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)

@@ -1,9 +1,12 @@
 """What training scripts do beside the loop. Each habit takes a `Script`, and returns what it has seen."""
 
 import copy
+import functools
 import io
 import math
+import random
 import threading
+import types
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +16,25 @@ from torch.func import functional_call
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.dlpack import to_dlpack
 
-from tests.training.harness import Run
+from tests.training.harness import (
+    LanguageModel,
+    Run,
+    adamw,
+    mlp,
+    sgd,
+    tied,
+    with_odd_layouts,
+    with_statistics,
+)
+
+MODELS = [mlp, tied, LanguageModel, with_statistics, with_odd_layouts]
+OPTIMIZERS = [
+    sgd,
+    lambda parameters: torch.optim.SGD(parameters, lr=0.05),
+    adamw,
+    lambda parameters: torch.optim.RMSprop(parameters, lr=0.003, eps=0.01, momentum=0.5),
+]
+FUSED = [lambda parameters: adamw(parameters, fused=True)]
 
 
 @dataclass
@@ -31,6 +52,26 @@ class Script:
     @property
     def last(self):
         return list(self.net.parameters())[-2]
+
+    def perhaps(self, choose, log, chance, table, rank=None):
+        """Follow one of the habits in `table`, on all ranks or on one."""
+        name, happens = choose.choice(sorted(table)), choose.random() < chance
+        if happens and rank in (None, self.run.rank):
+            log.append(name)
+            seen = table[name](self)
+            return None if table is WRITES else seen
+        return None
+
+    def between_steps(self, choose, log):
+        """Read, write and keep at random. Returns what it has seen."""
+        perhaps = functools.partial(self.perhaps, choose, log)
+        alone = {name: read for name, read in READS.items() if name != "evaluation"}
+        seen = [snapshot(self.kept), snapshot(perhaps(0.3, READS))]
+        seen.append(snapshot(perhaps(0.2, alone, choose.choice([0, 1]))))
+        perhaps(0.3, WRITES)
+        self.kept.append(perhaps(0.05, KEEPS))
+        self.kept.append(perhaps(0.05 * (not self.run.on_servers), KEEPS_OF_STATE))
+        return seen
 
     def plain_state(self):
         return self.optimizer.state[self.last]
@@ -92,6 +133,18 @@ def _without_overrides(script):
         return script.last * 2
 
 
+def _vector(script):
+    return parameters_to_vector(p if p.is_contiguous() else p.contiguous() for p in script.net.parameters())
+
+
+def _through_its_class(script):
+    """A new optimizer of the same class takes a step on a copy."""
+    copied = nn.Parameter(script.last.detach().clone())
+    copied.grad = torch.ones_like(copied)
+    type(script.optimizer)([copied], lr=0.5).step()
+    return copied
+
+
 def _evaluated(script):
     with torch.no_grad():
         return script.model(torch.ones(2, 8))
@@ -112,16 +165,18 @@ READS = {
     "without overrides": _without_overrides,
     "thread": _on_a_thread,
     "state_dict": _saved,
-    "vector": lambda s: parameters_to_vector(s.net.parameters()),
+    "vector": _vector,
     "deepcopy": lambda s: copy.deepcopy(s.net).state_dict(),
     "func.grad": _in_eval_mode(lambda s: torch.func.grad(_loss_of(s))(_named(s))),
     "func.vjp": lambda s: torch.func.vjp(torch.sin, s.last)[1](torch.ones(s.last.shape)),
     "func.jacrev": lambda s: torch.func.jacrev(lambda p: p.square().sum())(s.last),
     "func.vmap": lambda s: torch.vmap(torch.sin)(s.last),
+    "func.jvp": _in_eval_mode(lambda s: torch.func.jvp(s.net, (torch.ones(2, 8),), (torch.ones(2, 8),))),
     "evaluation": _in_eval_mode(_evaluated),
     "trace of a function": _traced_function,
     "optimizer state": lambda s: dict(s.plain_state()),
     "optimizer state_dict": lambda s: s.optimizer.state_dict()["state"].get(0, {}),
+    "the optimizer's class": _through_its_class,
 }
 SLOW_READS = {
     "script": _in_eval_mode(lambda s: torch.jit.script(s.net)(torch.ones(2, 8))),
@@ -163,15 +218,39 @@ def _start_momentum(script):
             group["momentum"], group["dampening"] = 0.8, 0.3
 
 
+def _transpose_memory(script):
+    script.last.data = script.last.data.t().contiguous().t()
+
+
+def _prune_after_each_step(script):
+    original, weight = script.optimizer.step, script.last
+
+    def step(_, *args, **kwargs):
+        loss = original(*args, **kwargs)
+        weight.data[0] = 0
+        return loss
+
+    script.optimizer.step = types.MethodType(step, script.optimizer)
+
+
+def _hook_the_step(script):
+    weight, before = script.last, []
+
+    def average(*_):
+        weight.data.lerp_(before.pop(), 0.5)
+
+    script.optimizer.register_step_pre_hook(lambda *_: before.append(weight.detach().clone()))
+    script.optimizer.register_step_post_hook(average)
+
+
 WRITES = {
     "in place": lambda s: torch.no_grad()(s.last.mul_)(0.9),
     "through data": lambda s: s.last.data.neg_(),
     "copy through data": lambda s: s.last.data.copy_(s.last.data.flip(0)),
     "through numpy": lambda s: s.first.detach().numpy().fill(0.01),
     "rebinding data": _rebind,
-    "vector_to_parameters": lambda s: vector_to_parameters(
-        parameters_to_vector(s.net.parameters()).detach() * 0.9, s.net.parameters()
-    ),
+    "vector_to_parameters": lambda s: vector_to_parameters(_vector(s).detach() * 0.9, s.net.parameters()),
+    "memory layout": _transpose_memory,
     "load_state_dict": lambda s: s.net.load_state_dict(
         {name: v // 1 if v.dtype is torch.int64 else v * 0.9 for name, v in s.net.state_dict().items()}
     ),
@@ -185,6 +264,9 @@ WRITES = {
     "reload state": lambda s: s.optimizer.load_state_dict(copy.deepcopy(s.optimizer.state_dict())),
     "learning rate": _change_rate,
     "momentum": _start_momentum,
+    "a scheduler": lambda s: torch.optim.lr_scheduler.ExponentialLR(s.optimizer, 0.8).step(),
+    "replace step": _prune_after_each_step,
+    "step hooks": _hook_the_step,
 }
 
 KEEPS = {
@@ -214,6 +296,12 @@ CLIPS = {
     f"clip at {limit}": lambda s, limit=limit: s.run.clip(s.model, limit)
     for limit in (0.05, 1, 1000, math.inf)
 }
+
+
+def any_patience(seed, rank):
+    """For `Pace.patience_s`. Each worker judges by itself whether the network keeps up, and may be wrong."""
+    choose = random.Random(f"{seed} {rank}")
+    return lambda *_: choose.choice([0, 1e-6, 1])
 
 
 def snapshot(seen):

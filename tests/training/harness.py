@@ -46,6 +46,22 @@ class LanguageModel(nn.Module):
         return self.head(self.middle(self.tokens(ids)).tanh()).log_softmax(-1)[..., 1] / 10
 
 
+def tied():
+    net = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), mlp(), nn.Linear(8, 8))
+    net[3].weight = net[0].weight
+    return net
+
+
+def with_statistics():
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.BatchNorm1d(8, eps=0.1), mlp())
+
+
+def with_odd_layouts():
+    net = nn.Sequential(nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 2, 3, padding=1), nn.Flatten(), mlp())
+    net[3][2].weight.data = net[3][2].weight.data.t()
+    return net.to(memory_format=torch.channels_last)
+
+
 def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
 

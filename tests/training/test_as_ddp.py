@@ -1,6 +1,7 @@
 """The wrapper, given to code that was written for torch's."""
 
 import collections
+import copy
 
 import pytest
 import torch
@@ -10,10 +11,20 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import kvstore
-from tests.training.harness import Run, Spy, adamw, agrees_with_ddp, mlp
+from tests.training.harness import (
+    Run,
+    Spy,
+    adamw,
+    agrees_with_ddp,
+    assert_same_on_all_ranks,
+    mlp,
+    with_statistics,
+)
 
 
 @pytest.mark.parametrize("on_servers", [False, True])
@@ -47,6 +58,64 @@ def test_what_only_averages_or_tunes_is_taken_and_other_hooks_say_why_not(kv):
         RuntimeError, match=r"fp16_compress_hook needs torch's buckets.*set_gradient_compression"
     ):
         Run(kv).wrap(mlp())[0].register_comm_hook(None, default_hooks.fp16_compress_hook)
+
+
+def test_torchs_attributes_have_its_values_or_say_why_not(kv):
+    names = ["device_type", "dim", "find_unused_parameters", "gradient_as_bucket_view", "mixed_precision"]
+    names += ["is_multi_device_module", "parameters_to_ignore"]
+    names += ["require_backward_grad_sync", "require_forward_param_sync"]
+
+    def seen_by(run):
+        net = with_statistics()
+        net._ddp_params_and_buffers_to_ignore = ["0.bias"]
+        model, _ = run.wrap(net)
+        seen = [getattr(model, name) for name in names]
+        for context in (torch.no_grad, model.no_sync, torch.enable_grad):
+            with context():
+                loss = run.loss(model)
+            seen.append(model.require_forward_param_sync)
+        loss.backward()
+        return seen
+
+    assert seen_by(Run(kv)) == seen_by(Run())
+    for name in ("reducer", "logger"):
+        with pytest.raises(AttributeError, match=rf"'{name}'.*has no reducer.*kv\.stats"):
+            getattr(Run(kv).wrap(mlp())[0], name)
+
+
+def test_a_script_may_skip_the_copy_of_the_buffers(kv):
+    def script(run):
+        model, optimizer = run.wrap(with_statistics())
+        run.step(model, optimizer)
+        model.require_forward_param_sync = False
+        return run.train(model, optimizer, steps=1)
+
+    agrees_with_ddp(kv, script, atol=1e-5)
+
+
+TRANSFORMS = {
+    "jvp": lambda model, x: torch.func.jvp(model, (x,), (x,)),
+    "jacfwd": lambda model, x: torch.func.jacfwd(model)(x),
+    "vmap": lambda model, x: torch.vmap(model)(x[None]),
+    "grad": lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_function_transform_of_a_model_with_a_buffer(kv, name):
+    run = Run(kv)
+    model, optimizer = run.wrap(net := with_statistics())
+    for _ in range(2):
+        found = TRANSFORMS[name](model.eval(), x := torch.randn(2, 8))
+        torch.testing.assert_close(found, TRANSFORMS[name](copy.deepcopy(net), x))
+        run.step(model.train(), optimizer)
+    assert_same_on_all_ranks(net.parameters())
+
+
+def test_a_sharded_model_is_refused(kv):
+    fully_shard(net := mlp(), mesh=init_device_mesh("cpu", (kv.num_workers,)))
+    with pytest.raises(ValueError, match=r"'0\.weight' is a DTensor"):
+        kvstore.DistributedDataParallel(net, kv)
 
 
 @pytest.mark.parametrize("batches", [(1, 3), (3, 0), (2, 2)], ids=str)

@@ -99,6 +99,47 @@ def test_a_model_whose_wrapper_is_gone_does_not_train_alone(kv):
     assert_same_on_all_ranks(run.train(*run.wrap(net)).values())
 
 
+@pytest.mark.parametrize("second", ["dropped", "kept"])
+def test_a_model_that_is_wrapped_twice_trains_through_either_wrapper(kv, second):
+    def script(run):
+        model, optimizer = run.wrap(net := mlp())
+        run.step(model, optimizer)
+        if run.ours:
+            other = kvstore.DistributedDataParallel(net, kv)
+        run.step(other if run.ours else model, optimizer)
+        if run.ours and second == "dropped":
+            del other
+        with model.no_sync():
+            run.loss(model).backward()
+        return net[0].bias.grad.clone(), run.train(model, optimizer)
+
+    agrees_with_ddp(kv, script)
+
+
+def test_clipping_counts_a_part_that_another_wrapper_sends(kv):
+    def script(run):
+        model, optimizer = run.wrap(net := mlp())
+        kept = run.wrap(net[2]) if run.ours else None
+        for _ in range(2):
+            optimizer.zero_grad()
+            run.backward(run.loss(net if kept else model))
+            norm = run.clip(model, 0.01)
+            optimizer.step()
+        return norm, model.state_dict()
+
+    agrees_with_ddp(kv, script)
+
+
+def test_after_a_parameter_is_replaced_a_new_wrapper_trains_while_the_old_one_lives(kv):
+    run = Run(kv)
+    old = run.wrap(net := mlp())
+    run.step(*old)
+    net[4] = nn.Linear(192, 8)
+    new = run.wrap(net)
+    new[1].step()
+    assert_same_on_all_ranks(run.train(*new).values())
+
+
 @pytest.mark.parametrize("when", ["before wrapping", "after wrapping"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_step_inside_backward_is_refused(kv, when):

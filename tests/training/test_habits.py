@@ -8,13 +8,9 @@ import torch
 from torch import nn
 
 from tests.training import habits
-from tests.training.harness import Run, adamw, agrees_with_ddp, logged, mlp, rank_0_first
+from tests.training.harness import Run, adamw, agrees_with_ddp, logged, mlp, rank_0_first, with_statistics
 
 MODES = pytest.mark.parametrize("on_servers", [False, True], ids=["on the workers", "on the servers"])
-
-
-def with_statistics():
-    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.BatchNorm1d(8, eps=0.1), mlp())
 
 
 def after_each_step(habit, make_optimizer=adamw, keep=lambda _: None):

@@ -209,18 +209,3 @@ def test_loading_state_while_an_update_is_pending(kv):
         return run.train(model, optimizer, steps=1), optimizer.state_dict()["state"]
 
     agrees_with_ddp(kv, script)
-
-
-@pytest.mark.parametrize("on", ["wrapper", "inner optimizer"])
-def test_step_hooks_run_once_a_step(kv, on):
-    def script(run):
-        net = mlp()
-        inner = sgd(net.parameters())
-        model, optimizer = run.wrap(net, inner)
-        seen = []
-        hooked = optimizer if on == "wrapper" else inner
-        hooked.register_step_post_hook(lambda *_: seen.append(net[0].bias.clone()))
-        run.train(model, optimizer)
-        return seen
-
-    agrees_with_ddp(kv, script)

@@ -1,17 +1,28 @@
 """A torch that lacks one of its private names, or that counts references otherwise, gives DDP's numbers."""
 
 import contextlib
+import copy
 import functools
 import sys
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.utils.checkpoint import checkpoint
 
+import kvstore
 from kvstore import backward_passes, torch_internals
 from kvstore.training.lazy import aliases, parameters, self_check
-from tests.training.harness import LanguageModel, adamw, agrees_with_ddp, is_pending, logged, mlp
+from tests.training.harness import (
+    LanguageModel,
+    adamw,
+    agrees_with_ddp,
+    is_pending,
+    logged,
+    mlp,
+    with_statistics,
+)
 
 NAMES = [one for one in vars(type(torch_internals.internals)).values() if type(one) is torch_internals._Name]
 FOR_LAZY_STEP = [one.path for one in NAMES if one.for_lazy_step] + list(torch_internals._BACKWARD_PATHS)
@@ -101,6 +112,39 @@ def test_without_another_name_the_step_stays_lazy(kv, path):
         hide(patch, path)
         agrees_with_ddp(kv, clipped, hold_back=False)
         assert self_check.is_safe()
+
+
+@pytest.mark.parametrize(
+    "name", ["_parameters", "_modules", "_buffers", "_join_config", "_per_optimizer_states"]
+)
+def test_without_an_attribute_of_torchs_objects_the_numbers_stay(kv, name):
+    def joined_and_scaled(run):
+        model, optimizer = run.wrap(net := with_statistics())
+        scaler = (kvstore.GradScaler if run.ours else torch.amp.GradScaler)("cpu", 8)
+        for _ in range(2):
+            optimizer.zero_grad()
+            run.backward(scaler.scale(run.loss(model)))
+            scaler.step(optimizer)
+            scaler.update()
+        if not on_servers:
+            with Join([model]):
+                run.train(model, optimizer, steps=1 + run.rank)
+        state = copy.deepcopy(model.state_dict())
+        if run.ours:
+            net[0] = nn.Linear(8, 8)
+            with pytest.raises(RuntimeError, match="newer than the wrapper"):
+                run.step(model, optimizer)
+        return state
+
+    def attribute(owner, other, fallback):
+        asked.add(other)
+        return fallback if other == name else getattr(owner, other, fallback)
+
+    asked, on_servers = set(), name == "_per_optimizer_states"
+    with another_torch() as (patch, _):
+        patch.setattr(torch_internals, "_attribute", attribute)
+        agrees_with_ddp(kv, joined_and_scaled, 1e-5, on_servers=on_servers)
+    assert name in asked
 
 
 def test_a_name_that_is_really_gone(kv):

@@ -1,59 +1,36 @@
 """Seeded random scripts of `habits` give DDP's numbers or an error of ours. `make scripts` runs more."""
 
 import contextlib
+import functools
 import os
 import random
 import warnings
 
 import pytest
 import torch
-from torch import nn
 
 from kvstore.training.exchange.pace import Pace
 from tests.training import habits, harness
 from tests.training.conftest import over_both_transports
-from tests.training.harness import LanguageModel, Run, adamw, mlp, sgd
+from tests.training.harness import Run
 
 SEEDS = int(os.environ.get("SCRIPT_SEEDS", "40"))
 SEEDS_PER_TEST = 20
 TOO_LATE = "with update_on_kvstore=True the servers update during backward()"
 
 
-def tied():
-    net = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), mlp(), nn.Linear(8, 8))
-    net[3].weight = net[0].weight
-    return net
-
-
-MODELS = [
-    mlp,
-    tied,
-    LanguageModel,
-    lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.BatchNorm1d(8, eps=0.1), mlp()),
-]
-OPTIMIZERS = [
-    sgd,
-    lambda parameters: torch.optim.SGD(parameters, lr=0.05),
-    adamw,
-    lambda parameters: torch.optim.RMSprop(parameters, lr=0.003, eps=0.01, momentum=0.5),
-]
-
-
 def play(run, seed, log):
     choose = random.Random(seed)
-    net = choose.choice(MODELS)()
-    script = habits.Script(run, net, *run.wrap(net, choose.choice(OPTIMIZERS)(net.parameters())), [])
+    net = choose.choice(habits.MODELS)()
+    # A fused step mixes up values whose layouts differ, and the servers do not.
+    make_optimizer = choose.choice(habits.OPTIMIZERS + habits.FUSED * (not run.on_servers))
+    script = habits.Script(run, net, *run.wrap(net, make_optimizer(net.parameters())), [])
     model, optimizer, seen = script.model, script.optimizer, []
 
     # There, DDP's copy of the buffers at a second forward pass spoils the graph of the first.
     forwards_max = 1 if torch.__version__ < (2, 13) and list(net.buffers()) else 2
 
-    def perhaps(chance, table, rank=None):
-        name, happens = choose.choice(sorted(table)), choose.random() < chance
-        if happens and rank in (None, run.rank):
-            log.append(name)
-            return table[name](script)
-        return None
+    perhaps = functools.partial(script.perhaps, choose, log)
 
     # With the optimizer on the servers, a script clips from its first step or never.
     clips = choose.choice([0, 0, 1, 1 if run.on_servers else 0.5])
@@ -73,20 +50,8 @@ def play(run, seed, log):
         if choose.random() < 0.3 and not run.on_servers:
             seen.append(habits.snapshot(norm))
         for _ in range(2):
-            seen.append(habits.snapshot(script.kept))
-            alone = {name: read for name, read in habits.READS.items() if name != "evaluation"}
-            seen.append(habits.snapshot(perhaps(0.3, habits.READS)))
-            seen.append(habits.snapshot(perhaps(0.2, alone, choose.choice([0, 1]))))
-            perhaps(0.3, habits.WRITES)
-            script.kept.append(perhaps(0.05, habits.KEEPS))
-            script.kept.append(perhaps(0.05 * (not run.on_servers), habits.KEEPS_OF_STATE))
+            seen.append(script.between_steps(choose, log))
     return seen, habits.snapshot([dict(model.state_dict()), optimizer.state_dict()["state"].get(0, {})])
-
-
-def any_patience(seed, rank):
-    """Each worker judges by itself whether the network keeps up, and may be wrong."""
-    choose = random.Random(f"{seed} {rank}")
-    return lambda *_: choose.choice([0, 1e-6, 1])
 
 
 @over_both_transports
@@ -102,7 +67,7 @@ def test_a_random_script_gives_ddps_numbers_or_our_error(kv, first):
             patch = stack.enter_context(pytest.MonkeyPatch.context())
             patch.setattr(harness, "HOLD_BACK_S", 0.005)
             if seed % 3 == 0:
-                patch.setattr(Pace, "patience_s", any_patience(seed, kv.rank))
+                patch.setattr(Pace, "patience_s", habits.any_patience(seed, kv.rank))
             expected = play(Run(on_servers=mode.get("on_servers", False)), seed, [])
             try:
                 found = play(Run(kv, **mode), seed, log)

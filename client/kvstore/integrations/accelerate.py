@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import logging
+import os
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,29 +14,39 @@ import torch
 from torch import Tensor, nn
 
 from kvstore.integrations import adapting
-from kvstore.store import KVStore
+from kvstore.store import KVStore, unwrap
+from kvstore.torch_internals import COMPILED_CHILD, internals
+from kvstore.training.clipping import ServerTable
+from kvstore.training.exchange.drift_check import COMPARE_EVERY
 from kvstore.training.parallel import DistributedDataParallel
 
 with adapting.needs_extra("accelerate"):
     import accelerate
-    from accelerate.optimizer import AcceleratedOptimizer
 
 __all__ = ["Accelerator"]
+
+logger = logging.getLogger("kvstore.training")
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """Use it in place of `accelerate.Accelerator`, with the same arguments.
 
-    `prepare` wraps models in `kvstore.DistributedDataParallel`, and their optimizers in
-    `kvstore.DistributedOptimizer`. In a single process it wraps nothing.
+    `prepare` wraps models in `kvstore.DistributedDataParallel`, and makes their optimizers step as a
+    `kvstore.DistributedOptimizer` does. In a single process it does neither.
 
     Args:
         kv: the store to use; by default the process's own.
         approximate_clipping: passed to `model.clip_grad_norm_` as `approximate`.
+        compare_every: passed to `kvstore.DistributedDataParallel`.
     """
 
     def __init__(
-        self, *args: Any, kv: KVStore | None = None, approximate_clipping: bool = False, **kwargs: Any
+        self,
+        *args: Any,
+        kv: KVStore | None = None,
+        approximate_clipping: bool = False,
+        compare_every: int | None = COMPARE_EVERY,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         kind, config = self.distributed_type.value, self.parallelism_config
@@ -42,46 +55,64 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 f"kvstore replaces DDP, which keeps the whole model on each worker, but this job uses "
                 f"{kind if config is None else config}. Use accelerate.Accelerator for it."
             )
-        self._kv = kv
-        self._approximate_clipping = approximate_clipping
-        self._wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, None] = weakref.WeakKeyDictionary()
-        """A dict, for its order, which must be the same on all workers."""
-        adapting.adopt_scaler(self.scaler)
+        self._settings = adapting.Settings(
+            kv,
+            approximate_clipping,
+            compare_every,
+            timeout=None if self.init_handler is None else self.init_handler.timeout,
+            after_a_change=(
+                "Change the model before accelerator.prepare(). Or prepare accelerator.unwrap_model(model) "
+                "again, with a new optimizer."
+            ),
+        )
+        self._wrappers: weakref.WeakValueDictionary[int, DistributedDataParallel]
+        self._wrappers = weakref.WeakValueDictionary()
+        """Each model's newest, by the model's `id`. The order is the same on all workers."""
+        self.register_save_state_pre_hook(_save_tables)
+        self.register_load_state_pre_hook(_load_tables)
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(model, DistributedDataParallel):
+        if isinstance(model, nn.parallel.DistributedDataParallel) and not (
+            isinstance(model, DistributedDataParallel) and getattr(model, "_is_accelerate_prepared", False)
+        ):
             raise TypeError("pass the plain model to prepare(), which wraps it")
-        with adapting.replaced(torch.nn.parallel, "DistributedDataParallel", self._wrap_model):
+        with adapting.replaced(torch.nn.parallel, "DistributedDataParallel", self._settings.wrap):
             prepared = super().prepare_model(model, *args, **kwargs)
+        if isinstance(wrapper := internals.uncompiled(prepared), DistributedDataParallel):
+            self._wrappers[id(wrapper.module)] = wrapper
         if isinstance(prepared, DistributedDataParallel):
             # Regional compilation returns a copy of the wrapper, with copies of the modules.
             prepared._synchronizer.blocks.model = prepared.module
-        self._wrap_optimizers()
+        self._adopt_optimizers()
         return prepared
 
     def prepare_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare_optimizer(*args, **kwargs)
-        self._wrap_optimizers()
-        return prepared
-
-    def prepare_scheduler(self, scheduler: Any) -> Any:
-        prepared = super().prepare_scheduler(scheduler)
-        # Accelerate looks for the scheduler's optimizer one level deep, and ours is now in between.
-        own = getattr(scheduler, "optimizer", None)
-        for optimizer in self._optimizers:
-            if own is not None and getattr(optimizer.optimizer, "optimizer", None) is own:
-                prepared.optimizers = [optimizer]
+        self._adopt_optimizers()
         return prepared
 
     def clip_grad_norm_(
         self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
-        """For all parameters of one model this is `model.clip_grad_norm_`. Otherwise it waits for them."""
+        """For all parameters of one model this keeps the overlap. Otherwise it waits for them.
+
+        A module's `parameters()` stands for its tables too. A list of parameters does not.
+        """
+        tables = _tables_behind(parameters)
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if (wrapper := adapting.wrapper_of(parameters, self._wrappers)) is None:
+        if not (self._wrappers or tables):
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         self.unscale_gradients()
-        return wrapper.clip_grad_norm_(max_norm, norm_type, approximate=self._approximate_clipping)
+        return self._settings.clip(parameters, tables, list(self._wrappers.values()), max_norm, norm_type)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        if unwrap:
+            return super().get_state_dict(model, unwrap)
+        # Only `save_state` asks in this way, and `_save_tables` adds the rows.
+        with contextlib.ExitStack() as stack:
+            for table in adapting.tables_in(model).values():
+                stack.enter_context(adapting.replaced(table, "_is_saved_apart", True))
+            return super().get_state_dict(model, unwrap)
 
     @staticmethod
     @contextlib.contextmanager
@@ -94,15 +125,37 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             model._synchronizer.hooks.use_present_setting()
             yield
 
-    def _wrap_model(self, module: nn.Module, **ddp_options: Any) -> DistributedDataParallel:
-        wrapper = DistributedDataParallel(module, self._kv, **ddp_options)
-        self._wrappers[wrapper] = None
-        return wrapper
-
-    def _wrap_optimizers(self) -> None:
-        """A model and its optimizer may be prepared in either order."""
+    def _adopt_optimizers(self) -> None:
+        """A model and its optimizer may be prepared in either order, and again."""
         for prepared in self._optimizers:
-            if (
-                wrapped := adapting.distributed(prepared.optimizer, self._wrappers)
-            ) is not prepared.optimizer:
-                AcceleratedOptimizer.__init__(prepared, wrapped, device_placement=False, scaler=self.scaler)
+            adapting.adopt_scaler(prepared.scaler)
+            adapting.make_lazy(prepared.optimizer, self._wrappers.values())
+
+
+def _tables_behind(parameters: Any) -> list[ServerTable]:
+    """The tables of the module whose `parameters()` this is."""
+    if getattr(parameters, "gi_code", None) is not nn.Module.parameters.__code__:
+        return []
+    call = inspect.getgeneratorlocals(parameters)
+    return list(adapting.tables_in(call["self"]).values()) if call.get("recurse") else []
+
+
+def _table_folders(models: list[nn.Module], folder: str) -> Iterator[tuple[ServerTable, str]]:
+    for number, model in enumerate(models):
+        for path, table in adapting.tables_in(unwrap(model)).items():
+            plain = path.replace(f"{COMPILED_CHILD}.", "")
+            yield table, os.path.join(folder, "tables", f"{number}.{plain}")
+
+
+def _save_tables(models: list[nn.Module], _: Any, folder: str) -> None:
+    # This comes before Accelerate's own files, so a save that has those is never without its rows.
+    for table, own in _table_folders(models, folder):
+        table._store.save_checkpoint(own)
+
+
+def _load_tables(models: list[nn.Module], folder: str) -> None:
+    for table, own in _table_folders(models, folder):
+        if os.path.isdir(os.path.dirname(own)):
+            table._store.load_checkpoint(own)
+        else:
+            logger.warning("%s has no rows for the table %r, which stays as it is", folder, table.name)

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Collection, Sequence
+from types import CodeType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array
-from kvstore.checks import checked_label
+from kvstore.checks import checked_count, checked_label
 from kvstore.store import (
     KVStore,
     PushedRows,
@@ -29,6 +30,7 @@ from kvstore.store import (
     to_tensor,
 )
 from kvstore.tables.lookups import Lookup, fetch_rows
+from kvstore.torch_internals import callers, internals
 
 logger = logging.getLogger("kvstore")
 
@@ -38,12 +40,11 @@ _PREFETCHES_MAX = 4
 # The gradients of that many lookups are kept apart, and added up at once.
 _GRADIENTS_MAX = 16
 
-_WALKS = {
-    inspect.unwrap(getattr(nn.Module, name)).__code__
-    for name in ("named_modules", "_named_members", "named_parameters", "parameters")
-}
 _ZERO_GRAD, _REQUIRES_GRAD = nn.Module.zero_grad.__code__, nn.Module.requires_grad_.__code__
 _CLIPPING_FILE = inspect.getfile(nn.utils.clip_grad)
+# These write the tensors of a `state_dict()` and pickle nothing, so a `TableName` cannot stop them.
+_SAVING_PACKAGES = {"accelerate", "huggingface_hub", "peft", "safetensors", "transformers"}
+_SAVING_FUNCTIONS = {"save_model", "save_pretrained", "save_state", "save_torch_model"}
 
 
 class Table(nn.Module):
@@ -70,7 +71,9 @@ class Table(nn.Module):
         **limits: Any,
     ) -> None:
         super().__init__()
-        shape = (num_embeddings, embedding_dim)
+        if num_embeddings is not None:
+            num_embeddings = checked_count("num_embeddings", num_embeddings)
+        shape = (num_embeddings, checked_count("embedding_dim", embedding_dim))
         self._like = torch.empty(0, device=device, dtype=dtype) if weight is None else weight.new_empty(0)
         """Has the device and the dtype of a lookup's result."""
         _check_arguments(shape, padding_idx, max_norm, weight, self._like.dtype)
@@ -96,6 +99,8 @@ class Table(nn.Module):
         self._gradients: list[PushedRows] = []
         self._prefetched: list[Lookup] = []
         self._has_optimizer = self._warned = False
+        self._is_saved_apart = False
+        """Set by a caller of `state_dict()` that saves the rows itself."""
 
     @property
     def grad(self) -> Tensor | Rows | None:
@@ -164,7 +169,7 @@ class Table(nn.Module):
         """
         if not torch.compiler.is_compiling():
             caller = sys._getframe(1)
-            while caller.f_code in _WALKS and caller.f_back is not None:
+            while _is_walk(caller.f_code) and caller.f_back is not None:
                 caller = caller.f_back
             if caller.f_code is _ZERO_GRAD:
                 self.zero_grad()
@@ -179,8 +184,16 @@ class Table(nn.Module):
         return super().named_modules(*args, **kwargs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["table"] = TableName(self.name)
+        if self._is_saved_apart:
+            return
+        if (saver := _saver_of_state_dict()) is not None:
+            raise TypeError(
+                f"{saver}() would leave out the table {self.name!r}, whose rows are on the servers. Save the "
+                "whole model with kv.save_checkpoint(path), or with save_state() of kvstore's Accelerator. "
+                "Or save the table with its export(path), and the rest from dict(model.state_dict())."
+            )
+        if (notes := internals.notes_on_layers(destination).get(prefix[:-1])) is not None:
+            notes["table"] = TableName(self.name)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:
         self._check_place(prefix[:-1], local_metadata.get("table", self.name))
@@ -306,6 +319,23 @@ def push_gradients(tables: Collection[Table]) -> None:
     # Clear them here: a script that clears only its dense optimizer would otherwise push them at every step.
     for table in tables:
         table.zero_grad()
+
+
+def _is_walk(code: CodeType) -> bool:
+    """Whether this is one of the generators with which torch lists a module's members."""
+    return code.co_filename == _ZERO_GRAD.co_filename and bool(code.co_flags & inspect.CO_GENERATOR)
+
+
+def _saver_of_state_dict() -> str | None:
+    """The library function that has asked for the running `state_dict()` in order to write it to a file."""
+    for frame in callers(sys._getframe(2)):
+        package, function = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
+        if package in _SAVING_PACKAGES:
+            if function in _SAVING_FUNCTIONS:
+                return function
+        elif package != "torch" and not function.endswith("state_dict"):
+            break
+    return None
 
 
 def _place_of(row: int | None, ids: Array) -> int | None:

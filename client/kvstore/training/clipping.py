@@ -1,19 +1,22 @@
 """Clipping by the global norm of a model's mean gradients, tables included."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from kvstore.store import Rows
+from kvstore.store import KVStore, Rows
 from kvstore.training.exchange.scaling import clip_by, norms_of, total_norm
 from kvstore.training.synchronizer import Synchronizer
 
 
 class ServerTable(Protocol):
-    """A module whose gradient is averaged only when its optimizer steps."""
+    """A module whose values are on the servers, and whose gradient is averaged when its optimizer steps."""
+
+    name: str
+    _store: KVStore
 
     @property
     def grad(self) -> Tensor | Rows | None: ...
@@ -21,18 +24,28 @@ class ServerTable(Protocol):
     def mean_grad(self) -> Tensor | Rows | None: ...
 
 
+def is_table(kind: type) -> bool:
+    return hasattr(kind, "mean_grad")
+
+
+def tables_among(modules: Mapping[type, list[nn.Module]]) -> list[ServerTable]:
+    return [cast(ServerTable, one) for kind in modules if is_table(kind) for one in modules[kind]]
+
+
 def clip_grad_norm_(
-    synchronizer: Synchronizer, max_norm: float, norm_type: float, approximate: bool
+    synchronizer: Synchronizer,
+    tables: Sequence[ServerTable],
+    max_norm: float,
+    norm_type: float,
+    approximate: bool,
 ) -> Tensor:
+    """Clip all parameters of a wrapped model, together with `tables`."""
+    max_norm, norm_type, approximate = float(max_norm), float(norm_type), bool(approximate)
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, got {max_norm!r}")
     if approximate and norm_type != 2:
         raise ValueError(f"approximate=True can estimate only the 2-norm, but norm_type is {norm_type!r}")
-    exchange = synchronizer.exchange
-    parameters, modules = synchronizer.members.current()
-    tables = [
-        cast(ServerTable, one) for kind in modules if hasattr(kind, "mean_grad") for one in modules[kind]
-    ]
+    exchange, (parameters, _) = synchronizer.exchange, synchronizer.members.current()
     # Below 1 it is no norm, and the mean of the workers' values does not bound it.
     if synchronizer.begin_scaling() and not tables and norm_type >= 1:
         untouched = exchange.is_untouched(parameters)
@@ -40,13 +53,25 @@ def clip_grad_norm_(
             return norm
     if exchange.scaling.enabled and not exchange.asynchronous and max_norm < math.inf:
         exchange.kv._session.note_clipping(waited=not exchange.kept_up)
-    with exchange.means_in_grad(), torch.no_grad():
+    with exchange.means_in_grad():
+        return wait_and_clip(synchronizer, parameters, tables, max_norm, norm_type)
+
+
+def wait_and_clip(
+    synchronizer: Synchronizer | None,
+    parameters: Iterable[Tensor],
+    tables: Sequence[ServerTable],
+    max_norm: float,
+    norm_type: float,
+) -> Tensor:
+    """Clip any parameters and tables together. All workers call it. `synchronizer` gives them one norm."""
+    with torch.no_grad():
         gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
         means = gradients + _rows(table.mean_grad() for table in tables)
         norm = total_norm(norms_of(means, norm_type), norm_type)
         if max_norm < math.inf:
-            if not exchange.asynchronous and synchronizer.joining is None:
-                norm = exchange.scaling.common_norm(norm)
+            if synchronizer and not synchronizer.exchange.asynchronous and synchronizer.joining is None:
+                norm = synchronizer.exchange.scaling.common_norm(norm)
             clip_by(gradients + _rows(table.grad for table in tables), max_norm, norm)
     return norm
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
+from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.lazy_step import LazyStep
 
@@ -27,7 +27,7 @@ class GradScaler(torch.amp.GradScaler):
         if (own := LazyStep.of(optimizer)) is None or own.servers is None:
             return super().step(optimizer, *args, **kwargs)
         # torch would leave this to a fused optimizer, but the servers get no scale.
-        if self.is_enabled() and self._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
+        if self.is_enabled() and internals.has_yet_to_unscale(self, optimizer):
             self.unscale_(optimizer)
         result = super().step(optimizer, *args, **kwargs)
         own.servers.drop_gradients()  # Any that are left belong to a skipped step.
@@ -37,6 +37,7 @@ class GradScaler(torch.amp.GradScaler):
     def _unscale_grads_(
         self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:
+        """A torch that no longer calls this reads the means itself, which costs only the overlap."""
         own = LazyStep.of(optimizer)
         synchronizers = [] if own is None else [model._synchronizer for model in own.models]
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]

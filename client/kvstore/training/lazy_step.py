@@ -10,8 +10,8 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import itertools
 import logging
-import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from kvstore.torch_internals import callers
 from kvstore.training import checkpoint_registration, lazy, step_checks
 from kvstore.training.exchange.gradient_transfer import server_update_error
 from kvstore.training.exchange.gradients import GradientExchange
@@ -61,6 +62,7 @@ class _GroupStep:
         self._step = step
         self._empty = _emptied(optimizer)
         self._state = vars(optimizer)["state"]
+        self._groups, self._older_states = optimizer.param_groups, len(self._state)
         # Copied, because schedulers change a tensor `lr` in place.
         self._settings = {
             key: value if isinstance(value, (float, int)) else copy.deepcopy(value)
@@ -85,9 +87,17 @@ class _GroupStep:
             vars(self._empty), state=view_state, param_groups=[{**self._settings, "params": views}]
         )
         self._step(temporary)
-        for parameter, view in stateless if view_state else ():
-            if view in view_state:
-                self._state[parameter] = view_state[view]
+        if view_state and (new := {one: view_state[view] for one, view in stateless if view in view_state}):
+            self._add_states(new)
+
+    def _add_states(self, new: dict[Tensor, Any]) -> None:
+        """A plain step adds them in the order of the parameters, not in that in which gradients arrive."""
+        self._state.update(new)
+        of_this_step = set(map(id, itertools.islice(self._state, self._older_states, None)))
+        for group in self._groups:
+            for parameter in group["params"]:
+                if id(parameter) in of_this_step:
+                    self._state[parameter] = self._state.pop(parameter)
 
 
 class LazyStep:
@@ -96,6 +106,8 @@ class LazyStep:
     def __init__(self, optimizer: Optimizer, models: list[DistributedDataParallel], on_servers: bool) -> None:
         """`models` are those that `optimizer` trains. It replaces the optimizer's earlier `LazyStep`."""
         LazyStep.remove(optimizer)
+        if LazyStep.of(optimizer) is not None:
+            raise ValueError("this optimizer's state is already on the servers. Wrap a new optimizer.")
         owner = models[0]
         name = f"optimizer#{owner._optimizer_count + 1}"
         # An optimizer that wraps another may never have set up its hooks.
@@ -109,7 +121,8 @@ class LazyStep:
         self._steps = owner.kv._session.steps
         self._steps.attach(self)
         kind = optimizer.__class__
-        self._bare_step = inspect.unwrap(kind.step, stop=lambda step: not hasattr(step, "hooked"))
+        hooked = inspect.unwrap(kind.step, stop=lambda step: getattr(step, "__code__", None) is _RUNS_HOOKS)
+        self._bare_step = getattr(hooked, "__wrapped__", hooked)
         self._independent = (
             kind in _INDEPENDENT
             and self._bare_step.__module__.startswith("torch.optim.")
@@ -119,8 +132,11 @@ class LazyStep:
             for model in models:
                 model._synchronizer.overlap_next_forward()
         if owner._in_checkpoints:
-            checkpoint_registration.register(owner.kv, f"{owner._label} {name}", self, loads_lazily=on_servers)
+            checkpoint_registration.register(
+                owner.kv, f"{owner._label} {name}", self, loads_lazily=on_servers
+            )
         _install_hooks()
+        self._hook = optimizer.register_step_pre_hook(_last_before_step)
         vars(optimizer)[_KEY] = self
 
     @staticmethod
@@ -129,12 +145,11 @@ class LazyStep:
 
     @staticmethod
     def remove(optimizer: Optimizer) -> None:
-        """Finish the optimizer's updates, and let go of its models."""
-        if (own := LazyStep.of(optimizer)) is not None:
-            if own.servers is not None:
-                raise ValueError("this optimizer's state is already on the servers. Wrap a new optimizer.")
+        """Finish the optimizer's updates, and let go of its models, unless it runs on the servers."""
+        if (own := LazyStep.of(optimizer)) is not None and own.servers is None:
             _finish_updates(own._exchanges)
             lazy.unguard_state(optimizer)
+            own._hook.remove()
             del vars(optimizer)[_KEY]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -245,7 +260,9 @@ class LazyStep:
             logger.warning(message)
 
 
-def trained_by(optimizer: Optimizer, models: Iterable[DistributedDataParallel]) -> list[DistributedDataParallel]:
+def trained_by(
+    optimizer: Optimizer, models: Iterable[DistributedDataParallel]
+) -> list[DistributedDataParallel]:
     held = step_checks.parameter_ids(optimizer)
     return [model for model in models if not held.isdisjoint(map(id, model.parameters()))]
 
@@ -259,10 +276,9 @@ def _install_hooks() -> None:
 @lazy.uncompiled
 def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
     # The optimizer's own hooks run next. Ours goes behind them, whenever they were registered.
-    if LazyStep.of(optimizer) is not None:
-        hooks: Any = optimizer._optimizer_step_pre_hooks
-        hooks.pop(_KEY, None)
-        hooks[_KEY] = _last_before_step
+    if (own := LazyStep.of(optimizer)) is not None:
+        own._hook.remove()
+        own._hook = optimizer.register_step_pre_hook(_last_before_step)
 
 
 @lazy.uncompiled
@@ -279,12 +295,11 @@ def _after_any_step(optimizer: Optimizer, *_: Any) -> None:
 
 def _steps_running(optimizer: Optimizer) -> int:
     """A subclass that calls `super().step()` runs the hooks twice."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code is _RUNS_HOOKS)
-    return sum(frame.f_locals["self"] is optimizer for frame in frames)
+    return sum(frame.f_code is _RUNS_HOOKS and frame.f_locals.get("self") is optimizer for frame in callers())
 
 
 def _emptied(optimizer: Optimizer) -> Optimizer:
-    """A plain optimizer without parameters, and with this one's attributes, such as a scaler's `found_inf`."""
+    """A plain optimizer without parameters, with this one's attributes, such as a scaler's `found_inf`."""
     empty = object.__new__(optimizer.__class__)
     vars(empty).update(
         {

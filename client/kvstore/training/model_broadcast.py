@@ -55,8 +55,9 @@ class BufferCopy:
         self._kv = kv
         # Looked up each time, because a module may replace a buffer instead of writing to it.
         modules = dict(module.named_modules())  # TorchScript modules have no `get_submodule`.
-        self._places = [(name, modules[name.rpartition(".")[0]], name.rpartition(".")[2]) for name in names]
-        buffers = [getattr(owner, attribute) for _, owner, attribute in self._places]
+        places = [(name, *name.rpartition(".")[::2]) for name in names]
+        self._places = [(name, internals.own_buffers(modules[path]), last) for name, path, last in places]
+        buffers = [owned[attribute] for _, owned, attribute in self._places]
         sizes = [
             _ALIGNMENT_BYTES,
             *(-(-buffer.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for buffer in buffers),
@@ -91,10 +92,10 @@ class BufferCopy:
         """
         if self._kv.num_workers == 1:
             return
-        if not self._declared:
-            self._kv.init(_FOLLOWED_KEY, self._words)
-            self._declared = True
         with lazy.in_default_modes():
+            if not self._declared:
+                self._kv.init(_FOLLOWED_KEY, self._words)
+                self._declared = True
             buffers, views = self._pairs()
             if self._kv.rank == source:
                 self._words[0] = moment
@@ -121,8 +122,8 @@ class BufferCopy:
 
     def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
         buffers, views = [], []
-        for (name, owner, attribute), view in zip(self._places, self._views, strict=True):
-            buffer = owner._buffers[attribute]
+        for (name, owned, attribute), view in zip(self._places, self._views, strict=True):
+            buffer = owned[attribute]
             if buffer is not None and buffer.shape == view.shape and not buffer.is_inference():
                 # Through `.data`, as an older graph may have saved the buffer and would refuse a new version.
                 buffers.append(buffer.data)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from kvserver.errors import Mismatch
 from kvstore.store import KVStore
+from kvstore.torch_internals import internals
 
 _LINES_PER_MESSAGE = 100  # Object calls carry only small data.
 
@@ -56,12 +57,10 @@ class Members:
             self._walk()
         return self._parameters, self._modules
 
-    def refuse_new_parameters(self) -> None:
-        """Raise if one was added or replaced after wrapping, since each worker would train it alone."""
+    def new_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        """Those that were added or replaced after wrapping, with their names."""
         self.current()
-        for name, parameter in self._new:
-            if parameter.requires_grad:
-                raise RuntimeError(f"parameter {name!r} is newer than the wrapper. Wrap the model again.")
+        return self._new
 
     def _walk(self) -> None:
         self._parameters = list(self._module.parameters())
@@ -69,7 +68,7 @@ class Members:
         self._modules: dict[type, list[nn.Module]] = {}
         for module in self._module.modules():
             self._modules.setdefault(type(module), []).append(module)
-        self._tables = [table for m in self._module.modules() for table in (m._parameters, m._modules)]
+        self._tables = [table for m in self._module.modules() for table in internals.own_members(m)]
         self._expected_ids = self._ids()
 
     def _ids(self) -> list[int]:
@@ -90,7 +89,7 @@ def with_sparse_gradients(module: nn.Module) -> set[str]:
 def embedding_weights(module: nn.Module) -> set[str]:
     """The parameters in which an embedding looks rows up, whether or not another layer uses them too."""
     weights = {
-        id(child._parameters.get("weight"))
+        id(dict(child.named_parameters(recurse=False)).get("weight"))
         for child in module.modules()
         if isinstance(child, (nn.Embedding, nn.EmbeddingBag))
     }

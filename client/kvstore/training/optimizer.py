@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import abc
 import copyreg
+import dis
 import functools
+import sys
 from typing import Any, cast
 
 from torch import nn
@@ -36,7 +38,9 @@ class DistributedOptimizer(Optimizer, metaclass=abc.ABCMeta):
         cls, optimizer: Optimizer, model: nn.Module, update_on_kvstore: bool = False
     ) -> DistributedOptimizer:
         if cls is not DistributedOptimizer:
-            raise TypeError("DistributedOptimizer returns the optimizer that it gets, so subclass that instead")
+            raise TypeError(
+                "DistributedOptimizer returns the optimizer that it gets, so subclass that instead"
+            )
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected a plain torch.optim.Optimizer, got {type(optimizer).__name__}")
         modules = model.modules() if isinstance(model, nn.Module) else ()
@@ -51,12 +55,21 @@ class DistributedOptimizer(Optimizer, metaclass=abc.ABCMeta):
         # The others may be trained by a parameter group that is added later.
         LazyStep(optimizer, list(dict.fromkeys(trained + wrappers)), update_on_kvstore)
         if not isinstance(optimizer, cls):
-            lazy.set_class(optimizer, _marked(optimizer.__class__, hasattr(optimizer, "optimizer")))
+            plain: type = optimizer.__class__
+            lazy.set_class(optimizer, _marked(plain, hasattr(optimizer, "optimizer")))
         return cast(DistributedOptimizer, optimizer)
 
 
+def _itself(optimizer: Optimizer) -> Optimizer:
+    """Hidden from `hasattr`, or `while hasattr(one, "optimizer"): one = one.optimizer` would never end."""
+    caller = sys._getframe(1)
+    if "CALL" in dis.opname[caller.f_code.co_code[caller.f_lasti]]:
+        raise AttributeError(f"{type(optimizer).__name__!r} object has no attribute 'optimizer'")
+    return optimizer
+
+
 @functools.cache
-def _marked(plain: type[Optimizer], wraps_another: bool) -> type:
+def _marked(plain: Any, wraps_another: bool) -> type:
     """`plain`, with `optimizer` as a member, for objects that count as a `DistributedOptimizer`."""
 
     def reduce(optimizer: Optimizer, _: int) -> tuple[Any, ...]:
@@ -64,5 +77,7 @@ def _marked(plain: type[Optimizer], wraps_another: bool) -> type:
             raise TypeError("an optimizer on the servers cannot be copied or pickled. Use its state_dict().")
         return copyreg.__newobj__, (plain,), optimizer.__getstate__()  # type: ignore[attr-defined]
 
-    members = {"__reduce_ex__": reduce} | ({} if wraps_another else {"optimizer": property(lambda own: own)})
-    return DistributedOptimizer.register(type(plain)(plain.__name__, (plain,), lazy.posing_as(plain) | members))
+    members = {"__reduce_ex__": reduce} | ({} if wraps_another else {"optimizer": property(_itself)})
+    return DistributedOptimizer.register(
+        type(plain)(plain.__name__, (plain,), lazy.posing_as(plain) | members)
+    )

@@ -16,7 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from kvstore.store import KVStore, default_store, load_unwrapped, unwrap
-from kvstore.torch_internals import internals
+from kvstore.torch_internals import ACTIVE_DDP, internals
 from kvstore.training import checkpoint_registration, clipping, lazy
 from kvstore.training.comm_hook import ddp_comm_hook
 from kvstore.training.exchange.drift_check import COMPARE_EVERY
@@ -84,6 +84,11 @@ class DistributedDataParallel(_TorchDDP):
         self.output_device = self.device_ids[0] if self.device_ids else None
         self.static_graph = bool(ddp_options.get("static_graph"))
         self.find_unused_parameters = bool(ddp_options.get("find_unused_parameters"))
+        self.gradient_as_bucket_view = bool(ddp_options.get("gradient_as_bucket_view"))
+        self.dim = ddp_options.get("dim", 0)
+        self.mixed_precision = None
+        self.device_type = self.device.type
+        self.is_multi_device_module = len({parameter.device for parameter in module.parameters()}) > 1
         self.bucket_bytes_cap = int((ddp_options.get("bucket_cap_mb") or _BUCKET_MB) * 2**20)
         self._prioritize, self._compare_every = prioritize, compare_every
         sync_buffers = (
@@ -116,19 +121,19 @@ class DistributedDataParallel(_TorchDDP):
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._before_forward(args, kwargs)
+        outer = getattr(_TorchDDP, ACTIVE_DDP, None)
+        args, kwargs = self._before_forward(outer, args, kwargs)
         # With this set, torch.compile splits its graph, so that gradients appear during the backward pass.
-        outer, _TorchDDP._active_ddp_module = _TorchDDP._active_ddp_module, self
+        setattr(_TorchDDP, ACTIVE_DDP, self)
         try:
             output = _call(self.module, args, kwargs)
         finally:
-            _TorchDDP._active_ddp_module = outer
+            setattr(_TorchDDP, ACTIVE_DDP, outer)
         self._after_forward(output)
         return output
 
     @lazy.uncompiled
-    def _before_forward(self, args: Any, kwargs: Any) -> Any:
-        outer = _TorchDDP._active_ddp_module
+    def _before_forward(self, outer: nn.Module | None, args: Any, kwargs: Any) -> Any:
         if outer is not None and not isinstance(outer, DistributedDataParallel) and self in outer.modules():
             raise RuntimeError(
                 "this model has been wrapped again in torch's DistributedDataParallel, as Trainer, "
@@ -137,7 +142,7 @@ class DistributedDataParallel(_TorchDDP):
             )
         if self.device_ids:
             ((args, kwargs),) = internals.move_inputs((args, kwargs), torch.device(self.device_ids[0]), False)
-        self._synchronizer.before_forward()
+        self._synchronizer.before_forward(outermost=outer is None)
         return args, kwargs
 
     @lazy.uncompiled
@@ -152,6 +157,15 @@ class DistributedDataParallel(_TorchDDP):
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, value: bool) -> None:
         self._synchronizer.hooks.enabled = bool(value)
+
+    @property
+    def require_forward_param_sync(self) -> bool:
+        """Whether the next forward pass starts from rank 0's buffers. Each forward pass sets it."""
+        return self._synchronizer.buffers_due
+
+    @require_forward_param_sync.setter
+    def require_forward_param_sync(self, value: bool) -> None:
+        self._synchronizer.buffers_due = bool(value)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -204,7 +218,7 @@ class DistributedDataParallel(_TorchDDP):
         def notify() -> bool:
             if (work := Join.notify_join_context(wrapper)) is not None:
                 work.wait()
-            return bool(wrapper._join_config.enable)
+            return internals.join_is_enabled(wrapper)
 
         weight = float(kwargs.get("divide_by_initial_world_size", True))
         self._synchronizer.begin_join(
@@ -221,6 +235,10 @@ class DistributedDataParallel(_TorchDDP):
         return cast(Tensor, next(self.module.parameters())).device
 
     @property
+    def parameters_to_ignore(self) -> set[str]:  # type: ignore[override]
+        return self._synchronizer.ignored
+
+    @property
     def process_group(self) -> Any:  # type: ignore[override]
         """The default process group, if the script has made one. This wrapper does not use it."""
         return torch.distributed.group.WORLD
@@ -232,6 +250,8 @@ class DistributedDataParallel(_TorchDDP):
     @broadcast_buffers.setter
     def broadcast_buffers(self, value: bool) -> None:
         self._synchronizer.sync_buffers = bool(value)
+
+    forward_sync_buffers = broadcast_buffers
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """Accept only the hooks that just average, which this wrapper does anyway."""
@@ -256,9 +276,8 @@ class DistributedDataParallel(_TorchDDP):
         if a small exchange shows that clipping cannot fire, and otherwise waits for all gradients. With
         `approximate`, it always starts early, and all workers clip by the same estimate, which is within 1%.
         """
-        return clipping.clip_grad_norm_(
-            self._synchronizer, float(max_norm), float(norm_type), bool(approximate)
-        )
+        tables = clipping.tables_among(self._synchronizer.members.current()[1])
+        return clipping.clip_grad_norm_(self._synchronizer, tables, max_norm, norm_type, approximate)
 
     def synchronize(self) -> None:
         """Wait for the gradients in flight, and apply every pending update. Workers may call it alone."""
@@ -275,6 +294,16 @@ class DistributedDataParallel(_TorchDDP):
 
     def _parameters_in_checkpoint(self) -> Iterator[Tensor]:
         return self.parameters()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return nn.Module.__getattr__(self, name)
+        except AttributeError as error:
+            raise AttributeError(
+                f"{error}. The model's own attributes are on `.module`. Unlike torch's wrapper, kvstore's "
+                "has no reducer, with its buckets and logger: gradients go to the servers, and `.kv.stats()` "
+                "measures that."
+            ) from None
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)
@@ -330,3 +359,8 @@ def _check_arguments(
     for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(f"{name!r} has no values yet. Initialise the model before wrapping it.")
+        if hasattr(tensor, "device_mesh") and name not in internals.ignored_by_ddp(module):
+            raise ValueError(
+                f"{name!r} is a DTensor, but kvstore keeps the whole model on each worker. Wrap a model that "
+                "is not sharded."
+            )

@@ -38,6 +38,10 @@ def unwatch(averager: Averager, module: nn.Module | None) -> None:
         _unwrapped.add(module)
 
 
+def is_averaged(parameter: nn.Parameter) -> bool:
+    return any(one.averages({id(parameter)}) for one in list(_averagers))
+
+
 def parameter_ids(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
@@ -62,7 +66,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         held = parameter_ids(optimizer)
         for name, parameter in module.named_parameters():
             if id(parameter) in held:
-                if any(one.averages({id(parameter)}) for one in averagers):
+                if is_averaged(parameter):
                     _unwrapped.discard(module)
                     break
                 if parameter.grad is not None:

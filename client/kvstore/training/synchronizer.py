@@ -45,7 +45,9 @@ class Synchronizer:
             # Free deleted models now, here and on the servers. Python rarely runs a full collection.
             _closed.clear()
             gc.collect()
-        ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        self.ignored = ignored = internals.ignored_by_ddp(module)
+        self.after_a_change = "Change the model before wrapping it, or wrap it again."
+        """What to do about a parameter that the hooks miss. A framework, which does the wrapping, knows."""
         self._may_be_lazy = lazy.is_safe()
         self._kv = kv
         self._module = module
@@ -71,19 +73,25 @@ class Synchronizer:
         self._buffers = model_broadcast.BufferCopy(kv, module, self._named_buffers)
         self._servers: list[ServerUpdates] = []
         self.joining: UnevenInputs | None = None
-        self._forward_was_seen = self._forward_had_graph = self._had_round = False
+        self._forward_was_seen = self._forward_had_graph = self._had_round = self._released = False
         self._members: tuple[int, ...] | None = None
         """The job's members when the last round ended. None until this model has first communicated."""
-        self._buffers_due = False
+        self.buffers_due = False
         self._rounds = 0
         step_checks.watch(self)
         weakref.finalize(self.exchange, kv._free_later).atexit = False
+
+    def release(self) -> None:
+        """Finish, and let each worker go on alone with the model, as after a framework's training."""
+        self.settle()
+        self._released = True
+        self.close()
 
     def close(self) -> None:
         self.hooks.remove()
         _closed.add(self.exchange)
         # Nothing can diverge if this is a copy that was never trained, or if there is only one worker.
-        shared = self._members is not None and len(self._members) > 1
+        shared = self._members is not None and len(self._members) > 1 and not self._released
         step_checks.unwatch(self, self._module if shared else None)
 
     def averages(self, parameter_ids: set[int]) -> bool:
@@ -98,16 +106,14 @@ class Synchronizer:
         held = step_checks.parameter_ids(optimizer)
         if held.isdisjoint(map(id, self._module.parameters())):
             return
-        if self.hooks.parameter_ids:  # Empty if a newer wrapper has taken over.
-            self.members.refuse_new_parameters()
+        self._refuse_new_parameters()
         lost = self.hooks.lost()
         if missed := [
             one for one in lost if id(one.parameter) in held and lazy.get_gradient(one.parameter) is not None
         ]:
             raise RuntimeError(
                 f"the gradient of {missed[0].name!r} was not averaged, since the parameter has been "
-                "converted to another dtype or device after wrapping. Convert the model first, or wrap it "
-                "again."
+                f"converted to another dtype or device after wrapping. {self.after_a_change}"
             )
 
     def start(self, *, with_buffers: bool) -> None:
@@ -117,7 +123,7 @@ class Synchronizer:
         )
         self.exchange.scaling.compare_norms(self._parameters.values())
         self._copy_model(0, with_buffers=with_buffers)
-        self._members, self._buffers_due = self._steps.members, True
+        self._members, self.buffers_due = self._steps.members, True
 
     def assign(self, optimizer: Optimizer, name: str, *, on_servers: bool) -> ServerUpdates | None:
         """Have `optimizer` update its parameters from now on. All workers call this."""
@@ -146,15 +152,18 @@ class Synchronizer:
             servers.pull_weights()
         self._kv.barrier()  # Keeps a fast worker's next step out of a slow worker's pull.
 
-    def before_forward(self) -> None:
+    def before_forward(self, *, outermost: bool) -> None:
+        """`outermost` says that no other wrapper's forward pass is running."""
         self._steps.require_loaded()
         has_graph = torch.is_grad_enabled()
         if not internals.in_backward():
+            if has_graph and outermost and self.hooks.given_up:
+                self.hooks.take_back()
             # This comes before `begin`, which in an elastic job needs all rounds to be closed.
-            if self._buffers_due:
+            if self.buffers_due:
                 self._sync_buffers_from_source()
             # As in DDP, except in eval mode: rank 0 may evaluate alone with gradients enabled.
-            self._buffers_due = has_graph and self.hooks.enabled and self._module.training
+            self.buffers_due = has_graph and self.hooks.enabled and self._module.training
             self._forward_was_seen, self._forward_had_graph = True, has_graph
         if has_graph:
             self._steps.begin()
@@ -170,14 +179,19 @@ class Synchronizer:
     def begin_scaling(self) -> bool:
         """Note that the script clips or unscales. Return whether the workers' own gradients can decide that.
 
-        They cannot if a codec changes them, or if a worker may give no data or be lost in mid-round.
+        They cannot if a codec changes them, if a worker may give no data or be lost in mid-round, or if
+        another wrapper sends some of them.
         """
         exchange = self.exchange
         exchange.scaling.in_use = True
         if self.joining is not None and exchange.holds_gradients and not exchange.asynchronous:
             raise server_update_error("clipping, and a GradScaler, inside join()")
         return exchange.scaling.enabled and not (
-            exchange.asynchronous or self._kv.elastic or self.joining or self._kv.gradient_compression
+            exchange.asynchronous
+            or self._kv.elastic
+            or self.joining
+            or self._kv.gradient_compression
+            or self.hooks.given_up
         )
 
     def begin_join(self, joining: UnevenInputs) -> None:
@@ -209,7 +223,13 @@ class Synchronizer:
             self.settle()
             self.exchange.drift.after_uneven_join |= self.joining.uneven
             self._copy_model(self.joining.source, with_buffers=self.sync_buffers)
-        self.joining, self._members, self._buffers_due = None, self._steps.members, True
+        self.joining, self._members, self.buffers_due = None, self._steps.members, True
+
+    def _refuse_new_parameters(self) -> None:
+        """Each worker would train them alone, unless the model has been wrapped again."""
+        for name, parameter in self.members.new_parameters():
+            if parameter.requires_grad and not step_checks.is_averaged(parameter):
+                raise RuntimeError(f"parameter {name!r} is newer than the wrapper. {self.after_a_change}")
 
     def _sync_buffers_from_source(self) -> None:
         # Skip this if the members changed: a new worker has just got the buffers, and expects no copy.
@@ -225,7 +245,7 @@ class Synchronizer:
 
     def _on_round_begin(self) -> None:
         self._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
-        self.members.refuse_new_parameters()
+        self._refuse_new_parameters()
         for servers in self._servers:
             servers.begin_round()
         if self.exchange.asynchronous:
@@ -240,7 +260,7 @@ class Synchronizer:
     def _on_round_end(self) -> None:
         self._members, self._had_round = self._steps.members, True
         self._rounds += 1
-        self._buffers_due |= self._forward_had_graph
+        self.buffers_due |= self._forward_had_graph
         # If the script calls `model.module`, no forward pass syncs the buffers, so do it here. Inside
         # `join()` that waits until the context ends.
         if not self._forward_was_seen and self.joining is None:

@@ -28,7 +28,7 @@ logger = logging.getLogger("kvstore.training")
 
 _CUSTOM_FUNCTION_FILE = inspect.getfile(torch.autograd.Function)
 
-# By `id` of the parameter. A parameter that is wrapped again passes to the newer wrapper.
+# By `id` of the parameter. A parameter in several wrappers passes to the one that was last made or called.
 _hook_owners: weakref.WeakValueDictionary[int, BackwardHooks] = weakref.WeakValueDictionary()
 
 
@@ -59,6 +59,7 @@ class BackwardHooks:
         self.enabled = True
         self.overlap = False  # Whether backward may return while gradients are in flight.
         self.late_error: Exception | None = None
+        self.given_up: list[Slot] = []  # Another wrapper has taken these over.
         self._exchange = exchange
         self._on_begin, self._on_end = on_begin, on_end
         self._lock = threading.RLock()  # Each device has its own autograd thread.
@@ -129,6 +130,10 @@ class BackwardHooks:
         for slot in self.lost():
             self._hook(slot)
 
+    def take_back(self) -> None:
+        while self.given_up:
+            self._hook(self.given_up.pop(0))
+
     @property
     def parameter_ids(self) -> set[int]:
         return {id(slot.parameter) for slot in self._hooks}
@@ -139,6 +144,10 @@ class BackwardHooks:
             earlier._exchange.settle()
             for taken in [other for other in earlier._hooks if other.parameter is parameter]:
                 earlier._hooks.pop(taken)[1].remove()
+                if earlier is not self:
+                    earlier.given_up.append(taken)
+        elif (watcher := lazy.watcher_of(parameter)) is not None:
+            watcher.settle()  # An update that a deleted wrapper has left.
         _hook_owners[id(parameter)] = self
         # A frozen parameter has no accumulator to ask for, but may be unfrozen later.
         trained = parameter.requires_grad

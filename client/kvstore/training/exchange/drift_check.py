@@ -49,7 +49,8 @@ class DriftCheck:
             raise Mismatch(
                 f"the workers' copies of {which} have drifted apart. Something has changed them on some "
                 "workers only: a write, a skipped step, a step on local gradients, or another learning rate "
-                "or optimizer state. If that is meant, wrap the model with compare_every=None."
+                "or optimizer state. If that is meant, pass compare_every=None to kvstore's "
+                "DistributedDataParallel, Trainer, Accelerator or KVStrategy."
             )
         self._every = None
         logger.warning(

@@ -412,5 +412,8 @@ def _suggest_join_on_deadlock() -> Iterator[None]:
     try:
         yield
     except Deadlock as error:
-        error.args = (f"{error} If workers have different numbers of batches, train inside `model.join()`.",)
+        advice = (
+            "If workers have different numbers of batches, even them out, or train inside `model.join()`."
+        )
+        error.args = (f"{error} {advice}",)
         raise

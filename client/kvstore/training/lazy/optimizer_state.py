@@ -22,7 +22,8 @@ def guard_state(optimizer: Optimizer, before_read: Callable[[], None]) -> None:
 
 def set_class(optimizer: Optimizer, kind: type) -> None:
     """Change the optimizer's class to a subclass, and keep any guard."""
-    optimizer.__class__ = _guarded_class(kind, optimizer.__class__) if WATCHER in optimizer.__dict__ else kind
+    users: type = optimizer.__class__
+    optimizer.__class__ = _guarded_class(kind, users) if WATCHER in optimizer.__dict__ else kind
 
 
 def posing_as(users: type) -> dict[str, Any]:
