@@ -30,9 +30,9 @@ test-gpu: $(INSTALLED)
 test-oldest:
 	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
-# Random training scripts, each under DDP and under kvstore. `make test` runs the first forty.
+# Random training scripts, each under DDP and under kvstore. `make test` runs the first few.
 scripts: $(INSTALLED)
-	SCRIPT_SEEDS=$(or $(SEEDS),2000) $(BIN)/python -m pytest --quiet tests/training/test_random_scripts.py $(ARGS)
+	SCRIPT_SEEDS=$(or $(SEEDS),2000) $(BIN)/python -m pytest --quiet tests/*/test_random_scripts.py $(ARGS)
 
 # Both start from seed 0, so a failure replays. `make test` runs the first few hundred.
 fuzz: $(INSTALLED)

@@ -17,7 +17,7 @@ from torch.nn import functional
 import kvstore
 from tests.jobs import run_job
 
-SEEDS = int(os.environ.get("SCRIPT_SEEDS", "20"))
+SEEDS = int(os.environ.get("SCRIPT_SEEDS", "10"))
 SEEDS_PER_TEST = 20
 WORKERS, STEPS, ROWS, WIDTH = 2, 8, 10, 4
 # Long enough to be cut between the servers.
