@@ -10,7 +10,7 @@ import pytest
 
 import kvstore
 from kvserver.limits import REDIAL_S
-from tests.jobs import FORK, PATIENCE_S, SOCKETS_ONLY, Job, finish, successes
+from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, SOCKETS_ONLY, Job, eventually, finish, successes
 from tests.proxy import Door, Relay, connections, reset_own
 
 VALUES = 100_000
@@ -136,3 +136,36 @@ def test_the_coordinators_port_resets_all_connections_for_longer_than_it_takes_t
         healed.set()
         successes([worker.outcome() for worker in workers])
         assert job.exit_codes() == [0, 0]
+
+
+def test_a_worker_that_waits_for_its_job_to_start_outlives_such_resets_too(site):
+    def body():
+        with kvstore.create(timeout=PATIENCE_S / 2) as kv:
+            return kv.pushpull("w", np.ones(1)).item()
+
+    with Job(2) as job:
+        door = Door(site, job.servers.address)
+        first = job.spawn(body, 0, KV_ADDRESS=door.address)
+        eventually(lambda: job.status()["workers"], "its arrival")
+        with door.resetting():
+            eventually(lambda: not job.status()["workers"], "its loss")
+            second = job.spawn(body, 1)
+        assert successes([first.outcome(), second.outcome()]) == [2, 2]
+
+
+def test_resets_that_never_cease_end_the_job_though_its_data_connections_stand(site):
+    running = FORK.Barrier(2)
+
+    def body(kv):
+        kv.init("w", np.zeros(VALUES))
+        running.wait(PATIENCE_S)
+        while True:
+            kv.barrier()
+
+    with Job(1) as job:
+        door = Door(site, job.servers.address)
+        [worker] = job.start(body, {"KV_ADDRESS": door.address}, heartbeat_timeout=HEARTBEAT_S)
+        running.wait(PATIENCE_S)
+        with door.resetting():
+            assert isinstance(worker.outcome(), kvstore.ServerLost)
+            assert job.exit_codes() == [1]

@@ -129,7 +129,6 @@ except kvstore.ServerLost:
 """
 
 
-@pytest.mark.slow
 @needs_namespaces
 def test_of_two_hosts_that_lose_each_other_one_is_dropped():
     env = {**os.environ, "KV_TOKEN": "sesame", "KV_ADDRESS": "host0"}

@@ -127,7 +127,6 @@ def test_each_server_in_turn_is_killed_at_a_random_moment_and_the_bits_stay(env)
     disturbed(disturb, 3, env, flags=REPLICAS)
 
 
-@pytest.mark.slow
 def test_a_frozen_server_that_wakes_changes_nothing():
     def disturb(job, training):
         frozen = job.servers.processes[1]
@@ -139,7 +138,6 @@ def test_a_frozen_server_that_wakes_changes_nothing():
     disturbed(disturb, 3, flags=REPLICAS)
 
 
-@pytest.mark.slow
 def test_connections_between_servers_are_reset_and_their_copies_stay_right():
     port, resets = FORK.Value("i", 0), FORK.Value("i", 0)
 
@@ -167,7 +165,6 @@ def test_connections_between_servers_are_reset_and_their_copies_stay_right():
         signal.signal(signal.SIGURG, before)
 
 
-@pytest.mark.slow
 def test_servers_with_shards_are_lost_and_replaced_whole():
     def disturb(job, training):
         job.servers.processes[1].kill()

@@ -18,6 +18,7 @@ from kvserver.core.control.probes import Probes
 from kvserver.core.control.start_messages import StartMessages
 from kvserver.core.control.step_boundaries import StepBoundaries
 from kvserver.core.control.store_requests import StoreRequests
+from kvserver.core.control.strays import Strays
 from kvserver.core.control.worker_requests import WorkerRequests
 from kvserver.core.names import gather_text
 from kvserver.errors import Deadlock, JobEnded, KVStoreError, ServerLost, WorkerLost
@@ -76,6 +77,7 @@ class Coordinator:
         self._now_s = 0.0
         self._early: dict[Peer, tuple[float, JoinWorker]] = {}
         """Workers whose place is taken, and when to try again: by then its holder may be known to be dead."""
+        self._strays = Strays(self._send)
         self._clients = Clients(self._send, self._tell_servers, self._start_client, self._client_removed)
         self._ledger = Ledger(is_kept=self.replicas > 1)
         self.departed_ranks: list[int] = []
@@ -146,6 +148,7 @@ class Coordinator:
                 self._watchers.append(peer)
         elif isinstance(message, control.HangUp):
             self.disconnected(peer)
+            self._strays.give_up(peer)
         elif (client := self._clients.present.get(peer)) is not None:
             client.silent_s = 0.0
             self._receive_from_client(client, message)
@@ -156,14 +159,19 @@ class Coordinator:
             self._early[peer] = self._now_s + REDIAL_S + 3 * TICK_S, message
         elif isinstance(message, JoinWorker | JoinServer):
             self._admit(peer, message)
+        elif hello := self._strays.take_back(peer, message):
+            self.receive(peer, hello)
 
     def disconnected(self, peer: Peer, how: str = "died or lost its connection") -> None:
         self._early.pop(peer, None)
         if peer in self._watchers:
             self._watchers.remove(peer)
-        # It may yet come back, too late, and is then told.
-        if member := self.members.present.get(peer):
-            self._expel(member, how)
+        member = self.members.present.get(peer)
+        if member and isinstance(member.hello, JoinWorker) and self.phase is Phase.FORMING:
+            self._strays.add(peer, member.hello, member.lost(how), self._now_s)
+            self._remove(member, None)
+        elif member:
+            self._expel(member, how)  # It may yet come back, too late, and is then told.
         elif client := self._clients.present.get(peer):
             self._clients.drop(client.number, "lost its connection")
 
@@ -172,6 +180,7 @@ class Coordinator:
         elapsed_s = min(elapsed_s, 2 * TICK_S)
         self._now_s += elapsed_s
         self._clients.tick(elapsed_s)
+        self._strays.tick(self._now_s)
         for member in list(self.members.present.values()):
             if not member.present:
                 continue
