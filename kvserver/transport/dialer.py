@@ -27,8 +27,9 @@ _REDIAL_PAUSE_MS = 20
 # After an outage, TCP's own retries would be too far apart.
 _CONNECT_MS = 1500
 _WATCH_S = 0.05
-# A wrong token looks just like a handshake that was reset.
-_FIRST_ATTEMPTS = 3
+# A wrong token looks just like a handshake that was reset. In a crowd, the coordinator cuts off about every
+# second attempt of a client that it has cut off before.
+_FIRST_ATTEMPTS = 20
 _CONFIRM_EVERY = 64
 
 
