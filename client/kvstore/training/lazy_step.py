@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from kvstore.store import load_unwrapped
 from kvstore.torch_internals import callers
 from kvstore.training import checkpoint_registration, lazy, step_checks
 from kvstore.training.exchange.gradient_transfer import server_update_error
@@ -162,7 +163,7 @@ class LazyStep:
 
     def _load_from_checkpoint(self, state: dict[str, Any]) -> None:
         if (optimizer := self._optimizer()) is not None:
-            optimizer.load_state_dict(state)
+            load_unwrapped(optimizer, state)
 
     def _parameters_in_checkpoint(self) -> list[Tensor]:
         return []
