@@ -30,7 +30,7 @@ test-gpu: $(INSTALLED)
 test-oldest:
 	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
-# Random training scripts, each under DDP and under kvstore. `make test` runs the first few.
+# Random training scripts, each under kvstore and under DDP or a plain model of its rule. `make test` runs the first few.
 scripts: $(INSTALLED)
 	SCRIPT_SEEDS=$(or $(SEEDS),2000) $(BIN)/python -m pytest --quiet tests/*/test_random_scripts.py $(ARGS)
 

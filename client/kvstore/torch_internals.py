@@ -216,6 +216,21 @@ class _Internals:
         states = _attribute(scaler, "_per_optimizer_states", None)
         return states is not None and states[id(optimizer)]["stage"].name == "READY"
 
+    def overflow_found(self, scaler: Any, optimizer: object) -> bool | None:
+        """What `scaler` found when it unscaled this optimizer in this step. None if it has not."""
+        if (records := _attribute(scaler, "_per_optimizer_states", None)) is None:
+            raise KVStoreError(
+                "this torch's GradScaler does not tell what it has unscaled, which a distributed learner "
+                "needs. Train in bfloat16, which needs no scaler, or use an older torch."
+            )
+        if (record := records.get(id(optimizer))) is None or record["stage"].name != "UNSCALED":
+            return None
+        return any(record["found_inf_per_device"].values())
+
+    def excuse_step(self, optimizer: Any) -> None:
+        """Keep a scheduler from warning that it steps before this optimizer has."""
+        optimizer._opt_called = True
+
     def is_profiling(self) -> bool:
         return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))
 
@@ -244,6 +259,15 @@ def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def calling_scaler() -> Any:
+    """The enabled `GradScaler` within whose `step` this is called, or None."""
+    kind = sys.modules["torch"].amp.GradScaler
+    for frame in callers():
+        if frame.f_code.co_name == "step" and isinstance(scaler := frame.f_locals.get("self"), kind):
+            return scaler if scaler.is_enabled() else None
+    return None
 
 
 internals = _Internals()

@@ -102,6 +102,11 @@ class Residuals:
         self._dropped |= self._overflowed
         self._overflowed = False
 
+    def restart(self, key: CompressedKey) -> None:
+        """Drop one key's residual."""
+        if (kept := self._kept.get(key)) is not None:
+            self._kept[key] = Residual(kept.compression, None, fresh=True)
+
     def forget(self, key: CompressedKey) -> None:
         self._kept.pop(key, None)
         self._step.discard(key)

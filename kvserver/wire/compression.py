@@ -37,6 +37,11 @@ class Compression(NamedTuple):
     def is_sparse(self) -> bool:
         return self.coding in TOP_CODINGS.values()
 
+    @property
+    def is_coarse(self) -> bool:
+        """Whether a push may leave a large share of its values in the residual."""
+        return self.is_sparse or self.coding in (Coding.SIGN, Coding.THRESHOLD, Coding.LEVELS_2)
+
     def for_results(self) -> "Compression":
         """Workers choose different values to keep, so a round's result keeps twice as many."""
         if not self.is_sparse:

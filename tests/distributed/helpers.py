@@ -1,5 +1,6 @@
 """Learners on one weight, whose values a test can work out by hand, and on a small network."""
 
+import io
 import itertools
 
 import torch
@@ -23,6 +24,14 @@ METHODS = {
 }
 # Its workers have the same model only when they synchronize.
 STREAMING = {"diloco": (diloco, {"sync_every": 3, "fragments": 2, "overlap_steps": 2})}
+
+CODECS = [
+    {"type": "topk", "k": 1024},
+    {"type": "qbit", "bits": 4},
+    {"type": "1bit"},
+    {"type": "2bit", "threshold": 0.01},
+    {"type": "bf16"},
+]
 
 _scopes = itertools.count()
 
@@ -88,3 +97,10 @@ class Network:
 
 def all_equal(kv, value):
     return all(other == value for other in kv.all_gather_object(value))
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)

@@ -9,17 +9,10 @@ from torch import nn
 import kvstore
 from kvstore.distributed import Communicator, block_momentum_distributed_learner, diloco
 from kvstore.distributed.fragments import cut_into_fragments
-from tests.distributed.helpers import Network, Weight, all_equal, fresh
+from tests.distributed.helpers import CODECS, Network, Weight, all_equal, fresh
 from tests.jobs import outcomes, run_job
 
 NESTEROV = ("sgd", {"lr": 0.7, "momentum": 0.9, "nesterov": True})
-CODECS = [
-    {"type": "topk", "k": 1024},
-    {"type": "qbit", "bits": 4},
-    {"type": "1bit"},
-    {"type": "2bit", "threshold": 0.01},
-    {"type": "bf16"},
-]
 every_codec = pytest.mark.parametrize("compression", CODECS, ids=lambda one: one["type"])
 
 

@@ -1,6 +1,5 @@
 """Saving does not change a run, and a resumed run is the uninterrupted one. A block has three steps."""
 
-import io
 import tempfile
 
 import pytest
@@ -8,17 +7,10 @@ import torch
 
 import kvstore
 from kvstore.distributed import Communicator, data_parallel_distributed_learner
-from tests.distributed.helpers import METHODS, Network, Weight, all_equal, fresh
+from tests.distributed.helpers import METHODS, Network, Weight, all_equal, fresh, through_a_file
 from tests.jobs import run_job
 
 STEPS = 10
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 CASES = pytest.mark.parametrize(
@@ -31,6 +23,10 @@ CASES = pytest.mark.parametrize(
         ("block momentum", 6, {}),
         ("block momentum", 1, {"distributed_after": 8}),
         ("data parallel", 3, {"distributed_after": 8}),
+        ("data parallel", 4, {"num_quantization_bits": 1}),
+        ("late", 4, {"num_quantization_bits": 2}),
+        ("block momentum", 7, {"compression": {"type": "1bit"}}),
+        ("diloco", 7, {"compression": {"type": "topk", "k": 32}}),
     ],
 )
 

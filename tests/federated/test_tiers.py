@@ -207,6 +207,30 @@ def test_topk_moves_few_values_a_round_and_all_of_them_in_the_end(site):
     assert (first[-1] - mean).norm() < 0.05 * mean.norm()
 
 
+@pytest.mark.parametrize("compression", [{"type": "topk", "k": 256}, {"type": "qbit", "bits": 2}], ids=str)
+def test_a_coarse_codec_converges_however_far_a_round_goes_and_a_quantized_weight_stays(site, compression):
+    shares, goal = (0.3, 0.5, 0.9), torch.randn(4096, generator=torch.Generator().manual_seed(0))
+
+    def make_model(packed):
+        frozen = torch.nn.Parameter(torch.full((3,), packed, dtype=torch.uint8), requires_grad=False)
+        return torch.nn.ParameterList([*(torch.zeros_like(goal) for _ in shares), frozen])
+
+    class Walker(Trainer):
+        def train(self):
+            for weight, share in zip(self.model, shares, strict=False):
+                weight.data.lerp_(goal, share)
+            return 1
+
+    def body(_):
+        (trainer := Walker(make_model(0), top.address)).run()
+        return trainer.model[-1].tolist()
+
+    top = start_top(site, 2, kind=TopAggregator, model=make_model(7), rounds=300, compression=compression)
+    assert [one.result() for one in [Remote(site, body), Remote(site, body)]] == [[7] * 3] * 2
+    *weights, _ = top.result().values()
+    assert max((weight - goal).square().mean() for weight in weights) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("compression", "up_min"),
     [(None, 1), pytest.param({"type": "1bit"}, 1 / 32, marks=pytest.mark.slow)],

@@ -1,5 +1,7 @@
 """The store's compression reaches the gradients of wrapped models, and nothing else of them."""
 
+import tempfile
+
 import pytest
 import torch
 from torch import nn
@@ -71,3 +73,72 @@ def test_all_skip_a_step_that_overflowed_on_one_and_it_leaves_no_trace(kv, setti
         return dict(model.state_dict())
 
     torch.testing.assert_close(train(spike=True), train(spike=False), rtol=0, atol=0)
+
+
+def wrapped_weight(kv, how, compression):
+    kv, net = kv.scope(kv._numbered("compressed weight")), nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(net.weight)
+    kv.set_gradient_compression(compression)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1)
+    if how == "hook":
+        (model := nn.parallel.DistributedDataParallel(net)).register_comm_hook(kv, kvstore.ddp_comm_hook)
+    else:
+        model = kvstore.DistributedDataParallel(net, kv)
+    if how in ("lazy", "on servers"):
+        optimizer = kvstore.DistributedOptimizer(optimizer, model, how == "on servers")
+    return kv, model, optimizer
+
+
+def step(model, optimizer, gradient):
+    optimizer.zero_grad()
+    model(torch.tensor([gradient])).backward()
+    optimizer.step()
+    return model.module.weight.item()
+
+
+@pytest.mark.parametrize("how", ["plain", "lazy", "on servers", "hook"])
+def test_a_rollback_drops_what_the_workers_and_the_servers_still_owe(kv, how):
+    _, model, optimizer = wrapped_weight(kv, how, {"type": "bf16"})
+    # In bfloat16 these are 1000 and 1004. So is their mean, which leaves the server a residual too.
+    step(model, optimizer, (1001.0, 1005.0)[kv.rank])
+    model.module.load_state_dict({"weight": torch.zeros(1, 1)})
+    assert step(model, optimizer, 0.125) == -0.125
+
+
+def test_a_checkpoint_that_is_refused_leaves_the_residuals(kv):
+    class Fussy(nn.Identity):
+        def load_state_dict(self, state):
+            if not refused:
+                refused.append(state)
+                raise ValueError("not this one")
+
+    (kv, model, optimizer), refused = wrapped_weight(kv, "plain", {"type": "bf16"}), []
+    kv.register_state("fussy", Fussy())
+    with tempfile.TemporaryDirectory() as folder:
+        kv.save_checkpoint(folder)
+        assert step(model, optimizer, 1001.0) == -1000
+        with pytest.raises(kvstore.Mismatch, match="not this one"):
+            kv.load_checkpoint(folder)
+    assert step(model, optimizer, 0.0) == -1001
+
+
+@pytest.mark.parametrize(
+    ("how", "kind"),
+    [
+        *((how, torch.amp.GradScaler) for how in ("plain", "lazy", "hook")),
+        *((how, kvstore.GradScaler) for how in ("lazy", "on servers")),
+    ],
+)
+def test_a_fixed_threshold_refuses_a_loss_scale_before_any_weight_changes(kv, how, kind):
+    def scaled_step(scaler):
+        optimizer.zero_grad()
+        scaler.scale(model(torch.ones(1))).backward()
+        scaler.step(optimizer)
+
+    _, model, optimizer = wrapped_weight(kv, how, {"type": "2bit"})
+    with pytest.raises(kvstore.Mismatch, match='"qbit", "bits": 2'):
+        scaled_step(kind("cpu"))
+    assert model.module.weight == 0
+    _, model, optimizer = wrapped_weight(kv, how, {"type": "2bit"})
+    scaled_step(kind("cpu", enabled=False))
+    assert model.module.weight == -0.5

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from kvserver.errors import Mismatch
@@ -20,12 +20,12 @@ from kvstore.distributed.learner import (
     StateDict,
     StepResult,
     checked_flag,
-    fill,
-    values,
 )
+from kvstore.distributed.load_watch import Load
+from kvstore.distributed.local_learner import LocalLearner
 from kvstore.distributed.outer_optimizer import OuterOptimizer, set_outer_optimizer
-from kvstore.store import KVStore, raw_bytes
-from kvstore.training.model_averaging import SharedModel, block_momentum_settings
+from kvstore.store import KVStore
+from kvstore.training.model_averaging import block_momentum_settings
 
 
 def block_momentum_distributed_learner(
@@ -103,7 +103,7 @@ class _BlockRule:
         return math.exp(-self.size / self.time_constant) if self.time_constant else 0.0
 
 
-class BlockMomentumLearner(DistributedLearner):
+class BlockMomentumLearner(LocalLearner):
     def __init__(
         self,
         learner: Optimizer,
@@ -115,21 +115,17 @@ class BlockMomentumLearner(DistributedLearner):
         compression: Mapping[str, Any] | None,
     ) -> None:
         settings = {"block_size": rule.size, "reset_sgd_momentum_after_aggregation": reset_momentum}
-        super().__init__(learner, distributed_after, communicator, model, settings)
+        op = "sum" if rule.outer is None else "mean"
+        super().__init__(learner, distributed_after, communicator, model, settings, compression, op)
         self._rule = rule
         self._reset_momentum = reset_momentum
-        op = "sum" if rule.outer is None else "mean"
-        self._shared = SharedModel(self._kv.scope(self._label), self._parameters, self._buffers, op=op)
-        self._shared.kv.set_gradient_compression(compression)
-        self._shared.compress_replies()
         rule.set_on(self._shared.kv)
         self._block_samples = 0
-        self._loaded_weights: list[Tensor] | None = None
-        """The first block's starting weights, if the script changed them after creating the learner."""
         self._open()
 
     def _distributed_step(self, step: LocalStep) -> StepResult:
-        self._notice_changed_weights()
+        self._notice_loads(any_write=self._resting)
+        self._resting = False
         self._update_alone(step)
         self._block_samples += step.samples
         self._synchronized = not step.samples or self._block_samples * self._kv.num_workers >= self._rule.size
@@ -137,64 +133,30 @@ class BlockMomentumLearner(DistributedLearner):
 
     def _end_block(self, step: LocalStep) -> bool:
         """Return whether any worker still has data."""
-        loaded, self._loaded_weights = self._loaded_weights, None
-        calls = self._gather((step.samples, self._block_samples, loaded and _checksum(loaded)))
-        in_step, in_block, checksums = zip(*calls.values(), strict=True)
-        if loaded and len(set(checksums)) == 1:  # All loaded the same model: keep that out of the momentum.
-            self._shared.set_start(loaded)
+        calls = self._gather((step.samples, self._block_samples, bool(self._loads)))
+        in_step, in_block, has_loads = zip(*calls.values(), strict=True)
+        self._others.note_training()
+        self._adopt(self._loads_of(list(itertools.compress(calls, has_loads))))
         if any(in_block):
             self._rule.set_on(self._shared.kv, sum(in_block))
-            self._shared.pushpull(weight=1 if self._block_samples else 0)
+            names = {*self._parameters, *self._buffers, *self._others.exchanged}
+            self._average(names, weight=1 if self._block_samples else 0)
             self._samples_seen += sum(in_block)
             self._block_samples = 0
             if self._reset_momentum:
                 self._zero_momentum()
+        if not any(in_step):
+            self._notice_loads(any_write=True)
+            self._adopt(self._gather_loads())
+            self._equalize()
+            self._resting = True
         return any(in_step)
 
-    def _notice_changed_weights(self) -> None:
-        if not (self._samples_seen or self._block_samples or self._shared.is_at_start()):
-            self._loaded_weights = [value.clone() for value in values(self._parameters)]
+    def _worker_state(self) -> StateDict:
+        return {"block_samples": self._block_samples}
 
-    def _take_main_model(self) -> None:
-        self._shared.broadcast()
-
-    def _own_state(self) -> StateDict:
-        return {
-            "block_samples": self._block_samples,
-            "loaded_weights": self._loaded_weights,
-            **self._shared.state_dict(),
-        }
-
-    def _state_for_checkpoint(self, brief: bool) -> StateDict:
-        own = {
-            "optimizer": self.optimizer.state_dict(),
-            "block_samples": self._block_samples,
-            "parameters": None if self._shared.is_at_start() else values(self._parameters),
-            "loaded_weights": self._loaded_weights,
-            "buffers": values(self._buffers),
-        }
-        return self._with_all_workers(own, values(self._shared.start))
-
-    def _load(self, state: StateDict) -> None:
-        own = self._load_checkpoint(state) if "workers" in state else self._load_own(state)
-        self._block_samples, self._loaded_weights = own["block_samples"], own["loaded_weights"]
-
-    def _load_own(self, state: StateDict) -> StateDict:
-        own: StateDict = state["distributed"]
-        self.optimizer.load_state_dict({key: state[key] for key in state.keys() - {"distributed"}})
-        self._rule.set_on(self._shared.kv)
-        self._shared.load_state_dict(own)
-        return own
-
-    def _load_checkpoint(self, state: StateDict) -> StateDict:
-        own: StateDict = state["workers"][self._kv.rank % len(state["workers"])]
-        fill(self._shared.start, state["distributed"]["start"])
-        self._load_worker(state, own)
-        return own
-
-
-def _checksum(tensors: list[Tensor]) -> int:
-    checksum = 0
-    for tensor in tensors:
-        checksum = zlib.crc32(raw_bytes(tensor).data, checksum)
-    return checksum
+    def _load_worker_state(self, own: StateDict) -> None:
+        self._block_samples = own["block_samples"]
+        if weights := own.get("loaded_weights"):  # Where older checkpoints have the loads of the first block.
+            self._loaded = dict(zip(self._parameters, weights, strict=True))
+            self._loads = dict.fromkeys(self._parameters, Load(0, with_state=False))

@@ -18,8 +18,10 @@ from kvstore.distributed.learner import (
     fill,
     values,
 )
+from kvstore.distributed.load_watch import LoadWatch
 from kvstore.training import model_broadcast
 from kvstore.training.exchange.gradients import GradientExchange
+from kvstore.training.model_averaging import SharedModel
 from kvstore.training.model_structure import with_sparse_gradients
 
 _COMPRESSION: dict[int, dict[str, Any] | None] = {
@@ -91,10 +93,18 @@ class DataParallelLearner(DistributedLearner):
             None if model is None else model_broadcast.BufferCopy(self._scratch, model, self._buffers)
         )
         self._round_overflowed = False
+        self._shared = SharedModel(self._scratch.scope("others"), {}, {}, self._others.tensors)
+        # Only a residual or a late gradient could outlive the weights that it belongs to.
+        self._watch = LoadWatch(self._parameters if late or bits != 32 else {}, model)
         self._open()
 
     def _distributed_step(self, step: LocalStep) -> StepResult:
+        self._others.note_training()
         previous = self._take_means()
+        if replaced := {name for name, load in self._watch.take().items() if not load.with_state}:
+            self._exchange.kv._residuals().drop()
+            pairs = zip(self._parameters, previous, strict=True)
+            previous = [None if name in replaced else mean for name, mean in pairs]
         self._send(step)
         calls = self._gather((step.samples, step.overflowed))
         overflowed = self._round_overflowed = any(flag for _, flag in calls.values())
@@ -105,8 +115,11 @@ class DataParallelLearner(DistributedLearner):
         for parameter, mean in zip(self._parameters.values(), means, strict=True):
             parameter.grad = mean
         if any(mean is not None for mean in means):
-            self._update(step.max_grad_norm)
-        if not with_data:
+            self._update(step)
+        if with_data:
+            self._average(self._others.exchanged, weight=step.samples)
+        else:
+            self._equalize()
             self._wait_for_means()  # The script may end now.
         self._samples_seen += sum(samples for samples, _ in calls.values())
         return StepResult(bool(with_data), overflowed)
@@ -141,10 +154,24 @@ class DataParallelLearner(DistributedLearner):
             self._buffer_copy.copy(0)
 
     def _own_state(self) -> StateDict:
-        return {"late_gradients": [None if mean is None else mean.clone() for mean in self._wait_for_means()]}
+        return {
+            **self._unapplied(with_weights=False),
+            "residuals": self._exchange.kv._residuals().state_dict(),
+        }
+
+    def _unapplied(self, *, with_weights: bool) -> StateDict:
+        return {
+            "late_gradients": [None if mean is None else mean.clone() for mean in self._wait_for_means()],
+            "watch": self._watch.state_dict(with_weights=with_weights),
+        }
 
     def _state_for_checkpoint(self, brief: bool) -> StateDict:
-        return {**self.state_dict(), "weights": [values(tensors) for tensors in self._weights()]}
+        return {
+            **self.optimizer.state_dict(),
+            "distributed": {**self._progress(), **self._unapplied(with_weights=True)},
+            "weights": [values(tensors) for tensors in self._weights()],
+            "others": self._others.values_for_checkpoint(),
+        }
 
     def _load(self, state: StateDict) -> None:
         means = state["distributed"]["late_gradients"]
@@ -153,13 +180,19 @@ class DataParallelLearner(DistributedLearner):
                 "the state has a gradient that is yet to be applied. Load it into a learner with "
                 "async_parameter_update=True."
             )
-        self.optimizer.load_state_dict({key: state[key] for key in state.keys() - {"distributed", "weights"}})
+        ours = {"distributed", "weights", "others"}
+        self.optimizer.load_state_dict({key: state[key] for key in state.keys() - ours})
         self._take_means()
         self._round_overflowed = False
         for alias, mean in zip(self._aliases.values(), means, strict=True):
             alias.grad = None if mean is None else mean.to(alias, copy=True)
         for tensors, saved in zip(self._weights(), state.get("weights", ()), strict=False):
             fill(tensors, saved)
+        self._others.load_values(state.get("others", [{}]))
+        self._watch.load_state_dict(state["distributed"].get("watch", {}))
+        if "weights" not in state:  # A checkpoint has the residuals elsewhere.
+            saved = state["distributed"].get("residuals")
+            self._exchange.kv._residuals().restore(saved, with_servers=self._kv.is_main)
 
     def _weights(self) -> tuple[Any, ...]:
-        return self._parameters, self._buffers, self._frozen
+        return self._parameters, self._buffers, self._others.frozen

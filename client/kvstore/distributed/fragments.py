@@ -24,7 +24,7 @@ class Flight(NamedTuple):
     """The worker's step at which it is merged."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Fragment:
     names: set[str]
     """Of its parameters and buffers."""
@@ -39,7 +39,7 @@ class Fragment:
             return {"samples": self.samples, "flight": None}
         merge, sent, due = self.flight
         merge.wait()
-        return {"samples": self.samples, "flight": (merge.names, merge.buffers, sent, due)}
+        return {"samples": self.samples, "flight": (merge.names, dict(merge.buffers), sent, due)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.samples, self.turns_owed, self.flight = state["samples"], 0, None

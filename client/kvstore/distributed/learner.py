@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,10 +14,13 @@ from torch.optim import Optimizer
 
 from kvserver.errors import Mismatch
 from kvstore.checks import checked_count, checked_weight
+from kvstore.distributed import inner_steps
 from kvstore.distributed.communicator import Communicator, mpi_communicator
 from kvstore.distributed.loss_scaling import LossScaling
+from kvstore.distributed.other_parameters import OtherParameters, gather
+from kvstore.torch_internals import internals
 from kvstore.training import checkpoint_registration, model_structure
-from kvstore.training.model_averaging import ModuleBuffers
+from kvstore.training.model_averaging import Merge, ModuleBuffers, SharedModel, is_trainable
 from kvstore.training.optimizer import DistributedOptimizer
 from kvstore.training.optimizer_wrapper import WrappingOptimizer
 from kvstore.training.parallel import DistributedDataParallel
@@ -36,6 +39,8 @@ class LocalStep(NamedTuple):
     samples: int
     overflowed: bool
     max_grad_norm: float | None
+    update: Callable[[], object] | None = None
+    """What steps the wrapped optimizer, if that takes more than a plain call."""
 
 
 class StepResult(NamedTuple):
@@ -60,6 +65,9 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
 
     # So that `scaler.step(learner)` always reaches us, and is refused on all workers alike.
     _step_supports_amp_scaling = True
+    _holds_integers = True
+    """Whether a quantized weight in the optimizer counts among the parameters, or else as a frozen one."""
+    _shared: SharedModel
 
     def __init__(
         self,
@@ -79,7 +87,8 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self.optimizer = learner
         # `Optimizer.__init__` would make groups and state of our own. This sets up only its hooks.
         super().__setstate__({})
-        self._parameters, self._frozen = _named_parameters(learner, model)
+        self._parameters, others = _named_parameters(learner, model, self._holds_integers)
+        self._held_count = self._count_held()
         self._buffers: Mapping[str, Tensor] = {} if model is None else ModuleBuffers(model)
         self._scaling = LossScaling(next(iter(self._parameters.values())).device)
         self._samples_seen = 0
@@ -89,7 +98,8 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._label = kv._numbered("learner")
         self._scratch = kv.scope(f"{self._label} scratch", checkpoint=False)
         self._check_agreement({"distributed_after": self._distributed_after, **settings})
-        model_structure.check_same_model(self._scratch, {**self._parameters, **self._frozen}, self._buffers)
+        model_structure.check_same_model(self._scratch, {**self._parameters, **others}, self._buffers)
+        self._others = OtherParameters(self._scratch, self._parameters.values(), others)
 
     def communicator(self) -> Communicator:
         return self._communicator
@@ -123,20 +133,27 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
             scaler: the one that scaled the loss. Call its `update()` afterwards, and not its `step()`.
             max_grad_norm: clip the unscaled gradient that is applied to this norm.
         """
+        return self._step_with(sample_count, scaler, max_grad_norm)
+
+    def _step_with(
+        self,
+        sample_count: int | Tensor,
+        scaler: GradScaler | None,
+        max_grad_norm: float | None,
+        update: Callable[[], object] | None = None,
+    ) -> bool:
         overflowed = hasattr(self, "found_inf") and self._found_inf()
         count = sample_count.tolist() if isinstance(sample_count, Tensor) else sample_count
         samples = checked_count("sample_count", count)
         if max_grad_norm is not None and max_grad_norm != math.inf:
             max_grad_norm = checked_weight(max_grad_norm, "max_grad_norm")
-        if sum(len(group["params"]) for group in self.param_groups) != len(self._parameters):
-            raise Mismatch(_FIXED_PARAMETERS)
-        self._kv._session.steps.begin()
+        self._begin_step()
         if not samples:
             self.zero_grad()
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
         overflowed |= scaler is not None and self._scaling.unscale(scaler, self.optimizer, self)
-        step = LocalStep(samples, overflowed, max_grad_norm)
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler built on it warns.
+        step = LocalStep(samples, overflowed, max_grad_norm, update)
+        internals.excuse_step(self.optimizer)
         outcome = self._warm_step(step) if self._warming else self._distributed_step(step)
         if scaler is not None:
             self._scaling.report(scaler, overflowed=outcome.overflowed)
@@ -161,6 +178,8 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._load(state_dict)
         self._samples_seen, self._warming = ours["samples_seen"], ours["warming"]
         self._synchronized = ours["synchronized"]
+        if "others" in ours:
+            self._others.load_state_dict(ours["others"])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise Mismatch(_FIXED_PARAMETERS)
@@ -191,28 +210,52 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self.load_state_dict(state)
 
     def _parameters_in_checkpoint(self) -> list[Tensor]:
-        return [*self._parameters.values(), *self._frozen.values()]
+        return [*self._parameters.values(), *self._others.frozen.values(), *self._others.trainable.values()]
 
     def _found_inf(self) -> bool:
         """For `scaler.step(learner)`: unscale the gradients, and return whether any overflowed."""
         del self.found_inf, self.grad_scale  # type: ignore[attr-defined]
         raise Mismatch("write learner.step(sample_count, scaler=scaler), and not scaler.step(learner)")
 
-    def _with_all_workers(self, own: StateDict, start: list[Tensor]) -> StateDict:
-        """The checkpoint of workers that train alone from `start`, each with a state of its `own`."""
-        return {
-            "distributed": {**self._progress(), "start": start},
-            # In an elastic job ranks change, so save one worker's state. A joining worker gets it too.
-            "workers": [own] if self._kv.elastic else self._scratch._gather_states(own),
-            "frozen": values(self._frozen),
-        }
+    def _before_inner_step(self) -> None:
+        """The script steps the wrapped optimizer itself."""
+        raise Mismatch(
+            "this optimizer belongs to a distributed learner, and its own step() would train each worker "
+            "alone. Write learner.step(sample_count), with scaler=scaler if there is one. To train alone, "
+            "make a new optimizer."
+        )
 
-    def _load_worker(self, state: StateDict, own: StateDict) -> None:
-        """Load the optimizer and the model from what `_with_all_workers` returned."""
-        self.optimizer.load_state_dict(own["optimizer"])
-        fill(self._parameters, own["parameters"] or state["distributed"]["start"])
-        fill(self._buffers, own["buffers"])
-        fill(self._frozen, state["frozen"])
+    def _after_inner_step(self) -> None:
+        """Only a learner that allows such a step gets here."""
+
+    def _count_held(self) -> int:
+        return sum(len(group["params"]) for group in self.param_groups)
+
+    def _begin_step(self) -> None:
+        if self._count_held() != self._held_count:
+            raise Mismatch(_FIXED_PARAMETERS)
+        self._kv._session.steps.begin()
+
+    def _merges_in_flight(self) -> list[Merge]:
+        return []
+
+    def _average(self, names: Collection[str], weight: float = 1) -> None:
+        if names:
+            self._install(self._shared.begin(weight, names))
+
+    def _install(self, merge: Merge, sent: Mapping[str, Tensor] | None = None, own_share: float = 0) -> None:
+        """Put a merge's outcome into the model. It supersedes what other learners have sent of the same."""
+        self._shared.install(merge, sent, own_share)
+        merged = {id(self._shared.averaged[name]) for name in merge.buffers}
+        for other in inner_steps.learners.values() if merged else ():
+            for pending in () if other is self else other._merges_in_flight():
+                other._shared.withdraw(pending, merged)
+
+    def _equalize(self) -> None:
+        """Average whatever still differs among the tensors that the optimizer lacks. All workers call it."""
+        names = self._others.differing(self._shared.buffers)
+        self._others.note_trained(names)
+        self._average(names)
 
     def _end_step(self) -> None:
         if self._synchronized:
@@ -227,8 +270,10 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         for scope in (self._scratch, self._kv.scope(self._label)):
             weakref.finalize(self, scope._free_later).atexit = False
         self._take_main_model()
-        if self._frozen:
-            fill(self._frozen, self._scratch._broadcast_state(values(self._frozen)))
+        self._others.broadcast()
+        for other in inner_steps.learners.values():
+            other._others.leave(self._parameters.values())
+        inner_steps.watch(self)
         # Load last: a model that the script also registered has rank 0's weights, and we may have each
         # rank's.
         checkpoint_registration.register(self._kv, self._label, self, loads_last=True)
@@ -251,16 +296,16 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
 
     def _update_alone(self, step: LocalStep) -> None:
         if step.samples and not step.overflowed:
-            self._update(step.max_grad_norm)
+            self._update(step)
 
-    def _update(self, max_grad_norm: float | None) -> None:
-        if max_grad_norm is not None:
-            nn.utils.clip_grad_norm_(self._parameters.values(), max_grad_norm)
-        self.optimizer.step()
+    def _update(self, step: LocalStep) -> None:
+        if step.max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(self._parameters.values(), step.max_grad_norm)
+        with inner_steps.own_step(self):
+            (step.update or self.optimizer.step)()
 
     def _gather(self, obj: Any) -> dict[int, Any]:
-        """Gather `obj` by rank from the workers that are still in the job."""
-        return {rank: one for rank, one in enumerate(self._scratch.all_gather_object(obj)) if one is not None}
+        return gather(self._scratch, obj)
 
     def _check_agreement(self, settings: Mapping[str, Any]) -> None:
         (first, expected), *others = self._gather({"the method": type(self).__name__, **settings}).items()
@@ -279,6 +324,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
             "samples_seen": self._samples_seen,
             "warming": self._warming,
             "synchronized": self._synchronized,
+            "others": self._others.state_dict(),
         }
 
     def _shapes(self) -> list[list[int]]:
@@ -317,13 +363,17 @@ def checked_flag(name: str, value: Any, default: bool, alias: str = "", alias_va
 
 
 def _named_parameters(
-    optimizer: Optimizer, model: nn.Module | None
+    optimizer: Optimizer, model: nn.Module | None, with_integers: bool
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The optimizer's parameters, and the frozen ones that only the model has."""
+    """The parameters that the learner trains, and all others."""
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    others = {} if model is None else {parameter: name for name, parameter in model.named_parameters()}
-    named = {others.pop(parameter, f"#{place}"): parameter for place, parameter in enumerate(held)}
-    return named, {name: parameter for parameter, name in others.items() if not parameter.requires_grad}
+    names = {} if model is None else {parameter: name for name, parameter in model.named_parameters()}
+    for place, parameter in enumerate(held):
+        names.setdefault(parameter, f"#{place}")
+    trained = {names.pop(one): one for one in dict.fromkeys(held) if with_integers or is_trainable(one)}
+    if not trained:
+        raise Mismatch("the optimizer has only parameters of integers, which cannot be trained")
+    return trained, {name: one for one, name in names.items() if not nn.parameter.is_lazy(one)}
 
 
 def _check_arguments(learner: Any, communicator: Any, model: Any) -> None:

@@ -1,10 +1,11 @@
 """Lets a `GradScaler` act on an overflow that may be another worker's."""
 
 import torch
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from kvserver.errors import Mismatch
+from kvstore.torch_internals import calling_scaler, internals
 
 
 class LossScaling:
@@ -17,19 +18,26 @@ class LossScaling:
 
     def unscale(self, scaler: GradScaler, *aliases: Optimizer) -> bool:
         """Unscale the gradients of `aliases`, which share their parameters. Return whether any overflowed."""
-        records = scaler._per_optimizer_states
-        if id(self._flag_optimizer) in records:
+        if internals.overflow_found(scaler, self._flag_optimizer) is not None:
             raise Mismatch("call scaler.update() after each step(..., scaler=scaler)")
-        scaler.scale(
-            self._overflow_flag
-        )  # A scaler initialises on first use, and this worker may have had no loss.
+        # A scaler initialises on first use, and this worker may have had no loss.
+        scaler.scale(self._overflow_flag)
         # The script may have unscaled them itself, to look at them.
-        done = [alias for alias in aliases if records[id(alias)]["stage"] is not OptState.READY]
-        if not done:
+        if all(internals.overflow_found(scaler, alias) is None for alias in aliases):
             scaler.unscale_(aliases[0])
-        return any(records[id((done or aliases)[0])]["found_inf_per_device"].values())
+        return any(internals.overflow_found(scaler, alias) for alias in aliases)
 
     def report(self, scaler: GradScaler, *, overflowed: bool) -> None:
         """Tell `scaler` whether its next `update()` should treat this step as an overflow."""
         self._overflow_flag.grad = torch.full_like(self._overflow_flag, torch.inf if overflowed else 0)
         scaler.unscale_(self._flag_optimizer)
+
+
+def scale_if_unscaled(alias: Optimizer) -> None:
+    """In `scaler.step`, which unscales, undo a `scaler.unscale_(alias)` of the same gradients."""
+    if (scaler := calling_scaler()) is not None and internals.overflow_found(scaler, alias) is not None:
+        scale = scaler.get_scale()
+        for group in alias.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(scale)

@@ -7,22 +7,25 @@ step, and nobody waits for the outcome.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kvserver.errors import Mismatch
+from kvserver.errors import Deadlock, Mismatch
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.update_rules import Quorum
 from kvstore.checks import checked_count, checked_weight
 from kvstore.distributed.communicator import Communicator
 from kvstore.distributed.fragments import Flight, Fragment, cut_into_fragments
-from kvstore.distributed.learner import DistributedLearner, LocalStep, StateDict, StepResult, fill, values
+from kvstore.distributed.learner import LocalStep, StateDict, StepResult, fill
+from kvstore.distributed.local_learner import LocalLearner
+from kvstore.distributed.loss_scaling import scale_if_unscaled
 from kvstore.distributed.outer_optimizer import OuterOptimizer, set_outer_optimizer
-from kvstore.training.model_averaging import SharedModel
+from kvstore.torch_internals import internals
+from kvstore.training.model_averaging import Merge
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
@@ -97,7 +100,7 @@ class _Settings(NamedTuple):
     grace: float
 
 
-class DiLoCo(DistributedLearner):
+class DiLoCo(LocalLearner):
     """What `diloco` returns."""
 
     def __init__(
@@ -109,7 +112,7 @@ class DiLoCo(DistributedLearner):
         outer: OuterOptimizer,
         compression: Mapping[str, Any] | None,
     ) -> None:
-        super().__init__(optimizer, 0, communicator, model, settings._asdict())
+        super().__init__(optimizer, 0, communicator, model, settings._asdict(), compression)
         self._settings = settings
         self._outer = outer
         self._is_sparse = checked_compression(compression).is_sparse
@@ -117,20 +120,22 @@ class DiLoCo(DistributedLearner):
         self._read_quorum()
         count = settings.fragments or min(_FRAGMENTS, settings.sync_every, len(self._parameters))
         self._fragments = cut_into_fragments(self._parameters, self._buffers, count)
-        self._shared = SharedModel(self._kv.scope(self._label), self._parameters, self._buffers)
-        self._shared.kv.set_gradient_compression(compression)
-        self._shared.compress_replies()
         set_outer_optimizer(self._shared.kv, outer)
+        self._shared.overshoot.trained_after_step = 1 - settings.overlap_steps / settings.sync_every
         self._turns = self._shared.kv._turns()
         self._step = 0
         self._next = 0
         """The fragment whose turn is next."""
         self._last_turn_step = 0
+        self._load_calls = self._shared.kv.scope("loads")._turns()
+        """A worker that has loaded weights calls its next turn here. All who pass it come to a meeting."""
+        self._last_meeting_turn = 0
+        self._state_is_new = self._in_inner_step = False
         self._open()
 
     def step(  # type: ignore[override]
         self,
-        sample_count: int | Tensor | Callable[[], Any] = 1,
+        sample_count: int | Tensor | Callable[[], Any] | None = 1,
         scaler: GradScaler | None = None,
         max_grad_norm: float | None = None,
         *,
@@ -142,11 +147,24 @@ class DiLoCo(DistributedLearner):
         `scaler.step(optimizer)` and a closure work as in torch. Returns the closure's loss, if there is one.
         """
         if callable(sample_count):
-            return self.step(closure=sample_count)
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        goes_on = super().step(sample_count, scaler, max_grad_norm)
-        return loss if closure else goes_on
+            return self.step(1, scaler, max_grad_norm, closure=sample_count)
+        count = 1 if sample_count is None else sample_count
+        if closure is None:
+            return self._step_with(count, scaler, max_grad_norm)
+        losses = []
+
+        @torch.enable_grad()
+        def evaluate() -> Any:
+            losses.append(closure())
+            return losses[-1]
+
+        if count and scaler is None and max_grad_norm is None and not hasattr(self, "found_inf"):
+            # An optimizer such as LBFGS calls it several times.
+            self._step_with(count, None, None, lambda: self.optimizer.step(evaluate))
+        else:
+            evaluate()
+            self._step_with(count, scaler, max_grad_norm)
+        return losses[0] if losses else None
 
     def synchronize(self) -> None:
         """Wait for all workers to call it, and give them the same model. Call it when training ends.
@@ -156,42 +174,76 @@ class DiLoCo(DistributedLearner):
         self.step(0)
 
     def _found_inf(self) -> bool:
+        scale_if_unscaled(self.optimizer)
         scale: Tensor | None = self.grad_scale  # type: ignore[attr-defined]
         for parameter in self._parameters.values():
             if parameter.grad is not None and scale is not None:
                 parameter.grad.div_(scale.to(parameter.grad.device))
         return bool(self.found_inf)  # type: ignore[attr-defined]
 
+    def _before_inner_step(self) -> None:
+        if not self._in_inner_step:  # A subclass that calls `super().step()` runs the hooks twice.
+            scale_if_unscaled(self)
+            self._begin_step()
+            self._heed_loads(finishing=False)
+            self._in_inner_step = True
+
+    def _after_inner_step(self) -> None:
+        if self._in_inner_step:
+            self._in_inner_step = False
+            internals.excuse_step(self)
+            self._after_update(1)
+
     def _distributed_step(self, step: LocalStep) -> StepResult:
-        if not self._step:
-            self._begin()
+        self._heed_loads(finishing=not step.samples)
         if not step.samples:
-            while not self._meet(insists=True):
+            while not self._meet(insists=True, finishing=True):
                 self._steps.begin()
             return StepResult(False, step.overflowed)
         self._update_alone(step)
+        self._after_update(step.samples)
+        return StepResult(True, step.overflowed)
+
+    def _after_update(self, samples: int) -> None:
         self._step += 1
         self._synchronized = False
         for fragment in self._fragments:
-            fragment.samples += step.samples
+            fragment.samples += samples
         if self._kv._session.is_alone:
-            return StepResult(True, step.overflowed)
+            return
         if self._read_quorum() is None:
             self._land(lambda flight: flight.due <= self._step)
             if self._is_due():
                 self._take_turn()
         else:
             self._step_at_own_pace()
-        return StepResult(True, step.overflowed)
 
     def _end_step(self) -> None:
         """`_take_turn` and `_meet` end the job's steps."""
 
-    def _begin(self) -> None:
-        """If the script has loaded weights since it made the optimizer, they are no change to be merged."""
-        if any(self._gather(not self._shared.is_at_start()).values()):
-            self._take_main_model()
-        self._step = self._last_turn_step = 1
+    def _heed_loads(self, *, finishing: bool) -> None:
+        """If any worker has loaded weights, make them the model before training goes on."""
+        self._notice_loads(any_write=self._resting)
+        is_wanted = (
+            bool(self._loads) or self._last_meeting_turn < self._load_calls.called <= self._turns.taken
+        )
+        if self._resting or self._state_is_new:  # The workers have just met, so it costs little to ask them.
+            self._others.note_training()
+            everyone = self._gather_loads()
+            if self._resting:
+                self._adopt(everyone)
+            is_wanted = bool(everyone) and not self._resting
+            self._resting = self._state_is_new = False
+        if not is_wanted or finishing or self._kv._session.is_alone:
+            return
+        if self._loads:
+            self._load_calls.call(self._turns.taken + 1)
+        try:
+            self._meet(insists=True)
+        except Deadlock as error:
+            error.args = (f"{error} A worker has loaded weights. Load them on all, or after synchronize().",)
+            raise
+        self._steps.begin()
 
     def _step_at_own_pace(self) -> None:
         self._land(lambda flight: flight.due <= self._step and flight.merge.has_arrived)
@@ -237,8 +289,8 @@ class DiLoCo(DistributedLearner):
             if fragment.turns_owed and (waits or fragment.flight is None):
                 self._send(fragment, self._read_quorum(), self._settings.overlap_steps)
 
-    def _meet(self, *, insists: bool) -> bool:
-        """Merge everything once all workers are here. Return whether all had come to do just that."""
+    def _meet(self, *, insists: bool, finishing: bool = False) -> bool:
+        """Merge everything once all workers are here. Return whether all of them are `finishing`."""
         if self._kv._session.is_alone:
             return True
         while True:
@@ -247,23 +299,46 @@ class DiLoCo(DistributedLearner):
                 break
             if not (insists or self._turns.behind):
                 return False
+        # A meeting has a number of its own, so that a call after it is higher than any call before it.
+        self._last_meeting_turn = self._turns.taken = self._turns.taken + 1
+        all_finish, all_idle = map(
+            all, zip(*self._gather((finishing, self._synchronized)).values(), strict=True)
+        )
+        self._others.note_training()
+        self._notice_loads(any_write=all_finish and all_idle)
+        self._merge_everything()
+        if met.all_insist:
+            self._equalize()
+        self._next, self._last_turn_step = 0, self._step
+        self._synchronized, self._resting = True, all_finish
+        if not met.all_insist:
+            self._steps.stepped(self)
+        return all_finish
+
+    def _merge_everything(self) -> None:
+        everyone = self._gather_loads()
         self._land(lambda _: True)
         for fragment in self._fragments:
             fragment.turns_owed = 1
-            self._send(fragment, None, 0)
+            self._send(fragment, None, 0, set().union(*everyone.values()))
         self._land(lambda _: True)
         if self._read_quorum() is not None:  # A worker has not counted the exchanges that it missed.
             self._samples_seen = max(self._gather(self._samples_seen).values())
-        self._next, self._last_turn_step, self._synchronized = 0, self._step, True
-        if not met.all_insist:
-            self._steps.stepped(self)
-        return met.all_insist
+        with torch.no_grad():
+            for name, loaded in self._loaded.items():  # The merges have overwritten them.
+                self._tensors[name].copy_(loaded)
+        self._adopt(everyone)
 
-    def _send(self, fragment: Fragment, quorum: Quorum | None, overlap_steps: int) -> None:
+    def _send(
+        self, fragment: Fragment, quorum: Quorum | None, overlap_steps: int, replaced: Collection[str] = ()
+    ) -> None:
         self._land(lambda flight: flight is fragment.flight)
         set_outer_optimizer(self._shared.kv, self._outer)
         self._shared.set_quorum(quorum)
-        merge = self._shared.begin(fragment.samples, fragment.names, fragment.turns_owed - 1)
+        others = self._others.exchanged[self._fragments.index(fragment) :: len(self._fragments)]
+        merge = self._shared.begin(
+            fragment.samples, fragment.names.union(others), fragment.turns_owed - 1, replaced or self._loads
+        )
         sent = self._shared.snapshot(merge) if overlap_steps or quorum else None
         fragment.flight = Flight(merge, sent, self._step + overlap_steps)
         fragment.samples = fragment.turns_owed = 0
@@ -273,8 +348,11 @@ class DiLoCo(DistributedLearner):
             if (flight := fragment.flight) is not None and is_due(flight):
                 self._count_samples(fragment)
                 own_share = _OWN_SHARE if self._is_sparse and self._read_quorum() is None else 0
-                self._shared.install(flight.merge, flight.sent, own_share)
+                self._install(flight.merge, flight.sent, own_share)
                 fragment.flight = None
+
+    def _merges_in_flight(self) -> list[Merge]:
+        return [fragment.flight.merge for fragment in self._fragments if fragment.flight is not None]
 
     def _count_samples(self, fragment: Fragment) -> None:
         """Wait for a fragment's exchange. The first fragment's weights count the job's samples, once."""
@@ -298,15 +376,12 @@ class DiLoCo(DistributedLearner):
             raise Mismatch(f"a quorum {obstacle}")
         return None
 
-    def _take_main_model(self) -> None:
-        self._shared.broadcast()
-
     def _settle(self) -> None:
         """All workers call it before their state is saved or replaced."""
-        if self._read_quorum() is not None and self._step:
+        if self._read_quorum() is not None and not self._resting:
             self._meet(insists=True)
 
-    def _schedule(self) -> StateDict:
+    def _worker_state(self) -> StateDict:
         return {
             "layout": [sorted(fragment.names) for fragment in self._fragments],
             "position": (self._step, self._next, self._last_turn_step),
@@ -317,40 +392,29 @@ class DiLoCo(DistributedLearner):
         self._count_samples(self._fragments[0])
         return super()._progress()
 
-    def _own_state(self) -> StateDict:
-        return {**self._schedule(), **self._shared.state_dict()}
-
     def _state_for_checkpoint(self, brief: bool) -> StateDict:
         self._settle()
-        own = {
-            **self._schedule(),
-            "optimizer": self.optimizer.state_dict(),
-            "parameters": None if self._shared.is_at_start() else values(self._parameters),
-            "buffers": values(self._buffers),
-        }
-        state = self._with_all_workers(own, values(self._shared.start))
+        state = super()._state_for_checkpoint(brief)
         return {**state, "turns": self._turns.taken} if brief else state
 
     def _load(self, state: StateDict) -> None:
-        own = (
-            state["workers"][self._kv.rank % len(state["workers"])]
-            if "workers" in state
-            else state["distributed"]
-        )
-        if own["layout"] != [sorted(fragment.names) for fragment in self._fragments]:
+        if (layout := self._own_part(state)["layout"]) != [sorted(one.names) for one in self._fragments]:
             raise Mismatch(
-                f"the state has other fragments than this optimizer. It was saved with {len(own['layout'])}."
+                f"the state has other fragments than this optimizer. It was saved with {len(layout)}."
             )
-        self._settle()
+        if self._read_quorum() is not None:
+            # The meeting must leave each worker the weights that it may have loaded with this state.
+            own = {name: tensor.detach().clone() for name, tensor in self._parameters.items()}
+            self._settle()
+            fill(self._parameters, list(own.values()))
         for fragment in self._fragments:
             self._count_samples(fragment)
-        if "workers" in state:
-            fill(self._shared.start, state["distributed"]["start"])
-            self._load_worker(state, own)
-        else:
-            self.optimizer.load_state_dict({key: state[key] for key in state.keys() - {"distributed"}})
-            self._shared.load_state_dict(own)
+        super()._load(state)
+        self._state_is_new = "workers" not in state
+        if "turns" in state:
+            self._last_meeting_turn = self._turns.taken = state["turns"]
+
+    def _load_worker_state(self, own: StateDict) -> None:
         self._step, self._next, self._last_turn_step = own["position"]
-        self._turns.taken = state.get("turns", self._turns.taken)
         for fragment, saved in zip(self._fragments, own["fragments"], strict=True):
             fragment.load_state_dict(saved)

@@ -6,6 +6,7 @@ from kvserver.wire.keys import Scope
 from kvstore.connection.engine import Engine
 from kvstore.ops.cuda.stream_waiter import StreamWaiter
 from kvstore.ops.keyspace import Keyspace
+from kvstore.ops.residuals import ScopeResiduals
 from kvstore.ops.scope_settings import ScopeSettings
 
 
@@ -15,6 +16,8 @@ class Scopes:
         self.rules: dict[Scope, ScopeSettings] = {}
         self.first_thread = threading.current_thread()
         self.stream_waiter = StreamWaiter(engine)
+        self.is_loading = False
+        """Whether a checkpoint's states are being loaded. If it is not refused, its residuals follow."""
 
     def __getitem__(self, scope: Scope) -> Keyspace:
         with self.engine.core() as worker:
@@ -22,6 +25,9 @@ class Scopes:
             keys = worker.keys.setdefault(scope, {})
             rules = self.rules.setdefault(scope, ScopeSettings(worker.start.updater and not scope))
         return Keyspace(self.engine, scope, keys, rules, self.stream_waiter)
+
+    def residuals(self, scope: Scope) -> ScopeResiduals:
+        return ScopeResiduals(scope, self.rules, self.__getitem__)
 
     def forget_all(self) -> None:
         """For a client: drop the records of all keys, which may be deleted and made anew at any time."""

@@ -12,9 +12,14 @@ class Turns:
         self._scope = scope
 
     @property
+    def called(self) -> int:
+        """The highest number that any worker has called."""
+        return self._engine.worker.turns_called.get(self._scope, 0)
+
+    @property
     def behind(self) -> int:
         """How many turns others have called that this worker has yet to take."""
-        return max(self._engine.worker.turns_called.get(self._scope, 0) - self.taken, 0)
+        return max(self.called - self.taken, 0)
 
     @property
     def boundary_wanted(self) -> bool:
@@ -23,8 +28,11 @@ class Turns:
     def take(self) -> None:
         is_first, self.taken = not self.behind, self.taken + 1
         if is_first:
-            with self._engine.core() as worker:
-                worker.call_turn(self._scope, self.taken)
+            self.call(self.taken)
+
+    def call(self, number: int) -> None:
+        with self._engine.core() as worker:
+            worker.call_turn(self._scope, number)
 
     def meet(self, *, insists: bool) -> Met:
         """Wait for all other workers, or for a reason not to."""

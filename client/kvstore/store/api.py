@@ -9,11 +9,13 @@ from kvserver.observe.stats import Stats
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.data import Op
 from kvserver.wire.keys import Scope
+from kvserver.wire.update_rules import Rule, unpack_rule
 from kvstore.checks import checked_count, checked_label, checked_weight
 from kvstore.connection.local_engine import LocalEngine
 from kvstore.ops import inventory, table_creation
 from kvstore.ops.arguments import checked_name, checked_op, key_arguments
 from kvstore.ops.collectives import Collectives
+from kvstore.ops.residuals import ScopeResiduals
 from kvstore.ops.turns import Turns
 from kvstore.state import export, optimizer_state, transfer
 from kvstore.state.checkpoint import load, save
@@ -408,6 +410,13 @@ class KVStore(BaseStore):
     def _set_optimizer_state_lazily(self, key: int | str, state: Callable[[], Mapping[str, Any]]) -> None:
         """Like `set_optimizer_state`, but `state` is a function, which only the main worker calls."""
         optimizer_state.put(self._session.scopes, self._keys.key(key), self._keys.rules.optimizer, state)
+
+    @property
+    def _rule(self) -> Rule:
+        return unpack_rule(self._keys.rules.default)
+
+    def _residuals(self) -> ScopeResiduals:
+        return self._session.scopes.residuals(self._scope)
 
     def _set_rule(self, **fields: Any) -> None:
         """Set fields of the update rule that no public call sets."""

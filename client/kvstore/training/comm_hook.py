@@ -3,6 +3,7 @@
 # No `from __future__ import annotations`: `register_comm_hook` compares the annotations with the real types.
 
 import contextlib
+import itertools
 import weakref
 from dataclasses import dataclass, field
 from typing import cast
@@ -15,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kvserver.errors import KVStoreError
 from kvstore.store import Handle, KVStore, default_store
+from kvstore.training.codec_guard import CodecGuard
 
 
 @dataclass
@@ -27,6 +29,9 @@ class _Buckets:
 
     scopes: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     under_way: list[Handle] = field(default_factory=list)
+    guards: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    unguarded: list[list[Tensor]] = field(default_factory=list)
+    """The parameters of each of this pass's buckets that is compressed for the first time."""
 
     def scope_of(self, kv: KVStore, first: Tensor) -> KVStore:
         """A scope for the buckets that begin with this parameter. It is freed with the parameter."""
@@ -35,6 +40,16 @@ class _Buckets:
             weakref.finalize(first, scope._free_later).atexit = False
             self.scopes[first] = scope
         return cast(KVStore, self.scopes[first])
+
+    def guard_codec(self, bucket: GradBucket) -> None:
+        """A pass's new buckets share one guard, since making one searches the process for their modules."""
+        if (parameters := bucket.parameters())[0] not in self.guards:
+            self.unguarded.append(parameters)
+        if bucket.is_last() and self.unguarded:
+            new, self.unguarded = self.unguarded, []
+            named = {str(place): one for place, one in enumerate(itertools.chain(*new))}
+            guard = CodecGuard([self.scopes[own[0]] for own in new], named, None)
+            self.guards.update({own[0]: guard for own in new})
 
 
 def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
@@ -51,6 +66,8 @@ def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
         raise ValueError("ddp_comm_hook cannot send sparse gradients. Use kvstore.DistributedDataParallel.")
     buckets = kv._session.singleton(kv._scope, _Buckets)
     scope = buckets.scope_of(kv, bucket.parameters()[0])
+    if scope.gradient_compression:
+        buckets.guard_codec(bucket)
     handle = scope.pushpull(f"bucket of {gradients.numel()}", gradients, op="mean", async_op=True)
     arrived: Future[None] = Future(devices=None if gradients.is_cpu else [gradients.device])
 

@@ -7,7 +7,9 @@ with momentum on the sum of the changes, and DiLoCo is SGD with Nesterov momentu
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,8 +19,10 @@ from torch import Tensor, nn
 
 from kvserver.wire.update_rules import Quorum
 from kvstore.store import Handle, KVStore
+from kvstore.training.buffer_means import moved_buffer, moved_on, narrowed, widened
+from kvstore.training.exchange.digests import differ
+from kvstore.training.overshoot import Overshoot
 
-_HALF_BITS = 32
 # The largest change that still rounds to a finite float16 after its residual is added.
 _FLOAT16_CHANGE_MAX = 65_000
 
@@ -69,6 +73,8 @@ class Merge:
     buffers: dict[str, Tensor]
     """`widened`, and the mean once that has arrived."""
     handles: list[Handle] = field(default_factory=list)
+    means: tuple[list[str], Handle] | None = None
+    """The buffers that are being averaged, and their handle."""
 
     @property
     def has_arrived(self) -> bool:
@@ -77,6 +83,11 @@ class Merge:
     def wait(self) -> None:
         for handle in self.handles:
             handle.wait()
+        if self.means is not None:
+            (names, handle), self.means = self.means, None
+            for name, weight in zip(names, handle.weight, strict=True):
+                if not weight:  # The servers have only the last mean, and the buffer may have changed since.
+                    self.buffers.pop(name, None)
 
 
 class SharedModel:
@@ -89,7 +100,8 @@ class SharedModel:
 
     The parameters are the keys of `kv`, which should hold nothing else: its optimizer (plain averaging until
     `kv.set_optimizer` says otherwise) and its compression apply to their changes. Buffers, of any dtype, are
-    never optimized or compressed: each becomes the weighted mean, rounded if it holds integers.
+    never optimized or compressed: each becomes the weighted mean, rounded if it holds integers. So do
+    `others`, in a merge that names them. A parameter of integers is handed out, but never pushed.
 
     The constructor does not communicate. Begin with `init` and `pull`, or with `broadcast`.
     """
@@ -99,6 +111,7 @@ class SharedModel:
         kv: KVStore,
         parameters: Mapping[str, Tensor],
         buffers: Mapping[str, Tensor] | None = None,
+        others: Mapping[str, Tensor] | None = None,
         *,
         op: str = "mean",
     ) -> None:
@@ -106,12 +119,15 @@ class SharedModel:
         self.kv = kv
         self.parameters = dict(parameters)
         self.buffers = {} if buffers is None else buffers
+        self.averaged: Mapping[str, Tensor] = ChainMap(others or {}, self.buffers)  # type: ignore[arg-type]
         self.start = {
             name: parameter.detach().clone(memory_format=torch.contiguous_format)
             for name, parameter in parameters.items()
         }
         """The parameters as they were last pulled."""
+        self.overshoot = Overshoot(kv)
         self._op = op
+        self._pushed = {name for name, one in parameters.items() if is_trainable(one)} | set(self.buffers)
         self._were_not_finite: dict[str, Tensor] = {}
         self._buffer_store = kv.scope("buffers")
         self._priorities = {name: -1 - position for position, name in enumerate(parameters)}
@@ -145,7 +161,7 @@ class SharedModel:
 
         The tensors may be changed at once. The handle's `weight` lists the round's total for each parameter.
         """
-        merge = self._new_merge()
+        merge = self._new_merge(self._pushed)
         if merge.buffers:
             self._buffer_store.push(
                 list(merge.buffers), list(merge.buffers.values()), op="mean", weight=weight
@@ -169,27 +185,42 @@ class SharedModel:
         self.install(merge := self.begin(weight))
         return float(min(merge.handles[0].weight))
 
-    def begin(self, weight: float, names: Collection[str] | None = None, skipped_rounds: int = 0) -> Merge:
-        """Begin a `pushpull` of these parameters and buffers, or of all. They may be changed at once."""
-        merge = self._new_merge(names)
+    def begin(
+        self,
+        weight: float,
+        names: Collection[str] | None = None,
+        skipped_rounds: int = 0,
+        replaced: Collection[str] = (),
+    ) -> Merge:
+        """Begin a `pushpull` of these tensors, or of all but `others`. They may be changed at once.
+
+        It sends no change for the parameters that are about to be `replaced`.
+        """
+        merge = self._new_merge(self._pushed if names is None else names)
         if skipped_rounds:
+            self._buffer_store._declare(merge.buffers)
             self.kv._skip_rounds(merge.names, skipped_rounds)
             self._buffer_store._skip_rounds(list(merge.buffers), skipped_rounds)
-        changes = self._changes(merge, weight)
-        merge.handles.append(
-            self.kv.pushpull(
-                merge.names, changes, *self._outs(merge), op=self._op, weight=weight, async_op=True
-            )
-        )
-        if wide := list(merge.buffers.values()):
-            # Not in place: a late worker's reply may come before its push has left.
-            sent = [buffer.clone() for buffer in wide]
+        if merge.names:
+            changes = self._changes(merge, weight, replaced)
             merge.handles.append(
-                self._buffer_store.pushpull(
-                    list(merge.buffers), sent, wide, op="mean", weight=weight, async_op=True
+                self.kv.pushpull(
+                    merge.names, changes, *self._outs(merge), op=self._op, weight=weight, async_op=True
                 )
             )
+        if wide := list(merge.buffers.values()):
+            # Not in place: a late worker's reply may come before its push has left.
+            keys, sent = list(merge.buffers), [buffer.clone() for buffer in wide]
+            handle = self._buffer_store.pushpull(keys, sent, wide, op="mean", weight=weight, async_op=True)
+            merge.handles.append(handle)
+            merge.means = keys, handle
         return merge
+
+    def withdraw(self, merge: Merge, ids: Collection[int]) -> None:
+        """Have a merge leave the tensors with these ids alone, since another has just averaged them."""
+        merge.buffers = {
+            name: one for name, one in merge.buffers.items() if id(self.averaged[name]) not in ids
+        }
 
     def install(self, merge: Merge, sent: Mapping[str, Tensor] | None = None, own_share: float = 0) -> None:
         """Wait for a merge, and put its outcome into the tensors.
@@ -203,44 +234,62 @@ class SharedModel:
                 parameter, outcome = self.parameters[name], self.start[name]
                 if sent is not None:
                     before = sent[name].to(outcome.device)
-                    outcome = _moved(
+                    outcome = moved_on(
                         outcome.lerp(before, own_share) if own_share else outcome, before, parameter
                     )
+                    self.overshoot.note_lag(name, self.start[name], outcome)
                 parameter.copy_(outcome)
             for name, mean in merge.buffers.items():
-                buffer = self.buffers[name]
-                if sent is not None:
-                    mean = _moved(mean.to(buffer.device), sent[name].to(buffer.device), widened(buffer))
-                buffer.copy_(_narrowed(mean, buffer.dtype))
+                buffer = self.averaged[name]
+                buffer.copy_(
+                    narrowed(mean, buffer.dtype) if sent is None else moved_buffer(mean, sent[name], buffer)
+                )
                 if (finite := buffer.isfinite()).all():
                     self._were_not_finite.pop(name, None)
                 else:
                     self._were_not_finite[name] = ~finite
 
-    def set_start(self, start: list[Tensor]) -> None:
-        """Make rank 0's `start` the servers' model, and measure changes from it. All workers call it."""
-        self.kv.broadcast(list(self.start), start, list(self.start.values()))
+    @torch.no_grad()
+    def restart(self, names: list[str], source: int, loaded: Mapping[str, Tensor]) -> None:
+        """Make the values that rank `source` has loaded into these parameters the model. All workers call it.
 
-    def is_at_start(self) -> bool:
-        return all(map(torch.equal, self.start.values(), self.parameters.values()))
+        `loaded` has what this worker has loaded, if anything. What it has learnt since then is kept.
+        """
+        starts = [self.start[name] for name in names]
+        offered = [loaded[name].to(self.start[name]) if self.kv.rank == source else None for name in names]
+        self.kv._broadcast_from(source, names, offered, starts)
+        for name, start in zip(names, starts, strict=True):
+            parameter = self.parameters[name]
+            if name not in loaded:
+                parameter.copy_(start)
+            elif not torch.equal(start, before := loaded[name].to(start)):
+                parameter.copy_(moved_on(start, before, parameter))
+        self.overshoot.restart(names)
+
+    def moved(self) -> list[str]:
+        """The parameters that are not as they were last pulled."""
+        differing = differ(list(self.start.values()), list(self.parameters.values()))
+        return list(itertools.compress(self.start, differing))
 
     def state_dict(self) -> dict[str, Any]:
-        """The model and the optimizer's state on the servers. One worker may call it alone."""
+        """The servers' model and optimizer state, and the residuals. One worker may call it alone."""
         return {
             "start": [start.clone() for start in self.start.values()],
             "servers": [self.kv.get_optimizer_state(name) for name in self.start],
+            "residuals": self.kv._residuals().state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """All workers call it, once the optimizer is set. It changes no parameter."""
-        self.set_start(state["start"])
+        self.kv.broadcast(list(self.start), state["start"], list(self.start.values()))
         for name, on_servers in zip(self.start, state["servers"], strict=True):
             self.kv.set_optimizer_state(name, on_servers)
+        self.kv._residuals().restore(state.get("residuals"), with_servers=self.kv.is_main)
 
     def snapshot(self, merge: Merge) -> dict[str, Tensor]:
         """Copies of the tensors of a merge that has just begun."""
         parameters = {name: self.parameters[name].detach().clone() for name in merge.names}
-        return parameters | {name: widened(self.buffers[name].detach()) for name in merge.buffers}
+        return parameters | {name: widened(self.averaged[name].detach()) for name in merge.buffers}
 
     def not_finite(self) -> str | None:
         """Name the first tensor whose push would put inf or NaN into the model.
@@ -261,8 +310,8 @@ class SharedModel:
         return Merge(
             [name for name in self.parameters if names is None or name in names],
             {
-                name: widened(self.buffers[name].detach())
-                for name in self.buffers
+                name: widened(self.averaged[name].detach())
+                for name in (self.buffers if names is None else self.averaged)
                 if names is None or name in names
             },
         )
@@ -271,13 +320,20 @@ class SharedModel:
         """Where the parameters are pulled to, and their priorities."""
         return [self.start[name] for name in merge.names], [self._priorities[name] for name in merge.names]
 
-    def _changes(self, merge: Merge, weight: float) -> list[Tensor | None]:
-        return [_change(self.start[name], self.parameters[name]) if weight else None for name in merge.names]
+    def _changes(self, merge: Merge, weight: float, replaced: Collection[str] = ()) -> list[Tensor | None]:
+        changes = {
+            name: _change(self.start[name], self.parameters[name])
+            if weight and name not in replaced
+            else None
+            for name in merge.names
+        }
+        self.overshoot.before_push(self.start, changes)
+        return list(changes.values())
 
 
-def _moved(outcome: Tensor, sent: Tensor, present: Tensor) -> Tensor:
-    """`outcome`, moved as far as `present` has from `sent`. An infinity that has stayed is no movement."""
-    return torch.where(present == sent, outcome, outcome + (present - sent))
+def is_trainable(parameter: Tensor) -> bool:
+    """Whether its dtype can have a gradient, as that of a quantized weight cannot."""
+    return parameter.is_floating_point() or parameter.is_complex()
 
 
 def _change(start: Tensor, present: Tensor) -> Tensor | None:
@@ -285,18 +341,3 @@ def _change(start: Tensor, present: Tensor) -> Tensor | None:
     if isinstance(present, nn.Parameter) and not present.requires_grad and torch.equal(start, present):
         return None
     return start - present.detach()
-
-
-def widened(buffer: Tensor) -> Tensor:
-    """A float64 or complex128 copy for averaging. The mean of equal values rounds back to that value."""
-    if buffer.dtype is torch.int64:  # Too long for one float64.
-        return torch.stack([buffer >> _HALF_BITS, buffer & (2**_HALF_BITS - 1)]).double()
-    return buffer.to(torch.complex128 if buffer.is_complex() else torch.float64, copy=True)
-
-
-def _narrowed(mean: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype is torch.int64:
-        high, low = mean
-        whole: Tensor = high.floor().long() << _HALF_BITS
-        return whole + torch.round(high % 1 * 2**_HALF_BITS + low).long()
-    return mean if dtype.is_floating_point or dtype.is_complex else mean.round()

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from kvstore.store import KVStore
 from kvstore.torch_internals import internals
 from kvstore.training import lazy, model_broadcast, model_structure, step_checks
+from kvstore.training.codec_guard import CodecGuard
 from kvstore.training.exchange.backward_hooks import BackwardHooks
 from kvstore.training.exchange.compiled_blocks import CompiledBlocks
 from kvstore.training.exchange.gradient_transfer import server_update_error
@@ -78,6 +79,7 @@ class Synchronizer:
         """The job's members when the last round ended. None until this model has first communicated."""
         self.buffers_due = False
         self._rounds = 0
+        self._codec_guard: CodecGuard | None = None
         step_checks.watch(self)
         weakref.finalize(self.exchange, kv._free_later).atexit = False
 
@@ -89,6 +91,7 @@ class Synchronizer:
 
     def close(self) -> None:
         self.hooks.remove()
+        self._codec_guard = None
         _closed.add(self.exchange)
         # Nothing can diverge if this is a copy that was never trained, or if there is only one worker.
         shared = self._members is not None and len(self._members) > 1 and not self._released
@@ -246,6 +249,8 @@ class Synchronizer:
     def _on_round_begin(self) -> None:
         self._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
         self._refuse_new_parameters()
+        if self._codec_guard is None and self._kv.gradient_compression:
+            self._codec_guard = CodecGuard([self._kv], self._parameters, self._module)
         for servers in self._servers:
             servers.begin_round()
         if self.exchange.asynchronous:

@@ -24,7 +24,6 @@ from kvstore.ops.tensors import NUMPY
 from kvstore.state.checkpoint.hashed_tables import create_table, load_table, table_spec
 from kvstore.state.checkpoint.key_values import load_keys, reserve_state, spec_of
 from kvstore.state.checkpoint.load_states import StateLoader
-from kvstore.state.checkpoint.residuals import SavedResiduals
 from kvstore.state.checkpoint.scope_contents import ScopeContents, by_scope
 from kvstore.state.registry import Registry, state_text
 from kvstore.state.transfer import StateTransfer
@@ -120,10 +119,16 @@ class _Loading:
         states = StateLoader(group, self.covered, contents, self._read_array)
         group.on_main(lambda: self._compare(states))
         group.on_main(lambda: self._reserve(contents))
-        extra, residuals = states.load()
+        group.scopes.is_loading = True
+        try:
+            extra, residuals = states.load()
+        finally:
+            group.scopes.is_loading = False
         self._load_keys(contents)
         self.covered.note_skipped(states.unused() if self._strict else set())
-        group.on_all(lambda: SavedResiduals(group).restore(residuals))
+        group.on_all(
+            lambda: group.scopes.residuals(group.scope).restore(residuals, with_servers=group.is_main)
+        )
         if not group.scope:
             group.engine.step = contents["step"]
         return extra

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvserver.checkpoint.manifest_checks import EXTRA, Json
 from kvserver.checkpoint.tensor_files import FILE_BYTES, Progress, TensorWriter
-from kvstore.state.checkpoint.residuals import RESIDUALS, SavedResiduals
+from kvstore.ops.residuals import RESIDUALS
 from kvstore.state.checkpoint.scope_contents import ScopeContents
 from kvstore.state.registry import StateId, brief_state, state_text
 from kvstore.state.serialization import SerializedState, digest_of, dtype_name, identity_of, raw_bytes
@@ -47,7 +47,8 @@ class StateWriter:
         if compares and (group.is_main or extra is not None):
             self._digests[group.scope, EXTRA] = list(map(digest_of, tree.arrays))
         covered.settle()
-        if (group.is_main or compares) and (residuals := SavedResiduals(group).collect()):
+        unsent = group.scopes.residuals(group.scope)
+        if (group.is_main or compares) and (residuals := unsent.collect(with_servers=group.is_main)):
             tree = self._trees[group.scope, RESIDUALS] = SerializedState(residuals, RESIDUALS)
             if compares:
                 self._digests[group.scope, RESIDUALS] = list(map(digest_of, tree.arrays))

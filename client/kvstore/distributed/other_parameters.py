@@ -1,0 +1,153 @@
+"""The parameters of a learner's model that its optimizer does not train, and what else trains that model.
+
+They may be frozen, belong to another learner, or be trained by a plain optimizer. The last are averaged at
+each exchange, like buffers. Any that still differ are averaged when the workers finish.
+"""
+
+import gc
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kvserver.errors import Mismatch
+from kvstore.distributed import inner_steps
+from kvstore.distributed.load_watch import digests_of
+from kvstore.store import KVStore
+from kvstore.training.load_hooks import alive
+from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.step_checks import parameter_ids
+
+
+class OtherParameters:
+    """All workers call its methods together."""
+
+    def __init__(self, kv: KVStore, held: Collection[Tensor], others: Mapping[str, Tensor]) -> None:
+        """`held` are the parameters that the learner trains."""
+        self._kv = kv
+        self._held = set(map(id, held))
+        self._all = others
+        self.frozen = {name: one for name, one in others.items() if not one.requires_grad}
+        """As they were when the learner was made."""
+        self.tensors = {
+            name: one for name, one in others.items() if type(one.data) is Tensor and not one.is_sparse
+        }
+        self.exchanged: list[str] = []
+        """Those that each worker trains alone."""
+        self.are_known = False
+        """Whether training has begun, so that the script has made all that takes part in it."""
+        self.left: set[str] = set()
+        """Those that another learner or a wrapper keeps equal."""
+
+    @property
+    def own(self) -> list[str]:
+        """Those that this learner must keep equal."""
+        return [name for name in self.tensors if name not in self.left]
+
+    @property
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: self.tensors[name] for name in self.own if name not in self.frozen}
+
+    def broadcast(self) -> None:
+        """Give all workers rank 0's values, but for those that another learner already trains."""
+        taken = set().union(*map(parameter_ids, inner_steps.learners.values()))
+        own = {name: one.detach() for name, one in self._all.items() if id(one) not in taken}
+        with torch.no_grad():
+            for name, value in self._kv._broadcast_state(own).items() if self._all else ():
+                self._all[name].copy_(value)
+
+    def note_training(self) -> None:
+        """Find out, once, what trains each parameter. Raise if a wrapper averages the learner's gradients."""
+        if self.are_known:
+            return
+        rank, shared, alone = self._survey()
+        if rank is not None:
+            gc.collect()  # The script may have dropped that wrapper.
+            rank, shared, alone = self._survey()
+        found = gather(self._kv, (rank, self._names(shared), self._names(alone))).values()
+        ranks, left, exchanged = zip(*found, strict=True)
+        # DDP within each site and a learner between the sites is fine. Its ranks then repeat.
+        if None not in ranks and len(set(ranks)) == len(ranks):
+            raise Mismatch(
+                "this optimizer's model is also wrapped in DistributedDataParallel, which averages every "
+                "gradient over the same workers. Train the plain model, and do not wrap it or pass it to "
+                "Accelerate's prepare()."
+            )
+        self.exchanged = sorted(set().union(*exchanged))
+        self.left = set().union(*left).difference(self.exchanged)
+        self.are_known = True
+
+    def leave(self, parameters: Iterable[Tensor]) -> None:
+        """Another learner trains these from now on."""
+        self.left.update(self._names(set(map(id, parameters))))
+        self.exchanged = [name for name in self.exchanged if name not in self.left]
+
+    def differing(self, buffers: Mapping[str, Tensor]) -> list[str]:
+        """Those of `own` and of `buffers` that are not equal on all workers."""
+        own = digests_of(self.tensors, self.own) | digests_of(buffers, buffers)
+        everyone = gather(self._kv, list(own.values())).values() if own else ()
+        return [name for name, *found in zip(own, *everyone, strict=True) if len(set(found)) > 1]
+
+    def note_trained(self, names: list[str]) -> None:
+        """Have later exchanges include the trainable ones among `names`."""
+        trained = (name for name in names if name in self.tensors and self.tensors[name].requires_grad)
+        self.exchanged = sorted({*self.exchanged, *trained})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"exchanged": list(self.exchanged), "left": sorted(self.left), "known": self.are_known}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.exchanged = [name for name in state["exchanged"] if name in self.tensors]
+        self.left, self.are_known = set(state["left"]), state["known"]
+
+    def values_for_checkpoint(self) -> list[dict[str, Tensor]]:
+        """The main worker's trainable values, and then those in which each worker differs."""
+        common = {name: one.detach() for name, one in self.trainable.items()}
+        # An elastic job saves only one worker's.
+        if self._kv.elastic or not (names := self.differing({})):
+            return [common]
+        return [common, *self._kv._gather_states({name: self.tensors[name].detach() for name in names})]
+
+    def load_values(self, saved: list[dict[str, Tensor]]) -> None:
+        common, *workers = saved
+        with torch.no_grad():
+            for name, value in (common | (workers[self._kv.rank % len(workers)] if workers else {})).items():
+                if name in self.tensors:
+                    self.tensors[name].copy_(value)
+
+    def _names(self, ids: set[int]) -> list[str]:
+        return [name for name, one in self.tensors.items() if id(one) in ids]
+
+    def _survey(self) -> tuple[int | None, set[int], set[int]]:
+        """This worker's rank in a wrapper of the learner's parameters that has as many workers as the job.
+
+        Then the ids of the parameters that learners and wrappers keep equal, and of those trained alone.
+        """
+        learners = list(inner_steps.learners.values())
+        # A framework's wrapper of a learner shares its groups.
+        groups = {id(learner.param_groups) for learner in learners}
+        rank, wrapped, alone = None, set[int](), set[int]()
+        for one in alive((Optimizer, nn.parallel.DistributedDataParallel)):
+            if isinstance(one, Optimizer):
+                if (own := getattr(one, "param_groups", None)) and id(own) not in groups:
+                    alone |= parameter_ids(one)
+            elif hasattr(one, "module"):
+                wrapped |= (averaged := _averaged_by(one))
+                if not averaged.isdisjoint(self._held):
+                    if isinstance(one, DistributedDataParallel):
+                        rank = one.kv.rank
+                    elif one.process_group.size() == self._kv.num_workers:
+                        rank = one.process_group.rank()
+        return rank, wrapped.union(*map(parameter_ids, learners)), alone - wrapped
+
+
+def gather(kv: KVStore, obj: Any) -> dict[int, Any]:
+    """Gather `obj` by rank from the workers that are still in the job."""
+    return {rank: one for rank, one in enumerate(kv.all_gather_object(obj)) if one is not None}
+
+
+def _averaged_by(wrapper: Any) -> set[int]:
+    ignored = getattr(wrapper, "parameters_to_ignore", ())
+    return {id(one) for name, one in wrapper.module.named_parameters() if name not in ignored}
