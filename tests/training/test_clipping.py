@@ -99,9 +99,12 @@ def test_the_call_and_the_step_do_not_wait_for_the_others(kv, max_norm, approxim
     assert norm > 0
 
 
-@pytest.mark.parametrize(("max_norm", "approximate"), [(NEVER, False), (ALWAYS, True)])
+@pytest.mark.parametrize(
+    ("max_norm", "approximate", "codec"),
+    [(NEVER, False, "none"), (ALWAYS, True, "none"), (ALWAYS, True, "1bit")],
+)
 @pytest.mark.parametrize("scaled", [False, True])
-def test_the_first_layer_is_updated_while_another_gradient_is_late(kv, max_norm, approximate, scaled):
+def test_the_first_layer_is_updated_while_another_gradient_is_late(kv, max_norm, approximate, codec, scaled):
     late = []
 
     class LateHandle:
@@ -126,7 +129,8 @@ def test_the_first_layer_is_updated_while_another_gradient_is_late(kv, max_norm,
             handle = self._kv.pushpull(key, *args, **options)
             return LateHandle(handle) if key == ["parameter 2.weight"] else handle
 
-    run = Run(Late(kv.scope(f"late {approximate} {scaled}")))
+    run = Run(Late(kv.scope(f"late {approximate} {codec} {scaled}")))
+    run.kv.set_gradient_compression({"type": codec})
     scaler = kvstore.GradScaler("cpu", enabled=scaled)
     model, optimizer = run.wrap(mlp())
     for _ in range(STEPS):
@@ -311,12 +315,31 @@ def test_inside_join_it_waits_and_afterwards_it_does_not(kv):
 
 
 @both_modes
-def test_under_compression_it_waits(kv, on_servers):
-    scope = kv.scope(f"compressed clipping {on_servers}")
-    scope.set_gradient_compression({"type": "fp16"})
-    with waits_in(kv, STEPS):
-        found = train(Run(scope, on_servers=on_servers), mlp(), ALWAYS, approximate=True)
+@pytest.mark.parametrize(("approximate", "waits"), [(False, STEPS), (True, 0)])
+def test_under_compression_only_exact_clipping_waits(kv, on_servers, approximate, waits):
+    scope = kv.scope(f"compressed clipping {on_servers} {approximate}")
+    scope.set_gradient_compression({"type": "qbit", "bits": 8})
+    with waits_in(kv, waits):
+        found = train(Run(scope, on_servers=on_servers), mlp(), ALWAYS, approximate=approximate)
+    assert_same_on_all_ranks([*found[0].values(), found[1]])
     torch.testing.assert_close(found, train(Run(), mlp(), ALWAYS), rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.parametrize("setting", [{"type": "1bit"}, {"type": "fp16"}], ids=str)
+def test_under_compression_kvstores_scaler_skips_the_steps_that_torchs_does(kv, setting):
+    def script(kind):
+        run = Run(kv.scope(f"compressed scaling {setting} {kind.__module__}"), hold_back=False)
+        run.kv.set_gradient_compression(setting)
+        (model, optimizer), scaler = run.wrap(mlp()), kind("cpu", init_scale=256.0)
+        # Only float16 overflows at the second.
+        for factor in (1, 1e6, math.inf, 1, 1):
+            optimizer.zero_grad()
+            scaler.scale(run.loss(model) * (factor if kv.rank else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return dict(model.state_dict()), scaler.get_scale()
+
+    torch.testing.assert_close(script(kvstore.GradScaler), script(torch.amp.GradScaler))
 
 
 def test_on_an_asynchronous_store_each_worker_clips_its_own_gradient():

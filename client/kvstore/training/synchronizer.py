@@ -182,19 +182,14 @@ class Synchronizer:
     def begin_scaling(self) -> bool:
         """Note that the script clips or unscales. Return whether the workers' own gradients can decide that.
 
-        They cannot if a codec changes them, if a worker may give no data or be lost in mid-round, or if
-        another wrapper sends some of them.
+        They cannot if a worker may give no data or be lost in mid-round, or if another wrapper sends some.
         """
         exchange = self.exchange
         exchange.scaling.in_use = True
         if self.joining is not None and exchange.holds_gradients and not exchange.asynchronous:
             raise server_update_error("clipping, and a GradScaler, inside join()")
         return exchange.scaling.enabled and not (
-            exchange.asynchronous
-            or self._kv.elastic
-            or self.joining
-            or self._kv.gradient_compression
-            or self.hooks.given_up
+            exchange.asynchronous or self._kv.elastic or self.joining or self.hooks.given_up
         )
 
     def begin_join(self, joining: UnevenInputs) -> None:

@@ -69,7 +69,7 @@ class GradientExchange:
             slot.guard.neighbours = [self.slots[place].guard for place in places]
         self.drift = DriftCheck(kv, compare_every)
         self.read_probe = ReadProbe([slot.guard for slot in self.slots], self, blocks)
-        self.scaling = GradientScaling(kv.scope("norms"), self._complete_for_norm)
+        self.scaling = GradientScaling(kv, self._complete_for_norm)
         self._embeddings = {
             slot: EmbeddingRows(kv, slot.layout, slot.parameter)
             for slot in self.slots

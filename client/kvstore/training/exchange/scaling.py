@@ -46,12 +46,16 @@ class GradientScaling:
         self.in_use = False
         self.slots: Collection[Slot] = ()
         """Those of the last round."""
-        self._kv = kv
+        self._gradient_store = kv
+        self._kv = kv.scope("norms")
         self._finish = finish
         self._rounds = 0
         self._replica_check: ReplicaCheck | None = None
         self.must_estimate = False
-        """Whether clipping by the true norm in some steps would cost a deterministic job its bits."""
+        """Whether clipping by the true norm in some steps would make the numbers depend on timing.
+
+        That matters in a deterministic job, and under a codec, whose mean may have quite another norm.
+        """
         self._norms_differ = kv.elastic
         """Whether workers may differ in the last bits of a mean's norm. Anyone may join an elastic job."""
         self._wanted: Measures | None = None
@@ -123,6 +127,8 @@ class GradientScaling:
 
         `untouched` says that the script has not seen or changed a gradient since the backward pass.
         """
+        if self._gradient_store.gradient_compression == {"type": "fp16"}:  # It may overflow on the way.
+            return None
         self._want(overflow=True)
         check = self._check(untouched, lambda measures: measures.overflow, with_sketch=False)
         findings = check.wait() if check else Findings()
@@ -138,8 +144,11 @@ class GradientScaling:
 
         All workers call it, unless there is no limit and the workers get the means.
         """
+        # The workers measure their gradients before a codec changes them, so that gives only an estimate.
+        if (is_lossy := bool(self._gradient_store.gradient_compression)) and not approximate:
+            return None
         on_servers = any(slot.transfer.updated_in is not None for slot in self.slots)
-        self.must_estimate |= approximate and self._kv._session.deterministic
+        self.must_estimate |= approximate and (is_lossy or self._kv._session.deterministic)
         check = None
         if max_norm < math.inf or on_servers:
             self._want(norm_type=norm_type)
@@ -219,7 +228,7 @@ class GradientScaling:
         if math.isfinite(estimate) and (clip.approximate or (on_servers and ruled_out)):
             clip.factor = min(1.0, clip.max_norm / (estimate + _EPSILON))
             _fill(clip, estimate)
-        elif on_servers or not ruled_out:
+        elif on_servers or not ruled_out or self._gradient_store.gradient_compression:
             clip.factor = None
         return clip.factor is None
 
