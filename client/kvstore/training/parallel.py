@@ -147,7 +147,7 @@ class DistributedDataParallel(_TorchDDP):
 
     @lazy.uncompiled
     def _after_forward(self, output: Any) -> None:
-        self._synchronizer.hooks.after_forward(output)
+        self._synchronizer.after_forward(output)
 
     @property
     def require_backward_grad_sync(self) -> bool:

@@ -172,6 +172,11 @@ class Synchronizer:
             self._steps.begin()
         self.hooks.before_forward()
 
+    def after_forward(self, output: object) -> None:
+        # DDP decides this only now, and Lightning's manual optimization changes the setting in mid-pass.
+        self.buffers_due &= self.hooks.enabled
+        self.hooks.after_forward(output)
+
     def settle(self) -> None:
         self.exchange.settle()
 
