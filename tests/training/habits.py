@@ -133,6 +133,11 @@ def _without_overrides(script):
         return script.last * 2
 
 
+def _from_its_storage(script):
+    last = script.last
+    return torch.zeros(0).set_(last.untyped_storage(), last.storage_offset(), last.shape, last.stride())
+
+
 def _vector(script):
     return parameters_to_vector(p if p.is_contiguous() else p.contiguous() for p in script.net.parameters())
 
@@ -159,7 +164,7 @@ READS = {
     "as_subclass": lambda s: s.last.as_subclass(torch.Tensor),
     "data assignment": _assigned,
     "set_": lambda s: torch.no_grad()(torch.zeros(1).set_)(s.last),
-    "storage": lambda s: torch.zeros(0).set_(s.last.untyped_storage()),
+    "storage": _from_its_storage,
     "dlpack": lambda s: torch.from_dlpack(to_dlpack(s.last)),
     "operator": lambda s: torch.ops.aten.clone(s.last),
     "without overrides": _without_overrides,
@@ -219,7 +224,18 @@ def _start_momentum(script):
 
 
 def _transpose_memory(script):
-    script.last.data = script.last.data.t().contiguous().t()
+    """It changes no number. DDP and a fused step would mix the values up, so they get a plain copy."""
+    copied = script.last.data.clone()
+    anew = script.run.ours and not script.optimizer.defaults.get("fused")
+    script.last.data = copied.t().contiguous().t() if anew else copied
+
+
+def _from_a_vector(script):
+    """Each parameter keeps its layout, for the same reason."""
+    odd = {p: torch.empty_like(p) for p in script.net.parameters() if not p.is_contiguous()}
+    vector_to_parameters(_vector(script).detach() * 0.9, script.net.parameters())
+    for parameter, memory in odd.items():
+        parameter.data = memory.copy_(parameter.data)
 
 
 def _prune_after_each_step(script):
@@ -249,7 +265,7 @@ WRITES = {
     "copy through data": lambda s: s.last.data.copy_(s.last.data.flip(0)),
     "through numpy": lambda s: s.first.detach().numpy().fill(0.01),
     "rebinding data": _rebind,
-    "vector_to_parameters": lambda s: vector_to_parameters(_vector(s).detach() * 0.9, s.net.parameters()),
+    "vector_to_parameters": _from_a_vector,
     "memory layout": _transpose_memory,
     "load_state_dict": lambda s: s.net.load_state_dict(
         {name: v // 1 if v.dtype is torch.int64 else v * 0.9 for name, v in s.net.state_dict().items()}
