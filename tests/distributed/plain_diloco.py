@@ -66,7 +66,7 @@ class PlainDiLoCo:
 
     def synchronize(self):
         self._meet(self._take_loads(self.synchronized))
-        self.resting, self.state_was_loaded = True, False
+        self.resting, self.synchronized, self.state_was_loaded = True, True, False
 
     def _loaded(self, rank, any_write):
         before = self.before_load[rank] | (self.shared if any_write else {})
