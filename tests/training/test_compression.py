@@ -105,6 +105,20 @@ def test_a_rollback_drops_what_the_workers_and_the_servers_still_owe(kv, how):
     assert step(model, optimizer, 0.125) == -0.125
 
 
+@pytest.mark.parametrize(("replaced", "expected"), [(False, -1001.125), (True, -0.125)])
+def test_a_checkpoints_residuals_belong_to_its_weights(kv, replaced, expected):
+    (first, *saved), (second, model, optimizer) = (
+        wrapped_weight(kv, "plain", {"type": "bf16"}) for _ in range(2)
+    )
+    step(*saved, 1001.0)
+    with tempfile.TemporaryDirectory() as folder:
+        first.save_checkpoint(folder)
+        second.load_checkpoint(folder)
+    if replaced:
+        model.module.load_state_dict({"weight": torch.zeros(1, 1)})
+    assert step(model, optimizer, 0.125) == expected
+
+
 def test_a_checkpoint_that_is_refused_leaves_the_residuals(kv):
     class Fussy(nn.Identity):
         def load_state_dict(self, state):

@@ -290,6 +290,7 @@ class DistributedDataParallel(_TorchDDP):
         return state
 
     def _load_from_checkpoint(self, state: dict[str, Any]) -> None:
+        self._synchronizer.guard_codec()
         load_unwrapped(self, state)
 
     def _parameters_in_checkpoint(self) -> Iterator[Tensor]:

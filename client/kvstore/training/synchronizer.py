@@ -180,6 +180,11 @@ class Synchronizer:
     def settle(self) -> None:
         self.exchange.settle()
 
+    def guard_codec(self) -> None:
+        """Call it before the model may get residuals."""
+        if self._codec_guard is None and self._kv.gradient_compression:
+            self._codec_guard = CodecGuard([self._kv], self._parameters, self._module)
+
     def overlap_next_forward(self) -> None:
         """Let `backward()` return while gradients are in flight."""
         self.hooks.overlap, self.exchange.scaling.enabled = self._may_be_lazy, True
@@ -249,8 +254,7 @@ class Synchronizer:
     def _on_round_begin(self) -> None:
         self._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
         self._refuse_new_parameters()
-        if self._codec_guard is None and self._kv.gradient_compression:
-            self._codec_guard = CodecGuard([self._kv], self._parameters, self._module)
+        self.guard_codec()
         for servers in self._servers:
             servers.begin_round()
         if self.exchange.asynchronous:
