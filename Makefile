@@ -2,7 +2,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
-OLDEST_PYTHON ?= python3.10
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
@@ -13,7 +12,7 @@ export PATH := $(BIN):$(PATH)
 # Tests start hundreds of servers, each of which would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow test-gpu test-oldest scripts fuzz soak demo lint bench bench-quick install clean
+.PHONY: test test-slow test-gpu test-oldest test-newest scripts fuzz soak demo lint bench bench-quick install clean
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal --durations 15 $(ARGS)
@@ -26,9 +25,9 @@ test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
-# In an environment of its own, with the oldest Python and libraries that we support.
-test-oldest:
-	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+# Each in an environment of its own, which micromamba makes.
+test-oldest test-newest:
+	.ci/other-torch $(@:test-%=%) $(ARGS)
 
 # Random training scripts, each under kvstore and under DDP or a plain model of its rule. `make test` runs the first few.
 scripts: $(INSTALLED)
