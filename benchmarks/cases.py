@@ -33,6 +33,8 @@ LONG = replace(TRAINING, steps=2)
 GPT2 = replace(LONG, model="gpt2", clip="never", warmup=4, buckets_mb=(5,))
 # The link is idle during the output layer, so no step is under this many times its limit.
 GPT2_IDLE = 1.27
+# The compute is the packed gradients' time on the wire.
+AUTOCAST = replace(HEADLINE, autocast=True, rate_mbit=200, compute_s=2.15, buckets_mb=(1, 5))
 PLACES = ("colocated", "dedicated")
 ONE_HOST = Scenario(
     "exchange",
@@ -69,6 +71,14 @@ LINKS = {
     "1 Gbit": replace(TRAINING, rate_mbit=1000, warmup=2, steps=5),
     "100 Mbit, 20 ms": replace(LONG, rate_mbit=100, delay_ms=20),
     "100 Mbit, colocated": replace(colocated(LONG), rate_mbit=100),
+}
+SHORT = replace(AUTOCAST, warmup=1, steps=3, buckets_mb=(1,))
+PACKING = {
+    "float32": replace(SHORT, autocast=False, compute_s=3.65),
+    "4 accumulated": replace(SHORT, accumulated=4, compute_s=2.35),
+    "3 workers": replace(SHORT, hosts=3, dedicated=3),
+    "500 Mbit": replace(SHORT, rate_mbit=500, compute_s=0.9, warmup=2, steps=5),
+    "2.5 Gbit": replace(SHORT, hosts=2, dedicated=2, rate_mbit=2500, compute_s=0.345, warmup=3, steps=15),
 }
 SIZES = {"1 KB": 250, "100 KB": 25_000, "1 MB": 250_000, "10 MB": 2_500_000, "100 MB": 25_000_000}
 
@@ -112,6 +122,28 @@ CASES = (
         (t.speedup("ddp").at_least(1.28),),
         letter="D",
         quick=True,
+    ),
+    Case(
+        "autocast",
+        "gradients as under bfloat16 autocast at 200 Mbit, emulated compute equal to their packed wire time",
+        {"dedicated": AUTOCAST, "colocated": replace(colocated(AUTOCAST), compute_s=2.9)},
+        (*WITH_DDP, "ddp-16-bit"),
+        (
+            t.speedup("ddp", "dedicated").at_least(3),
+            t.speedup("ddp", "colocated").at_least(2.3),
+            t.speedup("ddp-16-bit", "dedicated").at_least(1.6),
+            t.speedup("ddp-16-bit", "colocated"),
+        ),
+    ),
+    Case(
+        "packing",
+        "the same with dedicated servers: in float32, accumulated, with 3 workers, and on faster links",
+        PACKING,
+        (*WITH_DDP, "kvstore-unpacked"),
+        (
+            *(t.speedup("ddp", point) for point in PACKING),
+            *(t.speedup("kvstore-unpacked", point).at_least(0.98) for point in PACKING),
+        ),
     ),
     Case(
         "one-host",

@@ -64,6 +64,7 @@ class _Job:
         address = f"{self.first_server.address}:{PORT}"
         self.env |= {"KV_ADDRESS": address, "KV_TOKEN": secrets.token_hex(16)}
         self.env["KV_ENCRYPT"] = str(int(self.task.contender.encrypt))
+        self.env["KV_PACK"] = str(int(self.task.contender.packs))
         counts = [f"--workers={self.task.scenario.workers}", f"--servers={len(self.server_hosts)}"]
         counts.append(f"--replicas={self.task.contender.replicas}")
         for index, host in enumerate(self.server_hosts):

@@ -63,8 +63,8 @@ def _record(
     best = min(medians, key=medians.__getitem__)
     outcomes = by_bucket[best]
     workers = [samples for outcome in outcomes for samples in outcome.samples]
-    # The limit is that of float32 on the wire.
-    exact = CONTENDERS[name].compression == "none"
+    # The limit is that of unpacked float32 on the wire.
+    exact = CONTENDERS[name].compression == "none" and not scenario.autocast
     limit_s = [limits.limit_s(scenario, step) if exact else 0 for step in range(scenario.steps)]
 
     def bytes_a_step(counter: str) -> float:

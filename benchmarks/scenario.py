@@ -13,6 +13,8 @@ class Scenario:
     real_compute: bool = False
     compute_s: float | None = None  # Emulated, for one step. None: equal to the time on the wire.
     clip: Literal["never", "always"] | None = None  # How often clipping fires.
+    autocast: bool = False  # Emulated gradients are bfloat16 values in float32, as under autocast.
+    accumulated: int = 1  # Each is the sum of so many, as with gradient accumulation.
     light: bool = False  # Workers use NumPy arrays, and never import torch.
     dtype: str = "float32"  # In an exchange.
     busy_thread: bool = False  # In an exchange, each worker has a Python thread that never rests.
@@ -50,11 +52,13 @@ class Contender:
     priority: bool = True
     lazy_step: bool = True
     encrypt: bool = True
+    packs: bool = True
     replicas: int = 1
     server_adam: bool = False  # In place of SGD on the workers. Needs emulated compute.
     approximate: bool = False  # In clipping.
     readers: int = 0  # Clients, each on a further host, that pull without pause. One of them freezes.
     bucketed: bool = False
+    hook: bool = False  # DDP's `fp16_compress_hook`, which halves the bytes and changes the numbers.
     compression: Literal["none", "1bit", "2bit"] = "none"  # Only in an exchange.
 
 
@@ -68,9 +72,11 @@ CONTENDERS = {
     "kvstore-8-readers": Contender("kvstore", readers=8),
     "kvstore-2-replicas": Contender("kvstore", replicas=2),
     "kvstore-unencrypted": Contender("kvstore", encrypt=False),
+    "kvstore-unpacked": Contender("kvstore", packs=False),
     "kvstore-1bit": Contender("kvstore", compression="1bit"),
     "kvstore-2bit": Contender("kvstore", compression="2bit"),
     "ddp": Contender("gloo", bucketed=True),
+    "ddp-16-bit": Contender("gloo", bucketed=True, hook=True),
     "gloo": Contender("gloo", bucketed=True),
     "gloo-per-tensor": Contender("gloo"),
     "mxnet": Contender("mxnet", priority=False),

@@ -11,6 +11,7 @@ import functools
 import math
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,20 +44,34 @@ class Pacer:
         self.overshoot_s = time.perf_counter() - due
 
 
+@dataclass(frozen=True)
+class Noise:
+    """What gradients are made of: the sum of some normal values, which autocast rounds to bfloat16."""
+
+    autocast: bool = False
+    accumulated: int = 1
+
+    def stretch(self, rank: int, number: int, step: int) -> NDArray[np.float32]:
+        start = (7919 * number + 104_729 * step) % PERIOD
+        return _values(self, rank)[start : start + PERIOD]
+
+
 @functools.cache
-def _noise(rank: int) -> NDArray[np.float32]:
-    """Normal values, twice over. A gradient repeats a stretch of them, so making it reads little memory."""
-    return np.tile(np.random.default_rng(rank).standard_normal(PERIOD, np.float32), 2)
+def _values(noise: Noise, rank: int) -> NDArray[np.float32]:
+    """A period, twice over. A gradient repeats a stretch of it, so making it reads little memory."""
+    terms = np.random.default_rng(rank).standard_normal((noise.accumulated, PERIOD), np.float32)
+    terms /= np.float32(math.sqrt(noise.accumulated))
+    if noise.autocast:
+        terms = torch.from_numpy(terms).bfloat16().float().numpy()
+    return np.tile(terms.sum(0), 2)
 
 
-def _stretch(rank: int, number: int, step: int) -> NDArray[np.float32]:
-    start = (7919 * number + 104_729 * step) % PERIOD
-    return _noise(rank)[start : start + PERIOD]
+_FLOAT32 = Noise()
 
 
 class _Weight:
-    def __init__(self, number: int, shape: Sequence[int], initial: float) -> None:
-        self.number, self.initial = number, initial
+    def __init__(self, number: int, shape: Sequence[int], initial: float, noise: Noise) -> None:
+        self.number, self.initial, self.noise = number, initial, noise
         self.parameter = nn.Parameter(torch.full(shape, initial))
         self.seen: list[float] = []
         """Its first value, at each forward pass that worked on it."""
@@ -68,7 +83,7 @@ class _Weight:
 
     def gradient(self, rank: int) -> Tensor:
         """A new tensor that nothing else refers to, so autograd adopts it without a copy."""
-        flat, noise = self._memory.ravel(), _stretch(rank, self.number, len(self.seen))
+        flat, noise = self._memory.ravel(), self.noise.stretch(rank, self.number, len(self.seen))
         rest = flat.size % PERIOD
         if flat.size > rest:
             flat[: flat.size - rest].reshape(-1, PERIOD)[:] = noise
@@ -128,13 +143,20 @@ def _token_ids(count: int, rank: int, step: int) -> NDArray[np.int64]:
 class EmulatedModel(nn.Module):
     """Clear its gradients with `zero_grad()` between backward passes: they cannot accumulate."""
 
-    def __init__(self, layers: Iterable[Layer], compute_s: float, rank: int, adam: bool = False) -> None:
+    def __init__(
+        self,
+        layers: Iterable[Layer],
+        compute_s: float,
+        rank: int,
+        adam: bool = False,
+        noise: Noise = _FLOAT32,
+    ) -> None:
         super().__init__()
         self._adam = adam
         layers = list(layers)
         shapes = parameter_shapes(layers)
         self._weights = {
-            name: _Weight(number, shape, 1 + number / len(shapes))
+            name: _Weight(number, shape, 1 + number / len(shapes), noise)
             for number, (name, shape) in enumerate(shapes.items())
         }
         self._looked_up = {name for layer in layers if not layer.multiply_adds for name in layer.parameters}
@@ -166,7 +188,7 @@ class EmulatedModel(nn.Module):
         # Fused, because the update too would be an accelerator's work, and should take little of the CPU.
         return torch.optim.SGD(self.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
 
-    def check(self, workers: int, scales: Sequence[float]) -> list[float]:
+    def check(self, workers: int, scales: Sequence[float], tolerance: float = 1e-4) -> list[float]:
         """Compare every value with its steps worked out by hand, and return each step's norm before clipping.
 
         `scales` has what clipping multiplied each step's gradient by.
@@ -193,16 +215,16 @@ class EmulatedModel(nn.Module):
                     velocity += gradient
                     expected -= LEARNING_RATE * velocity
                 firsts.append(expected[0])
-            if not (error := np.abs(found - np.resize(expected, found.size)).max()) < 1e-4:
+            if not (error := np.abs(found - np.resize(expected, found.size)).max()) < tolerance:
                 raise WrongValues(f"{name}: a value is {error} away from what was expected")
-            if weight.seen and not np.allclose(weight.seen, firsts, rtol=0, atol=1e-4):
+            if weight.seen and not np.allclose(weight.seen, firsts, rtol=0, atol=tolerance):
                 raise WrongValues(f"{name}: the forward passes read {weight.seen}, and not {firsts}")
         return [math.sqrt(total) for total in squares]
 
     def _mean_gradient(self, name: str, workers: int, step: int, size: int) -> NDArray[np.float64]:
         weight, total = self._weights[name], np.zeros(min(size, PERIOD))
         for rank in range(workers) if weight.seen else ():
-            total += _stretch(rank, weight.number, step)[:size]
+            total += weight.noise.stretch(rank, weight.number, step)[:size]
         total = np.resize(total, size)
         for rank in range(workers) if name in self._looked_up else ():
             rows = total.reshape(len(weight.parameter), -1)

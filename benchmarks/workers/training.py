@@ -12,10 +12,11 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.optim import Optimizer
 
 import kvstore
-from benchmarks.workers.emulated import EmulatedModel
+from benchmarks.workers.emulated import EmulatedModel, Noise
 from benchmarks.workers.gloo import process_group
 from benchmarks.workers.real_models import REAL_MODELS, RealModel
 from benchmarks.workers.task import Task
@@ -33,6 +34,8 @@ def with_ddp(task: Task, module: nn.Module, optimizer: Optimizer) -> Iterator[tu
         model = nn.parallel.DistributedDataParallel(
             module, init_sync=False, bucket_cap_mb=task.bucket_mb, gradient_as_bucket_view=True
         )
+        if task.contender.hook:
+            model.register_comm_hook(None, fp16_compress_hook)
         yield model, optimizer
 
 
@@ -55,9 +58,11 @@ WRAPPERS = {"kvstore": with_kvstore, "gloo": with_ddp}
 def build(task: Task) -> EmulatedModel | RealModel:
     """The same weights on every rank, which saves broadcasting them over a slow link."""
     if not task.scenario.real_compute:
-        return EmulatedModel(
-            MODELS[task.scenario.model](), task.compute_s, task.rank, task.contender.server_adam
+        layers, noise = (
+            MODELS[task.scenario.model](),
+            Noise(task.scenario.autocast, task.scenario.accumulated),
         )
+        return EmulatedModel(layers, task.compute_s, task.rank, task.contender.server_adam, noise)
     torch.manual_seed(0)
     module = REAL_MODELS[task.scenario.model]()
     if task.scenario.device == "cuda":
@@ -75,7 +80,7 @@ def clip(task: Task, model: nn.Module, max_norm: float) -> Tensor:
 
 def check(task: Task, module: EmulatedModel, max_norm: float | None, norms: list[float]) -> None:
     scales = [min(1, max_norm / norm) for norm in norms] if max_norm else [1] * len(task.steps)
-    true_norms = module.check(task.scenario.workers, scales)
+    true_norms = module.check(task.scenario.workers, scales, 1e-2 if task.contender.hook else 1e-4)
     if max_norm and any((scale < 1) != (task.scenario.clip == "always") for scale in scales):
         raise WrongValues(
             f"clipping at {max_norm} should fire {task.scenario.clip}, but the norms are {norms}"

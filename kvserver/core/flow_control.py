@@ -21,7 +21,7 @@ from kvserver.errors import ProtocolError
 from kvserver.limits import ACKNOWLEDGE_S, CHUNK_VALUES, MIB
 from kvserver.wire.codecs import CODECS, Coding
 from kvserver.wire.control import Report
-from kvserver.wire.data import Batch, Change, Entry, Part, Pull, Push, Result
+from kvserver.wire.data import CARRIERS, Batch, Entry, Part
 from kvserver.wire.dtypes import Buffer, opened
 
 # The overhead counted for each entry, so that a batch of tiny entries is bounded too.
@@ -32,7 +32,6 @@ _HINTS_MAX = 8
 _UNACKNOWLEDGED_MAX = 4
 # A compressed slice decodes to 1 MiB at most, so that a codec's passes over it stay in the cache.
 _CODED_CHUNKS_MAX = MIB // (4 * CHUNK_VALUES)
-_CARRIERS = (Result, Push, Pull, Part, Change)
 _serials = itertools.count()
 
 
@@ -101,6 +100,7 @@ class Link:
         self.window = window
         self.sent_bytes = 0
         self.received_bytes = 0
+        self._saved_sending_bytes = self._saved_receiving_bytes = 0
         self._queue: list[tuple[float, tuple[float, ...], int, Stream]] = []
         self._notices: list[Entry] = []
         self._hints: deque[Entry] = deque(maxlen=_HINTS_MAX)
@@ -124,6 +124,11 @@ class Link:
         return not (self._sent or self._queue or self._notices)
 
     @property
+    def saved_bytes(self) -> int:
+        """How much of `sent_bytes` and `received_bytes` packing has kept off the network."""
+        return self._saved_sending_bytes + self._saved_receiving_bytes
+
+    @property
     def activity(self) -> int:
         return self.received + self._acknowledged_by_peer
 
@@ -145,6 +150,12 @@ class Link:
         self._queue.clear()
         self._sent.clear()
 
+    def add_totals(self, other: "Link") -> None:
+        """Take over the byte counts of a link that is gone."""
+        self.sent_bytes += other.sent_bytes
+        self.received_bytes += other.received_bytes
+        self._saved_receiving_bytes += other.saved_bytes
+
     def streams(self) -> list[Stream]:
         """Those that may have something left to send, or to be acknowledged."""
         return [*(item[-1] for item in self._queue), *(one for *_, emptied in self._sent for one in emptied)]
@@ -157,13 +168,14 @@ class Link:
 
     def receive(self, batch: Batch, now_s: float) -> list[Stream]:
         """Record a batch from the peer. Return the streams whose last slice it acknowledges."""
-        acknowledged, arrived_s, entries, slice_bytes, patient, _ = batch
+        acknowledged, arrived_s, entries, slice_bytes, patient, _, _, saved_so_far, _, saved_bytes = batch
         count, window = acknowledged - self._acknowledged_by_peer, self.window
         if not 0 <= count <= len(self._sent):
             raise ProtocolError(f"{count} batches acknowledged, with {len(self._sent)} under way")
         self._acknowledged_by_peer, window.peers_slice_bytes = acknowledged, min(slice_bytes, SLICE_BYTES_MAX)
         if entries:
             self.received += 1
+            self._saved_receiving_bytes += saved_bytes
             self._arrivals_s.append(now_s)
             if not patient or len(self._arrivals_s) >= _UNACKNOWLEDGED_MAX:
                 self._acknowledge_at_s = -math.inf
@@ -171,18 +183,24 @@ class Link:
                 self._acknowledge_at_s = now_s + ACKNOWLEDGE_S
         delivered: list[Stream] = []
         if count:
+            carried = []
             for _ in range(count):
                 size_bytes, sent_s, was_idle, emptied = self._sent.popleft()
                 window.inflight_bytes -= size_bytes
                 delivered += emptied
+                carried.append((sent_s, size_bytes))
             window.acknowledged(sent_s, now_s, self._delay.queued_s(sent_s, arrived_s, was_idle))
+            newly_saved_bytes = max(saved_so_far - self._saved_sending_bytes, 0)
+            self._saved_sending_bytes += newly_saved_bytes
+            if not window.in_shared_memory:
+                window.byte_time.carried(carried, newly_saved_bytes, window.queued_s)
         return delivered
 
     def entries(self, batch: Batch) -> list[Entry]:
         """The entries of a batch from the peer, with payloads that came in parts reassembled."""
         entries: list[Entry] = []
         for entry in batch.entries:
-            if isinstance(entry, _CARRIERS) and entry.data is not None:
+            if isinstance(entry, CARRIERS) and entry.data is not None:
                 self.received_bytes += len(entry.data)
                 if type(entry) is Part or entry.id in self._parts:
                     self._parts.setdefault(entry.id, bytearray()).extend(opened(entry.data))
@@ -247,8 +265,11 @@ class Link:
             self._acknowledged, self._arrived_s = self._acknowledged + 1, self._arrivals_s.popleft()
         if not self._arrivals_s:
             self._acknowledge_at_s = math.inf
-        number = self._acknowledged_by_peer + len(self._sent)
-        return Batch(self._acknowledged, self._arrived_s, entries, self.window.slice_bytes, patient, number)
+        number, window = self._acknowledged_by_peer + len(self._sent), self.window
+        return Batch(
+            self._acknowledged, self._arrived_s, entries, window.slice_bytes, patient, number,
+            window.byte_time.seconds, self._saved_receiving_bytes,
+        )  # fmt: skip
 
 
 def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:
@@ -289,4 +310,5 @@ def report(links: Iterable[Link], blocked: bool, calls: int = 0, waiting: str = 
         waiting=waiting,
         sent_bytes=sum(link.sent_bytes for link in links),
         received_bytes=sum(link.received_bytes for link in links),
+        saved_bytes=sum(link.saved_bytes for link in links),
     )

@@ -11,6 +11,7 @@ replies had built, and the other way round.
 
 import math
 
+from kvserver.core.byte_time import ByteTime
 from kvserver.limits import KIB, MESSAGE_BYTES_MAX, WINDOW_BYTES_MAX
 
 # The target time in queues. It must fit several messages, and cover the pauses of a Python thread on a busy
@@ -64,12 +65,13 @@ class Delay:
 
 
 class Window:
-    def __init__(self, siblings: int = 1, ring_bytes: int = 0) -> None:
-        """`siblings` windows, this one included, share the sender's link.
+    def __init__(self, siblings: int = 1, ring_bytes: int = 0, byte_time: ByteTime | None = None) -> None:
+        """`siblings` windows, this one included, share the sender's link and its `byte_time`.
 
         `ring_bytes` is the size of the shared-memory ring, if the peer is on the same host.
         """
         self.in_shared_memory = bool(ring_bytes)
+        self.byte_time = byte_time or ByteTime()
         self.target_s = QUEUE_S
         self.queued_s = 0.0
         """The time in queues of the last batch that was acknowledged."""

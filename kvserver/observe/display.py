@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvserver.observe.stats import size_text
+from kvserver.observe.stats import packing_ratio, size_text
 
 JobStatus = dict[str, Any]
 Rows = list[list[str]]
@@ -79,13 +79,14 @@ def server_rows(job: JobStatus, totals: bool = True) -> Rows:
 
 
 def _use_titles(totals: bool) -> list[str]:
-    return ["sent", "received"] * totals + ["out/s", "in/s", "memory"]
+    return ["sent", "received"] * totals + ["out/s", "in/s", "memory", "packed"]
 
 
 def _use(member: dict[str, Any], totals: bool) -> list[str]:
     fields = ["sent_bytes", "received_bytes"] * totals
     fields += ["sent_bytes_per_s", "received_bytes_per_s", "memory_bytes"]
-    return [size_text(member[field]) for field in fields]
+    packed = packing_ratio(member["sent_bytes"], member["received_bytes"], member["saved_bytes"])
+    return [*(size_text(member[field]) for field in fields), f"{packed:.0%}"]
 
 
 def _number(number: int | None) -> str:

@@ -42,6 +42,8 @@ class Stats:
     """How many steps used `model.clip_grad_norm_`. Unlike the means, this includes the first step."""
     clip_waits: int = 0
     """How many of those had to wait for all gradients."""
+    packing_ratio: float = 1.0
+    """The share of `sent_bytes` and `received_bytes` that was left to move after packing without loss."""
 
     def summary(self) -> str:
         """One paragraph: where the time goes, and what would help."""
@@ -51,12 +53,13 @@ class Stats:
             else "with no step ended (see kv.next_step): so far"
         )
         waits = ", ".join(f"{what} ({_time(s)})" for what, s in self.longest_waits[:_CAUSES_SUMMARISED])
+        packed = f", packed into {self.packing_ratio:.0%} of that" if self.packing_ratio < 0.995 else ""
         return (
             f"Rank {self.rank}, {period} {_time(self.step_s)}, of which {_time(self.compute_s)} is compute "
             f"and {_time(self.wait_s)} ({_ratio(self.wait_s, self.step_s):.0%}) exposed wait. It sends "
-            f"{size_text(self.sent_bytes)} and receives {size_text(self.received_bytes)}, and its link is in "
-            f"use {self.link_use:.0%} of the time. {f'It waits longest for {waits}. ' if waits else ''}"
-            f"{self._clipping()}{self.advice}"
+            f"{size_text(self.sent_bytes)} and receives {size_text(self.received_bytes)}{packed}, and its "
+            f"link is in use {self.link_use:.0%} of the time. "
+            f"{f'It waits longest for {waits}. ' if waits else ''}{self._clipping()}{self.advice}"
         )
 
     def _clipping(self) -> str:
@@ -74,6 +77,7 @@ class Totals(NamedTuple):
     sending_s: float
     sent_bytes: int
     received_bytes: int
+    saved_bytes: int = 0
 
 
 class Setup(NamedTuple):
@@ -132,12 +136,13 @@ class Meter:
             (self._finished, self._finished.ended) if self._finished.steps else (self._open, totals)
         )
         steps = max(period.steps, 1)
-        step_s, sending_s, sent, received = (
+        step_s, sending_s, sent, received, saved = (
             (end - start) / steps for start, end in zip(period.began, ended, strict=True)
         )
         wait_s = min(sum(period.waits_s.values()) / steps, step_s)
         wait_sending_s = min(period.wait_sending_s / steps, wait_s)
         longest = sorted(period.waits_s.items(), key=lambda item: -item[1])[:_CAUSES_LISTED]
+        packed = packing_ratio(sent, received, saved)
         return Stats(
             rank=setup.rank,
             steps=period.steps,
@@ -150,10 +155,14 @@ class Meter:
             received_bytes=received,
             longest_waits=tuple((cause_text(cause), total_s / steps) for cause, total_s in longest),
             advice=advise(
-                setup, _ratio(wait_s, step_s), _ratio(wait_sending_s, wait_s), _ratio(sent, sending_s)
+                setup,
+                _ratio(wait_s, step_s),
+                _ratio(wait_sending_s, wait_s),
+                _ratio(sent * packed, sending_s),
             ),
             clip_steps=self._clip_steps,
             clip_waits=self._clip_waits,
+            packing_ratio=packed,
         )
 
 
@@ -202,6 +211,10 @@ def advise(setup: Setup, wait_share: float, sending_share: float, bytes_per_s: f
     else:
         compression = "Compression would help: see kv.set_gradient_compression."
     return f"{limit} {servers} {compression}"
+
+
+def packing_ratio(sent_bytes: float, received_bytes: float, saved_bytes: float) -> float:
+    return max(1 - _ratio(saved_bytes, sent_bytes + received_bytes), 0.0)
 
 
 def size_text(count: float) -> str:

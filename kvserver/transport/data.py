@@ -22,9 +22,10 @@ from kvserver.limits import DATA_FRAME_BYTES_MAX
 from kvserver.transport.address import Address
 from kvserver.transport.cipher import Cipher
 from kvserver.transport.event_loop import EventLoop
+from kvserver.transport.packer import Packer
 from kvserver.transport.shared_memory import SharedMemoryPeer
 from kvserver.transport.tcp import Congestion
-from kvserver.wire.data import Batch
+from kvserver.wire.data import Batch, Packing
 from kvserver.wire.dtypes import Buffer
 from kvserver.wire.framing import decode_batch, encode_batch
 
@@ -42,6 +43,9 @@ class Peer:
     connected: bool = False
     ignored: bool = False
     neighbour: SharedMemoryPeer | None = None
+    packing: Packing = Packing.OFF
+    byte_s: float = 0.0
+    """These two are as its last batch had them."""
 
     def close_neighbour(self) -> None:
         neighbour, self.neighbour = self.neighbour, None
@@ -69,7 +73,10 @@ class DataPort(ABC):
         self._socket.tcp_keepalive_idle = self._socket.tcp_keepalive_intvl = 5
         self._socket.tcp_keepalive_cnt = 6
         self._congestion = Congestion(loop)
-        self._pack = msgpack.Packer().pack
+        self._encode = msgpack.Packer().pack
+        self._packer = Packer()
+        self._readers = 1
+        """How many peers across the network get each result."""
         self._peers: defaultdict[int, Peer] = defaultdict(Peer)
         self._numbers: dict[bytes, int] = {}
         """By the identity of each peer's newest connection."""
@@ -119,7 +126,8 @@ class DataPort(ABC):
             frames.append(payload)
             return len(frames) - 1
 
-        frames[0] = encode_batch(batch, attach, self._pack)
+        packed = self._packer.pack(batch, peer.packing, peer.byte_s, self._readers)
+        frames[0] = encode_batch(packed, attach, self._encode)
         if peer.cipher:
             peer.connected = self._channel.send(peer.identity, peer.cipher.seal(frames))
         else:
@@ -157,6 +165,7 @@ class DataPort(ABC):
             # A peer with shared memory sends here only if its offer timed out just as we accepted it.
             if peer.neighbour:
                 peer.close_neighbour()
+            peer.packing, peer.byte_s = batch.packing, batch.byte_s
             if peer.batches.incoming(batch):
                 self._receive(number, batch, True)
         except ProtocolError as error:

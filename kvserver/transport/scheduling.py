@@ -1,8 +1,13 @@
-"""Keeps the threads that move data over a network from interrupting those that compute."""
+"""How the threads that move data over a network share the cores with those that compute."""
 
 import contextlib
 import os
 import sys
+import time
+from pathlib import Path
+
+_SAMPLE_S = 0.25
+_MEMORY = 0.75
 
 
 def wait_for_a_free_core(waits: bool = True) -> None:
@@ -16,3 +21,23 @@ def wait_for_a_free_core(waits: bool = True) -> None:
         with contextlib.suppress(OSError):
             if os.sched_getscheduler(0) in (os.SCHED_OTHER, os.SCHED_BATCH):
                 os.sched_setscheduler(0, os.SCHED_BATCH if waits else os.SCHED_OTHER, os.sched_param(0))
+
+
+class Crowding:
+    """Measures how much longer one thread's work takes because it has to wait for a core."""
+
+    def __init__(self) -> None:
+        self._waits = self._next_s = 0.0
+        self._totals = 0, 0
+        self._ran = self._waited = 0.0
+
+    def waits(self) -> float:
+        """The seconds that it waits for each second that it runs. Zero on a system that does not tell."""
+        if (now_s := time.monotonic()) >= self._next_s:
+            self._next_s = now_s + _SAMPLE_S
+            with contextlib.suppress(OSError, ZeroDivisionError):
+                ran, waited = map(int, Path("/proc/thread-self/schedstat").read_text().split()[:2])
+                self._ran = _MEMORY * self._ran + ran - self._totals[0]
+                self._waited = _MEMORY * self._waited + waited - self._totals[1]
+                self._totals, self._waits = (ran, waited), self._waited / self._ran
+        return self._waits

@@ -82,4 +82,5 @@ class ServerPort(DataPort):
             peer.origin = arrival.descriptor, self._admission.origin(arrival.descriptor)
             cipher = Cipher(connection.cipher_secret(secret), serves=True) if self._encrypted else None
             self._switch(connection.sender, arrival.identity, cipher)
+            self._readers = sum(not (one.neighbour or one.ignored) for one in self._peers.values())
             self._resume(peer)

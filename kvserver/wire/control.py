@@ -316,6 +316,8 @@ class Report(NamedTuple):
     waiting: str
     sent_bytes: int
     received_bytes: int
+    saved_bytes: int = 0
+    """How much of those two packing has kept off the network."""
     now_s: float = 0.0
     """By the peer's own clock."""
     memory_bytes: int = 0

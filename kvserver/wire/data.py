@@ -204,6 +204,8 @@ class Applied(NamedTuple):
 
 Carrier = Part | Pull | Push | Result | Change
 """The entries whose last field is a payload."""
+CARRIERS = (Result, Push, Pull, Part, Change)
+"""The same, for `isinstance`."""
 Entry = (
     Open
     | Part
@@ -220,6 +222,14 @@ Entry = (
 )
 
 
+class Packing(IntEnum):
+    """What one end of a link wants. It is off if either says so, and otherwise as the keener one wants."""
+
+    OFF = 0
+    WHERE_IT_PAYS = 1
+    ALWAYS = 2
+
+
 class Batch(NamedTuple):
     acknowledged: int
     """How many non-empty batches from the other end the sender has processed so far."""
@@ -232,3 +242,10 @@ class Batch(NamedTuple):
     """Its acknowledgement may wait for a batch that goes the other way."""
     number: int = 0
     """Its place among the sender's non-empty batches."""
+    byte_s: float = 0.0
+    """How long a byte of the sender takes on the link. Zero if it does not know."""
+    peers_saved_bytes: int = 0
+    """The total of `saved_bytes` in the batches that the sender has received."""
+    packing: Packing = Packing.WHERE_IT_PAYS
+    saved_bytes: int = 0
+    """By how much its payloads are shorter for being packed."""

@@ -95,4 +95,5 @@ def test_small_parameters_share_their_messages_and_cost_few_calls_each(monkeypat
     monkeypatch.setattr(Pace, "patience_s", lambda *_: 60 * keeps_up)
     counts = steady_counts(monkeypatch, make_model)
     assert 3 < counts[TRAINING] / 160 < calls_max
-    assert counts[MESSAGES] <= 6
+    # Three calls, each with a push, a reply and at most an acknowledgement, however few of them share a turn.
+    assert counts[MESSAGES] <= 10

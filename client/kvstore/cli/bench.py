@@ -2,7 +2,8 @@
 
 Each round sums float32 tensors over all workers, and lasts from a barrier until the slowest worker has the
 sums, which are then checked. Throughput is the tensors' bytes over the median time: each worker both sends
-and receives at that rate.
+and receives at that rate. The values are noise, like gradients under bfloat16 autocast, and "packed" is the
+share of their bytes that crossed the network. For training without autocast, pass --gradients float32.
 
 With --compute, it also predicts a training step from the measurement, under kvstore and under DDP.
 
@@ -32,7 +33,7 @@ from kvserver.transport import shared_memory
 from kvserver.transport.address import host_id
 from kvserver.transport.interfaces import ListenOptions, own_address_toward
 from kvstore.cli.gloo import Gloo, Unavailable
-from kvstore.cli.measure import Measurement, measure, through_store
+from kvstore.cli.measure import GRADIENTS, Measurement, measure, through_store
 from kvstore.cli.model_shapes import MODELS, Shape, parameter_shapes
 from kvstore.cli.prediction import Prediction
 from kvstore.store import KVStore, create, has_launcher
@@ -44,6 +45,7 @@ UNITS = {"G": 2**30, "M": 2**20, "K": 2**10, "": 1}
 VALUE_BYTES = 4
 SIZE_BYTES_MAX = 16 * UNITS["G"]
 HEADER = f"{'':<10}{'tensors':>8}{'bytes':>15}{'median ms':>12}{'min ms':>12}{'max ms':>12}{'MB/s':>10}"
+HEADER += f"{'packed':>8}"
 GLOO_HEADER = f"{'Gloo ms':>12}{'speed-up':>10}"
 # For a larger model, only this many bytes are measured, in tensors of a typical size.
 SAMPLE_BYTES_MAX, SAMPLE_TENSOR_BYTES = 128 * UNITS["M"], 4 * UNITS["M"]
@@ -95,6 +97,12 @@ def add_parser(commands: flags.Commands) -> None:
         metavar="S",
         help="predict a step of --model or --model-size, given one worker's forward plus backward time",
     )
+    parser.add_argument(
+        "--gradients",
+        choices=GRADIENTS,
+        default="autocast",
+        help="what the values are like (default: %(default)s)",
+    )
     parser.add_argument("--no-gloo", action="store_true", help="measure only kvstore")
     add = partial(parser.add_argument, metavar="N")
     add(
@@ -126,6 +134,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         _work(args)
         return 0
     command = [sys.executable, "-m", "kvstore", "bench", f"--rounds={args.rounds}"]
+    command.append(f"--gradients={args.gradients}")
     command += ["--json"] * args.json + ["--no-gloo"] * args.no_gloo
     given = {"--model": args.model, "--model-size": args.model_size, "--compute": args.compute}
     command += [f"{flag}={value}" for flag, value in given.items() if value]
@@ -142,15 +151,18 @@ def _work(args: argparse.Namespace) -> None:
             if text and kv.is_main and not args.json:
                 print(text, flush=True)
 
-        _check_plans(kv, f"{args.rounds} rounds of {', '.join(rows)}{' without Gloo' * args.no_gloo}")
+        plan = f"{args.rounds} rounds of {', '.join(rows)}{' without Gloo' * args.no_gloo}"
+        _check_plans(kv, plan + " with --gradients float32" * (args.gradients == "float32"))
         path, gloo = _path(kv), None if args.no_gloo else _join_gloo(kv)
-        say(f"pushpull of float32; workers: {kv.num_workers}, rounds: {args.rounds}")
+        kind = "float32 as under autocast" if args.gradients == "autocast" else "float32"
+        say(f"pushpull of {kind}; workers: {kv.num_workers}, rounds: {args.rounds}")
         say(PATHS[path])
         say(HEADER + (GLOO_HEADER if gloo else ""))
         results, prediction = [], None
         for name, shapes in rows.items():
-            ours = measure(kv, name, through_store(kv, name, shapes), args.rounds)
-            theirs = measure(kv, f"{name} under Gloo", gloo.exchange(shapes), args.rounds) if gloo else None
+            timed = partial(measure, kv, rounds=args.rounds, gradients=args.gradients)
+            ours = timed(name, through_store(kv, name, shapes))
+            theirs = timed(f"{name} under Gloo", gloo.exchange(shapes)) if gloo else None
             results.append({**asdict(ours), "gloo_median_s": theirs and theirs.median_s})
             say(_table_row(ours, theirs))
         if args.compute:
@@ -159,7 +171,12 @@ def _work(args: argparse.Namespace) -> None:
             prediction = Prediction.of(model_bytes, args.compute, model_bytes / ours.bytes_per_s, gloo_s)
             say(f"\n{prediction}")
         if kv.is_main and args.json:
-            job = {"workers": kv.num_workers, "rounds": args.rounds, "path": path}
+            job = {
+                "workers": kv.num_workers,
+                "rounds": args.rounds,
+                "gradients": args.gradients,
+                "path": path,
+            }
             print(json.dumps({**job, "results": results, "prediction": prediction and asdict(prediction)}))
 
 
@@ -207,4 +224,5 @@ def _join_gloo(kv: KVStore) -> Gloo | None:
 def _table_row(ours: Measurement, gloo: Measurement | None) -> str:
     times = "".join(f"{1000 * seconds:>12.3f}" for seconds in (ours.median_s, ours.min_s, ours.max_s))
     row = f"{ours.name:<10}{ours.tensors:>8}{ours.bytes:>15,}{times}{ours.bytes_per_s / 1e6:>10.1f}"
+    row += f"{ours.packing_ratio:>8.0%}"
     return row + (f"{1000 * gloo.median_s:>12.3f}{gloo.median_s / ours.median_s:>9.2f}×" if gloo else "")

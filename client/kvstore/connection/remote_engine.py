@@ -19,6 +19,7 @@ from kvserver.transport.client_port import ClientPort
 from kvserver.transport.dialer import Dialer
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.malloc_tuning import expect_large_blocks
+from kvserver.transport.packer import packing_wanted
 from kvserver.transport.reachability import find
 from kvserver.transport.scheduling import wait_for_a_free_core
 from kvserver.wire.control import Clock, Control, JoinWorker, Pending, Probe, Start, StartRelay
@@ -37,7 +38,9 @@ class RemoteEngine(Engine):
         sums_on_host = switch("KV_HOST_SUM") is not False
         super().__init__(hello._replace(sums_on_host=sums_on_host), deadline.timeout_s)
         self._encrypt = bool(switch("KV_ENCRYPT"))
-        switch("KV_SHM")  # Reject an invalid value here, rather than on the background thread.
+        # Reject invalid values here, rather than on the background thread.
+        switch("KV_SHM")
+        packing_wanted()
         self._coordinator = find(address, deadline.timeout_s, deadline.began_s).coordinator
         self.address = self._coordinator
         self._token = token

@@ -99,7 +99,9 @@ class StepTimer:
         transfers, now_s = self._worker.transfers, time.monotonic()
         links = transfers.links.values()
         sent, received = sum(link.sent_bytes for link in links), sum(link.received_bytes for link in links)
-        return Totals(now_s, transfers.sending_s(now_s), sent, received)
+        return Totals(
+            now_s, transfers.sending_s(now_s), sent, received, sum(link.saved_bytes for link in links)
+        )
 
 
 def profiled(call: Call) -> contextlib.AbstractContextManager[object]:

@@ -33,6 +33,9 @@ class DeviceArray(Protocol):
     def __setitem__(self, where: slice, values: Array) -> None:
         """`values` may be reused at once."""
 
+    def high_halves(self, lo: int, hi: int) -> Array | None:
+        """As `self[lo:hi]`, for the high 16 bits of each value. None unless all low ones are zero."""
+
 
 FlatArray = Array | DeviceArray
 

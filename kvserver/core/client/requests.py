@@ -23,7 +23,7 @@ class Request(Stream):
 
     __slots__ = (
         "_first_id", "_sent_to", "_unloaded", "_want", "announced", "awaits_acknowledgement", "delivered",
-        "edges", "encoder", "kept", "operations", "piece", "unanswered",
+        "edges", "encoder", "is_remote", "kept", "operations", "piece", "unanswered",
     )  # fmt: skip
 
     def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
@@ -36,6 +36,7 @@ class Request(Stream):
         self.edges = [piece.lo, piece.hi]
         self.encoder = operation.encoder
         """None if the values are sent uncompressed."""
+        self.is_remote = False
         self.unanswered = piece.hi - piece.lo
         self.announced = False
         """Whether the server has been sent its `Pull`."""
@@ -162,7 +163,10 @@ class Request(Stream):
         else:
             parts = [(one.source, 0, one.key.size) for one in self.operations if one.source is not None]
         size_bytes = self.unsent_bytes(hi)
-        self._unloaded.append(DeferredPayload(parts, self.encoder, entries, len(entries), copies=copies))
+        narrows = self.is_remote and self.encoder is None and len(parts) == 1 and hi - lo > CHUNK_VALUES
+        self._unloaded.append(
+            DeferredPayload(parts, self.encoder, entries, len(entries), None, copies, narrows)
+        )
         entries.append(self._push(hi, None))
         return size_bytes
 

@@ -31,6 +31,9 @@ class Routing:
             one.window.inflight_bytes for one in self.links.values()
         )
 
+    def is_remote(self, link: Link) -> bool:
+        return link.window is self._network
+
     def term(self, segment: int) -> int:
         return self._homes[segment].term if segment in self._homes else 0
 
@@ -64,8 +67,7 @@ class Routing:
         for number in self.links.keys() - {_RETIRED, *(route.number for route in routes)}:
             link, retired = self.links.pop(number), self.links.setdefault(_RETIRED, Link(Window()))
             link.discard()
-            retired.sent_bytes += link.sent_bytes
-            retired.received_bytes += link.received_bytes
+            retired.add_totals(link)
 
     def _add(self, routes: tuple[Route, ...]) -> None:
         for route in routes:

@@ -267,6 +267,7 @@ class Transfers:
             self._reject(request, gone)
             self._delivered(request)
             return
+        request.is_remote = self._routing.is_remote(link)
         if link is self._routing.relay:
             request.encoder = None  # The relay compresses the host's sum instead.
         # A client reads only what is there.

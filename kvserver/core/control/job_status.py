@@ -101,6 +101,7 @@ class StatusTracker:
             "present": member.present,
             "sent_bytes": report.sent_bytes,
             "received_bytes": report.received_bytes,
+            "saved_bytes": report.saved_bytes,
             "sent_bytes_per_s": self._rate(member, "sent_bytes"),
             "received_bytes_per_s": self._rate(member, "received_bytes"),
             "memory_bytes": report.memory_bytes,

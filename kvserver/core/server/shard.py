@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from kvserver.core.byte_time import ByteTime
 from kvserver.core.flow_control import Link, drain, owe_acknowledgements, report
 from kvserver.core.names import mask_of, ranks_in
 from kvserver.core.server.bookkeeping import Bookkeeping
@@ -85,6 +86,7 @@ class Shard:
         """For each sender, the bit mask of the ranks that it pushes for."""
         self.segments.everyone = self._gone = 0
         self._near: set[int] = set()
+        self._byte_time = ByteTime()
         self._readers: dict[int, dict[int, Reader]] = {}
         self._pushes: list[tuple[float, int, Push, tuple[int, float] | None]] = []
         """Pushes to process, with their urgency and sender and, if borrowed, their batch and its arrival."""
@@ -265,7 +267,7 @@ class Shard:
         self._near.update(near)
         for sender, ranks in senders.items():
             ring = ring_bytes if sender in near else 0
-            self.links[sender] = Link(Window(len(self._ranks), ring))
+            self.links[sender] = Link(Window(len(self._ranks), ring, self._byte_time))
             self._readers[sender] = {}
             self.segments.everyone |= ranks
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kvserver.transport.packer import packing_wanted
 from kvserver.wire.dtypes import Array
 from kvstore.ops.cuda.pinned_memory import Allocator
 from kvstore.torch_internals import internals
@@ -45,8 +46,8 @@ class Copier:
         return copiers.get(device) or copiers.setdefault(device, Copier(device))
 
     def download(self, data: "torch.Tensor") -> Array:
-        array, host = self._stage(data.numel())
-        self._targets.append(host)
+        array, host = self._stage(data.nbytes)
+        self._targets.append(host.view(data.dtype))
         self._sources.append(data)
         return array
 
@@ -57,7 +58,6 @@ class Copier:
         self._sources.append(host)
 
     def wait(self) -> None:
-
         copies, in_use = (self._targets, self._sources), self._in_use
         self._targets, self._sources, self._in_use = [], [], []
         if in_use:
@@ -89,7 +89,7 @@ class Copier:
 class GpuArray:
     """A contiguous CUDA tensor, as the core's `DeviceArray`."""
 
-    __slots__ = ("_bytes", "_device", "_dtype")
+    __slots__ = ("_bytes", "_device", "_dtype", "_is_narrow")
 
     def __init__(self, tensor: "torch.Tensor", dtype: np.dtype[Any]) -> None:
         import torch
@@ -98,6 +98,7 @@ class GpuArray:
         self._bytes = tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
         self._device = tensor.device
         self._dtype = dtype
+        self._is_narrow: bool | None = None
 
     @property
     def copies(self) -> Copier:
@@ -108,6 +109,18 @@ class GpuArray:
 
     def __setitem__(self, where: slice, values: Array) -> None:
         self.copies.upload(values, self._part(where))
+
+    def high_halves(self, lo: int, hi: int) -> Array | None:
+        """The first call looks at the whole tensor, which no reply has been written into yet."""
+        import torch
+
+        if self._dtype != np.float32 or self._is_narrow is False:
+            return None
+        halves = self._bytes.view(torch.int16)
+        if self._is_narrow is None:
+            with self.copies.own_stream():
+                self._is_narrow = bool(packing_wanted()) and not halves[::2].any()
+        return self.copies.download(halves[2 * lo + 1 : 2 * hi : 2]) if self._is_narrow else None
 
     def _part(self, where: slice) -> "torch.Tensor":
         return self._bytes[where.start * self._dtype.itemsize : where.stop * self._dtype.itemsize]
