@@ -16,8 +16,15 @@ from torch import Tensor
 
 import kvstore
 
+MODEL = "distilbert/distilgpt2"
 CONTEXT, BATCH, HELD_OUT = 64, 2, 64
 MAX_NORM, LEARNING_RATE = 1.0, 5e-5  # The defaults of transformers' Trainer.
+
+
+def text_windows(name: str) -> Tensor:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = torch.tensor(tokenizer("\n".join(topics.values()), verbose=False).input_ids)
+    return tokens.unfold(0, CONTEXT, CONTEXT)
 
 
 def fine_tune(kv: kvstore.KVStore, name: str, windows: Tensor, steps: int, approximate: bool) -> str:
@@ -50,12 +57,10 @@ def fine_tune(kv: kvstore.KVStore, name: str, windows: Tensor, steps: int, appro
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=100)
     arguments = parser.parse_args()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    tokens = torch.tensor(tokenizer("\n".join(topics.values()), verbose=False).input_ids)
-    windows = tokens.unfold(0, CONTEXT, CONTEXT)
+    windows = text_windows(arguments.model)
     with kvstore.create() as kv:
         for approximate in (False, True):
             line = fine_tune(kv, arguments.model, windows, arguments.steps, approximate)

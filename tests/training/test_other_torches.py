@@ -1,9 +1,12 @@
 """A torch that lacks one of its private names, or that counts references otherwise, gives DDP's numbers."""
 
+import ast
 import contextlib
 import copy
 import functools
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.utils.checkpoint import checkpoint
 
+import kvserver
 import kvstore
 from kvstore import backward_passes, torch_internals
 from kvstore.training.lazy import aliases, parameters, self_check
@@ -213,3 +217,34 @@ def test_the_check_passes_in_any_mode_and_draws_no_random_number(mode):
     with another_torch() as (_, messages), mode():
         assert self_check.is_safe(), messages
     assert torch.get_rng_state().equal(before)
+
+
+def private_names(tree):
+    for node in ast.walk(tree):
+        for field in ("attr", "module", "value", *["name"] * isinstance(node, ast.alias)):
+            if isinstance(text := getattr(node, field, None), str) and re.fullmatch(r"[\w.]+", text):
+                yield from (part for part in text.split(".") if re.match("_[A-Za-z]", part))
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                yield name
+            case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
+                yield name
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    paths = [path for one in (kvstore, kvserver) for path in Path(one.__file__).parent.rglob("*.py")]
+    trees = {path: ast.parse(path.read_text()) for path in paths}
+    of_python = {"_replace", "_asdict", "_fields", "_getframe", "_current_frames", "_DummyThread"}
+    of_frameworks = {"_is_accelerate_prepared", "_ddp_comm_hook", "_ddp_kwargs", "_timeout"}
+    # A guarded parameter overrides `_grad`, which does no harm in a torch without it.
+    allowed = {"_grad", *of_python, *of_frameworks, *(one for tree in trees.values() for one in defined_names(tree))}
+    users = {
+        path.name
+        for path, tree in trees.items()
+        if any(name not in allowed and not name.startswith("_kvstore") for name in private_names(tree))
+    }
+    assert users == {"torch_internals.py"}
