@@ -30,7 +30,9 @@ def work(name: str, steps: int) -> None:
     windows, net = text_windows(name), transformers.AutoModelForCausalLM.from_pretrained(name).train()
     with kvstore.create(deterministic=True) as kv:
         model = kvstore.DistributedDataParallel(net, kv)
-        optimizer = kvstore.DistributedOptimizer(torch.optim.AdamW(net.parameters(), LEARNING_RATE, fused=True), model)
+        optimizer = kvstore.DistributedOptimizer(
+            torch.optim.AdamW(net.parameters(), LEARNING_RATE, fused=True), model
+        )
         torch.manual_seed(kv.rank)
         began_s = time.perf_counter()
         for _ in range(steps):
@@ -52,13 +54,31 @@ def run(name: str, steps: int, packs: bool) -> tuple[str, float]:
     """The weights' digest, and the bytes that a worker's host moves in a step."""
     with Network(2 * WORKERS, rate_mbit=RATE_MBIT) as network:
         address = f"{network.hosts[WORKERS].address}:{PORT}"
-        env = os.environ | {"KV_ADDRESS": address, "KV_TOKEN": secrets.token_hex(), "KV_PACK": str(int(packs))}
+        env = os.environ | {
+            "KV_ADDRESS": address,
+            "KV_TOKEN": secrets.token_hex(),
+            "KV_PACK": str(int(packs)),
+        }
         env |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}  # These hosts reach only one another.
         first = [f"--bind={address}", f"--workers={WORKERS}", f"--servers={WORKERS}"]
         for index, host in enumerate(network.hosts[WORKERS:]):
-            serve = [sys.executable, "-m", "kvserver", "serve", "--quiet", *([f"--join={address}"] if index else first)]
+            serve = [
+                sys.executable,
+                "-m",
+                "kvserver",
+                "serve",
+                "--quiet",
+                *([f"--join={address}"] if index else first),
+            ]
             host.popen(serve, env=env, stdout=subprocess.DEVNULL)
-        command = [sys.executable, "-m", "benchmarks.fine_tune", "--work", f"--model={name}", f"--steps={steps}"]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.fine_tune",
+            "--work",
+            f"--model={name}",
+            f"--steps={steps}",
+        ]
         workers = [
             host.popen(command, cwd=ROOT, env=env | {"KV_RANK": str(rank)}, stdout=subprocess.PIPE)
             for rank, host in enumerate(network.hosts[:WORKERS])
@@ -81,7 +101,9 @@ def main() -> None:
         return
     text_windows(arguments.model)
     transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
-    (plain, plain_bytes), (packed, packed_bytes) = (run(arguments.model, arguments.steps, packs) for packs in (False, True))
+    (plain, plain_bytes), (packed, packed_bytes) = (
+        run(arguments.model, arguments.steps, packs) for packs in (False, True)
+    )
     if packed != plain:
         sys.exit("FAILED: the weights differ")
     print(f"The weights have the same bits, and packing moves {packed_bytes / plain_bytes:.0%} of the bytes.")

@@ -61,7 +61,6 @@ def test_it_starts_a_job_and_prints_only_json():
     assert (document["path"], document["prediction"]) == ("shared memory", None)
 
 
-@pytest.mark.slow
 def test_it_predicts_a_large_model_from_a_sample():
     arguments = ["--model-size", "4G", "--compute", "0.001", "--rounds", "1", "--no-gloo", "--json"]
     done = subprocess.run([*BENCH, *arguments], capture_output=True, text=True, timeout=120)
@@ -112,7 +111,6 @@ def test_in_a_running_job_rank_0_alone_prints_the_table():
     assert other[:2] == (0, "")
 
 
-@pytest.mark.slow
 def test_under_a_launcher_it_is_a_worker_of_that_job():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=3", "-m", "kvstore", "bench", "--sizes", "1K", "--json"]

@@ -149,7 +149,7 @@ def test_the_token_is_never_on_the_wire_or_in_the_log(site):
     assert token not in server.stderr
 
 
-@pytest.mark.parametrize("connection", [pytest.param("data", marks=pytest.mark.slow), "control"])
+@pytest.mark.parametrize("connection", ["data", "control"])
 def test_a_connection_that_cannot_be_made_again_is_an_error(site, connection):
     def body(kv, data, control):
         link = Congestion(kv, data, "down")

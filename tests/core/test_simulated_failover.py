@@ -251,12 +251,8 @@ def _forgets_residuals(self, lo, hi):
     [
         (log.Log, "advance", _shows_a_round_at_once, asynchronous),
         (kept.Kept, "rewind", _repeats_nothing, sums),
-        pytest.param(
-            kept.Kept, "note_written", lambda self, lo, hi: [(lo, hi)], sums, marks=pytest.mark.slow
-        ),
-        pytest.param(
-            dense_values.DenseValues, "residual", _forgets_residuals, deterministic, marks=pytest.mark.slow
-        ),
+        (kept.Kept, "note_written", lambda self, lo, hi: [(lo, hi)], sums),
+        (dense_values.DenseValues, "residual", _forgets_residuals, deterministic),
         (sync_segment.SyncSegment, "_take_facts", lambda self, facts: None, sums),
         (roles.Roles, "leads", lambda self, number: True, sums),
         (recall.Recall, "note_received", lambda self, message: None, elastic),

@@ -233,7 +233,7 @@ def test_a_coarse_codec_converges_however_far_a_round_goes_and_a_quantized_weigh
 
 @pytest.mark.parametrize(
     ("compression", "up_min"),
-    [(None, 1), pytest.param({"type": "1bit"}, 1 / 32, marks=pytest.mark.slow)],
+    [(None, 1), ({"type": "1bit"}, 1 / 32)],
 )
 def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compression, up_min):
     size, rounds = 500_000, 4

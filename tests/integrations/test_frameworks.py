@@ -68,7 +68,6 @@ def test_nothing_waits_between_two_steps(kv, framework, options):
     assert (after.clip_steps - before.clip_steps, after.clip_waits - before.clip_waits) == (STEPS, 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_bfloat16(kv, framework):
     agrees_with_ddp(kv, script_of(framework), Setting(precision="bf16"), atol=5e-4)
@@ -83,7 +82,6 @@ def test_manual_optimization_in_lightning(kv):
     agrees_with_ddp(kv, functools.partial(script_of("lightning"), manual=True), Setting())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_compiled_blocks_keep_the_overlap(kv, framework):
     setting = Setting(compiled=True, accumulate=1, max_norm=NEVER)

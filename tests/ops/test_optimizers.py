@@ -48,7 +48,7 @@ def train(kv, kind, settings, steps=50, dtype=torch.float32):
     return weights, reference
 
 
-@pytest.mark.parametrize("servers", [pytest.param(1, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("servers", [1, 3])
 def test_each_optimizer_matches_torch_over_fifty_steps_under_a_scheduler(servers):
     def body(kv):
         for number, case in enumerate(OPTIMIZERS):

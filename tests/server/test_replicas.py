@@ -104,7 +104,7 @@ def disturbed(disturb, servers, env=None, **job_options):
         assert digests == successes([worker.outcome() for worker in job.start(training, deterministic=True)])
 
 
-@pytest.mark.parametrize("env", [{}, pytest.param(SOCKETS_ONLY, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("env", [{}, SOCKETS_ONLY])
 def test_each_server_in_turn_is_killed_at_a_random_moment_and_the_bits_stay(env):
     def disturb(job, training):
         for index, server in enumerate(list(job.servers.processes)):

@@ -138,9 +138,9 @@ def test_without_restarts_an_elastic_job_exits_0_only_if_it_finished(launch, wor
     ("workers", "server", "how"),
     [
         ("2", 0, "SIGKILL"),
-        pytest.param("1:2", 1, "SIGKILL", marks=pytest.mark.slow),
-        pytest.param("1:2", 0, "SIGSTOP", marks=pytest.mark.slow),
-        pytest.param("2", 1, "SIGSTOP", marks=pytest.mark.slow),
+        ("1:2", 1, "SIGKILL"),
+        ("1:2", 0, "SIGSTOP"),
+        ("2", 1, "SIGSTOP"),
     ],
 )
 def test_with_replicas_a_lost_server_is_replaced_and_the_job_goes_on(launch, workers, server, how):

@@ -196,7 +196,7 @@ def test_a_compiled_models_gradients_leave_bucket_by_bucket(kv, place):
     assert sent_before[0] < sent_before[1] < sent_before[2]
 
 
-@pytest.mark.parametrize("lazy", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lazy", [True, False])
 def test_compiled_autograd(kv, lazy):
     def script(run):
         torch.compiler.reset()

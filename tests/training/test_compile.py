@@ -66,7 +66,6 @@ def test_compiled_training_with_the_optimizer_on_the_servers(kv, place):
     agrees_with_ddp(kv, lambda run: trained(run, place, "aot_eager"), on_servers=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("place", ["inside", "outside", "inner module"])
 def test_inductor_agrees_with_ddp(kv, place):
     agrees_with_ddp(kv, lambda run: trained(run, place, "inductor"), atol=1e-5)

@@ -241,7 +241,12 @@ def test_no_other_module_uses_a_private_name_of_torch():
     of_python = {"_replace", "_asdict", "_fields", "_getframe", "_current_frames", "_DummyThread"}
     of_frameworks = {"_is_accelerate_prepared", "_ddp_comm_hook", "_ddp_kwargs", "_timeout"}
     # A guarded parameter overrides `_grad`, which does no harm in a torch without it.
-    allowed = {"_grad", *of_python, *of_frameworks, *(one for tree in trees.values() for one in defined_names(tree))}
+    allowed = {
+        "_grad",
+        *of_python,
+        *of_frameworks,
+        *(one for tree in trees.values() for one in defined_names(tree)),
+    }
     users = {
         path.name
         for path, tree in trees.items()

@@ -101,7 +101,7 @@ def test_optimizer_state_is_up_to_date(kv, through):
             source = inner if "inner" in through else optimizer
             source = copy.deepcopy(source) if "deepcopy" in through else source
             seen.append(source.state[source.param_groups[0]["params"][2]]["exp_avg"].clone())
-        assert type(inner) is torch.optim.AdamW
+        assert inner.__class__ is torch.optim.AdamW
         return seen
 
     agrees_with_ddp(kv, script)

@@ -158,7 +158,6 @@ def test_nothing_is_left_after_mpirun_is_killed(tmp_path):
     eventually(lambda: not processes(), "the workers and the server end")
 
 
-@pytest.mark.slow
 def test_the_workers_of_a_killed_torchrun_keep_their_server_until_they_end(tmp_path):
     command = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     with subprocess.Popen([*command, *worker("until_told", tmp_path)], **PIPES) as launcher:

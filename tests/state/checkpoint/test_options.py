@@ -232,7 +232,7 @@ model = kvstore.DistributedDataParallel(torch.nn.Linear(2, 2))
 """
 
 
-@pytest.mark.parametrize("when", ["atexit", pytest.param("thread", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("when", ["atexit", "thread"])
 def test_a_save_after_the_main_thread_has_ended(site, tmp_path, when):
     _, address = site.serve("--workers=1", "--bind=127.0.0.1:0")
     result = finish(site.start(sys.executable, "-c", LATE, when, tmp_path, env={"KV_ADDRESS": address}))

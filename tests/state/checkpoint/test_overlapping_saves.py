@@ -128,7 +128,7 @@ def contend(monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(one, marks=pytest.mark.slow) for one in (50, 100, 150))])
+@pytest.mark.parametrize("first", [0, 50, 100, 150])
 def test_there_is_always_a_whole_checkpoint(contend, first):
     for seed in range(first, first + 50):
         contend(seed)
@@ -144,7 +144,7 @@ def test_a_save_that_cleared_up_before_its_commit_would_be_caught(contend, monke
         list(map(contend, range(50)))
 
 
-@pytest.mark.parametrize("before", [pytest.param("__init__", marks=pytest.mark.slow), "commit"])
+@pytest.mark.parametrize("before", ["__init__", "commit"])
 def test_a_saver_that_wakes_after_it_was_dropped_changes_nothing(tmp_path, before):
     frozen = FORK.Event()
 

@@ -4,7 +4,6 @@ import sys
 from unittest import mock
 
 import numpy as np
-import pytest
 import torch
 
 import kvstore
@@ -63,7 +62,6 @@ def test_20_steps_a_restart_on_other_servers_and_20_more_equal_40(tmp_path):
     assert_same(run_job(resumed, workers=3, servers=2, deterministic=True)[2], expected[0])
 
 
-@pytest.mark.slow
 def test_an_asynchronous_job_resumes_as_a_synchronous_one_with_more_workers_and_large_state(tmp_path):
     def large():
         return [torch.arange(5_000_000), b"x" * 3, "y" * 17_000_000]

@@ -103,9 +103,7 @@ def test_a_newcomer_enters_only_after_the_last_optimizer_of_a_step():
     assert first == second == newcomer
 
 
-@pytest.mark.parametrize(
-    "loading", ["indices", "loader", pytest.param("prefetching", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("loading", ["indices", "loader", "prefetching"])
 def test_no_sample_is_skipped(loading):
     samples = list(range(101))
 
