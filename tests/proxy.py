@@ -173,7 +173,7 @@ def run_behind_relays(site, body, token="", flags=()):
     """Run `body(kv, data, control)` as a job's only worker, whose connections pass through those relays."""
     (data_door, advertised), (control_door, address) = site.reserve(), site.reserve()
     data_port, control_port = site.reserve()[1], site.reserve()[1]
-    env = {**SOCKETS_ONLY, "KV_TOKEN": token}
+    env = {**SOCKETS_ONLY, "KV_TOKEN": token, "KV_PACK": "0"}  # So that tests can count and ration bytes.
     flags = *flags, "--bind", control_port, "--data-port", data_port.port, "--advertise", advertised
     server = site.start(sys.executable, "-c", _SERVE, "serve", "--workers=1", *flags, env=env)
     read_address(server)

@@ -117,7 +117,11 @@ class PendingSave:
     def commit(self, keep_last: int) -> None:
         self.check_not_overtaken()
         self._may_be_committed = True
-        (self.location / _COMMITTED).write([_MARK_TEXT])
+        try:
+            (self.location / _COMMITTED).write([_MARK_TEXT])
+        except CheckpointError:
+            self.check_not_overtaken()  # A later save may just have deleted this one.
+            raise
         try:
             (self.location / _UNFINISHED).delete()
             self._delete_older(keep_last)

@@ -261,7 +261,7 @@ def test_one_copy_of_the_model_crosses_the_link_each_way(site, tmp_path, compres
         ).run()
         return ups, downs
 
-    top = Remote(site, run_top)
+    top = Remote(site, run_top, KV_PACK="0")
     (tmp_path / "top.token").write_text("top\n")
     flags = ["--upstream", upstream, "--upstream-token-file", tmp_path / "top.token", "--bind", ANY_PORT]
     command = sys.executable, "-m", "kvstore", "aggregate", *flags, "--trainers", 4, "--join-timeout", NEVER_S
