@@ -31,7 +31,7 @@ def measure(point: str, scenario: Scenario, contenders: Sequence[str], turns: in
                 steps += f"; the readers got {outcome.readers_bytes / 1e6:,.0f} MB" * bool(
                     outcome.readers_bytes
                 )
-                print(f"  {label:<24}{steps}", file=sys.stderr, flush=True)
+                print(f"  {label:<28}{steps}", file=sys.stderr, flush=True)
     return [_record(point, name, run, scenario, by_bucket) for name, by_bucket in outcomes.items()]
 
 

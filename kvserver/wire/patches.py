@@ -34,12 +34,12 @@ class PatchHeader(NamedTuple):
 
 def update(old: Array, new: Array, start: int) -> Change | None:
     """Make the words of `old` equal to those of `new`, and return what that took."""
-    places = np.flatnonzero(old != new)
-    if not places.size:
+    if not (count := np.count_nonzero(differ := old != new)):
         return None
-    if 3 * places.size > 2 * old.size:
+    if 3 * count > 2 * old.size:
         old[:] = new
         return Change(start, None, new.tobytes())
+    places = np.flatnonzero(differ)
     old[places] = words = new[places]
     skips, rests = np.divmod(np.diff(places, prepend=-1).astype(np.uint32) - 1, _SKIP)
     ends = np.cumsum(skips + 1, dtype=np.intp)

@@ -141,7 +141,7 @@ def test_a_full_run_settles_every_target_and_draws_every_plot(tmp_path):
 @needs_namespaces
 def test_a_job_moves_the_model_once_over_each_link(tmp_path):
     scenario = Scenario("exchange", "4x250000", light=True, hosts=2, dedicated=2, steps=2)
-    results.merge(tmp_path, "case", measure("", scenario, ["kvstore"], turns=1, run="test"))
+    results.merge(tmp_path, "case", measure("", scenario, ["kvstore-unpacked"], turns=1, run="test"))
     (saved,) = json.loads((tmp_path / "case.json").read_text())
     assert len(saved["step_s"]) == 2
     assert saved["host_sent_bytes"] == pytest.approx(4_000_000, rel=0.1)

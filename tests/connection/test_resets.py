@@ -56,7 +56,9 @@ def test_a_data_connection_that_loses_bytes_in_mid_message(site, workers, direct
 
     site.spawn(network)
     assert listening.wait(PATIENCE_S)
-    team = [site.spawn(lambda rank=rank: work(rank), **SOCKETS_ONLY) for rank in range(len(SHARES))]
+    team = [
+        site.spawn(lambda rank=rank: work(rank), KV_PACK="0", **SOCKETS_ONLY) for rank in range(len(SHARES))
+    ]
     successes([worker.outcome() for worker in team])
     assert was_reset.is_set()
     assert finish(server).returncode == 0

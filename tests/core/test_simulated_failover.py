@@ -251,7 +251,6 @@ def _forgets_residuals(self, lo, hi):
     [
         (log.Log, "advance", _shows_a_round_at_once, asynchronous),
         (kept.Kept, "rewind", _repeats_nothing, sums),
-        (kept.Kept, "note_written", lambda self, lo, hi: [(lo, hi)], sums),
         (dense_values.DenseValues, "residual", _forgets_residuals, deterministic),
         (sync_segment.SyncSegment, "_take_facts", lambda self, facts: None, sums),
         (roles.Roles, "leads", lambda self, number: True, sums),

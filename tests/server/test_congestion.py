@@ -26,7 +26,7 @@ def test_a_long_path_has_reno_until_it_loses_a_packet(tmp_path):
         pytest.skip("this kernel has no BBR")
     with network.Network(2, rate_mbit=100, delay_ms=10, congestion="bbr") as hosts:
         server, worker = hosts.hosts
-        env = ["env", f"KV_ADDRESS={server.address}:9091", "KV_TOKEN=secret"]
+        env = ["env", f"KV_ADDRESS={server.address}:9091", "KV_TOKEN=secret", "KV_PACK=0"]
         flags = [f"--bind={server.address}", f"--data-port={DATA_PORT}", "--workers=1"]
         server.popen([*env, *KVSERVER, "serve", *flags])
         worker.popen([*env, sys.executable, "-c", WORKER, str(tmp_path / "go")])

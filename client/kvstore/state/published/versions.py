@@ -151,8 +151,11 @@ class PublishedCopy:
         if self._held and self._held[1] in model.versions:
             since, data = self._held[1], self._data
         else:
-            self._held, self._data = None, np.empty(0, np.uint8)
-            since, data = model.versions[-2:][0], np.empty(model.layout.spec.shape, np.uint8)
+            # New memory would cost a page fault for every 4 KiB. After a failure it is not used again.
+            self._held, self._data, data = None, np.empty(0, np.uint8), self._data
+            if data.shape != model.layout.spec.shape:
+                data = np.empty(model.layout.spec.shape, np.uint8)
+            since = model.versions[-2:][0]
             self._transfer([Operation(_key(model.layout), _PRIORITY, target=data)])
             # Versions that came meanwhile may have got into these bytes. Their patches make them exact.
             model = self._engine.request(self.text, functools.partial(Renew, loan=model.id))
