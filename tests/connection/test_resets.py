@@ -87,14 +87,15 @@ def test_resets_of_random_connections_leave_a_deterministic_jobs_bits():
         thread.start()
         return train(kv, lambda _: thread.is_alive())
 
-    def run(body):
+    def run(body, packing):
         with Job(3, servers=2) as job:
-            results = successes([one.outcome() for one in job.start(body, SOCKETS_ONLY, deterministic=True)])
+            team = job.start(body, {**SOCKETS_ONLY, "KV_PACK": packing}, deterministic=True)
+            results = successes([one.outcome() for one in team])
             assert job.exit_codes() == [0, 0]
             return results
 
-    results = run(disturbed)
-    assert results == run(lambda kv: train(kv, lambda count: count < results[0][1]))
+    results = run(disturbed, "always")
+    assert results == run(lambda kv: train(kv, lambda count: count < results[0][1]), "0")
 
 
 @pytest.mark.parametrize("env", [{}, SOCKETS_ONLY], ids=["shared memory", "sockets"])
