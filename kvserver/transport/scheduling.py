@@ -28,7 +28,7 @@ class Crowding:
 
     def __init__(self) -> None:
         self._waits = self._next_s = 0.0
-        self._totals = 0, 0
+        self._totals: tuple[int, int] | None = None
         self._ran = self._waited = 0.0
 
     def waits(self) -> float:
@@ -37,7 +37,9 @@ class Crowding:
             self._next_s = now_s + _SAMPLE_S
             with contextlib.suppress(OSError, ZeroDivisionError):
                 ran, waited = map(int, Path("/proc/thread-self/schedstat").read_text().split()[:2])
-                self._ran = _MEMORY * self._ran + ran - self._totals[0]
-                self._waited = _MEMORY * self._waited + waited - self._totals[1]
-                self._totals, self._waits = (ran, waited), self._waited / self._ran
+                # The first call only begins the count, since a job's start says little about its steps.
+                before, self._totals = self._totals or (ran, waited), (ran, waited)
+                self._ran = _MEMORY * self._ran + ran - before[0]
+                self._waited = _MEMORY * self._waited + waited - before[1]
+                self._waits = self._waited / self._ran
         return self._waits
