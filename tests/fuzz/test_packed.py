@@ -49,11 +49,11 @@ def test_a_damaged_payload_is_refused_or_has_the_size_that_it_states():
 @pytest.mark.parametrize("states_its_size", [True, False])
 def test_a_plane_that_would_inflate_beyond_its_slice_is_refused_without_allocating(states_its_size):
     bomb = zstandard.ZstdCompressor(write_content_size=states_its_size).compress(bytes(64 * MIB))
-    header = plain(Packed(bomb, 40_000, (0, 0, 0, len(bomb))))
+    header = msgpack.packb(plain(Packed(bomb, 40_000, (0, 0, 0, len(bomb)))))
     tracemalloc.start()
     try:
         with pytest.raises(ProtocolError, match="a plane of another size"):
-            received(header)
+            decode_batch(header, lambda *_: b"")
         assert tracemalloc.get_traced_memory()[1] < MIB
     finally:
         tracemalloc.stop()

@@ -1,7 +1,6 @@
 """What a user tells a framework, or gets from it, means what it means with DDP."""
 
 import contextlib
-import gc
 import importlib
 import itertools
 import math
@@ -147,7 +146,9 @@ def test_the_advice_on_drift_can_be_followed(kv, framework):
             kvstore.Mismatch, match=r"compare_every=None to .*Trainer, Accelerator or KVStrategy"
         ):
             train(framework, kv, folder, small().Task(mlp()), 3, differing, {"compare_every": 2})
-        gc.collect()  # Or the model that has drifted would raise again, when a later test compiles.
+        assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(())) == 2, (
+            "other code still compiles"
+        )
         train(framework, kv, folder, task := small().Task(mlp()), 9, differing, {"compare_every": None})
     assert len(set(kv.all_gather_object(task.net[0].bias.sum().item()))) == 2
 

@@ -25,10 +25,8 @@ _ASYNC_NEEDS_SERVERS = (
     "parameter, with DistributedOptimizer(optimizer, model, update_on_kvstore=True), or use dist_sync."
 )
 
-_closed: weakref.WeakKeyDictionary[GradientExchange, int] = weakref.WeakKeyDictionary()
-"""The exchanges of deleted wrappers, and their numbers of values. Each is in a cycle with its parameters."""
-# A full collection takes 0.1 s or more, which a few small models are not worth.
-_UNCOLLECTED_VALUES_MAX = 2**19
+_closed: weakref.WeakSet[GradientExchange] = weakref.WeakSet()
+"""The exchanges of deleted wrappers. Each is in a reference cycle with its parameters."""
 
 
 class Synchronizer:
@@ -44,7 +42,7 @@ class Synchronizer:
         compare_every: int | None,
     ) -> None:
         """Communicates nothing yet. `kv` is the model's own scope."""
-        if sum(_closed.values()) > _UNCOLLECTED_VALUES_MAX:
+        if _closed:
             # Free deleted models now, here and on the servers. Python rarely runs a full collection.
             _closed.clear()
             gc.collect()
@@ -94,8 +92,7 @@ class Synchronizer:
     def close(self) -> None:
         self.hooks.remove()
         self._codec_guard = None
-        with lazy.unguarded():
-            _closed[self.exchange] = sum(slot.parameter.numel() for slot in self.exchange.slots)
+        _closed.add(self.exchange)
         # Nothing can diverge if this is a copy that was never trained, or if there is only one worker.
         shared = self._members is not None and len(self._members) > 1 and not self._released
         step_checks.unwatch(self, self._module if shared else None)

@@ -25,6 +25,7 @@ class DriftCheck:
     def __init__(self, kv: KVStore, every: int | None) -> None:
         self.after_uneven_join = False
         """After an uneven `join()` the optimizer states differ, as under DDP, so drift is expected."""
+        self.has_raised = False
         self._kv = kv
         self._every = every
         self._rounds = 0
@@ -46,6 +47,7 @@ class DriftCheck:
             return
         which = f"parameter {differing[0]!r}" + f" and {len(differing) - 1} more" * (len(differing) > 1)
         if not self.after_uneven_join:
+            self.has_raised = True
             raise Mismatch(
                 f"the workers' copies of {which} have drifted apart. Something has changed them on some "
                 "workers only: a write, a skipped step, a step on local gradients, or another learning rate "

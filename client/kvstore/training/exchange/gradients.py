@@ -68,7 +68,7 @@ class GradientExchange:
         for slot, places in zip(self.slots, aliases.neighbours(parameters.values()), strict=True):
             slot.guard.neighbours = [self.slots[place].guard for place in places]
         self.drift = DriftCheck(kv, compare_every)
-        self.read_probe = ReadProbe([slot.guard for slot in self.slots], self, blocks)
+        self.read_probe = ReadProbe([slot.guard for slot in self.slots], self, blocks, self.drift)
         self.scaling = GradientScaling(kv, self._complete_for_norm)
         self._embeddings = {
             slot: EmbeddingRows(kv, slot.layout, slot.parameter)

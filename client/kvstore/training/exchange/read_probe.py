@@ -7,6 +7,7 @@ import logging
 
 from kvstore.training import lazy
 from kvstore.training.exchange.compiled_blocks import CompiledBlocks
+from kvstore.training.exchange.drift_check import DriftCheck
 from kvstore.training.exchange.read_guard import Completer, ReadGuard
 
 logger = logging.getLogger("kvstore.training")
@@ -18,7 +19,10 @@ _BLOCK_RECOMPILES_MAX = 4
 class ReadProbe:
     """Tests which parameters' reads the guards can see. It is the guards' `lazy.Owner`."""
 
-    def __init__(self, guards: list[ReadGuard], exchange: Completer, blocks: CompiledBlocks | None) -> None:
+    def __init__(
+        self, guards: list[ReadGuard], exchange: Completer, blocks: CompiledBlocks | None, drift: DriftCheck
+    ) -> None:
+        self._drift = drift
         self._blocks = blocks
         self._guards = guards
         self._exchange = exchange
@@ -62,7 +66,8 @@ class ReadProbe:
 
     def before_compile(self) -> None:
         guarded = [guard for guard in self._guards if lazy.watcher_of(guard.parameter) is guard]
-        if not guarded:
+        # A model that has drifted raises at each use of its own. Other code is still to compile.
+        if not guarded or self._drift.has_raised:
             return
         if self._blocks is not None and self._blocks.is_compiling_one():
             self._rounds_of_block_compiles.add(self._rounds)
