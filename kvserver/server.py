@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from kvserver.coordinator_thread import CoordinatorThread
 from kvserver.core.relay.relay import Relay
-from kvserver.core.server.shard import Shard
+from kvserver.core.shard.shard import Shard
 from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
 from kvserver.limits import (

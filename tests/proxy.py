@@ -10,7 +10,7 @@ import threading
 import psutil
 
 import kvstore
-from kvserver.core import window
+from kvserver.core.link import window
 from kvserver.launch.processes import read_address
 from kvserver.transport.address import Address
 from kvserver.transport.tcp import borrowed
@@ -20,7 +20,7 @@ from tests.jobs import FORK, PATIENCE_S, SOCKETS_ONLY, successes
 # Each acknowledgement waits behind one window of bytes.
 WINDOW_BYTES = 2 * 2**20
 _SERVE = f"""
-import sys, kvserver.cli, kvserver.core.window as window
+import sys, kvserver.cli, kvserver.core.link.window as window
 window.WINDOW_BYTES_MAX = {WINDOW_BYTES}
 sys.exit(kvserver.cli.main())
 """

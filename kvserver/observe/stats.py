@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvserver.core.client.operations import Call, Key
+from kvserver.core.worker.operations import Call, Key
 
 _CAUSES_MAX = 4096
 _CAUSES_LISTED = 10

@@ -4,9 +4,9 @@ import math
 import time
 from dataclasses import dataclass
 
-from kvserver.core.client.operations import Operation
-from kvserver.core.client.requests import Request
 from kvserver.core.names import key_text
+from kvserver.core.worker.operations import Operation
+from kvserver.core.worker.requests import Request
 from kvserver.limits import CHUNK_VALUES, JOINS_MAX, PAGE_VALUES
 from kvserver.observe.timeline import Timeline
 from kvserver.wire.data import Open, Push

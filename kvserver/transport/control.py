@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import zmq
 
-from kvserver.core.resumption import Resumable
+from kvserver.core.link.resumption import Resumable
 from kvserver.errors import ProtocolError
 from kvserver.wire.dtypes import Buffer
 

@@ -16,7 +16,7 @@ import zmq
 # Imported early so that its exit handler runs after ours, which may still have zero-copy sends to do.
 import zmq.utils.garbage
 
-from kvserver.core.resumption import ResumableBatches
+from kvserver.core.link.resumption import ResumableBatches
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import DATA_FRAME_BYTES_MAX
 from kvserver.transport.address import Address

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from functools import partial
 
-from kvserver.core.resumption import ResumableBatches
+from kvserver.core.link.resumption import ResumableBatches
 from kvserver.transport.control import Conversation
 from kvserver.wire.framing import decode_control, encode_control
 from tests.core.simulator import Simulator

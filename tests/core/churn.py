@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from kvserver.core.client.operations import Call, Operation
+from kvserver.core.worker.operations import Call, Operation
 from kvserver.errors import JobEnded, KVStoreError, Timeout, WorkerLost
 from kvserver.wire.data import Op
 from kvserver.wire.keys import Intent, Spec

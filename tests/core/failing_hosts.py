@@ -1,8 +1,8 @@
 """The simulator, with hosts that each have a server and a worker, and that die, are cut off and come back."""
 
-from kvserver.core.client.worker import Worker
 from kvserver.core.control.coordinator import Phase
-from kvserver.core.server.shard import Shard
+from kvserver.core.shard.shard import Shard
+from kvserver.core.worker.worker import Worker
 from kvserver.errors import ServerLost
 from kvserver.updates import TorchUpdates
 from kvserver.wire.replicas import Unreachable

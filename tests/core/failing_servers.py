@@ -2,11 +2,11 @@
 
 import itertools
 
-from kvserver.core.client.worker import Worker
 from kvserver.core.control.coordinator import Phase
 from kvserver.core.control.replicated_coordinator import ReplicatedCoordinator
 from kvserver.core.relay.relay import Relay
-from kvserver.core.server.shard import Shard
+from kvserver.core.shard.shard import Shard
+from kvserver.core.worker.worker import Worker
 from kvserver.errors import ServerLost
 from kvserver.updates import TorchUpdates
 from kvserver.wire import control

@@ -9,13 +9,13 @@ Messages pass through the real encoding only on delivery, so a payload that chan
 import random
 from collections import defaultdict, deque
 
-from kvserver.core.client.replies import Reply
-from kvserver.core.client.worker import Worker
 from kvserver.core.control.coordinator import Phase
 from kvserver.core.control.membership import Elasticity
 from kvserver.core.control.moving_coordinator import MovingCoordinator
 from kvserver.core.relay.relay import Relay
-from kvserver.core.server.shard import Shard
+from kvserver.core.shard.shard import Shard
+from kvserver.core.worker.replies import Reply
+from kvserver.core.worker.worker import Worker
 from kvserver.errors import KVStoreError, Timeout
 from kvserver.limits import (
     CHUNK_VALUES,

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core.client.operations import Operation
 from kvserver.core.error_feedback import Encoder, Residuals
+from kvserver.core.worker.operations import Operation
 from kvserver.wire.codecs import CODECS, Coding, Threshold
 from kvserver.wire.compression import Compression
 from kvserver.wire.data import Op

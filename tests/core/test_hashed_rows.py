@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 
-from kvserver.core.server.sums import Contribution
-from kvserver.core.server.tables import eviction, exports
-from kvserver.core.server.tables.admission import Admission
-from kvserver.core.server.tables.first_values import first_values
-from kvserver.core.server.tables.hashed_values import HashedValues
-from kvserver.core.server.tables.row_store import RowStore
+from kvserver.core.shard.sums import Contribution
+from kvserver.core.shard.tables import eviction, exports
+from kvserver.core.shard.tables.admission import Admission
+from kvserver.core.shard.tables.first_values import first_values
+from kvserver.core.shard.tables.hashed_values import HashedValues
+from kvserver.core.shard.tables.row_store import RowStore
 from kvserver.errors import KVStoreError
 from kvserver.limits import HASH_BUCKETS
 from kvserver.updates import TorchUpdates

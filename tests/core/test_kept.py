@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from kvserver.core.client.operations import Call, Key, Operation
-from kvserver.core.client.replies import OpenRequests, write_results
-from kvserver.core.client.requests import Request
-from kvserver.core.client.transfers import Transfers
+from kvserver.core.worker.operations import Call, Key, Operation
+from kvserver.core.worker.replies import OpenRequests, write_results
+from kvserver.core.worker.requests import Request
+from kvserver.core.worker.transfers import Transfers
 from kvserver.wire.codecs import Coding
 from kvserver.wire.data import Result
 from kvserver.wire.dtypes import to_bytes

@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core.server.dense_values import DenseValues
-from kvserver.core.server.old_values import OldValues
-from kvserver.core.server.sums import Contribution
-from kvserver.core.server.tables.table_values import TableValues
+from kvserver.core.shard.dense_values import DenseValues
+from kvserver.core.shard.old_values import OldValues
+from kvserver.core.shard.sums import Contribution
+from kvserver.core.shard.tables.table_values import TableValues
 from kvserver.errors import ProtocolError
 from kvserver.updates import TorchUpdates
 from kvserver.wire import patches

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kvserver.core.byte_time import ByteTime
+from kvserver.core.link.byte_time import ByteTime
 from kvserver.errors import Mismatch
 from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB
 from kvserver.transport import packer

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from kvserver.core.client.operations import Call, Key, Operation
-from kvserver.core.client.replies import Reply
-from kvserver.core.client.transfers import Transfers
-from kvserver.core.server.shard import Shard
+from kvserver.core.shard.shard import Shard
+from kvserver.core.worker.operations import Call, Key, Operation
+from kvserver.core.worker.replies import Reply
+from kvserver.core.worker.transfers import Transfers
 from kvserver.limits import BORROW_S, RING_BYTES_MIN
 from kvserver.wire.codecs import Coding
 from kvserver.wire.control import AskMissing, Missing, Serve, Start

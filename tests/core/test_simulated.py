@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core.client.operations import Operation
-from kvserver.core.server import sync_segment
+from kvserver.core.shard import sync_segment
+from kvserver.core.worker.operations import Operation
 from kvserver.errors import Deadlock, Mismatch, ServerLost, WorkerLost
 from kvserver.wire.data import Op
 from tests.core.scripts import Workload, barrier, init, pushpull, submit

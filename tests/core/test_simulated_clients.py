@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core.client.operations import Operation
-from kvserver.core.client.worker import Worker
 from kvserver.core.control.persistent_coordinator import PersistentCoordinator
-from kvserver.core.server import clients, sync_segment
+from kvserver.core.shard import clients, sync_segment
+from kvserver.core.worker.operations import Operation
+from kvserver.core.worker.worker import Worker
 from kvserver.errors import JobEnded, UnknownKey
 from kvserver.wire.control import JoinWorker, Role
 from kvserver.wire.data import Op

@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvserver.core.client import replies
 from kvserver.core.control import step_boundaries
-from kvserver.core.server import elastic_segment, shard
+from kvserver.core.shard import elastic_segment, shard
+from kvserver.core.worker import replies
 from tests.core.churn import Churn
 from tests.core.test_simulated import SEEDS
 

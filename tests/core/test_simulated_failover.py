@@ -7,12 +7,12 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core.client import kept, recall
-from kvserver.core.client.operations import Operation, Payloads
 from kvserver.core.error_feedback import Residuals
-from kvserver.core.server import dense_values, quorum_segment, sync_segment
-from kvserver.core.server.copies import log, roles
-from kvserver.core.server.shard import Shard
+from kvserver.core.shard import dense_values, quorum_segment, sync_segment
+from kvserver.core.shard.replicas import log, roles
+from kvserver.core.shard.shard import Shard
+from kvserver.core.worker import kept, recall
+from kvserver.core.worker.operations import Operation, Payloads
 from kvserver.errors import JobEnded, KVStoreError, ServerLost, WorkerLost
 from kvserver.updates import TorchUpdates
 from kvserver.wire.compression import checked_compression

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core.client.operations import Operation
 from kvserver.core.control import fencing, recovery
+from kvserver.core.worker.operations import Operation
 from kvserver.errors import KVStoreError, ServerLost
 from kvserver.wire.data import Op
 from kvserver.wire.keys import Intent, Spec

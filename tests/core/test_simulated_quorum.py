@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 
-from kvserver.core.client.operations import Operation
-from kvserver.core.server import quorum_segment
+from kvserver.core.shard import quorum_segment
+from kvserver.core.worker.operations import Operation
 from kvserver.wire.data import Op
 from kvserver.wire.update_rules import Quorum, Rule
 from tests.core.scripts import init, submit

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core import resumption
-from kvserver.core.client.operations import Operation
+from kvserver.core.link import resumption
+from kvserver.core.worker.operations import Operation
 from kvserver.errors import KVStoreError
 from kvserver.wire.data import Op
 from tests.core.breaking import BreakingSimulator

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.core.client.worker import Worker
 from kvserver.core.control.coordinator import Coordinator
-from kvserver.core.server.shard import Shard
+from kvserver.core.shard.shard import Shard
+from kvserver.core.worker.worker import Worker
 from kvserver.wire.data import Batch
 from kvserver.wire.framing import decode_batch, encode_batch
 from tests.state.checkpoint.helpers import Box

@@ -8,7 +8,7 @@ import pytest
 
 from kvserver.core.control.coordinator import Coordinator
 from kvserver.core.control.membership import Elasticity
-from kvserver.core.server.shard import Shard
+from kvserver.core.shard.shard import Shard
 from kvserver.errors import Mismatch, ProtocolError
 from kvserver.limits import TICK_S
 from kvserver.observe.display import status_text

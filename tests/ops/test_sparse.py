@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.core.server.tables.row_sums import sum_rows
+from kvserver.core.shard.tables.row_sums import sum_rows
 from kvstore.ops import stored_state as state
 from tests.jobs import run_job
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import kvserver.cli
 import kvstore
-from kvserver.core.client.worker import Worker
+from kvserver.core.worker.worker import Worker
 from kvserver.observe.display import status_text
 from kvserver.observe.metrics import Metrics
 from kvserver.transport.address import LOOPBACK, Address

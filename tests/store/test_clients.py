@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import kvstore
-from kvserver.core.client.operations import Call, Operation
+from kvserver.core.worker.operations import Call, Operation
 from kvserver.wire.data import Op
 from kvstore.cli import main
 from tests.jobs import FORK, PATIENCE_S, Job, eventually, successes

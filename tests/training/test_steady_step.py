@@ -14,7 +14,7 @@ from torch import nn
 
 import kvserver
 import kvstore
-from kvserver.core import flow_control, window
+from kvserver.core.link import flow_control, window
 from kvserver.limits import KIB, MIB
 from kvserver.server import Server
 from kvserver.transport.data import DataPort

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from kvserver.core.client.operations import Call
+from kvserver.core.worker.operations import Call
 
 logger = logging.getLogger("kvstore")
 

@@ -9,10 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvserver.core.client.operations import Call
-from kvserver.core.client.replies import Reply
-from kvserver.core.client.worker import Request, Worker
 from kvserver.core.names import rank_text
+from kvserver.core.worker.operations import Call
+from kvserver.core.worker.replies import Reply
+from kvserver.core.worker.worker import Request, Worker
 from kvserver.errors import KVStoreError, WorkerLost
 from kvserver.limits import SHUTDOWN_GRACE_S
 from kvserver.observe.stats import Stats

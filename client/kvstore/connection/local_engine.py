@@ -2,9 +2,9 @@
 
 import time
 
-from kvserver.core.client.replies import Reply
 from kvserver.core.control.coordinator import Coordinator
-from kvserver.core.server.shard import Shard
+from kvserver.core.shard.shard import Shard
+from kvserver.core.worker.replies import Reply
 from kvserver.errors import KVStoreError
 from kvserver.observe.memory import spare_bytes
 from kvserver.observe.timeline import JobClock

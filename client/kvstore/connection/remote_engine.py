@@ -5,8 +5,8 @@ import os
 import threading
 import time
 
-from kvserver.core.client.replies import Reply
 from kvserver.core.names import rank_text
+from kvserver.core.worker.replies import Reply
 from kvserver.deadline import Deadline
 from kvserver.environment import switch
 from kvserver.errors import KVStoreError, ServerLost, Timeout, WorkerLost

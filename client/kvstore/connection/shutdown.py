@@ -3,7 +3,7 @@
 import logging
 import time
 
-from kvserver.core.client.operations import Call
+from kvserver.core.worker.operations import Call
 from kvserver.errors import Timeout
 from kvstore.connection.engine import Engine
 

@@ -6,8 +6,8 @@ import threading
 import time
 from typing import NamedTuple
 
-from kvserver.core.client.operations import Call
-from kvserver.core.client.worker import Worker
+from kvserver.core.worker.operations import Call
+from kvserver.core.worker.worker import Worker
 from kvserver.observe.memory import resident_bytes
 from kvserver.observe.stats import Cause, Meter, Setup, Stats, Totals, cause_of, cause_text
 from kvserver.observe.timeline import Timeline

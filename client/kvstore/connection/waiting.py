@@ -7,9 +7,9 @@ import time
 import weakref
 from collections.abc import Callable
 
-from kvserver.core.client.operations import Call
-from kvserver.core.client.worker import Worker
 from kvserver.core.names import rank_text, ranks_text
+from kvserver.core.worker.operations import Call
+from kvserver.core.worker.worker import Worker
 from kvserver.errors import Timeout
 from kvserver.limits import WAIT_LOG_S
 from kvstore.connection.step_timing import StepTimer

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from kvserver.core.client.operations import Call
+from kvserver.core.worker.operations import Call
 from kvserver.wire.data import Op
 from kvserver.wire.keys import Name, Scope
 from kvstore.connection.engine import Engine

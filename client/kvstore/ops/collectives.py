@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from kvserver.core.client.operations import Call, Key
 from kvserver.core.names import COLLECTIVES, in_scope, spec_text
+from kvserver.core.worker.operations import Call, Key
 from kvserver.errors import Mismatch
 from kvserver.limits import COLLECTIVE_BYTES_MAX, COLLECTIVE_KEYS_MAX
 from kvserver.wire.data import Op

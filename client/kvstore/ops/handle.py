@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kvserver.core.client.operations import Call
+from kvserver.core.worker.operations import Call
 from kvstore.connection.engine import Engine
 
 

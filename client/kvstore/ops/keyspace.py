@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from kvserver.core.client.operations import Call, Key, Operation
-from kvserver.core.client.solo_mode import InitialValues
 from kvserver.core.names import check_sendable, mismatch_text
+from kvserver.core.worker.operations import Call, Key, Operation
+from kvserver.core.worker.solo_mode import InitialValues
 from kvserver.errors import Mismatch
 from kvserver.limits import PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
 from kvserver.wire.data import Op

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvserver.core.client.operations import Key, Operation, Payloads
+from kvserver.core.worker.operations import Key, Operation, Payloads
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.keys import Spec

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kvserver.core.client.operations import Key
 from kvserver.core.error_feedback import Residual
+from kvserver.core.worker.operations import Key
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.data import Want
 from kvserver.wire.dtypes import Array

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from kvserver.core.client.operations import Operation
 from kvserver.core.error_feedback import Residuals
+from kvserver.core.worker.operations import Operation
 from kvserver.errors import Mismatch
 from kvserver.wire.compression import EXACT, Compression
 from kvserver.wire.keys import MemoryNeeds, Name

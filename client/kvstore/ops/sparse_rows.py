@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvserver.core.client.operations import Key, Payloads
 from kvserver.core.placement import row_values
-from kvserver.core.server.tables.row_sums import sum_rows
+from kvserver.core.shard.tables.row_sums import sum_rows
+from kvserver.core.worker.operations import Key, Payloads
 from kvserver.wire.data import Want
 from kvserver.wire.dtypes import Array, dtype_named, to_bytes
 from kvserver.wire.keys import Piece, Spec

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from kvserver.core.client.operations import Call, Key, Operation, Payloads
+from kvserver.core.worker.operations import Call, Key, Operation, Payloads
 from kvserver.errors import UnknownKey
 from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.data import LAST_CLOSED, NO_ROUND, Op, Want

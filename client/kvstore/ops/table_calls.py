@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kvserver.core.client.operations import Call, Key, Operation, Payloads
 from kvserver.core.placement import row_values
+from kvserver.core.worker.operations import Call, Key, Operation, Payloads
 from kvserver.limits import PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
 from kvserver.wire.data import Op, Want
 from kvserver.wire.dtypes import Array, from_bytes

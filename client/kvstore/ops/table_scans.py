@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from kvserver.core.client.operations import Key, Operation, Payloads
+from kvserver.core.worker.operations import Key, Operation, Payloads
 from kvserver.errors import KVStoreError
 from kvserver.wire.data import LAST_CLOSED, NO_ROUND, Op, Want
 from kvserver.wire.keys import Piece

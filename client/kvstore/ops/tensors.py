@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from kvserver.core.client.operations import FlatArray
 from kvserver.core.names import key_text, mismatch_text, rank_text
+from kvserver.core.worker.operations import FlatArray
 from kvserver.errors import Mismatch
 from kvserver.limits import KEY_DIMENSIONS_MAX
 from kvserver.wire.dtypes import DTYPE_NAMES, Array, accumulator, dtype_named

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvserver.core.client.operations import Call
+from kvserver.core.worker.operations import Call
 
 POOL = "a pool's thread"
 

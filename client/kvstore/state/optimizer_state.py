@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kvserver.core.client.operations import Key
+from kvserver.core.worker.operations import Key
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array, accumulator
 from kvserver.wire.payloads import StoredState

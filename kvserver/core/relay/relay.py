@@ -2,8 +2,8 @@
 
 from kvserver.core.relay.segment import RelaySegment
 from kvserver.core.relay.upstream import Upstream
-from kvserver.core.server.optimizer_state import Updates
-from kvserver.core.server.shard import Shard
+from kvserver.core.shard.optimizer_state import Updates
+from kvserver.core.shard.shard import Shard
 from kvserver.wire.control import Control, Left, Probe, Start
 from kvserver.wire.keys import Free
 from kvserver.wire.replicas import Keeping, Placement

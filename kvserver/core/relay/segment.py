@@ -10,14 +10,14 @@ from functools import cached_property
 
 import numpy as np
 
-from kvserver.core.client.operations import Call, Key, Operation
 from kvserver.core.error_feedback import Encoder
 from kvserver.core.relay.upstream import Upstream
-from kvserver.core.server.readers import Outcome, Reader
-from kvserver.core.server.slices import Slice
-from kvserver.core.server.sums import Contribution, is_moderate
-from kvserver.core.server.sync_segment import SyncSegment, reject_readers
-from kvserver.core.server.values import Values
+from kvserver.core.shard.readers import Outcome, Reader
+from kvserver.core.shard.slices import Slice
+from kvserver.core.shard.sums import Contribution, is_moderate
+from kvserver.core.shard.sync_segment import SyncSegment, reject_readers
+from kvserver.core.shard.values import Values
+from kvserver.core.worker.operations import Call, Key, Operation
 from kvserver.wire.data import Op, Pull
 from kvserver.wire.dtypes import Array, accumulator
 from kvserver.wire.keys import Piece

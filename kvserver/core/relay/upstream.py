@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-from kvserver.core.client.operations import Call, Operation
-from kvserver.core.client.replies import Reply
-from kvserver.core.client.transfers import Transfers
+from kvserver.core.worker.operations import Call, Operation
+from kvserver.core.worker.replies import Reply
+from kvserver.core.worker.transfers import Transfers
 from kvserver.wire.data import Batch
 
 

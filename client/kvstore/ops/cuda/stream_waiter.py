@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from kvserver import background
-from kvserver.core.client.operations import Call
+from kvserver.core.worker.operations import Call
 from kvstore.connection.engine import Engine
 
 

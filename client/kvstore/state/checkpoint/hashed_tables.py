@@ -6,7 +6,7 @@ from typing import Any
 
 from kvserver.checkpoint.manifest_checks import FLAT_COLUMNS, Json
 from kvserver.checkpoint.tensor_files import TensorReader, TensorWriter
-from kvserver.core.client.operations import Key
+from kvserver.core.worker.operations import Key
 from kvserver.wire.dtypes import dtype_named
 from kvserver.wire.keys import ANY_ROWS, Spec
 from kvserver.wire.tables import Hashing, Page

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kvserver.checkpoint.tensor_files import Progress, TensorReader, TensorWriter
-from kvserver.core.client.operations import Key
+from kvserver.core.worker.operations import Key
 from kvserver.wire.dtypes import dtype_named
 from kvserver.wire.keys import Spec
 from kvserver.wire.payloads import StoredState

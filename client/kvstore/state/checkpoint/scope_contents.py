@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from kvserver.core.client.operations import Key
 from kvserver.core.names import COLLECTIVES
+from kvserver.core.worker.operations import Key
 from kvserver.wire.keys import Listing, Name, Scope, Spec
 from kvstore.ops.arguments import key_arguments
 from kvstore.ops.inventory import listed

@@ -10,7 +10,7 @@ from kvserver.checkpoint.manifest import check_tensors, read_manifest
 from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
 from kvserver.checkpoint.storage import Location, locate
 from kvserver.checkpoint.tensor_files import FILE_BYTES, File, TensorReader, TensorWriter
-from kvserver.core.client.operations import Key
+from kvserver.core.worker.operations import Key
 from kvserver.deadline import Deadline
 from kvserver.errors import CheckpointError, CheckpointNotFound, KVStoreError, Mismatch, Timeout, UnknownKey
 from kvserver.limits import SHUTDOWN_GRACE_S

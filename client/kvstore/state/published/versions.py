@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from kvserver.core.client.operations import Call, Key, Operation, Payloads
-from kvserver.core.client.solo_mode import ENTER_FIRST
 from kvserver.core.names import in_scope, model_scope
+from kvserver.core.worker.operations import Call, Key, Operation, Payloads
+from kvserver.core.worker.solo_mode import ENTER_FIRST
 from kvserver.deadline import Deadline
 from kvserver.errors import KVStoreError, Timeout, UnknownKey
 from kvserver.limits import MIB

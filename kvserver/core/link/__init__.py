@@ -1,0 +1,1 @@
+"""One connection: flow control, its window, and how it resumes. Start at `flow_control.py`."""

@@ -1,0 +1,226 @@
+"""Serves a shard's clients. They take part in no round, and their replies yield to training's.
+
+A pull is answered with a copy, taken at a moment when all of its range has closed the same round. The reply
+names that round, and the client asks again if the pieces of its key name different ones.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kvserver.core.link.flow_control import Link
+from kvserver.core.link.throttle import Yielding
+from kvserver.core.link.window import Window
+from kvserver.core.shard.model_segment import ModelSegment
+from kvserver.core.shard.old_values import OldValues
+from kvserver.core.shard.readers import (
+    Outcome,
+    PayloadReader,
+    Reader,
+    ValueReader,
+    reader_class,
+    reject_freed,
+)
+from kvserver.core.shard.replicas.roles import Roles
+from kvserver.core.shard.segments import Segments
+from kvserver.errors import ProtocolError
+from kvserver.limits import CALLS_MAX, CLIENT_COPY_BYTES
+from kvserver.wire.codecs import Coding
+from kvserver.wire.control import AskMissing, Fail, Missing, Role
+from kvserver.wire.data import (
+    LAST_CLOSED,
+    NO_ROUND,
+    NO_VALUE,
+    Batch,
+    Entry,
+    Op,
+    Open,
+    Promote,
+    Pull,
+    Push,
+    Rejected,
+    Result,
+    Want,
+)
+
+_ROUNDS_OF_A_JOB = 2**32
+# A client's later pulls wait behind this many, so that no number of them slows the workers' replies.
+_BLOCKED_MAX = 32
+
+
+@dataclass
+class _Client:
+    role: Role
+    link: Link = field(default_factory=lambda: Link(Window()))
+    readers: dict[int, Reader] = field(default_factory=dict)
+    waiting: deque[Pull] = field(default_factory=deque)
+    pins: dict[int, OldValues] = field(default_factory=dict)
+    answered_ids_bytes: int = 0
+    copied_bytes: int = 0
+    """It counts as `link.sent_bytes` does, and is ahead of it by the copies that are queued."""
+
+
+class Clients:
+    def __init__(self, segments: Segments, roles: Roles) -> None:
+        self._roles = roles
+        self._yielding = Yielding()
+        self._segments = segments
+        self._clients: dict[int, _Client] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._clients)
+
+    @property
+    def are_held_back(self) -> bool:
+        """While they are, `drain` must be called again soon."""
+        return bool(self._clients) and self._yielding.holds_back
+
+    def links(self) -> list[Link]:
+        return [client.link for client in self._clients.values()]
+
+    def add(self, number: int, role: Role) -> None:
+        self._clients[number] = _Client(role)
+
+    def remove(self, number: int) -> None:
+        if client := self._clients.pop(number, None):
+            for segment in list(client.pins):
+                self._unpin(client, segment)
+            client.readers.clear()
+            client.link.discard()
+
+    def remove_all(self) -> None:
+        for number in list(self._clients):
+            self.remove(number)
+
+    def receive(self, number: int, batch: Batch, now_s: float) -> None:
+        if (client := self._clients.get(number)) is None:
+            return
+        link = client.link
+        link.receive(batch, now_s)
+        for entry in link.entries(batch):
+            self._take(number, client, entry)
+        if client.role is Role.READER and link.received_bytes - client.answered_ids_bytes > CLIENT_COPY_BYTES:
+            raise ProtocolError(f"over {CLIENT_COPY_BYTES:,} bytes of row ids are waiting for an answer")
+
+    def drain(self, workers: Iterable[Link], now_s: float) -> list[tuple[int, Batch]]:
+        """Call it after the workers' pushes have been added, and before those workers can send more."""
+        for number, client in self._clients.items():
+            client.pins = {segment: old for segment, old in client.pins.items() if segment in self._segments}
+            blocked: list[Pull] = []
+            while client.waiting and len(blocked) < _BLOCKED_MAX:
+                if self._answer(number, client, pull := client.waiting.popleft()):
+                    client.answered_ids_bytes += len(pull.data or b"")
+                else:
+                    blocked.append(pull)
+            client.waiting.extendleft(reversed(blocked))
+        return self._yielding.drain(
+            {number: one.link for number, one in self._clients.items()}, workers, now_s
+        )
+
+    def _take(self, number: int, client: _Client, entry: Entry) -> None:
+        segments = self._segments
+        match entry:
+            case Pull() if (
+                entry.id in client.readers or len(client.waiting) + len(client.readers) > CALLS_MAX
+            ):
+                raise ProtocolError(f"a second pull with id {entry.id}, or too many")
+            case Pull(want=Want.SCAN) if client.role is not Role.SNAPSHOTS:
+                raise ProtocolError("a client may not scan a table")
+            case Pull() if not self._roles.leads(entry.segment):
+                client.answered_ids_bytes += len(entry.data or b"")
+            case Pull(round=round) if round == LAST_CLOSED:
+                client.waiting.append(entry)
+            case Pull() if segments.is_freed(entry.segment):
+                reject_freed(client.link, entry)
+            case Pull(want=Want.NOTICE) if not self._roles.accepts(number, entry.segment):
+                pass  # Its write has been ignored.
+            case Pull() if isinstance(segment := segments[entry.segment], ModelSegment):
+                segment.read(self._reader(number, client, entry))
+            case Pull(want=Want.NOTICE):
+                _notify(client, entry, NO_ROUND)
+            case Open() if client.role is not Role.READER:
+                self._roles.open(number, entry)
+            case Push() if client.role is not Role.READER:
+                if not segments.is_freed(entry.segment) and self._roles.accepts(number, entry.segment):
+                    self._write(client, entry)
+            case AskMissing(id):
+                client.link.notify(Missing(id, ()))
+            case Promote():
+                pass
+            case _:
+                raise ProtocolError(f"a {client.role.name.lower()} may not send this {type(entry).__name__}")
+
+    def _write(self, client: _Client, push: Push) -> None:
+        segment = self._segments[push.segment]
+        restores = push.op is Op.RESTORE and client.role is Role.SNAPSHOTS
+        if not (restores or isinstance(segment, ModelSegment)):
+            raise ProtocolError("a client may not push to a key")
+        segment.contribute(0, push, owned=True)
+        if restores:
+            segment.mark_initialised(push.lo, push.hi)
+
+    def _answer(self, number: int, client: _Client, pull: Pull) -> bool:
+        """Return False if the pull has to wait."""
+        if not self._roles.leads(pull.segment):
+            return True
+        client.copied_bytes = max(client.copied_bytes, client.link.sent_bytes)
+        if client.copied_bytes - client.link.sent_bytes >= CLIENT_COPY_BYTES:
+            return False
+        try:
+            if (round := self._closed_round(client, pull)) == NO_VALUE:
+                _notify(client, pull, NO_VALUE)
+            elif round is not None:
+                self._send(number, client, pull, round)
+        except ProtocolError as error:
+            client.readers.pop(pull.id, None)
+            client.link.notify(Rejected(pull.id, pull.lo, pull.hi, *Fail.of(error)))
+            return True
+        return round is not None
+
+    def _closed_round(self, client: _Client, pull: Pull) -> int | None:
+        """The round to answer with, counted over all jobs. None if there is none yet."""
+        if self._segments.is_freed(pull.segment):
+            return NO_VALUE
+        if pull.want is Want.PINNED_STATE:
+            return 0 if pull.segment in client.pins else NO_VALUE
+        rounds = {NO_VALUE}
+        if segment := self._segments.get(pull.segment):
+            if segment.is_closing(pull.lo, pull.hi):
+                return None
+            rounds = {round for _, _, round in segment.closed_rounds(pull.lo, pull.hi)}
+        round = rounds.pop()
+        round += self._segments.job.job * _ROUNDS_OF_A_JOB * (round != NO_VALUE)
+        return None if rounds or round + 1 < pull.clock else round
+
+    def _send(self, number: int, client: _Client, pull: Pull, round: int) -> None:
+        reader, values = self._reader(number, client, pull), self._segments[pull.segment].values
+        if pull.want is Want.PIN and client.role is Role.SNAPSHOTS:
+            self._unpin(client, pull.segment)
+            client.pins[pull.segment] = OldValues(values)
+        elif pull.want is Want.PINNED_STATE and isinstance(reader, PayloadReader):
+            if not 0 <= pull.lo < pull.hi <= values.stored.size:
+                raise ProtocolError(f"range {pull.lo}:{pull.hi} of {values.stored.size} values")
+            reader.contents = client.pins[pull.segment].export(pull.lo, pull.hi).pack()
+            if pull.hi == values.stored.size:
+                self._unpin(client, pull.segment)
+        reader.offer(pull.lo, pull.hi, Outcome(round, 0.0, True), stable=False)
+        if isinstance(reader, PayloadReader):
+            client.copied_bytes += len(reader.contents or b"")
+        elif isinstance(reader, ValueReader):
+            coded = values.forms(pull.lo, pull.hi) if pull.want is Want.VALUES else [(pull.lo, pull.hi, None)]
+            client.copied_bytes += sum(
+                len(form.part(lo, hi)) if form else (hi - lo) * values.stored.itemsize
+                for lo, hi, form in coded
+            )
+
+    def _reader(self, number: int, client: _Client, pull: Pull) -> Reader:
+        values = self._segments[pull.segment].values
+        return reader_class(pull.want)(number, pull, values, client.link, client.readers)
+
+    def _unpin(self, client: _Client, segment: int) -> None:
+        if (old := client.pins.pop(segment, None)) and not self._segments.is_freed(segment):
+            old.close()
+
+
+def _notify(client: _Client, pull: Pull, round: int) -> None:
+    client.link.notify(Result(pull.id, pull.lo, pull.hi, round, 0.0, False, Coding.RAW, None))

@@ -1,0 +1,77 @@
+"""A shard's work as a holder of copies: it applies each primary's changes in order, and says so."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvserver.core.link.flow_control import Link
+from kvserver.core.link.window import Window
+from kvserver.core.shard.segments import Segments
+from kvserver.core.shard.tables.row_store import OutOfRoom
+from kvserver.errors import ProtocolError
+from kvserver.wire.control import Control
+from kvserver.wire.data import Applied, Batch, Change, ChangeKind, Open
+from kvserver.wire.replicas import Copy, NoRoom
+from kvserver.wire.tables import Page
+
+
+@dataclass
+class _Followed:
+    primary: int
+    serial: int
+    applied: int = 0
+
+
+class Follower:
+    def __init__(self, segments: Segments, report: Callable[[Control], None]) -> None:
+        self.links: dict[int, Link] = {}
+        """To the primaries, by their numbers."""
+        self._segments = segments
+        self._report = report
+        self._followed: dict[int, _Followed] = {}
+
+    def follow(self, number: int, primary: int, copy: Copy) -> None:
+        if number in self._followed and self._followed[number].serial == copy.serial:
+            return
+        if not copy.complete:
+            self._segments.discard(number)
+        self._followed[number] = _Followed(primary, copy.serial)
+        self.links.setdefault(primary, Link(Window())).notify(Applied(number, copy.serial, 0))
+
+    def stop(self, number: int) -> None:
+        """An old primary then waits for ever, so it can change nothing that anyone sees."""
+        self._followed.pop(number, None)
+
+    def receive(self, shard: int, batch: Batch, now_s: float) -> None:
+        if (link := self.links.get(shard)) is None:
+            return
+        link.receive(batch, now_s)
+        changed = {}
+        for entry in link.entries(batch):
+            if not isinstance(entry, Open | Change):
+                raise ProtocolError(f"a copy does not take {type(entry).__name__}")
+            followed = self._followed.get(entry.segment)
+            if followed is None or followed.serial != (entry.term if isinstance(entry, Open) else entry.id):
+                continue
+            if isinstance(entry, Open):
+                self._segments.open(entry)
+            elif entry.kind is ChangeKind.STATE:
+                self._fill(entry)
+            else:
+                self._apply(entry)
+                followed.applied += 1
+                changed[entry.segment] = followed
+        for number, followed in changed.items():
+            link.notify(Applied(number, followed.serial, followed.applied))
+
+    def _fill(self, change: Change) -> None:
+        try:
+            self._segments[change.segment].fill(Page.unpack(change.data or b""))
+        except OutOfRoom:
+            self.stop(change.segment)
+            self._segments.discard(change.segment)
+            self._report(NoRoom(change.segment, change.id))
+
+    def _apply(self, change: Change) -> None:
+        if change.kind is not ChangeKind.FILLED:
+            segment, data = self._segments[change.segment], change.data
+            segment.apply(change, segment.values.unpack(change, data or b"") if change.dtype else None)

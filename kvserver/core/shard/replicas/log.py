@@ -1,0 +1,177 @@
+"""A primary's log of one segment: each change goes to the copies, and is applied here once they have it.
+
+A new copy first gets a snapshot, at a low priority, while changes queue behind it and nothing waits for it.
+When the snapshot is on its way, or the queue too long, the log waits for that copy as for any other.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kvserver.core.link.flow_control import Link, PayloadSplitter, Stream
+from kvserver.core.link.window import SLICE_BYTES_MAX, URGENT_QUEUE_S, YIELDING_QUEUE_S
+from kvserver.core.shard.segments import Segments
+from kvserver.core.shard.sums import Contribution
+from kvserver.core.shard.values import Snapshot
+from kvserver.limits import MIB
+from kvserver.wire.data import Change, ChangeKind, Entry
+from kvserver.wire.replicas import Copy
+
+_BACKLOG_BYTES_MAX = 64 * MIB
+
+
+class _Waiting(NamedTuple):
+    action: Callable[[], None]
+    change: Change | None
+    needs: list[tuple["Feed", int]]
+    """For each feed, how many changes its copy must have applied."""
+
+
+class Log:
+    def __init__(self, number: int, segments: Segments, busy: dict["Log", None]) -> None:
+        """It puts itself in `busy` when `advance` must be called."""
+        self.number = number
+        self.segments = segments
+        self.feeds: dict[int, Feed] = {}
+        """By the copy's serial."""
+        self.waiting: deque[_Waiting] = deque()
+        self._busy = busy
+
+    def add(self, change: Change, total: Contribution | None, priority: float) -> None:
+        segment = self.segments[self.number]
+        if total is not None:
+            data = segment.values.pack(total)
+            change = change._replace(scale=total.scale, dtype=total.values.dtype.name, data=data)
+        needs = [(feed, count) for feed in self.feeds.values() if (count := feed.add(change, priority))]
+        self.waiting.append(_Waiting(lambda: segment.apply(change, total), change, needs))
+        self._busy[self] = None
+
+    def then(self, action: Callable[[], None]) -> None:
+        self.waiting.append(_Waiting(action, None, []))
+        self._busy[self] = None
+
+    def advance(self) -> None:
+        waiting = self.waiting
+        while waiting and all(feed.applied >= count for feed, count in waiting[0].needs):
+            waiting.popleft().action()
+
+    def set_copies(self, copies: tuple[Copy, ...]) -> None:
+        wanted = {copy.serial: copy for copy in copies}
+        for serial in self.feeds.keys() - wanted.keys():
+            self.feeds.pop(serial).close()
+        for serial in wanted.keys() - self.feeds.keys():
+            self.feeds[serial] = Feed(self, wanted[serial])
+        self._busy[self] = None
+
+    def close(self) -> None:
+        self.waiting.clear()
+        self.set_copies(())
+
+
+class Feed(Stream):
+    """The stream of changes to one copy. Its `id` is the copy's serial."""
+
+    def __init__(self, log: Log, copy: Copy) -> None:
+        super().__init__(copy.serial, -math.inf)
+        self.shard = copy.shard
+        self.applied: float = 0
+        self._log = log
+        self._link: Link | None = None
+        self._has_begun = copy.complete
+        """Until it has, changes are left to the snapshot."""
+        self._complete_at: float = 0 if copy.complete else math.inf
+        """The log waits for all changes after this many."""
+        self._has_opened = False
+        self._snapshot: Snapshot | None = None
+        self._queue: deque[Change] = deque()
+        self._count = self._backlog_bytes = 0
+        self._sending: tuple[Change, PayloadSplitter] | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.applied >= self._complete_at
+
+    def connect(self, link: Link) -> None:
+        if self._link is None:
+            self._link = link
+            link.enqueue(self)
+
+    def add(self, change: Change, priority: float) -> int:
+        """Return how many changes the copy must have applied before the log applies this one, or 0."""
+        if not self._has_begun:
+            return 0
+        if self._backlog_bytes > _BACKLOG_BYTES_MAX:
+            self._catch_up()
+        if self._complete_at == math.inf:
+            self._queue_behind(change)
+            return 0
+        is_new = priority > self.priority or not self.pending()
+        self._queue.append(change)
+        self._count += 1
+        if is_new:
+            self.priority = priority
+            if self._link:
+                self._link.enqueue(self)
+        return self._count
+
+    def close(self) -> None:
+        self._end_snapshot()
+        self.applied, self._has_begun, self._sending = math.inf, True, None
+        self._queue.clear()
+
+    def pending(self) -> bool:
+        return bool(self._queue or self._sending) or not self._has_begun
+
+    def take(self, slice_bytes: int, entries: list[Entry]) -> int:
+        assert self._link is not None
+        self._link.window.target_s = YIELDING_QUEUE_S if self.priority == -math.inf else URGENT_QUEUE_S
+        if not self._has_begun:
+            self._begin()
+        if not self._has_opened and (segment := self._log.segments.get(self._log.number)):
+            self._has_opened = True
+            entries.append(segment.values.spec._replace(term=self.id))
+        if self._sending is None:
+            change = self._next()._replace(id=self.id)
+            # Cutting costs the copy a pass over the data, and a round's slice is about a message anyway.
+            if change.data is None or len(change.data) <= min(4 * slice_bytes, 3 * SLICE_BYTES_MAX // 2):
+                entries.append(change)
+                return len(change.data or b"")
+            self._sending = change, PayloadSplitter(self.id, change.data)
+        change, payload = self._sending
+        size_bytes, last = payload.take(slice_bytes, entries)
+        if last is not None:
+            entries.append(change._replace(data=last))
+            self._sending = None
+        return size_bytes
+
+    def _begin(self) -> None:
+        log, self._has_begun = self._log, True
+        segment = log.segments.get(log.number)
+        self._snapshot = segment.snapshot() if segment else Snapshot(iter(()))
+        self._queue_behind(Change(0, log.number, ChangeKind.FILLED))
+        for _, change, _ in log.waiting:
+            if change is not None:
+                self._queue_behind(change)
+
+    def _queue_behind(self, change: Change) -> None:
+        """Applying a change overwrites its data, and does not wait for this."""
+        self._queue.append(change if change.data is None else change._replace(data=bytes(change.data)))
+        self._count += 1
+        self._backlog_bytes += len(change.data or b"")
+
+    def _next(self) -> Change:
+        if self._snapshot is not None:
+            if (page := next(self._snapshot.pages, None)) is not None:
+                return Change(0, self._log.number, ChangeKind.STATE, data=page.pack())
+            self._end_snapshot()
+            self._catch_up()
+        return self._queue.popleft()
+
+    def _catch_up(self) -> None:
+        self._complete_at = min(self._complete_at, self._count)
+
+    def _end_snapshot(self) -> None:
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot is not None:
+            snapshot.close()

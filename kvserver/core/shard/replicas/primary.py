@@ -1,0 +1,102 @@
+"""A shard's work as a primary: it feeds the copies of its segments, and reports when each is complete."""
+
+from collections.abc import Callable
+
+from kvserver.core.link.flow_control import Link
+from kvserver.core.link.window import Window
+from kvserver.core.shard.replicas.log import Log
+from kvserver.core.shard.segments import Segments
+from kvserver.errors import ProtocolError
+from kvserver.wire.control import Control
+from kvserver.wire.data import Applied, Batch
+from kvserver.wire.replicas import Copied, Frozen, Home
+
+
+class Primary:
+    def __init__(self, segments: Segments, report: Callable[[Control], None]) -> None:
+        self.links: dict[int, Link] = {}
+        """To the shards that hold copies, by their numbers."""
+        self._segments = segments
+        self._report = report
+        self._logs: dict[int, Log] = {}
+        self._busy: dict[Log, None] = {}
+        self._asked: dict[int, dict[int, int]] = {}
+        """By segment and shard, the serial of a copy that asked before this shard had heard of it."""
+        self._unreported: set[int] = set()
+        """The serials of the copies that the coordinator does not know to be complete."""
+        self._freezing: dict[int, int] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._busy or self._freezing)
+
+    def lead(self, home: Home) -> None:
+        number = home.segment
+        if home.copies or number in self._logs:
+            log = self._logs.setdefault(number, Log(number, self._segments, self._busy))
+            self._unreported.difference_update(log.feeds)
+            log.set_copies(home.copies)
+            self._unreported.update(copy.serial for copy in home.copies if not copy.complete)
+            self.attach(number)
+            for shard, serial in self._asked.pop(number, {}).items():
+                self._note_applied(shard, Applied(number, serial, 0))
+            for feed in log.feeds.values():
+                self._report_if_complete(number, feed.id)
+        if home.frozen:
+            self._freezing[number] = home.term
+
+    def attach(self, number: int) -> None:
+        """Call it when a segment has been opened."""
+        if segment := self._segments.get(number):
+            segment.log = self._logs.get(number)
+
+    def resign(self, number: int) -> None:
+        self._freezing.pop(number, None)
+        if log := self._logs.pop(number, None):
+            self._unreported.difference_update(log.feeds)
+            log.close()
+            self.attach(number)
+
+    def forget(self, number: int) -> None:
+        self.resign(number)
+        self._asked.pop(number, None)
+
+    def receive(self, shard: int, batch: Batch, now_s: float) -> None:
+        if (link := self.links.get(shard)) is None:
+            link = self.links[shard] = Link(Window(self._segments.everyone.bit_count() + 1))
+        link.receive(batch, now_s)
+        for entry in batch.entries:
+            if not isinstance(entry, Applied):
+                raise ProtocolError(f"a primary does not take {type(entry).__name__} from a copy")
+            self._note_applied(shard, entry)
+
+    def advance(self) -> None:
+        """Apply the changes that the copies have."""
+        while self._busy:
+            log = self._busy.popitem()[0]
+            log.advance()
+            if not (log.feeds or log.waiting) and self._logs.get(log.number) is log:
+                del self._logs[log.number]
+                self.attach(log.number)
+        for number, term in list(self._freezing.items()):
+            if not (number in self._logs and self._logs[number].waiting):
+                del self._freezing[number]
+                if segment := self._segments.get(number):
+                    segment.forget_open()
+                self._report(Frozen(number, term))
+
+    def _note_applied(self, shard: int, entry: Applied) -> None:
+        log = self._logs.get(entry.segment)
+        if log is None or (feed := log.feeds.get(entry.serial)) is None or feed.shard != shard:
+            if not (entry.changes or self._segments.is_freed(entry.segment)):
+                self._asked.setdefault(entry.segment, {})[shard] = entry.serial
+        elif shard in self.links:
+            feed.connect(self.links[shard])
+            feed.applied = entry.changes
+            self._busy[log] = None
+            self._report_if_complete(entry.segment, entry.serial)
+
+    def _report_if_complete(self, number: int, serial: int) -> None:
+        if serial in self._unreported and self._logs[number].feeds[serial].is_complete:
+            self._unreported.remove(serial)
+            self._report(Copied(number, serial))

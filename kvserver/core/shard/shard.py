@@ -1,0 +1,383 @@
+"""A shard holds part of a server's values. It takes workers' batches, and replies in priority order."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from kvserver.core.link.byte_time import ByteTime
+from kvserver.core.link.flow_control import Link, drain, owe_acknowledgements, report
+from kvserver.core.link.window import Window
+from kvserver.core.names import mask_of, ranks_in
+from kvserver.core.shard.bookkeeping import Bookkeeping
+from kvserver.core.shard.borrowed_pushes import BorrowedPush, BorrowedPushes
+from kvserver.core.shard.clients import Clients
+from kvserver.core.shard.optimizer_state import Updates
+from kvserver.core.shard.readers import Reader, reader_class, reject_freed
+from kvserver.core.shard.replicas.roles import Roles
+from kvserver.core.shard.segment import Segment
+from kvserver.core.shard.segments import NewSegment, Segments, segment_for
+from kvserver.errors import KVStoreError, ProtocolError
+from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT, FIRST_SHARD
+from kvserver.wire.control import (
+    Admit,
+    AdmitClient,
+    AskMissing,
+    ClosedRounds,
+    Control,
+    EndJob,
+    Fail,
+    Left,
+    Missing,
+    Probe,
+    Report,
+    Serve,
+    Serving,
+)
+from kvserver.wire.data import (
+    INIT_ROUND,
+    NO_ROUND,
+    AskCatchUp,
+    Batch,
+    Entry,
+    Open,
+    Promote,
+    Pull,
+    Push,
+    Rejected,
+)
+from kvserver.wire.keys import Free
+from kvserver.wire.replicas import Books, Placement
+
+_URGENCY = operator.itemgetter(0)
+_MATCHES_MAX = 4
+_READERS_SAMPLED_MAX = 64
+
+
+class ShardObserver(Protocol):
+    """Times the work, with a clock of its own."""
+
+    def working(self) -> None:
+        """The shard starts to process the pushes that have arrived."""
+
+    def added(self, sender: int, push: Push, segment: Open) -> None:
+        """The shard has processed one of those pushes."""
+
+
+class Shard:
+    def __init__(self, updates: Updates, new_segment: NewSegment = segment_for) -> None:
+        self.segments = Segments(updates, new_segment)
+        self._outbox: list[Control] = []
+        self.books = Bookkeeping()
+        self.roles = Roles(self.segments, self._outbox.append)
+        self.clients = Clients(self.segments, self.roles)
+        self.observer: ShardObserver | None = None
+        self._job: Serve | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        """Set up what lasts for one job."""
+        self.links: dict[int, Link] = {}
+        """By sender number. A worker's is its rank, and relays are numbered after the last rank."""
+        self._ranks: dict[int, int] = {}
+        """For each sender, the bit mask of the ranks that it pushes for."""
+        self.segments.everyone = self._gone = 0
+        self._near: set[int] = set()
+        self._byte_time = ByteTime()
+        self._readers: dict[int, dict[int, Reader]] = {}
+        self._pushes: list[tuple[float, int, Push, tuple[int, float] | None]] = []
+        """Pushes to process, with their urgency and sender and, if borrowed, their batch and its arrival."""
+        self.borrowed = BorrowedPushes()
+        self._awaiting_quorum: dict[int, Segment] = {}
+        self._in_grace = False
+        self._recent: dict[int, tuple[float, dict[int, AskCatchUp]]] = {}
+        """For each sender: the priority of its last slice, and what it has pushed since its priority rose."""
+
+    @property
+    def waits_on_time(self) -> bool:
+        """While it does, `drain` must be called again soon."""
+        links = itertools.chain(self.links.values(), self.roles.links(), self.clients.links())
+        return (
+            bool(self.borrowed) or self._in_grace or self.clients.are_held_back or owe_acknowledgements(links)
+        )
+
+    def receive_control(self, message: Control) -> Control | None:
+        """Handle a message from the coordinator, and return the reply if it needs one."""
+        match message:
+            case Serve():
+                self._job = message
+                self._add_senders(_senders(message), message.near, message.ring_bytes)
+                self.segments.begin_job(message)
+                for rank in message.left:
+                    self.receive_control(Left(rank))
+                return Serving() if message.workers and not message.late else None
+            case EndJob():
+                self._work()
+                for link in self.links.values():
+                    link.discard()
+                self._reset()
+                return ClosedRounds(self.segments.closed_rounds())
+            case Admit(newcomers, near, ring_bytes):
+                self._add_senders(
+                    {one: 1 << one for one in newcomers if one not in self.links}, near, ring_bytes
+                )
+                self._expect()
+                return Serving()
+            case AdmitClient(number, role):
+                self.clients.add(number, role)
+                return message
+            case Left(number) if number >= FIRST_CLIENT:
+                self.clients.remove(number)
+            case Left(rank) if self._job and self._job.elastic:
+                try:
+                    self._drop(rank)
+                except KVStoreError as error:  # From a round that has now closed.
+                    self.tell_coordinator(Fail.of(error))
+            case Left(rank):
+                self._gone |= 1 << rank
+                for segment in self.segments.values():
+                    segment.abandon(self._gone)
+            case Free(segments):
+                self.segments.free(segments)
+                self._recent.clear()
+            case Placement():
+                self._place(message)
+            case Books():
+                return self.books.take(message)
+            case Probe():
+                return self.report()
+            case _:
+                raise ProtocolError(f"a server does not take {type(message).__name__}")
+        return None
+
+    def report(self, other_links: Iterable[Link] = ()) -> Report:
+        links = [link for sender, link in self.links.items() if self._ranks[sender] & ~self._gone]
+        busy = self._pushes or self._in_grace or self.roles.primary.has_work
+        own = report([*links, *other_links, *self.roles.links()], blocked=not busy)
+        return own._replace(awaited=ranks_in(self._awaited()))
+
+    def tell_coordinator(self, message: Control) -> None:
+        """Send it, and again if the coordinator is started again."""
+        self.books.note_sent(message)
+        self._outbox.append(message)
+
+    def rejoin(self) -> list[Control]:
+        """What to send first to a coordinator that has been started again. Clients have to connect anew."""
+        self.clients.remove_all()
+        self._outbox.clear()
+        return self.books.rejoin(is_serving=self._job is not None)
+
+    def drain_control(self) -> list[Control]:
+        messages, self._outbox[:] = self._outbox[:], []
+        return messages
+
+    def receive_changes(self, primary: int, batch: Batch, now_s: float) -> None:
+        """Take a batch from the primary of some of this shard's copies."""
+        with self._reporting_errors():
+            self.roles.follower.receive(primary, batch, now_s)
+
+    def drain_to_primaries(self, now_s: float) -> list[tuple[int, Batch]]:
+        return drain(self.roles.follower.links, now_s)
+
+    def receive(self, sender: int, batch: Batch, now_s: float, owned: bool = False) -> None:
+        """Take a batch. Unless it is `owned`, its payloads are valid only until it is acknowledged."""
+        if sender >= FIRST_CLIENT:
+            self.clients.receive(sender, batch, now_s)
+            return
+        if sender >= FIRST_SHARD:
+            if sender - FIRST_SHARD not in self.roles.gone:
+                self.roles.primary.receive(sender - FIRST_SHARD, batch, now_s)
+            return
+        if sender not in self.links:
+            if self._gone >> sender & 1:
+                return  # The worker was dropped from the job, and does not know yet.
+            raise ProtocolError(f"sender {sender} is not in the job")
+        link = self.links[sender]
+        link.receive(batch, now_s)
+        lent = None if owned else (link.received, now_s)
+        for entry in link.entries(batch):
+            if type(entry) is not Push:
+                self._take(sender, entry)
+            elif self.roles.accepts(sender, entry.segment):
+                self._pushes.append((-entry.priority, sender, entry, lent))
+                # Not needed if a worker shares this host: its pushes keep the link busy between replies.
+                if not self._near:
+                    self._request_catch_up(sender, entry)
+
+    def drain(self, now_s: float) -> list[tuple[int, Batch]]:
+        """Do the work that has come in, most urgent first, and return what to send to whom."""
+        if self._pushes:
+            self._work()
+        if self._awaiting_quorum:
+            self._close_overdue(now_s)
+        if self.roles.primary.has_work:
+            with self._reporting_errors():
+                self.roles.primary.advance()
+        if self.borrowed:
+            # After the work, so that slices which arrived together are added without being copied.
+            with np.errstate(all="ignore"):
+                self.borrowed.settle(now_s)
+        batches = drain(self.links, now_s)
+        if to_copies := self.roles.primary.links:
+            # They go first, since all replies wait for them.
+            batches[:0] = [(FIRST_SHARD + shard, batch) for shard, batch in drain(to_copies, now_s)]
+        return batches + self.clients.drain(self.links.values(), now_s) if self.clients else batches
+
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        """For changes that no push is there to be refused for."""
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except KVStoreError as error:
+            self.tell_coordinator(Fail.of(error))
+
+    def _place(self, placement: Placement) -> None:
+        self._work()
+        self.roles.place(placement)
+        self._recent.clear()
+        if ended := {home.segment for home in placement.homes if not self.roles.leads(home.segment)}:
+            for readers in self._readers.values():
+                for id in [id for id, reader in readers.items() if reader.pull.segment in ended]:
+                    del readers[id]
+
+    def _close_overdue(self, now_s: float) -> None:
+        waiting = {number: one for number, one in self._awaiting_quorum.items() if number in self.segments}
+        with np.errstate(all="ignore"):
+            self._in_grace = sum(segment.close_overdue(now_s) for segment in waiting.values()) > 0
+        self._awaiting_quorum = {number: one for number, one in waiting.items() if one.awaits_quorum}
+
+    def _awaited(self) -> int:
+        """The ranks that block workers who have already pushed, judged by a sample of the oldest pulls."""
+        waiting = [readers for readers in self._readers.values() if readers][:_READERS_SAMPLED_MAX]
+        awaited = 0
+        for readers in waiting:
+            for reader in itertools.islice(readers.values(), _READERS_SAMPLED_MAX // len(waiting)):
+                segment = self.segments.get(reader.pull.segment)
+                missing = segment.awaited(reader.pull) if segment else 0
+                if not missing & self._ranks[reader.sender]:
+                    awaited |= missing
+        return awaited
+
+    def _add_senders(self, senders: dict[int, int], near: tuple[int, ...], ring_bytes: int) -> None:
+        self._ranks |= senders
+        self._near.update(near)
+        for sender, ranks in senders.items():
+            ring = ring_bytes if sender in near else 0
+            self.links[sender] = Link(Window(len(self._ranks), ring, self._byte_time))
+            self._readers[sender] = {}
+            self.segments.everyone |= ranks
+
+    def _drop(self, sender: int) -> None:
+        """Remove a worker from an elastic job. The pushes that it has already delivered still count."""
+        self._work()
+        self._gone |= 1 << sender
+        self.segments.everyone &= ~self._gone
+        self._near.discard(sender)
+        for by_sender in (self.links, self._ranks, self._readers, self._recent):
+            by_sender.pop(sender, None)
+        self._expect()
+
+    def _expect(self) -> None:
+        with np.errstate(all="ignore"):
+            for segment in self.segments.values():
+                segment.expect(self.segments.everyone)
+
+    def _work(self) -> None:
+        pushes, self._pushes = self._pushes, []
+        pushes.sort(key=_URGENCY)
+        if (observer := self.observer) is not None:
+            observer.working()
+        # Inf and NaN are values like any other here: a loss scaler relies on getting them back.
+        with np.errstate(all="ignore"):
+            borrowed: dict[int, list[BorrowedPush]] = {}
+            for _, sender, push, lent in pushes:
+                if push.segment not in self.segments and self.segments.is_freed(push.segment):
+                    continue
+                try:
+                    segment = self.segments[push.segment]
+                    if not abs(push.scale) < 2.0**63 and segment.values.stored.dtype.kind in "iu":
+                        raise ProtocolError(f"a scale of {push.scale:g} for integers")
+                    segment.contribute(self._ranks[sender], push, owned=not lent)
+                    if segment.awaits_quorum:
+                        self._awaiting_quorum[push.segment] = segment
+                    if lent and push.data is not None:
+                        borrowed.setdefault(sender, []).append(BorrowedPush(*lent, segment, push.lo, push.hi))
+                    if observer is not None:
+                        observer.added(sender, push, segment.values.spec)
+                except KVStoreError as error:
+                    rejection = Rejected(push.id, push.lo, push.hi, *Fail.of(error))
+                    self.links[sender].notify(rejection)
+        for sender, new in borrowed.items():
+            self.borrowed.add(self.links[sender], new)
+
+    def _take(self, sender: int, entry: Entry) -> None:
+        link, readers = self.links[sender], self._readers[sender]
+        match entry:
+            case Pull() if not self.roles.accepts(sender, entry.segment):
+                pass
+            case Pull():
+                if entry.id in readers:
+                    raise ProtocolError(f"a second pull with id {entry.id}")
+                if entry.segment not in self.segments and self.segments.is_freed(entry.segment):
+                    reject_freed(link, entry)
+                    return
+                segment = self.segments[entry.segment]
+                if segment.log is not None and entry.round == NO_ROUND:
+                    self._work()  # It is answered after the pushes that came before it.
+                segment.read(reader_class(entry.want)(sender, entry, segment.values, link, readers))
+                if self._gone:
+                    segment.abandon(self._gone)
+            case Open():
+                self.roles.open(sender, entry)
+            case Promote():
+                if (reader := readers.get(entry.id)) and reader.pull.segment in self.segments:
+                    reader.priority = entry.priority
+                    link.enqueue(reader)
+                    self.segments[reader.pull.segment].promote(reader, entry.priority)
+            case AskMissing():
+                self._report_missing(link, entry.id, readers.get(entry.id))
+            case _:
+                raise ProtocolError(f"a server does not take {type(entry).__name__}")
+
+    def _request_catch_up(self, sender: int, push: Push) -> None:
+        """When a worker switches to a more urgent key, ask the others to catch up with it on its last keys.
+
+        Each worker is interrupted at a slightly different offset, and a round closes only up to the smallest
+        of them. Without catching up, the links that carry replies would idle, and a saturated link never
+        makes up for lost time.
+        """
+        _, segment, lo, hi, round, _, priority = push[:7]
+        earlier, reached = self._recent.get(sender) or (priority, {})
+        if priority > earlier:
+            for last in reached.values():
+                lacking = self.segments[last.segment].missing(last.hi - 1, last.hi, last.round)
+                for other, ranks in self._ranks.items():
+                    if ranks & lacking and other != sender:
+                        self.links[other].hint(last)
+            reached = {}
+        if round > INIT_ROUND and hi - lo > CHUNK_VALUES and segment in self.segments:
+            reached[segment] = AskCatchUp(segment, round, hi)
+            if len(reached) > _MATCHES_MAX:
+                del reached[next(iter(reached))]
+        self._recent[sender] = priority, reached
+
+    def _report_missing(self, link: Link, id: int, reader: Reader | None) -> None:
+        def answer(ranks: Iterable[int]) -> None:
+            link.notify(Missing(id, tuple(ranks)))
+
+        if reader is None or reader.pull.segment not in self.segments:
+            answer(())
+        else:
+            self.segments[reader.pull.segment].inquire(reader, answer)
+
+
+def _senders(job: Serve) -> dict[int, int]:
+    """For each sender, the ranks that it pushes for. A relay's shard serves only the workers of its host."""
+    if job.number >= job.servers and not job.late:
+        return {rank: 1 << rank for rank in job.relays[job.number - job.servers]}
+    first = [*(1 << rank for rank in range(job.workers)), *map(mask_of, job.relays)]
+    return dict(enumerate(first)) | {number: 1 << number for number in job.admitted}

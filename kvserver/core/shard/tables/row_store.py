@@ -1,0 +1,184 @@
+"""The rows of a hashed table on one shard, in arrays that grow. A row's place in them is its slot."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kvserver.core.shard.tables.hash_index import HashIndex
+from kvserver.errors import KVStoreError
+from kvserver.limits import MIB
+from kvserver.wire.dtypes import Array
+from kvserver.wire.payloads import ID
+
+_SLOTS_MAX = 2**31 - 1
+# Memory is asked for in portions of this size.
+_PORTION_BYTES = 4 * MIB
+# A pass over all slots takes this many at a time, so that it needs little memory.
+_BATCH_SLOTS = 2**20
+
+
+class OutOfRoom(KVStoreError):
+    pass
+
+
+class _Column:
+    """An array that can grow without being copied. Its unused end takes no memory."""
+
+    def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...], length: int) -> None:
+        self.row_bytes = dtype.itemsize * int(np.prod(shape))
+        self._dtype, self._shape = dtype, shape
+        self._memory = mmap.mmap(-1, length * self.row_bytes, mmap.MAP_PRIVATE)
+
+    def view(self, length: int) -> Array:
+        """No earlier view may be left if `length` is new."""
+        if len(self._memory) != length * self.row_bytes:
+            self._memory.resize(length * self.row_bytes)
+        if (
+            len(self._memory) > 8 * _PORTION_BYTES
+        ):  # Random rows then miss the CPU's table of pages less often.
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(self._memory, np.uint8).view(self._dtype).reshape(length, *self._shape)
+
+
+class RowStore:
+    def __init__(self, spare_bytes: Callable[[], float]) -> None:
+        self.arrays: dict[str, Array] = {}
+        """By name. "trained" has the step that last trained each row, and 0 in a free slot. Keep no view."""
+        self.count = 0
+        self.end = 0
+        """No slot from here on has been used."""
+        self.before_change: list[Callable[[Array], None]] = []
+        """Each is called with the slots that are about to change."""
+        self._spare_bytes = spare_bytes
+        self._granted_bytes = 0
+        self._columns: dict[str, _Column] = {}
+        self._length = 1024
+        self._free: Array = np.empty(0, np.int32)
+        self._index = HashIndex()
+        self.add_column("id", ID, ())
+        self.add_column("trained", np.dtype(np.uint32), ())
+
+    def add_column(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        """It starts as zeros."""
+        column = _Column(dtype, shape, self._length)
+        self._claim(self.end * column.row_bytes)
+        self._columns[name], self.arrays[name] = column, column.view(self._length)
+
+    def remove_column(self, name: str) -> None:
+        self.will_change(np.arange(self.end))
+        del self.arrays[name], self._columns[name]
+
+    def find(self, ids: Array) -> Array:
+        return self._index.find(ids, self.arrays["id"])
+
+    def add(self, ids: Array) -> Array:
+        """Return slots for new ids. The caller fills every other column. `OutOfRoom` changes nothing."""
+        reused = min(ids.size, self._free.size)
+        end = self.end + ids.size - reused
+        if end > _SLOTS_MAX:
+            raise OutOfRoom(f"a server process holds at most {_SLOTS_MAX:,} rows of a table")
+        self._claim((end - self.end) * sum(column.row_bytes for column in self._columns.values()))
+        if ids.size > self._index.room:
+            self._claim(HashIndex.size_bytes(self.count + ids.size) - HashIndex.size_bytes(self.count) // 2)
+            self.reindex(ids.size)
+        if end > self._length:
+            self._length = 2 * end
+            self.arrays.clear()
+            self.arrays.update({name: column.view(self._length) for name, column in self._columns.items()})
+        slots = np.concatenate([self._free[:reused], np.arange(self.end, end)])
+        self.will_change(slots)
+        self._free, self.end, self.count = self._free[reused:], end, self.count + ids.size
+        self.arrays["id"][slots] = ids
+        self._index.add(ids, slots)
+        return slots
+
+    def remove(self, slots: Array) -> Array:
+        """Return the ids that were in these slots."""
+        self.will_change(slots)
+        ids = self.arrays["id"].take(slots)
+        self._index.remove(ids, self.arrays["id"])
+        self.arrays["trained"][slots] = 0
+        self._free, self.count = np.concatenate([self._free, slots.astype(np.int32)]), self.count - slots.size
+        return ids
+
+    def will_change(self, slots: Array) -> None:
+        for notify in self.before_change:
+            notify(slots)
+
+    def reindex(self, more: int = 0) -> None:
+        """Work out the index and the free slots from the columns, with room for `more` ids."""
+        trained = self.arrays["trained"][: self.end]
+        self.count = int(np.count_nonzero(trained))
+        self._free = np.flatnonzero(trained == 0).astype(np.int32)
+        del self._index  # Before the new one takes its memory.
+        self._index = HashIndex(self.count + more)
+        for lo in range(0, self.end, _BATCH_SLOTS):
+            slots = lo + np.flatnonzero(trained[lo : lo + _BATCH_SLOTS])
+            self._index.add(self.arrays["id"].take(slots), slots)
+
+    def _claim(self, size_bytes: int) -> None:
+        if size_bytes > self._granted_bytes:
+            if (spare_bytes := self._spare_bytes()) < size_bytes:
+                raise OutOfRoom(f"a server has no memory for more than its {self.count:,} rows")
+            self._granted_bytes = int(min(size_bytes + _PORTION_BYTES, spare_bytes))
+        self._granted_bytes -= size_bytes
+
+
+class OldRows:
+    """What a store held at one moment, kept by copying each row just before it changes."""
+
+    def __init__(self, store: RowStore) -> None:
+        self.end = store.end
+        self._store = store
+        self._forms = {name: (array.dtype, array.shape[1:]) for name, array in store.arrays.items()}
+        self._saved: list[tuple[Array, dict[str, Array]]] = []
+        self._is_saved: Array | None = None
+        store.before_change.append(self._save)
+
+    def close(self) -> None:
+        self._store.before_change.remove(self._save)
+
+    def read(self, lo: int, hi: int, names: list[str] | None = None) -> dict[str, Array]:
+        """Copies of these columns, or of all, for the slots `lo:hi`."""
+        hi, present = min(hi, self.end), self._store.arrays
+        arrays = {
+            name: present[name][lo:hi].copy() if name in present else np.zeros((hi - lo, *shape), dtype)
+            for name, (dtype, shape) in self._forms.items()
+            if names is None or name in names
+        }
+        for slots, old in reversed(self._saved):
+            inside = slice(*slots.searchsorted([lo, hi]))
+            for name in arrays.keys() & old.keys():
+                arrays[name][slots[inside] - lo] = old[name][inside]
+        return arrays
+
+    def put_back(self) -> None:
+        """Close it, and undo every change."""
+        self.close()
+        store = self._store
+        store.will_change(np.arange(store.end))
+        for name in store.arrays.keys() - self._forms.keys():
+            store.remove_column(name)
+        for name in self._forms.keys() - store.arrays.keys():
+            store.add_column(name, *self._forms[name])
+        for slots, old in reversed(self._saved):
+            for name, rows in old.items():
+                store.arrays[name][slots] = rows
+        store.arrays["trained"][self.end : store.end] = 0
+        store.reindex()
+
+    def _save(self, slots: Array) -> None:
+        slots = np.sort(slots[slots < self.end])
+        # Most live for one round, and need no flag for every row.
+        if self._is_saved is None and len(self._saved) > 3:
+            self._is_saved = np.zeros(self.end, bool)
+        if self._is_saved is not None:
+            slots = slots[~self._is_saved[slots]]
+            self._is_saved[slots] = True
+        if slots.size:
+            present = self._store.arrays
+            self._saved.append(
+                (slots, {name: present[name].take(slots, axis=0) for name in self._forms if name in present})
+            )

@@ -1,0 +1,78 @@
+"""A sender's links, and which of them leads to each segment."""
+
+from kvserver.core.link.flow_control import Link
+from kvserver.core.link.window import YIELDING_QUEUE_S, Window
+from kvserver.core.worker.requests import PayloadRequest, Request
+from kvserver.limits import FIRST_CLIENT
+from kvserver.wire.control import Start
+from kvserver.wire.data import NO_ROUND
+from kvserver.wire.replicas import Home, Placement, Route
+
+# An idle link under this number has the byte counts of those that are gone.
+_RETIRED = -1
+
+
+class Routing:
+    def __init__(self) -> None:
+        self.links: dict[int, Link] = {}
+        """By the number of the shard, or of the relay."""
+        self.relay: Link | None = None
+        self._network = Window()
+        self._homes: dict[int, Home] = {}
+
+    def connect(self, start: Start) -> None:
+        if start.rank >= FIRST_CLIENT:
+            self._network.target_s = YIELDING_QUEUE_S
+        self._add(start.routes)
+        self.relay = self.links[start.routes[-1].number] if start.relayed else None
+
+    def is_sending(self) -> bool:
+        return bool(self._network.inflight_bytes) or any(
+            one.window.inflight_bytes for one in self.links.values()
+        )
+
+    def is_remote(self, link: Link) -> bool:
+        return link.window is self._network
+
+    def term(self, segment: int) -> int:
+        return self._homes[segment].term if segment in self._homes else 0
+
+    def link(self, request: Request) -> Link | None:
+        """None if the segment has been freed, and the shard that had it is gone."""
+        # Tables bypass the relay: it keeps a copy of all that passes through it, and they are too large.
+        # So does what belongs to no round, such as a published model: the relay works round by round.
+        if self.relay and not isinstance(request, PayloadRequest):
+            first = request.operations[0]
+            if not first.key.spec.sparse and first.round != NO_ROUND:
+                return self.relay
+        home = self._homes.get(request.piece.segment)
+        return self.links.get(request.piece.server if home is None else home.primary)
+
+    def leaving(self, routes: tuple[Route, ...]) -> list[Link]:
+        staying = {_RETIRED, *(route.number for route in routes)}
+        return [link for number, link in self.links.items() if routes and number not in staying]
+
+    def move(self, placement: Placement) -> set[int]:
+        """Return the segments whose open requests must be sent again."""
+        homes = {home.segment: home for home in placement.homes}
+        moved = {segment for segment, home in homes.items() if home.term != self.term(segment)}
+        freed = placement.freed_among(self._homes)
+        self._homes.update(homes)
+        for segment in freed:
+            self._homes.pop(segment, None)
+        return moved | freed
+
+    def reroute(self, routes: tuple[Route, ...]) -> None:
+        self._add(routes)
+        for number in self.links.keys() - {_RETIRED, *(route.number for route in routes)}:
+            link, retired = self.links.pop(number), self.links.setdefault(_RETIRED, Link(Window()))
+            link.discard()
+            retired.add_totals(link)
+
+    def _add(self, routes: tuple[Route, ...]) -> None:
+        for route in routes:
+            if route.number not in self.links:
+                self.links[route.number] = Link(
+                    Window(ring_bytes=route.ring_bytes) if route.near else self._network
+                )
+        self._network.links = sum(not route.near for route in routes)
