@@ -19,7 +19,7 @@ from kvserver.errors import (
 )
 from kvserver.transport.auth import read_only_token
 from kvstore import model
-from kvstore.ops.handle import Handle
+from kvstore.ops.pushpull.handle import Handle
 from kvstore.store import Client, KeyInfo, KVStore, Rows, connect, create
 from kvstore.training.elastic_sampler import ElasticSampler
 from kvstore.training.stop_timer import StopTimer

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from kvstore.training.model_averaging import ModuleBuffers, SharedModel, block_momentum_settings
+from kvstore.training.averaging.models import ModuleBuffers, SharedModel, block_momentum_settings
 
 
 def test_parameters_and_buffers_of_every_kind_become_the_weighted_mean(kv):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from kvstore.distributed import block_momentum_distributed_learner, diloco
-from kvstore.training import overshoot
+from kvstore.training.averaging import overshoot
 from tests.distributed.helpers import fresh
 
 SIZE = 4096

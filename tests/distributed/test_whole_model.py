@@ -9,7 +9,7 @@ from torch import nn
 
 import kvstore
 from kvstore.distributed import block_momentum_distributed_learner, data_parallel_distributed_learner, diloco
-from kvstore.training.buffer_means import moved_buffer, widened
+from kvstore.training.averaging.buffers import moved_buffer, widened
 from tests.distributed.helpers import Weight, all_equal, fresh
 from tests.jobs import Job, eventually, successes
 

@@ -6,7 +6,7 @@ import torch
 
 import kvstore
 from kvserver.core.shard.tables.row_sums import sum_rows
-from kvstore.ops import stored_state as state
+from kvstore.ops.stored import stored_state as state
 from tests.jobs import run_job
 
 ROWS, WIDTH = 30_000, 8

@@ -21,7 +21,7 @@ from kvserver.observe.display import status_text
 from kvserver.observe.metrics import Metrics
 from kvserver.transport.address import LOOPBACK, Address
 from kvserver.wire.update_rules import Quorum
-from kvstore.ops import table_scans
+from kvstore.ops.stored import table_scans
 from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, SOCKETS_ONLY, Job, eventually, successes
 from tests.proxy import connections, reset_own
 

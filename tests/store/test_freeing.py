@@ -11,7 +11,7 @@ from torch import nn
 import kvstore
 from kvserver.limits import COLLECTIVE_BYTES_MAX, COLLECTIVE_KEYS_MAX
 from kvstore.distributed import Communicator, block_momentum_distributed_learner
-from kvstore.ops import collectives
+from kvstore.ops.collectives import calls as collectives
 from tests.jobs import run_job
 from tests.state.elastic.helpers import die, replaced
 

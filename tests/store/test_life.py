@@ -118,7 +118,7 @@ def test_deterministic_rounds_add_in_order_of_rank_whoever_comes_first():
 
 
 def test_a_worker_runs_ahead_until_its_push_buffer_is_full(monkeypatch):
-    monkeypatch.setattr("kvstore.ops.keyspace.PUSH_BUFFER_BYTES", 40 * LARGE)
+    monkeypatch.setattr("kvstore.ops.pushpull.keyspace.PUSH_BUFFER_BYTES", 40 * LARGE)
     pushed = FORK.Value("i")
 
     def body(kv):

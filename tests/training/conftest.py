@@ -17,7 +17,7 @@ import torch
 
 import kvstore.training.optimizer  # Before the fork, so that a new job need not load it again.
 from kvstore.store import factory
-from kvstore.training.exchange import groups
+from kvstore.training.exchange.parameters import groups
 from tests.jobs import FORK, Job
 
 WORKERS = 2

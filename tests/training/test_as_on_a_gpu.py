@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvstore
 from kvstore.torch_internals import internals
-from kvstore.training.exchange.norm_sketch import LocalNorms, Measures
+from kvstore.training.exchange.norms.sketch import LocalNorms, Measures
 from tests.jobs import PATIENCE_S, run_job
 from tests.training.harness import (
     LanguageModel,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import kvstore
-from kvstore.training.exchange import norm_check
+from kvstore.training.exchange.norms import early_norm as norm_check
 from tests.jobs import outcomes, run_job
 from tests.training.harness import (
     LanguageModel,

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import kvstore
-from kvstore.training.exchange import groups
+from kvstore.training.exchange.parameters import groups
 from tests.jobs import PATIENCE_S, run_job
 from tests.ops.cuda.devices import Cuda
 from tests.training.harness import LanguageModel, Run, adamw, agrees_with_ddp, assert_same_on_all_ranks, mlp

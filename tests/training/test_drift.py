@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 
 import kvstore
-from kvstore.training.exchange.digests import differ, digests
+from kvstore.training.digests import differ, digests
 from tests.training.harness import Run, agrees_with_ddp, assert_same_on_all_ranks, logged, mlp, sgd
 
 

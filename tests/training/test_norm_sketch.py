@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from kvstore.training.exchange.norm_sketch import WIDTH, LocalNorms, Measures
+from kvstore.training.exchange.norms.sketch import WIDTH, LocalNorms, Measures
 
 SHAPES = {"bias": (700,), "square": (1024, 1024), "table": (3000, 256), "odd": (WIDTH + 1,), "empty": (0,)}
 EVERYTHING = Measures(sketch=True, overflow=True)

@@ -25,7 +25,7 @@ from kvstore.distributed.load_watch import Load
 from kvstore.distributed.local_learner import LocalLearner
 from kvstore.distributed.outer_optimizer import OuterOptimizer, set_outer_optimizer
 from kvstore.store import KVStore
-from kvstore.training.model_averaging import block_momentum_settings
+from kvstore.training.averaging.models import block_momentum_settings
 
 
 def block_momentum_distributed_learner(

@@ -20,8 +20,8 @@ from kvstore.distributed.learner import (
 )
 from kvstore.distributed.load_watch import LoadWatch
 from kvstore.training import model_broadcast
+from kvstore.training.averaging.models import SharedModel
 from kvstore.training.exchange.gradients import GradientExchange
-from kvstore.training.model_averaging import SharedModel
 from kvstore.training.model_structure import with_sparse_gradients
 
 _COMPRESSION: dict[int, dict[str, Any] | None] = {

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from kvserver.errors import Mismatch
-from kvstore.training.model_averaging import Merge
+from kvstore.training.averaging.models import Merge
 
 # A layer is an item of a `Sequential` or a `ModuleList`, or else the module that owns the tensor.
 _NUMBERED = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")

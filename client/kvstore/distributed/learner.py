@@ -20,7 +20,7 @@ from kvstore.distributed.loss_scaling import LossScaling
 from kvstore.distributed.other_parameters import OtherParameters, gather
 from kvstore.torch_internals import internals
 from kvstore.training import checkpoint_registration, model_structure
-from kvstore.training.model_averaging import Merge, ModuleBuffers, SharedModel, is_trainable
+from kvstore.training.averaging.models import Merge, ModuleBuffers, SharedModel, is_trainable
 from kvstore.training.optimizer import DistributedOptimizer
 from kvstore.training.optimizer_wrapper import WrappingOptimizer
 from kvstore.training.parallel import DistributedDataParallel

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from kvstore.training.exchange.digests import digests
+from kvstore.training.digests import digests
 from kvstore.training.load_hooks import call_around_loads
 
 

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from kvstore.distributed.communicator import Communicator
 from kvstore.distributed.learner import DistributedLearner, StateDict, fill, values
 from kvstore.distributed.load_watch import Load, LoadWatch
-from kvstore.training.model_averaging import SharedModel
+from kvstore.training.averaging.models import SharedModel
 
 Loads = Mapping[str, tuple[int, bool]]
 

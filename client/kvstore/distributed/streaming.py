@@ -25,7 +25,7 @@ from kvstore.distributed.local_learner import LocalLearner
 from kvstore.distributed.loss_scaling import scale_if_unscaled
 from kvstore.distributed.outer_optimizer import OuterOptimizer, set_outer_optimizer
 from kvstore.torch_internals import internals
-from kvstore.training.model_averaging import Merge
+from kvstore.training.averaging.models import Merge
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler

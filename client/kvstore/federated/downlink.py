@@ -15,7 +15,7 @@ from kvstore.checks import checked_count, checked_seconds
 from kvstore.federated.protocol import AVERAGING, LAYOUT_STATE, Announcement, JoinOptions, RoundReport
 from kvstore.federated.replica import Replica
 from kvstore.store import KVStore, create
-from kvstore.training.model_averaging import SharedModel
+from kvstore.training.averaging.models import SharedModel
 
 logger = logging.getLogger("kvstore")
 

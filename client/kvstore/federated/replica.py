@@ -10,8 +10,8 @@ from kvserver.errors import Mismatch
 from kvstore.checks import checked_dtype
 from kvstore.federated.protocol import MODEL_SCOPE
 from kvstore.store import KVStore
-from kvstore.training.buffer_means import widened
-from kvstore.training.model_averaging import ModuleBuffers, SharedModel
+from kvstore.training.averaging.buffers import widened
+from kvstore.training.averaging.models import ModuleBuffers, SharedModel
 
 
 class TensorSpec(NamedTuple):

@@ -7,7 +7,7 @@ from kvserver.errors import Mismatch
 from kvstore.checks import checked_weight
 from kvstore.federated.protocol import AVERAGING
 from kvstore.store import read_optimizer
-from kvstore.training.model_averaging import SharedModel, block_momentum_settings
+from kvstore.training.averaging.models import SharedModel, block_momentum_settings
 
 _BLOCK_MOMENTUM = {"momentum": None, "lr": 1.0, "nesterov": True}
 

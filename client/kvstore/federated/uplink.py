@@ -13,7 +13,7 @@ from kvstore.checks import checked_seconds
 from kvstore.federated.protocol import LAYOUT_STATE, Announcement, JoinOptions, RoundReport
 from kvstore.federated.replica import ModelLayout, Replica
 from kvstore.store import KVStore
-from kvstore.training.model_averaging import SharedModel
+from kvstore.training.averaging.models import SharedModel
 
 logger = logging.getLogger("kvstore")
 

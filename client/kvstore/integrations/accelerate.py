@@ -17,7 +17,7 @@ from kvstore.integrations import adapting
 from kvstore.store import KVStore, unwrap
 from kvstore.torch_internals import COMPILED_CHILD, internals
 from kvstore.training.clipping import ServerTable
-from kvstore.training.exchange.drift_check import COMPARE_EVERY
+from kvstore.training.exchange.replica_checks.drift import COMPARE_EVERY
 from kvstore.training.parallel import DistributedDataParallel
 
 with adapting.needs_extra("accelerate"):

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from kvstore.integrations import adapting
 from kvstore.store import KVStore
 from kvstore.training.clipping import ServerTable
-from kvstore.training.exchange.drift_check import COMPARE_EVERY
+from kvstore.training.exchange.replica_checks.drift import COMPARE_EVERY
 from kvstore.training.lazy_step import LazyStep
 from kvstore.training.parallel import DistributedDataParallel
 

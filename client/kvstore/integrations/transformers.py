@@ -8,7 +8,7 @@ from typing import Any
 
 from kvstore.integrations import adapting
 from kvstore.store import KVStore
-from kvstore.training.exchange.drift_check import COMPARE_EVERY
+from kvstore.training.exchange.replica_checks.drift import COMPARE_EVERY
 
 with adapting.needs_extra("transformers"):
     import transformers

@@ -1,1 +1,1 @@
-"""Turns `push`, `pull` and the collective calls into operations of the core. Start at `calls.py`."""
+"""Turns the store's calls into operations of the core. Start at `pushpull/calls.py`."""

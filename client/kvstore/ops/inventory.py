@@ -9,9 +9,9 @@ from kvserver.errors import KVStoreError, Mismatch, UnknownKey
 from kvserver.wire.dtypes import dtype_named
 from kvserver.wire.keys import Delete, Inventory, Listed, Name, Scope, Spec
 from kvstore.connection.engine import Engine
-from kvstore.ops.collectives import Collectives
-from kvstore.ops.keyspace import Keyspace
-from kvstore.ops.stored_state import settle
+from kvstore.ops.collectives.calls import Collectives
+from kvstore.ops.pushpull.keyspace import Keyspace
+from kvstore.ops.stored.stored_state import settle
 
 
 class KeyInfo(NamedTuple):

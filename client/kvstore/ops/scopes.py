@@ -5,9 +5,9 @@ import threading
 from kvserver.wire.keys import Scope
 from kvstore.connection.engine import Engine
 from kvstore.ops.cuda.stream_waiter import StreamWaiter
-from kvstore.ops.keyspace import Keyspace
-from kvstore.ops.residuals import ScopeResiduals
-from kvstore.ops.scope_settings import ScopeSettings
+from kvstore.ops.pushpull.keyspace import Keyspace
+from kvstore.ops.pushpull.scope_settings import ScopeSettings
+from kvstore.ops.stored.residuals import ScopeResiduals
 
 
 class Scopes:

@@ -15,9 +15,9 @@ from kvserver.checkpoint.tensor_files import FILE_BYTES, file_header, item_bytes
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.wire.dtypes import Buffer
 from kvstore.checks import checked_count
-from kvstore.ops.table_calls import TableKey
-from kvstore.ops.table_scans import TableScan, scan_table
-from kvstore.ops.tensors import is_sparse
+from kvstore.ops.stored.table_scans import TableScan, scan_table
+from kvstore.ops.tables.calls import TableKey
+from kvstore.ops.tensors.conversion import is_sparse
 from kvstore.state.serialization import dtype_name, raw_bytes
 
 logger = logging.getLogger("kvstore")

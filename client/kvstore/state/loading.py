@@ -9,7 +9,7 @@ import numpy as np
 
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import DTYPE_NAMES, dtype_named
-from kvstore.ops.tensors import is_torch, to_array
+from kvstore.ops.tensors.conversion import is_torch, to_array
 from kvstore.state.serialization import dtype_name
 from kvstore.state.unwrapping import is_module, renamed_for, unwrap
 

@@ -13,8 +13,8 @@ from kvserver.wire.payloads import StoredState
 from kvserver.wire.update_rules import STATE_NAMES, state_needs
 from kvstore.connection.engine import Engine
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored_state import PART_VALUES, read_state, settle, write_state
-from kvstore.ops.tensors import to_array, to_tensor
+from kvstore.ops.stored.stored_state import PART_VALUES, read_state, settle, write_state
+from kvstore.ops.tensors.conversion import to_array, to_tensor
 from kvstore.state.worker_group import WorkerGroup, run_on_all_workers
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from kvserver.errors import KVStoreError
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored_state import settle
+from kvstore.ops.stored.stored_state import settle
 from kvstore.state.newcomer_handover import Handover
 from kvstore.state.registry import Registry
 

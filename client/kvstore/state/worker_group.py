@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from kvserver.errors import KVStoreError
 from kvserver.wire.control import Fail
 from kvserver.wire.keys import Scope
-from kvstore.ops.collectives import Collectives
+from kvstore.ops.collectives.calls import Collectives
 from kvstore.ops.scopes import Scopes
 
 logger = logging.getLogger("kvstore")

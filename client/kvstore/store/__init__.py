@@ -1,13 +1,13 @@
 """`KVStore` and `create`. Higher layers import from here, never from `connection`, `ops` or `state`."""
 
-from kvstore.ops.handle import Handle
+from kvstore.ops.collectives.sync_points import Turns
 from kvstore.ops.inventory import KeyInfo
-from kvstore.ops.rows import Rows
-from kvstore.ops.scope_settings import read_optimizer
-from kvstore.ops.sparse_rows import PushedRows
-from kvstore.ops.table_calls import RowFetch, push_means, start_fetches
-from kvstore.ops.tensors import to_array, to_tensor
-from kvstore.ops.turns import Turns
+from kvstore.ops.pushpull.handle import Handle
+from kvstore.ops.pushpull.scope_settings import read_optimizer
+from kvstore.ops.tables.calls import RowFetch, push_means, start_fetches
+from kvstore.ops.tensors.conversion import to_array, to_tensor
+from kvstore.ops.tensors.rows import Rows
+from kvstore.ops.tensors.sparse_rows import PushedRows
 from kvstore.state.loading import load_unwrapped, match_layouts
 from kvstore.state.registry import Stateful
 from kvstore.state.serialization import LazyTensor, TableName, raw_bytes

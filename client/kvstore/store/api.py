@@ -12,11 +12,12 @@ from kvserver.wire.keys import Scope
 from kvserver.wire.update_rules import Rule, unpack_rule
 from kvstore.checks import checked_count, checked_label, checked_weight
 from kvstore.connection.local_engine import LocalEngine
-from kvstore.ops import inventory, table_creation
-from kvstore.ops.arguments import checked_name, checked_op, key_arguments
-from kvstore.ops.collectives import Collectives
-from kvstore.ops.residuals import ScopeResiduals
-from kvstore.ops.turns import Turns
+from kvstore.ops import inventory
+from kvstore.ops.collectives.calls import Collectives
+from kvstore.ops.collectives.sync_points import Turns
+from kvstore.ops.pushpull.arguments import checked_name, checked_op, key_arguments
+from kvstore.ops.stored.residuals import ScopeResiduals
+from kvstore.ops.tables import creation as table_creation
 from kvstore.state import export, optimizer_state, transfer
 from kvstore.state.checkpoint import load, save
 from kvstore.state.registry import Stateful

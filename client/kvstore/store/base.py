@@ -12,11 +12,11 @@ from kvserver.errors import UnknownKey
 from kvserver.wire.keys import Name, Scope
 from kvstore.checks import checked_count, checked_seconds
 from kvstore.ops import inventory
-from kvstore.ops.arguments import checked_name, key_arguments
-from kvstore.ops.calls import Calls
 from kvstore.ops.inventory import KeyInfo
-from kvstore.ops.table_calls import RowFetch, TableKey, start_fetches
-from kvstore.ops.tensors import to_tensor
+from kvstore.ops.pushpull.arguments import checked_name, key_arguments
+from kvstore.ops.pushpull.calls import Calls
+from kvstore.ops.tables.calls import RowFetch, TableKey, start_fetches
+from kvstore.ops.tensors.conversion import to_tensor
 from kvstore.state.published import packing
 from kvstore.state.published.versions import PublishedCopy
 from kvstore.store.session import Session

@@ -19,8 +19,8 @@ from kvserver.wire.keys import Scope
 from kvstore.checks import checked_label, checked_seconds
 from kvstore.connection.remote_engine import RemoteEngine
 from kvstore.ops import inventory
-from kvstore.ops.arguments import key_arguments
 from kvstore.ops.inventory import KeyInfo
+from kvstore.ops.pushpull.arguments import key_arguments
 from kvstore.state import export
 from kvstore.state.checkpoint.snapshots import keep_snapshots
 from kvstore.store.base import BaseStore, Keys, Priorities

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kvstore.store import KVStore, Rows
-from kvstore.training.exchange.scaling import clip_by, norms_of, total_norm
+from kvstore.training.exchange.norms.scaling import clip_by, norms_of, total_norm
 from kvstore.training.synchronizer import Synchronizer
 
 

@@ -25,9 +25,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from kvstore.store import load_unwrapped
 from kvstore.torch_internals import callers
 from kvstore.training import checkpoint_registration, lazy, step_checks
-from kvstore.training.exchange.gradient_transfer import server_update_error
 from kvstore.training.exchange.gradients import GradientExchange
-from kvstore.training.exchange.read_guard import ReadGuard
+from kvstore.training.exchange.parameters.read_guard import ReadGuard
+from kvstore.training.exchange.parameters.transfer import server_update_error
 from kvstore.training.lazy import aliases
 from kvstore.training.parallel import DistributedDataParallel
 

@@ -14,8 +14,8 @@ from kvserver.errors import Deadlock
 from kvstore.store import KVStore
 from kvstore.torch_internals import internals
 from kvstore.training import lazy
-from kvstore.training.exchange.digests import digests
-from kvstore.training.exchange.parameter_slot import Slot
+from kvstore.training.digests import digests
+from kvstore.training.exchange.parameters.slot import Slot
 
 logger = logging.getLogger("kvstore.training")
 

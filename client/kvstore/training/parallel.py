@@ -19,7 +19,7 @@ from kvstore.store import KVStore, default_store, load_unwrapped, unwrap
 from kvstore.torch_internals import ACTIVE_DDP, internals
 from kvstore.training import checkpoint_registration, clipping, lazy
 from kvstore.training.comm_hook import ddp_comm_hook
-from kvstore.training.exchange.drift_check import COMPARE_EVERY
+from kvstore.training.exchange.replica_checks.drift import COMPARE_EVERY
 from kvstore.training.synchronizer import Synchronizer
 from kvstore.training.uneven_inputs import UnevenInputs
 

@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 from kvstore.store import KVStore
 from kvstore.torch_internals import internals
 from kvstore.training import lazy, model_broadcast, model_structure, step_checks
+from kvstore.training.backward.hooks import BackwardHooks
 from kvstore.training.codec_guard import CodecGuard
-from kvstore.training.exchange.backward_hooks import BackwardHooks
-from kvstore.training.exchange.compiled_blocks import CompiledBlocks
-from kvstore.training.exchange.gradient_transfer import server_update_error
 from kvstore.training.exchange.gradients import GradientExchange
-from kvstore.training.exchange.server_optimizer import ServerUpdates
+from kvstore.training.exchange.native_reads.compiled_blocks import CompiledBlocks
+from kvstore.training.exchange.parameters.transfer import server_update_error
+from kvstore.training.server_optimizer.updates import ServerUpdates
 from kvstore.training.uneven_inputs import NextCall, UnevenInputs
 
 _ASYNC_NEEDS_SERVERS = (

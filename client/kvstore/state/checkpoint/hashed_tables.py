@@ -11,9 +11,9 @@ from kvserver.wire.dtypes import dtype_named
 from kvserver.wire.keys import ANY_ROWS, Spec
 from kvserver.wire.tables import Hashing, Page
 from kvstore.connection.engine import Engine
-from kvstore.ops.keyspace import Keyspace
-from kvstore.ops.table_creation import is_small
-from kvstore.ops.table_scans import TableScan, scan_table, write_table
+from kvstore.ops.pushpull.keyspace import Keyspace
+from kvstore.ops.stored.table_scans import TableScan, scan_table, write_table
+from kvstore.ops.tables.creation import is_small
 from kvstore.state.serialization import raw_bytes
 
 Tick = Callable[[], None]

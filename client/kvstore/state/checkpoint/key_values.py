@@ -14,9 +14,9 @@ from kvserver.wire.keys import Spec
 from kvserver.wire.payloads import StoredState
 from kvserver.wire.update_rules import state_needs
 from kvstore.connection.engine import Engine
-from kvstore.ops.keyspace import Keyspace
-from kvstore.ops.stored_state import PART_VALUES, PendingRead, Span, begin_read, begin_write
-from kvstore.ops.tensors import NUMPY
+from kvstore.ops.pushpull.keyspace import Keyspace
+from kvstore.ops.stored.stored_state import PART_VALUES, PendingRead, Span, begin_read, begin_write
+from kvstore.ops.tensors.conversion import NUMPY
 
 T = TypeVar("T")
 ManifestPart = dict[str, Any]

@@ -19,8 +19,8 @@ from kvserver.errors import CheckpointError, CheckpointNotFound, Mismatch
 from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import Listing, Scope
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored_state import refresh
-from kvstore.ops.tensors import NUMPY
+from kvstore.ops.stored.stored_state import refresh
+from kvstore.ops.tensors.conversion import NUMPY
 from kvstore.state.checkpoint.hashed_tables import create_table, load_table, table_spec
 from kvstore.state.checkpoint.key_values import load_keys, reserve_state, spec_of
 from kvstore.state.checkpoint.load_states import StateLoader

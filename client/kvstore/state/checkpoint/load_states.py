@@ -11,7 +11,7 @@ from kvserver.checkpoint.manifest_checks import EXTRA, Json
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.limits import KIB
 from kvserver.wire.dtypes import Array
-from kvstore.ops.residuals import RESIDUALS
+from kvstore.ops.stored.residuals import RESIDUALS
 from kvstore.state.checkpoint.scope_contents import ScopeContents
 from kvstore.state.registry import StateId, load_state, state_text
 from kvstore.state.serialization import LazyTensor, SerializedState, decode, digest_of, identity_of, raw_bytes

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvserver.checkpoint.manifest_checks import EXTRA, Json
 from kvserver.checkpoint.tensor_files import FILE_BYTES, Progress, TensorWriter
-from kvstore.ops.residuals import RESIDUALS
+from kvstore.ops.stored.residuals import RESIDUALS
 from kvstore.state.checkpoint.scope_contents import ScopeContents
 from kvstore.state.registry import StateId, brief_state, state_text
 from kvstore.state.serialization import SerializedState, digest_of, dtype_name, identity_of, raw_bytes

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from kvserver.core.names import COLLECTIVES
 from kvserver.core.worker.operations import Key
 from kvserver.wire.keys import Listing, Name, Scope, Spec
-from kvstore.ops.arguments import key_arguments
 from kvstore.ops.inventory import listed
-from kvstore.ops.scope_settings import ScopeSettings
+from kvstore.ops.pushpull.arguments import key_arguments
+from kvstore.ops.pushpull.scope_settings import ScopeSettings
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored_state import settle
+from kvstore.ops.stored.stored_state import settle
 from kvstore.state.registry import Registry, Stateful, StateId
 
 

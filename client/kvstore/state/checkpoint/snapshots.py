@@ -16,10 +16,10 @@ from kvserver.errors import CheckpointError, CheckpointNotFound, KVStoreError, M
 from kvserver.limits import SHUTDOWN_GRACE_S
 from kvserver.wire.control import AwaitSnapshot
 from kvserver.wire.keys import Listing, ModelListing
-from kvstore.ops.arguments import key_arguments
 from kvstore.ops.inventory import listed
+from kvstore.ops.pushpull.arguments import key_arguments
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored_state import begin_read_closed
+from kvstore.ops.stored.stored_state import begin_read_closed
 from kvstore.state.checkpoint.hashed_tables import create_table, load_table, save_table
 from kvstore.state.checkpoint.key_values import load_keys, manifest_entry, reserve_state, save_keys, spec_of
 from kvstore.state.checkpoint.scope_contents import by_scope

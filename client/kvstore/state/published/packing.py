@@ -15,7 +15,7 @@ import numpy as np
 
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array
-from kvstore.ops.tensors import is_torch, to_array, to_tensor
+from kvstore.ops.tensors.conversion import is_torch, to_array, to_tensor
 from kvstore.state.loading import holds_values, load_unwrapped, unfillable, writing_to
 from kvstore.state.serialization import SerializedState, TableName, decode, raw_bytes
 from kvstore.state.unwrapping import renamed_for, unwrap, unwrapped_state

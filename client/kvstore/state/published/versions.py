@@ -24,7 +24,7 @@ from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import Borrow, Commit, Draft, Layout, Model, Name, Piece, Renew, Scope, Version
 from kvserver.wire.patches import WORD, Change, PatchHeader
 from kvstore.connection.engine import Engine
-from kvstore.ops.handle import Handle
+from kvstore.ops.pushpull.handle import Handle
 from kvstore.state.published.packing import PackedState
 
 # Training's transfers go first.

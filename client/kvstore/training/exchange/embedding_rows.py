@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from kvstore.store import Handle, KVStore
-from kvstore.training.exchange.gradient_transfer import PendingCall
-from kvstore.training.exchange.parameter_layout import ParameterLayout
+from kvstore.training.exchange.parameters.layout import ParameterLayout
+from kvstore.training.exchange.parameters.transfer import PendingCall
 
 # After a round in which all workers together touched too many rows, this many rounds travel whole.
 _WHOLE_ROUNDS = 100

@@ -9,10 +9,10 @@ from torch import Tensor
 from kvstore.store import Handle, KVStore
 from kvstore.training import lazy
 from kvstore.training.exchange.embedding_rows import EmbeddingRows
-from kvstore.training.exchange.gradient_transfer import FinalGrad, PendingCall, Update
-from kvstore.training.exchange.groups import Bucket, Group
-from kvstore.training.exchange.parameter_slot import Slot
-from kvstore.training.exchange.scaling import GradientScaling
+from kvstore.training.exchange.norms.scaling import GradientScaling
+from kvstore.training.exchange.parameters.groups import Bucket, Group
+from kvstore.training.exchange.parameters.slot import Slot
+from kvstore.training.exchange.parameters.transfer import FinalGrad, PendingCall, Update
 from kvstore.training.lazy import aliases
 
 

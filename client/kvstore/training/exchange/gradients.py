@@ -26,17 +26,17 @@ from torch import Tensor
 from kvserver.errors import Deadlock
 from kvstore.store import KVStore
 from kvstore.training import lazy
-from kvstore.training.exchange.compiled_blocks import CompiledBlocks
-from kvstore.training.exchange.drift_check import DriftCheck
 from kvstore.training.exchange.embedding_rows import EmbeddingRows
 from kvstore.training.exchange.gradient_calls import BucketCall, deliver, send_rows, send_whole, take_gradient
-from kvstore.training.exchange.gradient_transfer import FinalGrad, GradientTransfer, PendingCall, Update
-from kvstore.training.exchange.groups import SMALL_BYTES, Group, divide
+from kvstore.training.exchange.native_reads.compiled_blocks import CompiledBlocks
+from kvstore.training.exchange.native_reads.probe import ReadProbe
+from kvstore.training.exchange.norms.scaling import GradientScaling
 from kvstore.training.exchange.pace import Pace
-from kvstore.training.exchange.parameter_slot import Slot
-from kvstore.training.exchange.read_probe import ReadProbe
-from kvstore.training.exchange.replica_check import ReplicaCheck
-from kvstore.training.exchange.scaling import GradientScaling
+from kvstore.training.exchange.parameters.groups import SMALL_BYTES, Group, divide
+from kvstore.training.exchange.parameters.slot import Slot
+from kvstore.training.exchange.parameters.transfer import FinalGrad, GradientTransfer, PendingCall, Update
+from kvstore.training.exchange.replica_checks.drift import DriftCheck
+from kvstore.training.exchange.replica_checks.per_round import ReplicaCheck
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.cuda_streams import TrainingStreams
 

@@ -1,0 +1,1 @@
+"""Calls that all workers make together: all-reduce, gather, broadcast, barriers and sync points."""

@@ -1,0 +1,1 @@
+"""The path of `push`, `pull` and `pushpull`: arguments, plans and handles. Start at `calls.py`."""

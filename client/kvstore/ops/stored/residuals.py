@@ -1,0 +1,125 @@
+"""Saves, restores and drops what compression has left unsent, on this worker and on the servers."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kvserver.core.error_feedback import Residual
+from kvserver.core.worker.operations import Key
+from kvserver.wire.compression import checked_compression
+from kvserver.wire.data import Want
+from kvserver.wire.dtypes import Array
+from kvserver.wire.keys import MemoryNeeds, Name, Scope, Spec
+from kvserver.wire.payloads import RESIDUAL, StoredState
+from kvstore.ops.pushpull.keyspace import Keyspace
+from kvstore.ops.pushpull.scope_settings import ScopeSettings
+from kvstore.ops.stored.stored_state import PART_VALUES, Span, begin_read, begin_write, settle
+from kvstore.ops.tensors.conversion import to_array, to_tensor
+
+RESIDUALS = "kvstore's compression residuals"
+"""Their name in a checkpoint, where they are one more state of each rank."""
+
+
+class ScopeResiduals:
+    """Those of a scope and its nested scopes. Scratch ones count too: they hold a model's gradients."""
+
+    def __init__(
+        self, scope: Scope, rules: Mapping[Scope, ScopeSettings], keys_of: Callable[[Scope], Keyspace]
+    ) -> None:
+        self._scope = scope
+        self._rules = [one for inner, one in list(rules.items()) if inner[: len(scope)] == scope]
+        self._keys_of = keys_of
+        self._engine = keys_of(scope).engine
+
+    def drop(self, names: Iterable[Name] | None = None) -> None:
+        """Have the next pushes of these keys, or of all, start from zero, here and on the servers."""
+        if names is None:
+            for rules in self._rules:
+                rules.residuals.drop()
+            return
+        keys = self._keys_of(self._scope)
+        for name in names:
+            keys.rules.residuals.restart(keys.keys[name])
+
+    def collect(self, *, with_servers: bool) -> dict[str, Any] | None:
+        """This worker's state, or None if it has compressed nothing. The next push changes its arrays."""
+        worker = self._engine.worker
+        settle(self._engine, self._kept())
+        kept = self._kept()
+        on_servers = self._read(list(kept)) if with_servers else {}
+        keys = [
+            {
+                "scope": key.scope[len(self._scope) :],
+                "spec": tuple(key.spec),
+                "compression": residual.compression.as_dict(),
+                "fresh": residual.fresh,
+                "own": residual.values,
+                "servers": on_servers.get(key),
+            }
+            for key, residual in kept.items()
+        ]
+        return {"rank": worker.rank, "workers": len(worker.roster.members), "keys": keys} if keys else None
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """What `collect` returns, with copies in tensors. One worker may call it alone."""
+        state = self.collect(with_servers=True)
+        for entry in state["keys"] if state else ():
+            for side in ("own", "servers"):
+                entry[side] = None if entry[side] is None else to_tensor(entry[side].copy())
+        return state
+
+    def restore(self, state: Mapping[str, Any] | None, *, with_servers: bool) -> None:
+        """Replace all residuals by those of a state. All workers call it, and one of them `with_servers`.
+
+        A worker that got another's state, since the ranks have changed, starts from zero.
+        """
+        worker, pushed = self._engine.worker, self._kept()
+        self.drop()
+        if state is None:
+            return
+        same_ranks = (state["rank"], state["workers"]) == (worker.rank, len(worker.roster.members))
+        is_relayed = worker.start is not None and worker.start.relayed_workers > 1
+        by_scope: dict[Scope, dict[Spec, dict[str, Any]]] = {}
+        for entry in state["keys"]:
+            by_scope.setdefault((*self._scope, *entry["scope"]), {})[Spec(*entry["spec"])] = entry
+        for scope, entries in by_scope.items():
+            keys = self._keys_of(scope)
+            keys.reserve([], MemoryNeeds(compressed=True))
+            keys.introduce(list(entries))
+            for spec, entry in entries.items():
+                if (key := keys.keys[spec.name]).spec != spec:
+                    continue
+                own = np.array(to_array(entry["own"])) if same_ranks and entry["own"] is not None else None
+                # What a relay or a server has gathered since the save must go, if nothing overwrites it.
+                is_stale = key in pushed and (is_relayed or (with_servers and entry["servers"] is None))
+                compression = checked_compression(entry["compression"])
+                keys.rules.residuals.restore(key, Residual(compression, own, entry["fresh"] or is_stale))
+                if with_servers and entry["servers"] is not None:
+                    self._write(key, to_array(entry["servers"]))
+
+    def _kept(self) -> dict[Key, Residual]:
+        return {key: one for rules in self._rules for key, one in rules.residuals.export().items()}
+
+    def _read(self, keys: list[Key]) -> dict[Key, Array]:
+        spans = [
+            Span(key, start, min(start + PART_VALUES, key.size))
+            for key in keys
+            for start in range(0, key.size, PART_VALUES)
+        ]
+        found: dict[Key, Array] = {}
+        read = begin_read(self._engine, spans, Want.RESIDUAL)() if spans else []
+        for (key, start, _), parts in zip(spans, read, strict=True):
+            for values in (part.arrays[RESIDUAL] for part in parts if part.arrays):
+                if key not in found:
+                    found[key] = np.zeros(key.size, np.float32)
+                found[key][start : start + values.size] = values
+                start += values.size
+        return found
+
+    def _write(self, key: Key, values: Array) -> None:
+        parts = [
+            (key, start, StoredState("", 0, {RESIDUAL: values[start : start + PART_VALUES]}))
+            for start in range(0, key.size, PART_VALUES)
+        ]
+        begin_write(self._engine, parts)()

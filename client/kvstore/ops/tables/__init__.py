@@ -1,0 +1,1 @@
+"""Creates embedding tables, and looks up and updates their rows."""

@@ -1,0 +1,61 @@
+"""Checks the arguments of `init_table`, and makes the table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvserver.core.placement import row_values
+from kvserver.errors import Mismatch
+from kvserver.limits import MIB
+from kvserver.wire.dtypes import dtype_named
+from kvserver.wire.keys import ANY_ROWS, Name, Spec
+from kvserver.wire.payloads import SEED
+from kvserver.wire.tables import MIN_COUNT_MAX, Hashing
+from kvstore.checks import checked_count, checked_dtype, checked_weight
+from kvstore.ops.pushpull.keyspace import Keyspace
+
+# One shard holds a table whose `max_rows` allows no more than this, and so drops rows in their exact order.
+_WHOLE_BYTES_MAX = 4 * MIB
+# Each shard's share of `max_rows` must be some rows, however wide they are.
+_WHOLE_ROWS = 4096
+
+
+def create(
+    keys: Keyspace,
+    name: Name,
+    shape: Sequence[int | None],
+    dtype: Any,
+    seed: int,
+    std: float,
+    min_count: int,
+    max_rows: int | None,
+    expire_after_steps: int | None,
+) -> None:
+    lengths = tuple(
+        ANY_ROWS if length is None and not axis else checked_count("a table's length", length)
+        for axis, length in enumerate(shape)
+    )
+    spec = Spec(name, checked_dtype(dtype), lengths, sparse=True)
+    hashing = Hashing(
+        checked_count("seed", seed),
+        checked_weight(std, "std"),
+        checked_count("min_count", min_count, least=1),
+        0 if max_rows is None else checked_count("max_rows", max_rows, least=1),
+        0 if expire_after_steps is None else checked_count("expire_after_steps", expire_after_steps, least=1),
+    )
+    if not spec.hashed:
+        if hashing != Hashing(hashing.seed, hashing.std):
+            raise Mismatch(
+                "min_count, max_rows and expire_after_steps need a hashed table: pass None as its length"
+            )
+        keys.create([spec], {name: SEED.pack(hashing.seed, hashing.std)})
+        return
+    if hashing.min_count > MIN_COUNT_MAX:
+        raise Mismatch(f"min_count must be at most {MIN_COUNT_MAX}, not {min_count}")
+    if "float" not in spec.dtype:
+        raise Mismatch(f"a hashed table holds real floats, not {spec.dtype}")
+    keys.create([spec], {name: hashing.pack()}, is_small(spec, hashing))
+
+
+def is_small(spec: Spec, hashing: Hashing) -> bool:
+    size_bytes = hashing.max_rows * row_values(spec) * dtype_named(spec.dtype).itemsize
+    return hashing.max_rows > 0 and (size_bytes <= _WHOLE_BYTES_MAX or hashing.max_rows <= _WHOLE_ROWS)

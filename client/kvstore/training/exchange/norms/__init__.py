@@ -1,0 +1,1 @@
+"""Clips and unscales gradients by a norm that is known before their means have arrived."""

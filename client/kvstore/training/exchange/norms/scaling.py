@@ -1,0 +1,312 @@
+"""Clips and unscales each mean gradient as it arrives, so that neither has to wait for all of them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from kvstore.store import KVStore
+from kvstore.torch_internals import internals
+from kvstore.training import lazy
+from kvstore.training.exchange.norms.early_norm import Findings, NormCheck
+from kvstore.training.exchange.norms.sketch import LocalNorms, Measures, Summary, sketch_width
+from kvstore.training.exchange.parameters.groups import Bucket, Group
+from kvstore.training.exchange.parameters.slot import Slot
+from kvstore.training.exchange.replica_checks.per_round import ReplicaCheck
+
+# Clipping is ruled out if the norm is this far below the limit. It is 50 standard deviations of the estimate,
+# and also covers torch's own rounding, which reaches several percent for a large tensor on the CPU.
+_MARGIN = 1.1
+_EPSILON = 1e-6  # torch adds this to the norm.
+
+
+@dataclass(eq=False)
+class _Clip:
+    max_norm: float
+    norm_type: float
+    approximate: bool
+    check: NormCheck | None  # None once it has been read.
+    result: Tensor | None  # What the script was given. None once it has been filled.
+    factor: float | None = 1.0  # None: it depends on the true norm.
+    norms: dict[Slot, Tensor] = field(default_factory=dict)
+
+
+class GradientScaling:
+    """Measures a round's gradients as they leave, and holds the factors that its means still lack."""
+
+    def __init__(self, kv: KVStore, finish: Callable[[bool], None]) -> None:
+        """`finish` is called when a norm is read. It completes the transfers: all, or those that are back."""
+        self.enabled = False
+        """Whether `backward()` returns before the means are there. Otherwise there is nothing to gain."""
+        self.in_use = False
+        self.slots: Collection[Slot] = ()
+        """Those of the last round."""
+        self._gradient_store = kv
+        self._kv = kv.scope("norms")
+        self._finish = finish
+        self._rounds = 0
+        self._replica_check: ReplicaCheck | None = None
+        self.must_estimate = False
+        """Whether clipping by the true norm in some steps would make the numbers depend on timing.
+
+        That matters in a deterministic job, and under a codec, whose mean may have quite another norm.
+        """
+        self._norms_differ = kv.elastic
+        """Whether workers may differ in the last bits of a mean's norm. Anyone may join an elastic job."""
+        self._wanted: Measures | None = None
+        self._local: LocalNorms | None = None
+        self._measured: LocalNorms | None = None
+        self._summary: Summary | None = None
+        self._unscale = 1.0
+        self._clip: _Clip | None = None
+        self._owed: set[Slot] = set()
+        self._unclipped_norm: Tensor | None = None
+
+    @property
+    def expected(self) -> bool:
+        """Whether the script may clip or unscale this round. In the first, we cannot know yet."""
+        return self.in_use or (self.enabled and self._rounds == 1)
+
+    @property
+    def clips(self) -> bool:
+        return self._clip is not None
+
+    @property
+    def will_measure(self) -> bool:
+        """Whether the next round's gradients are worth measuring."""
+        return self._wanted is not None or (self.enabled and not self._rounds)
+
+    def compare_norms(self, parameters: Iterable[Tensor]) -> None:
+        """Learn whether all workers compute a norm alike, as unlike GPUs do not. All workers call it."""
+        if not self._norms_differ:
+            with lazy.in_default_modes():
+                ways = {_way_to_norms(device) for device in {one.device for one in parameters}}
+            found = self._kv.all_gather_object(sorted(ways))
+            self._norms_differ = any(one != found[0] for one in found)
+
+    def common_norm(self, norm: Tensor) -> Tensor:
+        """One norm for all workers, so that they clip by the same factor. All workers call it."""
+        if not self._norms_differ:
+            return norm
+        mean = self._kv.pushpull(
+            "norm", norm.to("cpu", torch.float64).reshape(1), priority=math.inf, op="mean"
+        )
+        return torch.as_tensor(mean[0], dtype=norm.dtype, device=norm.device)
+
+    def begin_round(self, slots: list[Slot], measured: list[Group], check: ReplicaCheck | None) -> None:
+        """`measured` has the groups of `slots`, or none if this worker expects to wait for the means."""
+        self.slots, self._local, self._summary, self._replica_check = slots, None, None, check
+        self._unscale, self._clip, self._owed = 1.0, None, set()
+        if measured and self.will_measure:
+            sizes: dict[Hashable, int] = {}
+            for group in measured:
+                bucket = group.bucket
+                sizes |= (
+                    {bucket: bucket.values} if bucket else {one: one.layout.values for one in group.slots}
+                )
+            self._local = LocalNorms(sizes, self._wanted or Measures(sketch=True, overflow=True))
+        self._rounds += 1
+
+    def measure(self, which: Slot | Bucket, gradient: Tensor | None) -> None:
+        if self._local is not None and gradient is not None:
+            with lazy.in_default_modes():
+                if isinstance(which, Slot) and not gradient.is_sparse:
+                    gradient = which.layout.on_wire(gradient)
+                self._local.add(which, gradient)
+
+    def end_measuring(self) -> None:
+        self._measured, self._local = self._local, None
+
+    def overflowed(self, untouched: bool) -> bool | None:
+        """Whether any worker's gradient overflowed, or None if only the means can tell. All workers call it.
+
+        `untouched` says that the script has not seen or changed a gradient since the backward pass.
+        """
+        if self._gradient_store.gradient_compression == {"type": "fp16"}:  # It may overflow on the way.
+            return None
+        self._want(overflow=True)
+        check = self._check(untouched, lambda measures: measures.overflow, with_sketch=False)
+        findings = check.wait() if check else Findings()
+        # A float32 norm is finite only if the values are under 10¹⁹, so their sum is finite too.
+        return findings.overflowed if findings.overflowed or math.isfinite(findings.bound) else None
+
+    def unscale(self, factor: float) -> None:
+        self._unscale *= factor
+        self._owed = set(self.slots)
+
+    def clip(self, max_norm: float, norm_type: float, approximate: bool, untouched: bool) -> Tensor | None:
+        """Clip the means when they come, and return their norm. None: the caller must wait and clip them.
+
+        All workers call it, unless there is no limit and the workers get the means.
+        """
+        # The workers measure their gradients before a codec changes them, so that gives only an estimate.
+        if (is_lossy := bool(self._gradient_store.gradient_compression)) and not approximate:
+            return None
+        on_servers = any(slot.transfer.updated_in is not None for slot in self.slots)
+        self.must_estimate |= approximate and (is_lossy or self._kv._session.deterministic)
+        check = None
+        if max_norm < math.inf or on_servers:
+            self._want(norm_type=norm_type)
+            if norm_type == 2 and (approximate or on_servers):
+                self._want(sketch=True)
+            check = self._check(untouched, lambda measures: measures.norm_type == norm_type, norm_type == 2)
+            untouched &= check is not None
+        if not untouched:
+            return None
+        with lazy.in_default_modes():
+            parameters = [slot.parameter for slot in self.slots]
+            dtype = functools.reduce(torch.promote_types, {one.dtype.to_real() for one in parameters})
+            result = torch.empty((), dtype=dtype, device=parameters[0].device)
+        lazy.set_guard(result, lazy.Guard.VALUE_AND_GRADIENT, _NormGuard(self._await_norm))
+        self._clip, self._owed = _Clip(max_norm, norm_type, approximate, check, result), set(self.slots)
+        # A later read may be by this worker alone, so what needs the others cannot be put off.
+        if check is not None and (on_servers or self._norms_differ):
+            if self._decide(self._clip, on_servers=on_servers):
+                self._clip = None
+                return None
+            self._kv._session.note_clipping(waited=False)
+        return result
+
+    def is_decided(self) -> bool:
+        """Whether `needs_all` would return at once."""
+        return self._clip is None or self._clip.check is None or self._clip.check.is_completed()
+
+    def needs_all(self) -> bool:
+        """Whether no mean may be used until all have arrived."""
+        clip = self._clip
+        if clip is not None and clip.check is not None:
+            self._kv._session.note_clipping(waited=self._decide(clip, on_servers=False))
+        return clip is not None and clip.factor is None
+
+    def apply(self, gradients: Mapping[Slot, Tensor | None]) -> None:
+        """Scale these in place. They are means, or else local gradients for the optimizer on the servers."""
+        if not self._owed:
+            return
+        owed = self._owed.intersection(gradients)
+        present = {slot: one for slot in owed if (one := gradients[slot]) is not None}
+        self._owed -= owed
+        clip = self._clip
+        factor = self._unscale * (1.0 if clip is None or clip.factor is None else clip.factor)
+        if present and factor != 1:
+            internals.multiply_each_(list(present.values()), factor)
+        if clip is None or clip.result is None:
+            return
+        clip.norms.update(zip(present, norms_of(list(present.values()), clip.norm_type), strict=True))
+        if not self._owed:
+            in_order = [clip.norms[slot] for slot in sorted(clip.norms, key=lambda one: one.layout.position)]
+            norm = total_norm(in_order, clip.norm_type)
+            _fill(clip, norm)
+            if clip.factor is None:
+                clip_by(list(present.values()), clip.max_norm, norm)
+            elif clip.max_norm < math.inf:
+                self._unclipped_norm = norm
+
+    def raise_if_missed(self) -> None:
+        """Compare the true norm of a step that went on unclipped with its limit, once that norm is known."""
+        norm, self._unclipped_norm = self._unclipped_norm, None
+        if norm is not None and self._clip is not None and norm.item() + _EPSILON > self._clip.max_norm:
+            raise RuntimeError(
+                f"a step that should have been clipped was not: its norm is {norm.item():g}, but its "
+                f"estimate was well under {self._clip.max_norm:g}. Please report this. torch's "
+                "clip_grad_norm_ uses no estimate."
+            )
+
+    def _decide(self, clip: _Clip, *, on_servers: bool) -> bool:
+        """Read the check, and return whether the true norm is needed."""
+        assert clip.check is not None
+        findings, clip.check = clip.check.wait(), None
+        bound, estimate = findings.bound * self._unscale, findings.estimate * self._unscale
+        if clip.norm_type == 2 and not (clip.approximate or on_servers) and math.isfinite(bound):
+            self._want(sketch=2 * bound > clip.max_norm)
+        ruled_out = min(bound, estimate) * _MARGIN + _EPSILON < clip.max_norm
+        # The servers return weights, so there the estimate is the only norm that a worker gets.
+        if math.isfinite(estimate) and (clip.approximate or (on_servers and ruled_out)):
+            clip.factor = min(1.0, clip.max_norm / (estimate + _EPSILON))
+            _fill(clip, estimate)
+        elif on_servers or not ruled_out or self._gradient_store.gradient_compression:
+            clip.factor = None
+        return clip.factor is None
+
+    def _want(self, **measures: bool | float) -> None:
+        self._wanted = (self._wanted or Measures())._replace(**measures)  # type: ignore[arg-type]
+
+    def _check(
+        self, untouched: bool, fits: Callable[[Measures], bool], with_sketch: bool
+    ) -> NormCheck | None:
+        """None, on all workers, if none of them has measured this round."""
+        local, own = self._measured, None
+        if local is None and not (self._replica_check and self._replica_check.anyone_measures()):
+            return None
+        if untouched and local is not None and local.complete and fits(local.measures):
+            with lazy.in_default_modes():
+                own = self._summary = self._summary or local.summary()
+        width = sketch_width(sum(slot.layout.values for slot in self.slots))
+        return NormCheck(self._kv, own, width, with_sketch=with_sketch)
+
+    def _await_norm(self) -> None:
+        self._finish(False)
+        if self._clip is not None and self._clip.result is not None:
+            self._finish(True)
+
+
+def norms_of(gradients: list[Tensor], norm_type: float) -> Sequence[Tensor]:
+    values = [one.coalesce().values() if one.is_sparse else one for one in gradients]
+    values = [one if one.numel() else one.new_zeros(1) for one in values]
+    return internals.norm_of_each(values, norm_type) if values else []
+
+
+def total_norm(norms: Sequence[Tensor], norm_type: float) -> Tensor:
+    """This and `clip_by` compute as torch does, so that the numbers are the same."""
+    if not norms:
+        return torch.tensor(0.0, device="cpu")
+    if len({one.device for one in norms}) > 1:
+        norms = [one.to(norms[0].device) for one in norms]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(list(norms)), norm_type)
+    return norm
+
+
+def _way_to_norms(device: torch.device) -> str:
+    """What the last bits of a norm depend on, and some samples, in case there is more."""
+    samples = [torch.arange(size, dtype=torch.float32, device=device).sqrt() for size in (7, 1000, 9999)]
+    norms = [*norms_of(samples, 2), total_norm(norms_of(samples, 2), 2)]
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
+    else:
+        kind = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    return f"{torch.__version__} on {kind}: {torch.stack(norms).tolist()}"
+
+
+def clip_by(gradients: list[Tensor], max_norm: float, norm: Tensor) -> None:
+    factor = (max_norm / (norm + _EPSILON)).clamp(max=1.0)
+    if norm.is_cpu and factor == 1:
+        return
+    devices = [gradient.device for gradient in gradients]
+    for device in set(devices):
+        here = [gradient for gradient, own in zip(gradients, devices, strict=True) if own == device]
+        internals.multiply_each_(here, factor.to(device))
+
+
+def _fill(clip: _Clip, norm: Tensor | float) -> None:
+    result, clip.result = clip.result, None
+    assert result is not None
+    lazy.unguard(result)
+    with lazy.in_default_modes():
+        result.copy_(norm) if isinstance(norm, Tensor) else result.fill_(norm)
+
+
+class _NormGuard:
+    """The `lazy.Watcher` of a norm that is not known yet."""
+
+    def __init__(self, wait: Callable[[], None]) -> None:
+        self.before_value_read = self.settle = wait
+
+    def before_gradient_read(self) -> None:
+        """A norm has no gradient."""
+
+    def on_gradient_cleared(self, *, to_zeros: bool) -> None:
+        """A norm has no gradient."""

@@ -1,0 +1,1 @@
+"""What the exchange records for each parameter: its key, group, transfer and read guard."""

@@ -1,0 +1,63 @@
+"""Detects replicas that have drifted apart, by comparing digests of the parameters every few rounds."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection
+
+from torch import Tensor
+
+from kvserver.errors import Mismatch
+from kvstore.store import KVStore
+from kvstore.training import lazy
+from kvstore.training.digests import digests
+from kvstore.training.exchange.parameters.slot import Slot
+
+logger = logging.getLogger("kvstore.training")
+
+COMPARE_EVERY = 64
+DIGEST_BITS = 18  # So that the replica check can add up their squares in int64.
+# Compare once early, since most causes of drift are there from the start.
+_FIRST_ROUND = 8
+
+
+class DriftCheck:
+    def __init__(self, kv: KVStore, every: int | None) -> None:
+        self.after_uneven_join = False
+        """After an uneven `join()` the optimizer states differ, as under DDP, so drift is expected."""
+        self.has_raised = False
+        self._kv = kv
+        self._every = every
+        self._rounds = 0
+
+    def next_round(self, trained: Collection[Slot]) -> dict[int, int]:
+        """The digests that are due, by position. All updates must be complete."""
+        self._rounds += 1
+        # A worker that joined late has seen fewer rounds, but knows the job's step.
+        number = self._kv.step + 1 if self._kv.elastic else self._rounds
+        if not self._every or self._kv.num_workers == 1 or (number % self._every and number != _FIRST_ROUND):
+            return {}
+        with lazy.in_default_modes():
+            slots = [slot for slot in trained if type(slot.parameter.data) is Tensor]
+            found = digests([slot.parameter for slot in slots], DIGEST_BITS)
+        return {slot.layout.position: digest for slot, digest in zip(slots, found, strict=True)}
+
+    def report_drift(self, differing: list[str]) -> None:
+        if not differing:
+            return
+        which = f"parameter {differing[0]!r}" + f" and {len(differing) - 1} more" * (len(differing) > 1)
+        if not self.after_uneven_join:
+            self.has_raised = True
+            raise Mismatch(
+                f"the workers' copies of {which} have drifted apart. Something has changed them on some "
+                "workers only: a write, a skipped step, a step on local gradients, or another learning rate "
+                "or optimizer state. If that is meant, pass compare_every=None to kvstore's "
+                "DistributedDataParallel, Trainer, Accelerator or KVStrategy."
+            )
+        self._every = None
+        logger.warning(
+            "the workers' copies of %s have drifted apart, as they do under DDP: join() leaves each worker "
+            "its own optimizer state. Give all the same number of batches, or load one worker's state into "
+            "all.",
+            which,
+        )

@@ -1,0 +1,1 @@
+"""Runs a torch optimizer on the servers. Start at `updates.py`."""
