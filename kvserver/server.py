@@ -370,9 +370,7 @@ class Server:
             self._routes = routes
         job, primaries = self._shard.segments.job, self._shard.roles.follower.links
         if self._upstream or primaries:
-            port = self._upstream or self._open_upstream(
-                FIRST_SHARD + job.number, job.job, f"server {job.server}"
-            )
+            port = self._upstream or self._open_upstream(FIRST_SHARD + job.number, 0, f"server {job.server}")
             port.route([route for route in self._routes if route.number in primaries])
 
     def _shut_down(self, error: KVStoreError | None) -> None:

@@ -21,7 +21,7 @@ from zmq.utils import z85
 
 from kvserver.environment import private_folder
 from kvserver.errors import AuthError, Mismatch
-from kvserver.limits import FIRST_CLIENT, TOKEN_CHARS_MAX
+from kvserver.limits import FIRST_CLIENT, FIRST_SHARD, TOKEN_CHARS_MAX
 from kvserver.transport.event_loop import Socket
 from kvserver.wire.tickets import Connection, sender_secret
 
@@ -131,12 +131,14 @@ class Tickets:
     def __init__(self) -> None:
         self.secret = os.urandom(32)
         self._job: int | None = None
+        self._has_served = False
         self._attempts: dict[int, int] = {}
         """The last attempt of each client that may connect, and of each worker that has."""
 
     def set_job(self, job: int | None) -> None:
         self._job = job
-        self._attempts = {sender: last for sender, last in self._attempts.items() if sender >= FIRST_CLIENT}
+        self._attempts = {sender: last for sender, last in self._attempts.items() if sender >= FIRST_SHARD}
+        self._has_served = True
 
     def clients(self) -> list[int]:
         return [sender for sender in self._attempts if sender >= FIRST_CLIENT]
@@ -150,7 +152,10 @@ class Tickets:
     def secret_for(self, connection: Connection) -> bytes | None:
         """None if the sender has no business here, or no longer has."""
         sender, job, _ = connection
-        expected = (sender in self._attempts and not job) if sender >= FIRST_CLIENT else job == self._job
+        if sender < FIRST_SHARD:
+            expected = job == self._job
+        else:  # Clients and other shards stay connected from one job to the next.
+            expected = not job and (sender in self._attempts if sender >= FIRST_CLIENT else self._has_served)
         return sender_secret(self.secret, sender, job) if expected else None
 
     def genuine(self, name: bytes, password: bytes) -> Connection | None:

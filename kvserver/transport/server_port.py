@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable
 
-from kvserver.limits import FIRST_CLIENT, FIRST_SHARD
+from kvserver.limits import FIRST_SHARD
 from kvserver.transport import shared_memory
 from kvserver.transport.address import Address
 from kvserver.transport.admission import Admission
@@ -38,7 +38,7 @@ class ServerPort(DataPort):
 
     def end_job(self) -> None:
         self._tickets.set_job(None)
-        for number in [number for number in self._peers if number < FIRST_CLIENT]:
+        for number in [number for number in self._peers if number < FIRST_SHARD]:
             self._forget(number)
 
     def add_client(self, number: int) -> None:

@@ -162,11 +162,16 @@ class AdmitClient(NamedTuple):
 
 
 class EndJob(NamedTuple):
-    pass
+    """It may be repeated, and has to be if a primary changes before all shards have answered."""
+
+    serial: int = 0
 
 
 class ClosedRounds(NamedTuple):
+    """Of the segments that the sender is the primary of. Their replicas have closed the same."""
+
     ranges: tuple[ClosedRange, ...]
+    serial: int = 0
 
 
 class AwaitSnapshot(NamedTuple):

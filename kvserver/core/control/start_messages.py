@@ -143,7 +143,7 @@ class StartMessages:
         if member.hello.relays:
             sender += self.record.first_workers - self.record.first_shards
             return tuple(self._route(shard, sender, self._job, host) for shard in self._shards())
-        return tuple(self._route(shard, FIRST_SHARD + sender, self._job, None) for shard in self._shards())
+        return tuple(self._route(shard, FIRST_SHARD + sender, 0, None) for shard in self._shards())
 
     def _route(self, shard: Member[JoinServer], sender: int, job: int, host: str | None) -> Route:
         """Without a `host`, the sender uses no shared memory."""

@@ -86,11 +86,12 @@ class AsyncSegment(SyncSegment):
 
     def _facts(self) -> dict[str, Any]:
         ranges = self._clocks.ranges(0, self.values.stored.size)
-        return super()._facts() | {"clocks": [(lo, hi, state.counts) for lo, hi, state in ranges]}
+        clocks = [(lo, hi, state.counts) for lo, hi, state in ranges if any(state.counts)]
+        return super()._facts() | {"clocks": clocks}
 
     def _take_facts(self, facts: Mapping[str, Any]) -> None:
         super()._take_facts(facts)
-        for lo, hi, counts in facts["clocks"]:
+        for lo, hi, counts in facts.get("clocks", ()):
             self._clocks.assign(lo, hi, _Clocks(tuple(counts)))
 
     def awaited(self, pull: Pull) -> int:

@@ -136,6 +136,8 @@ class Clients:
                 pass  # Its write has been ignored.
             case Pull() if isinstance(segment := segments[entry.segment], ModelSegment):
                 segment.read(self._reader(number, client, entry))
+            case Pull(want=Want.NOTICE) if log := segments[entry.segment].log:
+                log.then(lambda: _notify(client, entry, NO_ROUND))
             case Pull(want=Want.NOTICE):
                 _notify(client, entry, NO_ROUND)
             case Open() if client.role is not Role.READER:
@@ -156,8 +158,6 @@ class Clients:
         if not (restores or isinstance(segment, ModelSegment)):
             raise ProtocolError("a client may not push to a key")
         segment.contribute(0, push, owned=True)
-        if restores:
-            segment.mark_initialised(push.lo, push.hi)
 
     def _answer(self, number: int, client: _Client, pull: Pull) -> bool:
         """Return False if the pull has to wait."""

@@ -87,7 +87,7 @@ class QuorumSegment(ElasticSegment):
 
     def _take_facts(self, facts: Mapping[str, Any]) -> None:
         super()._take_facts(facts)
-        self.stable &= not facts["late"]
+        self.stable &= not facts.get("late")
 
     def close_overdue(self, now_s: float) -> bool:
         for one in self._slices:

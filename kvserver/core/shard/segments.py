@@ -67,11 +67,11 @@ class Segments(dict[int, Segment]):
     def is_freed(self, number: int) -> bool:
         return 0 <= number < _NUMBERS and self._freed.within(number, number + 1)[0]
 
-    def closed_rounds(self) -> tuple[ClosedRange, ...]:
+    def closed_rounds(self, numbers: Iterable[int]) -> tuple[ClosedRange, ...]:
         return tuple(
             ClosedRange(number, *part)
-            for number, segment in self.items()
-            for part in segment.closed_rounds(0, segment.values.stored.size)
+            for number in numbers
+            for part in self[number].closed_rounds(0, self[number].values.stored.size)
         )
 
     def begin_job(self, job: Serve) -> None:
@@ -83,6 +83,7 @@ class Segments(dict[int, Segment]):
                 old.go_back_to(back_to.get(number))
                 old.values.end_job()
                 self[number] = new = self._for_job(old.values)
+                new.log = old.log
                 for lo, hi, round in old.closed_rounds(0, old.values.stored.size):
                     if round != NO_VALUE:
                         new.mark_initialised(lo, hi)

@@ -70,6 +70,8 @@ class ShardObserver(Protocol):
 class Shard:
     def __init__(self, updates: Updates, new_segment: NewSegment = segment_for) -> None:
         self.segments = Segments(updates, new_segment)
+        self._is_relay = new_segment is not segment_for
+        self._ending: EndJob | None = None
         self._outbox: list[Control] = []
         self.books = Bookkeeping()
         self.roles = Roles(self.segments, self._outbox.append)
@@ -84,7 +86,7 @@ class Shard:
         """By sender number. A worker's is its rank, and relays are numbered after the last rank."""
         self._ranks: dict[int, int] = {}
         """For each sender, the bit mask of the ranks that it pushes for."""
-        self.segments.everyone = self._gone = 0
+        self._gone = 0
         self._near: set[int] = set()
         self._byte_time = ByteTime()
         self._readers: dict[int, dict[int, Reader]] = {}
@@ -108,18 +110,12 @@ class Shard:
         """Handle a message from the coordinator, and return the reply if it needs one."""
         match message:
             case Serve():
-                self._job = message
-                self._add_senders(_senders(message), message.near, message.ring_bytes)
-                self.segments.begin_job(message)
-                for rank in message.left:
-                    self.receive_control(Left(rank))
+                if self._job is None or (self._job.job, self._job.workers) != (message.job, message.workers):
+                    self._begin_job(message)
                 return Serving() if message.workers and not message.late else None
             case EndJob():
-                self._work()
-                for link in self.links.values():
-                    link.discard()
-                self._reset()
-                return ClosedRounds(self.segments.closed_rounds())
+                self._end_job()
+                self._ending = message
             case Admit(newcomers, near, ring_bytes):
                 self._add_senders(
                     {one: 1 << one for one in newcomers if one not in self.links}, near, ring_bytes
@@ -171,6 +167,10 @@ class Shard:
         return self.books.rejoin(is_serving=self._job is not None)
 
     def drain_control(self) -> list[Control]:
+        if self._ending is not None and self.roles.primary.is_drained:
+            own = [number for number in self.segments if self.roles.is_primary(number)]
+            self._outbox.append(ClosedRounds(self.segments.closed_rounds(own), self._ending.serial))
+            self._ending = None
         messages, self._outbox[:] = self._outbox[:], []
         return messages
 
@@ -234,6 +234,22 @@ class Shard:
                 yield
         except KVStoreError as error:
             self.tell_coordinator(Fail.of(error))
+
+    def _begin_job(self, job: Serve) -> None:
+        self._end_job()
+        self._job, self._ending, self.segments.everyone = job, None, 0
+        self._add_senders(_senders(job, self._is_relay), job.near, job.ring_bytes)
+        self.segments.begin_job(job)
+        self.roles.primary.resume_fills()
+        for rank in job.left:
+            self.receive_control(Left(rank))
+
+    def _end_job(self) -> None:
+        self._work()
+        for link in self.links.values():
+            link.discard()
+        self._reset()
+        self.roles.end_job()
 
     def _place(self, placement: Placement) -> None:
         self._work()
@@ -375,9 +391,9 @@ class Shard:
             self.segments[reader.pull.segment].inquire(reader, answer)
 
 
-def _senders(job: Serve) -> dict[int, int]:
+def _senders(job: Serve, is_relay: bool) -> dict[int, int]:
     """For each sender, the ranks that it pushes for. A relay's shard serves only the workers of its host."""
-    if job.number >= job.servers and not job.late:
+    if is_relay:
         return {rank: 1 << rank for rank in job.relays[job.number - job.servers]}
     first = [*(1 << rank for rank in range(job.workers)), *map(mask_of, job.relays)]
     return dict(enumerate(first)) | {number: 1 << number for number in job.admitted}

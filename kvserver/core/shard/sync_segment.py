@@ -69,7 +69,7 @@ class SyncSegment(Segment):
         id, _, lo, hi, round, _, priority, op, rule, weight, _, fresh, _, data = push
         slices = self._slices.cut(lo, hi, merges=True)
         if op >= _FIRST_OUTSIDE_ROUNDS:
-            self._restore(push)
+            self._restore(push, NO_ROUND if ranks else INIT_ROUND)
             return
         contribution = None if data is None else self.values.decode(push, data, owned)
         needed, kept = self._needed(round), None
@@ -144,7 +144,11 @@ class SyncSegment(Segment):
         lo, hi, slices = change.lo, change.hi, self._slices.cut(change.lo, change.hi, merges=True)
         if change.kind is ChangeKind.WRITE:
             self.values.load(lo, hi, change.data or b"")
+            if change.round == INIT_ROUND:
+                self.mark_initialised(lo, hi)
             return
+        if self._keeps_previous:
+            self._keep_previous(change.round)
         rule = None if total is None else change.rule
         self._close_values(lo, hi, change.op, rule, change.rule, change.fresh, total, None, change.weight)
         outcome = Outcome(change.round, change.weight, total is not None)
@@ -185,14 +189,16 @@ class SyncSegment(Segment):
             for one in self._slices.cut(lo, hi):
                 one.last = Outcome(*last)
 
-    def _restore(self, push: Push) -> None:
+    def _restore(self, push: Push, round: int) -> None:
         if push.op is not Op.RESTORE:
             raise ProtocolError(f"a {push.op.name.lower()} of a key that is no published model")
         if not (push.id < 0 and self.values.has_loaded(push.data or b"")):
-            self._write(push)
+            self._write(push, round)
 
-    def _write(self, push: Push) -> None:
-        change = Change(0, push.segment, ChangeKind.WRITE, push.lo, push.hi, op=push.op, data=push.data)
+    def _write(self, push: Push, round: int = NO_ROUND) -> None:
+        change = Change(
+            0, push.segment, ChangeKind.WRITE, push.lo, push.hi, round, op=push.op, data=push.data
+        )
         if self.log is None:
             self.apply(change, None)
         else:
@@ -219,15 +225,13 @@ class SyncSegment(Segment):
         """Close a round to which all have contributed. Only the `last` term has yet to be added."""
         lo, hi, op, round, total = one.lo, one.hi, one.op, one.round, one.total
         assert op is not None
-        if self._keeps_previous and round > (self._previous[0] if self._previous else INIT_ROUND):
-            if self._previous:
-                self._previous[1].close()
-            self._previous = round, self.values.keep_old()
         # `fsum` does not depend on the order of arrival, so all slices of a key report the same weight.
         weight = math.fsum(one.weights)
         for kept in sorted(one.kept, key=lambda kept: kept.ranks):
             total = self.values.add(lo, hi, op, kept.contribution, total)
         if self.log is None:
+            if self._keeps_previous:
+                self._keep_previous(round)
             self._close_values(lo, hi, op, one.rule, one.idle_rule, one.fresh, last, total, weight)
             self._publish(one, Outcome(round, weight, one.rule is not None))
             return
@@ -238,6 +242,12 @@ class SyncSegment(Segment):
         self.log.add(change, total, max((reader.priority for reader in one.readers), default=priority))
         one.clear_round()
         one.closing = round
+
+    def _keep_previous(self, round: int) -> None:
+        if round > (self._previous[0] if self._previous else INIT_ROUND):
+            if self._previous:
+                self._previous[1].close()
+            self._previous = round, self.values.keep_old()
 
     def _close_values(
         self,

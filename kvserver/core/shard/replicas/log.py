@@ -78,7 +78,7 @@ class Feed(Stream):
         self.applied: float = 0
         self._log = log
         self._link: Link | None = None
-        self._has_begun = copy.complete
+        self.has_begun = copy.complete
         """Until it has, changes are left to the snapshot."""
         self._complete_at: float = 0 if copy.complete else math.inf
         """The log waits for all changes after this many."""
@@ -92,6 +92,10 @@ class Feed(Stream):
     def is_complete(self) -> bool:
         return self.applied >= self._complete_at
 
+    @property
+    def is_drained(self) -> bool:
+        return self.applied >= self._count if self.has_begun else self._link is None
+
     def connect(self, link: Link) -> None:
         if self._link is None:
             self._link = link
@@ -99,7 +103,7 @@ class Feed(Stream):
 
     def add(self, change: Change, priority: float) -> int:
         """Return how many changes the copy must have applied before the log applies this one, or 0."""
-        if not self._has_begun:
+        if not self.has_begun:
             return 0
         if self._backlog_bytes > _BACKLOG_BYTES_MAX:
             self._catch_up()
@@ -117,16 +121,16 @@ class Feed(Stream):
 
     def close(self) -> None:
         self._end_snapshot()
-        self.applied, self._has_begun, self._sending = math.inf, True, None
+        self.applied, self.has_begun, self._sending = math.inf, True, None
         self._queue.clear()
 
     def pending(self) -> bool:
-        return bool(self._queue or self._sending) or not self._has_begun
+        return bool(self._queue or self._sending) or not self.has_begun
 
     def take(self, slice_bytes: int, entries: list[Entry]) -> int:
         assert self._link is not None
         self._link.window.target_s = YIELDING_QUEUE_S if self.priority == -math.inf else URGENT_QUEUE_S
-        if not self._has_begun:
+        if not self.has_begun:
             self._begin()
         if not self._has_opened and (segment := self._log.segments.get(self._log.number)):
             self._has_opened = True
@@ -146,7 +150,7 @@ class Feed(Stream):
         return size_bytes
 
     def _begin(self) -> None:
-        log, self._has_begun = self._log, True
+        log, self.has_begun = self._log, True
         segment = log.segments.get(log.number)
         self._snapshot = segment.snapshot() if segment else Snapshot(iter(()))
         self._queue_behind(Change(0, log.number, ChangeKind.FILLED))

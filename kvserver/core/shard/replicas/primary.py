@@ -25,6 +25,25 @@ class Primary:
         self._unreported: set[int] = set()
         """The serials of the copies that the coordinator does not know to be complete."""
         self._freezing: dict[int, int] = {}
+        self.holds_fills = False
+        """Set between a job's end and the undo of its last round, which a new replica might miss."""
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether all replicas, except those that have yet to be begun, hold just what this shard does."""
+        return all(
+            not log.waiting and all(feed.is_drained for feed in log.feeds.values())
+            for log in self._logs.values()
+        )
+
+    def resume_fills(self) -> None:
+        self.holds_fills = False
+        for number in self._asked.keys() & self._logs.keys():
+            self._connect_early_replicas(number)
+
+    def _connect_early_replicas(self, number: int) -> None:
+        for shard, serial in self._asked.pop(number, {}).items():
+            self._note_applied(shard, Applied(number, serial, 0))
 
     @property
     def has_work(self) -> bool:
@@ -38,8 +57,7 @@ class Primary:
             log.set_copies(home.copies)
             self._unreported.update(copy.serial for copy in home.copies if not copy.complete)
             self.attach(number)
-            for shard, serial in self._asked.pop(number, {}).items():
-                self._note_applied(shard, Applied(number, serial, 0))
+            self._connect_early_replicas(number)
             for feed in log.feeds.values():
                 self._report_if_complete(number, feed.id)
         if home.frozen:
@@ -90,6 +108,8 @@ class Primary:
         if log is None or (feed := log.feeds.get(entry.serial)) is None or feed.shard != shard:
             if not (entry.changes or self._segments.is_freed(entry.segment)):
                 self._asked.setdefault(entry.segment, {})[shard] = entry.serial
+        elif self.holds_fills and not feed.has_begun:
+            self._asked.setdefault(entry.segment, {})[shard] = entry.serial
         elif shard in self.links:
             feed.connect(self.links[shard])
             feed.applied = entry.changes

@@ -10,6 +10,7 @@ from kvserver.core.link.flow_control import Link
 from kvserver.core.shard.replicas.follower import Follower
 from kvserver.core.shard.replicas.primary import Primary
 from kvserver.core.shard.segments import Segments
+from kvserver.limits import FIRST_CLIENT
 from kvserver.wire.control import Control
 from kvserver.wire.data import Open
 from kvserver.wire.replicas import Home, Placement
@@ -35,6 +36,15 @@ class Roles:
         if (home := self.homes.get(number)) is None:
             return not self._segments.job.replicated or self._segments.is_freed(number)
         return home.primary == self._segments.job.number and not home.frozen
+
+    def is_primary(self, number: int) -> bool:
+        return number not in self.homes or self.homes[number].primary == self._segments.job.number
+
+    def end_job(self) -> None:
+        """The next job's workers have the same numbers, and must open the segments themselves."""
+        self.primary.holds_fills = True
+        for senders in self._senders.values():
+            senders.difference_update([sender for sender in senders if sender < FIRST_CLIENT])
 
     def accepts(self, sender: int, number: int) -> bool:
         """Whether to take a request. If not, its sender will hear of the move, and repeat it."""
