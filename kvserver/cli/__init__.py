@@ -1,16 +1,34 @@
-"""The `kvserver` command. Each subcommand is a module with `add_parser`, which sets the `run` to call."""
+"""The command line. `kvserver` and `kvstore` are two names for it, with the same verbs and flags.
+
+A verb is a module with `add_arguments(parser)` and `run(parser, args)`, which returns the exit status. Its
+docstring is the verb's help. Only the chosen verb's module is imported, so a server loads nothing of kvstore.
+"""
 
 import argparse
+import importlib
 import logging
 import signal
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 from kvserver import __version__
-from kvserver.cli import launch, read_only_token, serve, status
 from kvserver.errors import KVStoreError
 from kvserver.observe.logs import log_to_stderr
 
 logger = logging.getLogger("kvserver")
+
+# Each verb's module, and its line in the list of commands.
+VERBS = {
+    "serve": ("kvserver.cli.serve", "run one server, for one job or for many"),
+    "launch": ("kvserver.cli.launch", "run a whole job on this machine"),
+    "status": ("kvserver.cli.status", "show a job's workers and servers, and what they wait for"),
+    "ls": ("kvstore.cli.ls", "list a store's keys and published models"),
+    "export": ("kvstore.cli.export", "write keys or a published model to a safetensors file"),
+    "bench": ("kvstore.cli.bench", "measure the links beside Gloo, and predict a step"),
+    "aggregate": ("kvstore.cli.aggregate", "run a site's middle aggregator"),
+    "read-only-token": ("kvserver.cli.read_only_token", "print a token with which clients can only read"),
+}
 
 _EXAMPLES = """examples:
   kvserver launch --workers 4 --servers 2 -- python train.py     a whole job on this machine
@@ -20,14 +38,15 @@ _EXAMPLES = """examples:
   KV_ADDRESS=10.0.0.1:9091 KV_RANK=0 python train.py             each worker
   kvserver status 10.0.0.1:9091                                  how the job is doing
 
+kvserver and kvstore are two names for the same command.
 Unless a job listens only on loopback, all its processes need the same secret in KV_TOKEN."""
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    log_to_stderr(f"kvserver {args.name}")
+def main(argv: Sequence[str] | None = None, program: str = "kvserver") -> int:
+    args = parse(sys.argv[1:] if argv is None else argv, program)
+    log_to_stderr(args.parser.prog)
     try:
-        code: int = args.run(args)
+        code: int = args.run(args.parser, args)
     except KVStoreError as error:
         logger.error("%s: %s", type(error).__name__, error)
         return 1
@@ -36,15 +55,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     return code
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="kvserver",
-        description="A parameter server for PyTorch.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"kvserver {__version__}")
-    commands = parser.add_subparsers(required=True, dest="name", metavar="COMMAND")
-    for command in (serve, launch, status, read_only_token):
-        command.add_parser(commands)
-    return parser
+def parse(argv: Sequence[str], program: str = "kvserver") -> argparse.Namespace:
+    # Without abbreviations, a flag added later cannot break a command line that works today.
+    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    top = argparse.ArgumentParser(program, None, "A parameter server for PyTorch.", _EXAMPLES, **style)
+    top.add_argument("--version", action="version", version=f"{program} {__version__}")
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+    chosen = next((word for word in argv if not word.startswith("-")), None)
+    for verb, (module_name, summary) in VERBS.items():
+        parser = commands.add_parser(verb, help=summary, **style)
+        if verb == chosen:
+            module = importlib.import_module(module_name)
+            parser.description = module.__doc__
+            parser.set_defaults(run=module.run, parser=parser)
+            module.add_arguments(parser)
+    return top.parse_args(argv)

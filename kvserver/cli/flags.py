@@ -1,36 +1,47 @@
-"""The flags and the parsers of flag values that the subcommands share."""
+"""The flags and the parsers of flag values that several verbs share."""
 
 import argparse
 import contextlib
 import math
 import re
 from collections.abc import Callable
-from typing import TypeAlias
 
+from kvserver.environment import setting
 from kvserver.errors import Mismatch
-from kvserver.limits import REPLICAS_MAX, SECONDS_MAX, SERVERS_MAX, WORKERS_MAX
-from kvserver.transport.address import Address
-
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-Run = Callable[[argparse.ArgumentParser, argparse.Namespace], int]
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, REPLICAS_MAX, SECONDS_MAX, SERVERS_MAX, WORKERS_MAX
+from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 
 _SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
-def add_command(
-    commands: Commands, name: str, run: Run, summary: str, text: str | None = None
-) -> argparse.ArgumentParser:
-    """Add a subcommand. `args.run(args)` calls `run(parser, args)`, so that `run` can use `parser.error`."""
-    parser = commands.add_parser(
-        name,
-        help=summary,
-        description=text or f"{summary.capitalize()}.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        # Without abbreviations, a flag added later cannot break a command line that works today.
-        allow_abbrev=False,
+def add_store(parser: argparse.ArgumentParser) -> None:
+    """The flags of a verb that connects to a running store."""
+    parser.add_argument(
+        "--address",
+        type=address(DEFAULT_PORT),
+        default=setting("KV_ADDRESS") or LOOPBACK,
+        metavar="HOST:PORT",
+        help=f"the coordinator (default: KV_ADDRESS, or {LOOPBACK}:{DEFAULT_PORT})",
     )
-    parser.set_defaults(run=lambda args: run(parser, args))
-    return parser
+    add_seconds(parser, "--timeout", "how long to wait for the coordinator", HEARTBEAT_TIMEOUT_S)
+    add_token_file(parser)
+
+
+def add_seconds(parser: argparse.ArgumentParser, flag: str, text: str, default: float) -> None:
+    parser.add_argument(
+        flag, type=seconds, default=default, metavar="S", help=f"{text} (default: {default:g})"
+    )
+
+
+def add_data_port(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data-port", type=port, default=0, metavar="PORT", help="the port for values (default: a free one)")
+    add(
+        "--advertise",
+        type=address(0),
+        metavar="HOST[:PORT]",
+        help="the address at which workers reach the data port, if it is behind NAT",
+    )
 
 
 def add_encrypt(parser: argparse.ArgumentParser) -> None:

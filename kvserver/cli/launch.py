@@ -1,4 +1,4 @@
-"""`kvserver launch`: runs a whole job on this machine."""
+"""Run a whole job on this machine: its servers, and a command for each worker."""
 
 import argparse
 import os
@@ -7,8 +7,7 @@ from kvserver.cli import flags
 from kvserver.launch.launcher import launch
 
 
-def add_parser(commands: flags.Commands) -> None:
-    parser = flags.add_command(commands, "launch", _run, "run a whole job on this machine")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--workers",
@@ -34,7 +33,7 @@ def add_parser(commands: flags.Commands) -> None:
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...", help="what each worker runs")
 
 
-def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         parser.error("name the workers' command, as in: kvserver launch --workers 2 -- python train.py")

@@ -1,4 +1,4 @@
-"""`kvserver serve`: runs one server, until its job ends or, if it is persistent, until it is stopped."""
+"""Run one server, until its job ends or, if it is persistent, until it is stopped."""
 
 import argparse
 import dataclasses
@@ -11,6 +11,7 @@ from kvserver.cli import flags
 from kvserver.core.control.membership import Elasticity
 from kvserver.environment import switch, variable
 from kvserver.errors import KVStoreError, Mismatch
+from kvserver.features import Feature, conflict
 from kvserver.launch.processes import READY_PREFIX
 from kvserver.launch.shards import Shards, shards_asked_for, shards_for_this_machine
 from kvserver.launch.snapshots import SnapshotProcess
@@ -27,8 +28,7 @@ from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 from kvserver.transport.auth import read_token
 
 
-def add_parser(commands: flags.Commands) -> None:
-    parser = flags.add_command(commands, "serve", _run, "run one server, for one job or for many")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--workers",
@@ -86,19 +86,7 @@ def add_parser(commands: flags.Commands) -> None:
         help=f"where to listen; port 0 picks a free one (default: {LOOPBACK}:{DEFAULT_PORT}, or with --join "
         "a free port on the interface that leads to the coordinator)",
     )
-    add(
-        "--data-port",
-        type=flags.port,
-        default=0,
-        metavar="PORT",
-        help="the port for values (default: a free one)",
-    )
-    add(
-        "--advertise",
-        type=flags.address(0),
-        metavar="HOST[:PORT]",
-        help="the address at which workers reach the data port, if it is behind NAT",
-    )
+    flags.add_data_port(parser)
     add(
         "--shards",
         type=flags.whole_number(1, SHARDS_MAX),
@@ -108,20 +96,9 @@ def add_parser(commands: flags.Commands) -> None:
         "a fixed port or an updater)",
     )
     flags.add_token_file(parser)
-    add(
-        "--timeout",
-        type=flags.seconds,
-        default=TIMEOUT_S,
-        metavar="S",
-        help="how long --join waits for the coordinator to appear (default: %(default)g)",
-    )
-    add(
-        "--heartbeat-timeout",
-        type=flags.seconds,
-        default=HEARTBEAT_TIMEOUT_S,
-        metavar="S",
-        help="how long the coordinator may be silent before it counts as lost (default: %(default)g)",
-    )
+    flags.add_seconds(parser, "--timeout", "how long --join waits for the coordinator to appear", TIMEOUT_S)
+    silence = "how long the coordinator may be silent before it counts as lost"
+    flags.add_seconds(parser, "--heartbeat-timeout", silence, HEARTBEAT_TIMEOUT_S)
     add(
         "--updater",
         default="",
@@ -160,7 +137,7 @@ def add_parser(commands: flags.Commands) -> None:
     add("--journal", type=int, help=argparse.SUPPRESS)
 
 
-def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     # Slurm's --signal=USR1 reaches every process of a step. It is meant for the workers, which then save and
     # end the job.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
@@ -248,10 +225,12 @@ def _check_replicas(parser: argparse.ArgumentParser, args: argparse.Namespace) -
     if (args.replicas or 1) == 1:
         if args.restart_wait:
             parser.error("--restart-wait needs --replicas 2")
-    elif args.persistent:
-        parser.error("--replicas is for the servers of one job. Persistent ones are protected by --data-dir.")
-    elif args.updater:
-        parser.error("--updater may keep state that cannot be copied, so it rules out --replicas")
+    elif reason := conflict(
+        Feature.REPLICAS,
+        Feature.PERSISTENT if args.persistent else None,
+        Feature.UPDATER if args.updater else None,
+    ):
+        parser.error(reason)
 
 
 def _choose_shard(parser: argparse.ArgumentParser, args: argparse.Namespace, settings: Settings) -> ShardOf:

@@ -17,18 +17,13 @@ from kvserver.wire.control import AskStatus, Control, Status
 _WATCH_S = 1.0
 
 
-def fetch_status(address: Address, token: str, timeout_s: float = HEARTBEAT_TIMEOUT_S) -> JobStatus:
-    return _ask(address, token, timeout_s, None)
-
-
-def follow_status(address: Address, token: str, show: Callable[[JobStatus], None]) -> JobStatus:
-    """Call `show` once a second until the job has ended, and return its last status."""
-    return _ask(address, token, HEARTBEAT_TIMEOUT_S, show)
-
-
-def _ask(
-    address: Address, token: str, timeout_s: float, show: Callable[[JobStatus], None] | None
+def fetch_status(
+    address: Address,
+    token: str,
+    timeout_s: float = HEARTBEAT_TIMEOUT_S,
+    show: Callable[[JobStatus], None] | None = None,
 ) -> JobStatus:
+    """With `show`, call that once a second until the job has ended, and return the last status."""
     try:
         coordinator = probe_coordinator(address, timeout_s).coordinator
     except OSError as error:

@@ -16,6 +16,7 @@ from kvstore.distributed import (
     data_parallel_distributed_learner,
     mpi_communicator,
 )
+from kvstore.store import lowlevel
 from tests.distributed.helpers import METHODS, Network, Weight, all_equal, fresh
 from tests.jobs import Job, outcomes, successes
 
@@ -120,17 +121,17 @@ def test_wrong_objects_and_differing_models_are_refused(kv, factory, options):
 def test_an_asynchronous_store_is_refused():
     (error,) = outcomes(lambda kv: Weight(kv, data_parallel_distributed_learner), 1, type="dist_async")
     assert isinstance(error, kvstore.Mismatch)
-    assert "not dist_async" in str(error)
+    assert "dist_async cannot be used with distributed learners" in str(error)
 
 
 def test_state_of_any_size_travels_from_any_rank(kv):
     for size in (0, 3, 1_200_000, 3):
         states = [{7: torch.arange(size + rank), "half": torch.ones(3).half()} for rank in (0, 1)]
-        torch.testing.assert_close(kv._broadcast_state(states[kv.rank]), states[0])
+        torch.testing.assert_close(lowlevel.broadcast_state(kv, states[kv.rank]), states[0])
         torch.testing.assert_close(
-            kv._gather_states(states[kv.rank]), states if kv.is_main else [None, states[1]]
+            lowlevel.gather_states(kv, states[kv.rank]), states if kv.is_main else [None, states[1]]
         )
-    assert kv._broadcast_state(states[0]) is states[0], "what all have already does not travel"
+    assert lowlevel.broadcast_state(kv, states[0]) is states[0], "what all have already does not travel"
 
 
 def test_the_communicator_joins_the_job_on_first_use_and_finalize_leaves_it():

@@ -7,6 +7,7 @@ import torch
 
 import kvstore
 from kvstore.distributed import Communicator, data_parallel_distributed_learner
+from kvstore.store import lowlevel
 from tests.distributed.helpers import METHODS, Network, Weight, all_equal, fresh, through_a_file
 from tests.jobs import run_job
 
@@ -63,7 +64,7 @@ def test_all_resume_from_what_rank_0_has_saved_alone(kv, method):
     first, second = Network(fresh(kv), method), Network(fresh(kv), method, seed=1)
     before = first.train(range(6))
     saved = (first.model.state_dict(), first.learner.state_dict()) if kv.is_main else None
-    weights, state = kv._broadcast_state(saved)
+    weights, state = lowlevel.broadcast_state(kv, saved)
     second.model.load_state_dict(weights)
     second.learner.load_state_dict(state)
     assert second.snapshot() == before

@@ -240,7 +240,7 @@ def test_parameters_that_the_optimizer_lacks_are_merged_under_a_quorum():
             model(torch.ones(1) + kv.rank).backward()
             optimizer.step()
             plain.step()
-            while (kv.rank, step) == (0, 10) and optimizer._turns.taken < 8:
+            while (kv.rank, step) == (0, 10) and optimizer._turns.reached < 8:
                 optimizer.step()
         optimizer.synchronize()
         return values(model)

@@ -2,12 +2,15 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import kvserver
-from kvserver.cli import main
+import kvstore.cli
+from kvserver.cli import VERBS, main, parse
 from tests.jobs import FORK, PATIENCE_S, SOCKETS_ONLY, Job, eventually, successes
 
 
@@ -29,6 +32,33 @@ def test_help(capsys, command, words):
         main([*command.split(), "--help"])
     text = capsys.readouterr().out
     assert [word for word in words.split() if word not in text] == []
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_both_commands_have_each_verb_with_the_same_flags(capsys, verb):
+    flags = []
+    for program, command in (("kvserver", main), ("kvstore", kvstore.cli.main)):
+        with pytest.raises(SystemExit, match="0"):
+            command([verb, "--help"])
+        text = capsys.readouterr().out
+        assert text.startswith(f"usage: {program} {verb}")
+        flags.append(set(re.findall(r"^  (--[\w-]+)", text, re.MULTILINE)))
+    assert flags[0] == flags[1] != set()
+
+
+@pytest.mark.parametrize("verb", ["status", "ls", "export a.safetensors"])
+def test_the_verbs_that_connect_to_a_store_take_the_same_flags(verb):
+    args = parse(f"{verb} --address a:1 --timeout 2 --token-file t".split())
+    assert (str(args.address), args.timeout, args.token_file) == ("a:1", 2, "t")
+
+
+def test_a_server_verb_imports_neither_torch_nor_kvstore():
+    code = (
+        "import sys; from kvserver.cli import parse\n"
+        "for verb in ('serve', 'status', 'read-only-token'): parse([verb])\n"
+        "print({'torch', 'kvstore'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 @pytest.mark.parametrize(

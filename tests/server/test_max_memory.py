@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kvstore
-from kvserver.cli import _parser
+from kvserver.cli import parse
 from kvserver.core.control.key_catalog import Catalog
 from kvserver.core.control.memory_budget import MemoryBudget
 from kvserver.core.placement import Placer
@@ -97,13 +97,13 @@ def test_every_worker_counts_with_its_messages_in_transit(values, each_bytes):
     [("8G", 8 * 2**30), (" 1.5 GiB", 3 * 2**29), ("512mb", 2**29), ("8Gi", 8 * 2**30), ("4096", 4096)],
 )
 def test_sizes_as_people_write_them(text, size):
-    assert _parser().parse_args(["serve", "--max-memory", text]).max_memory == size
+    assert parse(["serve", "--max-memory", text]).max_memory == size
 
 
 @pytest.mark.parametrize("text", ["", "0", "0.1", "G", "8X", "1,5G", "nan", "1e9", "99999999999T"])
 def test_what_is_not_a_size_is_refused(text, capsys):
     with pytest.raises(SystemExit):
-        _parser().parse_args(["serve", "--max-memory", text])
+        parse(["serve", "--max-memory", text])
     assert f"expected a size such as 8G, 1.5GiB or 512M, got {text!r}" in capsys.readouterr().err
 
 

@@ -22,6 +22,7 @@ from kvserver.observe.metrics import Metrics
 from kvserver.transport.address import LOOPBACK, Address
 from kvserver.wire.update_rules import Quorum
 from kvstore.ops.stored import table_scans
+from kvstore.store import lowlevel
 from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, SOCKETS_ONLY, Job, eventually, successes
 from tests.proxy import connections, reset_own
 
@@ -304,13 +305,13 @@ def test_a_late_push_counts_everywhere_though_a_server_goes_before_the_next_roun
     def body(kv):
         kv.init("w", np.zeros(600_000, np.float32))
         kv.set_optimizer("sgd", lr=1)
-        kv._set_rule(quorum=Quorum(2, 0.01))
+        lowlevel.set_rule(kv, quorum=Quorum(2, 0.01))
         assert kv.rank < 2 or closed.wait(PATIENCE_S)
         assert (kv.pushpull("w", np.full(600_000, -1, np.float32)) == 2).all()
         closed.set()
         has_pushed.wait(PATIENCE_S)
         assert has_gone.wait(PATIENCE_S)
-        kv._set_rule(quorum=None)
+        lowlevel.set_rule(kv, quorum=None)
         return np.unique(kv.pushpull("w", np.full(600_000, -1, np.float32))).tolist()
 
     with Job(3, 3, workers_min=3, flags=[f"--replicas={replicas}"]) as job:
@@ -392,8 +393,10 @@ def test_copies_count_towards_the_memory_limit():
         ("launch --replicas=2 -- true", "needs at least --servers 2"),
         ("serve --workers=1 --servers=3 --replicas=3", "from 1 to 2"),
         ("serve --join=127.0.0.1:1 --replicas=2", "belong to the coordinator"),
-        ("serve --persistent --servers=2 --replicas=2", "protected by --data-dir"),
-        ("serve --workers=1 --servers=2 --replicas=2 --updater=a:b", "rules out --replicas"),
+        (
+            "serve --workers=1 --servers=2 --replicas=2 --updater=a:b",
+            "an updater cannot be used with replicas",
+        ),
         ("serve --workers=1 --restart-wait=5", "needs --replicas 2"),
     ],
 )

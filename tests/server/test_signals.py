@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from kvserver.observe.status import follow_status
+from kvserver.observe.status import fetch_status
 from kvserver.server import Server
 from kvserver.transport.address import Address
 from kvserver.transport.event_loop import EventLoop
@@ -71,7 +71,7 @@ def test_ctrl_c_ends_a_watch_that_has_not_yet_begun(monkeypatch):
     def watch():
         monkeypatch.setattr(EventLoop, "run", run_late)
         with pytest.raises(KeyboardInterrupt):
-            follow_status(Address.parse(job.servers.address), job.servers.token, lambda status: None)
+            fetch_status(Address.parse(job.servers.address), job.servers.token, show=lambda status: None)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         return True
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import signal
 from contextlib import redirect_stderr, redirect_stdout
@@ -135,6 +136,7 @@ def test_ls_and_export(site, tmp_path):
 
     def run(*arguments):
         def command():
+            logging.root.handlers.clear()  # They are pytest's, and the command would add none of its own.
             with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
                 try:
                     status = main(list(map(str, arguments)))

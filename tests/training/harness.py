@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -178,10 +179,16 @@ class Spy:
         self.calls.append((key, priority, addresses))
         return self._kv.pushpull(key, value, out, priority, **options)
 
-    def _broadcast_from(self, root, key, value, out, **options):
-        if out is not None and isinstance(key, str):
-            self.calls.append((key, 0, []))
-        return self._kv._broadcast_from(root, key, value, out, **options)
+    @property
+    def _calls(self):
+        """What `lowlevel.broadcast_from` uses."""
+
+        def exchange(rows, *rest):
+            if rows.rows is None:
+                self.calls.append((rows.names[0], 0, []))
+            return self._kv._calls.exchange(rows, *rest)
+
+        return SimpleNamespace(push=self._kv._calls.push, exchange=exchange)
 
     def gradients(self):
         """(name, priority, address) of each gradient that was sent, in order."""

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import kvstore
+from kvstore.store import lowlevel
 from tests.training.harness import Run, assert_same_on_all_ranks, mlp
 
 ONE_BIT = {"type": "1bit"}
@@ -76,7 +77,7 @@ def test_all_skip_a_step_that_overflowed_on_one_and_it_leaves_no_trace(kv, setti
 
 
 def wrapped_weight(kv, how, compression):
-    kv, net = kv.scope(kv._numbered("compressed weight")), nn.Linear(1, 1, bias=False)
+    kv, net = kv.scope(lowlevel.numbered(kv, "compressed weight")), nn.Linear(1, 1, bias=False)
     nn.init.zeros_(net.weight)
     kv.set_gradient_compression(compression)
     optimizer = torch.optim.SGD(net.parameters(), lr=1)

@@ -30,8 +30,7 @@ _SECONDS = {
 }
 
 
-def add_parser(commands: flags.Commands) -> None:
-    parser = flags.add_command(commands, "aggregate", _run, "run a site's middle aggregator", __doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--upstream", required=True, metavar="HOST:PORT", help="the top, or another middle aggregator")
     add(
@@ -51,13 +50,8 @@ def add_parser(commands: flags.Commands) -> None:
         metavar="JSON",
         help='for the changes that come from below: a type, or settings such as {"type": "qbit", "bits": 4}',
     )
-    add(
-        "--encrypt",
-        action=argparse.BooleanOptionalAction,
-        help="whether the tier below is encrypted (default: KV_ENCRYPT, or else it is)",
-    )
-    add("--data-port", type=int, metavar="PORT", help="the port for values (default: a free one)")
-    add("--advertise", metavar="HOST[:PORT]", help="where trainers find that port, behind NAT")
+    flags.add_encrypt(parser)
+    flags.add_data_port(parser)
     add("--quiet", action="store_true", help="log only warnings, and no line for each round")
 
 
@@ -68,17 +62,20 @@ def _compression(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"expected a type or JSON, got {text!r}") from None
 
 
-def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     # Imported here because it imports torch, which the other commands load only if they need it.
     from kvstore.federated import MiddleAggregator
 
     level = logging.WARNING if args.quiet else logging.INFO
-    logging.basicConfig(level=level, format="kvstore aggregate: %(message)s")
-    names = ("trainers", "compression", "encrypt", "data_port", "advertise", *_SECONDS)
+    # It is a worker of two jobs, so a rank before each line would only confuse.
+    logging.basicConfig(level=level, format=f"{parser.prog}: %(message)s", force=True)
+    names = ("trainers", "compression", "encrypt", "data_port", *_SECONDS)
     given = {name: value for name in names if (value := getattr(args, name)) is not None}
     given.update(token=read_token(args.token_file), upstream_token=read_token(args.upstream_token_file))
     try:
-        aggregator = MiddleAggregator(args.upstream, args.bind, **given)
+        aggregator = MiddleAggregator(
+            args.upstream, args.bind, advertise=args.advertise and str(args.advertise), **given
+        )
     except Mismatch as error:
         parser.error(str(error))
     print(f"{READY_PREFIX}{aggregator.listen()}", flush=True)

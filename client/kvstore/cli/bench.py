@@ -31,12 +31,13 @@ from kvserver.launch.launcher import launch
 from kvserver.limits import SERVERS_MAX, WORKERS_MAX
 from kvserver.transport import shared_memory
 from kvserver.transport.address import host_id
+from kvserver.transport.auth import read_token
 from kvserver.transport.interfaces import ListenOptions, own_address_toward
 from kvstore.cli.gloo import Gloo, Unavailable
 from kvstore.cli.measure import GRADIENTS, Measurement, measure, through_store
 from kvstore.cli.model_shapes import MODELS, Shape, parameter_shapes
 from kvstore.cli.prediction import Prediction
-from kvstore.store import KVStore, create, has_launcher
+from kvstore.store import KVStore, create, has_launcher, lowlevel
 
 DEFAULT_SIZES = ("1K", "16K", "256K", "4M", "64M")
 DEFAULT_WORKERS, DEFAULT_SERVERS = 2, 1
@@ -71,10 +72,7 @@ def format_size(size: int) -> str:
     return f"{size // UNITS[unit]} {unit}{'i' if unit else ''}B"
 
 
-def add_parser(commands: flags.Commands) -> None:
-    parser = flags.add_command(
-        commands, "bench", _run, "measure the links beside Gloo, and predict a step", __doc__
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
         "--sizes",
@@ -113,6 +111,7 @@ def add_parser(commands: flags.Commands) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--address", metavar="HOST:PORT", help="join this running job")
+    flags.add_token_file(parser)
     for name, most, default in (
         ("workers", WORKERS_MAX, DEFAULT_WORKERS),
         ("servers", SERVERS_MAX, DEFAULT_SERVERS),
@@ -124,7 +123,7 @@ def add_parser(commands: flags.Commands) -> None:
         )
 
 
-def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if args.compute and not (args.model or args.model_size):
         parser.error("--compute needs --model or --model-size")
     if args.workers or args.servers:
@@ -145,7 +144,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
 def _work(args: argparse.Namespace) -> None:
     rows = _rows(args)
-    with create(address=args.address) as kv:
+    with create(address=args.address, token=args.token_file and read_token(args.token_file)) as kv:
 
         def say(text: str) -> None:
             if text and kv.is_main and not args.json:
@@ -201,14 +200,14 @@ def _path(kv: KVStore) -> str:
     """How the values travel, as a key of `PATHS`."""
     if len(set(kv.all_gather_object(host_id()))) > 1:
         return "network"
-    if kv._session.remote_servers():
+    if lowlevel.job(kv).remote_servers():
         return "network to the servers"
     return "shared memory" if shared_memory.enabled() else "loopback"
 
 
 def _join_gloo(kv: KVStore) -> Gloo | None:
     """Set up Gloo. A worker with no remote server takes its address from its route to another worker."""
-    addresses = (own_address_toward(address.host) for address in kv._session.remote_servers())
+    addresses = (own_address_toward(address.host) for address in lowlevel.job(kv).remote_servers())
     own = ListenOptions.read().host or next(filter(None, addresses), "")
     others = kv.all_gather_object(own)
     try:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from kvserver.errors import Mismatch
-from kvstore.store import KVStore, default_store
+from kvstore.store import KVStore, default_store, lowlevel
 
 T = TypeVar("T")
 
@@ -88,6 +88,6 @@ def mpi_communicator() -> Communicator:
     """
     global _own
     kv = default_store()
-    if _own is None or _own.kv._session is not kv._session:
+    if _own is None or lowlevel.job(_own.kv) is not lowlevel.job(kv):
         _own = Communicator(kv)
     return _own

@@ -19,6 +19,7 @@ from kvstore.distributed.learner import (
     values,
 )
 from kvstore.distributed.load_watch import LoadWatch
+from kvstore.store import lowlevel
 from kvstore.training import model_broadcast
 from kvstore.training.averaging.models import SharedModel
 from kvstore.training.exchange.gradients import GradientExchange
@@ -102,7 +103,7 @@ class DataParallelLearner(DistributedLearner):
         self._others.note_training()
         previous = self._take_means()
         if replaced := {name for name, load in self._watch.take().items() if not load.with_state}:
-            self._exchange.kv._residuals().drop()
+            lowlevel.residuals(self._exchange.kv).drop()
             pairs = zip(self._parameters, previous, strict=True)
             previous = [None if name in replaced else mean for name, mean in pairs]
         self._send(step)
@@ -156,7 +157,7 @@ class DataParallelLearner(DistributedLearner):
     def _own_state(self) -> StateDict:
         return {
             **self._unapplied(with_weights=False),
-            "residuals": self._exchange.kv._residuals().state_dict(),
+            "residuals": lowlevel.residuals(self._exchange.kv).state_dict(),
         }
 
     def _unapplied(self, *, with_weights: bool) -> StateDict:
@@ -192,7 +193,7 @@ class DataParallelLearner(DistributedLearner):
         self._watch.load_state_dict(state["distributed"].get("watch", {}))
         if "weights" not in state:  # A checkpoint has the residuals elsewhere.
             saved = state["distributed"].get("residuals")
-            self._exchange.kv._residuals().restore(saved, with_servers=self._kv.is_main)
+            lowlevel.residuals(self._exchange.kv).restore(saved, with_servers=self._kv.is_main)
 
     def _weights(self) -> tuple[Any, ...]:
         return self._parameters, self._buffers, self._others.frozen

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import math
-import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,11 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kvserver.errors import Mismatch
+from kvserver.features import Feature, require_compatible
 from kvstore.checks import checked_count, checked_weight
 from kvstore.distributed import inner_steps
 from kvstore.distributed.communicator import Communicator, mpi_communicator
 from kvstore.distributed.loss_scaling import LossScaling
 from kvstore.distributed.other_parameters import OtherParameters, gather
+from kvstore.store import lowlevel
 from kvstore.torch_internals import internals
 from kvstore.training import checkpoint_registration, model_structure
 from kvstore.training.averaging.models import Merge, ModuleBuffers, SharedModel, is_trainable
@@ -82,8 +83,8 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._distributed_after = checked_count("distributed_after", distributed_after)
         self._communicator = communicator or mpi_communicator()
         self._kv = kv = self._communicator.kv
-        if kv.type == "dist_async":
-            raise Mismatch("a distributed learner needs rounds, so its store is dist_sync and not dist_async")
+        self._job = lowlevel.job(kv)
+        require_compatible(Feature.LEARNERS, *self._job.features)
         self.optimizer = learner
         # `Optimizer.__init__` would make groups and state of our own. This sets up only its hooks.
         super().__setstate__({})
@@ -95,7 +96,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._warming = self._distributed_after > 0
         self._synchronized = True
 
-        self._label = kv._numbered("learner")
+        self._label = lowlevel.numbered(kv, "learner")
         self._scratch = kv.scope(f"{self._label} scratch", checkpoint=False)
         self._check_agreement({"distributed_after": self._distributed_after, **settings})
         model_structure.check_same_model(self._scratch, {**self._parameters, **others}, self._buffers)
@@ -234,7 +235,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
     def _begin_step(self) -> None:
         if self._count_held() != self._held_count:
             raise Mismatch(_FIXED_PARAMETERS)
-        self._kv._session.steps.begin()
+        self._job.steps.begin()
 
     def _merges_in_flight(self) -> list[Merge]:
         return []
@@ -259,7 +260,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
 
     def _end_step(self) -> None:
         if self._synchronized:
-            self._kv._session.steps.stepped(self)
+            self._job.steps.stepped(self)
 
     def _zero_momentum(self) -> None:
         for state in self.optimizer.state.values():
@@ -268,7 +269,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
 
     def _open(self) -> None:
         for scope in (self._scratch, self._kv.scope(self._label)):
-            weakref.finalize(self, scope._free_later).atexit = False
+            lowlevel.free_with(scope, self)
         self._take_main_model()
         self._others.broadcast()
         for other in inner_steps.learners.values():
@@ -277,7 +278,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         # Load last: a model that the script also registered has rank 0's weights, and we may have each
         # rank's.
         checkpoint_registration.register(self._kv, self._label, self, loads_last=True)
-        self._kv._session.steps.attach(self)
+        self._job.steps.attach(self)
 
     def _warm_step(self, step: LocalStep) -> StepResult:
         self._update_alone(step)
@@ -291,7 +292,9 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._take_main_model()
         # Take rank 0's optimizer state too, or equal gradients would give different updates.
         own = self.optimizer.state_dict()
-        self.optimizer.load_state_dict({**own, "state": self._scratch._broadcast_state(own["state"])})
+        self.optimizer.load_state_dict(
+            {**own, "state": lowlevel.broadcast_state(self._scratch, own["state"])}
+        )
         return StepResult(goes_on, step.overflowed)
 
     def _update_alone(self, step: LocalStep) -> None:

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from kvstore.distributed.communicator import Communicator
 from kvstore.distributed.learner import DistributedLearner, StateDict, fill, values
 from kvstore.distributed.load_watch import Load, LoadWatch
+from kvstore.store import lowlevel
 from kvstore.training.averaging.models import SharedModel
 
 Loads = Mapping[str, tuple[int, bool]]
@@ -140,7 +141,7 @@ class LocalLearner(DistributedLearner):
         return {
             "distributed": {**self._progress(), "start": values(self._shared.start)},
             # In an elastic job ranks change, so save one worker's state. A joining worker gets it too.
-            "workers": [own] if self._kv.elastic else self._scratch._gather_states(own),
+            "workers": [own] if self._kv.elastic else lowlevel.gather_states(self._scratch, own),
             "frozen": values(self._others.frozen),
             "others": self._others.values_for_checkpoint(),
         }

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from kvserver.errors import Mismatch
 from kvstore.distributed import inner_steps
 from kvstore.distributed.load_watch import digests_of
-from kvstore.store import KVStore
+from kvstore.store import KVStore, lowlevel
 from kvstore.training.load_hooks import alive
 from kvstore.training.parallel import DistributedDataParallel
 from kvstore.training.step_checks import parameter_ids
@@ -55,7 +55,7 @@ class OtherParameters:
         taken = set().union(*map(parameter_ids, inner_steps.learners.values()))
         own = {name: one.detach() for name, one in self._all.items() if id(one) not in taken}
         with torch.no_grad():
-            for name, value in self._kv._broadcast_state(own).items() if self._all else ():
+            for name, value in lowlevel.broadcast_state(self._kv, own).items() if self._all else ():
                 self._all[name].copy_(value)
 
     def note_training(self) -> None:
@@ -108,7 +108,10 @@ class OtherParameters:
         # An elastic job saves only one worker's.
         if self._kv.elastic or not (names := self.differing({})):
             return [common]
-        return [common, *self._kv._gather_states({name: self.tensors[name].detach() for name in names})]
+        return [
+            common,
+            *lowlevel.gather_states(self._kv, {name: self.tensors[name].detach() for name in names}),
+        ]
 
     def load_values(self, saved: list[dict[str, Tensor]]) -> None:
         common, *workers = saved

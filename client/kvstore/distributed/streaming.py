@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kvserver.errors import Deadlock, Mismatch
+from kvserver.features import Feature, conflict
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.update_rules import Quorum
 from kvstore.checks import checked_count, checked_weight
@@ -24,6 +25,7 @@ from kvstore.distributed.learner import LocalStep, StateDict, StepResult, fill
 from kvstore.distributed.local_learner import LocalLearner
 from kvstore.distributed.loss_scaling import scale_if_unscaled
 from kvstore.distributed.outer_optimizer import OuterOptimizer, set_outer_optimizer
+from kvstore.store import lowlevel
 from kvstore.torch_internals import internals
 from kvstore.training.averaging.models import Merge
 
@@ -116,18 +118,18 @@ class DiLoCo(LocalLearner):
         self._settings = settings
         self._outer = outer
         self._is_sparse = checked_compression(compression).is_sparse
-        self._steps = self._kv._session.steps
+        self._steps = self._job.steps
         self._read_quorum()
         count = settings.fragments or min(_FRAGMENTS, settings.sync_every, len(self._parameters))
         self._fragments = cut_into_fragments(self._parameters, self._buffers, count)
         set_outer_optimizer(self._shared.kv, outer)
         self._shared.overshoot.trained_after_step = 1 - settings.overlap_steps / settings.sync_every
-        self._turns = self._shared.kv._turns()
+        self._turns = lowlevel.sync_points(self._shared.kv)
         self._step = 0
         self._next = 0
         """The fragment whose turn is next."""
         self._last_turn_step = 0
-        self._load_calls = self._shared.kv.scope("loads")._turns()
+        self._load_calls = lowlevel.sync_points(self._shared.kv.scope("loads"))
         """A worker that has loaded weights calls its next turn here. All who pass it come to a meeting."""
         self._last_meeting_turn = 0
         self._state_is_new = self._in_inner_step = False
@@ -209,7 +211,7 @@ class DiLoCo(LocalLearner):
         self._synchronized = False
         for fragment in self._fragments:
             fragment.samples += samples
-        if self._kv._session.is_alone:
+        if self._job.is_solo:
             return
         if self._read_quorum() is None:
             self._land(lambda flight: flight.due <= self._step)
@@ -225,7 +227,7 @@ class DiLoCo(LocalLearner):
         """If any worker has loaded weights, make them the model before training goes on."""
         self._notice_loads(any_write=self._resting)
         is_wanted = (
-            bool(self._loads) or self._last_meeting_turn < self._load_calls.called <= self._turns.taken
+            bool(self._loads) or self._last_meeting_turn < self._load_calls.announced <= self._turns.reached
         )
         if self._resting or self._state_is_new:  # The workers have just met, so it costs little to ask them.
             self._others.note_training()
@@ -234,10 +236,10 @@ class DiLoCo(LocalLearner):
                 self._adopt(everyone)
             is_wanted = bool(everyone) and not self._resting
             self._resting = self._state_is_new = False
-        if not is_wanted or finishing or self._kv._session.is_alone:
+        if not is_wanted or finishing or self._job.is_solo:
             return
         if self._loads:
-            self._load_calls.call(self._turns.taken + 1)
+            self._load_calls.announce(self._turns.reached + 1)
         try:
             self._meet(insists=True)
         except Deadlock as error:
@@ -263,7 +265,7 @@ class DiLoCo(LocalLearner):
 
     def _take_turn(self) -> None:
         fragment = self._fragments[self._next]
-        self._turns.take()
+        self._turns.advance()
         self._next, self._last_turn_step = (self._next + 1) % len(self._fragments), self._step
         fragment.turns_owed += 1
         if self._read_quorum() is not None:
@@ -291,16 +293,16 @@ class DiLoCo(LocalLearner):
 
     def _meet(self, *, insists: bool, finishing: bool = False) -> bool:
         """Merge everything once all workers are here. Return whether all of them are `finishing`."""
-        if self._kv._session.is_alone:
+        if self._job.is_solo:
             return True
         while True:
             self._follow(waits=True)
-            if (met := self._turns.meet(insists=insists)).everyone:
+            if (met := self._turns.barrier(required=insists)).everyone:
                 break
             if not (insists or self._turns.behind):
                 return False
         # A meeting has a number of its own, so that a call after it is higher than any call before it.
-        self._last_meeting_turn = self._turns.taken = self._turns.taken + 1
+        self._last_meeting_turn = self._turns.reached = self._turns.reached + 1
         all_finish, all_idle = map(
             all, zip(*self._gather((finishing, self._synchronized)).values(), strict=True)
         )
@@ -364,17 +366,12 @@ class DiLoCo(LocalLearner):
     def _read_quorum(self) -> Quorum | None:
         """It is read at each step, since the script may make its sampler after the optimizer."""
         asked = self._settings.quorum
-        if not self._kv.elastic:
-            obstacle = "needs an elastic job: start the servers with --workers MIN:MAX"
-        elif self._kv._session.deterministic:
-            obstacle = "depends on timing, so a deterministic job has none"
-        elif self._steps.in_lockstep:
-            obstacle = "lets workers take different numbers of steps, and an ElasticSampler needs the same"
-        else:
-            return None if isinstance(asked, str) else Quorum(asked or 0, self._settings.grace)
-        if isinstance(asked, int):
-            raise Mismatch(f"a quorum {obstacle}")
-        return None
+        obstacle = conflict(
+            Feature.QUORUM, Feature.SAMPLER if self._steps.in_lockstep else None, *self._job.features
+        )
+        if obstacle and isinstance(asked, int):
+            raise Mismatch(obstacle)
+        return None if obstacle or isinstance(asked, str) else Quorum(asked or 0, self._settings.grace)
 
     def _settle(self) -> None:
         """All workers call it before their state is saved or replaced."""
@@ -395,7 +392,7 @@ class DiLoCo(LocalLearner):
     def _state_for_checkpoint(self, brief: bool) -> StateDict:
         self._settle()
         state = super()._state_for_checkpoint(brief)
-        return {**state, "turns": self._turns.taken} if brief else state
+        return {**state, "turns": self._turns.reached} if brief else state
 
     def _load(self, state: StateDict) -> None:
         if (layout := self._own_part(state)["layout"]) != [sorted(one.names) for one in self._fragments]:
@@ -412,7 +409,7 @@ class DiLoCo(LocalLearner):
         super()._load(state)
         self._state_is_new = "workers" not in state
         if "turns" in state:
-            self._last_meeting_turn = self._turns.taken = state["turns"]
+            self._last_meeting_turn = self._turns.reached = state["turns"]
 
     def _load_worker_state(self, own: StateDict) -> None:
         self._step, self._next, self._last_turn_step = own["position"]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kvstore.store import KVStore, default_store
+from kvstore.store import KVStore, default_store, lowlevel
 from kvstore.training import clipping, lazy
 from kvstore.training.clipping import ServerTable
 from kvstore.training.grad_scaler import GradScaler
@@ -36,7 +36,7 @@ class Settings:
         kv = self.kv
         if self.timeout is not None:
             kv = default_store(self.timeout.total_seconds()) if kv is None else kv
-            kv._session.set_timeout(self.timeout.total_seconds())
+            lowlevel.job(kv).set_timeout(self.timeout.total_seconds())
         wrapper = DistributedDataParallel(module, kv, compare_every=self.compare_every, **ddp_options)
         wrapper._synchronizer.after_a_change = self.after_a_change
         return wrapper

@@ -1,6 +1,5 @@
-"""`KVStore` and `create`. Higher layers import from here, never from `connection`, `ops` or `state`."""
+"""`KVStore` and `create`. Front ends use only the names here and in `lowlevel`, and no private member."""
 
-from kvstore.ops.collectives.sync_points import Turns
 from kvstore.ops.inventory import KeyInfo
 from kvstore.ops.pushpull.handle import Handle
 from kvstore.ops.pushpull.scope_settings import read_optimizer
@@ -27,7 +26,6 @@ __all__ = [
     "Rows",
     "Stateful",
     "TableName",
-    "Turns",
     "connect",
     "create",
     "default_store",

@@ -5,20 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvserver.errors import Mismatch
+from kvserver.features import Feature, require_compatible
 from kvserver.observe.stats import Stats
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.data import Op
 from kvserver.wire.keys import Scope
-from kvserver.wire.update_rules import Rule, unpack_rule
 from kvstore.checks import checked_count, checked_label, checked_weight
 from kvstore.connection.local_engine import LocalEngine
 from kvstore.ops import inventory
 from kvstore.ops.collectives.calls import Collectives
-from kvstore.ops.collectives.sync_points import Turns
 from kvstore.ops.pushpull.arguments import checked_name, checked_op, key_arguments
-from kvstore.ops.stored.residuals import ScopeResiduals
 from kvstore.ops.tables import creation as table_creation
-from kvstore.state import export, optimizer_state, transfer
+from kvstore.state import optimizer_state
 from kvstore.state.checkpoint import load, save
 from kvstore.state.registry import Stateful
 from kvstore.store.base import BaseStore, Keys, Priorities
@@ -43,7 +41,7 @@ class KVStore(BaseStore):
         self, session: Session, type: str, scope: Scope = (), *, closes_session: bool = False
     ) -> None:
         super().__init__(session, scope, closes_session=closes_session)
-        self._steps = session.steps
+        self._job = session.job
         self._type = type
         self._collectives = Collectives(session.scopes, scope)
 
@@ -62,7 +60,7 @@ class KVStore(BaseStore):
 
     @property
     def is_main(self) -> bool:
-        return self.rank == 0 and not self._steps.withdrawn
+        return self.rank == 0 and not self._job.steps.withdrawn
 
     @property
     def elastic(self) -> bool:
@@ -162,7 +160,7 @@ class KVStore(BaseStore):
         """
         rows = key_arguments(key, value, None, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
-        self._steps.require_entry()
+        self._job.steps.require_entry()
         return self._calls.push(rows, *checked, async_op)
 
     def pushpull(
@@ -183,7 +181,7 @@ class KVStore(BaseStore):
         """
         rows = key_arguments(key, value, out, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
-        self._steps.require_entry()
+        self._job.steps.require_entry()
         if self._keys.rules.optimizes:
             self._keys.look_up(rows)
         return self._calls.exchange(rows, value if out is None else out, *checked, async_op)
@@ -230,7 +228,9 @@ class KVStore(BaseStore):
 
     def set_optimizer_state(self, key: int | str, state: Mapping[str, Any]) -> None:
         """Replace a key's optimizer state by rank 0's, and leave its value alone. All workers call it."""
-        self._set_optimizer_state_lazily(key, lambda: state)
+        optimizer_state.put(
+            self._session.scopes, self._keys.key(key), self._keys.rules.optimizer, lambda: state
+        )
 
     def set_updater(self, updater: Callable[[Any, Any, Any], object]) -> None:
         """Update this scope's keys with `updater(key, gradient, weight)`. Only for a single-process store.
@@ -277,7 +277,7 @@ class KVStore(BaseStore):
         registered state. It raises `JobEnded` if the job finishes first. Any other worker returns at once.
         """
         self._engine.check()
-        self._steps.enter()
+        self._job.steps.enter()
 
     def next_step(self) -> None:
         """End a step. In an elastic job, all workers synchronize here, ranks change and new workers enter.
@@ -285,7 +285,7 @@ class KVStore(BaseStore):
         Call it last in the loop. Until the script first calls it, kvstore's optimizers end the steps.
         """
         self._engine.check()
-        self._steps.next_step()
+        self._job.steps.next_step()
 
     def wait(self) -> None:
         """Wait for this worker's transfers, in this scope and those within it."""
@@ -310,8 +310,8 @@ class KVStore(BaseStore):
                 number of workers has changed. With True, such a load is refused instead.
         """
         self._engine.check()
-        if per_rank and self.elastic:
-            raise Mismatch(f"state {name!r} cannot be per_rank: in an elastic job no worker keeps its rank")
+        if per_rank:
+            require_compatible(Feature.PER_RANK_STATE, *self._job.features)
         self._session.registry.register(self._scope, checked_label("state", name), obj, per_rank)
 
     def save_checkpoint(
@@ -382,63 +382,3 @@ class KVStore(BaseStore):
     def __repr__(self) -> str:
         scope = f", scope {'/'.join(self._scope)!r}" if self._scope else ""
         return f"<KVStore {self._type}, rank {self.rank} of {self.num_workers}{scope}>"
-
-    # Not public: kvstore's own wrappers use the methods below, and `_session`.
-
-    def _numbered(self, name: str) -> str:
-        """Return `name#1`, then `name#2` and so on in this scope. Workers match objects by creation order."""
-        return self._session.numbered(self._scope, name)
-
-    def _declare(self, tensors: Mapping[str, Any]) -> None:
-        """Declare keys for these tensors at once, so that small ones are adjacent and in this order."""
-        self._keys.introduce([self._keys.describe(name, tensor) for name, tensor in tensors.items()])
-
-    def _broadcast_from(self, root: int, key: Keys, value: Any, out: Any, *, async_op: bool = False) -> Any:
-        """`broadcast` from any rank. Without `out` it only sends, and waits for no other rank."""
-        rows = key_arguments(key, value, out, 0)
-        if out is None:
-            return self._calls.push(rows, Op.BROADCAST, 1.0, async_op, root)
-        return self._calls.exchange(rows, out, Op.BROADCAST, 1.0, async_op, root)
-
-    def _broadcast_state(self, value: Any) -> Any:
-        """Like `broadcast_object`, for anything that a checkpoint can hold, of any size."""
-        return transfer.broadcast(self._session.scopes, self._scope, value)
-
-    def _gather_states(self, value: Any) -> list[Any]:
-        """Gather such values on rank 0, in a non-elastic job. Other ranks get only their own value."""
-        return transfer.collect(self._session.scopes, self._scope, value)
-
-    def _set_optimizer_state_lazily(self, key: int | str, state: Callable[[], Mapping[str, Any]]) -> None:
-        """Like `set_optimizer_state`, but `state` is a function, which only the main worker calls."""
-        optimizer_state.put(self._session.scopes, self._keys.key(key), self._keys.rules.optimizer, state)
-
-    @property
-    def _rule(self) -> Rule:
-        return unpack_rule(self._keys.rules.default)
-
-    def _residuals(self) -> ScopeResiduals:
-        return self._session.scopes.residuals(self._scope)
-
-    def _set_rule(self, **fields: Any) -> None:
-        """Set fields of the update rule that no public call sets."""
-        self._keys.rules.replace(**fields)
-
-    def _skip_rounds(self, names: list[str], count: int) -> None:
-        """Have the next pushes leave out `count` rounds, which have closed on a quorum."""
-        with self._engine.core():
-            for name in names:
-                self._keys.keys[name].round += count
-
-    def _export_table(self, key: str, path: Any, since: Any, zero_id: int | None) -> int:
-        return export.export_table(self._table(key), path, since, zero_id)
-
-    def _turns(self) -> Turns:
-        return Turns(self._engine, self._scope)
-
-    def _free(self) -> None:
-        """Release this scope permanently. The servers free its keys once all workers have released it."""
-        self._session.free_scope(self._scope)
-
-    def _free_later(self) -> None:
-        """Like `_free`, but safe in a finalizer. It takes effect when the next scope is created."""
-        self._session.free_scope_later(self._scope)

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvserver.deadline import Deadline
@@ -19,15 +17,11 @@ from kvserver.wire.keys import Scope
 from kvstore.checks import checked_label, checked_seconds
 from kvstore.connection.remote_engine import RemoteEngine
 from kvstore.ops import inventory
-from kvstore.ops.inventory import KeyInfo
 from kvstore.ops.pushpull.arguments import key_arguments
-from kvstore.state import export
 from kvstore.state.checkpoint.snapshots import keep_snapshots
 from kvstore.store.base import BaseStore, Keys, Priorities
 from kvstore.store.factory import join_message
 from kvstore.store.session import Session
-
-logger = logging.getLogger("kvstore")
 
 
 class Client(BaseStore):
@@ -89,29 +83,6 @@ class Client(BaseStore):
         with self._lock:
             self._keys.forget(list(self._keys.keys))
             yield
-
-    # Not public: for `kvstore ls` and `kvstore export`.
-
-    def _list_nested(self) -> list[KeyInfo]:
-        return inventory.infos(inventory.listed(self._engine, self._scope, nested=True, with_scratch=False))
-
-    def _export(self, path: Path, infos: Sequence[KeyInfo]) -> int:
-        """Return the number of tensors. A model that is alone in the file keeps its own names."""
-        tensors: list[export.Exported] = []
-        for info in infos:
-            store, name = (
-                Client(self._session, info.scope),
-                "/".join([*info.scope[len(self._scope) :], str(info.key)]),
-            )
-            if info.dtype is None or info.shape is None:
-                tensors += export.tensors_in(store.fetch(info.key)[1], name * (len(infos) > 1))
-            elif len(shape := tuple(length for length in info.shape if length is not None)) < len(info.shape):
-                logger.warning("%r is a hashed table, and is left out. A worker can `export` it.", name)
-            else:
-                read = functools.partial(store.pull, info.key)
-                tensors.append(export.Exported.whole(name, info.dtype, shape, info.nbytes, read))
-        export.write_safetensors(path, tensors)
-        return len(tensors)
 
 
 def connect(

@@ -5,6 +5,7 @@ import threading
 from kvserver.deadline import Deadline
 from kvserver.environment import number
 from kvserver.errors import Mismatch
+from kvserver.features import Feature, require_compatible
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S, WORKERS_MAX
 from kvserver.transport.address import host_id, process_label
 from kvserver.wire.control import JoinWorker
@@ -94,7 +95,7 @@ def join_another(
 def default_store(timeout: float = TIMEOUT_S) -> KVStore:
     """A store for this process's job, or else a new one with `timeout`. It need not be closed."""
     with _lock:
-        if _own and _own.usable:
+        if _own and _own.job.is_open:
             return KVStore(_own, "dist_async" if _own.engine.hello.asynchronous else "dist_sync")
     return create(timeout=timeout)
 
@@ -112,7 +113,7 @@ def join_message(
     if max_staleness is not None and not asynchronous:
         raise Mismatch(f"max_staleness is for dist_async, and this is {kind}")
     if deterministic and asynchronous:
-        raise Mismatch("dist_async cannot be deterministic: it applies pushes in order of arrival")
+        require_compatible(Feature.ASYNC, Feature.DETERMINISTIC)
     staleness = None if max_staleness is None else checked_count("max_staleness", max_staleness)
     hello = JoinWorker(None, host_id(), process_label(), heartbeat_s, bool(deterministic), None)
     return hello._replace(asynchronous=asynchronous, max_staleness=staleness)

@@ -8,10 +8,8 @@ from collections import Counter, deque
 from typing import Any, TypeVar
 
 from kvserver.errors import KVStoreError, Mismatch
-from kvserver.transport.address import Address
 from kvserver.wire.control import JoinWorker
 from kvserver.wire.keys import Name, Scope
-from kvstore.checks import checked_seconds
 from kvstore.connection import shutdown
 from kvstore.connection.engine import Engine
 from kvstore.connection.remote_engine import RemoteEngine
@@ -19,6 +17,7 @@ from kvstore.ops.scopes import Scopes
 from kvstore.state.published.versions import PublishedCopy
 from kvstore.state.registry import Registry
 from kvstore.state.steps import Steps
+from kvstore.store.job import Job
 
 logger = logging.getLogger("kvstore")
 
@@ -37,7 +36,7 @@ class Session:
         self.registry = Registry()
         engine.worker.is_scratch = self.registry.is_scratch
         self.published: dict[tuple[Scope, Name], PublishedCopy] = {}
-        self.steps = Steps(self.scopes, self.registry)
+        self.job = Job(self.scopes, Steps(self.scopes, self.registry))
         self._stores = 0
         self._name_counts = Counter[Scope]()
         self._unused_scopes: deque[Scope] = deque()
@@ -47,10 +46,6 @@ class Session:
             _open.append(self)
             # A `multiprocessing` child runs these finalizers when it ends, but no `atexit` functions.
             self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
-
-    @property
-    def usable(self) -> bool:
-        return not (self.engine.closed or self.engine.forked)
 
     @property
     def in_a_job(self) -> bool:
@@ -68,45 +63,7 @@ class Session:
         ):
             raise Mismatch("this process has already joined its job, with another type or max_staleness")
 
-    def set_timeout(self, timeout_s: float) -> None:
-        """Change the limit on every later wait."""
-        self.engine.waits.timeout_s = checked_seconds("timeout", timeout_s)
-
-    @property
-    def is_alone(self) -> bool:
-        """Whether this worker is outside its elastic job."""
-        return self.engine.worker.solo is not None
-
-    @property
-    def deterministic(self) -> bool:
-        return self.engine.hello.deterministic
-
-    @property
-    def on_one_host(self) -> bool:
-        """Whether no value will ever cross a network. False if elastic: workers may join from any host."""
-        start = self.engine.worker.start
-        return start is not None and not start.link_load_ratio and not start.elastic
-
-    @property
-    def relayed_workers(self) -> int:
-        """How many workers share one copy of a dense key on this host's link. 1 without a relay."""
-        start = self.engine.worker.start
-        return 1 if start is None else start.relayed_workers
-
-    def note_clipping(self, *, waited: bool) -> None:
-        """Count a clipped step for `kv.stats()`, and whether it had to wait for all gradients."""
-        self.engine.note_clipping(waited)
-
-    def remote_servers(self) -> list[Address]:
-        """The addresses of the servers on other hosts."""
-        return self.engine.remote_servers()
-
-    def note_stopping(self, stopping: bool) -> None:
-        """While `stopping` is set, an elastic job that has too few workers does not wait for more."""
-        self.engine.worker.stopping = stopping
-
     def singleton(self, scope: Scope, kind: type[T]) -> T:
-        """A scope's one instance of `kind`, for a front end that has nowhere else to keep its state."""
         if (scope, kind) not in self._singletons:
             self._singletons[scope, kind] = kind()
         instance: T = self._singletons[scope, kind]

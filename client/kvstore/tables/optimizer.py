@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn, optim
 
 from kvserver.errors import Mismatch
+from kvserver.features import Feature, require_compatible
 from kvserver.wire.update_rules import OPTIMIZERS
-from kvstore.store import read_optimizer
+from kvstore.store import lowlevel, read_optimizer
 from kvstore.tables.table import Table, push_gradients
 
 
@@ -45,7 +46,7 @@ class TableOptimizer(optim.Optimizer):
         super().__init__(groups, defaults)
         scope = next(iter(self._tables.values()))._store
         scope.register_state("optimizer", self, per_rank=False)
-        self._steps = scope._session.steps
+        self._steps = lowlevel.job(scope).steps
         self._steps.attach(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -67,10 +68,7 @@ class TableOptimizer(optim.Optimizer):
         workers must call it equally often, unless the store is "dist_async".
         """
         if hasattr(self, "found_inf"):
-            raise Mismatch(
-                "a GradScaler cannot step a TableOptimizer: it sees only this worker's gradient, so the "
-                "workers would disagree on overflows. Use bfloat16, which needs no scaler."
-            )
+            require_compatible(Feature.GRAD_SCALER, Feature.TABLES)
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -103,7 +101,7 @@ class TableOptimizer(optim.Optimizer):
     def _configure(self, tables: Iterable[Table], group: dict[str, Any]) -> None:
         optimizer, settings = read_optimizer(self._name, {name: group[name] for name in self._setting_names})
         for table in tables:
-            table._store._set_rule(optimizer=optimizer, settings=settings)
+            lowlevel.set_rule(table._store, optimizer=optimizer, settings=settings)
             table._has_optimizer = True
 
 

@@ -24,6 +24,7 @@ from kvstore.store import (
     Rows,
     TableName,
     default_store,
+    lowlevel,
     push_means,
     start_fetches,
     to_array,
@@ -80,7 +81,7 @@ class Table(nn.Module):
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = padding_idx % num_embeddings if padding_idx and num_embeddings else padding_idx
         kv = default_store() if kv is None else kv
-        self.name = kv._numbered("table" if name is None else checked_label("table", name))
+        self.name = lowlevel.numbered(kv, "table" if name is None else checked_label("table", name))
         self._store = kv.scope(self.name)
         if weight is None:
             # From torch's generator, so that `torch.manual_seed` determines it and two tables differ.
@@ -92,7 +93,7 @@ class Table(nn.Module):
             )
         else:
             self._store.init(_KEY, weight.detach(), sparse=True)
-        self._table = self._store._table(_KEY)
+        self._key = lowlevel.table(self._store, _KEY)
         # The servers draw the padding row like any other. It is never pushed, so we can read it as zeros.
         self._blank_row = self.padding_idx if weight is None else None
         self._stand_in = torch.empty(0, device="cpu", requires_grad=True)
@@ -119,7 +120,7 @@ class Table(nn.Module):
         `ids` is a tensor, an array, a list or a range. The result is on the CPU, in the servers' dtype.
         One worker may call it alone.
         """
-        ids = self._table.checked(ids)
+        ids = self._key.checked(ids)
         rows: Tensor = self._store.read_rows(_KEY, ids)
         if self._blank_row is not None:
             rows[torch.as_tensor(ids == self._blank_row, device="cpu")] = 0
@@ -140,7 +141,7 @@ class Table(nn.Module):
         Args:
             since: an earlier export's number or file. Only what has changed since then is written.
         """
-        return self._store._export_table(_KEY, path, since, self._blank_row)
+        return lowlevel.export_table(self._store, _KEY, path, since, self._blank_row)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         """Freeze or unfreeze the table."""
@@ -154,7 +155,7 @@ class Table(nn.Module):
         """The mean of all workers' `grad`, or None if the table is frozen. All workers call it together."""
         if not self._stand_in.requires_grad:
             return None
-        spec, store = self._table.key.spec, self._store.scope("gradient", checkpoint=False)
+        spec, store = self._key.key.spec, self._store.scope("gradient", checkpoint=False)
         wide = "float64" if spec.dtype == "float64" else "float32"
         store.init_table(_KEY, (None, self.embedding_dim), wide, std=0, expire_after_steps=1)
         own = self._gradient()
@@ -240,7 +241,7 @@ class Table(nn.Module):
             ):
                 return self._prefetched.pop(place)
         distinct, places, counts = flat.unique(return_inverse=True, return_counts=True)
-        fetch = RowFetch(self._table, to_array(distinct.long()))
+        fetch = RowFetch(self._key, to_array(distinct.long()))
         return Lookup(flat, places.to(ids.dtype), to_array(counts), fetch)
 
     def _rows_of(self, fetch: RowFetch) -> Array:
@@ -284,7 +285,7 @@ def look_up(tables: Sequence[Table], ids: Sequence[Tensor]) -> list[tuple[Tensor
     """Fetch the rows for each table's ids. Return the ids, weight and padding index to use instead."""
     if torch.is_grad_enabled():
         for table in tables:
-            table._store._session.steps.begin()
+            lowlevel.job(table._store).steps.begin()
     lookups = [table._lookup_of(own) for table, own in zip(tables, ids, strict=True)]
     found = []
     for table, own, lookup, rows in zip(tables, ids, lookups, fetch_rows(tables, lookups), strict=True):
@@ -299,7 +300,7 @@ def look_up(tables: Sequence[Table], ids: Sequence[Tensor]) -> list[tuple[Tensor
 def prefetch(tables: Sequence[Table], ids: Sequence[Tensor]) -> None:
     # A worker that has just entered an elastic job cannot read until its first step begins.
     asked = [
-        (table, own) for table, own in zip(tables, ids, strict=True) if not table._store._session.is_alone
+        (table, own) for table, own in zip(tables, ids, strict=True) if not lowlevel.job(table._store).is_solo
     ]
     lookups = [table._lookup_of(own) for table, own in asked]
     for (table, _), lookup in zip(asked, lookups, strict=True):
@@ -310,7 +311,7 @@ def prefetch(tables: Sequence[Table], ids: Sequence[Tensor]) -> None:
 def push_gradients(tables: Collection[Table]) -> None:
     """Push a round for each, and ask for what that will change of the prefetched rows."""
     # Push even without a gradient, as other workers may have one.
-    push_means([(table._table, table._gradient()) for table in tables])
+    push_means([(table._key, table._gradient()) for table in tables])
     for table in tables:
         table._prefetched = [
             one._replace(steps=one.steps + 1) for one in table._prefetched if one.steps < _PREFETCHES_MAX

@@ -7,7 +7,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor, nn
 
-from kvstore.store import KVStore, Rows
+from kvstore.store import KVStore, Rows, lowlevel
 from kvstore.training.exchange.norms.scaling import clip_by, norms_of, total_norm
 from kvstore.training.synchronizer import Synchronizer
 
@@ -52,7 +52,7 @@ def clip_grad_norm_(
         if (norm := exchange.scaling.clip(max_norm, norm_type, approximate, untouched)) is not None:
             return norm
     if exchange.scaling.enabled and not exchange.asynchronous and max_norm < math.inf:
-        exchange.kv._session.note_clipping(waited=not exchange.kept_up)
+        lowlevel.job(exchange.kv).note_clipping(waited=not exchange.kept_up)
     with exchange.means_in_grad():
         return wait_and_clip(synchronizer, parameters, tables, max_norm, norm_type)
 

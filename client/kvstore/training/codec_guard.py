@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kvserver.errors import Mismatch
-from kvstore.store import KVStore
+from kvserver.features import Feature, require_compatible
+from kvstore.store import KVStore, lowlevel
 from kvstore.torch_internals import calling_scaler
 from kvstore.training import step_checks
 from kvstore.training.load_hooks import call_around_loads
@@ -21,7 +21,7 @@ class CodecGuard:
         """The gradients travel in `scopes`, which all have the same compression."""
         self._scopes = scopes
         self._parameter_ids = set(map(id, parameters.values()))
-        self._session = scopes[0]._session
+        self._job = lowlevel.job(scopes[0])
         call_around_loads(parameters, model, self._drop_residuals)
         step_checks.watch(self)
 
@@ -30,19 +30,15 @@ class CodecGuard:
 
     def before_step(self, optimizer: Optimizer) -> None:
         if (
-            self._session.usable
+            self._job.is_open
             and (self._scopes[0].gradient_compression or {}).get("type") == "2bit"
             and calling_scaler() is not None
             and not self._parameter_ids.isdisjoint(step_checks.parameter_ids(optimizer))
         ):
-            raise Mismatch(
-                'the compression "2bit" has a fixed threshold, which does not follow a GradScaler\'s scale, '
-                'so the gradients have arrived far too small. Use {"type": "qbit", "bits": 2}, which sends '
-                "as few bytes and finds its own scale."
-            )
+            require_compatible(Feature.GRAD_SCALER, Feature.TWO_BIT)
 
     def _drop_residuals(self, _: list[str]) -> None:
         """They are what is left of the gradients of other weights. A checkpoint brings its own."""
-        if self._session.usable and not self._session.scopes.is_loading:
+        if self._job.is_open and not self._job.is_loading_checkpoint:
             for scope in self._scopes:
-                scope._residuals().drop()
+                lowlevel.residuals(scope).drop()

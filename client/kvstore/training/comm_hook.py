@@ -4,7 +4,6 @@
 
 import contextlib
 import itertools
-import weakref
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -15,7 +14,8 @@ from torch.futures import Future
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kvserver.errors import KVStoreError
-from kvstore.store import Handle, KVStore, default_store
+from kvserver.features import Feature, require_compatible
+from kvstore.store import Handle, KVStore, default_store, lowlevel
 from kvstore.training.codec_guard import CodecGuard
 
 
@@ -36,8 +36,10 @@ class _Buckets:
     def scope_of(self, kv: KVStore, first: Tensor) -> KVStore:
         """A scope for the buckets that begin with this parameter. It is freed with the parameter."""
         if first not in self.scopes:
-            scope = kv.scope(kv._numbered("ddp_comm_hook"), checkpoint=False, inherit_compression=True)
-            weakref.finalize(first, scope._free_later).atexit = False
+            scope = kv.scope(
+                lowlevel.numbered(kv, "ddp_comm_hook"), checkpoint=False, inherit_compression=True
+            )
+            lowlevel.free_with(scope, first)
             self.scopes[first] = scope
         return cast(KVStore, self.scopes[first])
 
@@ -63,8 +65,8 @@ def ddp_comm_hook(kv: KVStore | None, bucket: GradBucket) -> Future[Tensor]:
     kv = default_store() if kv is None else kv
     gradients = bucket.buffer()
     if gradients.is_sparse:
-        raise ValueError("ddp_comm_hook cannot send sparse gradients. Use kvstore.DistributedDataParallel.")
-    buckets = kv._session.singleton(kv._scope, _Buckets)
+        require_compatible(Feature.COMM_HOOK, Feature.SPARSE_GRADIENTS, error=ValueError)
+    buckets = lowlevel.singleton(kv, _Buckets)
     scope = buckets.scope_of(kv, bucket.parameters()[0])
     if scope.gradient_compression:
         buckets.guard_codec(bucket)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvserver.errors import Mismatch
 from kvstore.checks import checked_count
-from kvstore.store import KVStore, default_store
+from kvstore.store import KVStore, default_store, lowlevel
 from kvstore.torch_internals import internals
 
 
@@ -51,7 +51,7 @@ class ElasticSampler:
         self._ahead: tuple[Callable[[], int | None], int] | None = None
         """The attributes of a DataLoader's iterator that prefetches, and how many batches we counted."""
         self._seek(0, 0, [])
-        self._kv._session.steps.in_lockstep = True
+        lowlevel.job(self._kv).steps.in_lockstep = True
         self._kv.register_state(name, self, per_rank=False)
 
     @property
@@ -140,7 +140,7 @@ class ElasticSampler:
         if self._position == self._size and not self._owed:
             self._seek(self._epoch + 1, 0, [])
             return None
-        steps = self._kv._session.steps
+        steps = lowlevel.job(self._kv).steps
         steps.begin()
         batches, self._position, self._owed = self._split_step(self._position, self._owed)
         if self._kv.elastic:
@@ -168,7 +168,7 @@ class ElasticSampler:
         return batches
 
     def _requeue_lost_batches(self) -> None:
-        members = set(self._kv._session.steps.members)
+        members = set(lowlevel.job(self._kv).steps.members)
         for _, batches in self._dealt:
             for lost in sorted(batches.keys() - members):
                 self._owed = self._owed + batches.pop(lost)

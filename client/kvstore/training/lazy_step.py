@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from kvstore.store import load_unwrapped
+from kvstore.store import load_unwrapped, lowlevel
 from kvstore.torch_internals import callers
 from kvstore.training import checkpoint_registration, lazy, step_checks
 from kvstore.training.exchange.gradients import GradientExchange
@@ -119,7 +119,7 @@ class LazyStep:
         self._optimizer = weakref.ref(optimizer)
         self._exchanges = [model._synchronizer.exchange for model in models]
         self._warned: set[str] = set()
-        self._steps = owner.kv._session.steps
+        self._steps = lowlevel.job(owner.kv).steps
         self._steps.attach(self)
         kind = optimizer.__class__
         hooked = inspect.unwrap(kind.step, stop=lambda step: getattr(step, "__code__", None) is _RUNS_HOOKS)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kvserver.errors import Deadlock
-from kvstore.store import KVStore
+from kvstore.store import KVStore, lowlevel
 from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.digests import digests
@@ -27,13 +27,13 @@ _ALIGNMENT_BYTES = 16  # The size of complex128, the widest type.
 def copy_parameters(kv: KVStore, slots: Sequence[Slot], source: int) -> None:
     """Give every worker the parameters of rank `source`. Those that all have already are not sent."""
     # A temporary scope without compression. The servers free it after the copy.
-    temporary = kv.scope(kv._numbered("copy"))
+    temporary = kv.scope(lowlevel.numbered(kv, "copy"))
     if slots := _differing(temporary, slots):
         keys = [slot.layout.key for slot in slots]
         values = [slot.layout.on_wire(slot.parameter.detach()) for slot in slots]
         values = [value.view(torch.uint8) if value.dtype is torch.bool else value for value in values]
-        temporary._broadcast_from(source, keys, values, values)
-    temporary._free()
+        lowlevel.broadcast_from(temporary, source, keys, values, values)
+    lowlevel.free(temporary)
     kv.barrier()
 
 
@@ -82,7 +82,7 @@ class BufferCopy:
         with lazy.in_default_modes():
             buffers, views = self._pairs()
             _copy_all(views, buffers)
-            self._kv._broadcast_from(source, _BUFFERS_KEY, self._words, self._words)
+            lowlevel.broadcast_from(self._kv, source, _BUFFERS_KEY, self._words, self._words)
             _copy_all(buffers, views)
 
     def follow(self, source: int, moment: int) -> None:
@@ -100,14 +100,16 @@ class BufferCopy:
             if self._kv.rank == source:
                 self._words[0] = moment
                 _copy_all(views, buffers)
-                self._kv._broadcast_from(source, _FOLLOWED_KEY, self._words, None)
+                lowlevel.broadcast_from(self._kv, source, _FOLLOWED_KEY, self._words, None)
             elif self._receive(source, moment):
                 _copy_all(buffers, views)
 
     def _receive(self, source: int, moment: int) -> bool:
         """Return False if an elastic job has lost the source. Skips copies sent before `moment`."""
         while True:
-            handle = self._kv._broadcast_from(source, _FOLLOWED_KEY, None, self._words, async_op=True)
+            handle = lowlevel.broadcast_from(
+                self._kv, source, _FOLLOWED_KEY, None, self._words, async_op=True
+            )
             try:
                 handle.wait()
             except Deadlock as error:

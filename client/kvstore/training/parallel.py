@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from kvstore.store import KVStore, default_store, load_unwrapped, unwrap
+from kvserver.features import Feature, require_compatible
+from kvstore.store import KVStore, default_store, load_unwrapped, lowlevel, unwrap
 from kvstore.torch_internals import ACTIVE_DDP, internals
 from kvstore.training import checkpoint_registration, clipping, lazy
 from kvstore.training.comm_hook import ddp_comm_hook
@@ -106,7 +107,7 @@ class DistributedDataParallel(_TorchDDP):
 
     def _attach(self, kv: KVStore | None, sync_buffers: bool) -> None:
         self.kv = default_store() if kv is None else kv
-        self._label = self.kv._numbered(self.name)
+        self._label = lowlevel.numbered(self.kv, self.name)
         self._in_checkpoints = False  # Copies are not saved: a resumed script may not have made them yet.
         self._optimizer_count = 0
         scope = self.kv.scope(self._label, checkpoint=False, inherit_compression=True)
@@ -199,7 +200,7 @@ class DistributedDataParallel(_TorchDDP):
         if synchronizer.joining is not None:
             raise RuntimeError("this model is already inside join()")
         if throw and asynchronous:
-            raise ValueError("throw_on_early_termination needs synchronous steps. Use a dist_sync store.")
+            require_compatible(Feature.ASYNC, Feature.EARLY_TERMINATION, error=ValueError)
         synchronizer.begin_join(UnevenInputs(synchronizer.exchange.kv, weight=weight, throw=throw))
         try:
             yield

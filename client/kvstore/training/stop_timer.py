@@ -12,7 +12,7 @@ import numpy as np
 
 from kvserver.errors import Mismatch
 from kvstore.checks import checked_weight
-from kvstore.store import KVStore
+from kvstore.store import KVStore, lowlevel
 
 _NAME = "stop_timer"
 _SIGNALS_APART_S = 0.1
@@ -80,7 +80,7 @@ class StopTimer:
             if spared and not expired:
                 terminated = signalled
                 if signalled:
-                    self._kv._session.steps.withdraw()
+                    lowlevel.job(self._kv).steps.withdraw()
         # A checkpoint holds the main worker's time, which must be past the limit if anyone's was.
         self._zero_s -= max(0.0, elapsed_s - self.elapsed)
         self._expired, self._terminated = bool(expired), bool(terminated)
@@ -97,7 +97,7 @@ class StopTimer:
 
     def close(self) -> None:
         """Restore the previous signal handlers."""
-        self._kv._session.note_stopping(False)
+        lowlevel.job(self._kv).note_stopping(False)
         for number, previous in self._previous.items():
             if signal.getsignal(number) == self._note_signal:
                 signal.signal(number, previous or signal.SIG_DFL)
@@ -110,7 +110,7 @@ class StopTimer:
 
     def _note_signal(self, number: int, frame: object) -> None:
         self._signalled = True
-        self._kv._session.note_stopping(True)
+        lowlevel.job(self._kv).note_stopping(True)
         if os.getpid() != self._pid and number == signal.SIGTERM:
             # A forked child inherits the handler but never calls `should_stop`, so SIGTERM must end it.
             self.close()

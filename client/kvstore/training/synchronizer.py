@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from kvstore.store import KVStore
+from kvserver.features import Feature, require_compatible
+from kvstore.store import KVStore, lowlevel
 from kvstore.torch_internals import internals
 from kvstore.training import lazy, model_broadcast, model_structure, step_checks
 from kvstore.training.backward.hooks import BackwardHooks
@@ -19,11 +20,6 @@ from kvstore.training.exchange.native_reads.compiled_blocks import CompiledBlock
 from kvstore.training.exchange.parameters.transfer import server_update_error
 from kvstore.training.server_optimizer.updates import ServerUpdates
 from kvstore.training.uneven_inputs import NextCall, UnevenInputs
-
-_ASYNC_NEEDS_SERVERS = (
-    "a dist_async store has no rounds in which to average gradients. Have the servers update every trained "
-    "parameter, with DistributedOptimizer(optimizer, model, update_on_kvstore=True), or use dist_sync."
-)
 
 _closed: weakref.WeakSet[GradientExchange] = weakref.WeakSet()
 """The exchanges of deleted wrappers. Each is in a reference cycle with its parameters."""
@@ -52,7 +48,7 @@ class Synchronizer:
         self._may_be_lazy = lazy.is_safe()
         self._kv = kv
         self._module = module
-        self._steps = kv._session.steps
+        self._steps, self._features = lowlevel.job(kv).steps, lowlevel.job(kv).features
         self._parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
         self._named_buffers = {
             name: b for name, b in module.named_buffers() if name not in ignored and b.layout is torch.strided
@@ -81,7 +77,7 @@ class Synchronizer:
         self._rounds = 0
         self._codec_guard: CodecGuard | None = None
         step_checks.watch(self)
-        weakref.finalize(self.exchange, kv._free_later).atexit = False
+        lowlevel.free_with(kv, self.exchange)
 
     def release(self) -> None:
         """Finish, and let each worker go on alone with the model, as after a framework's training."""
@@ -130,8 +126,8 @@ class Synchronizer:
 
     def assign(self, optimizer: Optimizer, name: str, *, on_servers: bool) -> ServerUpdates | None:
         """Have `optimizer` update its parameters from now on. All workers call this."""
-        if self.exchange.asynchronous and not on_servers:
-            raise ValueError(_ASYNC_NEEDS_SERVERS)
+        if not on_servers:
+            require_compatible(Feature.WORKER_OPTIMIZER, *self._features, error=ValueError)
         held = step_checks.parameter_ids(optimizer)
         slots = [slot for slot in self.exchange.slots if id(slot.parameter) in held]
         if any(slot.transfer.awaits_step for slot in slots):
@@ -203,8 +199,7 @@ class Synchronizer:
         )
 
     def begin_join(self, joining: UnevenInputs) -> None:
-        if self._kv.elastic:
-            raise RuntimeError("an elastic job needs no join(): a worker that runs out of data just leaves")
+        require_compatible(Feature.JOIN, *self._features, error=RuntimeError)
         for servers in self._servers:
             servers.reconcile()  # A worker with no data never begins a round, which would do this.
         self.joining = joining
@@ -262,7 +257,7 @@ class Synchronizer:
                 if any(
                     s.transfer.updated_in is None and s.parameter.requires_grad for s in self.exchange.slots
                 ):
-                    raise RuntimeError(_ASYNC_NEEDS_SERVERS)
+                    require_compatible(Feature.WORKER_OPTIMIZER, *self._features, error=RuntimeError)
         elif self.joining is not None:
             self.joining.announce(NextCall.GRADIENTS)
 

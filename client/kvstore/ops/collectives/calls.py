@@ -10,6 +10,7 @@ from typing import Any
 from kvserver.core.names import COLLECTIVES, in_scope, spec_text
 from kvserver.core.worker.operations import Call, Key
 from kvserver.errors import Mismatch
+from kvserver.features import Feature, require_compatible
 from kvserver.limits import COLLECTIVE_BYTES_MAX, COLLECTIVE_KEYS_MAX
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import Array
@@ -69,7 +70,7 @@ class Collectives:
     def barrier(self, drop_after: float | None) -> None:
         drop_after_s = None if drop_after is None else checked_seconds("drop_after", drop_after)
         if drop_after_s and not self._engine.worker.elastic:
-            raise Mismatch("drop_after needs an elastic job: start the servers with --workers MIN:MAX")
+            require_compatible(Feature.DROP_AFTER, Feature.FIXED_SIZE)
         with self._engine.core() as worker:
             flush, held = worker.flush(), worker.held_back()
         self._engine.wait(flush)

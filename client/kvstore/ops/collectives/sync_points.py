@@ -1,42 +1,50 @@
-"""A worker's side of `kvserver.core.control.turns`."""
+"""Keeps workers that step at different speeds on one numbered sequence of syncs, as DiLoCo's quorum needs.
+
+The first worker to reach a sync announces it through the coordinator, and the others follow.
+"""
 
 from kvserver.wire.control import Meet, Met
 from kvserver.wire.keys import Scope
 from kvstore.connection.engine import Engine
 
 
-class Turns:
+class SyncPoints:
     def __init__(self, engine: Engine, scope: Scope) -> None:
-        self.taken = 0
+        self.reached = 0
+        """The number of this worker's latest sync."""
         self._engine = engine
         self._scope = scope
 
     @property
-    def called(self) -> int:
-        """The highest number that any worker has called."""
+    def announced(self) -> int:
+        """The highest number that any worker has announced."""
         return self._engine.worker.turns_called.get(self._scope, 0)
 
     @property
     def behind(self) -> int:
-        """How many turns others have called that this worker has yet to take."""
-        return max(self.called - self.taken, 0)
+        """How many announced syncs this worker has yet to reach."""
+        return max(self.announced - self.reached, 0)
 
     @property
     def boundary_wanted(self) -> bool:
+        """Whether the job needs a step boundary, because a worker has joined or left."""
         return self._engine.worker.boundary_wanted
 
-    def take(self) -> None:
-        is_first, self.taken = not self.behind, self.taken + 1
+    def advance(self) -> None:
+        is_first, self.reached = not self.behind, self.reached + 1
         if is_first:
-            self.call(self.taken)
+            self.announce(self.reached)
 
-    def call(self, number: int) -> None:
+    def announce(self, number: int) -> None:
         with self._engine.core() as worker:
             worker.call_turn(self._scope, number)
 
-    def meet(self, *, insists: bool) -> Met:
-        """Wait for all other workers, or for a reason not to."""
-        met: Met = self._engine.request(
-            "the other workers to synchronize", lambda id: Meet(id, self._scope, self.taken, insists)
+    def barrier(self, *, required: bool) -> Met:
+        """Wait for all workers. It returns early if another announces a sync, which then needs this worker.
+
+        Unless it is `required`, it also returns early if the others wait in a different collective call.
+        """
+        answer: Met = self._engine.request(
+            "the other workers to synchronize", lambda id: Meet(id, self._scope, self.reached, required)
         )
-        return met
+        return answer

@@ -56,14 +56,6 @@ class Handle:
         """Whether any worker sent data in the round (a list for a list of keys). Waits for it to close."""
         return self._outcome("has_data")
 
-    def _wait_until(self, deadline_s: float) -> bool:
-        """Return whether it is completed by then, on the monotonic clock. It raises nothing."""
-        return self._call.done or self._engine.wait_briefly(self._call, deadline_s)
-
-    def _is_through(self) -> bool:
-        """Whether it is completed, and all is sent too. A late worker gets its reply before that."""
-        return self._call.failed or (self._call.done and not self._call.undelivered)
-
     def _outcome(self, field: str) -> Any:
         self._engine.wait(self._call, settled=True)
         values = [getattr(operation, field) for operation in self._call.operations]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvserver.core.worker.operations import Key, Operation, Payloads
+from kvserver.features import Feature, conflict
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.keys import Spec
@@ -134,8 +135,8 @@ def _check_arithmetic(buffers: CallTensors, specs: list[Spec], purpose: Purpose)
             problem = "complex numbers have no order"
         elif not spec.sparse and PER_ROW in STATE_NAMES.get(optimizer, ()):
             problem = f"{optimizer} needs a table. Make it with `init_table`, or `init(..., sparse=True)`."
-        elif spec.sparse and optimizer == UPDATER:
-            problem = "an updater takes only dense keys. Keep it in a scope of its own."
+        elif spec.sparse and optimizer == UPDATER and (reason := conflict(Feature.UPDATER, Feature.TABLES)):
+            problem = reason
         else:
             continue
         raise buffers.refusal(spec.name, f"it is {'sparse ' * spec.sparse}{spec.dtype}, and {problem}")

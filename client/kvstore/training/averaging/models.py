@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from kvserver.wire.update_rules import Quorum
-from kvstore.store import Handle, KVStore
+from kvstore.store import Handle, KVStore, lowlevel
 from kvstore.training.averaging.buffers import moved_buffer, moved_on, narrowed, widened
 from kvstore.training.averaging.overshoot import Overshoot
 from kvstore.training.digests import differ
@@ -78,7 +78,7 @@ class Merge:
 
     @property
     def has_arrived(self) -> bool:
-        return all(handle._is_through() for handle in self.handles)
+        return all(lowlevel.is_delivered(handle) for handle in self.handles)
 
     def wait(self) -> None:
         for handle in self.handles:
@@ -135,11 +135,11 @@ class SharedModel:
 
     def compress_replies(self) -> None:
         """Under compression, have `pushpull` get only the model's change. All workers call it."""
-        self.kv._set_rule(keeps_copies=True)
+        lowlevel.set_rule(self.kv, keeps_copies=True)
 
     def set_quorum(self, quorum: Quorum | None) -> None:
         for store in (self.kv, self._buffer_store):
-            store._set_rule(quorum=quorum)
+            lowlevel.set_rule(store, quorum=quorum)
 
     def init(self) -> None:
         """Give the servers rank 0's tensors, unless they hold the model already. Changes no tensor."""
@@ -198,9 +198,9 @@ class SharedModel:
         """
         merge = self._new_merge(self._pushed if names is None else names)
         if skipped_rounds:
-            self._buffer_store._declare(merge.buffers)
-            self.kv._skip_rounds(merge.names, skipped_rounds)
-            self._buffer_store._skip_rounds(list(merge.buffers), skipped_rounds)
+            lowlevel.declare(self._buffer_store, merge.buffers)
+            lowlevel.skip_rounds(self.kv, merge.names, skipped_rounds)
+            lowlevel.skip_rounds(self._buffer_store, list(merge.buffers), skipped_rounds)
         if merge.names:
             changes = self._changes(merge, weight, replaced)
             merge.handles.append(
@@ -257,7 +257,7 @@ class SharedModel:
         """
         starts = [self.start[name] for name in names]
         offered = [loaded[name].to(self.start[name]) if self.kv.rank == source else None for name in names]
-        self.kv._broadcast_from(source, names, offered, starts)
+        lowlevel.broadcast_from(self.kv, source, names, offered, starts)
         for name, start in zip(names, starts, strict=True):
             parameter = self.parameters[name]
             if name not in loaded:
@@ -276,7 +276,7 @@ class SharedModel:
         return {
             "start": [start.clone() for start in self.start.values()],
             "servers": [self.kv.get_optimizer_state(name) for name in self.start],
-            "residuals": self.kv._residuals().state_dict(),
+            "residuals": lowlevel.residuals(self.kv).state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -284,7 +284,7 @@ class SharedModel:
         self.kv.broadcast(list(self.start), state["start"], list(self.start.values()))
         for name, on_servers in zip(self.start, state["servers"], strict=True):
             self.kv.set_optimizer_state(name, on_servers)
-        self.kv._residuals().restore(state.get("residuals"), with_servers=self.kv.is_main)
+        lowlevel.residuals(self.kv).restore(state.get("residuals"), with_servers=self.kv.is_main)
 
     def snapshot(self, merge: Merge) -> dict[str, Tensor]:
         """Copies of the tensors of a merge that has just begun."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvstore.store import KVStore
+from kvstore.store import KVStore, lowlevel
 
 _TAKEN_BACK_MAX = 0.5
 # A worker that stays behind a step pulls the model back without any training, and also sees less of an
@@ -40,7 +40,7 @@ class Overshoot:
 
     def before_push(self, start: Mapping[str, Tensor], changes: Mapping[str, Tensor | None]) -> None:
         """`changes` are measured from `start`."""
-        rule = self._kv._rule
+        rule = lowlevel.rule(self._kv)
         if not rule.compression.is_coarse:
             return
         too_full = []
@@ -75,7 +75,7 @@ class Overshoot:
 
     def _drop_residuals(self, names: list[str]) -> None:
         if names:
-            self._kv._residuals().drop(names)
+            lowlevel.residuals(self._kv).drop(names)
 
 
 def _share(change: Tensor, start: Tensor, last_start: Tensor) -> float:

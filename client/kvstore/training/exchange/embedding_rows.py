@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvstore.store import Handle, KVStore
+from kvstore.store import Handle, KVStore, lowlevel
 from kvstore.training.exchange.parameters.layout import ParameterLayout
 from kvstore.training.exchange.parameters.transfer import PendingCall
 
@@ -88,7 +88,7 @@ class EmbeddingRows:
 
     def _pays(self, rows: int) -> bool:
         """Rows go up and then come down, while a dense gradient does both at once. Nor are they relayed."""
-        return rows * self._kv._session.relayed_workers < self._count
+        return rows * lowlevel.job(self._kv).relayed_workers < self._count
 
     def _sparse(self, ids: Tensor, values: Tensor, *, coalesced: bool) -> Tensor:
         return torch.sparse_coo_tensor(

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from kvserver.errors import Deadlock
-from kvstore.store import KVStore
+from kvstore.store import KVStore, lowlevel
 from kvstore.training import lazy
 from kvstore.training.exchange.embedding_rows import EmbeddingRows
 from kvstore.training.exchange.gradient_calls import BucketCall, deliver, send_rows, send_whole, take_gradient
@@ -323,7 +323,7 @@ class GradientExchange:
                     tensors[group.bucket.key] = group.bucket.buffer
                 elif group.kv is self.kv and not group.slots[0].layout.by_rows:
                     tensors |= {one.layout.key: one.layout.on_wire(one.parameter.data) for one in group.slots}
-            self.kv._declare(tensors)
+            lowlevel.declare(self.kv, tensors)
         return groups
 
     def _rows_of(self, slot: Slot) -> EmbeddingRows | None:

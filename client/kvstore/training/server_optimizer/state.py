@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from kvstore.store import KVStore, LazyTensor
+from kvstore.store import KVStore, LazyTensor, lowlevel
 from kvstore.training import lazy
 from kvstore.training.digests import differ
 from kvstore.training.exchange.parameters.slot import Slot
@@ -105,7 +105,7 @@ class ServerState:
             self._store(slot, loaded.get(slot.parameter, {}))
 
     def _store(self, slot: Slot, given: Mapping[str, Any]) -> None:
-        self._kv._set_optimizer_state_lazily(slot.layout.round_key, lambda: _for_servers(slot, given))
+        lowlevel.set_optimizer_state(self._kv, slot.layout.round_key, lambda: _for_servers(slot, given))
 
 
 def _for_servers(slot: Slot, given: Mapping[str, Any]) -> dict[str, Any]:

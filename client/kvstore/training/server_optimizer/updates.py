@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from kvserver.errors import KVStoreError
+from kvserver.features import Feature, require_compatible
 from kvstore.store import KVStore
 from kvstore.torch_internals import internals
 from kvstore.training import lazy
@@ -184,10 +185,7 @@ class ServerUpdates:
                 "Use the default mode."
             )
         if slot.layout.by_rows and self._exchange.asynchronous:
-            raise ValueError(
-                f"on a dist_async store, this worker would never see the others' updates of {slot.name!r}. "
-                "Use kvstore.Embedding, or sparse=False."
-            )
+            require_compatible(Feature.ASYNC, Feature.SPARSE_GRADIENTS, error=ValueError)
         if slot.layout.by_rows and group.get("momentum"):
             logger.warning(
                 "on the servers, momentum moves only the rows of %r that a step touches", slot.name

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvserver.errors import Deadlock
-from kvstore.store import KVStore
+from kvstore.store import KVStore, lowlevel
 from kvstore.training.exchange.norms.sketch import Summary
 
 # A sketch that is this far off for the workers' own gradients is not trusted for their mean.
@@ -50,7 +50,7 @@ class NormCheck:
             self._handles.append(kv.pushpull(key, self._sketch, priority=math.inf, op="mean", async_op=True))
         else:
             # An empty push costs next to nothing, and keeps the key's rounds in step if others have a sketch.
-            kv._declare({key: np.empty(width, np.float32)})
+            lowlevel.declare(kv, {key: np.empty(width, np.float32)})
             kv.push(key, None, math.inf, op="mean", async_op=True)
 
     def is_completed(self) -> bool:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from kvstore.store import KVStore
+from kvserver.features import Feature
+from kvstore.store import KVStore, lowlevel
 from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.exchange.norms.early_norm import Findings, NormCheck
@@ -148,7 +149,9 @@ class GradientScaling:
         if (is_lossy := bool(self._gradient_store.gradient_compression)) and not approximate:
             return None
         on_servers = any(slot.transfer.updated_in is not None for slot in self.slots)
-        self.must_estimate |= approximate and (is_lossy or self._kv._session.deterministic)
+        self.must_estimate |= approximate and (
+            is_lossy or Feature.DETERMINISTIC in lowlevel.job(self._kv).features
+        )
         check = None
         if max_norm < math.inf or on_servers:
             self._want(norm_type=norm_type)
@@ -169,7 +172,7 @@ class GradientScaling:
             if self._decide(self._clip, on_servers=on_servers):
                 self._clip = None
                 return None
-            self._kv._session.note_clipping(waited=False)
+            lowlevel.job(self._kv).note_clipping(waited=False)
         return result
 
     def is_decided(self) -> bool:
@@ -180,7 +183,7 @@ class GradientScaling:
         """Whether no mean may be used until all have arrived."""
         clip = self._clip
         if clip is not None and clip.check is not None:
-            self._kv._session.note_clipping(waited=self._decide(clip, on_servers=False))
+            lowlevel.job(self._kv).note_clipping(waited=self._decide(clip, on_servers=False))
         return clip is not None and clip.factor is None
 
     def apply(self, gradients: Mapping[Slot, Tensor | None]) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
-from kvstore.store import KVStore
+from kvstore.store import KVStore, lowlevel
 from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.exchange.parameters.slot import Slot
@@ -90,7 +90,7 @@ class Group:
 
 def divide(kv: KVStore, slots: Iterable[Slot], alone: Collection[Slot], *, buckets: bool) -> list[Group]:
     """Group neighbours in the model. A codec and the servers' optimizer need a key for each parameter."""
-    full_bytes = ONE_HOST_GROUP_BYTES if kv._session.on_one_host else SMALL_BYTES
+    full_bytes = ONE_HOST_GROUP_BYTES if lowlevel.job(kv).on_one_host else SMALL_BYTES
     groups: list[tuple[list[Slot], KVStore, bool]] = []
     filling: dict[object, tuple[list[Slot], int]] = {}
     for slot in slots:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvstore.store import Handle, KVStore
+from kvstore.store import Handle, KVStore, lowlevel
 
 # Applies what came back to parameters. One call serves all parameters that share it and have arrived.
 Update = Callable[[list[Tensor], list[Tensor]], None]
@@ -41,7 +41,7 @@ class PendingCall:
         return all(handle.is_completed() for handle in self.handles)
 
     def wait_until(self, deadline_s: float) -> bool:
-        return all(handle._wait_until(deadline_s) for handle in self.handles)
+        return all(lowlevel.wait_until(handle, deadline_s) for handle in self.handles)
 
     def wait(self) -> None:
         for handle in self.handles:

@@ -1,0 +1,129 @@
+"""Decides which features can be used together. Any two that `CONFLICTS` does not list can.
+
+docs/guarantees.md has the same table for users, and a test compares the two.
+"""
+
+import enum
+import functools
+from typing import NamedTuple
+
+from kvserver.errors import Mismatch
+
+
+class Feature(enum.Enum):
+    """Each value is the feature's name in error messages and in the docs."""
+
+    REPLICAS = "replicas"
+    PERSISTENT = "a persistent store"
+    SERVER_CHANGES = "servers that join or leave"
+    UPDATER = "an updater"
+    RELAYS = "relays"
+    ELASTIC = "an elastic job"
+    FIXED_SIZE = "a job of fixed size"
+    ASYNC = "dist_async"
+    DETERMINISTIC = "deterministic=True"
+    DROP_AFTER = "drop_after"
+    PER_RANK_STATE = "per_rank=True"
+    TABLES = "tables"
+    TWO_BIT = "2bit compression"
+    LEARNERS = "distributed learners"
+    QUORUM = "a quorum"
+    SAMPLER = "ElasticSampler"
+    JOIN = "model.join()"
+    EARLY_TERMINATION = "throw_on_early_termination"
+    WORKER_OPTIMIZER = "an optimizer on the workers"
+    SPARSE_GRADIENTS = "sparse gradients"
+    COMM_HOOK = "ddp_comm_hook"
+    GRAD_SCALER = "GradScaler"
+
+
+class Conflict(NamedTuple):
+    feature: Feature
+    others: tuple[Feature, ...]
+    reason: str
+    """Why `feature` works with none of `others`, and what to do instead."""
+
+
+CONFLICTS = (
+    Conflict(
+        Feature.UPDATER,
+        (Feature.REPLICAS, Feature.SERVER_CHANGES),
+        "It may have state that cannot be copied to another server.",
+    ),
+    Conflict(
+        Feature.UPDATER, (Feature.TABLES,), "It takes only dense keys, so give tables a scope of their own."
+    ),
+    Conflict(
+        Feature.RELAYS,
+        (Feature.UPDATER, Feature.ASYNC, Feature.DETERMINISTIC, Feature.ELASTIC),
+        "Such a job needs each worker's own push, so it runs without relays.",
+    ),
+    Conflict(
+        Feature.ASYNC,
+        (Feature.ELASTIC, Feature.LEARNERS, Feature.EARLY_TERMINATION),
+        "It has no synchronous steps. Use dist_sync.",
+    ),
+    Conflict(Feature.ASYNC, (Feature.DETERMINISTIC,), "It applies pushes in order of arrival."),
+    Conflict(
+        Feature.ASYNC,
+        (Feature.WORKER_OPTIMIZER,),
+        "It has no rounds in which to average gradients. Have the servers update every trained parameter, "
+        "with DistributedOptimizer(optimizer, model, update_on_kvstore=True), or use dist_sync.",
+    ),
+    Conflict(
+        Feature.ASYNC,
+        (Feature.SPARSE_GRADIENTS,),
+        "A worker would never see the rows that others update. Use kvstore.Embedding, or sparse=False.",
+    ),
+    Conflict(Feature.ELASTIC, (Feature.JOIN,), "A worker that runs out of data just leaves."),
+    Conflict(Feature.ELASTIC, (Feature.PER_RANK_STATE,), "Its ranks change."),
+    Conflict(
+        Feature.FIXED_SIZE,
+        (Feature.QUORUM, Feature.DROP_AFTER),
+        "Going on without a worker needs an elastic job: start the servers with --workers MIN:MAX.",
+    ),
+    Conflict(
+        Feature.QUORUM,
+        (Feature.DETERMINISTIC, Feature.SAMPLER),
+        "Under a quorum, timing decides how many steps each worker takes.",
+    ),
+    Conflict(
+        Feature.GRAD_SCALER,
+        (Feature.TABLES,),
+        "It sees only this worker's gradient, so the workers would disagree on overflows. Use bfloat16, "
+        "which needs no scaler.",
+    ),
+    Conflict(
+        Feature.GRAD_SCALER,
+        (Feature.TWO_BIT,),
+        "The fixed threshold does not follow its scale, so the gradients arrive far too small. Use "
+        '{"type": "qbit", "bits": 2}, which sends as few bytes and finds its own scale.',
+    ),
+    Conflict(
+        Feature.COMM_HOOK,
+        (Feature.SPARSE_GRADIENTS,),
+        "It sends only dense buckets. Use kvstore.DistributedDataParallel.",
+    ),
+)
+
+
+def job_features(*, elastic: bool, asynchronous: bool, deterministic: bool) -> tuple[Feature, ...]:
+    """The features that a job has from its start."""
+    size = Feature.ELASTIC if elastic else Feature.FIXED_SIZE
+    return (size,) + (Feature.ASYNC,) * asynchronous + (Feature.DETERMINISTIC,) * deterministic
+
+
+@functools.cache
+def conflict(*features: Feature | None) -> str | None:
+    """Say why two of these cannot be used together, or return None. A None among them is skipped."""
+    for feature, others, reason in CONFLICTS:
+        for other in others:
+            if feature in features and other in features:
+                return f"{feature.value} cannot be used with {other.value}. {reason}"
+    return None
+
+
+def require_compatible(*features: Feature | None, error: type[Exception] = Mismatch) -> None:
+    """Raise `error` with the reason, if two of these features cannot be used together."""
+    if reason := conflict(*features):
+        raise error(reason)
