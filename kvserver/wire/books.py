@@ -9,7 +9,7 @@ import msgpack
 
 from kvserver.wire.control import JoinServer, JoinWorker
 from kvserver.wire.keys import Layout, MemoryNeeds, Scope, Version
-from kvserver.wire.replicas import Home
+from kvserver.wire.replicas import ReplicaSet
 from kvserver.wire.schema import Schema
 
 
@@ -97,7 +97,7 @@ Record = (
     | KeyRecord
     | NeedsRecord
     | ModelRecord
-    | Home
+    | ReplicaSet
     | Term
     | Fence
     | Witnesses

@@ -10,8 +10,8 @@ JoinWorker, JoinServer          ->     Pending, until all have joined
 AdmitClient                     <-     AdmitClient, to the servers, before a client's Start
 Gather                          ->     Gathered, once every worker has sent its own
 Step, Resume                    ->     Roster, Resumed, at an elastic job's step boundaries
-CallTurn                        ->     Turn, to all workers
-Meet                            ->     Met, once all have sent it, or when the worker has something else to do
+AnnounceSync                    ->     SyncAnnounced, to all workers
+SyncBarrier                     ->     SyncBarrierDone
                                 <-     BoundaryWanted, to workers that take turns, if the members change
 Serving                         <-     Admit, to the servers, before Resumed
 AskMissing                      ->     Missing
@@ -150,9 +150,9 @@ class Start(NamedTuple):
     relayed_workers: int = 1
     """The number of workers that use this host's relay."""
     job: int = 0
-    keep: bool = False
+    resends: bool = False
     """As in `Placement`."""
-    recalls: bool = False
+    replicated: bool = False
     """The coordinator may be started again, and will then need this worker's last answers."""
 
 
@@ -252,33 +252,33 @@ class Resumed(NamedTuple):
     ids: tuple[int, ...] = ()
 
 
-class CallTurn(NamedTuple):
+class AnnounceSync(NamedTuple):
     """The worker has begun this turn of a scope. Workers that run at their own pace follow the fastest."""
 
     scope: Scope
     number: int
 
 
-class Turn(NamedTuple):
+class SyncAnnounced(NamedTuple):
     scope: Scope
     number: int
 
 
-class Meet(NamedTuple):
+class SyncBarrier(NamedTuple):
     """The worker has taken `turn` turns, and waits for the others."""
 
     id: int
     scope: Scope
     turn: int
-    insists: bool
+    required: bool
     """If not, it comes only for a step boundary, and gives way to any other call that waits for it."""
 
 
-class Met(NamedTuple):
+class SyncBarrierDone(NamedTuple):
     id: int
     everyone: bool
     """If not, there is a turn to take, or the worker has to give way."""
-    all_insist: bool = False
+    all_required: bool = False
     senders: tuple[int, ...] = ()
     ids: tuple[int, ...] = ()
 
@@ -456,10 +456,10 @@ Control = (
     | ClosedRounds
     | AwaitSnapshot
     | SnapshotDue
-    | CallTurn
-    | Turn
-    | Meet
-    | Met
+    | AnnounceSync
+    | SyncAnnounced
+    | SyncBarrier
+    | SyncBarrierDone
     | BoundaryWanted
     | KeyMessage
     | ReplicaMessage

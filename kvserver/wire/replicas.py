@@ -3,8 +3,8 @@
 peer                      coordinator
 Booked              <-    Books: to the servers before anything that depends on them is sent to anyone
                     <-    Placement: to the servers and, once they all have it, to whoever sends to them
-Keeping             <-    Placement with `keep`
-Copied, Frozen      ->    from a segment's primary
+CanResend             <-    Placement with `keep`
+ReplicaComplete, Frozen      ->    from a segment's primary
 NoRoom              ->    from a shard that was to hold a copy
 Leave               ->    from a server: Placement until it holds nothing, and then Stop
 Unreachable         ->    nothing if that shard is lost anyway, and otherwise Fail
@@ -27,7 +27,7 @@ class Route(NamedTuple):
     """The shard's `Serve.number`."""
 
 
-class Copy(NamedTuple):
+class Replica(NamedTuple):
     shard: int
     serial: int
     """Unique in the job. A new one begins a new stream of changes."""
@@ -35,43 +35,43 @@ class Copy(NamedTuple):
     """It has all that the primary has shown to anyone, so it can take over."""
 
 
-class Home(NamedTuple):
+class ReplicaSet(NamedTuple):
     """Where a segment is. One that has none has no copies, and is where its `Piece` says."""
 
     segment: int
     primary: int
     term: int = 0
     """When it rises, the open rounds are forgotten, and senders repeat what has not been answered."""
-    copies: tuple[Copy, ...] = ()
+    replicas: tuple[Replica, ...] = ()
     frozen: bool = False
     """The primary is to finish what it has begun, so that a copy can take over."""
 
     @property
     def holders(self) -> tuple[int, ...]:
-        return self.primary, *(copy.shard for copy in self.copies)
+        return self.primary, *(copy.shard for copy in self.replicas)
 
 
 class Placement(NamedTuple):
-    homes: tuple[Home, ...] = ()
+    replica_sets: tuple[ReplicaSet, ...] = ()
     freed: tuple[int, ...] = ()
     """Segments that had a home."""
     routes: tuple[Route, ...] = ()
     """To all shards, if any has come or gone."""
-    keep: bool = False
+    resends: bool = False
     """Segments may move from now on, so keep each push until it is answered."""
     whole: bool = False
     """Any other segment that had a home has been freed."""
 
     def freed_among(self, known: Iterable[int]) -> set[int]:
-        unlisted = set(known if self.whole else ()).difference(home.segment for home in self.homes)
+        unlisted = set(known if self.whole else ()).difference(home.segment for home in self.replica_sets)
         return unlisted.union(self.freed)
 
 
-class Keeping(NamedTuple):
+class CanResend(NamedTuple):
     """All of the sender's open requests can be repeated."""
 
 
-class Copied(NamedTuple):
+class ReplicaComplete(NamedTuple):
     segment: int
     serial: int
 
@@ -119,4 +119,6 @@ class Rejoin(NamedTuple):
     """It is a worker that takes part in rounds, or a shard that has had its `Serve`."""
 
 
-ReplicaMessage = Placement | Keeping | Copied | Frozen | NoRoom | Unreachable | Books | Booked | Rejoin
+ReplicaMessage = (
+    Placement | CanResend | ReplicaComplete | Frozen | NoRoom | Unreachable | Books | Booked | Rejoin
+)

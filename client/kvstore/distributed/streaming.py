@@ -309,11 +309,11 @@ class DiLoCo(LocalLearner):
         self._others.note_training()
         self._notice_loads(any_write=all_finish and all_idle)
         self._merge_everything()
-        if met.all_insist:
+        if met.all_required:
             self._equalize()
         self._next, self._last_turn_step = 0, self._step
         self._synchronized, self._resting = True, all_finish
-        if not met.all_insist:
+        if not met.all_required:
             self._steps.stepped(self)
         return all_finish
 

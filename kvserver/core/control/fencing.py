@@ -10,7 +10,7 @@ job has not gone on without them. There are three:
 
 from kvserver.core.control.recovery import Recovery
 from kvserver.wire.books import JobRecord, ShardRecord, Term, WorkerRecord
-from kvserver.wire.replicas import Home
+from kvserver.wire.replicas import ReplicaSet
 
 
 def why_not_take_over(recovery: Recovery) -> str:
@@ -56,4 +56,4 @@ def _needs_those_that_are_back(recovery: Recovery, servers: list[ShardRecord]) -
             False  # It may have gone on from older books, which lacked the segment that would be the proof.
         )
     numbers = {one.number for one in missing}
-    return any(numbers.isdisjoint(home.holders) for home in recovery.records(Home))
+    return any(numbers.isdisjoint(home.holders) for home in recovery.records(ReplicaSet))

@@ -11,12 +11,12 @@ from collections.abc import Collection
 
 from kvserver.core.control.ledger import Ledger
 from kvserver.core.holders import Holders
-from kvserver.wire.replicas import Copied, Copy, Frozen, Home, Placement
+from kvserver.wire.replicas import Frozen, Placement, Replica, ReplicaComplete, ReplicaSet
 
 
 class Homes:
     def __init__(self, holders: Holders, ledger: Ledger) -> None:
-        self.of: dict[int, Home] = {}
+        self.of: dict[int, ReplicaSet] = {}
         """Without replicas, only the segments that have ever had to move."""
         self.unsettled: set[int] = set()
         self._holders = holders
@@ -28,9 +28,9 @@ class Homes:
     def add(self, segment: int) -> None:
         """A new segment is empty, so its copies are complete."""
         primary, *others = self._holders.of[segment]
-        self.set(Home(segment, primary, 0, tuple(self._copy(shard, True) for shard in others)))
+        self.set(ReplicaSet(segment, primary, 0, tuple(self._copy(shard, True) for shard in others)))
 
-    def set(self, home: Home) -> None:
+    def set(self, home: ReplicaSet) -> None:
         if self.of.get(home.segment) != home:
             self.of[home.segment] = home
             self._due[home.segment] = self._changed[home.segment] = None
@@ -43,10 +43,10 @@ class Homes:
                 self._ledger.put(("home", segment), None)
                 self.unsettled.discard(segment)
 
-    def at(self, segment: int) -> Home:
-        return self.of.get(segment) or Home(segment, self._holders.of[segment][0])
+    def at(self, segment: int) -> ReplicaSet:
+        return self.of.get(segment) or ReplicaSet(segment, self._holders.of[segment][0])
 
-    def review(self, before: dict[int, Home]) -> None:
+    def review(self, before: dict[int, ReplicaSet]) -> None:
         """Call it when the holders have changed, with the homes as they were."""
         for segment, home in before.items():
             if home.holders != self._holders.of[segment] or segment in self.unsettled:
@@ -64,32 +64,34 @@ class Homes:
         for home in list(self.of.values()):
             if home.primary in shards:
                 # The other copies may be a change ahead of the heir, or behind it.
-                self.set(Home(home.segment, _heirs(home, shards)[0], home.term + 1))
+                self.set(ReplicaSet(home.segment, _heirs(home, shards)[0], home.term + 1))
                 promoted += 1
             else:
-                self.set(home._replace(copies=tuple(one for one in home.copies if one.shard not in shards)))
+                self.set(
+                    home._replace(replicas=tuple(one for one in home.replicas if one.shard not in shards))
+                )
         return promoted
 
-    def note(self, report: Copied | Frozen) -> None:
+    def note(self, report: ReplicaComplete | Frozen) -> None:
         if (home := self.of.get(report.segment)) is None:
             return
-        if isinstance(report, Copied):
+        if isinstance(report, ReplicaComplete):
             copies = (
-                one._replace(complete=one.complete or one.serial == report.serial) for one in home.copies
+                one._replace(complete=one.complete or one.serial == report.serial) for one in home.replicas
             )
-            self.set(home._replace(copies=tuple(copies)))
+            self.set(home._replace(replicas=tuple(copies)))
         elif home.frozen and home.term == report.term:
             equal, wanted = (home.primary, *_heirs(home, ())), self._holders.of[home.segment][0]
             primary = wanted if wanted in equal else home.primary
             others = tuple(self._copy(shard, True) for shard in equal if shard != primary)
-            self.set(Home(home.segment, primary, home.term + 1, others))
+            self.set(ReplicaSet(home.segment, primary, home.term + 1, others))
 
     def drop_copy(self, segment: int, serial: int) -> int | None:
         """Return the shard that had it, unless it has been dropped before."""
         home = self.of.get(segment)
-        copy = next((one for one in home.copies if one.serial == serial), None) if home else None
+        copy = next((one for one in home.replicas if one.serial == serial), None) if home else None
         if home and copy:
-            self.set(home._replace(copies=tuple(one for one in home.copies if one is not copy)))
+            self.set(home._replace(replicas=tuple(one for one in home.replicas if one is not copy)))
         return copy.shard if copy else None
 
     def advance(self, may_freeze: bool) -> None:
@@ -111,28 +113,28 @@ class Homes:
         homes = tuple(self.of.values())
         return Placement(homes, whole=True), Placement(_moved(homes), whole=True)
 
-    def _advance(self, home: Home, may_freeze: bool) -> None:
+    def _advance(self, home: ReplicaSet, may_freeze: bool) -> None:
         wanted = self._holders.of[home.segment]
         self.unsettled.add(home.segment)
         if home.frozen:
             return
-        copies = [one for one in home.copies if one.complete or one.shard in wanted]
+        copies = [one for one in home.replicas if one.complete or one.shard in wanted]
         copies += [self._copy(shard, False) for shard in wanted if shard not in home.holders]
         if not all(one.complete for one in copies):
-            self.set(home._replace(copies=tuple(copies)))
+            self.set(home._replace(replicas=tuple(copies)))
         elif home.primary != wanted[0]:
-            self.set(home._replace(copies=tuple(copies), frozen=may_freeze))
+            self.set(home._replace(replicas=tuple(copies), frozen=may_freeze))
         else:
-            self.set(home._replace(copies=tuple(one for one in copies if one.shard in wanted)))
+            self.set(home._replace(replicas=tuple(one for one in copies if one.shard in wanted)))
             self.unsettled.remove(home.segment)
 
-    def _copy(self, shard: int, complete: bool) -> Copy:
-        return Copy(shard, self._ledger.take_number("copies"), complete)
+    def _copy(self, shard: int, complete: bool) -> Replica:
+        return Replica(shard, self._ledger.take_number("copies"), complete)
 
 
-def _heirs(home: Home, lost: Collection[int]) -> list[int]:
-    return [copy.shard for copy in home.copies if copy.complete and copy.shard not in lost]
+def _heirs(home: ReplicaSet, lost: Collection[int]) -> list[int]:
+    return [copy.shard for copy in home.replicas if copy.complete and copy.shard not in lost]
 
 
-def _moved(homes: tuple[Home, ...]) -> tuple[Home, ...]:
-    return tuple(Home(*home[:3]) for home in homes if home.term)
+def _moved(homes: tuple[ReplicaSet, ...]) -> tuple[ReplicaSet, ...]:
+    return tuple(ReplicaSet(*home[:3]) for home in homes if home.term)

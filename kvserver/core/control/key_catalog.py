@@ -25,7 +25,7 @@ from kvserver.wire.control import ClosedRange
 from kvserver.wire.data import NO_VALUE
 from kvserver.wire.dtypes import DTYPE_NAMES
 from kvserver.wire.keys import Declare, Intent, Inventory, Layout, Listing, MemoryNeeds, Name, Scope, Spec
-from kvserver.wire.replicas import Home
+from kvserver.wire.replicas import ReplicaSet
 
 
 class Conflict(Exception):
@@ -111,7 +111,9 @@ class Catalog:
             self.memory.add_needs(scope, needs, f"the state of the optimizer or compression{in_scope(scope)}")
             self.ledger.put(("needs", scope), NeedsRecord(scope, self.memory.needs_of(scope)))
 
-    def restore(self, records: list[KeyRecord], needs: list[NeedsRecord], homes: Mapping[int, Home]) -> None:
+    def restore(
+        self, records: list[KeyRecord], needs: list[NeedsRecord], homes: Mapping[int, ReplicaSet]
+    ) -> None:
         """Fill an empty catalog from the books."""
         holders = self.placer.holders
         for record in records:
@@ -128,12 +130,12 @@ class Catalog:
             self.memory.recount(self._layouts(), dict(needs))
 
     def rearrange(
-        self, homes: Mapping[int, Home], barred: Collection[tuple[int, int]], *, evens: bool
+        self, homes: Mapping[int, ReplicaSet], barred: Collection[tuple[int, int]], *, evens: bool
     ) -> list[int]:
         """Choose new holders, starting from where the segments are. Return those that have no place."""
         holders, memory, layouts = self.placer.holders, self.memory, self._layouts()
         for segment, home in homes.items():
-            copies = sorted(home.copies, key=lambda copy: not copy.complete)
+            copies = sorted(home.replicas, key=lambda copy: not copy.complete)
             holders.assign(segment, (home.primary, *(copy.shard for copy in copies)))
         if memory:
             memory.recount(layouts, {})

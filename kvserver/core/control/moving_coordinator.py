@@ -14,7 +14,7 @@ from kvserver.core.control.membership import AnyMember, Membership, Peer
 from kvserver.core.control.server_changes import ServerChanges, Shard
 from kvserver.errors import KVStoreError, Mismatch, ServerLost
 from kvserver.wire.control import Control, Fail, JoinServer, JoinWorker, Leave
-from kvserver.wire.replicas import Booked, Copied, Frozen, Keeping, NoRoom, Unreachable
+from kvserver.wire.replicas import Booked, CanResend, Frozen, NoRoom, ReplicaComplete, Unreachable
 
 
 class MovingCoordinator(Coordinator):
@@ -131,9 +131,9 @@ class MovingCoordinator(Coordinator):
                 self._or_fail(functools.partial(changes.note_arrived, shard))
             case Booked(serial):
                 changes.gate.confirm(member.peer, serial)
-            case Keeping():
+            case CanResend():
                 changes.note_keeping(member.peer)
-            case Copied() | Frozen() if shard:
+            case ReplicaComplete() | Frozen() if shard:
                 changes.homes.note(message)
             case NoRoom() if shard:
                 self._or_fail(functools.partial(changes.note_no_room, message))

@@ -29,12 +29,21 @@ from kvserver.wire.books import (
     Witnesses,
     WorkerRecord,
 )
-from kvserver.wire.control import Control, Fail, Gathered, JoinServer, JoinWorker, Met, Resumed, Roster
+from kvserver.wire.control import (
+    Control,
+    Fail,
+    Gathered,
+    JoinServer,
+    JoinWorker,
+    Resumed,
+    Roster,
+    SyncBarrierDone,
+)
 from kvserver.wire.keys import Delete
-from kvserver.wire.replicas import Books, Home, Rejoin
+from kvserver.wire.replicas import Books, Rejoin, ReplicaSet
 
-Answer = Gathered | Met | Resumed | Roster
-Request = control.Gather | control.Meet | control.Resume | control.Step
+Answer = Gathered | SyncBarrierDone | Resumed | Roster
+Request = control.Gather | control.SyncBarrier | control.Resume | control.Step
 _WAITING = "the members of the running job to come back"
 # A coordinator numbers its books from the time of its start, and at least this far beyond the last one's. So
 # they are newer than those that the last one had sent only to a server which was then cut off.
@@ -241,7 +250,10 @@ class ReplicatedCoordinator(MovingCoordinator):
     def _restore_keys(self, recovery: Recovery, job: JobRecord) -> None:
         self._start_messages = StartMessages(self.members, replicas=self.replicas, record=job)
         self._start_messages.adjust(catalog := self._open_store())
-        homes, keys = {home.segment: home for home in recovery.records(Home)}, recovery.records(KeyRecord)
+        homes, keys = (
+            {home.segment: home for home in recovery.records(ReplicaSet)},
+            recovery.records(KeyRecord),
+        )
         catalog.placer.segments = self._ledger.tallies.get("segments", 0)
         catalog.restore(keys, recovery.records(NeedsRecord), homes)
         self._run()
@@ -296,7 +308,9 @@ class ReplicatedCoordinator(MovingCoordinator):
                 self._answer_again(member, message.id, answer)
             else:
                 unanswered.append((member, message))
-        for member, message in sorted(unanswered, key=lambda item: not isinstance(item[1], control.CallTurn)):
+        for member, message in sorted(
+            unanswered, key=lambda item: not isinstance(item[1], control.AnnounceSync)
+        ):
             if not member.present:
                 pass
             elif isinstance(message, Delete) and self._store:

@@ -59,7 +59,7 @@ class ServerChanges:
 
     def status(self) -> dict[str, Any]:
         sizes, homes = self._holders.sizes_bytes, self.homes.of.values()
-        lone = [home for home in homes if not any(copy.complete for copy in home.copies)]
+        lone = [home for home in homes if not any(copy.complete for copy in home.replicas)]
         return {
             "failovers": self._ledger.tallies.get("failovers", 0),
             "moving_bytes": sum(sizes[segment] for segment in self.homes.unsettled),
@@ -68,7 +68,7 @@ class ServerChanges:
 
     def greet(self, peer: Peer, *, is_worker: bool) -> None:
         """Call it after sending a `Start` to a late worker or a client."""
-        if (placement := self.homes.all()[1]).homes:
+        if (placement := self.homes.all()[1]).replica_sets:
             self._send(peer, placement)
         if is_worker and self._ledger.is_kept and self._members.gone_shards:
             self._send(peer, Books(0, gone=tuple(self._members.gone_shards)))
@@ -225,7 +225,7 @@ class ServerChanges:
         to_shards, to_senders = self.homes.take_changes(whole=self._tells_all)
         if not (self._has_new_routes or any(to_shards) or any(to_senders)):
             return mail if self.gate.is_open else self.gate.pass_on([], mail)
-        members, to_senders = self._members, to_senders._replace(keep=self._must_keep)
+        members, to_senders = self._members, to_senders._replace(resends=self._must_keep)
         shards = [shard for shard in members.servers if shard.number is not None]
         introductions = [
             item for shard in shards if shard in self._strangers for item in self._introduce(shard)

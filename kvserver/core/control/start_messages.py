@@ -130,7 +130,7 @@ class StartMessages:
 
     def for_client(self, number: int) -> Start:
         routes = self.routes_of_client(number)
-        return Start(number, 0, 0, routes, False, self.updater, limited=self.record.limited, keep=True)
+        return Start(number, 0, 0, routes, False, self.updater, limited=self.record.limited, resends=True)
 
     def routes_of_client(self, number: int) -> tuple[Route, ...]:
         return tuple(self._route(shard, number, 0, None) for shard in self._shards())
@@ -175,8 +175,8 @@ class StartMessages:
             limited=self.record.limited,
             relayed_workers=max(len(relayed), 1),
             job=self._job,
-            keep=self.keeps,
-            recalls=self._replicas > 1,
+            resends=self.keeps,
+            replicated=self._replicas > 1,
         )
 
     def _link_load_ratio(self) -> float:

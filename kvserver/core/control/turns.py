@@ -7,7 +7,7 @@ A worker that waits to meet the others is sent back for each new turn, so that i
 from collections import Counter
 from collections.abc import Callable
 
-from kvserver.wire.control import CallTurn, Control, Meet, Met, Turn
+from kvserver.wire.control import AnnounceSync, Control, SyncAnnounced, SyncBarrier, SyncBarrierDone
 from kvserver.wire.keys import Scope
 
 
@@ -17,15 +17,15 @@ class Turns:
         self._active = active
         self._send = send
         self.called = Counter[Scope]()
-        self._waiting: dict[int, Meet] = {}
+        self._waiting: dict[int, SyncBarrier] = {}
 
-    def call(self, request: CallTurn) -> None:
+    def call(self, request: AnnounceSync) -> None:
         if request.number > self.called[request.scope]:
             self.called[request.scope] = request.number
             for rank in self._active:
-                self._send(rank, Turn(*request))
+                self._send(rank, SyncAnnounced(*request))
 
-    def meet(self, rank: int, request: Meet) -> None:
+    def meet(self, rank: int, request: SyncBarrier) -> None:
         self._waiting[rank] = request
 
     def missing(self, rank: int) -> tuple[int, ...]:
@@ -44,12 +44,12 @@ class Turns:
         scopes = {request.scope for request in self._waiting.values()}
         if len(scopes) == 1 and self._active <= self._waiting.keys():
             waiting, self._waiting = self._waiting, {}
-            all_insist = all(request.insists for request in waiting.values())
+            all_required = all(request.required for request in waiting.values())
             ids = tuple(request.id for request in waiting.values())
             for rank, request in waiting.items():
-                self._send(rank, Met(request.id, True, all_insist, tuple(waiting), ids))
+                self._send(rank, SyncBarrierDone(request.id, True, all_required, tuple(waiting), ids))
         elif others_wait or len(scopes) > 1:
-            for rank in [rank for rank, request in self._waiting.items() if not request.insists]:
+            for rank in [rank for rank, request in self._waiting.items() if not request.required]:
                 self._send_back(rank)
 
     def forget_scope(self, outer: Scope) -> None:
@@ -60,4 +60,4 @@ class Turns:
         return {rank for rank, request in self._waiting.items() if request.scope == scope}
 
     def _send_back(self, rank: int) -> None:
-        self._send(rank, Met(self._waiting.pop(rank).id, everyone=False))
+        self._send(rank, SyncBarrierDone(self._waiting.pop(rank).id, everyone=False))

@@ -12,17 +12,17 @@ from kvserver.core.names import gather_text, key_text, left_text, ranks_text
 from kvserver.core.placement import Placer
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost
 from kvserver.wire.control import (
+    AnnounceSync,
     AskMissing,
-    CallTurn,
     Control,
     Fail,
     Gather,
     Gathered,
-    Meet,
     Missing,
     Refused,
     Resume,
     Step,
+    SyncBarrier,
 )
 from kvserver.wire.keys import Declare, Placed, Release, Scope
 
@@ -64,9 +64,9 @@ class WorkerRequests:
                 self.boundaries.resume(rank, message)
             case Declare():
                 self._declare(rank, message)
-            case CallTurn():
+            case AnnounceSync():
                 self.turns.call(message)
-            case Meet():
+            case SyncBarrier():
                 self.turns.meet(rank, message)
             case Release(scope):
                 self._release(rank, scope)

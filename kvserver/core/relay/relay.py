@@ -6,7 +6,7 @@ from kvserver.core.shard.optimizer_state import Updates
 from kvserver.core.shard.shard import Shard
 from kvserver.wire.control import Control, Left, Probe, Start
 from kvserver.wire.keys import Free
-from kvserver.wire.replicas import Keeping, Placement
+from kvserver.wire.replicas import CanResend, Placement
 
 
 class Relay:
@@ -25,7 +25,7 @@ class Relay:
         match message:
             case Start():
                 self.upstream.transfers.connect(message)
-                self.shard.books.can_rejoin = message.recalls
+                self.shard.books.can_rejoin = message.replicated
                 return None
             case Placement():
                 self.upstream.transfers.place(message)
@@ -40,7 +40,7 @@ class Relay:
         return self.shard.receive_control(message)
 
     def drain_control(self) -> list[Control]:
-        keeping = [Keeping()] if self.upstream.transfers.has_begun_keeping() else []
+        keeping = [CanResend()] if self.upstream.transfers.has_begun_keeping() else []
         return [*self.shard.drain_control(), *keeping, *self._departures()]
 
     def _departures(self) -> list[Control]:

@@ -255,7 +255,7 @@ class Shard:
         self._work()
         self.roles.place(placement)
         self._recent.clear()
-        if ended := {home.segment for home in placement.homes if not self.roles.leads(home.segment)}:
+        if ended := {home.segment for home in placement.replica_sets if not self.roles.leads(home.segment)}:
             for readers in self._readers.values():
                 for id in [id for id, reader in readers.items() if reader.pull.segment in ended]:
                     del readers[id]

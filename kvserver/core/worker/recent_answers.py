@@ -6,7 +6,17 @@ all workers by the next, since that waits for all reports. So two intervals betw
 
 from collections.abc import Iterable
 
-from kvserver.wire.control import CallTurn, Control, Fail, Gathered, Leave, Met, Resumed, Roster, Turn
+from kvserver.wire.control import (
+    AnnounceSync,
+    Control,
+    Fail,
+    Gathered,
+    Leave,
+    Resumed,
+    Roster,
+    SyncAnnounced,
+    SyncBarrierDone,
+)
 from kvserver.wire.keys import GiveBack, Release, Scope
 from kvserver.wire.replicas import Books, Rejoin, Unreachable
 
@@ -20,13 +30,13 @@ class Recall:
 
     def note_received(self, message: Control) -> None:
         match message:
-            case Gathered() | Met(everyone=True):
+            case Gathered() | SyncBarrierDone(everyone=True):
                 self._recent.append(message)
             case Resumed():
                 self._recent.append(message._replace(keys=()))
             case Roster() | Books():
                 self._latest[type(message)] = message
-            case Turn(scope, number):
+            case SyncAnnounced(scope, number):
                 self._turns[scope] = max(number, self._turns.get(scope, 0))
 
     def note_sent(self, message: Control) -> None:
@@ -38,14 +48,14 @@ class Recall:
                 self._recent.append(message)
             case Fail() | Leave() | Unreachable():
                 self._latest[type(message), message] = message
-            case CallTurn():
-                self.note_received(Turn(*message))
+            case AnnounceSync():
+                self.note_received(SyncAnnounced(*message))
 
     def note_probe(self) -> None:
         self._earlier, self._recent = self._recent, []
 
     def rejoin(self, requests: Iterable[Control], *, entered: bool) -> list[Control]:
         self._earlier, self._recent = [], self._earlier + self._recent
-        turns = [CallTurn(*turn) for turn in self._turns.items()]
+        turns = [AnnounceSync(*turn) for turn in self._turns.items()]
         messages = [*turns, *requests, *self._recent, *self._latest.values()]
         return [Rejoin(len(messages), entered), *messages]

@@ -6,7 +6,7 @@ from kvserver.core.worker.requests import PayloadRequest, Request
 from kvserver.limits import FIRST_CLIENT
 from kvserver.wire.control import Start
 from kvserver.wire.data import NO_ROUND
-from kvserver.wire.replicas import Home, Placement, Route
+from kvserver.wire.replicas import Placement, ReplicaSet, Route
 
 # An idle link under this number has the byte counts of those that are gone.
 _RETIRED = -1
@@ -18,7 +18,7 @@ class Routing:
         """By the number of the shard, or of the relay."""
         self.relay: Link | None = None
         self._network = Window()
-        self._homes: dict[int, Home] = {}
+        self._homes: dict[int, ReplicaSet] = {}
 
     def connect(self, start: Start) -> None:
         if start.rank >= FIRST_CLIENT:
@@ -54,7 +54,7 @@ class Routing:
 
     def move(self, placement: Placement) -> set[int]:
         """Return the segments whose open requests must be sent again."""
-        homes = {home.segment: home for home in placement.homes}
+        homes = {home.segment: home for home in placement.replica_sets}
         moved = {segment for segment, home in homes.items() if home.term != self.term(segment)}
         freed = placement.freed_among(self._homes)
         self._homes.update(homes)

@@ -89,11 +89,11 @@ class Transfers:
 
     def connect(self, start: Start) -> None:
         """Call it before the first `schedule`."""
-        self._rank, self.keeps = start.rank, start.keep
+        self._rank, self.keeps = start.rank, start.resends
         self._routing.connect(start)
 
     def place(self, placement: Placement) -> None:
-        if placement.keep and not self.keeps:
+        if placement.resends and not self.keeps:
             queued = (_request_of(stream) for link in self.links.values() for stream in link.streams())
             self.keeps, self._unkept = True, [*self._requests.values(), *queued]
         routes, moved = placement.routes, set()

@@ -30,9 +30,9 @@ from kvserver.wire.keys import (
     Scope,
     Spec,
 )
-from kvserver.wire.replicas import Booked, Books, Keeping, Placement, Unreachable
+from kvserver.wire.replicas import Booked, Books, CanResend, Placement, Unreachable
 
-Request = KeyRequest | Gather | control.Step | control.Resume | control.AwaitSnapshot | control.Meet
+Request = KeyRequest | Gather | control.Step | control.Resume | control.AwaitSnapshot | control.SyncBarrier
 
 _BOUNDARY = "the next step boundary"
 
@@ -69,7 +69,7 @@ class Worker:
         self._entered = False
         self.stopping = False
         """The worker has been told to save and stop. A signal handler may set this."""
-        self.turns_called: dict[Scope, int] = {}
+        self.syncs_announced: dict[Scope, int] = {}
         self.boundary_wanted = False
         """A worker has gone or waits to enter. Only workers that take turns are told."""
         self._releasing: dict[Scope, list[Key]] = {}
@@ -176,8 +176,8 @@ class Worker:
         else:
             self._ask(call, request)
 
-    def call_turn(self, scope: Scope, number: int) -> None:
-        self._outbox.append(control.CallTurn(scope, number))
+    def announce_sync(self, scope: Scope, number: int) -> None:
+        self._outbox.append(control.AnnounceSync(scope, number))
 
     def step(self) -> Call:
         """Reach a step boundary of an elastic job. When the call is done, `roster` is the new one."""
@@ -319,7 +319,7 @@ class Worker:
                         call.text = f"{_BOUNDARY} and {text}"
             case control.Start():
                 self.start, self._entered = message, not message.late
-                self._recall = Recall() if message.recalls else None
+                self._recall = Recall() if message.replicated else None
                 rank = message.workers - 1 if message.late else message.rank
                 self.roster = control.Roster(0, rank, message.local_rank, 0, tuple(range(message.workers)))
                 self.set_solo(message.late)
@@ -332,13 +332,13 @@ class Worker:
             case control.Gathered(id, senders, payloads):
                 by_sender = dict(zip(senders, payloads, strict=True))
                 self._answered(id).answer = tuple(map(by_sender.get, self.roster.members))
-            case Listed() | Done() | Model() | control.SnapshotDue() | control.Met():
+            case Listed() | Done() | Model() | control.SnapshotDue() | control.SyncBarrierDone():
                 self._answered(message.id).answer = (message,)
             case control.Roster():
                 self.roster, self.boundary_wanted = message, False
                 self._answered(message.id)
-            case control.Turn(scope, number):
-                self.turns_called[scope] = max(number, self.turns_called.get(scope, 0))
+            case control.SyncAnnounced(scope, number):
+                self.syncs_announced[scope] = max(number, self.syncs_announced.get(scope, 0))
             case control.BoundaryWanted():
                 self.boundary_wanted = True
             case control.Resumed(id, newcomers, keys):
@@ -419,7 +419,7 @@ class Worker:
         if self._releasing and not self._left:
             self._finish_releases()
         if self.transfers.has_begun_keeping() and (self._leaving or not self._left):
-            self._outbox.append(Keeping())
+            self._outbox.append(CanResend())
         if self._owes_leave and not (self._leaving and self.transfers.holds_pushes):
             self._owes_leave = False
             self._outbox.append(control.Leave())

@@ -3,7 +3,7 @@
 The first worker to reach a sync announces it through the coordinator, and the others follow.
 """
 
-from kvserver.wire.control import Meet, Met
+from kvserver.wire.control import SyncBarrier, SyncBarrierDone
 from kvserver.wire.keys import Scope
 from kvstore.connection.engine import Engine
 
@@ -18,7 +18,7 @@ class SyncPoints:
     @property
     def announced(self) -> int:
         """The highest number that any worker has announced."""
-        return self._engine.worker.turns_called.get(self._scope, 0)
+        return self._engine.worker.syncs_announced.get(self._scope, 0)
 
     @property
     def behind(self) -> int:
@@ -37,14 +37,15 @@ class SyncPoints:
 
     def announce(self, number: int) -> None:
         with self._engine.core() as worker:
-            worker.call_turn(self._scope, number)
+            worker.announce_sync(self._scope, number)
 
-    def barrier(self, *, required: bool) -> Met:
+    def barrier(self, *, required: bool) -> SyncBarrierDone:
         """Wait for all workers. It returns early if another announces a sync, which then needs this worker.
 
         Unless it is `required`, it also returns early if the others wait in a different collective call.
         """
-        answer: Met = self._engine.request(
-            "the other workers to synchronize", lambda id: Meet(id, self._scope, self.reached, required)
+        answer: SyncBarrierDone = self._engine.request(
+            "the other workers to synchronize",
+            lambda id: SyncBarrier(id, self._scope, self.reached, required),
         )
         return answer

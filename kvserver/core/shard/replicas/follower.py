@@ -10,7 +10,7 @@ from kvserver.core.shard.tables.row_store import OutOfRoom
 from kvserver.errors import ProtocolError
 from kvserver.wire.control import Control
 from kvserver.wire.data import Applied, Batch, Change, ChangeKind, Open
-from kvserver.wire.replicas import Copy, NoRoom
+from kvserver.wire.replicas import NoRoom, Replica
 from kvserver.wire.tables import Page
 
 
@@ -29,7 +29,7 @@ class Follower:
         self._report = report
         self._followed: dict[int, _Followed] = {}
 
-    def follow(self, number: int, primary: int, copy: Copy) -> None:
+    def follow(self, number: int, primary: int, copy: Replica) -> None:
         if number in self._followed and self._followed[number].serial == copy.serial:
             return
         if not copy.complete:

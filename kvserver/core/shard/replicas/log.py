@@ -16,7 +16,7 @@ from kvserver.core.shard.sums import Contribution
 from kvserver.core.shard.values import Snapshot
 from kvserver.limits import MIB
 from kvserver.wire.data import Change, ChangeKind, Entry
-from kvserver.wire.replicas import Copy
+from kvserver.wire.replicas import Replica
 
 _BACKLOG_BYTES_MAX = 64 * MIB
 
@@ -56,7 +56,7 @@ class Log:
         while waiting and all(feed.applied >= count for feed, count in waiting[0].needs):
             waiting.popleft().action()
 
-    def set_copies(self, copies: tuple[Copy, ...]) -> None:
+    def set_copies(self, copies: tuple[Replica, ...]) -> None:
         wanted = {copy.serial: copy for copy in copies}
         for serial in self.feeds.keys() - wanted.keys():
             self.feeds.pop(serial).close()
@@ -72,7 +72,7 @@ class Log:
 class Feed(Stream):
     """The stream of changes to one copy. Its `id` is the copy's serial."""
 
-    def __init__(self, log: Log, copy: Copy) -> None:
+    def __init__(self, log: Log, copy: Replica) -> None:
         super().__init__(copy.serial, -math.inf)
         self.shard = copy.shard
         self.applied: float = 0

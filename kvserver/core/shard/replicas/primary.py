@@ -9,7 +9,7 @@ from kvserver.core.shard.segments import Segments
 from kvserver.errors import ProtocolError
 from kvserver.wire.control import Control
 from kvserver.wire.data import Applied, Batch
-from kvserver.wire.replicas import Copied, Frozen, Home
+from kvserver.wire.replicas import Frozen, ReplicaComplete, ReplicaSet
 
 
 class Primary:
@@ -49,13 +49,13 @@ class Primary:
     def has_work(self) -> bool:
         return bool(self._busy or self._freezing)
 
-    def lead(self, home: Home) -> None:
+    def lead(self, home: ReplicaSet) -> None:
         number = home.segment
-        if home.copies or number in self._logs:
+        if home.replicas or number in self._logs:
             log = self._logs.setdefault(number, Log(number, self._segments, self._busy))
             self._unreported.difference_update(log.feeds)
-            log.set_copies(home.copies)
-            self._unreported.update(copy.serial for copy in home.copies if not copy.complete)
+            log.set_copies(home.replicas)
+            self._unreported.update(copy.serial for copy in home.replicas if not copy.complete)
             self.attach(number)
             self._connect_early_replicas(number)
             for feed in log.feeds.values():
@@ -119,4 +119,4 @@ class Primary:
     def _report_if_complete(self, number: int, serial: int) -> None:
         if serial in self._unreported and self._logs[number].feeds[serial].is_complete:
             self._unreported.remove(serial)
-            self._report(Copied(number, serial))
+            self._report(ReplicaComplete(number, serial))

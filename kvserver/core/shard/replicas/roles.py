@@ -1,6 +1,6 @@
 """What a shard is for each segment: its primary, the holder of a copy, or neither.
 
-In a job without replicas, a segment has no `Home` until it moves, and is led by the shard that gets its
+In a job without replicas, a segment has no `ReplicaSet` until it moves, and is led by the shard that gets its
 requests. With replicas that would be unsafe: a frozen shard may get requests before it hears of the copy.
 """
 
@@ -13,12 +13,12 @@ from kvserver.core.shard.segments import Segments
 from kvserver.limits import FIRST_CLIENT
 from kvserver.wire.control import Control
 from kvserver.wire.data import Open
-from kvserver.wire.replicas import Home, Placement
+from kvserver.wire.replicas import Placement, ReplicaSet
 
 
 class Roles:
     def __init__(self, segments: Segments, report: Callable[[Control], None]) -> None:
-        self.homes: dict[int, Home] = {}
+        self.homes: dict[int, ReplicaSet] = {}
         self.primary = Primary(segments, report)
         self.follower = Follower(segments, report)
         self.gone: set[int] = set()
@@ -69,7 +69,7 @@ class Roles:
             self.primary.forget(number)
             self.follower.stop(number)
         self._segments.free(freed)
-        for home in placement.homes:
+        for home in placement.replica_sets:
             self._take(home)
 
     def _note_shards(self, shards: set[int]) -> None:
@@ -80,7 +80,7 @@ class Roles:
                     link.discard()
         self._shards = shards
 
-    def _take(self, home: Home) -> None:
+    def _take(self, home: ReplicaSet) -> None:
         number, own = home.segment, self._segments.job.number
         old, self.homes[number] = self.homes.get(number), home
         if home.term != (old.term if old else -1 if self._segments.job.replicated else 0):
@@ -90,7 +90,7 @@ class Roles:
                 self._senders[number] = set()
                 if segment := self._segments.get(number):
                     segment.forget_open()
-        copy = next((copy for copy in home.copies if copy.shard == own), None)
+        copy = next((copy for copy in home.replicas if copy.shard == own), None)
         if copy is not None:
             self.follower.follow(number, home.primary, copy)
             return
