@@ -30,6 +30,7 @@ from tests.jobs import run_job, successes
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FEDERATED = ROOT / "docs/federated.md"
+MANUAL_WORDS_MAX = 24_000
 PUBLIC = {
     name: getattr(module, name)
     for module in (kvstore, kvstore.distributed, kvstore.federated)
@@ -273,6 +274,11 @@ def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     names = [*PUBLIC, *dir(kvstore.KVStore), *dir(kvstore.Handle)]
     assert not [name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}\b|\b{name}\(", text)]
+
+
+def test_the_manual_stays_short():
+    manual = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    assert sum(len(page.read_text().split()) for page in manual) <= MANUAL_WORDS_MAX
 
 
 def test_troubleshooting_quotes_real_messages():
