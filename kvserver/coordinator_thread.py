@@ -21,7 +21,7 @@ from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.listener import Listener
-from kvserver.transport.reachability import Knock
+from kvserver.transport.reachability import DataPortProbe
 from kvserver.wire.control import AskClock, Control, JobSettings, JoinServer
 
 logger = logging.getLogger("kvserver")
@@ -56,7 +56,7 @@ class CoordinatorThread:
         """
         self.crash: BaseException | None = None
         self._ended, self._is_connected = ended, is_connected
-        self._knocks: dict[bytes, Knock] = {}
+        self._knocks: dict[bytes, DataPortProbe] = {}
         self._journal = settings.journal
         self._clock = JobClock()
         self._loop = EventLoop(self._act)
@@ -148,7 +148,7 @@ class CoordinatorThread:
             return False
         if peer not in self._knocks:
             self._knocks = {one: knock for one, knock in self._knocks.items() if one in present}
-            self._knocks[peer] = Knock(hello.address, self.address.reachable())
+            self._knocks[peer] = DataPortProbe(hello.address, self.address.reachable())
         return self._knocks[peer].may_be_alive()
 
     def _record(self, entry: int | str | None) -> None:

@@ -37,7 +37,7 @@ class Feature(enum.Enum):
     GRAD_SCALER = "GradScaler"
 
 
-class Conflict(NamedTuple):
+class Incompatibility(NamedTuple):
     feature: Feature
     others: tuple[Feature, ...]
     reason: str
@@ -45,61 +45,61 @@ class Conflict(NamedTuple):
 
 
 CONFLICTS = (
-    Conflict(
+    Incompatibility(
         Feature.UPDATER,
         (Feature.REPLICAS, Feature.SERVER_CHANGES),
         "It may have state that cannot be copied to another server.",
     ),
-    Conflict(
+    Incompatibility(
         Feature.UPDATER, (Feature.TABLES,), "It takes only dense keys, so give tables a scope of their own."
     ),
-    Conflict(
+    Incompatibility(
         Feature.RELAYS,
         (Feature.UPDATER, Feature.ASYNC, Feature.DETERMINISTIC, Feature.ELASTIC),
         "Such a job needs each worker's own push, so it runs without relays.",
     ),
-    Conflict(
+    Incompatibility(
         Feature.ASYNC,
         (Feature.ELASTIC, Feature.LEARNERS, Feature.EARLY_TERMINATION),
         "It has no synchronous steps. Use dist_sync.",
     ),
-    Conflict(Feature.ASYNC, (Feature.DETERMINISTIC,), "It applies pushes in order of arrival."),
-    Conflict(
+    Incompatibility(Feature.ASYNC, (Feature.DETERMINISTIC,), "It applies pushes in order of arrival."),
+    Incompatibility(
         Feature.ASYNC,
         (Feature.WORKER_OPTIMIZER,),
         "It has no rounds in which to average gradients. Have the servers update every trained parameter, "
         "with DistributedOptimizer(optimizer, model, update_on_kvstore=True), or use dist_sync.",
     ),
-    Conflict(
+    Incompatibility(
         Feature.ASYNC,
         (Feature.SPARSE_GRADIENTS,),
         "A worker would never see the rows that others update. Use kvstore.Embedding, or sparse=False.",
     ),
-    Conflict(Feature.ELASTIC, (Feature.JOIN,), "A worker that runs out of data just leaves."),
-    Conflict(Feature.ELASTIC, (Feature.PER_RANK_STATE,), "Its ranks change."),
-    Conflict(
+    Incompatibility(Feature.ELASTIC, (Feature.JOIN,), "A worker that runs out of data just leaves."),
+    Incompatibility(Feature.ELASTIC, (Feature.PER_RANK_STATE,), "Its ranks change."),
+    Incompatibility(
         Feature.FIXED_SIZE,
         (Feature.QUORUM, Feature.DROP_AFTER),
         "Going on without a worker needs an elastic job: start the servers with --workers MIN:MAX.",
     ),
-    Conflict(
+    Incompatibility(
         Feature.QUORUM,
         (Feature.DETERMINISTIC, Feature.SAMPLER),
         "Under a quorum, timing decides how many steps each worker takes.",
     ),
-    Conflict(
+    Incompatibility(
         Feature.GRAD_SCALER,
         (Feature.TABLES,),
         "It sees only this worker's gradient, so the workers would disagree on overflows. Use bfloat16, "
         "which needs no scaler.",
     ),
-    Conflict(
+    Incompatibility(
         Feature.GRAD_SCALER,
         (Feature.TWO_BIT,),
         "The fixed threshold does not follow its scale, so the gradients arrive far too small. Use "
         '{"type": "qbit", "bits": 2}, which sends as few bytes and finds its own scale.',
     ),
-    Conflict(
+    Incompatibility(
         Feature.COMM_HOOK,
         (Feature.SPARSE_GRADIENTS,),
         "It sends only dense buckets. Use kvstore.DistributedDataParallel.",

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 MANY = 2**20
-"""Stands for a reference count that cannot be had, so that everything seems to have an alias."""
+"""Replaces a reference count that torch does not give, so that everything seems to have an alias."""
 
 ACTIVE_DDP = "_active_ddp_module"
 """Where DDP's class notes the running wrapper. If torch does not look there, it only compiles one graph."""
@@ -64,7 +64,7 @@ def _attribute(owner: object, name: str, fallback: Any) -> Any:
     return getattr(owner, name, fallback)
 
 
-class _Listed:
+class _MemberDict:
     """Stands in for a module's dictionary of one kind of member."""
 
     def __init__(self, named: Callable[[], Iterable[tuple[str, Any]]]) -> None:
@@ -186,22 +186,22 @@ class _Internals:
         tensor = tensor.detach().coalesce()
         return tensor.indices(), tensor.values()
 
-    def notes_on_layers(self, state: object) -> Any:
+    def layer_metadata(self, state: object) -> Any:
         """What a module's `state_dict()` keeps beside the tensors, by each layer's path."""
         return getattr(state, "_metadata", {})
 
-    def set_notes_on_layers(self, state: Any, notes: object) -> None:
+    def set_layer_metadata(self, state: Any, notes: object) -> None:
         state._metadata = notes
 
     def own_members(self, module: nn.Module) -> list[Any]:
         """Its own parameters and its children, each as a dictionary that stays current."""
-        parameters = _Listed(functools.partial(module.named_parameters, recurse=False))
-        children = _Listed(module.named_children)
+        parameters = _MemberDict(functools.partial(module.named_parameters, recurse=False))
+        children = _MemberDict(module.named_children)
         return [_attribute(module, "_parameters", parameters), _attribute(module, "_modules", children)]
 
     def own_buffers(self, module: nn.Module) -> Any:
         """Its own buffers, as a dictionary that stays current."""
-        listed = _Listed(functools.partial(module.named_buffers, recurse=False, remove_duplicate=False))
+        listed = _MemberDict(functools.partial(module.named_buffers, recurse=False, remove_duplicate=False))
         return _attribute(module, "_buffers", listed)
 
     def ignored_by_ddp(self, module: nn.Module) -> set[str]:
@@ -227,7 +227,7 @@ class _Internals:
             return None
         return any(record["found_inf_per_device"].values())
 
-    def excuse_step(self, optimizer: Any) -> None:
+    def mark_stepped(self, optimizer: Any) -> None:
         """Keep a scheduler from warning that it steps before this optimizer has."""
         optimizer._opt_called = True
 

@@ -12,9 +12,9 @@ from kvserver.core.control.membership import Elasticity
 from kvserver.environment import switch, variable
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.features import Feature, conflict
+from kvserver.launch.helper_processes import HelperProcesses
 from kvserver.launch.processes import READY_PREFIX
-from kvserver.launch.shards import Shards, shards_asked_for, shards_for_this_machine
-from kvserver.launch.snapshots import SnapshotProcess
+from kvserver.launch.shards import shards_asked_for, shards_for_this_machine
 from kvserver.limits import (
     HEARTBEAT_TIMEOUT_S,
     RESTART_WAIT_S,
@@ -26,6 +26,9 @@ from kvserver.limits import (
 from kvserver.settings import Settings, ShardOf
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 from kvserver.transport.auth import read_token
+
+_COORDINATOR_FLAGS = ("--workers", "--servers", "--replicas", "--restart-wait", "--persistent", "--data-dir")
+_NEEDS = {"--data-dir": "--persistent", "--snapshot-every": "--data-dir", "--metrics-host": "--metrics-port"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--persistent",
         action="store_true",
+        default=None,
         help="coordinate servers that keep their keys, and serve clients and one job after another, until "
         "SIGTERM; without --workers, jobs may have any size",
     )
@@ -146,32 +150,18 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from kvserver.transport.malloc_tuning import keep_freed_memory
     from kvserver.transport.scheduling import wait_for_a_free_core
 
-    if args.join and (args.workers or args.servers):
-        parser.error("--workers and --servers belong to the coordinator, not to a server that joins it")
-    _check_replicas(parser, args)
-    if args.join and (args.persistent or args.data_dir is not None):
-        parser.error("--persistent and --data-dir belong to the coordinator. A server that joins follows it.")
-    if args.data_dir is not None and not (args.persistent and args.data_dir):
-        parser.error("--data-dir needs --persistent" if args.data_dir else "--data-dir is empty")
-    if args.snapshot_every and not args.data_dir:
-        parser.error("--snapshot-every needs --data-dir")
-    if args.join and args.bind and args.data_port:
-        parser.error("a joining server has one port: give it in --bind or in --data-port")
-    if not (args.join or args.workers or args.persistent):
-        parser.error("pass --workers N to coordinate a job, --persistent for many, or --join HOST:PORT")
+    _check_flags(parser, args)
     try:
         bind = None if args.bind is None else Address.parse(args.bind, 0 if args.join else DEFAULT_PORT)
     except Mismatch as error:
         parser.error(f"argument --bind: {error}")
-    if args.metrics_host and args.metrics_port is None:
-        parser.error("--metrics-host needs --metrics-port")
     metrics_host = args.metrics_host or LOOPBACK
     workers_min, workers = args.workers or (None, None)
     settings = Settings(
         bind=bind,
         join=args.join,
         workers=workers,
-        persistent=args.persistent,
+        persistent=bool(args.persistent),
         data_dir=args.data_dir,
         snapshot_every_s=args.snapshot_every or SNAPSHOT_EVERY_S,
         elasticity=Elasticity(workers_min, args.start_wait, args.anchored) if workers_min else None,
@@ -202,13 +192,12 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
     def ready() -> None:
         if not args.shard_of:
-            shards.start(server.coordinator, server.data_address)
-            snapshots.start(server.coordinator)
+            helpers.start(server.coordinator, server.data_address)
         print(f"{READY_PREFIX}{server.address}", flush=True)
 
     try:
-        with Shards(settings) as shards, SnapshotProcess(settings) as snapshots:
-            server.run(ready, shards.startup_failure, snapshots.failure)
+        with HelperProcesses(settings) as helpers:
+            server.run(ready, helpers.startup_failure, helpers.failure)
     except KVStoreError:
         if args.quiet:
             return 1
@@ -216,20 +205,31 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     return 0
 
 
-def _check_replicas(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-    if args.join and (args.replicas or args.restart_wait):
-        parser.error(
-            "--replicas and --restart-wait belong to the coordinator. A server that joins follows it."
-        )
+def _check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    def is_given(flag: str) -> bool:
+        return getattr(args, flag[2:].replace("-", "_")) is not None
+
+    if args.join and (flag := next(filter(is_given, _COORDINATOR_FLAGS), None)):
+        parser.error(f"{flag} and the job's other settings belong to the coordinator, not to --join")
+    for flag, needed in _NEEDS.items():
+        if is_given(flag) and not is_given(needed):
+            parser.error(f"{flag} needs {needed}")
+    if args.data_dir == "":
+        parser.error("--data-dir is empty")
+    if args.join and args.bind and args.data_port:
+        parser.error("a joining server has one port: give it in --bind or in --data-port")
+    if not (args.join or args.workers or args.persistent):
+        parser.error("pass --workers N to coordinate a job, --persistent for many, or --join HOST:PORT")
     flags.check_replicas(parser, args)
-    if (args.replicas or 1) == 1:
-        if args.restart_wait:
-            parser.error("--restart-wait needs --replicas 2")
-    elif reason := conflict(
-        Feature.REPLICAS,
-        Feature.PERSISTENT if args.persistent else None,
-        Feature.UPDATER if args.updater else None,
-    ):
+    has_replicas = (args.replicas or 1) > 1
+    if args.restart_wait and not has_replicas:
+        parser.error("--restart-wait needs --replicas 2")
+    used = {
+        Feature.REPLICAS: has_replicas,
+        Feature.PERSISTENT: args.persistent,
+        Feature.UPDATER: args.updater,
+    }
+    if reason := conflict(*filter(used.get, used)):
         parser.error(reason)
 
 

@@ -48,12 +48,6 @@ class HostedServer:
     def stop(self) -> None:
         self._process.send_signal(signal.SIGINT)
 
-    def _await_end(self, deadline: Deadline) -> None:
-        deadline.poll(
-            lambda: None if self._reaper.is_alive() else True,
-            lambda: f"the other workers to finish with this host's server (pid {self._process.pid})",
-        )
-
     def await_end_at_exit(self, timeout_s: float) -> None:
         """Make this process wait at exit until the server has ended.
 
@@ -62,8 +56,9 @@ class HostedServer:
         """
 
         def linger() -> None:
+            awaited = f"the other workers to finish with this host's server (pid {self._process.pid})"
             try:
-                self._await_end(Deadline(timeout_s))
+                Deadline(timeout_s).poll(lambda: not self._reaper.is_alive() or None, lambda: awaited)
             except Timeout as error:
                 logger.error("at exit: %s", error)
 

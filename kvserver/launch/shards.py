@@ -1,16 +1,13 @@
-"""Starts a server's extra shard processes. Each holds part of its keys, and joins the job like the first."""
+"""Chooses how many shards a server has. Each is a process that holds part of its keys."""
 
 import contextlib
 import math
-import subprocess
 from pathlib import Path
 
 from kvserver.environment import setting
 from kvserver.errors import Mismatch
-from kvserver.launch.processes import SERVE, Children, Process, cores, wait_all
-from kvserver.limits import SHARDS_MAX, SHUTDOWN_GRACE_S
-from kvserver.settings import Settings
-from kvserver.transport.address import Address
+from kvserver.launch.processes import cores
+from kvserver.limits import SHARDS_MAX
 
 # A shard keeps two cores busy, one in Python and one in ZeroMQ, and half of the cores may be the workers'.
 _CORES_PER_SHARD = 4
@@ -43,44 +40,3 @@ def link_mbit(cards: Path = Path("/sys/class/net")) -> int:
         with contextlib.suppress(OSError, ValueError):
             speeds.append(int(device.with_name("speed").read_text()))
     return max((speed for speed in speeds if speed > 0), default=_UNKNOWN_MBIT)
-
-
-class Shards(contextlib.ExitStack):
-    """The extra shard processes. They end with the `with` statement, or when this process is killed."""
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self._settings = settings
-        self._processes: list[Process] = []
-
-    def start(self, coordinator: Address, data: Address) -> None:
-        """Start the other shards. `data` is the first one's address. With a fixed port, they use the next."""
-        settings = self._settings
-        group, _, shards, _ = settings.shard_of
-        if shards == 1:
-            return
-        children = Children()
-        self.callback(children.close, SHUTDOWN_GRACE_S)
-        self.callback(wait_all, self._processes, SHUTDOWN_GRACE_S)
-        flags = ["--quiet", f"--join={coordinator}", f"--updater={settings.updater}"]
-        flags += [f"--timeout={settings.timeout_s}", f"--heartbeat-timeout={settings.heartbeat_timeout_s}"]
-        flags += ["--encrypt"] * bool(settings.encrypt) + ["--outlast-sigterm"] * settings.outlasts_sigterm
-        for shard in range(1, shards):
-            own = [f"--bind={Address(data.host, settings.chosen_port and data.port + shard)}"]
-            own += ["--shard-of", group, str(shard), str(shards), str(int(settings.join is None))]
-            if public := settings.advertise:
-                own.append(
-                    f"--advertise={Address(public.host, public.port + shard) if public.port else public.host}"
-                )
-            self._processes.append(
-                children.start(
-                    [*SERVE, *flags, *own],
-                    {"KV_TOKEN": settings.token},
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                )
-            )
-
-    def startup_failure(self) -> str:
-        failed = [shard for shard, process in enumerate(self._processes, 1) if process.poll()]
-        return f"lost its shard {failed[0]} before the job had begun" if failed else ""

@@ -14,7 +14,7 @@ from kvserver.transport.address import Address
 _OF_MEMBERS = (
     ("sent_bytes_total", "sent_bytes", "Payload sent."),
     ("received_bytes_total", "received_bytes", "Payload received."),
-    ("saved_bytes_total", "saved_bytes", "How much of both packing has kept off the network."),
+    ("saved_bytes_total", "saved_bytes", "Payload that packing saved, in both directions."),
     ("memory_bytes", "memory_bytes", "Resident memory."),
     ("up", "present", "1 while it is in the job."),
 )

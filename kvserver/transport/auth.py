@@ -150,7 +150,7 @@ class Tickets:
         self._attempts.pop(number, None)
 
     def secret_for(self, connection: Connection) -> bytes | None:
-        """None if the sender has no business here, or no longer has."""
+        """None unless the sender belongs to the running job, or is a known client."""
         sender, job, _ = connection
         if sender < FIRST_SHARD:
             expected = job == self._job

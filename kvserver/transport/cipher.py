@@ -33,7 +33,7 @@ KEY_LIFE_BYTES = 2**35
 _PREFIX = struct.Struct("<??II")
 """Whether the message uses OCB3, whether its sender prefers that, its size, and that of its header."""
 _DAMAGED = "a message on a data connection was changed, repeated or reordered on its way"
-# pyzmq makes a message only as a copy of something. These pages are all one, so that is cheap.
+# pyzmq makes a message only as a copy of something. These all map one page of zeros, so that is cheap.
 _ZEROS = memoryview(mmap.mmap(-1, DATA_FRAME_BYTES_MAX, mmap.MAP_PRIVATE, mmap.PROT_READ))
 _NOTHING = memoryview(b"")
 

@@ -39,17 +39,17 @@ class ClientPort(DataPort):
     def open(self, sender: int, job: int, who: str, control: Dialer) -> None:
         assert control.job_settings is not None
         self._sender, self._job, self._who = sender, job, who
-        self._coordinator, self._patience_s = control.address, control.heartbeat_timeout_s
+        self._coordinator, self._timeout_s = control.address, control.heartbeat_timeout_s
         self._encrypted = control.job_settings.encrypted
         self._targets: dict[int, _Target] = {}
         self._by_endpoint: dict[str, _Target] = {}
         self._loop.monitor(self._socket, CONNECTION_EVENTS, self._event)
         self._socket.probe_router = True
-        timeout_ms = int(min(max(self._patience_s, _TIMEOUT_S_MIN) * 1000, 2**30))
+        timeout_ms = int(min(max(self._timeout_s, _TIMEOUT_S_MIN) * 1000, 2**30))
         self._socket.connect_timeout = self._socket.tcp_maxrt = timeout_ms
 
     def route(self, routes: Collection[Route]) -> None:
-        """Be connected to these, and to no others. Each is the peer of its number."""
+        """Connect to these routes, and disconnect from all others. A route's number names its peer."""
         for number in self._targets.keys() - {route.number for route in routes}:
             self.ignore(number)
             self._channel.disconnect(self._targets.pop(number).address)
@@ -70,8 +70,8 @@ class ClientPort(DataPort):
         if route.near and route.mailbox and shared_memory.enabled():
             offer = Connection(self._sender, self._job, 0)
             credentials = offer.name, offer.ticket(route.secret)
-            if neighbour := shared_memory.offer(self._loop, route.mailbox, *credentials, route.ring_bytes):
-                self._adopt(route.number, neighbour)
+            if shared := shared_memory.offer(self._loop, route.mailbox, *credentials, route.ring_bytes):
+                self._adopt(route.number, shared)
         is_reused = address.endpoint in self._by_endpoint
         self._targets[route.number] = self._by_endpoint[address.endpoint] = target = _Target(
             route.number, route, address
@@ -123,7 +123,7 @@ class ClientPort(DataPort):
             return
         if target.down_since_s is None:
             target.down_since_s = since_s = time.monotonic()
-            self._loop.events.call_later(self._patience_s, self._check_healed, target, since_s)
+            self._loop.events.call_later(self._timeout_s, self._check_healed, target, since_s)
         pause_s = min(_REDIAL_PAUSE_S + (time.monotonic() - target.down_since_s) / 2, _REDIAL_PAUSE_S_MAX)
         self._loop.events.call_later(pause_s, self._dial, target)
 
@@ -134,7 +134,7 @@ class ClientPort(DataPort):
     def _give_up(self, target: _Target) -> None:
         server = f"{target.route.name} at {target.address}"
         if target.worked:
-            text = f"lost its connection to {server}, and could not make it again in {self._patience_s:g} s"
+            text = f"lost its connection to {server}, and could not make it again in {self._timeout_s:g} s"
         else:
             advice = "Open that port (--data-port sets it), or give its public address with --advertise."
             text = f"cannot connect to {server}. {advice}"

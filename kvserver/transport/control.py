@@ -46,7 +46,7 @@ class Conversation:
             self._send(frame, _COUNTERS.pack(number, self._messages.received))
 
     def is_next(self, counters: list[Buffer]) -> bool:
-        """Whether to act on a message. One that follows a gap will come again, in its turn."""
+        """Whether to act on a message. One that follows a gap is skipped, and will be repeated in order."""
         if list(map(len, counters)) != [_COUNTERS.size]:
             raise ProtocolError("it has no number")
         number, confirmed = _COUNTERS.unpack(counters[0])

@@ -31,7 +31,7 @@ from kvserver.wire.framing import decode_batch, encode_batch
 
 
 @dataclass
-class Peer:
+class DataPeer:
     batches: ResumableBatches = field(default_factory=ResumableBatches)
     attempt: int = 0
     identity: bytes = b""
@@ -42,15 +42,15 @@ class Peer:
     """None in a job without encryption."""
     connected: bool = False
     ignored: bool = False
-    neighbour: SharedMemoryPeer | None = None
+    shared: SharedMemoryPeer | None = None
     packing: Packing = Packing.OFF
     byte_s: float = 0.0
-    """These two are as its last batch had them."""
+    """These two are the peer's wish for packing and its link's seconds a byte, from its last batch."""
 
-    def close_neighbour(self) -> None:
-        neighbour, self.neighbour = self.neighbour, None
-        if neighbour:
-            neighbour.close()
+    def close_shared(self) -> None:
+        shared, self.shared = self.shared, None
+        if shared:
+            shared.close()
 
 
 class DataPort(ABC):
@@ -77,7 +77,7 @@ class DataPort(ABC):
         self._packer = Packer()
         self._readers = 1
         """How many peers across the network get each result."""
-        self._peers: defaultdict[int, Peer] = defaultdict(Peer)
+        self._peers: defaultdict[int, DataPeer] = defaultdict(DataPeer)
         self._numbers: dict[bytes, int] = {}
         """By the identity of each peer's newest connection."""
         loop.callback(self._close)
@@ -86,8 +86,8 @@ class DataPort(ABC):
     def send(self, number: int, batch: Batch) -> None:
         """Send a batch. Large payloads may not be copied, so they must not change until they have arrived."""
         peer = self._peers[number]
-        if peer.neighbour:
-            peer.neighbour.send(batch)
+        if peer.shared:
+            peer.shared.send(batch)
         elif not peer.ignored:
             peer.batches.keep(batch)
             if peer.connected:
@@ -104,7 +104,7 @@ class DataPort(ABC):
 
     def _forget(self, number: int) -> None:
         if peer := self._peers.pop(number, None):
-            peer.close_neighbour()
+            peer.close_shared()
             self._numbers.pop(peer.identity, None)
 
     def _switch(self, number: int, identity: bytes, cipher: Cipher | None) -> None:
@@ -114,12 +114,12 @@ class DataPort(ABC):
         self._numbers[identity] = number
         peer.identity, peer.cipher = identity, cipher
 
-    def _resume(self, peer: Peer) -> None:
+    def _resume(self, peer: DataPeer) -> None:
         peer.connected = True
         for batch in peer.batches.again():
             self._transmit(peer, batch)
 
-    def _transmit(self, peer: Peer, batch: Batch) -> None:
+    def _transmit(self, peer: DataPeer, batch: Batch) -> None:
         frames: list[Buffer] = [b""]
 
         def attach(payload: Buffer) -> int:
@@ -133,21 +133,21 @@ class DataPort(ABC):
         else:
             peer.connected = self._channel.send(peer.identity, *frames)
 
-    def _adopt(self, number: int, neighbour: SharedMemoryPeer) -> None:
+    def _adopt(self, number: int, shared: SharedMemoryPeer) -> None:
         def read() -> None:
             try:
-                for batch in neighbour.receive():
+                for batch in shared.receive():
                     self._receive(number, batch, False)
             except ProtocolError as error:
                 self._refuse(number, error)
 
         peer = self._peers[number]
-        peer.close_neighbour()
+        peer.close_shared()
         if peer.ignored:
-            neighbour.close()
+            shared.close()
         else:
-            peer.neighbour = neighbour
-            neighbour.watch(read)
+            peer.shared = shared
+            shared.watch(read)
 
     def _close(self) -> None:
         for number in list(self._peers):
@@ -163,8 +163,8 @@ class DataPort(ABC):
             else:
                 batch = decode_batch(frames[0], functools.partial(_payload_among, frames))
             # A peer with shared memory sends here only if its offer timed out just as we accepted it.
-            if peer.neighbour:
-                peer.close_neighbour()
+            if peer.shared:
+                peer.close_shared()
             peer.packing, peer.byte_s = batch.packing, batch.byte_s
             if peer.batches.incoming(batch):
                 self._receive(number, batch, True)

@@ -17,7 +17,7 @@ from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.control import CONNECTION_EVENTS, HANDSHAKE_REFUSED, LIFELINE, LINGER_MS, Conversation
 from kvserver.transport.event_loop import EventLoop, Socket, connect, new_socket
-from kvserver.transport.reachability import Knock, probe_coordinator
+from kvserver.transport.reachability import DataPortProbe, probe_coordinator
 from kvserver.wire.control import Control, HangUp, JobSettings, Ping
 from kvserver.wire.framing import decode_control, encode_control
 
@@ -27,15 +27,15 @@ _REDIAL_PAUSE_MS = 20
 # After an outage, TCP's own retries would be too far apart.
 _CONNECT_MS = 1500
 _WATCH_S = 0.05
-# A wrong token looks just like a handshake that was reset. In a crowd, the coordinator cuts off about every
-# second attempt of a client that it has cut off before.
+# A wrong token looks just like a handshake that was reset. When many peers connect at once, the coordinator
+# resets about every second attempt, so only this many failures in a row count as a wrong token.
 _FIRST_ATTEMPTS = 20
 _CONFIRM_EVERY = 64
 
 
 @dataclass
-class _Connection:
-    patience_s: float
+class _LinkState:
+    timeout_s: float
     down_s: float | None = None
     """For how long it has been down. None while it is up."""
     reached: bool = False
@@ -81,12 +81,12 @@ class Dialer:
         self._is_suspect = False
         """The lifeline has broken since the other connection was made."""
         self._failures = self._taken = 0
-        self._knock: Knock | None = None
+        self._probe: DataPortProbe | None = None
         self._unreachable_s = 0.0
         # The lifeline has half of the time to notice a silence, and half to be made again.
         self._messages, self._lifeline = (
-            _Connection(heartbeat_timeout_s),
-            _Connection(heartbeat_timeout_s / 2),
+            _LinkState(heartbeat_timeout_s),
+            _LinkState(heartbeat_timeout_s / 2),
         )
         context = loop.context()
         socket, lifeline = loop.socket(context, zmq.DEALER), new_socket(context, zmq.DEALER)
@@ -98,7 +98,7 @@ class Dialer:
         socket.linger = LINGER_MS
         lifeline.probe_router = True
         lifeline.heartbeat_ivl = int(TICK_S * 1000)
-        lifeline.heartbeat_timeout = int(min(self._lifeline.patience_s * 1000, 2**30))
+        lifeline.heartbeat_timeout = int(min(self._lifeline.timeout_s * 1000, 2**30))
         self._monitors = []
         for one, state in ((socket, self._messages), (lifeline, self._lifeline)):
             keys.dial(one)
@@ -135,7 +135,7 @@ class Dialer:
         if isinstance(message, JobSettings):
             self._agree(message)
         elif is_next:
-            # Only a message confirms those that have come, and an idle server may have none to send.
+            # Acknowledgements travel on messages, and an idle server may have none to send.
             self._taken += 1
             if not self._taken % _CONFIRM_EVERY:
                 self.send(Ping())
@@ -172,17 +172,17 @@ class Dialer:
         can_rejoin = self._member is not None and self._member.can_rejoin()
         return self.job_settings.restart_wait_s if self.job_settings and can_rejoin else 0
 
-    def _event(self, connection: _Connection, event: int, *_: object) -> None:
+    def _event(self, connection: _LinkState, event: int, *_: object) -> None:
         connection.reached = event in (zmq.EVENT_CONNECTED, zmq.EVENT_HANDSHAKE_SUCCEEDED)
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            connection.down_s, self._unreachable_s, self._knock = None, 0.0, None
+            connection.down_s, self._unreachable_s, self._probe = None, 0.0, None
             if connection is self._lifeline:
-                connection.patience_s = self.heartbeat_timeout_s / 2
+                connection.timeout_s = self.heartbeat_timeout_s / 2
             if connection is self._messages:
                 self._is_suspect = False
                 self._greet()
             elif self._is_suspect and self._messages.down_s is None and self._restart_wait_s:
-                # If the coordinator's host has gone without a word, an idle connection would never notice.
+                # If the coordinator's host has vanished, an idle TCP connection would never notice.
                 self._channel.disconnect(self.address)
                 self._channel.connect(self.address)
             elif not self._connected:
@@ -203,16 +203,16 @@ class Dialer:
                 self._loop.events.call_later(_WATCH_S, self._watch)
 
     def _watch(self) -> None:
-        """Runs while a connection is down. It counts its own calls, so that a pause adds nothing."""
+        """Runs while a connection is down. It counts its calls, so a pause of this process adds no time."""
         for channel in (*self._monitors, self._channel):
             channel.read()
         both, overdue = (self._messages, self._lifeline), False
         if all(connection.down_s is not None for connection in both):
-            self._lifeline.patience_s = self.heartbeat_timeout_s  # A reset takes no time to notice.
+            self._lifeline.timeout_s = self.heartbeat_timeout_s  # A reset takes no time to notice.
         for connection in both:
             if connection.down_s is not None:
                 connection.down_s += _WATCH_S
-                overdue |= connection.down_s > connection.patience_s
+                overdue |= connection.down_s > connection.timeout_s
         self._unreachable_s += _WATCH_S * (not any(connection.reached for connection in both))
         if overdue or (self._unreachable_s and not self._may_be_alive() and self._unreachable_s >= REDIAL_S):
             self._await_restart(max(connection.down_s or 0 for connection in both))
@@ -224,8 +224,8 @@ class Dialer:
     def _may_be_alive(self) -> bool:
         if self.job_settings is None or self._awaits_restart:
             return False
-        self._knock = self._knock or Knock(self.job_settings.data_address, self.address)
-        return self._knock.may_be_alive()
+        self._probe = self._probe or DataPortProbe(self.job_settings.data_address, self.address)
+        return self._probe.may_be_alive()
 
     def _await_restart(self, down_s: float) -> None:
         if not (wait_s := self._restart_wait_s):

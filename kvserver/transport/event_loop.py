@@ -30,7 +30,7 @@ _SRCFD: Final = zmq.SRCFD
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 # Without the wrapper in Python, whose options are for other kinds of socket.
 _send = zmq.backend.Socket.send
-_READS_PER_TURN_MAX = 256
+_READS_PER_ITERATION_MAX = 256
 _TIMER_SLACK_S = 0.002
 # What CURVE adds to a frame, and some more.
 _ENVELOPE_BYTES = 64
@@ -77,7 +77,7 @@ class Arrival(NamedTuple):
 
     @property
     def user(self) -> bytes:
-        """What the peer has proved to be, if the socket has an `Admission`."""
+        """What the peer has proved to be, if the socket has an `Authenticator`."""
         return str(self.last.get("User-Id")).encode()
 
     @property
@@ -94,7 +94,7 @@ class Channel:
     """A socket whose messages a loop reads. `EventLoop.watch` makes it.
 
     ZeroMQ's descriptor is edge-triggered, and sending or connecting can consume the edge. So both go through
-    this class, and the loop polls the socket again at the end of the turn.
+    this class, and the loop polls the socket again at the end of the iteration.
     """
 
     def __init__(
@@ -193,8 +193,8 @@ class EventLoop(contextlib.ExitStack):
         """Call `read` for each message. Both ends must agree on the frames' size, before they connect."""
         socket.maxmsgsize = frame_bytes_max + _ENVELOPE_BYTES
         channel = Channel(socket, read, self._used, frame_bytes_max)
-        self.events.add_reader(socket.fileno(), self._turn, channel)
-        self.events.call_soon(self._turn, channel)
+        self.events.add_reader(socket.fileno(), self._read_channel, channel)
+        self.events.call_soon(self._read_channel, channel)
         return channel
 
     def monitor(self, socket: Socket, events: int, report: Callable[[int, str, int], None]) -> Channel:
@@ -210,11 +210,11 @@ class EventLoop(contextlib.ExitStack):
     def on_readable(self, descriptor: int, read: Callable[[], None]) -> None:
         """As `watch`, for a socket that is not ZeroMQ's."""
 
-        def turn() -> None:
+        def read_and_act() -> None:
             read()
-            self._finish_turn()
+            self._end_iteration()
 
-        self.events.add_reader(descriptor, turn)
+        self.events.add_reader(descriptor, read_and_act)
 
     def on_signal(self, number: signal.Signals, handle: Callable[[signal.Signals], None]) -> None:
         """Until the loop is closed, have it call `handle` for this signal. Only the main thread may ask.
@@ -232,7 +232,7 @@ class EventLoop(contextlib.ExitStack):
             now_s = time.monotonic()
             self.events.call_later(interval_s, fire, now_s)
             tick(now_s - last_s)
-            self._finish_turn()
+            self._end_iteration()
 
         self.events.call_later(interval_s, fire, time.monotonic())
 
@@ -250,7 +250,7 @@ class EventLoop(contextlib.ExitStack):
             self.events.call_later(delay_s, self._timer_fired, delay_s)
 
     def run(self, until: Callable[[], bool] | None = None) -> None:
-        """Run until `stop` is called, or `until` holds after a turn."""
+        """Run until `stop` is called, or `until` holds after an iteration."""
         self._until = until
         self.events.run_forever()
         if self._error is not None:
@@ -261,27 +261,27 @@ class EventLoop(contextlib.ExitStack):
 
     def _wake_up(self) -> None:
         if self._woken:
-            self._finish_turn()
+            self._end_iteration()
 
     def _timer_fired(self, delay_s: float) -> None:
         if (left_s := self._acted_s + delay_s - time.monotonic()) > _TIMER_SLACK_S:
             self.events.call_later(left_s, self._timer_fired, delay_s)
         else:
             self.has_timer = False
-            self._finish_turn()
+            self._end_iteration()
 
-    def _turn(self, channel: Channel) -> None:
-        if channel.read(_READS_PER_TURN_MAX):
-            self._finish_turn()
+    def _read_channel(self, channel: Channel) -> None:
+        if channel.read(_READS_PER_ITERATION_MAX):
+            self._end_iteration()
 
-    def _finish_turn(self) -> None:
+    def _end_iteration(self) -> None:
         self._woken, self._acted_s = False, time.monotonic()
         self._act()
         if self._until is not None and self._until():
             self.stop()
         while self._used:
             if (channel := self._used.pop()).readable():
-                self.events.call_soon(self._turn, channel)
+                self.events.call_soon(self._read_channel, channel)
 
     def _crashed(self, _: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
         error = context.get("exception")

@@ -9,8 +9,8 @@ import zmq
 from kvserver.errors import AuthError, Mismatch, ProtocolError
 from kvserver.limits import CONTROL_FRAME_BYTES_MAX, CONTROL_MESSAGE_BYTES_MAX, REDIAL_S, TICK_S
 from kvserver.transport.address import Address
-from kvserver.transport.admission import Admission
 from kvserver.transport.auth import READER, CurveKeys
+from kvserver.transport.authenticator import Authenticator
 from kvserver.transport.control import LIFELINE, LINGER_MS, Conversation
 from kvserver.transport.event_loop import Arrival, EventLoop
 from kvserver.wire.control import Control, Fail, HangUp, JobSettings, JoinServer, JoinWorker, Ping, Role
@@ -25,7 +25,7 @@ _ONLY_READS = AuthError("this token is read-only. It is for kvstore.connect, and
 
 
 @dataclass
-class _Peer:
+class _ControlPeer:
     conversation: Conversation
     misses: int = 0
     """How many pings in a row found neither of its connections."""
@@ -50,20 +50,20 @@ class Listener:
         self._receive = receive
         self._may_be_alive = may_be_alive
         self.job_settings = job_settings
-        self._peers: dict[bytes, _Peer] = {}
+        self._peers: dict[bytes, _ControlPeer] = {}
         keys.serve(socket)
         self._channel = loop.watch(socket, self._read, CONTROL_FRAME_BYTES_MAX)
-        self._admission = Admission(loop, socket, address, keys.identify)
+        self._authenticator = Authenticator(loop, socket, address, keys.identify)
         self.expect(peers)
-        self.address = self._admission.address
+        self.address = self._authenticator.address
         loop.every(_SWEEP_S, self._sweep)
 
     def expect(self, peers: int) -> None:
         """Allow `peers` more peers to be joining at once."""
-        self._admission.expected += peers * _CONNECTIONS_PER_PEER
+        self._authenticator.expected += peers * _CONNECTIONS_PER_PEER
 
     def count_clients(self, count: int) -> None:
-        self._admission.of_clients = 2 * count
+        self._authenticator.of_clients = 2 * count
 
     def send(self, identity: bytes, message: Control) -> bool:
         """Return False if the peer is gone, which it takes a `Ping` at every tick to find out."""
@@ -76,13 +76,13 @@ class Listener:
         peer.conversation.send(encode_control(message))
         return True
 
-    def _ping(self, identity: bytes, peer: _Peer) -> bool:
+    def _ping(self, identity: bytes, peer: _ControlPeer) -> bool:
         connected = self._channel.send(identity + LIFELINE, _PING) or self._channel.send(identity, _PING)
         peer.misses = 0 if connected else peer.misses + 1
         if connected or self._may_be_alive(identity):
             return True
         # A handshake that is under way may be this peer's.
-        return peer.misses <= REDIAL_S / TICK_S or self._admission.has_newcomers
+        return peer.misses <= REDIAL_S / TICK_S or self._authenticator.has_unproven
 
     def _sweep(self, _: float) -> None:
         for identity, peer in list(self._peers.items()):
@@ -92,7 +92,7 @@ class Listener:
 
     def _read(self) -> None:
         arrival = self._channel.receive_from_peer()
-        self._admission.prove(arrival.descriptor)
+        self._authenticator.prove(arrival.descriptor)
         if arrival.opens:
             return
         try:
@@ -101,10 +101,10 @@ class Listener:
                 raise ProtocolError(f"it has {size_bytes:,} bytes in {len(arrival.frames)} frames")
             message = self._take(arrival, decode_control(bytes(arrival.frames[0])))
         except Mismatch as error:
-            self._admission.refusals.log(f"a peer: {error}")
+            self._authenticator.refusals.log(f"a peer: {error}")
             self._channel.send(arrival.identity, BANNER + b"\n")
         except ProtocolError as error:
-            self._admission.refusals.log(f"a control message: {error}")
+            self._authenticator.refusals.log(f"a control message: {error}")
         else:
             if message is not None:
                 self._receive(arrival.identity.removesuffix(LIFELINE), message)
@@ -124,7 +124,7 @@ class Listener:
                 if peer:
                     peer.conversation.repeat()
                 elif not message.resumes:
-                    self._peers[identity] = _Peer(
+                    self._peers[identity] = _ControlPeer(
                         Conversation(functools.partial(self._channel.send, identity))
                     )
                 return None

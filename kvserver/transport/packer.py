@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from kvserver import environment
 from kvserver.errors import Mismatch
 from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB
-from kvserver.transport.scheduling import Crowding
+from kvserver.transport.scheduling import CpuContention
 from kvserver.wire.data import CARRIERS, Batch, Packing, Result
 from kvserver.wire.dtypes import Buffer, opened
 from kvserver.wire.packing import Packed, PlaneCoder, as_halves
@@ -19,14 +19,14 @@ _PAYLOAD_BYTES_MIN = 8 * KIB
 # Coding has to gain this many times its CPU time, since the receiver needs as long again. The time for which
 # the thread waits for a core comes on top.
 _GAIN_MIN = 2.5
-# An end that is short of CPU time leaves its own link idle, and looks like a slow link to the other. So a
-# link counts as at most this many times as slow as the way back.
+# To its peer, a process that is short of CPU time looks like a slow link. So a link counts as at most this
+# many times as slow as the reverse direction.
 _ASYMMETRY_MAX = 8
 # The bytes saved for a second of CPU time, before it is measured. While coding does not pay, the estimate
 # creeps back towards this, so that other data gets a try.
-_YIELD_BEST = 1e9
-_YIELD_CREEP = 1.002
-_YIELD_MEMORY = 0.875
+_SAVING_RATE_BEST = 1e9
+_SAVING_RATE_GROWTH = 1.002
+_SAVING_RATE_DECAY = 0.875
 _SHARED_BYTES_MAX = 16 * MIB
 _OFF, _WHERE_IT_PAYS, _ALWAYS = Packing
 
@@ -53,8 +53,8 @@ class Packer:
     def __init__(self) -> None:
         self._wanted = packing_wanted()
         self._coder = PlaneCoder()
-        self._crowding = Crowding()
-        self._yield = _YIELD_BEST
+        self._contention = CpuContention()
+        self._saving_rate = _SAVING_RATE_BEST
         self._shared: dict[tuple[int, bytes], _Shared] = {}
         """Results that other readers will ask for, oldest first."""
         self._shared_bytes = 0
@@ -70,7 +70,7 @@ class Packer:
             data, room_bytes = entry.data, room_bytes - len(entry.data)
             if mode is _OFF or room_bytes < 0:
                 data = opened(data)
-            elif mode is _ALWAYS or (byte_s * _YIELD_BEST > _GAIN_MIN and self._pays(byte_s)):
+            elif mode is _ALWAYS or (byte_s * _SAVING_RATE_BEST > _GAIN_MIN and self._pays(byte_s)):
                 data = opened(data)
                 if isinstance(entry, Result):
                     data = self._share(data, entry.weight, readers) or data
@@ -88,9 +88,9 @@ class Packer:
         return batch
 
     def _pays(self, byte_s: float) -> bool:
-        if byte_s * self._yield > _GAIN_MIN + self._crowding.waits():
+        if byte_s * self._saving_rate > _GAIN_MIN + self._contention.waits():
             return True
-        self._yield = min(self._yield * _YIELD_CREEP, _YIELD_BEST)
+        self._saving_rate = min(self._saving_rate * _SAVING_RATE_GROWTH, _SAVING_RATE_BEST)
         return False
 
     def _code(self, payload: Buffer, weight: float) -> Packed | None:
@@ -99,12 +99,12 @@ class Packer:
         # Without coding, zero halves would have been left out all the same.
         is_narrow = packed.divisor == 1 and not any(packed.plane_bytes[:2])
         saved_bytes = len(payload) / (1 + is_narrow) - len(packed.data)
-        found = min(max(saved_bytes, 1) / max(time.thread_time() - began_s, 1e-6), _YIELD_BEST)
-        self._yield = _YIELD_MEMORY * self._yield + (1 - _YIELD_MEMORY) * found
+        found = min(max(saved_bytes, 1) / max(time.thread_time() - began_s, 1e-6), _SAVING_RATE_BEST)
+        self._saving_rate = _SAVING_RATE_DECAY * self._saving_rate + (1 - _SAVING_RATE_DECAY) * found
         return packed if len(packed.data) < len(payload) else None
 
     def _share(self, payload: Buffer, weight: float, readers: int) -> Packed | None:
-        """Code a result once for all its readers. It is known by its bytes, so it is never out of date."""
+        """Code a result once for all its readers. The cache compares the bytes, so it is never stale."""
         if readers < 2:
             return self._code(payload, weight)
         name = len(payload), bytes(payload[2 :: len(payload) // 64 & ~3])

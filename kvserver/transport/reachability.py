@@ -16,7 +16,7 @@ logger = logging.getLogger("kvserver")
 
 _ATTEMPT_S = 5.0
 _PAUSE_S = 0.1
-_KNOCK_S = 1.0
+_PROBE_S = 1.0
 _FIRST_LOG_S = 1.0
 _JITTER = random.SystemRandom()  # Not the script's own generator, whose numbers must not change.
 # The start of a ZMTP 3.1 greeting, which makes the other end send all of its own.
@@ -71,7 +71,7 @@ def probe_coordinator(address: Address, timeout_s: float = _ATTEMPT_S) -> Networ
     return NetworkPath(resolved, interface)
 
 
-class Knock:
+class DataPortProbe:
     """Tells a server that has died from one whose control connections are being reset, by its data port."""
 
     def __init__(self, data_address: str, coordinator: Address) -> None:
@@ -84,15 +84,15 @@ class Knock:
         if time.monotonic() >= self._due_s:
             self._due_s = math.inf
             try:
-                threading.Thread(target=self._knock, name="kvserver-knock", daemon=True).start()
+                threading.Thread(target=self._probe, name="kvserver-knock", daemon=True).start()
             except RuntimeError:  # Python is shutting down.
-                self._knock()
+                self._probe()
         return self._has_answered
 
-    def _knock(self) -> None:
+    def _probe(self) -> None:
         try:
             address = Address.parse(self._data_address).beside(self._coordinator)
-            with socket.create_connection(address, _KNOCK_S) as connection:
+            with socket.create_connection(address, _PROBE_S) as connection:
                 self._has_answered = connection.recv(1) == _GREETING_START[:1]
         except (OSError, Mismatch):
             self._has_answered = False

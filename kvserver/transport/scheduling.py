@@ -11,10 +11,10 @@ _MEMORY = 0.75
 
 
 def wait_for_a_free_core(waits: bool = True) -> None:
-    """Whether this thread, and those that it starts, leave a core to another thread when they wake.
+    """Choose whether this thread, and those that it starts, wake without preempting another thread.
 
     They still get their fair share, and on a host with a core to spare nothing changes. On a busy one the
-    training thread is held up less, and each turn handles more messages. A network's queues cover the pauses,
+    training thread is held up less, and each wake-up handles more messages. Network queues cover the pauses,
     while an exchange through shared memory would only be slower.
     """
     if sys.platform == "linux":
@@ -23,7 +23,7 @@ def wait_for_a_free_core(waits: bool = True) -> None:
                 os.sched_setscheduler(0, os.SCHED_BATCH if waits else os.SCHED_OTHER, os.sched_param(0))
 
 
-class Crowding:
+class CpuContention:
     """Measures how much longer one thread's work takes because it has to wait for a core."""
 
     def __init__(self) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from kvserver.limits import FIRST_SHARD
 from kvserver.transport import shared_memory
 from kvserver.transport.address import Address
-from kvserver.transport.admission import Admission
 from kvserver.transport.auth import Tickets
+from kvserver.transport.authenticator import Authenticator
 from kvserver.transport.cipher import Cipher
 from kvserver.transport.data import DataPort
 from kvserver.wire.tickets import Connection
@@ -21,17 +21,17 @@ class ServerPort(DataPort):
         self._tickets, self._encrypted = tickets, encrypted
         self._copy_threshold = self._socket.copy_threshold
         self._socket.plain_server = True
-        self._admission = Admission(
+        self._authenticator = Authenticator(
             self._loop, self._socket, address, tickets.identify, self._congestion.adopt
         )
         if shared_memory.enabled():
             with contextlib.suppress(OSError):
                 self.mailbox = shared_memory.SharedMemoryListener(self._loop, tickets, self._adopt).name
-        return self._admission.address
+        return self._authenticator.address
 
     def begin_job(self, job: int, senders: int, elastic: bool) -> None:
         self._tickets.set_job(job)
-        self._admission.expected = senders
+        self._authenticator.expected = senders
         # An elastic job's rounds go on while replies to a frozen worker are still queued. Without a copy,
         # later rounds would overwrite those replies. Encrypting makes a copy anyway.
         self._socket.copy_threshold = 2**30 if elastic and not self._encrypted else self._copy_threshold
@@ -43,11 +43,11 @@ class ServerPort(DataPort):
 
     def add_client(self, number: int) -> None:
         self._tickets.add_client(number)
-        self._admission.of_clients += 1
+        self._authenticator.of_clients += 1
 
     def remove_client(self, number: int) -> None:
         self._tickets.remove_client(number)
-        self._admission.of_clients -= 1
+        self._authenticator.of_clients -= 1
         self._forget(number)
 
     def remove_clients(self) -> None:
@@ -56,14 +56,14 @@ class ServerPort(DataPort):
 
     def set_shards(self, present: int, gone: Iterable[int]) -> None:
         """The other shards connect for the changes to their copies."""
-        self._admission.of_shards = present
+        self._authenticator.of_shards = present
         for number in gone:
             self.ignore(FIRST_SHARD + number)
 
     def is_connected(self, sender: int) -> bool:
         """Whether a sender's connection stands, as the kernel sees it. Any thread may ask."""
         descriptor, origin = peer.origin if (peer := self._peers.get(sender)) else (-1, None)
-        return origin is not None and self._admission.origin(descriptor) == origin
+        return origin is not None and self._authenticator.origin(descriptor) == origin
 
     def _read(self) -> None:
         arrival = self._channel.receive_from_peer()
@@ -72,15 +72,15 @@ class ServerPort(DataPort):
         if not arrival.opens:
             self._take(arrival.identity, arrival.frames)
             return
-        self._admission.prove(arrival.descriptor)
+        self._authenticator.prove(arrival.descriptor)
         connection = Connection.named(arrival.user)
         if connection is None or (secret := self._tickets.secret_for(connection)) is None:
             return
         peer = self._peers[connection.sender]
         if connection.attempt > peer.attempt and not peer.ignored:
             peer.attempt = connection.attempt
-            peer.origin = arrival.descriptor, self._admission.origin(arrival.descriptor)
+            peer.origin = arrival.descriptor, self._authenticator.origin(arrival.descriptor)
             cipher = Cipher(connection.cipher_secret(secret), serves=True) if self._encrypted else None
             self._switch(connection.sender, arrival.identity, cipher)
-            self._readers = sum(not (one.neighbour or one.ignored) for one in self._peers.values())
+            self._readers = sum(not (one.shared or one.ignored) for one in self._peers.values())
             self._resume(peer)

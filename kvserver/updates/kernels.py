@@ -1,21 +1,22 @@
 """Runs torch's optimizer kernels on slices of NumPy arrays."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 from torch.optim.rmsprop import rmsprop
 from torch.optim.sgd import sgd
 
+from kvserver.updates.table_kernels import Settings
 from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import Spec
 
-OptimizerSettings = Mapping[str, Any]
-StateTensors = dict[str, torch.Tensor]
+Slots = dict[str, Tensor]
 
 # Kernels finish a tensor with scalar code, which rounds differently from the vector code before it. Padding
 # the end keeps every value in the vector code, so its bits do not depend on where the key was cut.
@@ -28,7 +29,7 @@ def use_threads(count: int) -> None:
 
 def step(
     name: str,
-    settings: OptimizerSettings,
+    settings: Settings,
     step: int,
     weights: Array,
     gradient: Array,
@@ -68,17 +69,15 @@ def call(updater: Callable[..., object], spec: Spec, weights: Array, gradient: A
         updater(spec.name, *(torch.from_numpy(one[:size]).view(spec.shape) for one in (gradient, weights)))
 
 
-def _some(settings: OptimizerSettings, *names: str) -> dict[str, Any]:
+def _some(settings: Settings, *names: str) -> dict[str, Any]:
     return {name: settings[name] for name in ("lr", "weight_decay", "maximize", *names)}
 
 
-def _count(step: int) -> list[torch.Tensor]:
+def _count(step: int) -> list[Tensor]:
     return [torch.from_numpy(np.array(step, np.float32))]
 
 
-def _sgd(
-    settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
-) -> None:
+def _sgd(settings: Settings, step: int, weight: Tensor, grad: Tensor, slots: Slots) -> None:
     options = _some(settings, "momentum", "dampening", "nesterov")
     # torch takes a missing buffer for the sign of a first step, and puts a new one into the list.
     buffers = [None if step == 1 else slots.get("momentum_buffer")]
@@ -87,25 +86,19 @@ def _sgd(
         slots["momentum_buffer"].copy_(buffers[0])
 
 
-def _adam(
-    settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
-) -> None:
+def _adam(settings: Settings, step: int, weight: Tensor, grad: Tensor, slots: Slots) -> None:
     (beta1, beta2), (first, second, *largest) = settings["betas"], slots.values()
     options = _some(settings, "eps", "amsgrad") | {"beta1": beta1, "beta2": beta2}
     options["decoupled_weight_decay"] = settings.get("decoupled_weight_decay", True)
     adam([weight], [grad], [first], [second], largest, _count(step - 1), fused=True, **options)
 
 
-def _adagrad(
-    settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
-) -> None:
+def _adagrad(settings: Settings, step: int, weight: Tensor, grad: Tensor, slots: Slots) -> None:
     options = _some(settings, "lr_decay", "eps")
     adagrad([weight], [grad], [slots["sum"]], _count(step - 1), fused=True, **options)
 
 
-def _rmsprop(
-    settings: OptimizerSettings, step: int, weight: torch.Tensor, grad: torch.Tensor, slots: StateTensors
-) -> None:
+def _rmsprop(settings: Settings, step: int, weight: Tensor, grad: Tensor, slots: Slots) -> None:
     state = [[slots[name]] if name in slots else [] for name in ("square_avg", "grad_avg", "momentum_buffer")]
     options = _some(settings, "alpha", "eps", "momentum", "centered")
     rmsprop([weight], [grad], state[0], state[1], state[2], _count(step - 1), foreach=False, **options)

@@ -9,7 +9,7 @@ from kvserver.errors import Mismatch
 from kvserver.limits import KIB, MESSAGE_BYTES_MAX, MIB
 from kvserver.transport import packer
 from kvserver.transport.packer import Packer
-from kvserver.transport.scheduling import Crowding
+from kvserver.transport.scheduling import CpuContention
 from kvserver.wire.codecs import Coding
 from kvserver.wire.data import Batch, Packing, Part, Result
 from kvserver.wire.dtypes import opened, to_bytes
@@ -97,7 +97,7 @@ def codings(monkeypatch):
     calls, real = [], PlaneCoder.pack
     monkeypatch.setattr(PlaneCoder, "pack", lambda *arguments: calls.append(arguments) or real(*arguments))
     monkeypatch.setattr(packer.time, "thread_time", lambda: len(calls) * 1e-4)
-    monkeypatch.setattr(Crowding, "waits", lambda _: 0)
+    monkeypatch.setattr(CpuContention, "waits", lambda _: 0)
     return calls
 
 
@@ -141,7 +141,7 @@ def test_a_wrong_setting_is_named(monkeypatch):
 
 
 def test_coding_steps_aside_on_a_crowded_host(codings, monkeypatch):
-    monkeypatch.setattr(Crowding, "waits", lambda _: 50)
+    monkeypatch.setattr(CpuContention, "waits", lambda _: 50)
     assert send(Packer(), [autocast(0)], SLOW) == 0.5
 
 

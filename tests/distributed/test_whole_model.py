@@ -235,12 +235,12 @@ def test_parameters_that_the_optimizer_lacks_are_merged_under_a_quorum():
         optimizer, plain = diloco(sgd(model[0]), model, 2, grace=0, quorum=1), sgd(model[1])
         for step in range(12):
             if (kv.rank, step) == (1, 1):  # It skips rounds of tensors that it has never sent.
-                eventually(lambda: optimizer._turns.behind > 4, "the other worker is far ahead")
+                eventually(lambda: optimizer._syncs.behind > 4, "the other worker is far ahead")
             model.zero_grad()
             model(torch.ones(1) + kv.rank).backward()
             optimizer.step()
             plain.step()
-            while (kv.rank, step) == (0, 10) and optimizer._turns.reached < 8:
+            while (kv.rank, step) == (0, 10) and optimizer._syncs.reached < 8:
                 optimizer.step()
         optimizer.synchronize()
         return values(model)

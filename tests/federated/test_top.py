@@ -284,7 +284,7 @@ def test_the_chains_read_as_the_docs_have_them():
         ({"round_timeout": 3600}, r"must be less than timeout \(1800 s\)"),
         ({"join_timeout": -1}, "join_timeout must be a number"),
         ({"stop_time_hours": -1}, "stop_time_hours must be a number"),
-        ({"data_port": 70000}, "at most 65535"),
+        ({"data_port": 70000}, "from 0 to 65,535"),
         ({"token": b"secret"}, "a token is a str"),
     ],
 )

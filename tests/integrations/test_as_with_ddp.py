@@ -84,7 +84,7 @@ def test_trainers_schedule_goes_on_when_a_fused_optimizer_skips_a_step(kv):
 @pytest.mark.parametrize("optimizer_again", ["plain", "prepared"])
 def test_preparing_again_keeps_the_overlap_and_the_estimate(kv, model_again, optimizer_again):
     with as_under_torchrun(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kvstore.training.exchange.pace.Pace.patience_s", lambda *_: 0)
+        patch.setattr("kvstore.training.exchange.pace.Pace.wait_limit_s", lambda *_: 0)
         accelerator = small().accelerator(kv, ours={"approximate_clipping": True})
         own = sgd((task := small().Task(mlp())).parameters())
         model, optimizer = accelerate_loop(accelerator, task, own)

@@ -22,7 +22,7 @@ def test_a_random_script_gives_ddps_numbers(kv, seed):
         gc.freeze()  # Or each collection would walk all that the frameworks have imported.
     with as_under_torchrun() as folder, warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("ignore")
-        patch.setattr(Pace, "patience_s", any_patience(seed, kv.rank) if seed % 4 == 3 else lambda *_: 0)
+        patch.setattr(Pace, "wait_limit_s", any_patience(seed, kv.rank) if seed % 4 == 3 else lambda *_: 0)
         try:
             played = []
             for store, name in ((None, "ddp"), (kv, "ours")):

@@ -35,7 +35,7 @@ def saved(path):
 @pytest.mark.parametrize("text", ["false", " Off ", '"0"'])
 def test_switches_as_people_write_them(text):
     def body(kv):
-        return kv._engine.hello.sums_on_host, any(peer.neighbour for peer in kv._engine._port._peers.values())
+        return kv._engine.hello.sums_on_host, any(peer.shared for peer in kv._engine._port._peers.values())
 
     assert run_job(body, workers=1, env={"KV_SHM": text, "KV_HOST_SUM": text}) == [(False, False)]
 

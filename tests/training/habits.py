@@ -315,7 +315,7 @@ CLIPS = {
 
 
 def any_patience(seed, rank):
-    """For `Pace.patience_s`. Each worker judges by itself whether the network keeps up, and may be wrong."""
+    """For `Pace.wait_limit_s`. Each worker judges by itself whether the network keeps up, maybe wrongly."""
     choose = random.Random(f"{seed} {rank}")
     return lambda *_: choose.choice([0, 1e-6, 1])
 

@@ -47,7 +47,7 @@ def test_a_gradient_is_kept_only_while_the_script_holds_it():
 
     def is_kept():
         gradient = parameter.grad
-        return aliases.gradient_is_kept(gradient)
+        return aliases.gradient_has_alias(gradient)
 
     assert not is_kept()
     held = [parameter.grad]

@@ -16,7 +16,7 @@ STEPS = 4
 @contextlib.contextmanager
 def patience(seconds):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pace.Pace, "patience_s", lambda *_: seconds)
+        patch.setattr(pace.Pace, "wait_limit_s", lambda *_: seconds)
         yield
 
 
@@ -119,10 +119,10 @@ def test_the_pace_follows_the_last_rounds(monkeypatch):
         learner.note_finish()
         clock.now += lag_s
         learner.note_arrival()
-        return learner.patience_s(parameters) > 0
+        return learner.wait_limit_s(parameters) > 0
 
     monkeypatch.setattr(pace, "time", clock := Clock())
     learner = pace.Pace()
-    assert not learner.patience_s(200)
+    assert not learner.wait_limit_s(200)
     assert [waits_after(lag_s) for lag_s in (1, 0.002, 1, 1, 1, 1)] == [False, True, True, True, True, False]
     assert not waits_after(0, parameters=10)

@@ -67,7 +67,7 @@ def test_a_random_script_gives_ddps_numbers_or_our_error(kv, first):
             patch = stack.enter_context(pytest.MonkeyPatch.context())
             patch.setattr(harness, "HOLD_BACK_S", 0.005)
             if seed % 3 == 0:
-                patch.setattr(Pace, "patience_s", habits.any_patience(seed, kv.rank))
+                patch.setattr(Pace, "wait_limit_s", habits.any_patience(seed, kv.rank))
             expected = play(Run(on_servers=mode.get("on_servers", False)), seed, [])
             try:
                 found = play(Run(kv, **mode), seed, log)

@@ -92,7 +92,7 @@ def test_small_parameters_share_their_messages_and_cost_few_calls_each(monkeypat
     def make_model():
         return nn.Sequential(*(one for _ in range(40) for one in (nn.Linear(24, 24), nn.LayerNorm(24))))
 
-    monkeypatch.setattr(Pace, "patience_s", lambda *_: 60 * keeps_up)
+    monkeypatch.setattr(Pace, "wait_limit_s", lambda *_: 60 * keeps_up)
     counts = steady_counts(monkeypatch, make_model)
     assert 3 < counts[TRAINING] / 160 < calls_max
     # Three calls, each with a push, a reply and at most an acknowledgement, however few of them share a turn.

@@ -54,7 +54,7 @@ class Engine(ABC):
         """The background thread, if there is one."""
         self._lock = threading.Condition(threading.RLock())
         self._copy_lock = threading.RLock()
-        """Held during `_turn`, which reads and writes users' tensors. Acquire it before `_lock`."""
+        """Held during `_process`, which reads and writes users' tensors. Acquire it before `_lock`."""
         self.waits = Waits(self.worker, self._lock, self._observer, timeout_s)
         self._callbacks = Callbacks()
 
@@ -99,7 +99,7 @@ class Engine(ABC):
 
     def note_clipping(self, waited: bool) -> None:
         with self._lock:
-            self._observer.clipped(waited)
+            self._observer.meter.clipped(waited)
 
     def stats(self, compressed: bool, reset: bool) -> Stats:
         if self.forked:
@@ -156,14 +156,14 @@ class Engine(ABC):
             self.worker.transfers.release(call)
         self._flush()
 
-    def wait(self, call: Call, settled: bool = False, began_s: float | None = None) -> None:
-        """Wait until the call is done or, with `settled`, until its rounds close. Raise if it failed."""
-        if not is_over(call, settled):
+    def wait(self, call: Call, until_closed: bool = False, began_s: float | None = None) -> None:
+        """Wait until the call is done or, with `until_closed`, until its rounds close. Raise if it failed."""
+        if not is_over(call, until_closed):
             if self.forked:
                 self.check()
             with profiled(call):
-                self.block(call, settled, began_s or time.monotonic())
-        if call.failed or (settled and call.unfinished):
+                self.block(call, until_closed, began_s or time.monotonic())
+        if call.failed or (until_closed and call.unfinished):
             error = call.error or self.worker.error
             assert error is not None
             if isinstance(error, WorkerLost):
@@ -175,15 +175,15 @@ class Engine(ABC):
             self._await_copies()
             raise Fail.of(error).error()
 
-    def block(self, call: Call, settled: bool, began_s: float) -> None:
+    def block(self, call: Call, until_closed: bool, began_s: float) -> None:
         """Like `wait`, but do not raise the call's own error: the caller checks for it."""
         if threading.current_thread() is self._thread:
             raise KVStoreError(
                 f"a handle's callback runs on the store's own thread, and cannot wait for {call}"
             )
-        if timeout := self.waits.block(call, settled, began_s, self._flush):
+        if timeout := self.waits.block(call, until_closed, began_s, self._flush):
             self.fail(timeout)
-        if not is_over(call, settled) and self.worker.error is None:
+        if not is_over(call, until_closed) and self.worker.error is None:
             raise KVStoreError(f"the store was closed during the wait for {call}")
 
     def wait_all(self, scope: Scope) -> None:
@@ -225,7 +225,7 @@ class Engine(ABC):
         self._await_copies()
         run_callbacks(callbacks)
 
-    def _turn(self, replies: list[Reply]) -> tuple[list[tuple[int, Batch]], list[Control], list[Callback]]:
+    def _process(self, replies: list[Reply]) -> tuple[list[tuple[int, Batch]], list[Control], list[Callback]]:
         """Process replies, and return what to send and the callbacks to run. Copies run without `_lock`."""
         worker = self.worker
         with self._copy_lock:

@@ -37,7 +37,7 @@ class LocalEngine(Engine):
             try:
                 replies: list[Reply] = []
                 while True:
-                    batches, messages, due = self._turn(replies)
+                    batches, messages, due = self._process(replies)
                     callbacks += due
                     answered = self._coordinate(messages)
                     replies = self._serve(batches)

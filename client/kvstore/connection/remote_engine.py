@@ -79,7 +79,7 @@ class RemoteEngine(Engine):
         logs.remove_identity(self._identity)
         if not (self._thread and self._thread.is_alive()):
             return
-        # Give the goodbye or the error time to reach the coordinator. Otherwise the other workers would only
+        # Give the `Leave` or the error time to reach the coordinator. Otherwise the other workers would only
         # learn that this one died.
         self._thread.join(HEARTBEAT_TIMEOUT_S if self.worker.error else self.hello.heartbeat_timeout_s)
         self._drop_out(None)
@@ -125,7 +125,7 @@ class RemoteEngine(Engine):
 
     def _act(self) -> None:
         replies, self._replies, disconnected = self._replies, [], self.worker.disconnected
-        batches, messages, callbacks = self._turn(replies)
+        batches, messages, callbacks = self._process(replies)
         for server, batch in batches:
             self._port.send(server, batch)
         for message in messages:

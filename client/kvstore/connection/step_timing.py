@@ -31,7 +31,7 @@ class StepTimer:
         if self.timeline is not None:
             worker.transfers.observer = TransferTracer(self.timeline)
         self._worker = worker
-        self._meter = Meter(self._totals())
+        self.meter = Meter(self._totals())
         self._trainer = threading.get_ident()
         """The training thread, which ends the steps. Only its waits count towards a step's time."""
         self._step_began_s = time.monotonic()
@@ -42,7 +42,7 @@ class StepTimer:
         """Start timing. Call it when the job has started."""
         start = self._worker.start
         assert start is not None
-        self._meter, self._step_began_s = Meter(self._totals()), time.monotonic()
+        self.meter, self._step_began_s = Meter(self._totals()), time.monotonic()
         if self.timeline is not None:
             self.timeline.begin(FIRST_WORKER + start.rank, f"worker {start.rank} ({label})")
 
@@ -60,19 +60,16 @@ class StepTimer:
         if wait is self._training_wait:
             wait_s, sending_s = now_s - wait.began_s, self._worker.transfers.sending_s(now_s) - wait.sending_s
             self._waited_s, self._training_wait = self._waited_s + wait_s, None
-            self._meter.waited(wait.cause, wait_s, sending_s)
+            self.meter.waited(wait.cause, wait_s, sending_s)
         if self.timeline is not None:
             self.timeline.add(f"waits of {wait.thread.name}", cause_text(wait.cause), wait.began_s, now_s)
 
     def stepped(self, step: int) -> None:
         totals, self._trainer = self._totals(), threading.get_ident()
-        self._meter.stepped(totals)
+        self.meter.stepped(totals)
         if self.timeline is not None:
             self.timeline.add("steps", f"step {step}", self._step_began_s, totals.now_s)
         self._step_began_s = totals.now_s
-
-    def clipped(self, waited: bool) -> None:
-        self._meter.clipped(waited)
 
     def stats(self, compressed: bool, reset: bool) -> Stats:
         worker, totals = self._worker, self._totals()
@@ -84,9 +81,9 @@ class StepTimer:
             worker.start.relayed,
             compressed,
         )
-        stats = self._meter.stats(totals, setup)
+        stats = self.meter.stats(totals, setup)
         if reset:
-            self._meter.reset(totals)
+            self.meter.reset(totals)
         return stats
 
     def complete(self, report: Report, step: int) -> Report:

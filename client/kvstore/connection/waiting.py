@@ -21,9 +21,9 @@ _INQUIRY_S = 2.0
 _OWN_THREADS = "kvstore"
 
 
-def is_over(call: Call, settled: bool) -> bool:
-    """Whether the call is done. With `settled`, a plain push must also wait for its round to close."""
-    return call.settled if settled else call.done
+def is_over(call: Call, until_closed: bool) -> bool:
+    """Whether the call is done. With `until_closed`, a plain push must also wait for its round to close."""
+    return call.settled if until_closed else call.done
 
 
 def _in_backward() -> set[int]:
@@ -59,19 +59,21 @@ class Waits:
         else:
             self._users.add(thread)
 
-    def block(self, call: Call, settled: bool, began_s: float, flush: Callable[[], None]) -> Timeout | None:
+    def block(
+        self, call: Call, until_closed: bool, began_s: float, flush: Callable[[], None]
+    ) -> Timeout | None:
         """Wait until the call or the job ends, and return a `Timeout` if neither does in time.
 
         `flush` sends the queued messages.
         """
 
         def over() -> bool:
-            return is_over(call, settled) or self._worker.error is not None or self._worker.disconnected
+            return is_over(call, until_closed) or self._worker.error is not None or self._worker.disconnected
 
         thread, log_s = threading.current_thread(), WAIT_LOG_S
         with self._lock:
             self.note_thread()
-            self._blocked[thread] = (call, settled)
+            self._blocked[thread] = (call, until_closed)
             wait = self._observer.begin_wait(call, thread)
         try:
             while True:
@@ -114,7 +116,9 @@ class Waits:
     def status(self) -> tuple[list[Call], bool]:
         """For deadlock detection: the calls that threads wait for, and whether all threads wait."""
         waits = {
-            thread: call for thread, (call, settled) in self._blocked.items() if not is_over(call, settled)
+            thread: call
+            for thread, (call, until_closed) in self._blocked.items()
+            if not is_over(call, until_closed)
         }
         # While autograd's thread for a GPU waits, so does the thread that called `backward()`.
         held_up = set() if self._autograds.isdisjoint(waits) else _in_backward()

@@ -16,6 +16,7 @@ from kvstore.checks import checked_count, checked_weight
 from kvstore.distributed.communicator import Communicator
 from kvstore.distributed.learner import (
     DistributedLearner,
+    LearnerArguments,
     LocalStep,
     StateDict,
     StepResult,
@@ -76,7 +77,8 @@ def block_momentum_distributed_learner(
     )
     reset = checked_flag("reset_sgd_momentum_after_aggregation", reset_sgd_momentum_after_aggregation, True)
     rule = _BlockRule(size, time_constant, rate, nesterov, outer_optimizer)
-    return BlockMomentumLearner(learner, distributed_after, communicator, model, rule, reset, compression)
+    arguments = LearnerArguments(learner, distributed_after, communicator, model)
+    return BlockMomentumLearner(arguments, rule, reset, compression)
 
 
 @dataclass(frozen=True)
@@ -106,17 +108,14 @@ class _BlockRule:
 class BlockMomentumLearner(LocalLearner):
     def __init__(
         self,
-        learner: Optimizer,
-        distributed_after: int,
-        communicator: Communicator | None,
-        model: nn.Module | None,
+        arguments: LearnerArguments,
         rule: _BlockRule,
         reset_momentum: bool,
         compression: Mapping[str, Any] | None,
     ) -> None:
         settings = {"block_size": rule.size, "reset_sgd_momentum_after_aggregation": reset_momentum}
         op = "sum" if rule.outer is None else "mean"
-        super().__init__(learner, distributed_after, communicator, model, settings, compression, op)
+        super().__init__(arguments, settings, compression, op)
         self._rule = rule
         self._reset_momentum = reset_momentum
         rule.set_on(self._shared.kv)
@@ -124,8 +123,8 @@ class BlockMomentumLearner(LocalLearner):
         self._open()
 
     def _distributed_step(self, step: LocalStep) -> StepResult:
-        self._notice_loads(any_write=self._resting)
-        self._resting = False
+        self._notice_loads(any_write=self._is_idle)
+        self._is_idle = False
         self._update_alone(step)
         self._block_samples += step.samples
         self._synchronized = not step.samples or self._block_samples * self._kv.num_workers >= self._rule.size
@@ -136,7 +135,7 @@ class BlockMomentumLearner(LocalLearner):
         calls = self._gather((step.samples, self._block_samples, bool(self._loads)))
         in_step, in_block, has_loads = zip(*calls.values(), strict=True)
         self._others.note_training()
-        self._adopt(self._loads_of(list(itertools.compress(calls, has_loads))))
+        self._apply_loads(self._loads_of(list(itertools.compress(calls, has_loads))))
         if any(in_block):
             self._rule.set_on(self._shared.kv, sum(in_block))
             names = {*self._parameters, *self._buffers, *self._others.exchanged}
@@ -147,9 +146,9 @@ class BlockMomentumLearner(LocalLearner):
                 self._zero_momentum()
         if not any(in_step):
             self._notice_loads(any_write=True)
-            self._adopt(self._gather_loads())
+            self._apply_loads(self._gather_loads())
             self._equalize()
-            self._resting = True
+            self._is_idle = True
         return any(in_step)
 
     def _worker_state(self) -> StateDict:

@@ -11,6 +11,7 @@ from kvserver.errors import Mismatch
 from kvstore.distributed.communicator import Communicator
 from kvstore.distributed.learner import (
     DistributedLearner,
+    LearnerArguments,
     LocalStep,
     StateDict,
     StepResult,
@@ -64,22 +65,15 @@ def data_parallel_distributed_learner(
         "use_async_parameter_update",
         use_async_parameter_update,
     )
-    return DataParallelLearner(learner, distributed_after, communicator, model, int(bits), late)
+    arguments = LearnerArguments(learner, distributed_after, communicator, model)
+    return DataParallelLearner(arguments, int(bits), late)
 
 
 class DataParallelLearner(DistributedLearner):
-    def __init__(
-        self,
-        learner: Optimizer,
-        distributed_after: int,
-        communicator: Communicator | None,
-        model: nn.Module | None,
-        bits: int,
-        late: bool,
-    ) -> None:
+    def __init__(self, arguments: LearnerArguments, bits: int, late: bool) -> None:
         settings = {"num_quantization_bits": bits, "async_parameter_update": late}
-        super().__init__(learner, distributed_after, communicator, model, settings)
-        self._late = late
+        super().__init__(arguments, settings)
+        self._late, model = late, arguments.model
         gradients = self._scratch.scope("gradients")
         if bits != 32:
             gradients.set_gradient_compression(_COMPRESSION[bits])
@@ -88,7 +82,9 @@ class DataParallelLearner(DistributedLearner):
         self._aliases = {name: nn.Parameter(p.detach(), False) for name, p in self._parameters.items()}
         sparse = set() if model is None else with_sparse_gradients(model)
         self._exchange = GradientExchange(
-            gradients, self._aliases, sparse=self._aliases if isinstance(learner, SparseAdam) else sparse
+            gradients,
+            self._aliases,
+            sparse=self._aliases if isinstance(self.optimizer, SparseAdam) else sparse,
         )
         self._buffer_copy = (
             None if model is None else model_broadcast.BufferCopy(self._scratch, model, self._buffers)
@@ -138,7 +134,7 @@ class DataParallelLearner(DistributedLearner):
 
     def _wait_for_means(self) -> list[Tensor | None]:
         """Wait for the round in flight. Its means stay in the aliases' `.grad` until `_take_means`."""
-        self._exchange.settle()
+        self._exchange.finish_pending()
         return [None if self._round_overflowed else alias.grad for alias in self._aliases.values()]
 
     def _take_means(self) -> list[Tensor | None]:

@@ -14,8 +14,8 @@ from kvstore.training.averaging.models import Merge
 _NUMBERED = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
 
 
-class Flight(NamedTuple):
-    """A fragment's exchange, until its outcome is in the model."""
+class PendingMerge(NamedTuple):
+    """A fragment that has been sent, and whose result is not yet in the model."""
 
     merge: Merge
     sent: dict[str, Tensor] | None
@@ -27,25 +27,25 @@ class Flight(NamedTuple):
 @dataclass(eq=False)
 class Fragment:
     names: set[str]
-    """Of its parameters and buffers."""
+    """The names of its parameters and buffers."""
     samples: int = 0
-    """This worker's, since it last sent the fragment."""
-    turns_owed: int = 0
-    flight: Flight | None = None
+    """How many samples this worker has trained on since it last sent the fragment."""
+    syncs_due: int = 0
+    pending: PendingMerge | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        """It waits for the exchange, and keeps the outcome for the step at which that is due."""
-        if self.flight is None:
+        """Wait for a pending merge and save its result, which is still applied only when it is due."""
+        if self.pending is None:
             return {"samples": self.samples, "flight": None}
-        merge, sent, due = self.flight
+        merge, sent, due = self.pending
         merge.wait()
         return {"samples": self.samples, "flight": (merge.names, dict(merge.buffers), sent, due)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.samples, self.turns_owed, self.flight = state["samples"], 0, None
+        self.samples, self.syncs_due, self.pending = state["samples"], 0, None
         if state["flight"] is not None:
             names, buffers, sent, due = state["flight"]
-            self.flight = Flight(Merge(names, buffers), sent, due)
+            self.pending = PendingMerge(Merge(names, buffers), sent, due)
 
 
 def cut_into_fragments(

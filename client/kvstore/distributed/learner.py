@@ -23,7 +23,6 @@ from kvstore.torch_internals import internals
 from kvstore.training import checkpoint_registration, model_structure
 from kvstore.training.averaging.models import Merge, ModuleBuffers, SharedModel, is_trainable
 from kvstore.training.optimizer import DistributedOptimizer
-from kvstore.training.optimizer_wrapper import WrappingOptimizer
 from kvstore.training.parallel import DistributedDataParallel
 
 if TYPE_CHECKING:
@@ -41,16 +40,32 @@ class LocalStep(NamedTuple):
     overflowed: bool
     max_grad_norm: float | None
     update: Callable[[], object] | None = None
-    """What steps the wrapped optimizer, if that takes more than a plain call."""
+    """Steps the wrapped optimizer. None stands for a plain `step()`."""
 
 
 class StepResult(NamedTuple):
     goes_on: bool
     overflowed: bool
-    """Whether this worker's loss scale is to fall."""
+    """Whether this worker's GradScaler should lower its scale."""
 
 
-class DistributedLearner(WrappingOptimizer, abc.ABC):
+class LearnerArguments(NamedTuple):
+    """The user's arguments that all learners have."""
+
+    optimizer: Optimizer
+    distributed_after: int
+    communicator: Communicator | None
+    model: nn.Module | None
+
+
+def _of_wrapped_optimizer(name: str) -> Any:
+    """A property that is looked up at each use, since `load_state_dict` rebinds these attributes."""
+    return property(
+        lambda self: getattr(self.optimizer, name), lambda self, value: setattr(self.optimizer, name, value)
+    )
+
+
+class DistributedLearner(Optimizer, abc.ABC):
     """A torch optimizer that trains together with those of the other workers.
 
         for batch in loader:
@@ -69,16 +84,13 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
     _holds_integers = True
     """Whether a quantized weight in the optimizer counts among the parameters, or else as a frozen one."""
     _shared: SharedModel
+    param_groups = _of_wrapped_optimizer("param_groups")
+    state = _of_wrapped_optimizer("state")
+    defaults = _of_wrapped_optimizer("defaults")
 
-    def __init__(
-        self,
-        learner: Optimizer,
-        distributed_after: int,
-        communicator: Communicator | None,
-        model: nn.Module | None,
-        settings: Mapping[str, Any],
-    ) -> None:
+    def __init__(self, arguments: LearnerArguments, settings: Mapping[str, Any]) -> None:
         """Workers must agree on `settings`. A subclass ends its own constructor with `_open()`."""
+        learner, distributed_after, communicator, model = arguments
         _check_arguments(learner, communicator, model)
         self._distributed_after = checked_count("distributed_after", distributed_after)
         self._communicator = communicator or mpi_communicator()
@@ -154,7 +166,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         scaler = scaler if scaler is not None and scaler.is_enabled() else None
         overflowed |= scaler is not None and self._scaling.unscale(scaler, self.optimizer, self)
         step = LocalStep(samples, overflowed, max_grad_norm, update)
-        internals.excuse_step(self.optimizer)
+        internals.mark_stepped(self.optimizer)
         outcome = self._warm_step(step) if self._warming else self._distributed_step(step)
         if scaler is not None:
             self._scaling.report(scaler, overflowed=outcome.overflowed)
@@ -181,6 +193,9 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._synchronized = ours["synchronized"]
         if "others" in ours:
             self._others.load_state_dict(ours["others"])
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise Mismatch(_FIXED_PARAMETERS)
@@ -245,7 +260,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
             self._install(self._shared.begin(weight, names))
 
     def _install(self, merge: Merge, sent: Mapping[str, Tensor] | None = None, own_share: float = 0) -> None:
-        """Put a merge's outcome into the model. It supersedes what other learners have sent of the same."""
+        """Put a merge's result into the model. Other learners' pending merges then skip its buffers."""
         self._shared.install(merge, sent, own_share)
         merged = {id(self._shared.averaged[name]) for name in merge.buffers}
         for other in inner_steps.learners.values() if merged else ():
@@ -273,7 +288,7 @@ class DistributedLearner(WrappingOptimizer, abc.ABC):
         self._take_main_model()
         self._others.broadcast()
         for other in inner_steps.learners.values():
-            other._others.leave(self._parameters.values())
+            other._others.hand_over(self._parameters.values())
         inner_steps.watch(self)
         # Load last: a model that the script also registered has rank 0's weights, and we may have each
         # rank's.

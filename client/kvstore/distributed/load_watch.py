@@ -11,9 +11,9 @@ from kvstore.training.load_hooks import call_around_loads
 
 class Load(NamedTuple):
     digest: int
-    """Of the new values."""
+    """A hash of the new values."""
     with_state: bool
-    """Whether the learner's state was loaded too, and so is not that of the weights that were replaced."""
+    """Whether the learner's state was loaded too. If not, that state belongs to the old weights."""
 
 
 class LoadWatch:
@@ -30,14 +30,14 @@ class LoadWatch:
         call_around_loads(tensors, model, self._compare, self._remember)
 
     def take(self, written: Iterable[str] = ()) -> dict[str, Load]:
-        """Return and forget the loads so far. Those `written` in another way are known to be loads too."""
+        """Return and forget the loads so far. The tensors in `written` also count as loaded."""
         expected = self._expected | dict.fromkeys(written)
         with_state, self._expected, self._with_state = self._with_state, {}, False
         found = digests_of(self._tensors, expected)
         return {name: Load(one, with_state) for name, one in found.items() if one != expected[name]}
 
     def state_dict(self, *, with_weights: bool, has_writes: bool = False) -> dict[str, Any]:
-        """Unless it is saved `with_weights`, it says which weights it belongs to.
+        """Unless the weights are saved too, the state includes their digests, to recognize them by.
 
         `has_writes`: the next `take` will be told of tensors that have already been written.
         """

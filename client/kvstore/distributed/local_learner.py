@@ -1,30 +1,26 @@
 """The base class of the learners whose workers train alone, and merge their models now and then.
 
-What a worker's weights have moved since the last merge counts as training, and goes through the codec and the
-servers' optimizer. Weights that the script has loaded must not. They become the servers' model instead.
+A change in a worker's weights since the last merge counts as training, and goes through the codec and the
+servers' optimizer. Weights that the script has loaded skip both, and replace the servers' model instead.
 """
 
 from __future__ import annotations
 
 import abc
-import itertools
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from kvstore.distributed.communicator import Communicator
-from kvstore.distributed.learner import DistributedLearner, StateDict, fill, values
+from kvstore.distributed.learner import DistributedLearner, LearnerArguments, StateDict, fill, values
 from kvstore.distributed.load_watch import Load, LoadWatch
 from kvstore.store import lowlevel
 from kvstore.training.averaging.models import SharedModel
+from kvstore.training.model_structure import gather_lists
 
 Loads = Mapping[str, tuple[int, bool]]
-
-_LOADS_PER_MESSAGE = 100  # Object calls carry only small data.
 
 
 class LocalLearner(DistributedLearner):
@@ -32,15 +28,12 @@ class LocalLearner(DistributedLearner):
 
     def __init__(
         self,
-        learner: Optimizer,
-        distributed_after: int,
-        communicator: Communicator | None,
-        model: nn.Module | None,
+        arguments: LearnerArguments,
         settings: Mapping[str, Any],
         compression: Mapping[str, Any] | None,
         op: str = "mean",
     ) -> None:
-        super().__init__(learner, distributed_after, communicator, model, settings)
+        super().__init__(arguments, settings)
         others = self._others.tensors
         self._shared = SharedModel(
             self._kv.scope(self._label), self._parameters, self._buffers, others, op=op
@@ -48,12 +41,12 @@ class LocalLearner(DistributedLearner):
         self._shared.kv.set_gradient_compression(compression)
         self._shared.compress_replies()
         self._tensors = ChainMap(self._parameters, self._shared.averaged)  # type: ignore[arg-type]
-        self._watch = LoadWatch(self._tensors, model)
+        self._watch = LoadWatch(self._tensors, arguments.model)
         self._loads: dict[str, Load] = {}
-        """What this worker has loaded, and the others have yet to hear of."""
+        """The tensors that this worker has loaded, and has not yet announced to the others."""
         self._loaded: dict[str, Tensor] = {}
         """Copies of those values, unless they are frozen."""
-        self._resting = True
+        self._is_idle = True
         """Whether no step has been taken since the learner was made, or the workers finished together."""
 
     @abc.abstractmethod
@@ -64,9 +57,9 @@ class LocalLearner(DistributedLearner):
     def _load_worker_state(self, own: StateDict) -> None: ...
 
     def _notice_loads(self, *, any_write: bool) -> None:
-        """Pass `any_write` where no step can have moved a weight, so that whatever has is a load."""
+        """With `any_write`, every changed weight counts as a load. Pass it if no step can have run."""
         for name, load in self._watch.take(self._shared.moved() if any_write else ()).items():
-            if name in self._others.left:
+            if name in self._others.synced_elsewhere:
                 continue
             self._loads[name] = load
             if name not in self._others.frozen:
@@ -81,17 +74,11 @@ class LocalLearner(DistributedLearner):
         return self._loads_of(loaders)
 
     def _loads_of(self, loaders: list[int]) -> dict[int, Loads]:
-        own, everyone = list(self._announced_loads().items()), {rank: dict[str, Any]() for rank in loaders}
-        for start in itertools.count(0, _LOADS_PER_MESSAGE) if loaders else ():
-            pages = self._gather(own[start : start + _LOADS_PER_MESSAGE])
-            for rank in everyone:
-                everyone[rank].update(pages.get(rank, ()))
-            if all(len(page) < _LOADS_PER_MESSAGE for page in pages.values()):
-                break
-        return dict(everyone)
+        lists = gather_lists(self._scratch, list(self._announced_loads().items())) if loaders else []
+        return {rank: dict(lists[rank]) for rank in loaders}
 
-    def _adopt(self, everyone: Mapping[int, Loads]) -> None:
-        """Give all workers each loaded tensor, as the lowest rank that has loaded it did. All call it."""
+    def _apply_loads(self, everyone: Mapping[int, Loads]) -> None:
+        """Broadcast each loaded tensor from the lowest rank that has loaded it. All workers call it."""
         free = {*self._parameters, *self._buffers, *self._others.own} if everyone else set()
         for source, loads in everyone.items():
             names = sorted(free.intersection(loads))
@@ -116,13 +103,13 @@ class LocalLearner(DistributedLearner):
         self._watch.take()
 
     def _progress(self) -> StateDict:
-        return {**super()._progress(), "resting": self._resting}
+        return {**super()._progress(), "resting": self._is_idle}
 
     def _own_state(self) -> StateDict:
         return {**self._whole_worker_state(with_weights=False), **self._shared.state_dict()}
 
     def _whole_worker_state(self, *, with_weights: bool) -> StateDict:
-        has_writes = self._resting and bool(self._shared.moved())
+        has_writes = self._is_idle and bool(self._shared.moved())
         return {
             **self._worker_state(),
             "watch": self._watch.state_dict(with_weights=with_weights, has_writes=has_writes),
@@ -169,5 +156,5 @@ class LocalLearner(DistributedLearner):
         self._loads = {name: Load(*load) for name, load in own.get("loads", {}).items()}
         self._loaded = dict(own.get("loaded", {}))
         self._shared.overshoot.load_state_dict(own.get("overshoot", {}))
-        self._resting = common.get("resting", False)
+        self._is_idle = common.get("resting", False)
         self._load_worker_state(own)

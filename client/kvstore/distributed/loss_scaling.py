@@ -34,7 +34,7 @@ class LossScaling:
 
 
 def scale_if_unscaled(alias: Optimizer) -> None:
-    """In `scaler.step`, which unscales, undo a `scaler.unscale_(alias)` of the same gradients."""
+    """Undo an earlier `scaler.unscale_(alias)`, since `scaler.step` unscales these gradients again."""
     if (scaler := calling_scaler()) is not None and internals.overflow_found(scaler, alias) is not None:
         scale = scaler.get_scale()
         for group in alias.param_groups:

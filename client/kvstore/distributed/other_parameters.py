@@ -30,28 +30,28 @@ class OtherParameters:
         self._held = set(map(id, held))
         self._all = others
         self.frozen = {name: one for name, one in others.items() if not one.requires_grad}
-        """As they were when the learner was made."""
+        """The parameters that were frozen when the learner was made."""
         self.tensors = {
             name: one for name, one in others.items() if type(one.data) is Tensor and not one.is_sparse
         }
         self.exchanged: list[str] = []
-        """Those that each worker trains alone."""
+        """The parameters that a plain optimizer trains, which are averaged at each exchange."""
         self.are_known = False
-        """Whether training has begun, so that the script has made all that takes part in it."""
-        self.left: set[str] = set()
-        """Those that another learner or a wrapper keeps equal."""
+        """Whether training has begun, by when the script has made all its optimizers and wrappers."""
+        self.synced_elsewhere: set[str] = set()
+        """The parameters that another learner or a DDP wrapper synchronizes."""
 
     @property
     def own(self) -> list[str]:
-        """Those that this learner must keep equal."""
-        return [name for name in self.tensors if name not in self.left]
+        """The parameters that this learner must synchronize."""
+        return [name for name in self.tensors if name not in self.synced_elsewhere]
 
     @property
     def trainable(self) -> dict[str, Tensor]:
         return {name: self.tensors[name] for name in self.own if name not in self.frozen}
 
     def broadcast(self) -> None:
-        """Give all workers rank 0's values, but for those that another learner already trains."""
+        """Give all workers rank 0's values, except those that another learner already trains."""
         taken = set().union(*map(parameter_ids, inner_steps.learners.values()))
         own = {name: one.detach() for name, one in self._all.items() if id(one) not in taken}
         with torch.no_grad():
@@ -67,7 +67,7 @@ class OtherParameters:
             gc.collect()  # The script may have dropped that wrapper.
             rank, shared, alone = self._survey()
         found = gather(self._kv, (rank, self._names(shared), self._names(alone))).values()
-        ranks, left, exchanged = zip(*found, strict=True)
+        ranks, synced_elsewhere, exchanged = zip(*found, strict=True)
         # DDP within each site and a learner between the sites is fine. Its ranks then repeat.
         if None not in ranks and len(set(ranks)) == len(ranks):
             raise Mismatch(
@@ -76,13 +76,13 @@ class OtherParameters:
                 "Accelerate's prepare()."
             )
         self.exchanged = sorted(set().union(*exchanged))
-        self.left = set().union(*left).difference(self.exchanged)
+        self.synced_elsewhere = set().union(*synced_elsewhere).difference(self.exchanged)
         self.are_known = True
 
-    def leave(self, parameters: Iterable[Tensor]) -> None:
+    def hand_over(self, parameters: Iterable[Tensor]) -> None:
         """Another learner trains these from now on."""
-        self.left.update(self._names(set(map(id, parameters))))
-        self.exchanged = [name for name in self.exchanged if name not in self.left]
+        self.synced_elsewhere.update(self._names(set(map(id, parameters))))
+        self.exchanged = [name for name in self.exchanged if name not in self.synced_elsewhere]
 
     def differing(self, buffers: Mapping[str, Tensor]) -> list[str]:
         """Those of `own` and of `buffers` that are not equal on all workers."""
@@ -96,11 +96,15 @@ class OtherParameters:
         self.exchanged = sorted({*self.exchanged, *trained})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"exchanged": list(self.exchanged), "left": sorted(self.left), "known": self.are_known}
+        return {
+            "exchanged": list(self.exchanged),
+            "left": sorted(self.synced_elsewhere),
+            "known": self.are_known,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.exchanged = [name for name in state["exchanged"] if name in self.tensors]
-        self.left, self.are_known = set(state["left"]), state["known"]
+        self.synced_elsewhere, self.are_known = set(state["left"]), state["known"]
 
     def values_for_checkpoint(self) -> list[dict[str, Tensor]]:
         """The main worker's trainable values, and then those in which each worker differs."""
@@ -124,9 +128,10 @@ class OtherParameters:
         return [name for name, one in self.tensors.items() if id(one) in ids]
 
     def _survey(self) -> tuple[int | None, set[int], set[int]]:
-        """This worker's rank in a wrapper of the learner's parameters that has as many workers as the job.
+        """Search this process for DDP wrappers and optimizers, and return three things.
 
-        Then the ids of the parameters that learners and wrappers keep equal, and of those trained alone.
+        First comes this worker's rank in a job-wide wrapper of the learner's parameters, if there is one.
+        Then come the ids of the parameters that others synchronize, and of those that are trained alone.
         """
         learners = list(inner_steps.learners.values())
         # A framework's wrapper of a learner shares its groups.

@@ -1,8 +1,8 @@
 """Streaming DiLoCo: workers train alone, and the model's fragments synchronize in turn while they do.
 
-A turn is one fragment's exchange. Without a quorum each worker takes it at the same step of its own, so
-timing changes no number. With a quorum the fastest worker calls each turn, the others take it at their next
-step, and nobody waits for the outcome.
+A sync exchanges one fragment. Without a quorum, every worker syncs at the same step, so timing changes no
+number. With a quorum, the fastest worker announces each sync, the others follow at their next step, and none
+waits for the result. A full sync waits for all workers, and merges every fragment.
 """
 
 from __future__ import annotations
@@ -14,19 +14,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kvserver.errors import Deadlock, Mismatch
+from kvserver.errors import Mismatch
 from kvserver.features import Feature, conflict
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.update_rules import Quorum
 from kvstore.checks import checked_count, checked_weight
 from kvstore.distributed.communicator import Communicator
-from kvstore.distributed.fragments import Flight, Fragment, cut_into_fragments
-from kvstore.distributed.learner import LocalStep, StateDict, StepResult, fill
+from kvstore.distributed.fragments import Fragment, PendingMerge, cut_into_fragments
+from kvstore.distributed.learner import LearnerArguments, LocalStep, StateDict, StepResult, fill
 from kvstore.distributed.local_learner import LocalLearner
 from kvstore.distributed.loss_scaling import scale_if_unscaled
 from kvstore.distributed.outer_optimizer import OuterOptimizer, set_outer_optimizer
 from kvstore.store import lowlevel
 from kvstore.torch_internals import internals
+from kvstore.training.advice import advising
 from kvstore.training.averaging.models import Merge
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ if TYPE_CHECKING:
 
 _FRAGMENTS = 4
 _OVERLAP_STEPS = 3
-# Under "topk" most of a change has yet to arrive, so a worker goes only halfway to the merged weights. Under
-# a quorum its own may be stale, and it goes all the way.
+# Under "topk" most of a change has yet to arrive, so a worker moves only halfway to the merged weights. Under
+# a quorum its own weights may be stale, so it moves all the way.
 _OWN_SHARE = 0.5
 _NESTEROV = ("sgd", {"lr": 0.7, "momentum": 0.6, "nesterov": True})
 
@@ -86,15 +87,15 @@ def diloco(
         raise Mismatch(f"overlap_steps ({overlap}) must be less than sync_every ({sync_every})")
     if quorum not in (None, "all"):
         quorum = checked_count('quorum, unless it is "all",', quorum, least=1)
-    settings = _Settings(
+    settings = _DiLoCoSettings(
         sync_every, fragments and int(fragments), int(overlap), quorum, checked_weight(grace, "grace")
     )
     if outer_optimizer is None:
         outer_optimizer = "sgd" if checked_compression(compression).is_sparse else _NESTEROV
-    return DiLoCo(optimizer, communicator, model, settings, outer_optimizer, compression)
+    return DiLoCo(LearnerArguments(optimizer, 0, communicator, model), settings, outer_optimizer, compression)
 
 
-class _Settings(NamedTuple):
+class _DiLoCoSettings(NamedTuple):
     sync_every: int
     fragments: int | None
     overlap_steps: int
@@ -107,14 +108,12 @@ class DiLoCo(LocalLearner):
 
     def __init__(
         self,
-        optimizer: Optimizer,
-        communicator: Communicator | None,
-        model: nn.Module | None,
-        settings: _Settings,
+        arguments: LearnerArguments,
+        settings: _DiLoCoSettings,
         outer: OuterOptimizer,
         compression: Mapping[str, Any] | None,
     ) -> None:
-        super().__init__(optimizer, 0, communicator, model, settings._asdict(), compression)
+        super().__init__(arguments, settings._asdict(), compression)
         self._settings = settings
         self._outer = outer
         self._is_sparse = checked_compression(compression).is_sparse
@@ -124,14 +123,14 @@ class DiLoCo(LocalLearner):
         self._fragments = cut_into_fragments(self._parameters, self._buffers, count)
         set_outer_optimizer(self._shared.kv, outer)
         self._shared.overshoot.trained_after_step = 1 - settings.overlap_steps / settings.sync_every
-        self._turns = lowlevel.sync_points(self._shared.kv)
+        self._syncs = lowlevel.sync_points(self._shared.kv)
         self._step = 0
         self._next = 0
-        """The fragment whose turn is next."""
-        self._last_turn_step = 0
-        self._load_calls = lowlevel.sync_points(self._shared.kv.scope("loads"))
-        """A worker that has loaded weights calls its next turn here. All who pass it come to a meeting."""
-        self._last_meeting_turn = 0
+        """The index of the fragment that is synced next."""
+        self._last_sync_step = 0
+        self._load_syncs = lowlevel.sync_points(self._shared.kv.scope("loads"))
+        """A worker that has loaded weights announces a sync here, at which all start a full sync."""
+        self._last_full_sync = 0
         self._state_is_new = self._in_inner_step = False
         self._open()
 
@@ -187,19 +186,19 @@ class DiLoCo(LocalLearner):
         if not self._in_inner_step:  # A subclass that calls `super().step()` runs the hooks twice.
             scale_if_unscaled(self)
             self._begin_step()
-            self._heed_loads(finishing=False)
+            self._handle_loads(finishing=False)
             self._in_inner_step = True
 
     def _after_inner_step(self) -> None:
         if self._in_inner_step:
             self._in_inner_step = False
-            internals.excuse_step(self)
+            internals.mark_stepped(self)
             self._after_update(1)
 
     def _distributed_step(self, step: LocalStep) -> StepResult:
-        self._heed_loads(finishing=not step.samples)
+        self._handle_loads(finishing=not step.samples)
         if not step.samples:
-            while not self._meet(insists=True, finishing=True):
+            while not self._sync_all(required=True, finishing=True):
                 self._steps.begin()
             return StepResult(False, step.overflowed)
         self._update_alone(step)
@@ -214,152 +213,149 @@ class DiLoCo(LocalLearner):
         if self._job.is_solo:
             return
         if self._read_quorum() is None:
-            self._land(lambda flight: flight.due <= self._step)
+            self._apply_merges(lambda pending: pending.due <= self._step)
             if self._is_due():
-                self._take_turn()
+                self._sync_next_fragment()
         else:
             self._step_at_own_pace()
 
     def _end_step(self) -> None:
-        """`_take_turn` and `_meet` end the job's steps."""
+        """`_sync_next_fragment` and `_sync_all` end the job's steps."""
 
-    def _heed_loads(self, *, finishing: bool) -> None:
+    def _handle_loads(self, *, finishing: bool) -> None:
         """If any worker has loaded weights, make them the model before training goes on."""
-        self._notice_loads(any_write=self._resting)
+        self._notice_loads(any_write=self._is_idle)
         is_wanted = (
-            bool(self._loads) or self._last_meeting_turn < self._load_calls.announced <= self._turns.reached
+            bool(self._loads) or self._last_full_sync < self._load_syncs.announced <= self._syncs.reached
         )
-        if self._resting or self._state_is_new:  # The workers have just met, so it costs little to ask them.
+        if self._is_idle or self._state_is_new:  # The workers are in step, so it costs little to ask them.
             self._others.note_training()
             everyone = self._gather_loads()
-            if self._resting:
-                self._adopt(everyone)
-            is_wanted = bool(everyone) and not self._resting
-            self._resting = self._state_is_new = False
+            if self._is_idle:
+                self._apply_loads(everyone)
+            is_wanted = bool(everyone) and not self._is_idle
+            self._is_idle = self._state_is_new = False
         if not is_wanted or finishing or self._job.is_solo:
             return
         if self._loads:
-            self._load_calls.announce(self._turns.reached + 1)
-        try:
-            self._meet(insists=True)
-        except Deadlock as error:
-            error.args = (f"{error} A worker has loaded weights. Load them on all, or after synchronize().",)
-            raise
+            self._load_syncs.announce(self._syncs.reached + 1)
+        with advising("A worker has loaded weights. Load them on all, or after synchronize()."):
+            self._sync_all(required=True)
         self._steps.begin()
 
     def _step_at_own_pace(self) -> None:
-        self._land(lambda flight: flight.due <= self._step and flight.merge.has_arrived)
+        self._apply_merges(lambda pending: pending.due <= self._step and pending.merge.has_arrived)
         upcoming = self._fragments[self._next]
-        if self._is_due() and not (self._turns.behind or upcoming.flight or upcoming.turns_owed):
-            self._take_turn()
-        self._follow()
-        if self._turns.boundary_wanted:
-            self._meet(insists=False)
+        if self._is_due() and not (self._syncs.behind or upcoming.pending or upcoming.syncs_due):
+            self._sync_next_fragment()
+        self._catch_up()
+        if self._syncs.boundary_wanted:
+            self._sync_all(required=False)
 
     def _is_due(self) -> bool:
         every, count = self._settings.sync_every, len(self._fragments)
         return (
-            self._step - self._last_turn_step
+            self._step - self._last_sync_step
             >= (self._next + 1) * every // count - self._next * every // count
         )
 
-    def _take_turn(self) -> None:
+    def _sync_next_fragment(self) -> None:
         fragment = self._fragments[self._next]
-        self._turns.advance()
-        self._next, self._last_turn_step = (self._next + 1) % len(self._fragments), self._step
-        fragment.turns_owed += 1
+        self._syncs.advance()
+        self._next, self._last_sync_step = (self._next + 1) % len(self._fragments), self._step
+        fragment.syncs_due += 1
         if self._read_quorum() is not None:
             if not self._next:
                 self._steps.count()
             return
         self._send(fragment, None, self._settings.overlap_steps)
         if not self._settings.overlap_steps:
-            self._land(lambda _: True)
-            if len(self._fragments) == 1:  # Blocks, as `block_momentum_distributed_learner` has them.
+            self._apply_merges(lambda _: True)
+            if len(self._fragments) == 1:  # This is the same as block momentum.
                 self._synchronized = True
                 self._zero_momentum()
         if not self._next:
             self._steps.stepped(self)
 
-    def _follow(self, *, waits: bool = False) -> None:
-        """Take the turns that others have called. Of several turns of a fragment, only the last is open."""
-        while self._turns.behind:
-            self._take_turn()
+    def _catch_up(self, *, waits: bool = False) -> None:
+        """Do the syncs that others have announced. If a fragment is due several, all but one have closed."""
+        while self._syncs.behind:
+            self._sync_next_fragment()
             if waits:
                 self._steps.begin()
         for fragment in self._fragments:
-            if fragment.turns_owed and (waits or fragment.flight is None):
+            if fragment.syncs_due and (waits or fragment.pending is None):
                 self._send(fragment, self._read_quorum(), self._settings.overlap_steps)
 
-    def _meet(self, *, insists: bool, finishing: bool = False) -> bool:
+    def _sync_all(self, *, required: bool, finishing: bool = False) -> bool:
         """Merge everything once all workers are here. Return whether all of them are `finishing`."""
         if self._job.is_solo:
             return True
         while True:
-            self._follow(waits=True)
-            if (met := self._turns.barrier(required=insists)).everyone:
+            self._catch_up(waits=True)
+            if (barrier := self._syncs.barrier(required=required)).everyone:
                 break
-            if not (insists or self._turns.behind):
+            if not (required or self._syncs.behind):
                 return False
-        # A meeting has a number of its own, so that a call after it is higher than any call before it.
-        self._last_meeting_turn = self._turns.reached = self._turns.reached + 1
+        # A full sync takes a number too, so that later announcements can be told from earlier ones.
+        self._last_full_sync = self._syncs.reached = self._syncs.reached + 1
         all_finish, all_idle = map(
             all, zip(*self._gather((finishing, self._synchronized)).values(), strict=True)
         )
         self._others.note_training()
         self._notice_loads(any_write=all_finish and all_idle)
         self._merge_everything()
-        if met.all_required:
+        if barrier.all_required:
             self._equalize()
-        self._next, self._last_turn_step = 0, self._step
-        self._synchronized, self._resting = True, all_finish
-        if not met.all_required:
+        self._next, self._last_sync_step = 0, self._step
+        self._synchronized, self._is_idle = True, all_finish
+        if not barrier.all_required:
             self._steps.stepped(self)
         return all_finish
 
     def _merge_everything(self) -> None:
         everyone = self._gather_loads()
-        self._land(lambda _: True)
+        self._apply_merges(lambda _: True)
         for fragment in self._fragments:
-            fragment.turns_owed = 1
+            fragment.syncs_due = 1
             self._send(fragment, None, 0, set().union(*everyone.values()))
-        self._land(lambda _: True)
+        self._apply_merges(lambda _: True)
         if self._read_quorum() is not None:  # A worker has not counted the exchanges that it missed.
             self._samples_seen = max(self._gather(self._samples_seen).values())
         with torch.no_grad():
             for name, loaded in self._loaded.items():  # The merges have overwritten them.
                 self._tensors[name].copy_(loaded)
-        self._adopt(everyone)
+        self._apply_loads(everyone)
 
     def _send(
         self, fragment: Fragment, quorum: Quorum | None, overlap_steps: int, replaced: Collection[str] = ()
     ) -> None:
-        self._land(lambda flight: flight is fragment.flight)
+        self._apply_merges(lambda pending: pending is fragment.pending)
         set_outer_optimizer(self._shared.kv, self._outer)
         self._shared.set_quorum(quorum)
         others = self._others.exchanged[self._fragments.index(fragment) :: len(self._fragments)]
         merge = self._shared.begin(
-            fragment.samples, fragment.names.union(others), fragment.turns_owed - 1, replaced or self._loads
+            fragment.samples, fragment.names.union(others), fragment.syncs_due - 1, replaced or self._loads
         )
         sent = self._shared.snapshot(merge) if overlap_steps or quorum else None
-        fragment.flight = Flight(merge, sent, self._step + overlap_steps)
-        fragment.samples = fragment.turns_owed = 0
+        fragment.pending = PendingMerge(merge, sent, self._step + overlap_steps)
+        fragment.samples = fragment.syncs_due = 0
 
-    def _land(self, is_due: Callable[[Flight], bool]) -> None:
+    def _apply_merges(self, is_due: Callable[[PendingMerge], bool]) -> None:
         for fragment in self._fragments:
-            if (flight := fragment.flight) is not None and is_due(flight):
+            if (pending := fragment.pending) is not None and is_due(pending):
                 self._count_samples(fragment)
                 own_share = _OWN_SHARE if self._is_sparse and self._read_quorum() is None else 0
-                self._install(flight.merge, flight.sent, own_share)
-                fragment.flight = None
+                self._install(pending.merge, pending.sent, own_share)
+                fragment.pending = None
 
     def _merges_in_flight(self) -> list[Merge]:
-        return [fragment.flight.merge for fragment in self._fragments if fragment.flight is not None]
+        return [fragment.pending.merge for fragment in self._fragments if fragment.pending is not None]
 
     def _count_samples(self, fragment: Fragment) -> None:
         """Wait for a fragment's exchange. The first fragment's weights count the job's samples, once."""
-        if fragment.flight is not None and (handles := fragment.flight.merge.handles):
-            fragment.flight.merge.wait()
+        if fragment.pending is not None and (handles := fragment.pending.merge.handles):
+            fragment.pending.merge.wait()
             self._samples_seen += round(min(handles[0].weight)) if fragment is self._fragments[0] else 0
             handles.clear()
 
@@ -373,15 +369,15 @@ class DiLoCo(LocalLearner):
             raise Mismatch(obstacle)
         return None if obstacle or isinstance(asked, str) else Quorum(asked or 0, self._settings.grace)
 
-    def _settle(self) -> None:
+    def _sync_before_save_or_load(self) -> None:
         """All workers call it before their state is saved or replaced."""
-        if self._read_quorum() is not None and not self._resting:
-            self._meet(insists=True)
+        if self._read_quorum() is not None and not self._is_idle:
+            self._sync_all(required=True)
 
     def _worker_state(self) -> StateDict:
         return {
             "layout": [sorted(fragment.names) for fragment in self._fragments],
-            "position": (self._step, self._next, self._last_turn_step),
+            "position": (self._step, self._next, self._last_sync_step),
             "fragments": [fragment.state_dict() for fragment in self._fragments],
         }
 
@@ -390,9 +386,9 @@ class DiLoCo(LocalLearner):
         return super()._progress()
 
     def _state_for_checkpoint(self, brief: bool) -> StateDict:
-        self._settle()
+        self._sync_before_save_or_load()
         state = super()._state_for_checkpoint(brief)
-        return {**state, "turns": self._turns.reached} if brief else state
+        return {**state, "turns": self._syncs.reached} if brief else state
 
     def _load(self, state: StateDict) -> None:
         if (layout := self._own_part(state)["layout"]) != [sorted(one.names) for one in self._fragments]:
@@ -400,18 +396,18 @@ class DiLoCo(LocalLearner):
                 f"the state has other fragments than this optimizer. It was saved with {len(layout)}."
             )
         if self._read_quorum() is not None:
-            # The meeting must leave each worker the weights that it may have loaded with this state.
+            # The full sync must leave each worker the weights that it may have loaded with this state.
             own = {name: tensor.detach().clone() for name, tensor in self._parameters.items()}
-            self._settle()
+            self._sync_before_save_or_load()
             fill(self._parameters, list(own.values()))
         for fragment in self._fragments:
             self._count_samples(fragment)
         super()._load(state)
         self._state_is_new = "workers" not in state
         if "turns" in state:
-            self._last_meeting_turn = self._turns.reached = state["turns"]
+            self._last_full_sync = self._syncs.reached = state["turns"]
 
     def _load_worker_state(self, own: StateDict) -> None:
-        self._step, self._next, self._last_turn_step = own["position"]
+        self._step, self._next, self._last_sync_step = own["position"]
         for fragment, saved in zip(self._fragments, own["fragments"], strict=True):
             fragment.load_state_dict(saved)

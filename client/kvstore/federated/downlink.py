@@ -11,10 +11,11 @@ from kvserver.errors import Mismatch
 from kvserver.launch.hosted_server import HostedServer, await_ports
 from kvserver.limits import SHUTDOWN_GRACE_S, WORKERS_MAX
 from kvserver.transport.address import Address
+from kvserver.wire.compression import checked_compression
 from kvstore.checks import checked_count, checked_seconds
 from kvstore.federated.protocol import AVERAGING, LAYOUT_STATE, Announcement, JoinOptions, RoundReport
 from kvstore.federated.replica import Replica
-from kvstore.store import KVStore, create
+from kvstore.store import KVStore
 from kvstore.training.averaging.models import SharedModel
 
 logger = logging.getLogger("kvstore")
@@ -54,12 +55,8 @@ class Downlink:
                     f"({access.timeout_s:g} s), which bounds every wait"
                 )
         self._compression = compression
-        if compression is not None:
-            with create("local") as validator:
-                validator.set_gradient_compression(compression)
-        if checked_count("data_port", data_port) > _PORT_MAX:
-            raise Mismatch(f"data_port must be at most {_PORT_MAX}, not {data_port}")
-        self._data_port = int(data_port)
+        checked_compression(compression)
+        self._data_port = checked_count("data_port", data_port, most=_PORT_MAX)
         self._advertise = None if advertise is None else Address.parse(advertise, 0)
         self._encrypt = encrypt
         self._server: HostedServer | None = None
@@ -100,14 +97,13 @@ class Downlink:
         if self._top:
             self.shared.compress_replies()
         self._held = version
-        if self._compression is not None:
-            self.shared.kv.set_gradient_compression(self._compression)
+        self.shared.kv.set_gradient_compression(self._compression)
         self._kv.register_state(LAYOUT_STATE, replica.layout)
         self._kv.enter()
 
-    def admit(self, wanted: int = 0, patience_s: float = 0, give_up: Callable[[], bool] = bool) -> int:
-        """Admit members until there are `wanted` or `patience_s` has passed. Return how many there are."""
-        until_s = time.monotonic() + patience_s
+    def admit(self, wanted: int = 0, wait_s: float = 0, give_up: Callable[[], bool] = bool) -> int:
+        """Admit members until there are `wanted` or `wait_s` has passed. Return how many there are."""
+        until_s = time.monotonic() + wait_s
         while True:
             if self._between_rounds:
                 self._kv.broadcast_object(None)
@@ -142,7 +138,7 @@ class Downlink:
             self._held = None
         return self.shared.pushpull(weight=0)
 
-    def dismiss(self, version: int = 0) -> None:
+    def finish(self, version: int = 0) -> None:
         """Hand out the last model, and tell the members that training is over."""
         self.admit()
         self.announce(None, version)

@@ -119,7 +119,7 @@ class MiddleAggregator:
         self._report = report or RoundReport(0)
         self._touched = bool(self._report.samples)
         if self._touched:
-            self._report = self._report._replace(samples=self._below.average(), patience_s=0.0)
+            self._report = self._report._replace(samples=self._below.average(), wait_s=0.0)
             logger.info("round %d: %.15g samples", self.round, self._report.samples)
 
     def upload(self) -> None:
@@ -129,4 +129,4 @@ class MiddleAggregator:
     def finish(self) -> None:
         """Send the members the last model and stop them. If that model was missed, they see the job end."""
         if not self._above.missed_final_model:
-            self._below.dismiss(self._above.version)
+            self._below.finish(self._above.version)

@@ -18,8 +18,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvserver.errors import Mismatch
-from kvserver.transport.auth import clean_token, read_token
+from kvserver.transport.auth import chosen_token
 from kvstore.checks import checked_seconds
 from kvstore.store import KVStore, join_another
 
@@ -46,7 +45,7 @@ class Announcement(NamedTuple):
 
 class RoundReport(NamedTuple):
     samples: float
-    patience_s: float = 0.0
+    wait_s: float = 0.0
     """Set by a site with no trainers: how long the top should keep the round open if all sites are empty."""
     left_out: tuple[str, ...] = ()
     """The members, here or in a lower tier, whose update was left out as not finite, each with the reason."""
@@ -58,7 +57,7 @@ class RoundReport(NamedTuple):
         if not present:
             return None
         left_out = tuple(text for one in present for text in one.left_out)
-        return cls(sum(one.samples for one in present), min(one.patience_s for one in present), left_out)
+        return cls(sum(one.samples for one in present), min(one.wait_s for one in present), left_out)
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,8 @@ class JoinOptions:
 
     @classmethod
     def checked(cls, token: str | None, timeout: float, heartbeat_timeout: float) -> "JoinOptions":
-        if not isinstance(token, str | None):
-            raise Mismatch(f"a token is a str, not a {type(token).__name__}")
         return cls(
-            read_token() if token is None else clean_token(token),
+            chosen_token(token),
             checked_seconds("timeout", timeout),
             checked_seconds("heartbeat_timeout", heartbeat_timeout),
         )

@@ -26,20 +26,20 @@ Check = Callable[[], object]
 _open: ContextVar[tuple[Composer, ...]] = ContextVar("composers", default=())
 
 
-class _Link:
+class _Chainable:
     """An operand of `>>`: a sequence of steps, identified by its first and last."""
 
     _first: _Step
     _last: _Step
 
-    def __rshift__(self, other: _Link) -> _Link:
+    def __rshift__(self, other: _Chainable) -> _Chainable:
         _composer()._join(self._last, _checked_link(other)._first)
-        run = _Link()
+        run = _Chainable()
         run._first, run._last = self._first, other._last
         return run
 
 
-class Tasklet(_Link):
+class Tasklet(_Chainable):
     """One step: a call of `function()`. `name` defaults to the function's name."""
 
     def __init__(self, function: Callable[[], object], name: str | None = None) -> None:
@@ -68,12 +68,12 @@ class Loop:
     def __init__(self, loop_check_fn: Check) -> None:
         self._check = _checked_function("a loop's check", loop_check_fn)
 
-    def __call__(self, body: _Link) -> _Link:
+    def __call__(self, body: _Chainable) -> _Chainable:
         return _Repetition(self._check, _composer()._enclose(_checked_link(body)))
 
 
 @dataclass(eq=False)
-class _Repetition(_Link):
+class _Repetition(_Chainable):
     check: Check
     steps: list[_Step]
 
@@ -144,7 +144,7 @@ class Composer:
         self._chains.remove(tail)
         head += tail
 
-    def _enclose(self, body: _Link) -> list[_Step]:
+    def _enclose(self, body: _Chainable) -> list[_Step]:
         chain = self._chain_of(body._first)
         if (chain[0], chain[-1]) != (body._first, body._last):
             raise Mismatch(f"a loop takes a whole chain, and this one runs from {chain[0]} to {chain[-1]}")
@@ -206,10 +206,10 @@ def _composer() -> Composer:
     return _open.get()[-1]
 
 
-def _checked_link(link: object) -> _Link:
+def _checked_link(link: object) -> _Chainable:
     if isinstance(link, Loop):
         raise Mismatch("a Loop needs its body: write Loop(check)(a >> b)")
-    if not isinstance(link, _Link):
+    if not isinstance(link, _Chainable):
         raise Mismatch(f"only tasklets and loops can be chained, not {link!r:.80}. Wrap it in a Tasklet.")
     return link
 

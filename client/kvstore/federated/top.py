@@ -171,8 +171,8 @@ class TopAggregator:
         announced repeatedly, so that the first trainer to join any site can start without waiting for the
         other sites.
         """
-        self.sample_count, patience_s, _ = self._below.collect() or RoundReport(0)
-        self.still_open = not self.sample_count and time.monotonic() - self._opened_s < patience_s
+        self.sample_count, wait_s, _ = self._below.collect() or RoundReport(0)
+        self.still_open = not self.sample_count and time.monotonic() - self._opened_s < wait_s
         if not self.sample_count:
             time.sleep(_IDLE_S)
 
@@ -193,7 +193,7 @@ class TopAggregator:
 
     def finish(self) -> None:
         """Hand out the last model, and stop every tier."""
-        self._below.dismiss()
+        self._below.finish()
 
     def _admit_one(self, give_up: Callable[[], bool]) -> bool:
         """Admit new sites, and wait for one if there are none. Return False if `give_up` ended the wait."""

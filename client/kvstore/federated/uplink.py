@@ -17,7 +17,7 @@ from kvstore.training.averaging.models import SharedModel
 
 logger = logging.getLogger("kvstore")
 
-# The server of a failed aggregator answers for a few seconds more, and turns everybody away.
+# The server of a failed aggregator answers for a few seconds more, and refuses everybody.
 _ATTEMPTS_MAX = 30
 _RETRY_PAUSE_S = 0.5
 # Any rank but 0, which is the aggregator's. Without one, `create` would take the launcher's.

@@ -55,7 +55,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 f"kvstore replaces DDP, which keeps the whole model on each worker, but this job uses "
                 f"{kind if config is None else config}. Use accelerate.Accelerator for it."
             )
-        self._settings = adapting.Settings(
+        self._settings = adapting.WrapOptions(
             kv,
             approximate_clipping,
             compare_every,

@@ -21,7 +21,7 @@ from kvstore.training.parallel import DistributedDataParallel
 
 
 @dataclass
-class Settings:
+class WrapOptions:
     """What the user has told a framework, as far as it concerns us."""
 
     kv: KVStore | None

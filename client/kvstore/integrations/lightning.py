@@ -47,7 +47,7 @@ class KVStrategy(DDPStrategy):  # type: ignore[misc]
                 "KVStrategy has no buckets for a ddp_comm_hook. To send fewer bits, pass a store with "
                 "set_gradient_compression as kv=."
             )
-        self._settings = adapting.Settings(
+        self._settings = adapting.WrapOptions(
             kv,
             approximate_clipping,
             compare_every,
@@ -78,7 +78,7 @@ class KVStrategy(DDPStrategy):  # type: ignore[misc]
             self.model._synchronizer.hooks.use_present_setting()
 
     def post_backward(self, closure_loss: Tensor) -> None:
-        """DDP's reducer needs a nudge here, and we have none."""
+        """Lightning prepares DDP's reducer here, and kvstore has no reducer."""
 
     def teardown(self) -> None:
         if isinstance(self.model, DistributedDataParallel):

@@ -66,7 +66,7 @@ def delete(engine: Engine, scope: Scope, names: list[Name]) -> None:
 def delete_together(
     engine: Engine, scope: Scope, keys: Keyspace, collectives: Collectives, names: list[Name]
 ) -> None:
-    """For workers. Each asks, since any of them may be lost, and none goes on until all have asked."""
+    """All workers call it. Each sends the request, since any may be lost, and then waits for the others."""
     for name in names:
         check_sendable(name)
     settle(engine, [keys.keys[name] for name in names if name in keys.keys])

@@ -40,4 +40,4 @@ class Scopes:
             worker.release(outer)
             gone = {self.rules.pop(scope) for scope in list(self.rules) if scope[: len(outer)] == outer}
             for rules in self.rules.values():
-                rules.remove_followers(gone)
+                rules.remove_inheritors(gone)

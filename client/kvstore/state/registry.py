@@ -46,7 +46,7 @@ class Registry:
     """The states that a checkpoint had, and that were not registered when it was loaded."""
     scratch: set[Scope] = field(default_factory=set)
     known_saves: dict[bytes, list[str]] = field(default_factory=dict)
-    """For each directory, by its identity, what a `PendingSave` takes as `known`. All workers keep it."""
+    """For each checkpoint directory, the saves that this job knows of. Every worker has a copy."""
 
     def register(self, scope: Scope, name: str, obj: Stateful | None, per_rank: bool | None = None) -> None:
         if obj is None:

@@ -61,9 +61,8 @@ class Steps:
         number = self._numbers[id(optimizer)]
         self._idle = [0 if other == number else idle + 1 for other, idle in enumerate(self._idle)]
         if number in self._passed_over and not self._done:
-            self._passed_over.remove(
-                number
-            )  # It is in use after all, and belongs to the step that has ended.
+            # It is in use after all, and belongs to the step that has ended.
+            self._passed_over.remove(number)
             return
         self._done.add(number)
         # A new optimizer may begin a second training, in which the older ones take no part.
@@ -138,7 +137,7 @@ class Steps:
 
     def withdraw(self) -> None:
         """Leave the job now. The script's remaining calls act as in a job of one worker."""
-        self._settle()
+        self._wait_for_transfers()
         with self._engine.core() as worker:
             worker.leave()
             worker.set_solo(True)
@@ -163,7 +162,7 @@ class Steps:
         handover = Handover(self._scopes, self._registry)
         optimizers = {"idle": self._idle, "older": self._older, "passed_over": self._passed_over}
         handover.collect({"step": self._engine.step, "explicit": self._explicit, **optimizers})
-        self._settle()
+        self._wait_for_transfers()
         if newcomers := self._resume():
             handover.send(newcomers)
 
@@ -172,7 +171,7 @@ class Steps:
         self._idle[: len(state["idle"])] = state["idle"]
         self._older, self._passed_over = state["older"], list(state["passed_over"])
 
-    def _settle(self) -> None:
+    def _wait_for_transfers(self) -> None:
         with self._engine.core() as worker:
             keys = [key for keys in worker.keys.values() for key in keys.values()]
         settle(self._engine, keys)

@@ -36,8 +36,8 @@ def unwrapped_state(obj: Any) -> Any:
     if not (is_module(model) and isinstance(state, Mapping)):
         return state
     bare = functools.partial(_bare, _ddp_paths(model))
-    # A wrapper comes before the layer inside it, so the layer's notes are the ones that stay.
-    layers = {bare(path): layer for path, layer in internals.notes_on_layers(state).items()}
+    # A wrapper comes before the layer inside it, so the layer's metadata overwrites the wrapper's.
+    layers = {bare(path): layer for path, layer in internals.layer_metadata(state).items()}
     return _renamed(state, bare, layers)
 
 
@@ -51,12 +51,12 @@ def renamed_for(state: Any, own: Mapping[Any, Any], model: Any = None) -> Any:
         and names.keys().isdisjoint(map(_uncompiled, state))
         and all(_WRAPPED.match(str(name)) for name in state)
     ):
-        outer = internals.notes_on_layers(state)
+        outer = internals.layer_metadata(state)
         inner = {_unprefixed(path): layer for path, layer in outer.items() if _WRAPPED.match(path)}
         state = _renamed(state, _unprefixed, inner)
-    layers = dict(internals.notes_on_layers(state))
+    layers = dict(internals.layer_metadata(state))
     plain = {_uncompiled(path): layer for path, layer in layers.items()}
-    for path in internals.notes_on_layers(own):
+    for path in internals.layer_metadata(own):
         if (layer := plain.get(_uncompiled(path), plain.get(bare(path)))) is not None:
             layers[path] = layer
     return _renamed(state, lambda name: name if name in own else names.get(_uncompiled(name), name), layers)
@@ -97,8 +97,8 @@ def _unprefixed(name: str) -> str:
 
 
 def _renamed(state: Any, rename: Callable[[Any], Any], layers: Mapping[str, Any]) -> Any:
-    if all(rename(name) == name for name in state) and layers == internals.notes_on_layers(state):
+    if all(rename(name) == name for name in state) and layers == internals.layer_metadata(state):
         return state
     renamed: Any = collections.OrderedDict((rename(name), value) for name, value in state.items())
-    internals.set_notes_on_layers(renamed, collections.OrderedDict(layers))
+    internals.set_layer_metadata(renamed, collections.OrderedDict(layers))
     return renamed

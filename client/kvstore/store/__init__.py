@@ -14,31 +14,3 @@ from kvstore.state.unwrapping import unwrap
 from kvstore.store.api import KVStore
 from kvstore.store.client import Client, connect, serve_snapshots
 from kvstore.store.factory import create, default_store, has_launcher, join_another
-
-__all__ = [
-    "Client",
-    "Handle",
-    "KVStore",
-    "KeyInfo",
-    "LazyTensor",
-    "PushedRows",
-    "RowFetch",
-    "Rows",
-    "Stateful",
-    "TableName",
-    "connect",
-    "create",
-    "default_store",
-    "has_launcher",
-    "join_another",
-    "load_unwrapped",
-    "match_layouts",
-    "push_means",
-    "raw_bytes",
-    "read_optimizer",
-    "serve_snapshots",
-    "start_fetches",
-    "to_array",
-    "to_tensor",
-    "unwrap",
-]

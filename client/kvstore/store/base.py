@@ -1,7 +1,8 @@
 """What a worker's `KVStore` and a `Client` have in common: reading, listing and publishing."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -53,11 +54,12 @@ class BaseStore:
     ) -> Any:
         """Fill `out`, or a new tensor, with the key's value after this worker's latest push, and return it.
 
+        A client gets the value after the key's last closed round.
+
         As in MXNet, a sparse `out` is left as it is, or with `ignore_sparse=False` gets all rows.
         """
         rows = key_arguments(key, None, out, priority)
-        self._keys.look_up(rows)
-        return self._calls.pull(rows, out, bool(ignore_sparse), async_op)
+        return self._read(functools.partial(self._calls.pull, rows, out, bool(ignore_sparse)), async_op)
 
     def row_sparse_pull(
         self,
@@ -73,7 +75,8 @@ class BaseStore:
         A dense `out` has its other rows zeroed. Without `out`, the result is a sparse COO tensor or, from a
         hashed table, `Rows`.
         """
-        return self._calls.pull_rows(key_arguments(key, None, out, priority), out, row_ids, async_op)
+        rows = key_arguments(key, None, out, priority)
+        return self._read(functools.partial(self._calls.pull_rows, rows, out, row_ids), async_op)
 
     def read_rows(self, key: int | str, ids: Any) -> Any:
         """Look up ids, of any shape, in a sparse key. Returns a CPU tensor with a row in place of each."""
@@ -151,6 +154,9 @@ class BaseStore:
 
     def _table(self, key: int | str) -> TableKey:
         return TableKey(self._keys, checked_name(key))
+
+    def _read(self, start: Callable[[bool], Any], async_op: bool) -> Any:
+        return start(async_op)
 
     def _fresh_keys(self) -> contextlib.AbstractContextManager[None]:
         """Within it, this process's records of the scope's keys are up to date."""

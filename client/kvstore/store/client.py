@@ -1,7 +1,6 @@
 """`connect` and its `Client`, which uses a store without being one of its workers."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +18,7 @@ from kvstore.connection.remote_engine import RemoteEngine
 from kvstore.ops import inventory
 from kvstore.ops.pushpull.arguments import key_arguments
 from kvstore.state.checkpoint.snapshots import keep_snapshots
-from kvstore.store.base import BaseStore, Keys, Priorities
+from kvstore.store.base import BaseStore, Keys
 from kvstore.store.factory import join_message
 from kvstore.store.session import Session
 
@@ -27,36 +26,12 @@ from kvstore.store.session import Session
 class Client(BaseStore):
     """A view of a store's keys from outside its job. `kvstore.connect` makes one. Any thread may call.
 
-    It takes part in no round, can neither stall nor end a job, and its traffic yields to training's.
+    It takes part in no round, and can neither stall nor end a job. Training's traffic goes first.
     """
 
     def __init__(self, session: Session, scope: Scope = (), *, closes_session: bool = False) -> None:
         super().__init__(session, scope, closes_session=closes_session)
         self._lock = session.singleton(scope, threading.Condition)
-
-    def pull(
-        self,
-        key: Keys,
-        out: Any = None,
-        priority: Priorities = 0,
-        ignore_sparse: bool = True,
-        *,
-        async_op: bool = False,
-    ) -> Any:
-        """Fill `out`, or a new tensor, with the key's value after its last closed round, and return it."""
-        return self._read(functools.partial(super().pull, key, out, priority, ignore_sparse), async_op)
-
-    def row_sparse_pull(
-        self,
-        key: Keys,
-        out: Any = None,
-        priority: Priorities = 0,
-        row_ids: Any = None,
-        *,
-        async_op: bool = False,
-    ) -> Any:
-        """Pull rows of a sparse key, all from its last closed round."""
-        return self._read(functools.partial(super().row_sparse_pull, key, out, priority, row_ids), async_op)
 
     def delete(self, key: Keys) -> None:
         """Delete keys or published models, and free their memory. A running job's keys are refused."""
@@ -72,9 +47,10 @@ class Client(BaseStore):
         scope = f", scope {'/'.join(self._scope)!r}" if self._scope else ""
         return f"<Client of {self.address}{scope}>"
 
-    def _read(self, start: Callable[..., Any], async_op: bool) -> Any:
+    def _read(self, start: Callable[[bool], Any], async_op: bool) -> Any:
+        """It waits outside the lock, so that other threads can read meanwhile."""
         with self._fresh_keys():
-            handle = start(async_op=True)
+            handle = start(True)
         return handle if async_op else handle.wait()
 
     @contextlib.contextmanager
@@ -104,7 +80,7 @@ def connect(
 
 
 def serve_snapshots(address: str, directory: str) -> None:
-    """What the process does that `kvserver serve --data-dir` starts."""
+    """Load and write a persistent store's snapshots. `kvserver serve --data-dir` runs it in a process."""
     with Client(
         _session(Role.SNAPSHOTS, address, None, TIMEOUT_S, HEARTBEAT_TIMEOUT_S), closes_session=True
     ) as kv:

@@ -14,19 +14,19 @@ from kvstore.store import PushedRows, RowFetch, start_fetches, to_array, to_tens
 
 class Lookup(NamedTuple):
     ids: Tensor
-    """As they were given, without any nesting."""
+    """The ids as they were given, or the values of a nested tensor."""
     places: Tensor
-    """The place of each among the distinct ones."""
+    """The index of each id among the distinct ids."""
     counts: Array
     fetch: RowFetch
     steps: int = 0
-    """Since it was prefetched."""
+    """The steps taken since it was prefetched."""
 
 
 class LookedUp(Protocol):
     """What a lookup needs of a table."""
 
-    _stand_in: Tensor
+    _placeholder: Tensor
 
     def _rows_of(self, fetch: RowFetch) -> Array: ...
 
@@ -36,14 +36,14 @@ class LookedUp(Protocol):
 def fetch_rows(tables: Sequence[LookedUp], lookups: Sequence[Lookup]) -> tuple[Tensor, ...]:
     """Each lookup's distinct rows, on the CPU. Their gradients go to the tables."""
     start_fetches([lookup.fetch for lookup in lookups])
-    rows: tuple[Tensor, ...] = _Rows.apply(tables, lookups, *(table._stand_in for table in tables))  # type: ignore[no-untyped-call]
+    rows: tuple[Tensor, ...] = _FetchRows.apply(tables, lookups, *(table._placeholder for table in tables))  # type: ignore[no-untyped-call]
     return rows
 
 
-class _Rows(torch.autograd.Function):
+class _FetchRows(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tables: Sequence[LookedUp], lookups: Sequence[Lookup], *stand_ins: Tensor
+        ctx: Any, tables: Sequence[LookedUp], lookups: Sequence[Lookup], *placeholders: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.tables, ctx.ids = tables, [(lookup.fetch.ids, lookup.counts) for lookup in lookups]
@@ -51,14 +51,14 @@ class _Rows(torch.autograd.Function):
             to_tensor(table._rows_of(lookup.fetch)) for table, lookup in zip(tables, lookups, strict=True)
         )
         ctx.mark_non_differentiable(
-            *(one for one, leaf in zip(rows, stand_ins, strict=True) if not leaf.requires_grad)
+            *(one for one, leaf in zip(rows, placeholders, strict=True) if not leaf.requires_grad)
         )
         return rows
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
         for table, (ids, counts), gradient in zip(ctx.tables, ctx.ids, gradients, strict=True):
-            if gradient is not None and table._stand_in.requires_grad:
+            if gradient is not None and table._placeholder.requires_grad:
                 # Gradients in half precision add up in float32.
                 wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
                 table._add_gradient(PushedRows(ids, to_array(wide), counts))

@@ -51,14 +51,14 @@ class TableOptimizer(optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         tables = _tables_in(param_group["params"])
-        group = {**self.defaults, **param_group, "params": [table._stand_in for table in tables]}
+        group = {**self.defaults, **param_group, "params": [table._placeholder for table in tables]}
         for table in tables:
-            if table._stand_in in self._tables:
+            if table._placeholder in self._tables:
                 raise Mismatch(f"{table.name!r} is in more than one parameter group")
         self._configure(tables, group)
         super().add_param_group(group)
         self._paths |= {table: f"{len(self.param_groups) - 1}.{path}" for table, path in tables.items()}
-        self._tables.update({table._stand_in: table for table in tables})
+        self._tables.update({table._placeholder: table for table in tables})
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -76,7 +76,7 @@ class TableOptimizer(optim.Optimizer):
         self._steps.begin()
         # Configure all tables before any push, so that a refused setting leaves them in the same round.
         for group in self.param_groups:
-            self._configure([self._tables[stand_in] for stand_in in group["params"]], group)
+            self._configure([self._tables[placeholder] for placeholder in group["params"]], group)
         push_gradients(self._tables.values())
         self._steps.stepped(self)
         return loss

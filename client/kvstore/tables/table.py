@@ -36,9 +36,9 @@ from kvstore.torch_internals import callers, internals
 logger = logging.getLogger("kvstore")
 
 _KEY = "weight"
-# How many a table keeps, and for how many steps.
+# A table caches this many prefetched lookups, each for this many steps.
 _PREFETCHES_MAX = 4
-# The gradients of that many lookups are kept apart, and added up at once.
+# The gradients of up to this many lookups are collected, and then added up at once.
 _GRADIENTS_MAX = 16
 
 _ZERO_GRAD, _REQUIRES_GRAD = nn.Module.zero_grad.__code__, nn.Module.requires_grad_.__code__
@@ -52,7 +52,7 @@ class Table(nn.Module):
     """What `Embedding` and `EmbeddingBag` share.
 
     A lookup fetches the distinct rows that it needs, and runs torch's own function on those. To autograd the
-    table is `_stand_in`, an empty tensor that only says whether it is frozen. That is not a registered
+    table is `_placeholder`, an empty tensor that only says whether it is frozen. That is not a registered
     parameter, so wrappers and dense optimizers leave the table alone.
     """
 
@@ -96,7 +96,7 @@ class Table(nn.Module):
         self._key = lowlevel.table(self._store, _KEY)
         # The servers draw the padding row like any other. It is never pushed, so we can read it as zeros.
         self._blank_row = self.padding_idx if weight is None else None
-        self._stand_in = torch.empty(0, device="cpu", requires_grad=True)
+        self._placeholder = torch.empty(0, device="cpu", requires_grad=True)
         self._gradients: list[PushedRows] = []
         self._prefetched: list[Lookup] = []
         self._has_optimizer = self._warned = False
@@ -129,7 +129,7 @@ class Table(nn.Module):
     def prefetch(self, ids: Tensor) -> None:
         """Start the lookup of ids that a later forward pass will get. It changes no result.
 
-        Rows that a step changes in the meantime are fetched again. The last 4 are kept, for 4 steps.
+        Rows that a step changes in the meantime are fetched again. The last 4 are cached, for 4 steps.
         """
         prefetch([self], [ids])
 
@@ -145,7 +145,7 @@ class Table(nn.Module):
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         """Freeze or unfreeze the table."""
-        self._stand_in.requires_grad_(requires_grad)
+        self._placeholder.requires_grad_(requires_grad)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -153,7 +153,7 @@ class Table(nn.Module):
 
     def mean_grad(self) -> Tensor | Rows | None:
         """The mean of all workers' `grad`, or None if the table is frozen. All workers call it together."""
-        if not self._stand_in.requires_grad:
+        if not self._placeholder.requires_grad:
             return None
         spec, store = self._key.key.spec, self._store.scope("gradient", checkpoint=False)
         wide = "float64" if spec.dtype == "float64" else "float32"
@@ -162,8 +162,7 @@ class Table(nn.Module):
         return self._as_sparse(store.pushpull(_KEY, own and Rows(*own[:2]), Rows(None, None), op="mean"))
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """Make a parent module's `zero_grad` and `requires_grad_` reach the table, and refuse torch's
-        clipping.
+        """Make a parent's `zero_grad` and `requires_grad_` reach the table, and refuse torch's clipping.
 
         They all walk `parameters()`, which calls this. The table cannot be a parameter, or every optimizer
         would update it, so this method inspects its caller instead.
@@ -176,7 +175,7 @@ class Table(nn.Module):
                 self.zero_grad()
             elif caller.f_code is _REQUIRES_GRAD:
                 self.requires_grad_(caller.f_locals["requires_grad"])
-            elif caller.f_code.co_filename == _CLIPPING_FILE and self._stand_in.requires_grad:
+            elif caller.f_code.co_filename == _CLIPPING_FILE and self._placeholder.requires_grad:
                 raise RuntimeError(
                     f"torch's clipping would leave out the table {self.name!r}, which is not among the "
                     "parameters. Call model.clip_grad_norm_(max_norm) on the "
@@ -193,7 +192,7 @@ class Table(nn.Module):
                 "whole model with kv.save_checkpoint(path), or with save_state() of kvstore's Accelerator. "
                 "Or save the table with its export(path), and the rest from dict(model.state_dict())."
             )
-        if (notes := internals.notes_on_layers(destination).get(prefix[:-1])) is not None:
+        if (notes := internals.layer_metadata(destination).get(prefix[:-1])) is not None:
             notes["table"] = TableName(self.name)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any) -> None:
@@ -271,7 +270,7 @@ class Table(nn.Module):
         return self._gradients[0] if self._gradients else None
 
     def _as_sparse(self, rows: Rows) -> Tensor | Rows:
-        """It shares their memory."""
+        """The result shares the memory of `rows`."""
         if self.num_embeddings is None:
             return rows
         shape = self.num_embeddings, self.embedding_dim
@@ -309,7 +308,7 @@ def prefetch(tables: Sequence[Table], ids: Sequence[Tensor]) -> None:
 
 
 def push_gradients(tables: Collection[Table]) -> None:
-    """Push a round for each, and ask for what that will change of the prefetched rows."""
+    """Push each table's gradient, and fetch the prefetched rows that this step changes again."""
     # Push even without a gradient, as other workers may have one.
     push_means([(table._key, table._gradient()) for table in tables])
     for table in tables:

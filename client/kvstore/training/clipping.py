@@ -52,7 +52,7 @@ def clip_grad_norm_(
         if (norm := exchange.scaling.clip(max_norm, norm_type, approximate, untouched)) is not None:
             return norm
     if exchange.scaling.enabled and not exchange.asynchronous and max_norm < math.inf:
-        lowlevel.job(exchange.kv).note_clipping(waited=not exchange.kept_up)
+        lowlevel.job(exchange.kv).note_clipping(waited=not exchange.arrived_in_time)
     with exchange.means_in_grad():
         return wait_and_clip(synchronizer, parameters, tables, max_norm, norm_type)
 

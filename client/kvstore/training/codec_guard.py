@@ -38,7 +38,7 @@ class CodecGuard:
             require_compatible(Feature.GRAD_SCALER, Feature.TWO_BIT)
 
     def _drop_residuals(self, _: list[str]) -> None:
-        """They are what is left of the gradients of other weights. A checkpoint brings its own."""
+        """After a load, the residuals belong to the old weights. A checkpoint restores its own."""
         if self._job.is_open and not self._job.is_loading_checkpoint:
             for scope in self._scopes:
                 lowlevel.residuals(scope).drop()

@@ -13,7 +13,7 @@ _ODD = 0x2545F4914F6CDD1D
 
 def digests(tensors: Sequence[Tensor], bits: int) -> list[int]:
     """A hash of each tensor's values and their positions, equal on every device and processor."""
-    mixed = _fetch([_mix(tensor) for tensor in tensors])
+    mixed = fetch_scalars([_mix(tensor) for tensor in tensors]).tolist()
     return [(number * _ODD % 2**64) >> (64 - bits) for number in mixed]
 
 
@@ -21,7 +21,7 @@ def differ(firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> list[bool]:
     pairs = [(_bits(first), _bits(second)) for first, second in zip(firsts, seconds, strict=True)]
     # On a GPU, `equal` would wait for the stream once for each pair.
     flags = [torch.tensor(not a.equal(b), device="cpu") if a.is_cpu else a.ne(b).any() for a, b in pairs]
-    return list(map(bool, _fetch(flags)))
+    return list(map(bool, fetch_scalars(flags).tolist()))
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -44,5 +44,8 @@ def _factors(device: torch.device) -> Tensor:
     return (torch.randint(2**62, (_CHUNK_VALUES,), generator=generator, device="cpu") | 1).to(device)
 
 
-def _fetch(scalars: list[Tensor]) -> list[int]:
-    return torch.stack([one.to(scalars[0].device) for one in scalars]).tolist() if scalars else []
+def fetch_scalars(scalars: list[Tensor]) -> Tensor:
+    """Stack them on the CPU, with one wait for the GPU instead of one for each."""
+    if not scalars:
+        return torch.zeros(0, device="cpu")
+    return torch.stack([one.to(scalars[0].device) for one in scalars]).cpu()

@@ -46,10 +46,10 @@ class ElasticSampler:
             raise Mismatch(f"cannot make batches of {batch_size} from {self._size} samples")
         self._shuffle, self._seed = bool(shuffle), checked_count("seed", seed)
         self._kv = default_store() if kv is None else kv
-        self._dealt: list[tuple[int, dict[int, list[int]]]] = []
+        self._assigned: list[tuple[int, dict[int, list[int]]]] = []
         """The recent steps, each with the batch of every worker."""
         self._ahead: tuple[Callable[[], int | None], int] | None = None
-        """The attributes of a DataLoader's iterator that prefetches, and how many batches we counted."""
+        """For a prefetching DataLoader: what counts its yielded batches, and the last count."""
         self._seek(0, 0, [])
         lowlevel.job(self._kv).steps.in_lockstep = True
         self._kv.register_state(name, self, per_rank=False)
@@ -62,7 +62,7 @@ class ElasticSampler:
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. Passing the current epoch changes nothing."""
         if (epoch := checked_count("epoch", epoch)) != self.epoch:
-            self._seek(epoch, 0, self._owed)
+            self._seek(epoch, 0, self._requeued)
 
     def __len__(self) -> int:
         """The batches in a whole epoch, with the present workers."""
@@ -93,20 +93,20 @@ class ElasticSampler:
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()
         self._requeue_lost_batches()
-        return {"size": self._size, "epoch": self._epoch, "position": self._position, "owed": self._owed}
+        return {"size": self._size, "epoch": self._epoch, "position": self._position, "owed": self._requeued}
 
     def brief_state_dict(self) -> dict[str, Any]:
         """The state for a joining worker. Unlike a checkpoint, it also says which worker got which batch."""
-        return {**self.state_dict(), "dealt": self._dealt}
+        return {**self.state_dict(), "dealt": self._assigned}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["size"] != self._size:
             raise Mismatch(f"the state is for {state['size']:,} samples, and this sampler has {self._size:,}")
         self._seek(state["epoch"], state["position"], list(state["owed"]))
-        self._dealt = list(state.get("dealt", ()))
+        self._assigned = list(state.get("dealt", ()))
 
-    def _seek(self, epoch: int, position: int, owed: list[int]) -> None:
-        self._epoch, self._position, self._owed = epoch, position, owed
+    def _seek(self, epoch: int, position: int, requeued: list[int]) -> None:
+        self._epoch, self._position, self._requeued = epoch, position, requeued
         self._ahead = None
         generator = np.random.default_rng([self._seed, epoch])
         self._order = generator.permutation(self._size) if self._shuffle else np.arange(self._size)
@@ -129,48 +129,48 @@ class ElasticSampler:
         if self._ahead is not None:
             yielded, counted = self._ahead
             for _ in range(counted, now := yielded() or 0):
-                _, self._position, self._owed = self._split_step(self._position, self._owed)
+                _, self._position, self._requeued = self._split_step(self._position, self._requeued)
             self._ahead = yielded, now
-            if self._position == self._size and not self._owed:
+            if self._position == self._size and not self._requeued:
                 self._seek(self._epoch + 1, 0, [])
 
     def _draw(self) -> list[int] | None:
         self._catch_up()
         self._requeue_lost_batches()
-        if self._position == self._size and not self._owed:
+        if self._position == self._size and not self._requeued:
             self._seek(self._epoch + 1, 0, [])
             return None
         steps = lowlevel.job(self._kv).steps
         steps.begin()
-        batches, self._position, self._owed = self._split_step(self._position, self._owed)
+        batches, self._position, self._requeued = self._split_step(self._position, self._requeued)
         if self._kv.elastic:
-            self._dealt.append((self._kv.step, dict(zip(steps.members, batches, strict=True))))
+            self._assigned.append((self._kv.step, dict(zip(steps.members, batches, strict=True))))
         return batches[self._kv.rank]
 
-    def _split_step(self, position: int, owed: list[int]) -> tuple[list[list[int]], int, list[int]]:
+    def _split_step(self, position: int, requeued: list[int]) -> tuple[list[list[int]], int, list[int]]:
         """One step's batches by rank, the next position, and the samples still to be handed out again."""
         workers = self._kv.num_workers
         count = workers * self._batch_size
-        fresh = self._order[position : position + max(0, count - len(owed))].tolist()
-        samples = owed[:count] + fresh
+        fresh = self._order[position : position + max(0, count - len(requeued))].tolist()
+        samples = requeued[:count] + fresh
         return (
             [samples[rank::workers] or [samples[rank % len(samples)]] for rank in range(workers)],
             position + len(fresh),
-            owed[count:],
+            requeued[count:],
         )
 
     def _remaining_batches(self) -> list[list[int]]:
         """This worker's batches up to the epoch's end, if nothing changes."""
-        batches, position, owed = [], self._position, self._owed
-        while position < self._size or owed:
-            dealt, position, owed = self._split_step(position, owed)
-            batches.append(dealt[self._kv.rank])
+        batches, position, requeued = [], self._position, self._requeued
+        while position < self._size or requeued:
+            by_rank, position, requeued = self._split_step(position, requeued)
+            batches.append(by_rank[self._kv.rank])
         return batches
 
     def _requeue_lost_batches(self) -> None:
         members = set(lowlevel.job(self._kv).steps.members)
-        for _, batches in self._dealt:
+        for _, batches in self._assigned:
             for lost in sorted(batches.keys() - members):
-                self._owed = self._owed + batches.pop(lost)
+                self._requeued = self._requeued + batches.pop(lost)
         # A worker sends a step's gradients only after those of the step before have come back.
-        self._dealt = [(step, batches) for step, batches in self._dealt if step >= self._kv.step - 1]
+        self._assigned = [(step, batches) for step, batches in self._assigned if step >= self._kv.step - 1]

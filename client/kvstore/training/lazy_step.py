@@ -205,9 +205,9 @@ class LazyStep:
     def _step_lazily(self, optimizer: Optimizer) -> None:
         for exchange in self._exchanges:
             exchange.complete()  # A gradient that is back needs no guard.
-        if state_is_kept := aliases.all_state_is_kept(optimizer):
+        if state_has_alias := aliases.whole_state_has_alias(optimizer):
             _finish_updates(self._exchanges)  # The updates of an earlier step may be all that keeps it.
-            state_is_kept = aliases.all_state_is_kept(optimizer)
+            state_has_alias = aliases.whole_state_has_alias(optimizer)
         state = vars(optimizer)["state"]
         deferred: list[Tensor] = []
         deferrals: list[tuple[ReadGuard, _GroupStep]] = []
@@ -224,7 +224,7 @@ class LazyStep:
                         and guard.exchange in self._exchanges
                     ):
                         at_once[-1][1].append(parameter)
-                    elif state_is_kept or guard.has_alias() or aliases.state_is_kept(state, parameter):
+                    elif state_has_alias or guard.has_alias() or aliases.state_has_alias(state, parameter):
                         self._warn_once(_ALIASED)
                         at_once[-1][1].append(parameter)
                     else:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kvserver.errors import Deadlock
 from kvstore.store import KVStore, lowlevel
 from kvstore.torch_internals import internals
 from kvstore.training import lazy
+from kvstore.training.advice import advising
 from kvstore.training.digests import digests
 from kvstore.training.exchange.parameters.slot import Slot
 
@@ -21,6 +21,10 @@ logger = logging.getLogger("kvstore.training")
 
 _BUFFERS_KEY = "buffers"
 _FOLLOWED_KEY = "buffers at a forward pass"
+_BUFFERS_ADVICE = (
+    "As under DDP, a forward pass waits for rank 0's buffers. To run the model on one worker only, call "
+    "`model.module`."
+)
 _ALIGNMENT_BYTES = 16  # The size of complex128, the widest type.
 
 
@@ -110,15 +114,8 @@ class BufferCopy:
             handle = lowlevel.broadcast_from(
                 self._kv, source, _FOLLOWED_KEY, None, self._words, async_op=True
             )
-            try:
+            with advising(_BUFFERS_ADVICE):
                 handle.wait()
-            except Deadlock as error:
-                advice = (
-                    "As under DDP, a forward pass waits for rank 0's buffers. To run the model on one "
-                    "worker only, call `model.module`."
-                )
-                error.args = (f"{error} {advice}",)
-                raise
             if not handle.has_data or self._words[0] >= moment:
                 return bool(handle.has_data)
 

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,7 +11,7 @@ from kvserver.errors import Mismatch
 from kvstore.store import KVStore
 from kvstore.torch_internals import internals
 
-_LINES_PER_MESSAGE = 100  # Object calls carry only small data.
+_ITEMS_PER_MESSAGE = 100  # Object calls carry only small data.
 
 
 def check_same_model(kv: KVStore, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
@@ -22,18 +23,25 @@ def check_same_model(kv: KVStore, parameters: Mapping[str, Tensor], buffers: Map
     other = next((rank for rank, digest in enumerate(digests) if digest not in (None, digests[first])), None)
     if other is None:
         return
-    for start in itertools.count(0, _LINES_PER_MESSAGE):
-        pages = kv.all_gather_object(
-            lines[start : start + _LINES_PER_MESSAGE] if kv.rank in (first, other) else []
-        )
-        for expected, found in itertools.zip_longest(
-            pages[first] or [], pages[other] or [], fillvalue="nothing more"
-        ):
-            if expected != found:
-                raise Mismatch(
-                    f"the models differ: rank {first} has {expected} where rank {other} has {found}. "
-                    "Build the same model on every rank."
-                )
+    lists = gather_lists(kv, lines if kv.rank in (first, other) else [])
+    for expected, found in itertools.zip_longest(lists[first], lists[other], fillvalue="nothing more"):
+        if expected != found:
+            raise Mismatch(
+                f"the models differ: rank {first} has {expected} where rank {other} has {found}. "
+                "Build the same model on every rank."
+            )
+
+
+def gather_lists(kv: KVStore, items: list[Any]) -> list[list[Any]]:
+    """Like `all_gather_object`, for lists of any length. A lost worker's list may be incomplete."""
+    lists: list[list[Any]] = [[] for _ in range(kv.num_workers)]
+    for start in itertools.count(0, _ITEMS_PER_MESSAGE):
+        pages = [page or [] for page in kv.all_gather_object(items[start : start + _ITEMS_PER_MESSAGE])]
+        for own, page in zip(lists, pages, strict=True):
+            own += page
+        if all(len(page) < _ITEMS_PER_MESSAGE for page in pages):
+            break
+    return lists
 
 
 def _describe(kind: str, name: str, tensor: Tensor) -> str:

@@ -79,5 +79,5 @@ def _marked(plain: Any, wraps_another: bool) -> type:
 
     members = {"__reduce_ex__": reduce} | ({} if wraps_another else {"optimizer": property(_itself)})
     return DistributedOptimizer.register(
-        type(plain)(plain.__name__, (plain,), lazy.posing_as(plain) | members)
+        type(plain)(plain.__name__, (plain,), lazy.members_imitating(plain) | members)
     )

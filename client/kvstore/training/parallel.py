@@ -204,7 +204,7 @@ class DistributedDataParallel(_TorchDDP):
         synchronizer.begin_join(UnevenInputs(synchronizer.exchange.kv, weight=weight, throw=throw))
         try:
             yield
-            while not asynchronous and synchronizer.stand_in():
+            while not asynchronous and synchronizer.shadow_step():
                 pass
             synchronizer.end_join()
         finally:
@@ -225,7 +225,7 @@ class DistributedDataParallel(_TorchDDP):
         self._synchronizer.begin_join(
             UnevenInputs(self._synchronizer.exchange.kv, weight=weight, throw=False, notify=notify)
         )
-        return _StandIn(self._synchronizer)
+        return _ShadowHook(self._synchronizer)
 
     @property
     def join_device(self) -> torch.device:
@@ -282,7 +282,7 @@ class DistributedDataParallel(_TorchDDP):
 
     def synchronize(self) -> None:
         """Wait for the gradients in flight, and apply every pending update. Workers may call it alone."""
-        self._synchronizer.settle()
+        self._synchronizer.exchange.finish_pending()
 
     def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
         if self._synchronizer.exchange.asynchronous:
@@ -324,12 +324,12 @@ class DistributedDataParallel(_TorchDDP):
         return duplicate
 
 
-class _StandIn(JoinHook):
+class _ShadowHook(JoinHook):
     def __init__(self, synchronizer: Synchronizer) -> None:
         self._synchronizer = synchronizer
 
     def main_hook(self) -> None:
-        self._synchronizer.stand_in()
+        self._synchronizer.shadow_step()
 
     def post_hook(self, is_last_joiner: bool) -> None:
         self._synchronizer.end_join()

@@ -71,13 +71,13 @@ class StopTimer:
         """
         if not self._asks:
             return False
-        elapsed_s, expired, terminated, spared = self._vote()
-        if self._kv.elastic and terminated and spared and not expired:
+        elapsed_s, expired, terminated, unsignalled = self._vote()
+        if self._kv.elastic and terminated and unsignalled and not expired:
             # A launcher signals its workers one by one. Wait and vote again, so that they stop together.
             time.sleep(_SIGNALS_APART_S)
             signalled = self._signalled
-            elapsed_s, expired, terminated, spared = self._vote()
-            if spared and not expired:
+            elapsed_s, expired, terminated, unsignalled = self._vote()
+            if unsignalled and not expired:
                 terminated = signalled
                 if signalled:
                     lowlevel.job(self._kv).steps.withdraw()

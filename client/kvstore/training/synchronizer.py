@@ -44,7 +44,7 @@ class Synchronizer:
             gc.collect()
         self.ignored = ignored = internals.ignored_by_ddp(module)
         self.after_a_change = "Change the model before wrapping it, or wrap it again."
-        """What to do about a parameter that the hooks miss. A framework, which does the wrapping, knows."""
+        """The advice in the error for a parameter that has no hook. Integrations set their own."""
         self._may_be_lazy = lazy.is_safe()
         self._kv = kv
         self._module = module
@@ -81,7 +81,7 @@ class Synchronizer:
 
     def release(self) -> None:
         """Finish, and let each worker go on alone with the model, as after a framework's training."""
-        self.settle()
+        self.exchange.finish_pending()
         self._released = True
         self.close()
 
@@ -133,7 +133,7 @@ class Synchronizer:
         if any(slot.transfer.awaits_step for slot in slots):
             raise RuntimeError("the servers have updated these parameters. Call the last optimizer's step().")
         if on_servers:
-            self.exchange.settle()
+            self.exchange.finish_pending()
             scope = self._kv.scope(name, inherit_compression=True)
             self._servers.append(ServerUpdates(scope, optimizer, self.exchange))
             return self._servers[-1]
@@ -145,7 +145,7 @@ class Synchronizer:
 
     def sync_async_weights(self) -> None:
         """On an asynchronous store: wait for all workers, then pull the same weights on each."""
-        self.settle()
+        self.exchange.finish_pending()
         self._kv.barrier()
         for servers in self._servers:
             servers.pull_weights()
@@ -156,8 +156,8 @@ class Synchronizer:
         self._steps.require_loaded()
         has_graph = torch.is_grad_enabled()
         if not internals.in_backward():
-            if has_graph and outermost and self.hooks.given_up:
-                self.hooks.take_back()
+            if has_graph and outermost and self.hooks.taken_over:
+                self.hooks.reclaim()
             # This comes before `begin`, which in an elastic job needs all rounds to be closed.
             if self.buffers_due:
                 self._sync_buffers_from_source()
@@ -172,9 +172,6 @@ class Synchronizer:
         # DDP decides this only now, and Lightning's manual optimization changes the setting in mid-pass.
         self.buffers_due &= self.hooks.enabled
         self.hooks.after_forward(output)
-
-    def settle(self) -> None:
-        self.exchange.settle()
 
     def guard_codec(self) -> None:
         """Call it before the model may get residuals."""
@@ -195,7 +192,7 @@ class Synchronizer:
         if self.joining is not None and exchange.holds_gradients and not exchange.asynchronous:
             raise server_update_error("clipping, and a GradScaler, inside join()")
         return exchange.scaling.enabled and not (
-            exchange.asynchronous or self._kv.elastic or self.joining or self.hooks.given_up
+            exchange.asynchronous or self._kv.elastic or self.joining or self.hooks.taken_over
         )
 
     def begin_join(self, joining: UnevenInputs) -> None:
@@ -204,14 +201,14 @@ class Synchronizer:
             servers.reconcile()  # A worker with no data never begins a round, which would do this.
         self.joining = joining
 
-    def stand_in(self) -> bool:
+    def shadow_step(self) -> bool:
         """Take part in the others' next step without data. False if they have all finished too."""
         assert self.joining is not None
-        self.settle()
+        self.exchange.finish_pending()
         while (what := self.joining.listen()) is NextCall.BUFFERS:
             self._follow(self.joining.source)
         if what is NextCall.GRADIENTS:
-            self.exchange.stand_in(self.joining.weight)
+            self.exchange.shadow_step(self.joining.weight)
             self._rounds += 1
         return what is NextCall.GRADIENTS
 
@@ -223,7 +220,7 @@ class Synchronizer:
             if self.sync_buffers:
                 self._buffers.copy(0)
         else:
-            self.settle()
+            self.exchange.finish_pending()
             self.exchange.drift.after_uneven_join |= self.joining.uneven
             self._copy_model(self.joining.source, with_buffers=self.sync_buffers)
         self.joining, self._members, self.buffers_due = None, self._steps.members, True

@@ -14,7 +14,7 @@ class StreamWaiter:
         self._thread = ThreadPoolExecutor(1, "kvstore-stream-waiter")
 
     def start_after(self, ready: Callable[[], None], call: Call) -> None:
-        """Start the gated `call` once `ready` returns, which it does when the call's CUDA events complete."""
+        """Start `call` once `ready` returns, which it does when the call's CUDA events complete."""
 
         def wait() -> None:
             try:

@@ -56,6 +56,7 @@ class Calls:
         return self._result_or_handle(call, result, rows, async_op)
 
     def pull(self, rows: KeyArguments, result: Any, ignore_sparse: bool, async_op: bool) -> Any:
+        self._keys.look_up(rows)
         firsts = [out[0] if type(out) is list else out for out in rows.outs]
         if not (sparse := {row for row, out in enumerate(firsts) if is_sparse(out)}):
             return self.exchange(rows, result, None, 1.0, async_op)

@@ -57,6 +57,6 @@ class Handle:
         return self._outcome("has_data")
 
     def _outcome(self, field: str) -> Any:
-        self._engine.wait(self._call, settled=True)
+        self._engine.wait(self._call, until_closed=True)
         values = [getattr(operation, field) for operation in self._call.operations]
         return values[0] if self._rows is None else [values[row] for row in self._rows]

@@ -20,7 +20,7 @@ from kvstore.ops.tensors.conversion import DIMENSIONS_MAX, CallTensors, is_spars
 from kvstore.ops.tensors.rows import Rows
 from kvstore.torch_internals import internals
 
-# A key may be in a few plans. Beyond that, plans are made anew, so that stale ones take no memory.
+# With more plans than this for each key, the cache is cleared, so that stale plans take no memory.
 _PLANS_OF_A_KEY = 8
 
 
@@ -41,7 +41,7 @@ class Keyspace:
         self._scope = scope
         self._stream_waiter = stream_waiter
         self._plans: dict[tuple[Name, Purpose], Plan] = {}
-        """By the first key of their call."""
+        """The cached plans, by the first key of their call."""
         self._planned_keys = 0
 
     @property
@@ -248,8 +248,8 @@ class Keyspace:
 
     def _declare(
         self, intent: Intent, specs: list[Spec], values: InitialValues | None = None, whole: bool = False
-    ) -> bool:
-        """Declare those keys that are not known here. Return whether there were any."""
+    ) -> None:
+        """Declare those keys that are not known here."""
         specs = [spec for spec in specs if spec.name not in self.keys]
         for spec in specs:
             check_sendable(spec.name)
@@ -263,7 +263,6 @@ class Keyspace:
             with self.engine.core() as worker:
                 call = worker.declare(self._scope, intent, specs, values, whole)
             self.engine.wait(call)
-        return bool(specs)
 
     def _note_places(self, rows: KeyArguments) -> None:
         for name, value, out in zip(rows.names, rows.values, rows.outs, strict=True):

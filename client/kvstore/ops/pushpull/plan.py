@@ -74,12 +74,8 @@ class Plan:
                 memory.append(_dense(buffers, spec, value, out, sends, snapshot or row in shared))
         for row, out in sparse_outs.items():
             everything = np.arange(self._specs[row].shape[0], dtype=ID)
-            memory[row] = (
-                None,
-                None,
-                None,
-                sparse_rows.prepare(buffers, self._specs[row], None, out, everything),
-            )
+            payloads = sparse_rows.prepare(buffers, self._specs[row], None, out, everything)
+            memory[row] = None, None, None, payloads
         return memory
 
     def operations(self, memory: list[Memory], priorities: list[float], weight: float) -> list[Operation]:

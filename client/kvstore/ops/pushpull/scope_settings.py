@@ -26,7 +26,7 @@ class ScopeSettings:
         self.collectives = CollectiveOrder()
         self.reserved = MemoryNeeds()
         """What the servers are known to have room for."""
-        self._heirs: list[ScopeSettings] = []
+        self._inheritors: list[ScopeSettings] = []
         """The settings of the scopes that inherit this one's compression."""
 
     @property
@@ -57,22 +57,22 @@ class ScopeSettings:
         if compression != self.compression:
             self.replace(compression=compression)
             self.residuals.drop(keeping=compression)
-        for heir in self._heirs:
-            heir.set_compression(compression)
+        for inheritor in self._inheritors:
+            inheritor.set_compression(compression)
 
     def replace(self, **fields: Any) -> None:
         """Set fields of the `Rule` of every key."""
         self.default = _replaced(self.default, **fields)
         self.overrides = {name: _replaced(rule, **fields) for name, rule in self.overrides.items()}
 
-    def pass_compression_to(self, heir: "ScopeSettings") -> None:
-        """Make `heir` follow this scope's compression setting, now and after every change."""
-        if heir not in self._heirs:
-            self._heirs.append(heir)
-            heir.set_compression(self.compression)
+    def pass_compression_to(self, inheritor: "ScopeSettings") -> None:
+        """Make `inheritor` follow this scope's compression setting, now and after every change."""
+        if inheritor not in self._inheritors:
+            self._inheritors.append(inheritor)
+            inheritor.set_compression(self.compression)
 
-    def remove_followers(self, gone: set["ScopeSettings"]) -> None:
-        self._heirs = [heir for heir in self._heirs if heir not in gone]
+    def remove_inheritors(self, gone: set["ScopeSettings"]) -> None:
+        self._inheritors = [inheritor for inheritor in self._inheritors if inheritor not in gone]
 
     def set_optimizer(self, optimizer: Any, settings: Mapping[str, Any]) -> None:
         if optimizer is None and settings:

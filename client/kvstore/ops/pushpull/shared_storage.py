@@ -42,6 +42,5 @@ def _span(tensor: Any) -> tuple[int, int] | None:
         except (AttributeError, RuntimeError):
             return None
     steps = [stride * (length - 1) for stride, length in zip(strides, tensor.shape, strict=True)]
-    return start + sum(min(step, 0) for step in steps), start + sum(
-        max(step, 0) for step in steps
-    ) + tensor.itemsize
+    below, above = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
+    return start + below, start + above + tensor.itemsize

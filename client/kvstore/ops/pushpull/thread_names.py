@@ -27,10 +27,10 @@ class CollectiveOrder:
     """The id of the thread that made the last call, and a weak reference to that call."""
 
 
-def caller(home: threading.Thread) -> str:
+def caller(creator: threading.Thread) -> str:
     """The current thread's name. Empty for the store's creator and non-Python threads like autograd's."""
     thread = threading.current_thread()
-    if thread is home or isinstance(thread, threading._DummyThread):
+    if thread is creator or isinstance(thread, threading._DummyThread):
         return ""
     if re.fullmatch(r".*_\d+", thread.name):
         return POOL

@@ -33,7 +33,7 @@ def settle(engine: Engine, keys: Iterable[Key]) -> None:
     with engine.core():
         calls = [key.queue[-1].call for key in keys if key.queue]
     for call in calls:
-        engine.wait(call, settled=True)
+        engine.wait(call, until_closed=True)
 
 
 def begin_read(engine: Engine, spans: list[Span], want: Want = Want.STATE) -> PendingRead:

@@ -70,14 +70,14 @@ class RowFetch:
         return found.reshape(-1, *key.spec.shape[1:])
 
     def _operation(self, call: Call) -> Operation:
-        """After one more step, only the rows that it has changed come again. After a load, all do."""
+        """One push after the last fetch, ask only for the rows that changed. After a load, ask for all."""
         key = self._key
         patches = self.pushes_behind == 1 and not key.asynchronous and key.round != key.loaded
         payloads = Payloads(Want.CHANGED_ROWS if patches else Want.ROWS, ids=self._asked)
         self._replies = [*(self._replies if patches else ()), (call, payloads)]
         self._pushes += self.pushes_behind
-        # It has a `fill`, so that a worker outside its job refuses it.
-        return Operation(key, 0, fill=_nothing, payloads=payloads)
+        # A worker in solo mode refuses an operation that has a `fill`, as it must refuse this one.
+        return Operation(key, 0, fill=lambda: None, payloads=payloads)
 
 
 def start_fetches(fetches: Sequence[RowFetch]) -> None:
@@ -122,7 +122,3 @@ def _call(keys: list[Key], *, push_only: bool) -> Call:
 def _submit(engine: Engine, call: Call, operations: list[Operation]) -> None:
     with engine.core() as worker:
         worker.submit(call, operations)
-
-
-def _nothing() -> None:
-    pass

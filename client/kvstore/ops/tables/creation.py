@@ -13,9 +13,9 @@ from kvserver.wire.tables import MIN_COUNT_MAX, Hashing
 from kvstore.checks import checked_count, checked_dtype, checked_weight
 from kvstore.ops.pushpull.keyspace import Keyspace
 
-# One shard holds a table whose `max_rows` allows no more than this, and so drops rows in their exact order.
+# A table that `max_rows` limits to this size lives on one shard, which evicts rows in their exact order.
 _WHOLE_BYTES_MAX = 4 * MIB
-# Each shard's share of `max_rows` must be some rows, however wide they are.
+# So does one of this many rows, however wide: a shard's share of fewer would be too small.
 _WHOLE_ROWS = 4096
 
 

@@ -130,11 +130,8 @@ def split_by_piece(key: Key, ids: Array) -> Iterator[tuple[Piece, int, slice | A
     elif key.spec.hashed:
         buckets = buckets_of(ids)
         for piece in key.pieces:
-            yield (
-                piece,
-                0,
-                ((buckets >= piece.offset) & (buckets < piece.offset + piece.segment_size)).nonzero()[0],
-            )
+            is_own = (buckets >= piece.offset) & (buckets < piece.offset + piece.segment_size)
+            yield piece, 0, is_own.nonzero()[0]
     else:
         width = row_values(key.spec)
         for piece in key.pieces:

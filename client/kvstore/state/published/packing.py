@@ -33,7 +33,7 @@ class PackedState:
         state = unwrapped_state(state) if hasattr(state, "state_dict") else state
         if not isinstance(state, Mapping):
             raise Mismatch(f"{where}: expected a state_dict or a module, got a {type(state).__name__}")
-        for path, layer in internals.notes_on_layers(state).items():
+        for path, layer in internals.layer_metadata(state).items():
             if any(isinstance(value, TableName) for value in layer.values()):
                 raise Mismatch(
                     f"{where}: {path!r} is a table, whose rows are on the servers. For the rest, publish "
@@ -49,7 +49,7 @@ class PackedState:
         self.size_bytes = self._starts[-1] + self._text.size
 
     def parts(self) -> Iterator[tuple[int, Array]]:
-        """Each part's start and bytes, of which there is an even number. A GPU's are copied one by one."""
+        """Each part's offset and bytes, padded to an even length. GPU tensors are copied one at a time."""
         for start, array in zip(self._starts, self._arrays, strict=False):
             data = raw_bytes(array)
             yield start, np.append(data, np.uint8(0)) if data.size % 2 else data

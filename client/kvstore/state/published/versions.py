@@ -1,6 +1,6 @@
 """Publishes and fetches the versions of one model, through a copy of its bytes that this process keeps.
 
-The copy is what lets only changes travel. Nothing else can write to it, so it is always a true version.
+New versions are compared with that copy, so that only changes travel. The script cannot write to it.
 """
 
 import contextlib
@@ -82,7 +82,7 @@ class PublishedCopy:
         while True:
             held = self._held
             borrow = functools.partial(_borrow, self._place, newer_than, held[1].serial if held else 0)
-            with self._loan(borrow, None if newer_than is None else deadline) as model, self._lock:
+            with self._lease(borrow, None if newer_than is None else deadline) as model, self._lock:
                 if model is None:
                     raise Timeout(
                         f"no version of {self.text} after {newer_than} came in {deadline.timeout_s:g} s"
@@ -123,7 +123,7 @@ class PublishedCopy:
         return changes
 
     def _send(self, changes: Changes, parent: int, number: int = 0) -> int:
-        with self._loan(lambda id: Draft(id, *self._place, self._data.size, parent)) as draft:
+        with self._lease(lambda id: Draft(id, *self._place, self._data.size, parent)) as draft:
             assert draft is not None
             key, patch_bytes = _key(draft.layout), 0
             if len(draft.versions) == 1:
@@ -151,13 +151,13 @@ class PublishedCopy:
         if self._held and self._held[1] in model.versions:
             since, data = self._held[1], self._data
         else:
-            # New memory would cost a page fault for every 4 KiB. After a failure it is not used again.
+            # New memory would cost a page fault for every 4 KiB. So reuse it, unless a fetch fails.
             self._held, self._data, data = None, np.empty(0, np.uint8), self._data
             if data.shape != model.layout.spec.shape:
                 data = np.empty(model.layout.spec.shape, np.uint8)
             since = model.versions[-2:][0]
             self._transfer([Operation(_key(model.layout), _PRIORITY, target=data)])
-            # Versions that came meanwhile may have got into these bytes. Their patches make them exact.
+            # Versions published meanwhile may be mixed into these bytes. Applying their patches fixes that.
             model = self._engine.request(self.text, functools.partial(Renew, loan=model.id))
             if since not in model.versions:
                 raise UnknownKey(self.text)
@@ -179,10 +179,10 @@ class PublishedCopy:
     # Both
 
     @contextlib.contextmanager
-    def _loan(
+    def _lease(
         self, make: Callable[[int], Borrow | Draft], deadline: Deadline | None = None
     ) -> Iterator[Model | None]:
-        """Yield the coordinator's answer, which is good until the end. None if the deadline passes."""
+        """Yield the model, whose versions the servers retain during the block. None after the deadline."""
         with self._engine.core() as worker:
             call = worker.request(self.text, make)
             loan = call.request_id

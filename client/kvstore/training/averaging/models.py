@@ -71,7 +71,7 @@ class Merge:
 
     names: list[str]
     buffers: dict[str, Tensor]
-    """`widened`, and the mean once that has arrived."""
+    """The buffers as `widened` copies, which the means overwrite when they arrive."""
     handles: list[Handle] = field(default_factory=list)
     means: tuple[list[str], Handle] | None = None
     """The buffers that are being averaged, and their handle."""
@@ -134,7 +134,7 @@ class SharedModel:
         kv.set_optimizer("sgd", lr=1.0)
 
     def compress_replies(self) -> None:
-        """Under compression, have `pushpull` get only the model's change. All workers call it."""
+        """Under compression, have the servers reply with only the model's change. All workers call it."""
         lowlevel.set_rule(self.kv, keeps_copies=True)
 
     def set_quorum(self, quorum: Quorum | None) -> None:
@@ -225,8 +225,8 @@ class SharedModel:
     def install(self, merge: Merge, sent: Mapping[str, Tensor] | None = None, own_share: float = 0) -> None:
         """Wait for a merge, and put its outcome into the tensors.
 
-        If they have been trained since it began, pass the `snapshot` from then, and that training is kept.
-        So is `own_share` of the difference between the parameters as they were sent and the outcome.
+        If they have been trained since it began, pass the `snapshot` from then, and that change is added to
+        the result. `own_share` moves the result that far back towards the parameters that were sent.
         """
         merge.wait()
         with torch.no_grad():
@@ -253,7 +253,7 @@ class SharedModel:
     def restart(self, names: list[str], source: int, loaded: Mapping[str, Tensor]) -> None:
         """Make the values that rank `source` has loaded into these parameters the model. All workers call it.
 
-        `loaded` has what this worker has loaded, if anything. What it has learnt since then is kept.
+        `loaded` has what this worker has loaded, if anything. Its training since then is added.
         """
         starts = [self.start[name] for name in names]
         offered = [loaded[name].to(self.start[name]) if self.kv.rank == source else None for name in names]

@@ -18,12 +18,12 @@ from torch import Tensor
 from kvstore.store import KVStore, lowlevel
 
 _TAKEN_BACK_MAX = 0.5
-# A worker that stays behind a step pulls the model back without any training, and also sees less of an
-# overshoot. To leave out all of the first would leave too little of the second.
+# A worker whose weights lag the model's step seems to undo that step without any training, so its lag is
+# subtracted. But it also sees less of a true overshoot, so this share of the lag is added back.
 _LAG_WEIGHT = 0.1
 
 
-class _Push(NamedTuple):
+class _LastPush(NamedTuple):
     start: Tensor
     taken_back: float
     """The sum of the shares since the residual was last dropped."""
@@ -36,7 +36,7 @@ class Overshoot:
         self.trained_after_step = 1.0
         """The share of a round's training that comes after the model's step has arrived."""
         self._kv = kv
-        self._last: dict[str, _Push] = {}
+        self._last: dict[str, _LastPush] = {}
 
     def before_push(self, start: Mapping[str, Tensor], changes: Mapping[str, Tensor | None]) -> None:
         """`changes` are measured from `start`."""
@@ -54,7 +54,7 @@ class Overshoot:
                 if (taken_back := rule.residual_kept * last.taken_back + share) > _TAKEN_BACK_MAX:
                     too_full.append(name)
                     taken_back = share
-            self._last[name] = _Push(start[name].clone(), taken_back)
+            self._last[name] = _LastPush(start[name].clone(), taken_back)
         self._drop_residuals(too_full)
 
     def note_lag(self, name: str, start: Tensor, own: Tensor) -> None:
@@ -71,7 +71,7 @@ class Overshoot:
         return {name: tuple(last) for name, last in self._last.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._last = {name: _Push(*last) for name, last in state.items()}
+        self._last = {name: _LastPush(*last) for name, last in state.items()}
 
     def _drop_residuals(self, names: list[str]) -> None:
         if names:

@@ -41,7 +41,7 @@ class _Pass:
     gradients_seen: int = 0
     awaited: list[Slot] = field(default_factory=list)  # The pass waits for these before it ends.
     nested_tasks: dict[int, bool] = field(default_factory=dict)
-    relays: list[RemovableHandle] = field(default_factory=list)
+    outer_hooks: list[RemovableHandle] = field(default_factory=list)
 
 
 class BackwardHooks:
@@ -59,7 +59,7 @@ class BackwardHooks:
         self.enabled = True
         self.overlap = False  # Whether backward may return while gradients are in flight.
         self.late_error: Exception | None = None
-        self.given_up: list[Slot] = []  # Another wrapper has taken these over.
+        self.taken_over: list[Slot] = []  # Another wrapper has taken these over.
         self._exchange = exchange
         self._on_begin, self._on_end = on_begin, on_end
         self._lock = threading.RLock()  # Each device has its own autograd thread.
@@ -85,7 +85,7 @@ class BackwardHooks:
         self._abandon_failed_pass()
         if not torch.is_grad_enabled():
             # Some modules choose their inference kernel by the type of their parameters.
-            self._exchange.settle()
+            self._exchange.finish_pending()
             return
         # As in DDP, what counts is the setting during the forward pass.
         self._enabled_at_forward = self.enabled
@@ -125,14 +125,9 @@ class BackwardHooks:
                 if slot.parameter.requires_grad and get_gradient_edge(slot.parameter).node is not accumulator
             ]
 
-    def renew(self) -> None:
-        self._exchange.settle()
-        for slot in self.lost():
-            self._hook(slot)
-
-    def take_back(self) -> None:
-        while self.given_up:
-            self._hook(self.given_up.pop(0))
+    def reclaim(self) -> None:
+        while self.taken_over:
+            self._hook(self.taken_over.pop(0))
 
     @property
     def parameter_ids(self) -> set[int]:
@@ -141,13 +136,13 @@ class BackwardHooks:
     def _hook(self, slot: Slot) -> None:
         parameter = slot.parameter
         if (earlier := _hook_owners.get(id(parameter))) is not None:
-            earlier._exchange.settle()
+            earlier._exchange.finish_pending()
             for taken in [other for other in earlier._hooks if other.parameter is parameter]:
                 earlier._hooks.pop(taken)[1].remove()
                 if earlier is not self:
-                    earlier.given_up.append(taken)
+                    earlier.taken_over.append(taken)
         elif (watcher := lazy.watcher_of(parameter)) is not None:
-            watcher.settle()  # An update that a deleted wrapper has left.
+            watcher.finish_pending()  # An update that a deleted wrapper has left.
         _hook_owners[id(parameter)] = self
         # A frozen parameter has no accumulator to ask for, but may be unfrozen later.
         trained = parameter.requires_grad
@@ -192,7 +187,7 @@ class BackwardHooks:
 
     @lazy.uncompiled
     def _on_early_part(self, slot: Slot, place: int, parts: tuple[Tensor | None, ...], _: Any) -> Any:
-        """Take an output layer's part of a tied embedding's gradient out of autograd's hands, and send it."""
+        """Take an output layer's part of a tied embedding's gradient away from autograd, and send it."""
         part, parameter = parts[place], slot.parameter
         # Under `torch.autograd.grad` or `create_graph=True`, the script wants the gradient itself.
         if (
@@ -212,7 +207,7 @@ class BackwardHooks:
                 )
                 or part.dtype is not parameter.dtype
                 or internals.has_hooks(parameter)  # The script's own hooks must see the whole gradient.
-                or (so_far is not None and (so_far.is_sparse or aliases.gradient_is_kept(so_far)))
+                or (so_far is not None and (so_far.is_sparse or aliases.gradient_has_alias(so_far)))
             ):
                 return None
             del so_far
@@ -232,7 +227,7 @@ class BackwardHooks:
         must_wait, must_copy = slot.guard.reads_are_seen is False, False
         if not (gradient.is_sparse or incoming.is_sparse):
             is_new = gradient.data_ptr() == incoming.data_ptr()
-            if not is_new and aliases.gradient_is_kept(gradient):
+            if not is_new and aliases.gradient_has_alias(gradient):
                 must_wait = True
             elif not self._exchange.in_bucket(slot):
                 is_needed = is_new and aliases.backward_still_needs(gradient, incoming)
@@ -265,7 +260,7 @@ class BackwardHooks:
         if self._pass is not None and task in self._pass.nested_tasks:
             return self._pass, self._pass.nested_tasks[task]
         nested = _inside_custom_function()
-        if self._pass is not None and not nested and not self._pass.relays:
+        if self._pass is not None and not nested and not self._pass.outer_hooks:
             self._abandon_failed_pass()
         if self._pass is None:
             unread = {slot for slot in self._hooks if slot.transfer.update is not None}
@@ -320,7 +315,7 @@ class BackwardHooks:
             # task.
             if (running := internals.backward.running_node()) is not None:
                 successors = [node for node, _ in running.next_functions if node is not None]
-                this.relays = [node.register_prehook(self._relay) for node in successors]
+                this.outer_hooks = [node.register_prehook(self._on_outer_task) for node in successors]
                 if successors:
                     return
             self._pass = self._enabled_at_forward = None
@@ -333,15 +328,17 @@ class BackwardHooks:
                 unseen = [slot for slot in slots if slot.guard.reads_are_seen is False]
                 self._exchange.finish({*this.awaited, *unseen} if self.overlap else slots)
                 self._on_end()
-                if this.gradients_seen == 0 and self.lost():
-                    self.renew()
+                if this.gradients_seen == 0 and (lost := self.lost()):
+                    self._exchange.finish_pending()
+                    for slot in lost:
+                        self._hook(slot)
 
     @lazy.uncompiled
-    def _relay(self, _: Any) -> None:
+    def _on_outer_task(self, _: Any) -> None:
         with self._lock:
-            if (this := self._pass) is not None and this.relays:
-                while this.relays:
-                    this.relays.pop().remove()
+            if (this := self._pass) is not None and this.outer_hooks:
+                while this.outer_hooks:
+                    this.outer_hooks.pop().remove()
                 this.nested_tasks[internals.backward.task()] = _inside_custom_function()
                 self._call_at_end_of_task()
 

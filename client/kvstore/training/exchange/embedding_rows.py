@@ -24,7 +24,7 @@ _WHOLE_ROUNDS = 100
 class EmbeddingRows:
     def __init__(self, kv: KVStore, layout: ParameterLayout, parameter: Tensor) -> None:
         self.looks_tied = False
-        """Whether a gradient had too many rows, as one has that includes an output layer's."""
+        """Whether a gradient touched too many rows, which suggests that an output layer shares the weight."""
         self._kv = kv
         self._layout = layout
         self._parameter = parameter
@@ -87,7 +87,7 @@ class EmbeddingRows:
         return None
 
     def _pays(self, rows: int) -> bool:
-        """Rows go up and then come down, while a dense gradient does both at once. Nor are they relayed."""
+        """Whether rows are faster. Unlike dense data, their push and pull never overlap or use a relay."""
         return rows * lowlevel.job(self._kv).relayed_workers < self._count
 
     def _sparse(self, ids: Tensor, values: Tensor, *, coalesced: bool) -> Tensor:

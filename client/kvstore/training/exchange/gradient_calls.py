@@ -40,10 +40,10 @@ class BucketCall(PendingCall):
             one if self._counts and one is not None and not one.is_sparse else None for one in gradients
         ]
 
-    def leave_shared_memory(self, kept: Collection[Slot]) -> None:
-        """Let go of memory that something else uses too, as a CUDA graph does, before the script goes on."""
+    def leave_shared_memory(self, awaited: Collection[Slot]) -> None:
+        """Give the mean new memory where something else, such as a CUDA graph, also uses the gradient's."""
         for place, (slot, gradient) in enumerate(zip(self.bucket.slots, self._gradients, strict=True)):
-            if gradient is None or slot in kept:
+            if gradient is None or slot in awaited:
                 continue
             if aliases.tensors_sharing(gradient) > 1 or aliases.is_borrowed(gradient):
                 self._gradients[place] = torch.empty_like(gradient)
@@ -80,7 +80,7 @@ def send_whole(group: Group, priority: float, weight: float, scaling: GradientSc
         outs.append(slot.layout.on_wire(tensors[-1]))
         values.append(None if gradient is None else outs[-1])
     handle = group.kv.pushpull(group.keys, values, outs, priority, op="mean", weight=weight, async_op=True)
-    return PendingCall(handle, tensors, keeps_empty=group.slots[0].transfer.updated_in is not None)
+    return PendingCall(handle, tensors, returns_weights=group.slots[0].transfer.updated_in is not None)
 
 
 def send_rows(

@@ -23,9 +23,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from kvserver.errors import Deadlock
 from kvstore.store import KVStore, lowlevel
 from kvstore.training import lazy
+from kvstore.training.advice import advising
 from kvstore.training.exchange.embedding_rows import EmbeddingRows
 from kvstore.training.exchange.gradient_calls import BucketCall, deliver, send_rows, send_whole, take_gradient
 from kvstore.training.exchange.native_reads.compiled_blocks import CompiledBlocks
@@ -39,6 +39,8 @@ from kvstore.training.exchange.replica_checks.drift import DriftCheck
 from kvstore.training.exchange.replica_checks.per_round import ReplicaCheck
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.cuda_streams import TrainingStreams
+
+_JOIN_ADVICE = "If workers have different numbers of batches, even them out, or train inside `model.join()`."
 
 
 class GradientExchange:
@@ -88,9 +90,9 @@ class GradientExchange:
         self._grouped_for: object = None
         # Of the open round:
         self.gradient_was_read = False
-        self.kept_up = False
+        self.arrived_in_time = False
         """Whether `finish` found all means back in time, so that nothing was guarded."""
-        self._patience_s = 0.0
+        self._wait_limit_s = 0.0
         self._weight: float = 1
         self._due: dict[Slot, Group] = {}  # Trained, and not yet sent.
         self._bucket_calls: list[BucketCall] = []
@@ -105,20 +107,20 @@ class GradientExchange:
         """Complete the last round and open one for `trained`, which must be the same on all workers."""
         self.complete_all()
         self.read_probe.note_round()
-        self.gradient_was_read = self.kept_up = self._held_are_means = False
+        self.gradient_was_read = self.arrived_in_time = self._held_are_means = False
         self._weight = weight
         self._regroup(trained)
         self._due = self._group_of.copy()
         for group in self._groups:
             group.missing = len(group.slots)
-        self._patience_s = self._pace.patience_s(len(trained))
+        self._wait_limit_s = self._pace.wait_limit_s(len(trained))
         if self.scaling.must_estimate or any(group.kv is not self.kv for group in self._groups):
-            self._patience_s = 0.0
+            self._wait_limit_s = 0.0
         if not self.asynchronous:
-            measures = self.scaling.will_measure and not self._patience_s
+            measures = self.scaling.will_measure and not self._wait_limit_s
             flags, digests = [slot in self._due for slot in self.slots], self.drift.next_round(trained)
             self._replica_check = ReplicaCheck(self.kv, self._names, flags, digests, measures=measures)
-        self.scaling.begin_round(trained, [] if self._patience_s else self._groups, self._replica_check)
+        self.scaling.begin_round(trained, [] if self._wait_limit_s else self._groups, self._replica_check)
 
     def is_due(self, slot: Slot) -> bool:
         return slot in self._due
@@ -140,7 +142,7 @@ class GradientExchange:
             self._launch(group)
 
     def tied_embeddings(self) -> list[Slot]:
-        """The slots for which `send_early_part` would pay."""
+        """The embeddings whose output layer's gradient is worth sending with `send_early_part`."""
         return [slot for slot in self._embeddings if (rows := self._rows_of(slot)) and rows.wants_early_part]
 
     def send_early_part(self, slot: Slot, part: Tensor) -> None:
@@ -163,20 +165,20 @@ class GradientExchange:
         self._send_replica_check()
         self.scaling.end_measuring()
         self._pace.note_finish()
-        deadline_s = time.monotonic() + self._patience_s
+        deadline_s = time.monotonic() + self._wait_limit_s
         with self._lock, lazy.unguarded():
             calls, self._bucket_calls = self._bucket_calls, []
             for call in calls:
                 call.take_gradients()
                 self._track(call, call.bucket.slots)
-            if self._patience_s:
-                self.kept_up = all(call.wait_until(deadline_s) for call in self._in_flight)
-            for call in () if self.kept_up else calls:
+            if self._wait_limit_s:
+                self.arrived_in_time = all(call.wait_until(deadline_s) for call in self._in_flight)
+            for call in () if self.arrived_in_time else calls:
                 call.leave_shared_memory(awaited)
                 for slot in call.bucket.slots:
                     slot.guard.adjust()
-        if self.kept_up or awaited:
-            self.complete(self.slots if self.kept_up else awaited)
+        if self.arrived_in_time or awaited:
+            self.complete(self.slots if self.arrived_in_time else awaited)
 
     def is_untouched(self, parameters: Iterable[Tensor]) -> bool:
         """Whether the gradients of `parameters` are those of this round, and still as they were measured."""
@@ -228,7 +230,7 @@ class GradientExchange:
         self._held.update(dict.fromkeys(held))
         self._put_back(held)
 
-    def stand_in(self, weight: float) -> bool:
+    def shadow_step(self, weight: float) -> bool:
         """Take part in the others' next round without data. False if no worker had any."""
         self.complete_all()
         self.drift.next_round(())
@@ -254,11 +256,8 @@ class GradientExchange:
         """`step()` for slots that the servers update: `install` their weights, now or on arrival."""
         with self._lock, lazy.unguarded():
             for slot in slots:
-                weights, slot.transfer.early_weights, slot.transfer.awaits_step = (
-                    slot.transfer.early_weights,
-                    None,
-                    False,
-                )
+                weights = slot.transfer.early_weights
+                slot.transfer.early_weights, slot.transfer.awaits_step = None, False
                 if weights is None:
                     slot.transfer.update = install
                 else:
@@ -288,12 +287,12 @@ class GradientExchange:
                 self._complete_arrived([])  # Use the wait to apply what has already arrived.
             self._complete_arrived(list(awaited))
 
-    def settle(self) -> None:
+    def finish_pending(self) -> None:
         """Finish all transfers and updates, and remove the parameters' guards."""
-        self.read_probe.settle()
+        self.read_probe.finish_pending()
 
     def _needs_all(self) -> bool:
-        with _suggest_join_on_deadlock():
+        with advising(_JOIN_ADVICE):
             return self.scaling.needs_all()
 
     @lazy.uncompiled
@@ -384,11 +383,8 @@ class GradientExchange:
         on_servers = slots[0].transfer.updated_in is not None
         final_grad = FinalGrad.NOTHING if on_servers else FinalGrad.MEAN
         for slot in slots:
-            slot.transfer.call, slot.transfer.awaits_step, slot.transfer.final_grad = (
-                call,
-                on_servers,
-                final_grad,
-            )
+            slot.transfer.call, slot.transfer.final_grad = call, final_grad
+            slot.transfer.awaits_step = on_servers
 
     def _complete_arrived(self, awaited: list[PendingCall]) -> None:
         # A bucket's call may arrive before the backward pass has ended, and is then not yet in flight here.
@@ -396,7 +392,7 @@ class GradientExchange:
         calls = [call for call in dict.fromkeys(awaited + arrived) if call in self._in_flight]
         if not calls:
             return
-        with contextlib.nullcontext() if self.asynchronous else _suggest_join_on_deadlock():
+        with contextlib.nullcontext() if self.asynchronous else advising(_JOIN_ADVICE):
             if self._replica_check is not None:
                 self._replica_check.wait()
                 self.drift.report_drift(self._replica_check.differing())
@@ -405,15 +401,3 @@ class GradientExchange:
                 call.wait()
         with lazy.in_default_modes(), self.streams.entered():
             deliver(calls, self._in_flight, self.scaling)
-
-
-@contextlib.contextmanager
-def _suggest_join_on_deadlock() -> Iterator[None]:
-    try:
-        yield
-    except Deadlock as error:
-        advice = (
-            "If workers have different numbers of batches, even them out, or train inside `model.join()`."
-        )
-        error.args = (f"{error} {advice}",)
-        raise

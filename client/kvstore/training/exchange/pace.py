@@ -29,11 +29,11 @@ class Pace:
         """The store's thread calls this."""
         self._arrived_s = time.monotonic()
 
-    def patience_s(self, parameters: int) -> float:
+    def wait_limit_s(self, parameters: int) -> float:
         """How long the round that now begins is worth waiting for, after its backward pass. 0: not at all."""
         if self._finished_s is not None:
             self._lags_s.append(self._arrived_s - self._finished_s)
             self._finished_s = None
         cost_s = parameters * _GUARD_S
-        # The least, since a guarded step delays the exchange, and other workers are late now and then.
+        # Use the smallest lag, since guarding delays the exchange, and other workers are sometimes late.
         return 4 * cost_s if max(min(self._lags_s), _ROUND_TRIP_S) < cost_s else 0.0

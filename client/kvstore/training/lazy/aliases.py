@@ -19,7 +19,7 @@ _trusted = True
 
 
 def trust_counts(trusted: bool) -> None:
-    """Without that, every tensor seems to have an alias, so callers wait or copy."""
+    """If the counts are not trusted, every tensor seems to have an alias, so callers wait or copy."""
     global _trusted
     _trusted = trusted
 
@@ -33,7 +33,7 @@ def tensors_sharing(tensor: Tensor) -> int:
 
 
 def parameter_has_alias(parameter: Tensor, neighbours: int = 0) -> bool:
-    """Whether a view, a kept `state_dict()` or a TorchScript module can read `parameter`.
+    """Whether a view, a live `state_dict()` or a TorchScript module can read `parameter`.
 
     Two references are expected: Python's, and that of the gradient accumulator, which the caller keeps alive.
     `neighbours` other parameters lie in the same buffer.
@@ -60,12 +60,12 @@ def is_borrowed(gradient: Tensor) -> bool:
     )
 
 
-def gradient_is_kept(gradient: Tensor) -> bool:
+def gradient_has_alias(gradient: Tensor) -> bool:
     """Whether the script holds on to this `.grad` from before the backward pass, or to a view of it."""
     return tensors_sharing(gradient) > 1 or sys.getrefcount(gradient) > _REFERENCES_TO_A_LONE_GRADIENT
 
 
-def state_is_kept(state: Mapping[Tensor, Any], parameter: Tensor) -> bool:
+def state_has_alias(state: Mapping[Tensor, Any], parameter: Tensor) -> bool:
     """Whether the script holds on to an optimizer's `state[parameter]`, or to a tensor in it."""
     own = state.get(parameter, {})
     if sys.getrefcount(own) > 3:  # The mapping's, `own`, and the argument.
@@ -78,7 +78,7 @@ def state_is_kept(state: Mapping[Tensor, Any], parameter: Tensor) -> bool:
     return False
 
 
-def all_state_is_kept(optimizer: torch.optim.Optimizer) -> bool:
+def whole_state_has_alias(optimizer: torch.optim.Optimizer) -> bool:
     """Whether the script holds on to `optimizer.state` itself."""
     return sys.getrefcount(vars(optimizer)["state"]) > 2
 

@@ -26,8 +26,8 @@ def set_class(optimizer: Optimizer, kind: type) -> None:
     optimizer.__class__ = _guarded_class(kind, users) if WATCHER in optimizer.__dict__ else kind
 
 
-def posing_as(users: type) -> dict[str, Any]:
-    """Members for a subclass of ours, so that whoever builds on an optimizer's class gets the user's."""
+def members_imitating(users: type) -> dict[str, Any]:
+    """Members that hide our subclass: its `__class__` and its constructor give the user's class."""
     return {
         "__module__": users.__module__,
         "__class__": property(lambda _: users, vars(object)["__class__"].__set__),
@@ -44,4 +44,4 @@ def _guarded_class(plain: type, users: type) -> Any:
 
     state = property(lambda self: release(self).state, lambda self, new: setattr(release(self), "state", new))
     members = {"state": state, "__reduce_ex__": lambda self, protocol: release(self).__reduce_ex__(protocol)}
-    return subclass(plain, posing_as(users) | members)
+    return subclass(plain, members_imitating(users) | members)

@@ -73,8 +73,8 @@ class Guard(enum.IntEnum):
     VALUE_AND_GRADIENT = 2
 
 
-class Watcher(Protocol):
-    """Finishes the outstanding work on one parameter."""
+class Watcher:
+    """Finishes the outstanding work on one tensor. A subclass overrides the methods that it needs."""
 
     def before_value_read(self) -> None:
         """Bring the values up to date, and stop guarding them."""
@@ -85,14 +85,14 @@ class Watcher(Protocol):
     def on_gradient_cleared(self, *, to_zeros: bool) -> None:
         """Note that `.grad` was replaced or zeroed. Must not wait."""
 
-    def settle(self) -> None:
+    def finish_pending(self) -> None:
         """Finish everything, and stop guarding the values."""
 
 
 class Owner(Protocol):
     """Holds watchers, and can finish them all when we cannot tell which parameter is about to be read."""
 
-    def settle(self) -> None: ...
+    def finish_pending(self) -> None: ...
 
     def before_compile(self) -> None: ...
 
@@ -177,7 +177,7 @@ def _torch_function(
         watcher.before_value_read()
     if not watchers:  # The parameter sits in a container that we do not know.
         for owner in list(_owners):
-            owner.settle()
+            owner.finish_pending()
     return func(*args, **kwargs)
 
 
@@ -247,7 +247,7 @@ def _as_plain_parameter(method: str) -> Callable[..., Any]:
 
     def call(parameter: Tensor, *args: Any) -> Any:
         if (watcher := watcher_of(parameter)) is not None:
-            watcher.settle()
+            watcher.finish_pending()
         if watcher_of(parameter) is None:
             return getattr(parameter, method)(*args)
         # The guard stays until the script calls `step()`. Keep it out of the copy.

@@ -22,7 +22,7 @@ from kvstore.torch_internals import internals
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.modes import in_default_modes
 from kvstore.training.lazy.optimizer_state import guard_state
-from kvstore.training.lazy.parameters import Guard, set_gradient, set_guard, unguard
+from kvstore.training.lazy.parameters import Guard, Watcher, set_gradient, set_guard, unguard
 
 logger = logging.getLogger("kvstore.training")
 
@@ -80,12 +80,12 @@ def _passes() -> bool:
     return not faults
 
 
-class _PendingUpdate:
+class _PendingUpdate(Watcher):
     """Makes a parameter and its gradient 1 at the first read that it hears of."""
 
     def __init__(self, parameter: Tensor) -> None:
         self._parameter = parameter
-        self.before_value_read = self.before_gradient_read = self.settle = self._update
+        self.before_value_read = self.before_gradient_read = self.finish_pending = self._update  # type: ignore[method-assign]
         set_guard(parameter, Guard.VALUE_AND_GRADIENT, self)
 
     def _update(self) -> None:
@@ -93,9 +93,6 @@ class _PendingUpdate:
             self._parameter.data.fill_(1)
             set_gradient(self._parameter, torch.ones(1, 1))
         unguard(self._parameter)
-
-    def on_gradient_cleared(self, *, to_zeros: bool) -> None:
-        """No check clears it."""
 
 
 def _unseen_reads() -> Iterator[str]:
@@ -119,9 +116,9 @@ def _miscounted_aliases() -> Iterator[str]:
         ):
             yield f"miscounts {kind} of a parameter"
 
-    def gradient_is_kept() -> bool:
+    def gradient_has_alias() -> bool:
         gradient = parameter.grad
-        return gradient is not None and aliases.gradient_is_kept(gradient)
+        return gradient is not None and aliases.gradient_has_alias(gradient)
 
     needed: list[bool] = []
 
@@ -135,23 +132,23 @@ def _miscounted_aliases() -> Iterator[str]:
         use(torch.ones(1, 2, 2, requires_grad=True).exp(), parameter).square().sum().backward()
     parameter.grad = torch.ones(2, 2)
     if needed != [expected for _, expected in _GRADIENTS] or not _tells_apart(
-        gradient_is_kept, lambda: parameter.grad
+        gradient_has_alias, lambda: parameter.grad
     ):
         yield "miscounts the users of a gradient"
 
     optimizer = torch.optim.SGD([parameter])
     optimizer.state[parameter]["moment"] = torch.ones(1)
 
-    def state_is_kept() -> bool:
-        return aliases.all_state_is_kept(optimizer) or aliases.state_is_kept(optimizer.state, parameter)
+    def state_has_alias() -> bool:
+        return aliases.whole_state_has_alias(optimizer) or aliases.state_has_alias(optimizer.state, parameter)
 
-    keeps: list[Callable[[], object]] = [
+    ways: list[Callable[[], object]] = [
         lambda: optimizer.state,
         lambda: optimizer.state[parameter],
         lambda: optimizer.state[parameter]["moment"],
         lambda: optimizer.state[parameter]["moment"].detach(),
     ]
-    if not all(_tells_apart(state_is_kept, keep) for keep in keeps):
+    if not all(_tells_apart(state_has_alias, way) for way in ways):
         yield "miscounts the users of an optimizer's state"
 
 

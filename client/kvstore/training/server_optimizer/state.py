@@ -48,12 +48,12 @@ class ServerState:
         lazy.guard_state(optimizer, self._show)
 
     def stepped(self, optimizer: Optimizer) -> None:
-        if aliases.all_state_is_kept(optimizer) and self._shown is None:
+        if aliases.whole_state_has_alias(optimizer) and self._shown is None:
             self._show()
             lazy.unguard_state(optimizer)
 
     def state_dict(self, optimizer: Optimizer, brief: bool) -> dict[str, Any]:
-        """The optimizer's `state_dict()`. No local copy is kept. `brief` leaves out the servers' state."""
+        """The optimizer's `state_dict()`. It caches nothing. `brief` leaves out the servers' state."""
         self.store_changes(optimizer)
         lazy.unguard_state(optimizer)
         try:

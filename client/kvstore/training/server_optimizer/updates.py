@@ -16,14 +16,15 @@ from torch.optim import Optimizer
 
 from kvserver.errors import KVStoreError
 from kvserver.features import Feature, require_compatible
-from kvstore.store import KVStore
+from kvserver.wire.update_rules import OPTIMIZERS
+from kvstore.store import KVStore, lowlevel
 from kvstore.torch_internals import internals
 from kvstore.training import lazy
+from kvstore.training.advice import advising
 from kvstore.training.digests import differ
 from kvstore.training.exchange.gradients import GradientExchange
 from kvstore.training.exchange.parameters.slot import Slot
 from kvstore.training.exchange.parameters.transfer import server_update_error
-from kvstore.training.optimizer_wrapper import setting_defaults
 from kvstore.training.server_optimizer.state import ServerState
 
 logger = logging.getLogger("kvstore.training")
@@ -37,19 +38,19 @@ class ServerUpdates:
         self._optimizer = weakref.ref(optimizer)  # It holds the model's wrapper, which must stay deletable.
         self._kv = kv
         self._exchange = exchange
-        self._setting_names = sorted(setting_defaults(optimizer.__class__))
         self._members: list[list[int]] = []  # By `id`, as `param_groups` had them when last looked at.
         self._groups: list[list[Slot]] = []
         self._sent_settings: list[dict[str, Any]] = []
         self._versions: dict[Slot, int] = {}  # The version when the servers last had the same values.
-        # The servers' weights, by `id` of the parameter. They are kept from a step to the next backward pass,
-        # in the memory that received them. A frozen parameter has none, and is stored again when it is
+        # The servers' weights, by `id` of the parameter. They stay in the memory that received them
+        # until the next backward pass. A frozen parameter has none, and is stored again when it is
         # unfrozen.
         self._copies: dict[int, Tensor] = {}
 
         one_group = object.__new__(optimizer.__class__)
         one_group.param_groups = optimizer.param_groups[:1]
         kv.set_optimizer(one_group)
+        self._setting_names = sorted(OPTIMIZERS[lowlevel.rule(kv).optimizer])
         self.state = ServerState(kv, optimizer, self._slots, self._after_load)
         self.reconcile()
 
@@ -194,14 +195,9 @@ class ServerUpdates:
     def _store_weights(self, slots: list[Slot]) -> None:
         # Receive into new tensors, not into the parameters, which a running backward pass may read.
         outs = [torch.empty_like(weights) for weights in _weights(slots)]
-        try:
+        advice = "With update_on_kvstore=True, all workers must do that at the same step, and outside join()."
+        with advising(f"This worker changed parameter {slots[0].name!r}. {advice}", KVStoreError):
             self._kv.broadcast([slot.layout.round_key for slot in slots], _weights(slots), outs)
-        except KVStoreError as error:
-            error.args = (
-                f"{error} This worker changed parameter {slots[0].name!r}. With update_on_kvstore=True, all "
-                "workers must do that at the same step, and outside join().",
-            )
-            raise
         self._note_weights(slots)
 
     def _after_load(self) -> None:

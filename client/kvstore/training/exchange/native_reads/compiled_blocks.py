@@ -75,4 +75,4 @@ def _await_parameters(block: nn.Module) -> None:
         for parameter in block.parameters():
             if (watcher := lazy.watcher_of(parameter)) is not None:
                 watcher.before_value_read()
-                watcher.settle()
+                watcher.finish_pending()

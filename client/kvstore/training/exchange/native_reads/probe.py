@@ -60,7 +60,7 @@ class ReadProbe:
             self._blocks.remove()
             self._blocks = None
 
-    def settle(self) -> None:
+    def finish_pending(self) -> None:
         self.end()
         self._exchange.complete_transfers(guard.transfer for guard in self._guards)
 
@@ -78,7 +78,7 @@ class ReadProbe:
             probing = any(guard.probing for guard in guarded)
             repeated = self._round_of_last_compile not in (None, self._rounds)
             self._round_of_last_compile = self._rounds
-        self.settle()
+        self.finish_pending()
         if probing or repeated:
             logger.warning(
                 "compiled code takes its parameters all at once, so backward() waits for their gradients. "

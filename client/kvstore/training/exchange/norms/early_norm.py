@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvserver.errors import Deadlock
 from kvstore.store import KVStore, lowlevel
+from kvstore.training.advice import advising
 from kvstore.training.exchange.norms.sketch import Summary
 
 # A sketch that is this far off for the workers' own gradients is not trusted for their mean.
 _SKETCH_ERROR_MAX = 0.05
 
 
-class _Totals(NamedTuple):
+class _NormSums(NamedTuple):
     """Each is summed over the workers."""
 
     workers: float = 1
@@ -27,7 +27,7 @@ class _Totals(NamedTuple):
     sketched_squares: float = 0
 
 
-class Findings(NamedTuple):
+class EarlyNorm(NamedTuple):
     """What is known of the mean gradient. It is the same on all workers. An unknown norm is infinite."""
 
     overflowed: bool = False
@@ -38,11 +38,11 @@ class Findings(NamedTuple):
 class NormCheck:
     def __init__(self, kv: KVStore, own: Summary | None, width: int, *, with_sketch: bool) -> None:
         """All workers construct it together. `own` is None if this worker's gradients were not measured."""
-        totals, self._sketch = _Totals(), None
+        totals, self._sketch = _NormSums(), None
         if own is not None:
             self._sketch = own.sketch.numpy().copy() if with_sketch and own.sketch is not None else None
             sketched = self._sketch is not None
-            totals = _Totals(1, 1, sketched, own.overflowed, own.norm, own.squares, own.sketched_squares)
+            totals = _NormSums(1, 1, sketched, own.overflowed, own.norm, own.squares, own.sketched_squares)
         self._totals = np.array(totals, np.float64)
         self._handles = [kv.pushpull("norms", self._totals, priority=math.inf, async_op=True)]
         key = f"sketch of {width}"
@@ -56,21 +56,18 @@ class NormCheck:
     def is_completed(self) -> bool:
         return all(handle.is_completed() for handle in self._handles)
 
-    def wait(self) -> Findings:
-        try:
+    def wait(self) -> EarlyNorm:
+        with advising("All workers must clip, and step a GradScaler, at the same steps."):
             for handle in self._handles:
                 handle.wait()
-        except Deadlock as error:
-            error.args = (f"{error} All workers must clip, and step a GradScaler, at the same steps.",)
-            raise
-        totals = _Totals(*self._totals.tolist())
+        totals = _NormSums(*self._totals.tolist())
         if totals.measured < totals.workers:
-            return Findings()
+            return EarlyNorm()
         if not math.isfinite(bound := totals.norm / totals.workers):
-            return Findings(bool(totals.overflowed))
-        return Findings(False, bound, self._estimate(totals, bound))
+            return EarlyNorm(bool(totals.overflowed))
+        return EarlyNorm(False, bound, self._estimate(totals, bound))
 
-    def _estimate(self, totals: _Totals, bound: float) -> float:
+    def _estimate(self, totals: _NormSums, bound: float) -> float:
         if self._sketch is None or totals.sketched < totals.workers:
             return math.inf
         if not abs(totals.sketched_squares - totals.squares) <= _SKETCH_ERROR_MAX * totals.squares:

@@ -14,7 +14,7 @@ from kvserver.features import Feature
 from kvstore.store import KVStore, lowlevel
 from kvstore.torch_internals import internals
 from kvstore.training import lazy
-from kvstore.training.exchange.norms.early_norm import Findings, NormCheck
+from kvstore.training.exchange.norms.early_norm import EarlyNorm, NormCheck
 from kvstore.training.exchange.norms.sketch import LocalNorms, Measures, Summary, sketch_width
 from kvstore.training.exchange.parameters.groups import Bucket, Group
 from kvstore.training.exchange.parameters.slot import Slot
@@ -31,14 +31,14 @@ class _Clip:
     max_norm: float
     norm_type: float
     approximate: bool
-    check: NormCheck | None  # None once it has been read.
-    result: Tensor | None  # What the script was given. None once it has been filled.
+    check: NormCheck | None  # None once its result has been read.
+    result: Tensor | None  # The norm that the script was given. None once its value is written.
     factor: float | None = 1.0  # None: it depends on the true norm.
     norms: dict[Slot, Tensor] = field(default_factory=dict)
 
 
 class GradientScaling:
-    """Measures a round's gradients as they leave, and holds the factors that its means still lack."""
+    """Measures a round's gradients as they leave, and scales the means when they arrive."""
 
     def __init__(self, kv: KVStore, finish: Callable[[bool], None]) -> None:
         """`finish` is called when a norm is read. It completes the transfers: all, or those that are back."""
@@ -46,7 +46,7 @@ class GradientScaling:
         """Whether `backward()` returns before the means are there. Otherwise there is nothing to gain."""
         self.in_use = False
         self.slots: Collection[Slot] = ()
-        """Those of the last round."""
+        """The parameters of the last round."""
         self._gradient_store = kv
         self._kv = kv.scope("norms")
         self._finish = finish
@@ -65,7 +65,7 @@ class GradientScaling:
         self._summary: Summary | None = None
         self._unscale = 1.0
         self._clip: _Clip | None = None
-        self._owed: set[Slot] = set()
+        self._to_scale: set[Slot] = set()
         self._unclipped_norm: Tensor | None = None
 
     @property
@@ -102,7 +102,7 @@ class GradientScaling:
     def begin_round(self, slots: list[Slot], measured: list[Group], check: ReplicaCheck | None) -> None:
         """`measured` has the groups of `slots`, or none if this worker expects to wait for the means."""
         self.slots, self._local, self._summary, self._replica_check = slots, None, None, check
-        self._unscale, self._clip, self._owed = 1.0, None, set()
+        self._unscale, self._clip, self._to_scale = 1.0, None, set()
         if measured and self.will_measure:
             sizes: dict[Hashable, int] = {}
             for group in measured:
@@ -132,13 +132,13 @@ class GradientScaling:
             return None
         self._want(overflow=True)
         check = self._check(untouched, lambda measures: measures.overflow, with_sketch=False)
-        findings = check.wait() if check else Findings()
+        early = check.wait() if check else EarlyNorm()
         # A float32 norm is finite only if the values are under 10¹⁹, so their sum is finite too.
-        return findings.overflowed if findings.overflowed or math.isfinite(findings.bound) else None
+        return early.overflowed if early.overflowed or math.isfinite(early.bound) else None
 
     def unscale(self, factor: float) -> None:
         self._unscale *= factor
-        self._owed = set(self.slots)
+        self._to_scale = set(self.slots)
 
     def clip(self, max_norm: float, norm_type: float, approximate: bool, untouched: bool) -> Tensor | None:
         """Clip the means when they come, and return their norm. None: the caller must wait and clip them.
@@ -166,7 +166,7 @@ class GradientScaling:
             dtype = functools.reduce(torch.promote_types, {one.dtype.to_real() for one in parameters})
             result = torch.empty((), dtype=dtype, device=parameters[0].device)
         lazy.set_guard(result, lazy.Guard.VALUE_AND_GRADIENT, _NormGuard(self._await_norm))
-        self._clip, self._owed = _Clip(max_norm, norm_type, approximate, check, result), set(self.slots)
+        self._clip, self._to_scale = _Clip(max_norm, norm_type, approximate, check, result), set(self.slots)
         # A later read may be by this worker alone, so what needs the others cannot be put off.
         if check is not None and (on_servers or self._norms_differ):
             if self._decide(self._clip, on_servers=on_servers):
@@ -188,11 +188,11 @@ class GradientScaling:
 
     def apply(self, gradients: Mapping[Slot, Tensor | None]) -> None:
         """Scale these in place. They are means, or else local gradients for the optimizer on the servers."""
-        if not self._owed:
+        if not self._to_scale:
             return
-        owed = self._owed.intersection(gradients)
-        present = {slot: one for slot in owed if (one := gradients[slot]) is not None}
-        self._owed -= owed
+        due = self._to_scale.intersection(gradients)
+        present = {slot: one for slot in due if (one := gradients[slot]) is not None}
+        self._to_scale -= due
         clip = self._clip
         factor = self._unscale * (1.0 if clip is None or clip.factor is None else clip.factor)
         if present and factor != 1:
@@ -200,7 +200,7 @@ class GradientScaling:
         if clip is None or clip.result is None:
             return
         clip.norms.update(zip(present, norms_of(list(present.values()), clip.norm_type), strict=True))
-        if not self._owed:
+        if not self._to_scale:
             in_order = [clip.norms[slot] for slot in sorted(clip.norms, key=lambda one: one.layout.position)]
             norm = total_norm(in_order, clip.norm_type)
             _fill(clip, norm)
@@ -222,8 +222,8 @@ class GradientScaling:
     def _decide(self, clip: _Clip, *, on_servers: bool) -> bool:
         """Read the check, and return whether the true norm is needed."""
         assert clip.check is not None
-        findings, clip.check = clip.check.wait(), None
-        bound, estimate = findings.bound * self._unscale, findings.estimate * self._unscale
+        early, clip.check = clip.check.wait(), None
+        bound, estimate = early.bound * self._unscale, early.estimate * self._unscale
         if clip.norm_type == 2 and not (clip.approximate or on_servers) and math.isfinite(bound):
             self._want(sketch=2 * bound > clip.max_norm)
         ruled_out = min(bound, estimate) * _MARGIN + _EPSILON < clip.max_norm
@@ -302,14 +302,8 @@ def _fill(clip: _Clip, norm: Tensor | float) -> None:
         result.copy_(norm) if isinstance(norm, Tensor) else result.fill_(norm)
 
 
-class _NormGuard:
-    """The `lazy.Watcher` of a norm that is not known yet."""
+class _NormGuard(lazy.Watcher):
+    """Makes a read of a norm wait until that is known."""
 
     def __init__(self, wait: Callable[[], None]) -> None:
-        self.before_value_read = self.settle = wait
-
-    def before_gradient_read(self) -> None:
-        """A norm has no gradient."""
-
-    def on_gradient_cleared(self, *, to_zeros: bool) -> None:
-        """A norm has no gradient."""
+        self.before_value_read = self.finish_pending = wait  # type: ignore[method-assign]

@@ -19,6 +19,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from kvstore.training.digests import fetch_scalars
+
 WIDTH = 2**17 - 1  # A prime, so that the rows or columns of a matrix do not fold onto each other.
 # On a CPU a block should fit in the cache. On a GPU it should be worth a kernel launch.
 _CPU_BLOCK_ROWS, _GPU_BLOCK_ROWS = 4, 64
@@ -56,7 +58,7 @@ class LocalNorms:
         self._starts = dict(zip(order, starts, strict=False))
         self._total = sum(sizes.values())
         self._width = sketch_width(self._total)
-        # By whether they are of sparse rows. A tied embedding has both kinds, for the same values.
+        # Dense and sparse parts are measured separately, since a tied embedding has both for the same values.
         self._norms: dict[tuple[Hashable, bool], list[Tensor]] = {}
         self._sketches: dict[tuple[torch.device, bool], Tensor] = {}
         self._extremes: list[Tensor] = []
@@ -84,7 +86,9 @@ class LocalNorms:
 
     def summary(self) -> Summary:
         norm_type, parts = self.measures.norm_type, list(self._norms)
-        norms = _fetch([vector_norm(torch.stack(self._norms[part]), norm_type) for part in parts])
+        norms = fetch_scalars(
+            [vector_norm(torch.stack(self._norms[part]), norm_type) for part in parts]
+        ).double()
         whole: dict[Hashable, float] = {}
         for (which, _), norm in zip(parts, norms.tolist(), strict=True):
             whole[which] = whole.get(which, 0.0) + norm
@@ -93,7 +97,7 @@ class LocalNorms:
             kinds[int(sparse)] += sketch.cpu()
         return Summary(
             norm=float(np.linalg.norm([0.0, *whole.values()], norm_type)),
-            overflowed=not _fetch(self._extremes).isfinite().all(),
+            overflowed=not fetch_scalars(self._extremes).isfinite().all(),
             sketch=kinds.sum(0) if self.measures.sketch else None,
             squares=float(norms.square().sum()),
             sketched_squares=float(kinds.double().square().sum()),
@@ -158,10 +162,3 @@ def _random_signs(count: int, device: torch.device) -> Tensor:
     """From a hash, so that they are the same under every version of torch, and after a resume."""
     bits = np.frombuffer(hashlib.shake_128(b"signs").digest(count), np.uint8) & 1
     return torch.from_numpy(bits.astype(np.float32) * 2 - 1).to(device)
-
-
-def _fetch(scalars: list[Tensor]) -> Tensor:
-    """With one wait for the GPU, rather than one for each."""
-    if not scalars:
-        return torch.zeros(0, dtype=torch.float64, device="cpu")
-    return torch.stack([one.to(scalars[0].device) for one in scalars]).cpu().double()

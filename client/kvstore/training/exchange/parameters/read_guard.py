@@ -28,9 +28,7 @@ class Completer(Protocol):
     def complete_transfers(self, transfers: Iterable[GradientTransfer]) -> None: ...
 
 
-class ReadGuard:
-    """The parameter's `lazy.Watcher`."""
-
+class ReadGuard(lazy.Watcher):
     def __init__(self, name: str, parameter: Tensor, transfer: GradientTransfer, exchange: Completer) -> None:
         self.parameter = parameter
         self.transfer = transfer
@@ -98,6 +96,6 @@ class ReadGuard:
         if self.transfer.final_grad is not FinalGrad.NOTHING:
             self.transfer.final_grad = FinalGrad.ZEROS if to_zeros else FinalGrad.NOTHING
 
-    def settle(self) -> None:
+    def finish_pending(self) -> None:
         self.end_probe(None)
         self.exchange.complete_transfers([self.transfer])

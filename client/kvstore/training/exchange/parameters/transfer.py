@@ -30,12 +30,12 @@ class FinalGrad(enum.Enum):
 class PendingCall:
     """One call to the store. Its outs are `tensors`, or views of them."""
 
-    def __init__(self, handle: Handle, tensors: list[Tensor], *, keeps_empty: bool = False) -> None:
-        """With `keeps_empty`, a round without data has a result too: the servers' weights."""
+    def __init__(self, handle: Handle, tensors: list[Tensor], *, returns_weights: bool = False) -> None:
+        """With `returns_weights`, a round without data has a result too: the servers' weights."""
         self.handle = handle
         self.handles = [handle]
         self._tensors = tensors
-        self._keeps_empty = keeps_empty
+        self._returns_weights = returns_weights
 
     def is_completed(self) -> bool:
         return all(handle.is_completed() for handle in self.handles)
@@ -50,10 +50,10 @@ class PendingCall:
     def results(self) -> list[Tensor | None]:
         """Call it once, after `wait`. None stands for a round in which no worker had data."""
         tensors, self._tensors = self._tensors, []
-        # The store's thread may hold the handle a moment longer. That must not look like a kept gradient.
+        # The store's thread may hold the handle a moment longer. That must not look like an alias.
         self.handle.wait().clear()
         found = zip(tensors, self.handle.has_data, strict=True)
-        return [tensor if has_data or self._keeps_empty else None for tensor, has_data in found]
+        return [tensor if has_data or self._returns_weights else None for tensor, has_data in found]
 
 
 @dataclass(eq=False, slots=True)

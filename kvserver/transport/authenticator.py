@@ -45,7 +45,7 @@ class Refusals:
             logger.warning("refused %s (%d refusals so far)", text, self._count)
 
 
-class Admission:
+class Authenticator:
     def __init__(
         self,
         loop: EventLoop,
@@ -61,7 +61,7 @@ class Admission:
         self.expected = 0
         """How many connections the job's members make. All of them may be in the handshake at once."""
         self.of_clients = 0
-        """How many are those of clients, which must not use up the room for members."""
+        """How many connections are clients'. They must not use up the members' allowance."""
         self.of_shards = 0
         self.refusals = Refusals()
         self._identify = identify
@@ -79,7 +79,7 @@ class Admission:
         self.address = bind(listener, address)
 
     @property
-    def has_newcomers(self) -> bool:
+    def has_unproven(self) -> bool:
         """Whether a connection has been accepted, and has yet to prove itself."""
         self._events.read(_EVENTS_QUEUED_MAX)
         return bool(self._unproven)
