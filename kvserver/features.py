@@ -27,6 +27,7 @@ class Feature(enum.Enum):
     TABLES = "tables"
     TWO_BIT = "2bit compression"
     LEARNERS = "distributed learners"
+    DDP = "a model in DistributedDataParallel"
     QUORUM = "a quorum"
     SAMPLER = "ElasticSampler"
     JOIN = "model.join()"
@@ -86,6 +87,12 @@ CONFLICTS = (
         Feature.QUORUM,
         (Feature.DETERMINISTIC, Feature.SAMPLER),
         "Under a quorum, timing decides how many steps each worker takes.",
+    ),
+    Incompatibility(
+        Feature.LEARNERS,
+        (Feature.DDP,),
+        "Both would average the gradients. Train the plain model, and do not wrap it or pass it to "
+        "Accelerate's prepare().",
     ),
     Incompatibility(
         Feature.GRAD_SCALER,

@@ -1,6 +1,7 @@
 """The table of features that cannot be used together."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,14 @@ def test_just_the_listed_pairs_are_refused_in_either_order():
         reason = conflict(*pair, None)
         assert (reason is not None) == (frozenset(pair) in PAIRS)
         assert reason is None or all(feature.value in reason for feature in pair)
+
+
+def test_the_docs_list_the_same_pairs():
+    page = (Path(__file__).parent.parent / "docs/guarantees.md").read_text()
+    section = page.split("## Which features combine")[1].split("\n## ")[0].replace("`", "")
+    rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
+    pairs = [{Feature(name), Feature(other)} for name, others, _ in rows for other in others.split(", ")]
+    assert set(map(frozenset, pairs)) == set(PAIRS)
 
 
 def test_a_persistent_store_has_replicas_and_takes_in_servers():

@@ -265,7 +265,7 @@ class _Quantizer(Codec):
         return codes.view(np.uint32) * np.uint32(0x01041040) >> 24
 
 
-class _Threshold(_Quantizer):
+class _ThresholdQuantizer(_Quantizer):
     """Codes a value as zero, plus or minus the level, or not finite. The second number says Inf or NaN."""
 
     def __init__(self) -> None:
@@ -412,7 +412,7 @@ def _not_finite(blocks: Array) -> Array:
 CODECS: dict[Coding, Codec] = {
     Coding.FP16: _Float16(),
     Coding.BF16: _BFloat16(),
-    Coding.THRESHOLD: _Threshold(),
+    Coding.THRESHOLD: _ThresholdQuantizer(),
     Coding.SIGN: _Sign(),
     Coding.LEVELS_2: _Levels(2),
     Coding.LEVELS_4: _Levels(4),

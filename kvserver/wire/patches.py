@@ -18,7 +18,7 @@ _SKIP = 255
 _HEADER = struct.Struct("<QQQ")
 
 
-class Change(NamedTuple):
+class ChangedWords(NamedTuple):
     start: int
     """In words, from the start of a server's piece."""
     gaps: bytes | None
@@ -32,23 +32,23 @@ class PatchHeader(NamedTuple):
     oldest_kept: int
 
 
-def update(old: Array, new: Array, start: int) -> Change | None:
+def update(old: Array, new: Array, start: int) -> ChangedWords | None:
     """Make the words of `old` equal to those of `new`, and return what that took."""
     if not (count := np.count_nonzero(differ := old != new)):
         return None
     if 3 * count > 2 * old.size:
         old[:] = new
-        return Change(start, None, new.tobytes())
+        return ChangedWords(start, None, new.tobytes())
     places = np.flatnonzero(differ)
     old[places] = words = new[places]
     skips, rests = np.divmod(np.diff(places, prepend=-1).astype(np.uint32) - 1, _SKIP)
     ends = np.cumsum(skips + 1, dtype=np.intp)
     gaps = np.full(ends[-1], _SKIP, np.uint8)
     gaps[ends - 1] = rests
-    return Change(start, gaps.tobytes(), words.tobytes())
+    return ChangedWords(start, gaps.tobytes(), words.tobytes())
 
 
-def pack(header: PatchHeader, changes: list[Change]) -> bytes:
+def pack(header: PatchHeader, changes: list[ChangedWords]) -> bytes:
     body: bytes = msgpack.packb(changes)
     return _HEADER.pack(*header) + body
 

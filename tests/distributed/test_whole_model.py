@@ -152,7 +152,7 @@ def test_a_model_that_is_wrapped_too_is_refused(kv, method, wrapped_first, kind)
         (wrapper := wrapper or wrap(model))(torch.ones(1)).backward()
         learner.step(2)
 
-    with pytest.raises(kvstore.Mismatch, match="also wrapped in DistributedDataParallel"):
+    with pytest.raises(kvstore.Mismatch, match="cannot be used with a model in DistributedDataParallel"):
         train()
 
 

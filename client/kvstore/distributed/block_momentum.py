@@ -1,7 +1,5 @@
 """Block momentum, local SGD and DiLoCo: workers train alone, and the servers merge their changes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Data-parallel SGD: all workers apply the same mean gradient at every step."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor, nn

@@ -402,4 +402,4 @@ def _check_arguments(learner: Any, communicator: Any, model: Any) -> None:
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"expected a torch.nn.Module as the model, got {type(model).__name__}")
     if isinstance(model, DistributedDataParallel | nn.parallel.DistributedDataParallel):
-        raise TypeError("the learner syncs the model itself. Pass it without DistributedDataParallel.")
+        require_compatible(Feature.LEARNERS, Feature.DDP, error=TypeError)

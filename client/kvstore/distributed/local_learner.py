@@ -4,8 +4,6 @@ A change in a worker's weights since the last merge counts as training, and goes
 servers' optimizer. Weights that the script has loaded skip both, and replace the servers' model instead.
 """
 
-from __future__ import annotations
-
 import abc
 from collections import ChainMap
 from collections.abc import Mapping

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kvserver.errors import Mismatch
+from kvserver.features import Feature, require_compatible
 from kvstore.distributed import inner_steps
 from kvstore.distributed.load_watch import digests_of
 from kvstore.store import KVStore, lowlevel
@@ -70,11 +70,7 @@ class OtherParameters:
         ranks, synced_elsewhere, exchanged = zip(*found, strict=True)
         # DDP within each site and a learner between the sites is fine. Its ranks then repeat.
         if None not in ranks and len(set(ranks)) == len(ranks):
-            raise Mismatch(
-                "this optimizer's model is also wrapped in DistributedDataParallel, which averages every "
-                "gradient over the same workers. Train the plain model, and do not wrap it or pass it to "
-                "Accelerate's prepare()."
-            )
+            require_compatible(Feature.LEARNERS, Feature.DDP)
         self.exchanged = sorted(set().union(*exchanged))
         self.synced_elsewhere = set().union(*synced_elsewhere).difference(self.exchanged)
         self.are_known = True

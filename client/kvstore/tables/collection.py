@@ -1,7 +1,5 @@
 """`EmbeddingBagCollection`: many tables, looked up in one exchange."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn

@@ -1,7 +1,5 @@
 """Fetches the distinct rows that a batch needs, from any number of tables in one exchange."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 

@@ -1,7 +1,5 @@
 """`TableOptimizer`: a torch optimizer for embedding tables, whose updates run on the servers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

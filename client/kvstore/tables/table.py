@@ -1,14 +1,12 @@
 """The base module of the embedding tables: fetches rows from the servers and collects their gradients."""
 
-from __future__ import annotations
-
 import inspect
 import logging
 import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -48,6 +46,14 @@ _SAVING_PACKAGES = {"accelerate", "huggingface_hub", "peft", "safetensors", "tra
 _SAVING_FUNCTIONS = {"save_model", "save_pretrained", "save_state", "save_torch_model"}
 
 
+class RowLimits(NamedTuple):
+    """The arguments that only a hashed table takes."""
+
+    min_count: int = 1
+    max_rows: int | None = None
+    expire_after_steps: int | None = None
+
+
 class Table(nn.Module):
     """What `Embedding` and `EmbeddingBag` share.
 
@@ -69,7 +75,7 @@ class Table(nn.Module):
         name: str | None,
         seed: int | None,
         std: float,
-        **limits: Any,
+        limits: RowLimits,
     ) -> None:
         super().__init__()
         if num_embeddings is not None:
@@ -86,14 +92,14 @@ class Table(nn.Module):
         if weight is None:
             # From torch's generator, so that `torch.manual_seed` determines it and two tables differ.
             seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-            self._store.init_table(_KEY, shape, self._like.dtype, seed=seed, std=std, **limits)
-        elif limits != {"min_count": 1, "max_rows": None, "expire_after_steps": None}:
+            self._store.init_table(_KEY, shape, self._like.dtype, seed=seed, std=std, **limits._asdict())
+        elif limits != RowLimits():
             raise Mismatch(
                 "min_count, max_rows and expire_after_steps need a hashed table, which has no _weight"
             )
         else:
             self._store.init(_KEY, weight.detach(), sparse=True)
-        self._key = lowlevel.table(self._store, _KEY)
+        self._table_key = lowlevel.table(self._store, _KEY)
         # The servers draw the padding row like any other. It is never pushed, so we can read it as zeros.
         self._blank_row = self.padding_idx if weight is None else None
         self._placeholder = torch.empty(0, device="cpu", requires_grad=True)
@@ -120,7 +126,7 @@ class Table(nn.Module):
         `ids` is a tensor, an array, a list or a range. The result is on the CPU, in the servers' dtype.
         One worker may call it alone.
         """
-        ids = self._key.checked(ids)
+        ids = self._table_key.checked(ids)
         rows: Tensor = self._store.read_rows(_KEY, ids)
         if self._blank_row is not None:
             rows[torch.as_tensor(ids == self._blank_row, device="cpu")] = 0
@@ -155,7 +161,7 @@ class Table(nn.Module):
         """The mean of all workers' `grad`, or None if the table is frozen. All workers call it together."""
         if not self._placeholder.requires_grad:
             return None
-        spec, store = self._key.key.spec, self._store.scope("gradient", checkpoint=False)
+        spec, store = self._table_key.key.spec, self._store.scope("gradient", checkpoint=False)
         wide = "float64" if spec.dtype == "float64" else "float32"
         store.init_table(_KEY, (None, self.embedding_dim), wide, std=0, expire_after_steps=1)
         own = self._gradient()
@@ -240,7 +246,7 @@ class Table(nn.Module):
             ):
                 return self._prefetched.pop(place)
         distinct, places, counts = flat.unique(return_inverse=True, return_counts=True)
-        fetch = RowFetch(self._key, to_array(distinct.long()))
+        fetch = RowFetch(self._table_key, to_array(distinct.long()))
         return Lookup(flat, places.to(ids.dtype), to_array(counts), fetch)
 
     def _rows_of(self, fetch: RowFetch) -> Array:
@@ -310,7 +316,7 @@ def prefetch(tables: Sequence[Table], ids: Sequence[Tensor]) -> None:
 def push_gradients(tables: Collection[Table]) -> None:
     """Push each table's gradient, and fetch the prefetched rows that this step changes again."""
     # Push even without a gradient, as other workers may have one.
-    push_means([(table._key, table._gradient()) for table in tables])
+    push_means([(table._table_key, table._gradient()) for table in tables])
     for table in tables:
         table._prefetched = [
             one._replace(steps=one.steps + 1) for one in table._prefetched if one.steps < _PREFETCHES_MAX

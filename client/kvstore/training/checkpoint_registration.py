@@ -1,7 +1,5 @@
 """Includes a model or optimizer wrapper in the store's checkpoints, without keeping it alive."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Iterable

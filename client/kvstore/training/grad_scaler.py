@@ -1,7 +1,5 @@
 """A `GradScaler` that decides whether to skip a step without waiting for the mean gradients."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

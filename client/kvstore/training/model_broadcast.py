@@ -1,7 +1,5 @@
 """Makes the workers' copies of a model equal, by copying one worker's parameters and buffers."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 from collections.abc import Collection, Sequence

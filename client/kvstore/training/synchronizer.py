@@ -1,7 +1,5 @@
 """Keeps one model's parameters and buffers in sync with its replicas on the other workers."""
 
-from __future__ import annotations
-
 import gc
 import weakref
 

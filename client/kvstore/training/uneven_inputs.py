@@ -1,7 +1,5 @@
 """Supports `join()`: a worker that has run out of data takes part in rounds until all have finished."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable
 

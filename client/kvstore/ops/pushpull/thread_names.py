@@ -4,8 +4,6 @@ Collective calls are matched by order, and the order is a race when two threads 
 carries its thread's name, and calls from different threads raise an error instead of being matched.
 """
 
-from __future__ import annotations
-
 import re
 import threading
 from collections.abc import Callable

@@ -22,7 +22,7 @@ from kvserver.wire import patches
 from kvserver.wire.data import NO_ROUND, Op, Want
 from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import Borrow, Commit, Draft, Layout, Model, Name, Piece, Renew, Scope, Version
-from kvserver.wire.patches import WORD, Change, PatchHeader
+from kvserver.wire.patches import WORD, ChangedWords, PatchHeader
 from kvstore.connection.engine import Engine
 from kvstore.ops.pushpull.handle import Handle
 from kvstore.state.published.packing import PackedState
@@ -34,7 +34,7 @@ _BLOCK_BYTES = MIB
 # With more changes than this share of its size, a model travels whole, and new readers then need no patch.
 _PATCH_SHARE_MAX = 0.5
 
-Changes = dict[Piece, list[Change]]
+Changes = dict[Piece, list[ChangedWords]]
 
 
 class PublishedCopy:

@@ -5,8 +5,6 @@ server optimizer can apply it. SGD with rate 1 on the mean change is plain avera
 with momentum on the sum of the changes, and DiLoCo is SGD with Nesterov momentum on their mean.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import ChainMap

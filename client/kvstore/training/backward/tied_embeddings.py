@@ -4,8 +4,6 @@ That part is dense, and ready at the start of the backward pass. Autograd would 
 the lookup adds its few rows.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar

@@ -11,8 +11,6 @@ apply a gradient at once, so if the script may clip or unscale, those gradients 
 Parameters are matched by name, so workers may produce their gradients in any order.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

@@ -3,8 +3,6 @@
 The reference counts are torch's own, and `self_check.py` tries each with and without an alias.
 """
 
-from __future__ import annotations
-
 import itertools
 import sys
 from collections.abc import Iterable, Mapping

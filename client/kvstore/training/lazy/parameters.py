@@ -10,8 +10,6 @@ a tensor, from `torch.tensor(p)` to a C++ extension, first checks `isinstance(p,
 out of the subclass's MRO, which makes Python read the object's `__class__`, and that is our property.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 import inspect

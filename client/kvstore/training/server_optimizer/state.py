@@ -1,7 +1,5 @@
 """Mirrors the servers' optimizer state in `optimizer.state`: fetched when read, and sent back if changed."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any

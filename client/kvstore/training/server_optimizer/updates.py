@@ -4,8 +4,6 @@ The weights arrive in the gradient's memory, so the backward pass never sees the
 into the parameters, through the same deferred update that otherwise runs the optimizer.
 """
 
-from __future__ import annotations
-
 import logging
 import weakref
 from typing import Any

@@ -4,8 +4,6 @@ Compiled code checks the class of each parameter, and would compile again on mee
 finishes the block's updates first, which removes their guards.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """A small, urgent exchange that tells all workers the norm of their mean gradient before it has arrived."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

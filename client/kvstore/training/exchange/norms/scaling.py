@@ -1,7 +1,5 @@
 """Clips and unscales each mean gradient as it arrives, so that neither has to wait for all of them."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence

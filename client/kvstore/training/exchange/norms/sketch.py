@@ -6,8 +6,6 @@ with random signs that all workers share. The mean of the workers' sketches is t
 its norm estimates the true one with a relative standard deviation of 1/√(2·WIDTH), or 0.2%.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import itertools

@@ -4,8 +4,6 @@ The division depends only on the model and its settings. So it is the same on al
 again only when one of those changes.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Collection, Iterable

@@ -1,7 +1,5 @@
 """Detects replicas that have drifted apart, by comparing digests of the parameters every few rounds."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Collection
 

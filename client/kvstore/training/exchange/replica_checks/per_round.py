@@ -1,7 +1,5 @@
 """Checks in each round that all workers train the same parameters, and periodically compares their values."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np
