@@ -12,7 +12,7 @@ from torch import nn
 import kvstore
 from kvstore.cli import main
 from kvstore.federated import MiddleAggregator, TopAggregator, Trainer
-from kvstore.federated.replica import Replica
+from kvstore.federated.local_model import LocalModel
 from kvstore.federated.top_optimizer import ServerOptimizer
 from kvstore.store import default_store
 from tests.federated.roles import (
@@ -41,7 +41,7 @@ from tests.jobs import eventually
 def test_the_optimizer_gets_the_averaged_change(choice, values):
     point = Point()
     with kvstore.create("local") as kv:
-        shared = Replica.of(point).shared_in(kv)
+        shared = LocalModel.of(point).shared_in(kv)
         shared.init()
         ServerOptimizer(choice).start(shared)
         for value in values:

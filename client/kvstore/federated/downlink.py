@@ -13,8 +13,8 @@ from kvserver.limits import SHUTDOWN_GRACE_S, WORKERS_MAX
 from kvserver.transport.address import Address
 from kvserver.wire.compression import checked_compression
 from kvstore.checks import checked_count, checked_seconds
+from kvstore.federated.local_model import LocalModel
 from kvstore.federated.protocol import AVERAGING, LAYOUT_STATE, Announcement, JoinOptions, RoundReport
-from kvstore.federated.replica import Replica
 from kvstore.store import KVStore
 from kvstore.training.averaging.models import SharedModel
 
@@ -90,15 +90,15 @@ class Downlink:
             self._server, self._address = server, str(address)
         return self._address
 
-    def serve(self, replica: Replica, version: int = 0) -> None:
+    def serve(self, local: LocalModel, version: int = 0) -> None:
         """Put the model on the server. Call it once, before the first `admit`."""
-        self.shared = replica.shared_in(self._kv)
+        self.shared = local.shared_in(self._kv)
         self.shared.init()
         if self._top:
             self.shared.compress_replies()
         self._held = version
         self.shared.kv.set_gradient_compression(self._compression)
-        self._kv.register_state(LAYOUT_STATE, replica.layout)
+        self._kv.register_state(LAYOUT_STATE, local.layout)
         self._kv.enter()
 
     def admit(self, wanted: int = 0, wait_s: float = 0, give_up: Callable[[], bool] = bool) -> int:
@@ -116,7 +116,7 @@ class Downlink:
     def announce(
         self, round: int | None, version: int = 0, optimizer: tuple[str, dict[str, Any]] = AVERAGING
     ) -> None:
-        """After `admit`: begin a round with the replica's model, which is broadcast if `version` is new."""
+        """After `admit`: begin a round with the local model, which is broadcast if `version` is new."""
         broadcast, timed = self._held != version, self._round_timeout_s is not None
         self._kv.broadcast_object(tuple(Announcement(round, optimizer, broadcast, self._top, timed)))
         self._between_rounds = False
@@ -133,7 +133,7 @@ class Downlink:
         return total
 
     def average(self) -> float:
-        """If `collect` found samples: apply the members' changes to the replica, and return their weight."""
+        """If `collect` found samples: apply the members' changes to the local model. Return their weight."""
         if not self._top:
             self._held = None
         return self.shared.pushpull(weight=0)

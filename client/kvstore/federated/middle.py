@@ -59,7 +59,7 @@ class MiddleAggregator:
         self._report = RoundReport(0)
         self._touched = False
         above = JoinOptions.checked(upstream_token, timeout, heartbeat_timeout)
-        self._above = Uplink(upstream, above, rejoin_timeout, replica=None)
+        self._above = Uplink(upstream, above, rejoin_timeout, local=None)
         self._below = Downlink(
             bind,
             JoinOptions.checked(token, timeout, heartbeat_timeout),
@@ -94,8 +94,8 @@ class MiddleAggregator:
         round = self._above.fetch()
         self.round, self.done = round or self.round, round is None
         if not self._serving and not self._above.missed_final_model:
-            assert self._above.replica is not None
-            self._below.serve(self._above.replica, self._above.version)
+            assert self._above.local is not None
+            self._below.serve(self._above.local, self._above.version)
             self._serving = True
 
     def wait_for_trainers(self) -> None:

@@ -15,8 +15,8 @@ from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S, WORKERS_MAX
 from kvstore.checks import checked_count, checked_weight
 from kvstore.federated.downlink import Downlink
+from kvstore.federated.local_model import LocalModel
 from kvstore.federated.protocol import JOIN_TIMEOUT_S, JoinOptions, RoundReport
-from kvstore.federated.replica import Replica
 from kvstore.federated.tasklets import Composer, Loop, Tasklet
 from kvstore.federated.top_optimizer import ServerOptimizer
 from kvstore.store import KVStore, Stateful, create
@@ -85,7 +85,7 @@ class TopAggregator:
         self.still_open = False
         """Whether every site was empty, and the round is to be offered again."""
         self._opened_s = 0.0
-        self._replica = Replica.of(model)
+        self._local = LocalModel.of(model)
         self._optimizer = ServerOptimizer(optimizer)
         if stop_time_hours not in (None, math.inf):
             checked_weight(stop_time_hours, "stop_time_hours")
@@ -139,7 +139,7 @@ class TopAggregator:
         if self.checkpoint is not None and (extra := self._own.load_checkpoint(self.checkpoint, True)):
             self.round = extra["round"]
             logger.info("resumed from %s after round %d", self.checkpoint, self.round)
-        self._below.serve(self._replica)
+        self._below.serve(self._local)
         self._optimizer.start(self._below.shared)
 
     def wait_for_sites(self) -> None:

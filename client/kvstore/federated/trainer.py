@@ -5,8 +5,8 @@ from torch import nn
 from kvserver.errors import Mismatch
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, TIMEOUT_S
 from kvstore.checks import checked_weight
+from kvstore.federated.local_model import LocalModel
 from kvstore.federated.protocol import REJOIN_TIMEOUT_S, JoinOptions, RoundReport
-from kvstore.federated.replica import Replica
 from kvstore.federated.tasklets import Composer, Loop, Tasklet
 from kvstore.federated.uplink import Uplink
 
@@ -40,8 +40,8 @@ class Trainer:
         self.done = False
         """Set when training is over. A trainer that sets it leaves."""
         access = JoinOptions.checked(token, timeout, heartbeat_timeout)
-        self._replica = Replica.of(model)
-        self._above = Uplink(address, access, rejoin_timeout, self._replica)
+        self._local = LocalModel.of(model)
+        self._above = Uplink(address, access, rejoin_timeout, self._local)
 
     def compose(self) -> Composer:
         with Composer() as composer:
@@ -70,6 +70,6 @@ class Trainer:
     def upload(self) -> None:
         """Send the change in `model`, with `sample_count`."""
         for name, parameter in self.model.named_parameters():
-            if parameter is not self._replica.parameters.get(name):
+            if parameter is not self._local.parameters.get(name):
                 raise Mismatch(f"parameter {name!r} has been replaced or added. Change the model in place.")
         self._above.send(RoundReport(self.sample_count))

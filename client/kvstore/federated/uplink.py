@@ -10,8 +10,8 @@ from kvserver.errors import JobEnded, KVStoreError, ServerLost, Timeout, WorkerL
 from kvserver.transport.address import Address, process_label
 from kvserver.transport.reachability import find
 from kvstore.checks import checked_seconds
+from kvstore.federated.local_model import LocalModel, ModelLayout
 from kvstore.federated.protocol import LAYOUT_STATE, Announcement, JoinOptions, RoundReport
-from kvstore.federated.replica import ModelLayout, Replica
 from kvstore.store import KVStore
 from kvstore.training.averaging.models import SharedModel
 
@@ -25,19 +25,19 @@ _MEMBER_RANK = 1
 
 
 class Uplink:
-    """Close it with a `with` statement. Without a given `replica`, it builds one from the top's layout."""
+    """Close it with a `with` statement. Without a given `local`, it builds one from the top's layout."""
 
     _shared: SharedModel
     _announced: Announcement
 
     def __init__(
-        self, address: str, access: JoinOptions, rejoin_timeout: float, replica: Replica | None
+        self, address: str, access: JoinOptions, rejoin_timeout: float, local: LocalModel | None
     ) -> None:
-        self.replica = replica
+        self.local = local
         self.version = 0
-        """Counts the models that have come into the replica."""
+        """How many times the local model has been replaced by a newer one."""
         self.missed_final_model = False
-        """Training is over, and the replica does not hold its last model."""
+        """Training is over, and the local model is not the final one."""
         self._address = Address.parse(address)
         self._access = access
         self._rejoin_timeout_s = min(checked_seconds("rejoin_timeout", rejoin_timeout), access.timeout_s)
@@ -49,7 +49,7 @@ class Uplink:
         self._stale = True
 
     def fetch(self) -> int | None:
-        """Wait for the next round, fill the replica with its model, and return its number. None: the end."""
+        """Wait for the next round, fetch its model, and return its number. None: training is over."""
         while True:
             try:
                 with self._rejoin_on_loss():
@@ -62,7 +62,7 @@ class Uplink:
                 return None
 
     def send(self, report: RoundReport, touched: bool = True) -> None:
-        """End the round. `touched`: the replica may differ from what was fetched."""
+        """End the round. `touched`: the local model may differ from what was fetched."""
         self._stale = touched
         if report.samples and (name := self._shared.not_finite()):
             problem = f"{name!r} has inf or NaN, or a change too large to send"
@@ -119,9 +119,9 @@ class Uplink:
         self._standby = None
         kv.register_state(LAYOUT_STATE, layout := ModelLayout())
         kv.enter()
-        self.replica = self.replica or Replica.blank(layout)
-        self.replica.layout.check(layout)
-        self._shared = self.replica.shared_in(kv)
+        self.local = self.local or LocalModel.blank(layout)
+        self.local.layout.check(layout)
+        self._shared = self.local.shared_in(kv)
         self._stale, self._losses = True, 0
         return kv
 

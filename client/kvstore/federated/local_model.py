@@ -42,13 +42,13 @@ class ModelLayout(dict[str, TensorSpec]):
                 )
 
 
-class Replica(NamedTuple):
+class LocalModel(NamedTuple):
     layout: ModelLayout
     parameters: Mapping[str, Tensor]
     buffers: Mapping[str, Tensor]
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Replica":
+    def of(cls, model: nn.Module) -> "LocalModel":
         """The model's own tensors."""
         if not isinstance(model, nn.Module):
             raise Mismatch(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -66,8 +66,8 @@ class Replica(NamedTuple):
         return cls(layout, parameters, buffers)
 
     @classmethod
-    def blank(cls, layout: ModelLayout) -> "Replica":
-        """A replica of zeros. Its buffers stay `widened`, so that no middle tier rounds their mean."""
+    def blank(cls, layout: ModelLayout) -> "LocalModel":
+        """A local model of zeros. Its buffers stay `widened`, so that no middle tier rounds their mean."""
         parameters: dict[str, Tensor] = {}
         buffers = {}
         for name, entry in layout.items():
