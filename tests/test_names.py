@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # Users know both: transformers' `Trainer` and the federated one. Each is always used with its package.
 PUBLIC_TWICE = {"Trainer"}
-TO_RENAME_IN_THE_CORE = {"Client", "Clients", "Undo"}
+TO_RENAME_IN_THE_CORE = {"Client"}
 
 
 def test_no_class_name_stands_for_two_things():

@@ -16,6 +16,11 @@ class RangeMap(Generic[T]):
         self.edges = [0, size]
         self.states = [state]
 
+    def copy(self) -> "RangeMap[T]":
+        twin = RangeMap(0, self.states[0])
+        twin.edges, twin.states = self.edges.copy(), self.states.copy()
+        return twin
+
     def within(self, lo: int, hi: int) -> list[T]:
         return self.states[bisect_right(self.edges, lo) - 1 : bisect_left(self.edges, hi)]
 

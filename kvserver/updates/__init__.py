@@ -28,7 +28,7 @@ _AVERAGING = {
 
 
 class TorchUpdates:
-    """Implements `kvserver.core.shard.optimizer_state.Updates` with torch, for real jobs."""
+    """Implements `kvserver.core.shard.contents.updates.Updates` with torch, for real jobs."""
 
     def __init__(
         self, threads: int | None = None, spare_bytes: Callable[[], float] = lambda: math.inf

@@ -5,7 +5,7 @@ worker's request is one `Pull` and, if it sends values, one or more `Push` slice
 request is complete when `Result` and `Rejected` entries have covered its range. One with a negative id is
 repeated after its segment has moved, and may have been dealt with before.
 
-Between servers, a primary sends each `Change` of a segment to its copies, which answer with `Applied`.
+Between servers, a primary sends each `Change` of a segment to its replicas, which answer with `Applied`.
 """
 
 from enum import IntEnum
@@ -25,8 +25,8 @@ class Op(IntEnum):
     BROADCAST = 4
     SEED = 5
     """Fills a table with random values, or gives a hashed table its `Hashing`."""
-    RESTORE = 6
-    """Writes a `StoredState`, outside any round."""
+    LOAD = 6
+    """Writes pages, outside any round."""
     WRITE = 7
     """Writes the bytes of a published model."""
     PATCH = 8
@@ -39,23 +39,18 @@ class Want(IntEnum):
     ROWS = 2
     """The rows whose ids are in the pull's `data`."""
     TOUCHED_ROWS = 3
-    STATE = 4
-    PATCH = 5
+    PATCH = 4
     """The patch whose serial is the pull's `clock`."""
-    PIN = 6
-    """Keeps the segment's present state for the sender, until it has read the end of it."""
-    PINNED_STATE = 7
-    CHANGES = 8
+    CHANGES = 5
     """As `VALUES`, from one who has the round before. A compressed `Result` is then to be added to that."""
-    RESIDUAL = 9
-    CHANGED_ROWS = 10
+    CHANGED_ROWS = 6
     """As `ROWS`, without those that the round has left as they were."""
-    ROW_COUNT = 11
-    SCAN = 12
-    """The next `Page` of a table. The pull's `data` is a `Scan`."""
+    ROW_COUNT = 7
+    SCAN = 8
+    """The pull's `data` is a `ScanRequest`, and the reply is pages."""
 
 
-TABLE_WANTS = frozenset({Want.ROWS, Want.TOUCHED_ROWS, Want.CHANGED_ROWS, Want.ROW_COUNT, Want.SCAN})
+TABLE_WANTS = frozenset({Want.ROWS, Want.TOUCHED_ROWS, Want.CHANGED_ROWS, Want.ROW_COUNT})
 
 
 INIT_ROUND = 0
@@ -80,7 +75,7 @@ class Open(NamedTuple):
     offset: int
     scratch: bool = False
     term: int = 0
-    """It is sent again in each `Home.term`. To a copy, this is that copy's serial."""
+    """It is sent again in each `Home.term`. To a replica, this is that replica's serial."""
 
 
 class Part(NamedTuple):
@@ -166,19 +161,22 @@ class ChangeKind(IntEnum):
     """A push of `dist_async`. Its `round` is the clock."""
     WRITE = 2
     """A push outside any round, with its own payload."""
-    STATE = 3
-    """A `Page` of what the segment held when this copy was begun."""
+    CONTENTS = 3
+    """For a new replica: a page of what the segment held when that was begun. So are the last three kinds."""
     FILLED = 4
     """There are no more pages."""
     MISSED = 5
     """The round is about to close on a quorum. Its data has a bit for each rank that has not pushed."""
     LATE = 6
     """The push of `rank` to such a round. If it has data, that counts towards the open round."""
+    ROUNDS = 7
+    CLOCKS = 8
+    UNDO = 9
 
 
 class Change(NamedTuple):
     id: int
-    """The copy's serial."""
+    """The replica's serial."""
     segment: int
     kind: ChangeKind
     lo: int = 0
@@ -195,7 +193,7 @@ class Change(NamedTuple):
 
 
 class Applied(NamedTuple):
-    """How many changes a copy has applied, not counting pages. The first, with 0, asks for them."""
+    """How many changes a replica has applied, not counting pages. The first, with 0, asks for them."""
 
     segment: int
     serial: int

@@ -1,19 +1,16 @@
-"""Encodes the payloads that cannot be split by range: a table's rows, a seed, and a range's stored state."""
+"""Encodes the payloads that cannot be split by range: a table's rows, and a seed."""
 
 import struct
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgpack
 import numpy as np
 
 from kvserver.errors import ProtocolError
-from kvserver.wire.dtypes import Array, Buffer, dtype_named, from_bytes, to_bytes
+from kvserver.wire.dtypes import Array, Buffer, from_bytes
 
 ID = np.dtype(np.int64)
 SEED = struct.Struct("<Qd")
 """A seed, and the standard deviation of the normal values to draw from it."""
-RESIDUAL = "residual"
-"""The one array of a `StoredState` that carries what the compression of a range's results has left over."""
 
 
 def pack_rows(ids: Array, rows: Array, counts: Array | None = None) -> memoryview:
@@ -42,27 +39,3 @@ def unpack_ids(data: Buffer, height: int | None) -> Array:
     ):
         raise ProtocolError(f"row ids must rise, and lie below {height}")
     return ids
-
-
-class StoredState(NamedTuple):
-    """All that a server holds for a range of a key."""
-
-    optimizer: str
-    """The last optimizer that was applied, or empty."""
-    steps: int
-    arrays: dict[str, Array]
-    """Flat arrays: "value", "master" (a float32 copy, for half precision), and state under torch's names."""
-
-    def pack(self) -> bytes:
-        arrays = {name: (array.dtype.name, to_bytes(array.ravel())) for name, array in self.arrays.items()}
-        packed: bytes = msgpack.packb((self.optimizer, self.steps, arrays))
-        return packed
-
-    @classmethod
-    def unpack(cls, data: Buffer, size: int) -> "StoredState":
-        try:
-            optimizer, steps, plain = msgpack.unpackb(data)
-            arrays = {name: from_bytes(raw, dtype_named(dtype), size) for name, (dtype, raw) in plain.items()}
-            return cls(str(optimizer), int(steps), arrays)
-        except (AttributeError, TypeError, ValueError, msgpack.UnpackException) as error:
-            raise ProtocolError(f"malformed state: {error}") from None

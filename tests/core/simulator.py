@@ -293,12 +293,12 @@ def _check_memory(shard, workers):
         assert link.window.inflight_bytes <= WINDOW_BYTES_MAX + MESSAGE_BYTES_MAX, "unbounded: a window"
     if shard._job and shard._job.elastic:
         assert not any(shard._gone >> sender & 1 for sender in shard._readers), "unbounded: the dropped"
-    for segment in shard.segments.values():
-        states = list(segment._slices)
-        assert len(states) <= segment.values.stored.size // CHUNK_VALUES + 16, "unbounded: ranges"
+    for rounds in filter(None, (segment.rounds for segment in shard.segments.values())):
+        states = list(rounds.slices)
+        assert len(states) <= rounds.contents.stored.size // CHUNK_VALUES + 16, "unbounded: ranges"
         for state in states:
-            late = not segment.stable  # Late pushes share one more term.
-            assert max(len(state.kept), len(state.weights) - late) <= workers, "unbounded: terms"
+            late = not rounds.stable  # Late pushes share one more term.
+            assert max(len(state.summands), len(state.weights) - late) <= workers, "unbounded: terms"
             assert len(state.readers) <= 2 * workers, "unbounded: readers"
 
 

@@ -5,18 +5,21 @@ import math
 import numpy as np
 import pytest
 
-from kvserver.core.shard.sums import Contribution
-from kvserver.core.shard.tables import eviction, exports
-from kvserver.core.shard.tables.admission import Admission
-from kvserver.core.shard.tables.first_values import first_values
-from kvserver.core.shard.tables.hashed_values import HashedValues
-from kvserver.core.shard.tables.row_store import RowStore
+from kvserver.core.shard.contents import view
+from kvserver.core.shard.contents.sums import Contribution
+from kvserver.core.shard.contents.tables import eviction, exports, hashed_table
+from kvserver.core.shard.contents.tables.admission import Admission
+from kvserver.core.shard.contents.tables.first_values import first_values
+from kvserver.core.shard.contents.tables.hashed_table import HashedTable
+from kvserver.core.shard.contents.tables.row_store import RowStore
+from kvserver.core.shard.rounds.undo import Undo
 from kvserver.errors import KVStoreError
 from kvserver.limits import HASH_BUCKETS
 from kvserver.updates import TorchUpdates
-from kvserver.wire.data import Op, Open, Want
+from kvserver.wire.data import Op, Open, Pull, Want
 from kvserver.wire.keys import ANY_ROWS, Spec
-from kvserver.wire.tables import Hashing, Page, Scan, ScanStep, buckets_of
+from kvserver.wire.pages import Columns, ScanRequest, ScanStep, unpack_pages
+from kvserver.wire.tables import Hashing, buckets_of
 from kvserver.wire.update_rules import Rule, checked_settings
 
 EDGES = np.array([-(2**63), -2, -1, 0, 1, 2**63 - 1])
@@ -25,7 +28,7 @@ SGD, ADAM = Rule("sgd", checked_settings("sgd", {"lr": 1})), Rule("adam", checke
 
 def new_table(spare_bytes=lambda: math.inf, dtype="float32", **limits):
     spec = Open(0, 0, HASH_BUCKETS, (), Spec("t", dtype, (ANY_ROWS, 2), True), 0)
-    table = HashedValues(spec, TorchUpdates(spare_bytes=spare_bytes))
+    table = HashedTable(spec, TorchUpdates(spare_bytes=spare_bytes))
     table._seed(Hashing(0, 0.0, **limits).pack())
     return table
 
@@ -45,16 +48,17 @@ def train(table, ids, rule=SGD):
     )
 
 
-def scan(table, number=1, between=lambda: None, **options):
+def scan(table, number=1, between=lambda: None, columns=Columns.VALUES, since=0):
+    """The answer to the opening, and all pages."""
+
     def ask(step):
-        return Page.unpack(table.answer(Want.SCAN, Scan(step, number, **options).pack(), True))
+        request = ScanRequest(step, number, columns, since).pack()
+        return unpack_pages(table.answer(0, Pull(0, 0, 0, HASH_BUCKETS, 0, 0, 0, Want.SCAN, request), True))
 
     first, pages = ask(ScanStep.OPEN), []
-    between()
-    while (page := ask(ScanStep.NEXT)).arrays:
-        pages.append(page)
+    while not first and (not pages or any(pages[-1])):
         between()
-    ask(ScanStep.CLOSE)
+        pages += ask(ScanStep.NEXT)
     return first, pages
 
 
@@ -118,23 +122,25 @@ def test_an_endless_stream_takes_no_more_room():
     assert (table._count(), table._store.end) == (500, 1500)
     assert table._store._index._places.size <= 4096
     assert table._exports._size <= exports._DROPPED_MIN
-    assert "has dropped more rows" in scan(table, 2, since=1)[0].facts["problem"]
+    assert "has dropped more rows" in scan(table, 2, since=1)[0][0].facts["problem"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_scan_and_an_undo_see_one_moment_while_training_goes_on(dtype, monkeypatch):
-    monkeypatch.setattr(exports, "PAGE_VALUES", 64)
+    monkeypatch.setattr(hashed_table, "page_rows", lambda *_: 16)
+    monkeypatch.setattr(view, "PAGE_VALUES", 1)
     generator, table = np.random.default_rng(0), new_table(dtype=dtype, max_rows=100)
     train(table, range(90), ADAM)
-    before, undo = contents(scan(table, with_state=True)[1]), table.keep_old()
+    before, undo = contents(scan(table, columns=Columns.SAVED)[1]), Undo(table)
+    undo.begin(1)
 
     def go_on():
         train(table, generator.integers(3000, size=700), ADAM if generator.random() < 0.7 else SGD)
 
-    assert contents(scan(table, between=go_on, with_state=True)[1]) == before
-    assert contents(scan(table, with_state=True)[1]) != before
-    undo.put_back()
-    assert contents(scan(table, with_state=True)[1]) == before
+    assert contents(scan(table, between=go_on, columns=Columns.SAVED)[1]) == before
+    assert contents(scan(table, columns=Columns.SAVED)[1]) != before
+    undo.close(back_to=0)
+    assert contents(scan(table, columns=Columns.SAVED)[1]) == before
 
 
 def test_a_full_server_says_so_and_keeps_its_rows():

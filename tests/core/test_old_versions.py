@@ -1,20 +1,21 @@
 """Patches between versions of a model, and copies of what a segment used to hold."""
 
+import contextlib
 import itertools
 import random
 
 import numpy as np
 import pytest
 
-from kvserver.core.shard.dense_values import DenseValues
-from kvserver.core.shard.old_values import OldValues
-from kvserver.core.shard.sums import Contribution
-from kvserver.core.shard.tables.table_values import TableValues
+from kvserver.core.shard.contents.contents import Contents
+from kvserver.core.shard.contents.sums import Contribution
+from kvserver.core.shard.contents.tables.fixed_table import FixedTable
 from kvserver.errors import ProtocolError
 from kvserver.updates import TorchUpdates
 from kvserver.wire import patches
 from kvserver.wire.data import Op, Open
 from kvserver.wire.keys import Spec
+from kvserver.wire.pages import Columns, pack_pages
 from kvserver.wire.update_rules import Rule, checked_settings
 
 HEADER = patches.PatchHeader(2, 1, 1)
@@ -64,7 +65,7 @@ def test_a_patch_that_does_not_fit_is_refused():
 
 def step(values, choose):
     size, gradient = ROWS * WIDTH, np.full(ROWS * WIDTH, choose.random(), values.stored.dtype)
-    if isinstance(values, TableValues):
+    if isinstance(values, FixedTable):
         ids = np.array(sorted(choose.sample(range(ROWS), choose.randint(0, 9))), np.int64)
         rows = Contribution(0, gradient.reshape(ROWS, WIDTH)[ids], 1.0, False, ids)
         values.close(0, size, Op.SUM, ADAM, rows, None, 1.0)
@@ -74,22 +75,27 @@ def step(values, choose):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("kind", [DenseValues, TableValues])
+@pytest.mark.parametrize("kind", [Contents, FixedTable])
 @pytest.mark.parametrize("seed", range(6))
 def test_old_values_stay_as_they_were_and_can_be_put_back(seed, kind, dtype):
     choose, size = random.Random(seed), ROWS * WIDTH
-    spec = Spec("key", dtype, (ROWS, WIDTH), kind is TableValues)
+    spec = Spec("key", dtype, (ROWS, WIDTH), kind is FixedTable)
     values = kind(Open(0, 0, size, (), spec, 0), TorchUpdates())
     for _ in range(seed % 3):
         step(values, choose)
     lo, hi = sorted(choose.sample(range(size + 1), 2))
-    before, part, old = values.export(0, size), values.export(lo, hi).pack(), OldValues(values)
-    before = before._replace(arrays={name: array.copy() for name, array in before.arrays.items()})
+
+    def now(lo, hi):
+        with contextlib.closing(values.freeze(Columns.SAVED)) as view:
+            return list(view.pages(lo, hi))
+
+    (before,), part, old = now(0, size), pack_pages(now(lo, hi)), values.freeze(Columns.SAVED)
     for _ in range(5):
         step(values, choose)
-        assert old.export(lo, hi).pack() == part
-    assert values.export(lo, hi).pack() != part
-    old.put_back()
-    after = values.export(0, size)
-    assert after[:2] == before[:2]
+        assert pack_pages(old.pages(lo, hi)) == part
+    assert pack_pages(now(lo, hi)) != part
+    for page in old.undo_pages():
+        values.load(page)
+    (after,) = now(0, size)
+    assert after.facts == before.facts
     assert all(np.array_equal(after.arrays[name], array) for name, array in before.arrays.items())

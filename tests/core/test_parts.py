@@ -11,7 +11,7 @@ from kvserver.core.link.flow_control import Link, Stream, drain
 from kvserver.core.link.window import Window
 from kvserver.core.placement import Placer, server_shares
 from kvserver.core.ranges import RangeMap
-from kvserver.core.shard.slices import Slices
+from kvserver.core.shard.rounds.slices import Slices
 from kvserver.errors import ProtocolError
 from kvserver.limits import ACKNOWLEDGE_S, CHUNK_VALUES, PIECE_BYTES_MIN
 from kvserver.wire.control import AskMissing

@@ -63,7 +63,7 @@ def test_slices_in_shared_memory_are_summed_where_they_lie():
     assert lend(shard, 0, first, 0.0) == {}
     first += 10  # Only a sum that reads this memory can see it.
     assert lend(shard, 1, second, BORROW_S / 2) == {0: 2, 1: 2}
-    assert set(shard.segments[0].values.stored[:8192]) == {13}
+    assert set(shard.segments[0].contents.stored[:8192]) == {13}
     assert (set(first), set(second)) == ({11}, {2})
 
 
@@ -75,7 +75,7 @@ def test_a_slice_that_waits_in_vain_is_copied_and_the_next_does_not_wait():
     first[:] = np.nan
     for segment in (0, 1):
         lend(shard, 1, second, 1.0, segment)
-        assert set(shard.segments[segment].values.stored[:8192]) == {3}
+        assert set(shard.segments[segment].contents.stored[:8192]) == {3}
     assert not shard.borrowed
 
 
@@ -103,7 +103,7 @@ def test_a_refused_push_leaves_the_round_as_it_was(change):
     send(shard, 1, push(0))
 
     assert answers(shard) == []
-    assert set(shard.segments[0].values.stored[:8192]) == {2}
+    assert set(shard.segments[0].contents.stored[:8192]) == {2}
 
 
 @pytest.mark.parametrize(("near", "told"), [((), [(2, AskCatchUp(0, 1, 8192))]), ((1,), [])])

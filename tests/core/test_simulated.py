@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core.shard import sync_segment
+from kvserver.core.shard.rounds.rounds import Rounds
 from kvserver.core.worker.operations import Operation
 from kvserver.errors import Deadlock, Mismatch, ServerLost, WorkerLost
 from kvserver.wire.data import Op
@@ -69,8 +69,8 @@ def test_the_simulator_notices_a_round_that_forgets_its_running_total(monkeypatc
         one.total = last or one.total
         complete(self, one, priority, None)
 
-    complete = sync_segment.SyncSegment._complete
-    monkeypatch.setattr(sync_segment.SyncSegment, "_complete", forgetful)
+    complete = Rounds._complete
+    monkeypatch.setattr(Rounds, "_complete", forgetful)
     with pytest.raises(AssertionError, match="wrong round"):
         Simulator(0, "abc").run(Workload(0, 3).script)
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from kvserver.core.control.persistent_coordinator import PersistentCoordinator
-from kvserver.core.shard import clients, sync_segment
+from kvserver.core.shard import clients
+from kvserver.core.shard.rounds.undo import Undo
 from kvserver.core.worker.operations import Operation
 from kvserver.core.worker.worker import Worker
 from kvserver.errors import JobEnded, UnknownKey
@@ -104,14 +105,16 @@ def test_a_failed_job_leaves_its_key_at_a_closed_round(seed):
 
 
 def test_the_simulator_notices_a_read_in_mid_round(monkeypatch):
-    closed_round = clients.Clients._closed_round
-    monkeypatch.setattr(clients.Clients, "_closed_round", lambda *args: min(closed_round(*args) or 0, 0))
+    closed_round = clients.ClientService._closed_round
+    monkeypatch.setattr(
+        clients.ClientService, "_closed_round", lambda *args: min(closed_round(*args) or 0, 0)
+    )
     with pytest.raises(AssertionError, match="a mix of rounds"):
         list(map(beside_a_job, range(10)))
 
 
 def test_the_simulator_notices_a_round_that_is_not_undone(monkeypatch):
-    monkeypatch.setattr(sync_segment.SyncSegment, "keep_previous_round", lambda self: None)
+    monkeypatch.setattr(Undo, "begin", lambda self, round: None)
     with pytest.raises(AssertionError, match="a mix of rounds"):
         list(map(after_a_failure, range(30)))
 
@@ -134,4 +137,4 @@ def test_stopping_right_after_a_job_keeps_the_pushes_that_are_in_its_relay(seed)
     simulator.at(1, watch)
     simulator.run(script, until=lambda: coordinator._exiting)
     (segment,) = simulator.machines["server 0"].segments.values()
-    assert set(segment.values.stored.tolist()) == {WORKERS}
+    assert set(segment.contents.stored.tolist()) == {WORKERS}

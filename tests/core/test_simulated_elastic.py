@@ -3,7 +3,8 @@
 import pytest
 
 from kvserver.core.control import step_boundaries
-from kvserver.core.shard import elastic_segment, shard
+from kvserver.core.shard import shard
+from kvserver.core.shard.rounds.rounds import Rounds
 from kvserver.core.worker import replies
 from tests.core.churn import Churn
 from tests.core.test_simulated import SEEDS
@@ -21,9 +22,7 @@ def test_a_seed_replays_exactly():
 
 
 def open_rounds_go_on_waiting_for_the_lost(monkeypatch):
-    monkeypatch.setattr(
-        elastic_segment.ElasticSegment, "expect", lambda self, all: setattr(self, "_everyone", all)
-    )
+    monkeypatch.setattr(Rounds, "expect", lambda self, all: setattr(self, "_everyone", all))
     return "a survivor failed: Deadlock"
 
 
@@ -32,8 +31,8 @@ def a_loss_closes_every_open_round(monkeypatch):
         real(self, everyone & -everyone)
         real(self, everyone)
 
-    real = elastic_segment.ElasticSegment.expect
-    monkeypatch.setattr(elastic_segment.ElasticSegment, "expect", expect)
+    real = Rounds.expect
+    monkeypatch.setattr(Rounds, "expect", expect)
     return "contribution is lost|a survivor failed: ProtocolError|but the last closed round is"
 
 
@@ -61,7 +60,7 @@ def the_last_range_to_arrive_gives_the_weight(monkeypatch):
 def a_term_is_added_again_after_a_loss(monkeypatch):
     def drop(self, sender):
         for segment in self.segments.values():
-            for total in {state.total for state in segment._slices} - {None}:
+            for total in {state.total for state in segment.rounds.slices} - {None}:
                 total.values = total.values * 2
         real(self, sender)
 

@@ -8,17 +8,21 @@ import numpy as np
 import pytest
 
 from kvserver.core.error_feedback import Residuals
-from kvserver.core.shard import dense_values, quorum_segment, sync_segment
+from kvserver.core.shard.contents.contents import Contents
 from kvserver.core.shard.replicas import log, roles
+from kvserver.core.shard.rounds import quorum as late_pushes
+from kvserver.core.shard.rounds.rounds import Rounds
 from kvserver.core.shard.shard import Shard
-from kvserver.core.worker import kept, recall
 from kvserver.core.worker.operations import Operation, Payloads
+from kvserver.core.worker.recent_answers import Recall
+from kvserver.core.worker.resend_buffer import ResendBuffer
 from kvserver.errors import JobEnded, KVStoreError, ServerLost, WorkerLost
 from kvserver.updates import TorchUpdates
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.data import Op, Want
 from kvserver.wire.keys import ANY_ROWS, Intent, Spec
-from kvserver.wire.payloads import SEED, StoredState, pack_rows, unpack_rows
+from kvserver.wire.pages import Columns
+from kvserver.wire.payloads import SEED, pack_rows, unpack_rows
 from kvserver.wire.tables import Hashing, buckets_of
 from kvserver.wire.update_rules import Quorum, Rule
 from tests.core.churn import Churn
@@ -236,26 +240,26 @@ def _shows_a_round_at_once(self):
         self.waiting.popleft().action()
 
 
-def _repeats_nothing(self, rewind=kept.Kept.rewind):
+def _repeats_nothing(self, rewind=ResendBuffer.rewind):
     asked = rewind(self)
     self.to_repeat.clear()
     return asked
 
 
-def _forgets_residuals(self, lo, hi):
-    return StoredState("", 0, {})
+def _forgets_residuals(self, columns, freeze=Contents.freeze):
+    return freeze(self, columns & Columns.SAVED)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "job"),
     [
-        (log.Log, "advance", _shows_a_round_at_once, asynchronous),
-        (kept.Kept, "rewind", _repeats_nothing, sums),
-        (dense_values.DenseValues, "residual", _forgets_residuals, deterministic),
-        (sync_segment.SyncSegment, "_take_facts", lambda self, facts: None, sums),
+        (log.SegmentLog, "advance", _shows_a_round_at_once, asynchronous),
+        (ResendBuffer, "rewind", _repeats_nothing, sums),
+        (Contents, "freeze", _forgets_residuals, deterministic),
+        (Rounds, "load", lambda self, facts: None, sums),
         (roles.Roles, "leads", lambda self, number: True, sums),
-        (recall.Recall, "note_received", lambda self, message: None, elastic),
-        (quorum_segment.QuorumSegment, "forget_open", sync_segment.SyncSegment.forget_open, quorum),
+        (Recall, "note_received", lambda self, message: None, elastic),
+        (late_pushes, "restart_round", lambda contents, one: None, quorum),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

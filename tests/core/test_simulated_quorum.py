@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from kvserver.core.shard import quorum_segment
+from kvserver.core.shard.rounds import quorum
 from kvserver.core.worker.operations import Operation
 from kvserver.wire.data import Op
 from kvserver.wire.update_rules import Quorum, Rule
@@ -52,7 +52,7 @@ def test_every_push_counts_once_however_late(seed):
 
 
 def test_the_simulator_has_late_workers_and_notices_a_dropped_push(monkeypatch):
-    monkeypatch.setattr(quorum_segment, "_LATE_ROUNDS_MAX", 0)
+    monkeypatch.setattr(quorum, "_LATE_ROUNDS_MAX", 0)
     results = next(results for results in map(run, range(12)) if any(late for _, late in results))
     with pytest.raises(AssertionError, match="a push is lost"):
         check(results)

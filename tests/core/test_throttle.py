@@ -3,7 +3,7 @@
 import pytest
 
 from kvserver.core.link.flow_control import Link, Stream
-from kvserver.core.link.throttle import Yielding
+from kvserver.core.link.throttle import Throttle
 from kvserver.core.link.window import Window
 from kvserver.wire.data import Batch, Part
 
@@ -21,7 +21,7 @@ class Endless(Stream):
 
 @pytest.mark.parametrize(("training_share", "low", "high"), [(1, 0.02, 0.04), (0.01, 0.4, 0.55)])
 def test_clients_that_meet_long_queues_share_what_training_leaves(training_share, low, high):
-    yielding, worker, clients = Yielding(), Link(Window()), {number: Link(Window()) for number in range(4)}
+    yielding, worker, clients = Throttle(), Link(Window()), {number: Link(Window()) for number in range(4)}
     for step in range(5000):
         # In the first second the link is full, which shows its rate.
         moved_bytes = LINK_BYTES_PER_S * STEP_S * (training_share if step >= 1000 else 1)

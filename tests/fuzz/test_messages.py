@@ -142,7 +142,7 @@ class Replay:
 
     def values(self):
         # Keys of this workload that share a page lie at its front.
-        return {number: one.values.stored[:8192].tobytes() for number, one in self.shard.segments.items()}
+        return {number: one.contents.stored[:8192].tobytes() for number, one in self.shard.segments.items()}
 
 
 def test_an_absurd_batch_does_not_crash_a_shard_and_a_refused_one_changes_no_value(traffic):

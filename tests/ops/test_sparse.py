@@ -5,8 +5,11 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.core.shard.tables.row_sums import sum_rows
-from kvstore.ops.stored import stored_state as state
+from kvserver.core.shard.contents.tables.row_sums import sum_rows
+from kvserver.wire.pages import Columns, Page
+from kvstore.ops.stored.calls import refresh, wait_for_rounds
+from kvstore.ops.stored.loads import load_pages
+from kvstore.ops.stored.scans import scan
 from tests.jobs import run_job
 
 ROWS, WIDTH = 30_000, 8
@@ -179,14 +182,14 @@ def test_state_copied_in_parts_to_another_key_goes_on_exactly_as_the_original():
         kv.set_optimizer("adam")
         kv.push("a", gradient)
         engine, keys = kv._engine, kv._keys.keys
-        state.settle(engine, keys.values())
-        done = 0
-        for start in range(0, 100_000, 30_000):
-            for part in state.read_state(engine, keys["a"], start, start + 30_000):
-                assert (part.steps, *part.arrays) == (1, "value", "master", "exp_avg", "exp_avg_sq")
-                state.write_state(engine, keys["b"], done, part)
-                done += part.arrays["value"].size
-        state.refresh(engine, [keys["b"]])
+        wait_for_rounds(engine, keys.values())
+        pages = scan(engine, [keys["a"]], Columns.SAVED, lambda opened: [page for _, page in opened.pages()])
+        for arrays, facts in pages:
+            assert (facts["steps"], *arrays) == (1, "value", "master", "exp_avg", "exp_avg_sq")
+            for lo in range(0, arrays["value"].size, 30_000):
+                part = {name: array[lo : lo + 30_000] for name, array in arrays.items()}
+                load_pages(engine, [(keys["b"], Page(part, {**facts, "start": facts["start"] + lo}))])
+        refresh(engine, [keys["b"]])
         assert torch.equal(*kv.pushpull(["a", "b"], [-3 * gradient, -3 * gradient]))
 
     run_job(body, workers=1, servers=3)

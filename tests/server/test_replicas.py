@@ -21,7 +21,7 @@ from kvserver.observe.display import status_text
 from kvserver.observe.metrics import Metrics
 from kvserver.transport.address import LOOPBACK, Address
 from kvserver.wire.update_rules import Quorum
-from kvstore.ops.stored import table_scans
+from kvstore.ops.stored.scans import Scan
 from kvstore.store import lowlevel
 from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, SOCKETS_ONLY, Job, eventually, successes
 from tests.proxy import connections, reset_own
@@ -239,11 +239,11 @@ def kill_and_await_failover(kv, job, index):
 
 
 def test_a_save_and_an_export_begin_again_when_their_table_moves(tmp_path, monkeypatch):
-    ids, pages = torch.arange(5000) * 104_729, table_scans.TableScan.pages
+    ids, pages = torch.arange(5000) * 104_729, Scan.pages
 
     def body(kv):
         def interrupted(scan):
-            monkeypatch.setattr(table_scans.TableScan, "pages", pages)
+            monkeypatch.setattr(Scan, "pages", pages)
             for page in pages(scan):
                 yield page
                 if not job.status()["failovers"]:
@@ -253,7 +253,7 @@ def test_a_save_and_an_export_begin_again_when_their_table_moves(tmp_path, monke
         optimizer = kvstore.TableOptimizer(table, "sgd", lr=1)
         table(ids).sum().backward()
         optimizer.step()
-        monkeypatch.setattr(table_scans.TableScan, "pages", interrupted)
+        monkeypatch.setattr(Scan, "pages", interrupted)
         if saves:
             kv.save_checkpoint(tmp_path / "run")
             kv.load_checkpoint(tmp_path / "run")

@@ -18,7 +18,7 @@ from tests.state.elastic.helpers import die, replaced
 
 def held_bytes(kv):
     """In a store of this process alone."""
-    return sum(segment.values.stored.nbytes for segment in kv._engine._shard.segments.values())
+    return sum(segment.contents.stored.nbytes for segment in kv._engine._shard.segments.values())
 
 
 def placed_bytes(kv):

@@ -304,7 +304,7 @@ def test_what_the_servers_keep_is_bounded(local):
     for version in range(1, 80):
         local.publish("m", weights(version, 0.001))
     (segment,) = segments.values()
-    assert len(segment._patches) <= 66
+    assert len(segment.contents.patches) <= 66
     for version in range(1, 4):
         local.publish("m", {"w": torch.rand(SIZE + version)})
         assert len(segments) == 1

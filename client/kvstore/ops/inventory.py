@@ -11,7 +11,7 @@ from kvserver.wire.keys import Delete, Inventory, Listed, Name, Scope, Spec
 from kvstore.connection.engine import Engine
 from kvstore.ops.collectives.calls import Collectives
 from kvstore.ops.pushpull.keyspace import Keyspace
-from kvstore.ops.stored.stored_state import settle
+from kvstore.ops.stored.calls import wait_for_rounds
 
 
 class KeyInfo(NamedTuple):
@@ -69,7 +69,7 @@ def delete_together(
     """All workers call it. Each sends the request, since any may be lost, and then waits for the others."""
     for name in names:
         check_sendable(name)
-    settle(engine, [keys.keys[name] for name in names if name in keys.keys])
+    wait_for_rounds(engine, [keys.keys[name] for name in names if name in keys.keys])
     for rank, theirs in collectives.all_gather("delete", names).items():
         if set(theirs) != set(names):
             raise Mismatch(

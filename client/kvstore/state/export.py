@@ -14,8 +14,9 @@ from kvserver.checkpoint.storage import Location, locate, sync_directory
 from kvserver.checkpoint.tensor_files import FILE_BYTES, file_header, item_bytes, read_metadata
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.wire.dtypes import Buffer
+from kvserver.wire.pages import Columns
 from kvstore.checks import checked_count
-from kvstore.ops.stored.table_scans import TableScan, scan_table
+from kvstore.ops.stored.scans import Scan, scan
 from kvstore.ops.tables.calls import TableKey
 from kvstore.ops.tensors.conversion import is_sparse
 from kvstore.state.serialization import dtype_name, raw_bytes
@@ -96,19 +97,19 @@ def export_table(table: TableKey, path: Any, since: Any, zero_id: int | None = N
         spools = {name: cleanup.enter_context(tempfile.TemporaryFile(dir=target.parent)) for name in forms}
         counts = dict.fromkeys(forms, 0)
 
-        def spool(scan: TableScan) -> int:
+        def spool(opened: Scan) -> int:
             for name, file in spools.items():
                 counts[name] = file.seek(file.truncate(0))
-            for arrays, _ in scan.pages():
+            for _, (arrays, _) in opened.pages():
                 if zero_id is not None and "id" in arrays:
                     arrays = {**arrays, "value": arrays["value"].copy()}
                     arrays["value"][arrays["id"] == zero_id] = 0
                 for name, array in arrays.items():
                     spools[name].write(raw_bytes(array).data)
                     counts[name] += len(array)
-            return scan.number
+            return opened.number
 
-        number = scan_table(table.keys.engine, key, spool, since=base)
+        number = scan(table.keys.engine, [key], Columns.VALUES, spool, since=base, after_pushes=True)
         tensors = [
             Exported(
                 saved,

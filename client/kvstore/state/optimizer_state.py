@@ -1,7 +1,7 @@
 """Gets and sets a key's optimizer state on the servers, in the form of torch's `optimizer.state[param]`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,33 +9,33 @@ import numpy as np
 from kvserver.core.worker.operations import Key
 from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array, accumulator
-from kvserver.wire.payloads import StoredState
+from kvserver.wire.pages import Columns, Page
 from kvserver.wire.update_rules import STATE_NAMES, state_needs
 from kvstore.connection.engine import Engine
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored.stored_state import PART_VALUES, read_state, settle, write_state
+from kvstore.ops.stored.calls import wait_for_rounds
+from kvstore.ops.stored.loads import load_pages
+from kvstore.ops.stored.scans import Scan, scan
 from kvstore.ops.tensors.conversion import to_array, to_tensor
 from kvstore.state.worker_group import WorkerGroup, run_on_all_workers
 
 
 def get(engine: Engine, key: Key) -> dict[str, Any]:
-    _check_shaped(key)
-    settle(engine, [key])
-    arrays: dict[str, Array] = {}
-    steps = done = 0
-    while done < key.size:
-        for part in read_state(engine, key, done, done + PART_VALUES):
-            if not part.optimizer:
+    def read(opened: Scan) -> dict[str, Any]:
+        arrays: dict[str, Array] = {}
+        for _, page in opened.pages():
+            if not page.facts["optimizer"]:
                 return {}
-            steps, count = part.steps, part.arrays.pop("value").size
-            for name, array in part.arrays.items():
+            arrays["step"] = np.array(page.facts["steps"], np.float32)
+            for name in filter("value".__ne__, page.arrays):
                 if name not in arrays:
-                    arrays[name] = np.zeros(key.size, array.dtype)
-                arrays[name][done : done + count] = array
-            done += count
-    shape = key.spec.shape
-    shaped = {name: array[: math.prod(shape)].reshape(shape) for name, array in arrays.items()}
-    return {name: to_tensor(one) for name, one in {"step": np.array(steps, np.float32), **shaped}.items()}
+                    arrays[name] = np.zeros(key.spec.shape, page.arrays[name].dtype)
+                arrays[name].reshape(-1)[page.facts["start"] :][: page.size] = page.arrays[name]
+        return {name: to_tensor(array) for name, array in arrays.items()}
+
+    _check_shaped(key)
+    wait_for_rounds(engine, [key])
+    return scan(engine, [key], Columns.SAVED, read)
 
 
 def put(scopes: Scopes, key: Key, optimizer: str, state: Callable[[], Mapping[str, Any]]) -> None:
@@ -53,28 +53,32 @@ def _check_shaped(key: Key) -> None:
 
 def _put(group: WorkerGroup, key: Key, optimizer: str, state: Callable[[], Mapping[str, Any]]) -> None:
     def write() -> None:
-        new, done = _checked(key, optimizer, state()), 0
-        needs = state_needs(new.optimizer, new.arrays)
-        group.scopes[key.scope].reserve([], needs)
-        while done < key.size:
-            for old in read_state(group.engine, key, done, done + PART_VALUES):
-                count = old.arrays["value"].size
+        new = _checked(key, optimizer, state())
+        group.scopes[key.scope].reserve([], state_needs(new.facts["optimizer"], new.arrays))
+
+        def replaced(opened: Scan) -> Iterator[tuple[Key, Page]]:
+            for _, old in opened.pages():
                 arrays = {name: one for name, one in old.arrays.items() if name in ("value", "master")}
-                arrays.update({name: array[done : done + count] for name, array in new.arrays.items()})
-                write_state(group.engine, key, done, new._replace(arrays=arrays))
-                done += count
+                arrays |= {name: one[old.facts["start"] :][: old.size] for name, one in new.arrays.items()}
+                yield key, Page(arrays, {**old.facts, **new.facts})
+
+        def progress(done: int) -> None:
             group.progress(f"setting the optimizer state of {key}", done, key.size)
 
-    group.on_all(lambda: settle(group.engine, [key]))
+        scan(
+            group.engine, [key], Columns.SAVED, lambda one: load_pages(group.engine, replaced(one), progress)
+        )
+
+    group.on_all(lambda: wait_for_rounds(group.engine, [key]))
     group.on_main(write)
 
 
-def _checked(key: Key, optimizer: str, state: Mapping[str, Any]) -> StoredState:
+def _checked(key: Key, optimizer: str, state: Mapping[str, Any]) -> Page:
     if not isinstance(state, Mapping):
         raise Mismatch(f"{key}: an optimizer's state is a dict, not a {type(state).__name__}")
     given = {name: value for name, value in state.items() if value is not None}
     if not given:
-        return StoredState("", 0, {})
+        return Page(facts={"optimizer": "", "steps": 0})
     if optimizer not in STATE_NAMES:
         raise Mismatch(f"{key}: its scope has no optimizer to take a state. Call set_optimizer first.")
     # Torch's SGD has no step count. That it has a state shows only that it has stepped.
@@ -91,4 +95,4 @@ def _checked(key: Key, optimizer: str, state: Mapping[str, Any]) -> StoredState:
         if array.shape != key.spec.shape:
             raise Mismatch(f"{key}: expected {name!r} of shape {key.spec.shape}, got {array.shape}")
         arrays[name] = array.astype(wide, copy=False).ravel() if array.size else np.zeros(1, wide)
-    return StoredState(optimizer, int(steps), arrays)
+    return Page(arrays, {"optimizer": optimizer, "steps": int(steps)})

@@ -12,7 +12,7 @@ from typing import Any
 
 from kvserver.errors import KVStoreError
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored.stored_state import settle
+from kvstore.ops.stored.calls import wait_for_rounds
 from kvstore.state.newcomer_handover import Handover
 from kvstore.state.registry import Registry
 
@@ -174,7 +174,7 @@ class Steps:
     def _wait_for_transfers(self) -> None:
         with self._engine.core() as worker:
             keys = [key for keys in worker.keys.values() for key in keys.values()]
-        settle(self._engine, keys)
+        wait_for_rounds(self._engine, keys)
         self._engine.wait_all(())
 
     def _resume(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ share of training's bytes in turns, and whatever training leaves of half the hig
 from collections.abc import Iterable, Mapping
 
 from kvserver.core.link.flow_control import Link, drain
-from kvserver.core.link.window import QUEUE_S, YIELDING_QUEUE_S
+from kvserver.core.link.window import BACKGROUND_QUEUE_S, QUEUE_S
 from kvserver.limits import KIB
 from kvserver.wire.data import Batch
 
@@ -24,7 +24,7 @@ _PERIOD_S = 0.5
 _PEAK_DECAY = 0.99
 
 
-class Yielding:
+class Throttle:
     def __init__(self) -> None:
         self.holds_back = False
         """While it is set, `drain` must be called again soon."""
@@ -44,7 +44,7 @@ class Yielding:
         for link in clients.values():
             if training and link.window.queued_s > _LONG_QUEUE_S:
                 self._rationed_until_s = now_s + _RATIONED_S
-            link.window.target_s, link.window.queued_s = YIELDING_QUEUE_S if training else QUEUE_S, 0.0
+            link.window.target_s, link.window.queued_s = BACKGROUND_QUEUE_S if training else QUEUE_S, 0.0
         self.holds_back = bool(clients) and training and now_s < self._rationed_until_s
         before = sum(link.sent_bytes for link in clients.values())
         batches = self._ration(clients, now_s) if self.holds_back else drain(clients, now_s)

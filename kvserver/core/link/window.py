@@ -18,7 +18,7 @@ from kvserver.limits import KIB, MESSAGE_BYTES_MAX, WINDOW_BYTES_MAX
 # host. Where flows meet, one that aims at a shorter queue is starved, so all pushes and replies use this one.
 QUEUE_S = 0.025
 # The target of a client, or of a segment that is being moved. Training is meant to starve those.
-YIELDING_QUEUE_S = 0.008
+BACKGROUND_QUEUE_S = 0.008
 # The target of a round's total on its way to a copy. Every reply waits for it, and it passes two full queues:
 # behind one server's replies, and behind the pushes to the other. With the usual target, pushes outrun it.
 URGENT_QUEUE_S = 0.06

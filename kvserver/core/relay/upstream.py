@@ -38,9 +38,9 @@ class Upstream:
         replies = [Reply(server, batch, now_s)]
         self.transfers.write(replies)
         self.transfers.record_replies(replies)
-        self.settle()
+        self.report_changes()
 
-    def settle(self) -> None:
+    def report_changes(self) -> None:
         changed, self._changed[:] = self._changed[:], []
         for call in changed:
             if not call.asked or call.settled:

@@ -1,4 +1,4 @@
-"""Serves a shard's clients. They take part in no round, and their replies yield to training's.
+"""Serves a shard's clients. They take part in no round, and their replies give way to training's.
 
 A pull is answered with a copy, taken at a moment when all of its range has closed the same round. The reply
 names that round, and the client asks again if the pieces of its key name different ones.
@@ -9,10 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvserver.core.link.flow_control import Link
-from kvserver.core.link.throttle import Yielding
+from kvserver.core.link.throttle import Throttle
 from kvserver.core.link.window import Window
-from kvserver.core.shard.model_segment import ModelSegment
-from kvserver.core.shard.old_values import OldValues
 from kvserver.core.shard.readers import (
     Outcome,
     PayloadReader,
@@ -22,14 +20,14 @@ from kvserver.core.shard.readers import (
     reject_freed,
 )
 from kvserver.core.shard.replicas.roles import Roles
-from kvserver.core.shard.segments import Segments
+from kvserver.core.shard.segments import Segments, is_small
 from kvserver.errors import ProtocolError
 from kvserver.limits import CALLS_MAX, CLIENT_COPY_BYTES
 from kvserver.wire.codecs import Coding
 from kvserver.wire.control import AskMissing, Fail, Missing, Role
 from kvserver.wire.data import (
+    INIT_ROUND,
     LAST_CLOSED,
-    NO_ROUND,
     NO_VALUE,
     Batch,
     Entry,
@@ -42,6 +40,7 @@ from kvserver.wire.data import (
     Result,
     Want,
 )
+from kvserver.wire.pages import ScanRequest, ScanStep
 
 _ROUNDS_OF_A_JOB = 2**32
 # A client's later pulls wait behind this many, so that no number of them slows the workers' replies.
@@ -49,23 +48,22 @@ _BLOCKED_MAX = 32
 
 
 @dataclass
-class _Client:
+class _ClientState:
     role: Role
     link: Link = field(default_factory=lambda: Link(Window()))
     readers: dict[int, Reader] = field(default_factory=dict)
     waiting: deque[Pull] = field(default_factory=deque)
-    pins: dict[int, OldValues] = field(default_factory=dict)
     answered_ids_bytes: int = 0
     copied_bytes: int = 0
     """It counts as `link.sent_bytes` does, and is ahead of it by the copies that are queued."""
 
 
-class Clients:
+class ClientService:
     def __init__(self, segments: Segments, roles: Roles) -> None:
         self._roles = roles
-        self._yielding = Yielding()
+        self._throttle = Throttle()
         self._segments = segments
-        self._clients: dict[int, _Client] = {}
+        self._clients: dict[int, _ClientState] = {}
 
     def __bool__(self) -> bool:
         return bool(self._clients)
@@ -73,18 +71,17 @@ class Clients:
     @property
     def are_held_back(self) -> bool:
         """While they are, `drain` must be called again soon."""
-        return bool(self._clients) and self._yielding.holds_back
+        return bool(self._clients) and self._throttle.holds_back
 
     def links(self) -> list[Link]:
         return [client.link for client in self._clients.values()]
 
     def add(self, number: int, role: Role) -> None:
-        self._clients[number] = _Client(role)
+        self._clients[number] = _ClientState(role)
 
     def remove(self, number: int) -> None:
         if client := self._clients.pop(number, None):
-            for segment in list(client.pins):
-                self._unpin(client, segment)
+            self._segments.close_scans(number.__eq__)
             client.readers.clear()
             client.link.discard()
 
@@ -105,7 +102,6 @@ class Clients:
     def drain(self, workers: Iterable[Link], now_s: float) -> list[tuple[int, Batch]]:
         """Call it after the workers' pushes have been added, and before those workers can send more."""
         for number, client in self._clients.items():
-            client.pins = {segment: old for segment, old in client.pins.items() if segment in self._segments}
             blocked: list[Pull] = []
             while client.waiting and len(blocked) < _BLOCKED_MAX:
                 if self._answer(number, client, pull := client.waiting.popleft()):
@@ -113,11 +109,11 @@ class Clients:
                 else:
                     blocked.append(pull)
             client.waiting.extendleft(reversed(blocked))
-        return self._yielding.drain(
+        return self._throttle.drain(
             {number: one.link for number, one in self._clients.items()}, workers, now_s
         )
 
-    def _take(self, number: int, client: _Client, entry: Entry) -> None:
+    def _take(self, number: int, client: _ClientState, entry: Entry) -> None:
         segments = self._segments
         match entry:
             case Pull() if (
@@ -125,7 +121,7 @@ class Clients:
             ):
                 raise ProtocolError(f"a second pull with id {entry.id}, or too many")
             case Pull(want=Want.SCAN) if client.role is not Role.SNAPSHOTS:
-                raise ProtocolError("a client may not scan a table")
+                raise ProtocolError("a client may not scan a key")
             case Pull() if not self._roles.leads(entry.segment):
                 client.answered_ids_bytes += len(entry.data or b"")
             case Pull(round=round) if round == LAST_CLOSED:
@@ -134,12 +130,8 @@ class Clients:
                 reject_freed(client.link, entry)
             case Pull(want=Want.NOTICE) if not self._roles.accepts(number, entry.segment):
                 pass  # Its write has been ignored.
-            case Pull() if isinstance(segment := segments[entry.segment], ModelSegment):
-                segment.read(self._reader(number, client, entry))
-            case Pull(want=Want.NOTICE) if log := segments[entry.segment].log:
-                log.then(lambda: _notify(client, entry, NO_ROUND))
-            case Pull(want=Want.NOTICE):
-                _notify(client, entry, NO_ROUND)
+            case Pull() if entry.want is Want.NOTICE or segments[entry.segment].rounds is None:
+                segments[entry.segment].read(self._reader(number, client, entry))
             case Open() if client.role is not Role.READER:
                 self._roles.open(number, entry)
             case Push() if client.role is not Role.READER:
@@ -152,14 +144,13 @@ class Clients:
             case _:
                 raise ProtocolError(f"a {client.role.name.lower()} may not send this {type(entry).__name__}")
 
-    def _write(self, client: _Client, push: Push) -> None:
+    def _write(self, client: _ClientState, push: Push) -> None:
         segment = self._segments[push.segment]
-        restores = push.op is Op.RESTORE and client.role is Role.SNAPSHOTS
-        if not (restores or isinstance(segment, ModelSegment)):
+        if segment.rounds and not (push.op is Op.LOAD and client.role is Role.SNAPSHOTS):
             raise ProtocolError("a client may not push to a key")
-        segment.contribute(0, push, owned=True)
+        segment.write(0, push, owned=True)
 
-    def _answer(self, number: int, client: _Client, pull: Pull) -> bool:
+    def _answer(self, number: int, client: _ClientState, pull: Pull) -> bool:
         """Return False if the pull has to wait."""
         if not self._roles.leads(pull.segment):
             return True
@@ -167,8 +158,8 @@ class Clients:
         if client.copied_bytes - client.link.sent_bytes >= CLIENT_COPY_BYTES:
             return False
         try:
-            if (round := self._closed_round(client, pull)) == NO_VALUE:
-                _notify(client, pull, NO_VALUE)
+            if (round := self._closed_round(pull)) == NO_VALUE:
+                client.link.notify(Result(pull.id, pull.lo, pull.hi, NO_VALUE, 0.0, False, Coding.RAW, None))
             elif round is not None:
                 self._send(number, client, pull, round)
         except ProtocolError as error:
@@ -177,50 +168,42 @@ class Clients:
             return True
         return round is not None
 
-    def _closed_round(self, client: _Client, pull: Pull) -> int | None:
+    def _closed_round(self, pull: Pull) -> int | None:
         """The round to answer with, counted over all jobs. None if there is none yet."""
         if self._segments.is_freed(pull.segment):
             return NO_VALUE
-        if pull.want is Want.PINNED_STATE:
-            return 0 if pull.segment in client.pins else NO_VALUE
-        rounds = {NO_VALUE}
-        if segment := self._segments.get(pull.segment):
-            if segment.is_closing(pull.lo, pull.hi):
+        closed = {NO_VALUE}
+        if (segment := self._segments.get(pull.segment)) and (rounds := segment.rounds):
+            closed = {round for _, _, round in rounds.closed_rounds(pull.lo, pull.hi)}
+            # An open scan has its view, and the small keys of a page need not be at the same round.
+            if pull.want is Want.SCAN and closed != {NO_VALUE}:
+                is_open = ScanRequest.unpack(pull.data or b"").step is not ScanStep.OPEN
+                if is_open or is_small(segment.contents.spec.key):
+                    return INIT_ROUND
+            if rounds.is_closing(pull.lo, pull.hi):
                 return None
-            rounds = {round for _, _, round in segment.closed_rounds(pull.lo, pull.hi)}
-        round = rounds.pop()
+        round = closed.pop()
         round += self._segments.job.job * _ROUNDS_OF_A_JOB * (round != NO_VALUE)
-        return None if rounds or round + 1 < pull.clock else round
+        return None if closed or round + 1 < pull.clock else round
 
-    def _send(self, number: int, client: _Client, pull: Pull, round: int) -> None:
-        reader, values = self._reader(number, client, pull), self._segments[pull.segment].values
-        if pull.want is Want.PIN and client.role is Role.SNAPSHOTS:
-            self._unpin(client, pull.segment)
-            client.pins[pull.segment] = OldValues(values)
-        elif pull.want is Want.PINNED_STATE and isinstance(reader, PayloadReader):
-            if not 0 <= pull.lo < pull.hi <= values.stored.size:
-                raise ProtocolError(f"range {pull.lo}:{pull.hi} of {values.stored.size} values")
-            reader.contents = client.pins[pull.segment].export(pull.lo, pull.hi).pack()
-            if pull.hi == values.stored.size:
-                self._unpin(client, pull.segment)
+    def _send(self, number: int, client: _ClientState, pull: Pull, round: int) -> None:
+        reader, segment = self._reader(number, client, pull), self._segments[pull.segment]
+        if isinstance(reader, PayloadReader) and pull.want is Want.SCAN and segment.rounds:
+            closed = segment.rounds.closed_rounds(pull.lo, pull.hi)
+            reader.ranges = [(lo, hi) for lo, hi, last in closed if last != NO_VALUE]
         reader.offer(pull.lo, pull.hi, Outcome(round, 0.0, True), stable=False)
         if isinstance(reader, PayloadReader):
-            client.copied_bytes += len(reader.contents or b"")
+            client.copied_bytes += reader.size_bytes
         elif isinstance(reader, ValueReader):
-            coded = values.forms(pull.lo, pull.hi) if pull.want is Want.VALUES else [(pull.lo, pull.hi, None)]
+            contents = segment.contents
+            coded = (
+                contents.forms(pull.lo, pull.hi) if pull.want is Want.VALUES else [(pull.lo, pull.hi, None)]
+            )
             client.copied_bytes += sum(
-                len(form.part(lo, hi)) if form else (hi - lo) * values.stored.itemsize
+                len(form.part(lo, hi)) if form else (hi - lo) * contents.stored.itemsize
                 for lo, hi, form in coded
             )
 
-    def _reader(self, number: int, client: _Client, pull: Pull) -> Reader:
-        values = self._segments[pull.segment].values
-        return reader_class(pull.want)(number, pull, values, client.link, client.readers)
-
-    def _unpin(self, client: _Client, segment: int) -> None:
-        if (old := client.pins.pop(segment, None)) and not self._segments.is_freed(segment):
-            old.close()
-
-
-def _notify(client: _Client, pull: Pull, round: int) -> None:
-    client.link.notify(Result(pull.id, pull.lo, pull.hi, round, 0.0, False, Coding.RAW, None))
+    def _reader(self, number: int, client: _ClientState, pull: Pull) -> Reader:
+        contents = self._segments[pull.segment].contents
+        return reader_class(pull.want)(number, pull, contents, client.link, client.readers)

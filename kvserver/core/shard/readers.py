@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvserver.core.link.flow_control import Link, PayloadSplitter, Stream, cut, cut_coded
-from kvserver.core.shard.codec_cache import EncodedRange
-from kvserver.core.shard.values import Values
+from kvserver.core.shard.contents.codec_cache import EncodedRange
+from kvserver.core.shard.contents.contents import Contents
 from kvserver.errors import ProtocolError, UnknownKey
 from kvserver.wire.codecs import Coding
 from kvserver.wire.data import TABLE_WANTS, Entry, Pull, Rejected, Result, Want
-from kvserver.wire.dtypes import Array, Buffer, to_bytes
+from kvserver.wire.dtypes import Array, to_bytes
 
 
 class Outcome(NamedTuple):
@@ -22,17 +22,17 @@ class Outcome(NamedTuple):
 class Reader(Stream):
     """A pull without values: it only reports that a round closed. It is in `open` until fully answered."""
 
-    __slots__ = ("_link", "_open", "_unanswered", "_values", "pull", "sender")
+    __slots__ = ("_contents", "_link", "_open", "_unanswered", "pull", "sender")
 
     awaits_acknowledgement = False
 
     def __init__(
-        self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, "Reader"]
+        self, sender: int, pull: Pull, contents: Contents, link: Link, open: dict[int, "Reader"]
     ) -> None:
         self.id, self.priority = pull.id, pull.priority
         self.sender = sender
         self.pull = pull
-        self._values = values
+        self._contents = contents
         self._link = link
         self._unanswered = pull.hi - pull.lo
         self._open = open
@@ -67,21 +67,23 @@ class ValueReader(Reader):
 
     __slots__ = ("_ready", "_wants_changes")
 
-    def __init__(self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, Reader]) -> None:
-        super().__init__(sender, pull, values, link, open)
+    def __init__(
+        self, sender: int, pull: Pull, contents: Contents, link: Link, open: dict[int, Reader]
+    ) -> None:
+        super().__init__(sender, pull, contents, link, open)
         self._ready: deque[tuple[int, int, Outcome, Array | EncodedRange]] = deque()
         self._wants_changes = pull.want is Want.CHANGES
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
-        values, ready = self._values, self._ready
+        contents, ready = self._contents, self._ready
         forms: Iterable[tuple[int, int, EncodedRange | None]] = ((lo, hi, None),)
         if self._wants_changes and outcome.round == self.pull.round:
             if not outcome.has_data:
                 super().offer(lo, hi, outcome)
                 return
-            forms = values.forms(lo, hi, changes=True)
-        elif values.has_encoded and not self._wants_changes:
-            forms = values.forms(lo, hi)
+            forms = contents.forms(lo, hi, changes=True)
+        elif contents.has_encoded and not self._wants_changes:
+            forms = contents.forms(lo, hi)
         if not ready:
             self._link.enqueue(self)
         for start, end, coded in forms:
@@ -95,7 +97,7 @@ class ValueReader(Reader):
                 and type(ready[-1][3]) is not EncodedRange
             ):
                 start = ready.pop()[0]
-            stored = values.stored[start:end]
+            stored = contents.stored[start:end]
             ready.append((start, end, outcome, stored if stable else stored.copy()))
 
     def pending(self) -> bool:
@@ -117,27 +119,34 @@ class ValueReader(Reader):
 
 
 class PayloadReader(Reader):
-    """Sends rows, state or a patch, once all of its range has closed."""
+    """Sends rows, pages or a patch, once all of its range has closed."""
 
-    __slots__ = ("_ids", "_outcome", "_payload", "_unready", "contents")
+    __slots__ = ("_outcome", "_payload", "_unready", "ranges", "size_bytes")
 
-    def __init__(self, sender: int, pull: Pull, values: Values, link: Link, open: dict[int, Reader]) -> None:
-        if pull.want in TABLE_WANTS and not values.spec.key.sparse:
+    def __init__(
+        self, sender: int, pull: Pull, contents: Contents, link: Link, open: dict[int, Reader]
+    ) -> None:
+        if pull.want in TABLE_WANTS and not contents.spec.key.sparse:
             raise ProtocolError("a pull of rows from a key that is not sparse")
-        super().__init__(sender, pull, values, link, open)
-        self._ids = bytes(pull.data or b"")
+        super().__init__(sender, pull, contents, link, open)
+        self.pull = pull._replace(data=bytes(pull.data or b""))
         self._unready = pull.hi - pull.lo
         self._payload: PayloadSplitter | None = None
-        self.contents: Buffer | None = None
-        """What to send. Unless it is set before the last `offer`, it is read from the values."""
+        self.ranges: list[tuple[int, int]] = []
+        """If any are set, a scan covers only these."""
+        self.size_bytes = 0
 
     def offer(self, lo: int, hi: int, outcome: Outcome, stable: bool = True) -> None:
         self._unready -= hi - lo
-        if not self._unready:
-            if self.contents is None:
-                self.contents = self._read(outcome)
-            self._outcome, self._payload = outcome, PayloadSplitter(self.id, self.contents)
-            self._link.enqueue(self)
+        if self._unready:
+            return
+        try:
+            data = self._contents.answer(self.sender, self.pull, outcome.has_data, self.ranges)
+        except UnknownKey as error:
+            self.reject(self.pull.lo, self.pull.hi, UnknownKey.__name__, str(error))
+            return
+        self._outcome, self._payload, self.size_bytes = outcome, PayloadSplitter(self.id, data), len(data)
+        self._link.enqueue(self)
 
     def pending(self) -> bool:
         return self._payload is not None
@@ -151,15 +160,8 @@ class PayloadReader(Reader):
             self._answered(pull.hi - pull.lo)
         return size
 
-    def _read(self, outcome: Outcome) -> Buffer:
-        if self.pull.want is Want.STATE:
-            return self._values.export(self.pull.lo, self.pull.hi).pack()
-        if self.pull.want is Want.RESIDUAL:
-            return self._values.residual(self.pull.lo, self.pull.hi).pack()
-        return self._values.answer(self.pull.want, self._ids, outcome.has_data)
 
-
-_CLASSES = {Want.NOTICE: Reader, Want.PIN: Reader, Want.VALUES: ValueReader, Want.CHANGES: ValueReader}
+_CLASSES = {Want.NOTICE: Reader, Want.VALUES: ValueReader, Want.CHANGES: ValueReader}
 
 
 def reader_class(want: Want) -> type[Reader]:

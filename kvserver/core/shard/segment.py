@@ -1,115 +1,157 @@
-"""The interface of segments. Implementations differ in when they apply a push and answer a pull.
+"""A segment is one array on a shard: a piece of a large key, a page of small ones, or a published model's.
 
-A segment is one array on a shard: a piece of a large key, or a page of small ones. It leaves arithmetic to
-its `Values`, so any kind of segment works with any kind of values. Sets of ranks are bit masks.
+Its `contents` do the arithmetic, and its `rounds` or `clocks` decide when. What belongs to no round passes
+through the segment itself: loads, scans, the pushes of `dist_async`, and the filling of a new replica.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import Protocol
+import functools
+import itertools
+from collections.abc import Iterator
 
-from kvserver.core.names import ranks_in
-from kvserver.core.shard.readers import Reader
-from kvserver.core.shard.sums import Contribution
-from kvserver.core.shard.values import Snapshot, Values
-from kvserver.wire.data import Change, Pull, Push
-from kvserver.wire.tables import Page
+import numpy as np
+
+from kvserver.core.shard.contents.contents import Contents
+from kvserver.core.shard.contents.sums import Contribution
+from kvserver.core.shard.contents.view import View
+from kvserver.core.shard.readers import Outcome, Reader
+from kvserver.core.shard.rounds.clocks import Clocks
+from kvserver.core.shard.rounds.rounds import ChangeLog, Rounds
+from kvserver.errors import ProtocolError
+from kvserver.limits import CHUNK_VALUES
+from kvserver.wire.data import INIT_ROUND, NO_ROUND, Change, ChangeKind, Op, Pull, Push
+from kvserver.wire.pages import Columns, Page, pack_pages, unpack_pages
+from kvserver.wire.update_rules import unpack_rule
+
+# A new replica's pages are small, so that making one does not hold up a round.
+_REPLICA_PAGE_VALUES = 16 * CHUNK_VALUES
+FILLING = frozenset({ChangeKind.CONTENTS, ChangeKind.ROUNDS, ChangeKind.CLOCKS, ChangeKind.UNDO})
 
 
-class ChangeLog(Protocol):
-    """Holds back each change until all copies have it. It calls nothing from within these methods."""
+class Segment:
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self.rounds: Rounds | None = None
+        """Those of the present job. A published model has none."""
+        self.clocks: Clocks | None = None
+        """Only in a `dist_async` job."""
+        self.log: ChangeLog | None = None
+        """Set on the primary of a segment that has replicas."""
 
-    def add(self, change: Change, total: Contribution | None, priority: float) -> None:
-        """Send a change, and later call the segment's `apply`."""
+    def set_log(self, log: ChangeLog | None) -> None:
+        self.log = log
+        if self.rounds:
+            self.rounds.log = log
 
-    def then(self, action: Callable[[], None]) -> None:
-        """Call `action` once the changes so far have been applied."""
-
-
-class Segment(ABC):
-    values: Values
-    log: ChangeLog | None = None
-    """Set on the primary of a segment that has copies."""
-    awaits_quorum = False
-    """While it is set, the shard calls `close_overdue`."""
-
-    @abstractmethod
-    def contribute(self, ranks: int, push: Push, owned: bool) -> None:
-        """Take a push that counts for `ranks`, and answer the readers that were waiting for it.
-
-        Raises `Mismatch` if the round began with another op or rule, and then changes no value. Unless the
-        payload is `owned`, the shard calls `keep` before it acknowledges the push.
-        """
-
-    @abstractmethod
     def read(self, reader: Reader) -> None:
-        """Offer or reject each part of the reader's range exactly once: now, or when it is ready."""
+        """Take a pull outside rounds. It is answered after the writes that came before it."""
+        self.check_range(reader.pull)
+        if self.log is None:
+            self._read(reader)
+        else:
+            self.log.then(functools.partial(self._read, reader))
 
-    @abstractmethod
-    def borrows(self, lo: int, hi: int) -> bool:
-        """Whether a running total in `lo:hi` still uses a push's borrowed payload."""
+    def write(self, ranks: int, push: Push, owned: bool) -> None:
+        """Take a push outside rounds. A client's has no `ranks`, and gives the range its first value."""
+        self.check_range(push)
+        lo, hi, total = push.lo, push.hi, None
+        if self.clocks and push.op in (Op.SUM, Op.MEAN):
+            if not self.clocks.is_new(rank := ranks.bit_length() - 1, push):
+                return
+            change = Change(0, push.segment, ChangeKind.ADD, lo, hi, push.clock, rank, rule=push.rule)
+            if push.data is not None:
+                # The mean of one push is that push, whatever its weight.
+                alone = push._replace(scale=1.0) if push.op is Op.MEAN else push
+                total = self.contents.decode(alone, push.data, owned)
+        elif push.data is None or push.op < Op.LOAD:
+            raise ProtocolError(f"a {push.op.name.lower()} outside any round, or without data")
+        elif push.id < 0 and self.contents.has_written(push.data):
+            return
+        else:
+            round, data = NO_ROUND if ranks else INIT_ROUND, bytes(push.data) if self.log else push.data
+            change = Change(0, push.segment, ChangeKind.WRITE, lo, hi, round, op=push.op, data=data)
+        if self.log is None:
+            self.apply(change, total)
+        else:
+            self.log.add(change, total and self.contents.combine(lo, hi, push.op, total, None), push.priority)
 
-    @abstractmethod
-    def keep(self, lo: int, hi: int) -> None:
-        """Copy what is still needed of the payloads that were pushed to `lo:hi`."""
-
-    @abstractmethod
-    def awaited(self, pull: Pull) -> int:
-        """The ranks that keep a pull waiting."""
-
-    @abstractmethod
-    def missing(self, lo: int, hi: int, round: int) -> int:
-        """The ranks that have yet to push some of `lo:hi` in a round."""
-
-    @abstractmethod
-    def abandon(self, gone: int) -> None:
-        """The `gone` ranks have left the job. Make sure that no reader goes on waiting for them."""
-
-    @abstractmethod
-    def closed_rounds(self, lo: int, hi: int) -> list[tuple[int, int, int]]:
-        """The parts of a range, each with the last round that it has closed."""
-
-    @abstractmethod
-    def mark_initialised(self, lo: int, hi: int) -> None:
-        """The range has got a value in another way than by a round."""
-
-    @abstractmethod
-    def keep_previous_round(self) -> None:
-        """From now on, keep what `go_back_to` needs."""
-
-    @abstractmethod
-    def go_back_to(self, round: int | None) -> None:
-        """Undo the round after this one, wherever it has closed. Then, or with None, stop keeping rounds."""
-
-    @abstractmethod
     def apply(self, change: Change, total: Contribution | None) -> None:
-        """Make a change that has gone through a log, on the primary or on a copy."""
+        """Make a change that has gone through the log, if there is one."""
+        lo, hi, rounds = change.lo, change.hi, self.rounds
+        if change.kind is ChangeKind.WRITE:
+            self.contents.write(change.op, lo, hi, change.data or b"")
+            if rounds and change.round == INIT_ROUND:
+                rounds.mark_initialised(lo, hi)
+        elif rounds and self.clocks and change.kind is ChangeKind.ADD:
+            if change.round == 1:
+                rounds.mark_initialised(lo, hi)
+            if total is not None:
+                self.contents.apply_async(lo, hi, unpack_rule(change.rule), total)
+            self.clocks.advance(lo, hi, change.rank, change.round)
+        elif rounds:
+            rounds.apply(change, total)
 
-    @abstractmethod
-    def is_closing(self, lo: int, hi: int) -> bool:
-        """Whether a round of the range is complete, and waits for the copies."""
+    def awaited(self, pull: Pull) -> int:
+        """The ranks that a pull is waiting for."""
+        if pull.round == NO_ROUND:
+            return self.clocks.awaited(pull) if self.clocks else 0
+        return self.rounds.missing(pull.lo, pull.hi, pull.round) if self.rounds else 0
 
-    @abstractmethod
-    def forget_open(self) -> None:
-        """Drop the readers, and the pushes that their senders will repeat. The log must be empty."""
+    def abandon(self, gone: int) -> None:
+        """These ranks have left the job. Make sure that no reader goes on waiting for them."""
+        if self.rounds:
+            self.rounds.abandon(gone)
+        if self.clocks:
+            self.clocks.abandon(gone)
 
-    @abstractmethod
-    def snapshot(self) -> Snapshot:
-        """The values and the closed rounds, for a new copy, which passes each page to `fill`."""
+    def drop_open(self) -> None:
+        """Drop what senders will repeat, since the segment's primary has changed."""
+        self.contents.scans.close()
+        if self.rounds:
+            self.rounds.drop_open()
+        if self.clocks:
+            self.clocks.drop_readers()
 
-    @abstractmethod
-    def fill(self, page: Page) -> None: ...
+    def check_range(self, entry: Pull | Push) -> None:
+        size = self.contents.stored.size
+        if not 0 <= entry.lo < entry.hi <= size:
+            raise ProtocolError(f"range {entry.lo}:{entry.hi} of a segment of {size} values")
 
-    def expect(self, everyone: int) -> None:  # noqa: B027
-        """In an elastic job: set the ranks that rounds need from now on, including open rounds."""
+    def snapshot(self) -> tuple[View, Iterator[Change]]:
+        """For a new replica, which passes each change to `fill`. Close the view afterwards."""
+        contents, rounds, view = self.contents, self.rounds, self.contents.freeze(Columns.ALL)
+        undo = rounds.undo if rounds else None
+        values = itertools.filterfalse(_is_blank, view.pages(0, contents.stored.size, _REPLICA_PAGE_VALUES))
+        parts = {
+            ChangeKind.CONTENTS: itertools.chain(values, contents.replica_pages()),
+            ChangeKind.ROUNDS: rounds.replica_pages() if rounds else [],
+            ChangeKind.CLOCKS: [self.clocks.replica_page()] if self.clocks else [],
+            ChangeKind.UNDO: undo.pages() if undo else [],
+        }
+        start = Change(0, contents.spec.segment, ChangeKind.CONTENTS, round=undo.round if undo else 0)
+        return view, (
+            start._replace(kind=kind, data=pack_pages([page])) for kind in parts for page in parts[kind]
+        )
 
-    def close_overdue(self, now_s: float) -> bool:
-        """Close the rounds whose grace time has run out. Return whether that of any other is running."""
-        return False
+    def fill(self, change: Change) -> None:
+        for page in unpack_pages(change.data or b""):
+            if change.kind is ChangeKind.CONTENTS:
+                self.contents.load(page)
+            elif change.kind is ChangeKind.ROUNDS and self.rounds:
+                self.rounds.load(page)
+            elif change.kind is ChangeKind.CLOCKS and self.clocks:
+                self.clocks.load(page)
+            elif change.kind is ChangeKind.UNDO and self.rounds and (undo := self.rounds.undo):
+                undo.begin(change.round)
+                undo.inherited.append(page)
 
-    def promote(self, reader: Reader, priority: float) -> None:  # noqa: B027
-        """A waiting reader has become more urgent."""
+    def _read(self, reader: Reader) -> None:
+        if self.clocks:
+            self.clocks.read(reader)
+        else:  # A reader of a published model copes with bytes that change, so those are not copied.
+            reader.offer(reader.pull.lo, reader.pull.hi, Outcome(NO_ROUND, 0.0, True), self.rounds is None)
 
-    def inquire(self, reader: Reader, answer: Callable[[Iterable[int]], None]) -> None:
-        """Call `answer` with the ranks that a reader waits for: now, or once that is known."""
-        answer(ranks_in(self.awaited(reader.pull)))
+
+def _is_blank(page: Page) -> bool:
+    """Whether a new segment has just this range already."""
+    is_plain = "start" in page.facts and not page.facts["optimizer"] and "master" not in page.arrays
+    return is_plain and not any(array.view(np.uint8).any() for array in page.arrays.values())

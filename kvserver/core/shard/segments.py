@@ -5,40 +5,39 @@ from collections.abc import Callable, Iterable
 from kvserver.core.names import is_model_scope
 from kvserver.core.placement import slots
 from kvserver.core.ranges import RangeMap
-from kvserver.core.shard.async_segment import AsyncSegment
-from kvserver.core.shard.dense_values import DenseValues
-from kvserver.core.shard.model_segment import ModelSegment
-from kvserver.core.shard.optimizer_state import Updates
-from kvserver.core.shard.quorum_segment import QuorumSegment
+from kvserver.core.shard.contents.contents import Contents
+from kvserver.core.shard.contents.model_bytes import ModelBytes
+from kvserver.core.shard.contents.tables.fixed_table import FixedTable
+from kvserver.core.shard.contents.tables.hashed_table import HashedTable
+from kvserver.core.shard.contents.updates import Updates
+from kvserver.core.shard.rounds.clocks import Clocks
+from kvserver.core.shard.rounds.rounds import ClosingRule, Rounds
+from kvserver.core.shard.rounds.undo import Undo
 from kvserver.core.shard.segment import Segment
-from kvserver.core.shard.sync_segment import SyncSegment
-from kvserver.core.shard.tables.hashed_values import HashedValues
-from kvserver.core.shard.tables.table_values import TableValues
-from kvserver.core.shard.values import Values
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
 from kvserver.wire.control import ClosedRange, Serve
 from kvserver.wire.data import NO_VALUE, Open
+from kvserver.wire.keys import Spec
 
-NewSegment = Callable[[Values, Serve, int], Segment]
+NewRounds = Callable[[Contents, int], Rounds]
 _NUMBERS = 2**62
 
 
-def segment_for(values: Values, job: Serve, everyone: int) -> Segment:
-    if job.asynchronous:
-        return AsyncSegment(values, everyone, job.max_staleness)
-    return (QuorumSegment if job.elastic else SyncSegment)(values, everyone, job.deterministic)
+def is_small(key: Spec) -> bool:
+    """Such a key closes each round all at once, and may share its segment with others."""
+    return slots(key) <= CHUNK_VALUES and not key.hashed
 
 
 class Segments(dict[int, Segment]):
     job: Serve
 
-    def __init__(self, updates: Updates, new_segment: NewSegment) -> None:
+    def __init__(self, updates: Updates, new_rounds: NewRounds | None) -> None:
         super().__init__()
         self.everyone = 0
         """A bit for each rank that a round needs."""
         self._updates = updates
-        self._new_segment = new_segment
+        self._new_rounds = new_rounds or self._rounds_for_job
         self._freed = RangeMap(_NUMBERS, False)
 
     def __missing__(self, number: int) -> Segment:
@@ -47,10 +46,14 @@ class Segments(dict[int, Segment]):
     def open(self, spec: Open) -> None:
         if spec.size > KEY_VALUES_MAX:
             raise ProtocolError(f"a segment of {spec.size} values")
-        if spec.segment not in self and not self.is_freed(spec.segment):
-            kind = HashedValues if spec.key.hashed else TableValues if spec.key.sparse else DenseValues
-            values = kind(spec, self._updates)
-            self[spec.segment] = ModelSegment(values) if is_model_scope(spec.scope) else self._for_job(values)
+        if spec.segment in self or self.is_freed(spec.segment):
+            return
+        if is_model_scope(spec.scope):
+            self[spec.segment] = Segment(ModelBytes(spec, self._updates))
+            return
+        kind = HashedTable if spec.key.hashed else FixedTable if spec.key.sparse else Contents
+        self[spec.segment] = segment = Segment(kind(spec, self._updates))
+        self._start_rounds(segment)
 
     def free(self, numbers: Iterable[int]) -> None:
         """Numbers are never used again, so what still arrives for these can be told from a new segment."""
@@ -60,9 +63,11 @@ class Segments(dict[int, Segment]):
 
     def discard(self, number: int) -> None:
         if segment := self.pop(number, None):
-            # A reference cycle would keep the memory.
-            segment.values.before_change.clear()
-            segment.log = None
+            # Reference cycles would delay freeing the memory.
+            segment.contents.scans.close()
+            segment.set_log(None)
+            if segment.rounds and segment.rounds.undo:
+                segment.rounds.undo.close()
 
     def is_freed(self, number: int) -> bool:
         return 0 <= number < _NUMBERS and self._freed.within(number, number + 1)[0]
@@ -71,26 +76,38 @@ class Segments(dict[int, Segment]):
         return tuple(
             ClosedRange(number, *part)
             for number in numbers
-            for part in self[number].closed_rounds(0, self[number].values.stored.size)
+            if (rounds := self[number].rounds)
+            for part in rounds.closed_rounds(0, rounds.contents.stored.size)
         )
+
+    def close_scans(self, is_meant: Callable[[int], bool]) -> None:
+        for segment in self.values():
+            segment.contents.scans.close(is_meant)
 
     def begin_job(self, job: Serve) -> None:
         """Values stay, and count as those of an `init`. Rounds start anew."""
         self.job = job
         back_to = {piece.segment: piece.round for piece in job.undo}
-        for number, old in self.items():
-            if not isinstance(old, ModelSegment):
-                old.go_back_to(back_to.get(number))
-                old.values.end_job()
-                self[number] = new = self._for_job(old.values)
-                new.log = old.log
-                for lo, hi, round in old.closed_rounds(0, old.values.stored.size):
+        for number, segment in self.items():
+            if old := segment.rounds:
+                if old.undo:
+                    old.undo.close(back_to.get(number))
+                segment.contents.end_job()
+                new = self._start_rounds(segment)
+                for lo, hi, round in old.closed_rounds(0, segment.contents.stored.size):
                     if round != NO_VALUE:
                         new.mark_initialised(lo, hi)
 
-    def _for_job(self, values: Values) -> Segment:
-        segment, spec = self._new_segment(values, self.job, self.everyone), values.spec
-        # A job that fails may leave a round half closed. A small key's round closes all at once.
-        if self.job.persistent and not spec.scratch and (slots(spec.key) > CHUNK_VALUES or spec.key.hashed):
-            segment.keep_previous_round()
-        return segment
+    def _start_rounds(self, segment: Segment) -> Rounds:
+        job, contents = self.job, segment.contents
+        segment.rounds = rounds = self._new_rounds(contents, self.everyone)
+        segment.clocks, rounds.log, rounds.stable = None, segment.log, not job.asynchronous
+        if job.asynchronous:
+            segment.clocks = Clocks(contents.stored.size, self.everyone.bit_length(), job.max_staleness)
+        if job.persistent and not (contents.spec.scratch or is_small(contents.spec.key)):
+            rounds.undo = Undo(contents)
+        return rounds
+
+    def _rounds_for_job(self, contents: Contents, everyone: int) -> Rounds:
+        closing = ClosingRule.SURVIVORS if self.job.elastic else ClosingRule.ALL
+        return Rounds(contents, everyone, closing, self.job.deterministic and not self.job.asynchronous)

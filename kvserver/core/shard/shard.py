@@ -13,13 +13,13 @@ from kvserver.core.link.flow_control import Link, drain, owe_acknowledgements, r
 from kvserver.core.link.window import Window
 from kvserver.core.names import mask_of, ranks_in
 from kvserver.core.shard.bookkeeping import Bookkeeping
-from kvserver.core.shard.borrowed_pushes import BorrowedPush, BorrowedPushes
-from kvserver.core.shard.clients import Clients
-from kvserver.core.shard.optimizer_state import Updates
+from kvserver.core.shard.clients import ClientService
+from kvserver.core.shard.contents.updates import Updates
 from kvserver.core.shard.readers import Reader, reader_class, reject_freed
 from kvserver.core.shard.replicas.roles import Roles
-from kvserver.core.shard.segment import Segment
-from kvserver.core.shard.segments import NewSegment, Segments, segment_for
+from kvserver.core.shard.rounds.borrowed_pushes import BorrowedPush, BorrowedPushes
+from kvserver.core.shard.rounds.rounds import Rounds
+from kvserver.core.shard.segments import NewRounds, Segments
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT, FIRST_SHARD
 from kvserver.wire.control import (
@@ -68,14 +68,14 @@ class ShardObserver(Protocol):
 
 
 class Shard:
-    def __init__(self, updates: Updates, new_segment: NewSegment = segment_for) -> None:
-        self.segments = Segments(updates, new_segment)
-        self._is_relay = new_segment is not segment_for
+    def __init__(self, updates: Updates, relay_rounds: NewRounds | None = None) -> None:
+        self.segments = Segments(updates, relay_rounds)
+        self._is_relay = relay_rounds is not None
         self._ending: EndJob | None = None
         self._outbox: list[Control] = []
         self.books = Bookkeeping()
         self.roles = Roles(self.segments, self._outbox.append)
-        self.clients = Clients(self.segments, self.roles)
+        self.clients = ClientService(self.segments, self.roles)
         self.observer: ShardObserver | None = None
         self._job: Serve | None = None
         self._reset()
@@ -93,7 +93,7 @@ class Shard:
         self._pushes: list[tuple[float, int, Push, tuple[int, float] | None]] = []
         """Pushes to process, with their urgency and sender and, if borrowed, their batch and its arrival."""
         self.borrowed = BorrowedPushes()
-        self._awaiting_quorum: dict[int, Segment] = {}
+        self._awaiting_quorum: dict[int, Rounds] = {}
         self._in_grace = False
         self._recent: dict[int, tuple[float, dict[int, AskCatchUp]]] = {}
         """For each sender: the priority of its last slice, and what it has pushed since its priority rose."""
@@ -175,7 +175,7 @@ class Shard:
         return messages
 
     def receive_changes(self, primary: int, batch: Batch, now_s: float) -> None:
-        """Take a batch from the primary of some of this shard's copies."""
+        """Take a batch from the primary of some of this shard's replicas."""
         with self._reporting_errors():
             self.roles.follower.receive(primary, batch, now_s)
 
@@ -219,11 +219,11 @@ class Shard:
         if self.borrowed:
             # After the work, so that slices which arrived together are added without being copied.
             with np.errstate(all="ignore"):
-                self.borrowed.settle(now_s)
+                self.borrowed.release(now_s)
         batches = drain(self.links, now_s)
-        if to_copies := self.roles.primary.links:
+        if to_replicas := self.roles.primary.links:
             # They go first, since all replies wait for them.
-            batches[:0] = [(FIRST_SHARD + shard, batch) for shard, batch in drain(to_copies, now_s)]
+            batches[:0] = [(FIRST_SHARD + shard, batch) for shard, batch in drain(to_replicas, now_s)]
         return batches + self.clients.drain(self.links.values(), now_s) if self.clients else batches
 
     @contextlib.contextmanager
@@ -250,6 +250,7 @@ class Shard:
             link.discard()
         self._reset()
         self.roles.end_job()
+        self.segments.close_scans(lambda sender: sender < FIRST_CLIENT)
 
     def _place(self, placement: Placement) -> None:
         self._work()
@@ -263,7 +264,7 @@ class Shard:
     def _close_overdue(self, now_s: float) -> None:
         waiting = {number: one for number, one in self._awaiting_quorum.items() if number in self.segments}
         with np.errstate(all="ignore"):
-            self._in_grace = sum(segment.close_overdue(now_s) for segment in waiting.values()) > 0
+            self._in_grace = sum(rounds.close_overdue(now_s) for rounds in waiting.values()) > 0
         self._awaiting_quorum = {number: one for number, one in waiting.items() if one.awaits_quorum}
 
     def _awaited(self) -> int:
@@ -300,7 +301,8 @@ class Shard:
     def _expect(self) -> None:
         with np.errstate(all="ignore"):
             for segment in self.segments.values():
-                segment.expect(self.segments.everyone)
+                if segment.rounds:
+                    segment.rounds.expect(self.segments.everyone)
 
     def _work(self) -> None:
         pushes, self._pushes = self._pushes, []
@@ -315,15 +317,20 @@ class Shard:
                     continue
                 try:
                     segment = self.segments[push.segment]
-                    if not abs(push.scale) < 2.0**63 and segment.values.stored.dtype.kind in "iu":
+                    if not abs(push.scale) < 2.0**63 and segment.contents.stored.dtype.kind in "iu":
                         raise ProtocolError(f"a scale of {push.scale:g} for integers")
-                    segment.contribute(self._ranks[sender], push, owned=not lent)
-                    if segment.awaits_quorum:
-                        self._awaiting_quorum[push.segment] = segment
-                    if lent and push.data is not None:
-                        borrowed.setdefault(sender, []).append(BorrowedPush(*lent, segment, push.lo, push.hi))
+                    if push.round == NO_ROUND or (rounds := segment.rounds) is None:
+                        segment.write(self._ranks[sender], push, owned=not lent)
+                    else:
+                        rounds.contribute(self._ranks[sender], push, owned=not lent)
+                        if rounds.awaits_quorum:
+                            self._awaiting_quorum[push.segment] = rounds
+                        if lent and push.data is not None:
+                            borrowed.setdefault(sender, []).append(
+                                BorrowedPush(*lent, rounds, push.lo, push.hi)
+                            )
                     if observer is not None:
-                        observer.added(sender, push, segment.values.spec)
+                        observer.added(sender, push, segment.contents.spec)
                 except KVStoreError as error:
                     rejection = Rejected(push.id, push.lo, push.hi, *Fail.of(error))
                     self.links[sender].notify(rejection)
@@ -342,10 +349,14 @@ class Shard:
                     reject_freed(link, entry)
                     return
                 segment = self.segments[entry.segment]
-                if segment.log is not None and entry.round == NO_ROUND:
-                    self._work()  # It is answered after the pushes that came before it.
-                segment.read(reader_class(entry.want)(sender, entry, segment.values, link, readers))
-                if self._gone:
+                new = reader_class(entry.want)(sender, entry, segment.contents, link, readers)
+                if entry.round != NO_ROUND and segment.rounds is not None:
+                    segment.rounds.read(new)
+                else:
+                    if segment.log is not None:
+                        self._work()  # It is answered after the pushes that came before it.
+                    segment.read(new)
+                if self._gone and not self.segments.job.elastic:
                     segment.abandon(self._gone)
             case Open():
                 self.roles.open(sender, entry)
@@ -353,7 +364,8 @@ class Shard:
                 if (reader := readers.get(entry.id)) and reader.pull.segment in self.segments:
                     reader.priority = entry.priority
                     link.enqueue(reader)
-                    self.segments[reader.pull.segment].promote(reader, entry.priority)
+                    if rounds := self.segments[reader.pull.segment].rounds:
+                        rounds.promote(reader, entry.priority)
             case AskMissing():
                 self._report_missing(link, entry.id, readers.get(entry.id))
             case _:
@@ -370,7 +382,8 @@ class Shard:
         earlier, reached = self._recent.get(sender) or (priority, {})
         if priority > earlier:
             for last in reached.values():
-                lacking = self.segments[last.segment].missing(last.hi - 1, last.hi, last.round)
+                rounds = self.segments[last.segment].rounds
+                lacking = rounds.missing(last.hi - 1, last.hi, last.round) if rounds else 0
                 for other, ranks in self._ranks.items():
                     if ranks & lacking and other != sender:
                         self.links[other].hint(last)
@@ -387,8 +400,10 @@ class Shard:
 
         if reader is None or reader.pull.segment not in self.segments:
             answer(())
+        elif (segment := self.segments[reader.pull.segment]).rounds and reader.pull.round != NO_ROUND:
+            segment.rounds.inquire(reader, answer)
         else:
-            self.segments[reader.pull.segment].inquire(reader, answer)
+            answer(ranks_in(segment.awaited(reader.pull)))
 
 
 def _senders(job: Serve, is_relay: bool) -> dict[int, int]:

@@ -24,7 +24,7 @@ class DeferredPayload(NamedTuple):
     place: int = 0
     out: memoryview | None = None
     copies: bool = False
-    """The payload is kept for longer than its source is lent."""
+    """The payload is needed for longer than its source is lent."""
     narrows: bool = False
     """It will cross a network, so its zero halves may stay on the accelerator."""
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from kvserver.core.link.flow_control import PayloadSplitter, Stream, cut, cut_coded
 from kvserver.core.worker.deferred_payloads import DeferredPayload
-from kvserver.core.worker.kept import Kept
 from kvserver.core.worker.operations import Operation
+from kvserver.core.worker.resend_buffer import ResendBuffer
 from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, RUN_BYTES_MAX
 from kvserver.wire.codecs import CODECS, Coding
@@ -22,8 +22,20 @@ class Request(Stream):
     """A request for a range of one segment. `operations[i]` covers `edges[i]:edges[i + 1]`."""
 
     __slots__ = (
-        "_first_id", "_sent_to", "_unloaded", "_want", "announced", "awaits_acknowledgement", "delivered",
-        "edges", "encoder", "is_remote", "kept", "operations", "piece", "unanswered",
+        "_first_id",
+        "_sent_to",
+        "_unloaded",
+        "_want",
+        "announced",
+        "awaits_acknowledgement",
+        "delivered",
+        "edges",
+        "encoder",
+        "is_remote",
+        "operations",
+        "piece",
+        "resend_buffer",
+        "unanswered",
     )  # fmt: skip
 
     def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
@@ -41,7 +53,7 @@ class Request(Stream):
         self.announced = False
         """Whether the server has been sent its `Pull`."""
         self.delivered = operation.op is None
-        self.kept: Kept | None = None
+        self.resend_buffer: ResendBuffer | None = None
         """Set if its segment may move."""
         self._sent_to = piece.hi if operation.op is None else piece.lo
         self.awaits_acknowledgement = operation.call.push_only
@@ -83,29 +95,31 @@ class Request(Stream):
     @property
     def is_delivered_by_answer(self) -> bool:
         """A push outside rounds counts as delivered only once it would outlive its server."""
-        return self.kept is not None and self.operations[0].round == NO_ROUND
+        return self.resend_buffer is not None and self.operations[0].round == NO_ROUND
 
-    def keep(self) -> None:
-        """From the start, keep what `repeat` needs."""
+    def enable_resending(self) -> None:
+        """Call it before anything is sent, if `repeat` may be needed."""
         copies = any(
             one.source is not None
             and (not isinstance(one.source, np.ndarray) or (one.call.push_only and not one.call.buffer_bytes))
             for one in self.operations
         )
-        self.kept = Kept(self.edges[0], self.edges[-1], copies and self.operations[0].round != NO_ROUND)
+        self.resend_buffer = ResendBuffer(
+            self.edges[0], self.edges[-1], copies and self.operations[0].round != NO_ROUND
+        )
 
     def repeat(self, id: int) -> None:
         """Begin again under a new id, with what has not been answered. If nothing is left, it is over."""
-        assert self.kept is not None
+        assert self.resend_buffer is not None
         self.id = self._first_id = id
-        lo, hi = self.kept.rewind()
+        lo, hi = self.resend_buffer.rewind()
         self.unanswered, self.announced = hi - lo, False
 
     def announce(self, ids: Buffer | None = None) -> Pull:
         self.announced = True
         first, (lo, hi) = (
             self.operations[0],
-            self.kept.asked if self.kept else (self.edges[0], self.edges[-1]),
+            self.resend_buffer.asked if self.resend_buffer else (self.edges[0], self.edges[-1]),
         )
         return Pull(
             self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority, self._want, ids
@@ -121,7 +135,9 @@ class Request(Stream):
         return self._first_id, (self._sent_to - lo) / (hi - lo), self.id
 
     def pending(self) -> bool:
-        return self._sent_to < self.edges[-1] or (self.kept is not None and bool(self.kept.to_repeat))
+        return self._sent_to < self.edges[-1] or (
+            self.resend_buffer is not None and bool(self.resend_buffer.to_repeat)
+        )
 
     def unsent_bytes(self, hi: int) -> int:
         count = min(hi, self.edges[-1]) - self._sent_to
@@ -133,14 +149,16 @@ class Request(Stream):
         # A write has no round for its pull to wait for, so the pull follows it.
         if not self.announced and self.operations[0].op is not Op.WRITE:
             entries.append(self.announce())
-        if self.kept is None:
+        if self.resend_buffer is None:
             size_bytes = self._take_new(slice_bytes, entries, copies=False)
-        elif self.kept.to_repeat:
-            entries.append(push := self.kept.to_repeat.popleft()._replace(id=self.id, priority=self.priority))
+        elif self.resend_buffer.to_repeat:
+            entries.append(
+                push := self.resend_buffer.to_repeat.popleft()._replace(id=self.id, priority=self.priority)
+            )
             size_bytes = len(push.data or b"")
         else:
-            size_bytes = self._take_new(slice_bytes, entries, copies=self.kept.copies)
-            self.kept.note_push(entries)
+            size_bytes = self._take_new(slice_bytes, entries, copies=self.resend_buffer.copies)
+            self.resend_buffer.note_push(entries)
         if not (self.announced or self.pending()):
             entries.append(self.announce())
         return size_bytes

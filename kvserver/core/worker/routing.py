@@ -1,7 +1,7 @@
 """A sender's links, and which of them leads to each segment."""
 
 from kvserver.core.link.flow_control import Link
-from kvserver.core.link.window import YIELDING_QUEUE_S, Window
+from kvserver.core.link.window import BACKGROUND_QUEUE_S, Window
 from kvserver.core.worker.requests import PayloadRequest, Request
 from kvserver.limits import FIRST_CLIENT
 from kvserver.wire.control import Start
@@ -22,7 +22,7 @@ class Routing:
 
     def connect(self, start: Start) -> None:
         if start.rank >= FIRST_CLIENT:
-            self._network.target_s = YIELDING_QUEUE_S
+            self._network.target_s = BACKGROUND_QUEUE_S
         self._add(start.routes)
         self.relay = self.links[start.routes[-1].number] if start.relayed else None
 

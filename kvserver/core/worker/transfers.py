@@ -65,9 +65,9 @@ class Transfers:
         """Calls are appended to `changed` when they become done or settled, or an inquiry is answered."""
         self._routing = Routing()
         self.links = self._routing.links
-        self.keeps = False
+        self.resends = False
         """Whether new requests can be repeated."""
-        self._unkept: list[Request] | None = None
+        self._sent_unbuffered: list[Request] | None = None
         self.observer: TransferObserver | None = None
         self.round = 0
         """The highest round pushed so far, judged by the first key of each call."""
@@ -89,13 +89,13 @@ class Transfers:
 
     def connect(self, start: Start) -> None:
         """Call it before the first `schedule`."""
-        self._rank, self.keeps = start.rank, start.resends
+        self._rank, self.resends = start.rank, start.resends
         self._routing.connect(start)
 
     def place(self, placement: Placement) -> None:
-        if placement.resends and not self.keeps:
+        if placement.resends and not self.resends:
             queued = (_request_of(stream) for link in self.links.values() for stream in link.streams())
-            self.keeps, self._unkept = True, [*self._requests.values(), *queued]
+            self.resends, self._sent_unbuffered = True, [*self._requests.values(), *queued]
         routes, moved = placement.routes, set()
         if leaving := self._routing.leaving(routes):  # A segment that was freed long ago does not move.
             moved = {
@@ -108,17 +108,19 @@ class Transfers:
         for request in stranded:
             self._repeat(request)
 
-    def has_begun_keeping(self) -> bool:
-        """True once: when the requests from before `keeps` was set are over."""
-        if self._unkept is None or any(one.unanswered or not one.delivered for one in self._unkept):
+    def has_begun_buffering(self) -> bool:
+        """True once: when the requests from before `resends` was set are over."""
+        if self._sent_unbuffered is None or any(
+            one.unanswered or not one.delivered for one in self._sent_unbuffered
+        ):
             return False
-        self._unkept = None
+        self._sent_unbuffered = None
         return True
 
     @property
     def holds_pushes(self) -> bool:
         """Whether a push might yet have to be repeated."""
-        return any(one.kept and one.operations[0].op is not None for one in self._requests.values())
+        return any(one.resend_buffer and one.operations[0].op is not None for one in self._requests.values())
 
     @property
     def has_work(self) -> bool:
@@ -194,8 +196,8 @@ class Transfers:
         """What to send now, and to whom. Call `load` to fill in the payloads before sending."""
         startable, self._startable = self._startable, []
         for request in plan(startable, self._ids, self._unloaded) if startable else ():
-            if self.keeps:
-                request.keep()
+            if self.resends:
+                request.enable_resending()
             self._send(request)
         batches = drain(self.links, now_s)
         # A period of sending can start only when a batch is sent, and end only when one arrives.
@@ -296,7 +298,7 @@ class Transfers:
             request: None
             for request in (*self._requests.values(), *queued)
             if request.piece.segment in segments
-            and request.kept
+            and request.resend_buffer
             and (self._routing.relay is None or self._routing.link(request) is not self._routing.relay)
         }
         for link in links:

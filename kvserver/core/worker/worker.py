@@ -264,7 +264,7 @@ class Worker:
         if self._left:
             return call
         self._left = self._owes_leave = True
-        if self.transfers.keeps and not (self.is_client or self.disconnected):
+        if self.transfers.resends and not (self.is_client or self.disconnected):
             self._open(call)
             self._leaving, call.unfinished = call, 1
         return call
@@ -418,7 +418,7 @@ class Worker:
     def drain_control(self) -> list[Control]:
         if self._releasing and not self._left:
             self._finish_releases()
-        if self.transfers.has_begun_keeping() and (self._leaving or not self._left):
+        if self.transfers.has_begun_buffering() and (self._leaving or not self._left):
             self._outbox.append(CanResend())
         if self._owes_leave and not (self._leaving and self.transfers.holds_pushes):
             self._owes_leave = False

@@ -7,14 +7,16 @@ import numpy as np
 
 from kvserver.core.error_feedback import Residual
 from kvserver.core.worker.operations import Key
+from kvserver.limits import PAGE_VALUES
 from kvserver.wire.compression import checked_compression
-from kvserver.wire.data import Want
 from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import MemoryNeeds, Name, Scope, Spec
-from kvserver.wire.payloads import RESIDUAL, StoredState
+from kvserver.wire.pages import RESIDUAL, Columns, Page
 from kvstore.ops.pushpull.keyspace import Keyspace
 from kvstore.ops.pushpull.scope_settings import ScopeSettings
-from kvstore.ops.stored.stored_state import PART_VALUES, Span, begin_read, begin_write, settle
+from kvstore.ops.stored.calls import wait_for_rounds
+from kvstore.ops.stored.loads import load_pages
+from kvstore.ops.stored.scans import Scan, scan
 from kvstore.ops.tensors.conversion import to_array, to_tensor
 
 RESIDUALS = "kvstore's compression residuals"
@@ -45,9 +47,11 @@ class ScopeResiduals:
     def collect(self, *, with_servers: bool) -> dict[str, Any] | None:
         """This worker's state, or None if it has compressed nothing. The next push changes its arrays."""
         worker = self._engine.worker
-        settle(self._engine, self._kept())
-        kept = self._kept()
-        on_servers = self._read(list(kept)) if with_servers else {}
+        wait_for_rounds(self._engine, self._own())
+        own = self._own()
+        if not own:
+            return None
+        on_servers = scan(self._engine, list(own), Columns.RESIDUALS, _residuals_in) if with_servers else {}
         keys = [
             {
                 "scope": key.scope[len(self._scope) :],
@@ -57,9 +61,9 @@ class ScopeResiduals:
                 "own": residual.values,
                 "servers": on_servers.get(key),
             }
-            for key, residual in kept.items()
+            for key, residual in own.items()
         ]
-        return {"rank": worker.rank, "workers": len(worker.roster.members), "keys": keys} if keys else None
+        return {"rank": worker.rank, "workers": len(worker.roster.members), "keys": keys}
 
     def state_dict(self) -> dict[str, Any] | None:
         """What `collect` returns, with copies in tensors. One worker may call it alone."""
@@ -74,7 +78,7 @@ class ScopeResiduals:
 
         A worker that got another's state, since the ranks have changed, starts from zero.
         """
-        worker, pushed = self._engine.worker, self._kept()
+        worker, pushed = self._engine.worker, self._own()
         self.drop()
         if state is None:
             return
@@ -98,28 +102,23 @@ class ScopeResiduals:
                 if with_servers and entry["servers"] is not None:
                     self._write(key, to_array(entry["servers"]))
 
-    def _kept(self) -> dict[Key, Residual]:
+    def _own(self) -> dict[Key, Residual]:
         return {key: one for rules in self._rules for key, one in rules.residuals.export().items()}
 
-    def _read(self, keys: list[Key]) -> dict[Key, Array]:
-        spans = [
-            Span(key, start, min(start + PART_VALUES, key.size))
-            for key in keys
-            for start in range(0, key.size, PART_VALUES)
-        ]
-        found: dict[Key, Array] = {}
-        read = begin_read(self._engine, spans, Want.RESIDUAL)() if spans else []
-        for (key, start, _), parts in zip(spans, read, strict=True):
-            for values in (part.arrays[RESIDUAL] for part in parts if part.arrays):
-                if key not in found:
-                    found[key] = np.zeros(key.size, np.float32)
-                found[key][start : start + values.size] = values
-                start += values.size
-        return found
-
     def _write(self, key: Key, values: Array) -> None:
-        parts = [
-            (key, start, StoredState("", 0, {RESIDUAL: values[start : start + PART_VALUES]}))
-            for start in range(0, key.size, PART_VALUES)
-        ]
-        begin_write(self._engine, parts)()
+        pages = (
+            Page(
+                {RESIDUAL: values[start : start + PAGE_VALUES]}, {"start": start, "optimizer": "", "steps": 0}
+            )
+            for start in range(0, key.size, PAGE_VALUES)
+        )
+        load_pages(self._engine, ((key, page) for page in pages))
+
+
+def _residuals_in(opened: Scan) -> dict[Key, Array]:
+    found: dict[Key, Array] = {}
+    for key, page in opened.pages():
+        if key not in found:
+            found[key] = np.zeros(key.size, np.float32)
+        found[key][page.facts["start"] :][: page.size] = page.arrays[RESIDUAL]
+    return found

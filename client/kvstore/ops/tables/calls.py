@@ -16,7 +16,7 @@ from kvserver.wire.keys import Name
 from kvserver.wire.payloads import ID
 from kvstore.connection.engine import Engine
 from kvstore.ops.pushpull.keyspace import Keyspace
-from kvstore.ops.stored.stored_state import begin
+from kvstore.ops.stored.calls import begin
 from kvstore.ops.tensors import sparse_rows
 from kvstore.ops.tensors.sparse_rows import PushedRows
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvserver.core.placement import row_values
-from kvserver.core.shard.tables.row_sums import sum_rows
+from kvserver.core.shard.contents.tables.row_sums import sum_rows
 from kvserver.core.worker.operations import Key, Payloads
 from kvserver.wire.data import Want
 from kvserver.wire.dtypes import Array, dtype_named, to_bytes

@@ -15,16 +15,15 @@ from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
 from kvserver.checkpoint.storage import Location, locate
 from kvserver.checkpoint.tensor_files import File, TensorReader
 from kvserver.core.names import key_text, spec_text
+from kvserver.core.worker.operations import Key
 from kvserver.errors import CheckpointError, CheckpointNotFound, Mismatch
 from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import Listing, Scope
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored.stored_state import refresh
-from kvstore.ops.tensors.conversion import NUMPY
-from kvstore.state.checkpoint.hashed_tables import create_table, load_table, table_spec
-from kvstore.state.checkpoint.key_values import load_keys, reserve_state, spec_of
+from kvstore.ops.stored.calls import refresh
+from kvstore.state.checkpoint.keys import create_keys, load_keys, reserve_state, saved_listings
 from kvstore.state.checkpoint.load_states import StateLoader
-from kvstore.state.checkpoint.scope_contents import ScopeContents, by_scope
+from kvstore.state.checkpoint.scope_contents import ScopeContents
 from kvstore.state.registry import Registry, state_text
 from kvstore.state.transfer import StateTransfer
 from kvstore.state.worker_group import WorkerGroup, run_on_all_workers
@@ -43,7 +42,7 @@ def load(scopes: Scopes, registry: Registry, scope: Scope, path: Any, missing_ok
         while True:
             with contextlib.ExitStack() as cleanup:
                 loading, attempts = _Loading(group, registry, cleanup, strict), attempts + 1
-                group.on_all(loading.covered.settle)
+                group.on_all(loading.covered.wait_for_rounds)
                 try:
                     found = group.on_main(functools.partial(loading.open, path, may_be_missing))
                     extra = None
@@ -91,8 +90,7 @@ class _Loading:
         contents = read_manifest(checkpoint)
         self._reader = TensorReader(checkpoint, [File(**file) for file in contents.pop("files")])
         self._cleanup.callback(self._reader.close)
-        saved = [self._listing(entry) for entry in contents["keys"]]
-        saved += [Listing(self._scope(entry), table_spec(entry)) for entry in contents[HASHED_TABLES]]
+        saved = saved_listings(contents, self._group.scope)
         for section in ("keys", HASHED_TABLES, "optimizers"):
             contents[section] = [
                 one for one in contents[section] if self.covered.has_keys_of(self._scope(one))
@@ -118,7 +116,7 @@ class _Loading:
         group = self._group
         states = StateLoader(group, self.covered, contents, self._read_array)
         group.on_main(lambda: self._compare(states))
-        group.on_main(lambda: self._reserve(contents))
+        group.on_main(lambda: reserve_state(group.scopes, contents, group.scope))
         group.scopes.is_loading = True
         try:
             extra, residuals = states.load()
@@ -152,45 +150,24 @@ class _Loading:
         for problem in problems:
             logger.warning("the checkpoint %s %s", self._directory, problem)
 
-    def _reserve(self, contents: Json) -> None:
-        for entry in contents["keys"]:
-            reserve_state(self._group.scopes[self._scope(entry)], entry)
-
     def _load_keys(self, contents: Json) -> None:
         group, engine = self._group, self._group.engine
-        listings = [self._listing(entry) for entry in contents["keys"]]
-        tables = contents[HASHED_TABLES]
-
-        def create() -> None:
-            for entry in tables:
-                create_table(group.scopes[self._scope(entry)], entry)
-            for scope, specs in by_scope(listings).items():
-                group.scopes[scope].create(specs, dict.fromkeys(spec.name for spec in specs))
+        keys: list[Key] = []
 
         def write() -> None:
-            parts = {key: entry["parts"] for key, entry in zip(keys, contents["keys"], strict=True)}
             try:
                 progress = functools.partial(group.progress, f"loading keys from {self._directory}")
-                load_keys(engine, parts, self._reader, progress)
-                for number, (key, entry) in enumerate(zip(hashed, tables, strict=True)):
-                    load_table(
-                        engine, key, entry, self._reader, functools.partial(progress, number, len(tables))
-                    )
+                load_keys(engine, keys, contents, self._reader, progress)
             except CheckpointError as error:
                 text = f"{error}. It passed its check a moment ago, so the checkpoint is now partly loaded."
                 raise CheckpointError(text) from error
 
-        group.on_all(create)
-        keys = self.covered.keys(listings)
-        hashed = self.covered.keys([Listing(self._scope(entry), table_spec(entry)) for entry in tables])
-        for key, entry in zip(keys, contents["keys"], strict=True):
-            if key.place is None and entry["numpy"]:
-                key.place = NUMPY
+        group.on_all(lambda: keys.extend(create_keys(group.scopes, contents, group.scope)))
         try:
             group.on_main(write)
         finally:
             if engine.worker.error is None:
-                refresh(engine, keys + hashed)
+                refresh(engine, keys)
         for entry in contents["optimizers"]:
             rules = group.scopes[self._scope(entry)].rules
             rules.set_optimizer(entry["optimizer"], entry["settings"])
@@ -222,9 +199,6 @@ class _Loading:
 
     def _scope(self, entry: Json) -> Scope:
         return self.covered.absolute(entry["scope"])
-
-    def _listing(self, entry: Json) -> Listing:
-        return Listing(self._scope(entry), spec_of(entry))
 
 
 def _listed(names: list[str]) -> str:

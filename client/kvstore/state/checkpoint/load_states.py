@@ -93,7 +93,7 @@ class StateLoader:
         def apply(place: StateId, state: Any) -> None:
             if place in objects:
                 load_state(place, objects[place], state)
-                self._covered.settle()
+                self._covered.wait_for_rounds()
 
         places = [
             place for place in self._holders if place in self._saved and place[1] not in (EXTRA, RESIDUALS)

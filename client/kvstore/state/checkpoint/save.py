@@ -7,15 +7,14 @@ import traceback
 from typing import Any
 
 from kvserver.checkpoint.directory import PendingSave
-from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
+from kvserver.checkpoint.manifest_checks import Json
 from kvserver.checkpoint.storage import FileMissing, locate
 from kvserver.checkpoint.tensor_files import TensorWriter
 from kvserver.errors import KVStoreError
 from kvserver.wire.keys import Scope
 from kvserver.wire.update_rules import OPTIMIZERS, unpack_rule
 from kvstore.ops.scopes import Scopes
-from kvstore.state.checkpoint.hashed_tables import save_table
-from kvstore.state.checkpoint.key_values import manifest_entry, save_keys
+from kvstore.state.checkpoint.keys import save_keys
 from kvstore.state.checkpoint.save_states import StateWriter
 from kvstore.state.checkpoint.scope_contents import ScopeContents
 from kvstore.state.registry import Registry
@@ -55,7 +54,7 @@ def save(
     try:
         run_on_all_workers(scopes, scope, "save_checkpoint", attempt)
     except KVStoreError as error:
-        # Its frames hold views of the model, which to `step()` would look like a kept `state_dict()`.
+        # Its frames hold views of the model, which to `step()` would look like a stored `state_dict()`.
         cause: BaseException | None = error
         while cause is not None and cause is not scripts_own:
             traceback.clear_frames(cause.__traceback__)
@@ -67,7 +66,6 @@ def _write(
     group: WorkerGroup, covered: ScopeContents, states: StateWriter, draft: PendingSave
 ) -> PendingSave:
     directory, keys = draft.directory, covered.keys(covered.listings())
-    tables, keys = [key for key in keys if key.spec.hashed], [key for key in keys if not key.spec.hashed]
     workers = len(group.engine.worker.roster.members)
     contents: Json = {
         "step": group.engine.step,
@@ -80,23 +78,7 @@ def _write(
                 writer, functools.partial(group.progress, f"saving state to {directory}")
             )
             progress = functools.partial(group.progress, f"saving keys to {directory}")
-            parts = save_keys(group.engine, keys, writer, progress)
-            contents["keys"] = [
-                manifest_entry(key, covered.relative(key.scope), own)
-                for key, own in zip(keys, parts, strict=True)
-            ]
-            tick = functools.partial(group.progress, f"saving tables to {directory}")
-            contents[HASHED_TABLES] = [
-                save_table(
-                    group.engine,
-                    key,
-                    covered.relative(key.scope),
-                    number,
-                    writer,
-                    functools.partial(tick, number, len(tables)),
-                )
-                for number, key in enumerate(tables)
-            ]
+            contents |= save_keys(group.engine, keys, group.scope, writer, progress)
             contents["files"] = [file._asdict() for file in writer.finish()]
         draft.write_manifest(contents)
     except Exception as error:

@@ -46,7 +46,7 @@ class StateWriter:
         tree = self._trees[group.scope, EXTRA] = SerializedState(extra, "extra")
         if compares and (group.is_main or extra is not None):
             self._digests[group.scope, EXTRA] = list(map(digest_of, tree.arrays))
-        covered.settle()
+        covered.wait_for_rounds()
         unsent = group.scopes.residuals(group.scope)
         if (group.is_main or compares) and (residuals := unsent.collect(with_servers=group.is_main)):
             tree = self._trees[group.scope, RESIDUALS] = SerializedState(residuals, RESIDUALS)

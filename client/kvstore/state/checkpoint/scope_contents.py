@@ -1,16 +1,14 @@
 """Lists what a scope's checkpoint covers: it and its nested scopes, except the keys of scratch ones."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-
 from kvserver.core.names import COLLECTIVES
 from kvserver.core.worker.operations import Key
-from kvserver.wire.keys import Listing, Name, Scope, Spec
+from kvserver.wire.keys import Listing, Name, Scope
 from kvstore.ops.inventory import listed
 from kvstore.ops.pushpull.arguments import key_arguments
 from kvstore.ops.pushpull.scope_settings import ScopeSettings
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored.stored_state import settle
+from kvstore.ops.stored.calls import wait_for_rounds
+from kvstore.state.checkpoint.keys import by_scope
 from kvstore.state.registry import Registry, Stateful, StateId
 
 
@@ -63,18 +61,11 @@ class ScopeContents:
             self._scopes[scope].look_up(key_arguments(names, None, None, 0))
         return [self._engine.worker.keys[scope][spec.name] for scope, spec in listings]
 
-    def settle(self) -> None:
+    def wait_for_rounds(self) -> None:
         with self._engine.core() as worker:
             known = [keys for scope, keys in worker.keys.items() if self.has_keys_of(scope)]
             keys = [key for keys in known for key in keys.values()]
-        settle(self._engine, keys)
+        wait_for_rounds(self._engine, keys)
 
     def _within(self, scope: Scope) -> bool:
         return scope[: len(self._scope)] == self._scope
-
-
-def by_scope(listings: Iterable[Listing]) -> dict[Scope, list[Spec]]:
-    groups = defaultdict(list)
-    for scope, spec in listings:
-        groups[scope].append(spec)
-    return groups

@@ -7,7 +7,7 @@ import time
 
 from kvserver.checkpoint.directory import TOP_LEVEL, PendingSave, newest, reading
 from kvserver.checkpoint.manifest import check_tensors, read_manifest
-from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
+from kvserver.checkpoint.manifest_checks import Json
 from kvserver.checkpoint.storage import Location, locate
 from kvserver.checkpoint.tensor_files import FILE_BYTES, File, TensorReader, TensorWriter
 from kvserver.core.worker.operations import Key
@@ -19,19 +19,23 @@ from kvserver.wire.keys import Listing, ModelListing
 from kvstore.ops.inventory import listed
 from kvstore.ops.pushpull.arguments import key_arguments
 from kvstore.ops.scopes import Scopes
-from kvstore.ops.stored.stored_state import begin_read_closed
-from kvstore.state.checkpoint.hashed_tables import create_table, load_table, save_table
-from kvstore.state.checkpoint.key_values import load_keys, manifest_entry, reserve_state, save_keys, spec_of
-from kvstore.state.checkpoint.scope_contents import by_scope
+from kvstore.state.checkpoint.keys import by_scope, create_keys, load_keys, reserve_state, save_keys
 from kvstore.state.published.versions import PublishedCopy
 
 logger = logging.getLogger("kvstore")
 
 # The one before the newest is there for when the disk has damaged that.
-_KEPT = 2
+_KEEP_LAST = 2
 # The second is for a name that has passed from a key to a published model, or the other way.
 _DELETED = (UnknownKey, Mismatch)
-_NO_STATE = {"step": 0, "workers": 1, "optimizers": [], "states": [], "ranks": []}
+_NO_STATE = {
+    "step": 0,
+    "workers": 1,
+    "optimizers": [],
+    "states": [],
+    "ranks": [],
+    "extra": {"value": None, "arrays": []},
+}
 
 
 def keep_snapshots(scopes: Scopes, path: str) -> None:
@@ -86,27 +90,14 @@ def _load(scopes: Scopes, directory: Location) -> list[str]:
     files = [File(**file) for file in contents["files"]]
     with reading(snapshot), contextlib.closing(TensorReader(snapshot, files)) as reader:
         check_tensors(snapshot, contents, reader.sizes())
-        listings = [Listing(tuple(entry["scope"]), spec_of(entry)) for entry in contents["keys"]]
-        for scope, specs in by_scope(listings).items():
-            scopes[scope].create(specs, {})
-        parts = {}
-        for (scope, spec), entry in zip(listings, contents["keys"], strict=True):
-            reserve_state(scopes[scope], entry)
-            parts[scopes[scope].keys[spec.name]] = entry["parts"]
-        load_keys(scopes.engine, parts, reader, lambda *_: None)
-        for entry in contents[HASHED_TABLES]:
-            create_table(keys := scopes[tuple(entry["scope"])], entry)
-            load_table(scopes.engine, keys.keys[entry["name"]], entry, reader, lambda: None)
+        keys = create_keys(scopes, contents, ())
+        reserve_state(scopes, contents, ())
+        load_keys(scopes.engine, keys, contents, reader, lambda *_: None)
         for entry in contents["published"]:
             copy = PublishedCopy(scopes.engine, tuple(entry["scope"]), entry["name"])
             copy.restore(reader.array(entry["arrays"][0]), entry["version"])
     scopes.forget_all()
-    logger.info(
-        "loaded %s: %d keys, %d published models",
-        snapshot,
-        len(parts) + len(contents[HASHED_TABLES]),
-        len(contents["published"]),
-    )
+    logger.info("loaded %s: %d keys, %d published models", snapshot, len(keys), len(contents["published"]))
     return [snapshot.name]
 
 
@@ -115,31 +106,16 @@ def _save(scopes: Scopes, directory: Location, known: list[str]) -> None:
     engine, began_s, draft = scopes.engine, time.monotonic(), PendingSave(directory, known, is_snapshot=True)
     try:
         found = listed(engine, (), nested=True, with_scratch=False)
-        present = _look_up(scopes, found.keys)
-        keys = [key for key in present if not key.spec.hashed]
         with contextlib.closing(TensorWriter(draft.location)) as writer:
-            parts = save_keys(engine, keys, writer, lambda *_: None, begin_read_closed)
-            entries = [
-                manifest_entry(key, list(key.scope), own) for key, own in zip(keys, parts, strict=True) if own
-            ]
-            models, tables = [], []
-            for number, key in enumerate(key for key in present if key.spec.hashed):
-                with contextlib.suppress(*_DELETED):
-                    tables.append(save_table(engine, key, list(key.scope), number, writer, lambda: None))
+            contents = save_keys(engine, _look_up(scopes, found.keys), (), writer, lambda *_: None)
+            models = contents["published"] = []
             for number, model in enumerate(found.models):
                 with contextlib.suppress(*_DELETED):
                     models.append(_save_model(scopes, model, f"published.{number}", writer))
-            files = [file._asdict() for file in writer.finish()]
-        contents = {
-            "extra": {"value": None, "arrays": []},
-            "keys": entries,
-            HASHED_TABLES: tables,
-            "published": models,
-            "files": files,
-        }
+            contents["files"] = [file._asdict() for file in writer.finish()]
         draft.write_manifest(_NO_STATE | contents)
         known.append(draft.name)
-        draft.commit(_KEPT)
+        draft.commit(_KEEP_LAST)
         known[:] = [draft.name]
     finally:
         draft.abandon()

@@ -1,1 +1,1 @@
-"""Copies of segments on other servers. Start at `roles.py`."""
+"""Replicas of segments on other servers. Start at `roles.py`."""

@@ -1,22 +1,21 @@
-"""A shard's work as a holder of copies: it applies each primary's changes in order, and says so."""
+"""A shard's work as a replica: it applies each primary's changes in order, and says so."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvserver.core.link.flow_control import Link
 from kvserver.core.link.window import Window
+from kvserver.core.shard.contents.tables.row_store import OutOfRoom
+from kvserver.core.shard.segment import FILLING
 from kvserver.core.shard.segments import Segments
-from kvserver.core.shard.tables.row_store import OutOfRoom
 from kvserver.errors import ProtocolError
 from kvserver.wire.control import Control
 from kvserver.wire.data import Applied, Batch, Change, ChangeKind, Open
 from kvserver.wire.replicas import NoRoom, Replica
-from kvserver.wire.tables import Page
 
 
 @dataclass
 class _Followed:
-    primary: int
     serial: int
     applied: int = 0
 
@@ -29,13 +28,13 @@ class Follower:
         self._report = report
         self._followed: dict[int, _Followed] = {}
 
-    def follow(self, number: int, primary: int, copy: Replica) -> None:
-        if number in self._followed and self._followed[number].serial == copy.serial:
+    def follow(self, number: int, primary: int, replica: Replica) -> None:
+        if number in self._followed and self._followed[number].serial == replica.serial:
             return
-        if not copy.complete:
+        if not replica.complete:
             self._segments.discard(number)
-        self._followed[number] = _Followed(primary, copy.serial)
-        self.links.setdefault(primary, Link(Window())).notify(Applied(number, copy.serial, 0))
+        self._followed[number] = _Followed(replica.serial)
+        self.links.setdefault(primary, Link(Window())).notify(Applied(number, replica.serial, 0))
 
     def stop(self, number: int) -> None:
         """An old primary then waits for ever, so it can change nothing that anyone sees."""
@@ -48,13 +47,13 @@ class Follower:
         changed = {}
         for entry in link.entries(batch):
             if not isinstance(entry, Open | Change):
-                raise ProtocolError(f"a copy does not take {type(entry).__name__}")
+                raise ProtocolError(f"a replica does not take {type(entry).__name__}")
             followed = self._followed.get(entry.segment)
             if followed is None or followed.serial != (entry.term if isinstance(entry, Open) else entry.id):
                 continue
             if isinstance(entry, Open):
                 self._segments.open(entry)
-            elif entry.kind is ChangeKind.STATE:
+            elif entry.kind in FILLING:
                 self._fill(entry)
             else:
                 self._apply(entry)
@@ -65,7 +64,7 @@ class Follower:
 
     def _fill(self, change: Change) -> None:
         try:
-            self._segments[change.segment].fill(Page.unpack(change.data or b""))
+            self._segments[change.segment].fill(change)
         except OutOfRoom:
             self.stop(change.segment)
             self._segments.discard(change.segment)
@@ -74,4 +73,4 @@ class Follower:
     def _apply(self, change: Change) -> None:
         if change.kind is not ChangeKind.FILLED:
             segment, data = self._segments[change.segment], change.data
-            segment.apply(change, segment.values.unpack(change, data or b"") if change.dtype else None)
+            segment.apply(change, segment.contents.unpack(change, data or b"") if change.dtype else None)

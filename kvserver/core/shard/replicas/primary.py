@@ -1,10 +1,10 @@
-"""A shard's work as a primary: it feeds the copies of its segments, and reports when each is complete."""
+"""A shard's work as a primary: it sends its segments' changes to their replicas, and fills new ones."""
 
 from collections.abc import Callable
 
 from kvserver.core.link.flow_control import Link
 from kvserver.core.link.window import Window
-from kvserver.core.shard.replicas.log import Log
+from kvserver.core.shard.replicas.log import SegmentLog
 from kvserver.core.shard.segments import Segments
 from kvserver.errors import ProtocolError
 from kvserver.wire.control import Control
@@ -15,15 +15,15 @@ from kvserver.wire.replicas import Frozen, ReplicaComplete, ReplicaSet
 class Primary:
     def __init__(self, segments: Segments, report: Callable[[Control], None]) -> None:
         self.links: dict[int, Link] = {}
-        """To the shards that hold copies, by their numbers."""
+        """To the shards that hold replicas, by their numbers."""
         self._segments = segments
         self._report = report
-        self._logs: dict[int, Log] = {}
-        self._busy: dict[Log, None] = {}
+        self._logs: dict[int, SegmentLog] = {}
+        self._busy: dict[SegmentLog, None] = {}
         self._asked: dict[int, dict[int, int]] = {}
-        """By segment and shard, the serial of a copy that asked before this shard had heard of it."""
+        """By segment and shard, the serial of a replica that asked before this shard had heard of it."""
         self._unreported: set[int] = set()
-        """The serials of the copies that the coordinator does not know to be complete."""
+        """The serials of the replicas that the coordinator does not know to be complete."""
         self._freezing: dict[int, int] = {}
         self.holds_fills = False
         """Set between a job's end and the undo of its last round, which a new replica might miss."""
@@ -32,7 +32,7 @@ class Primary:
     def is_drained(self) -> bool:
         """Whether all replicas, except those that have yet to be begun, hold just what this shard does."""
         return all(
-            not log.waiting and all(feed.is_drained for feed in log.feeds.values())
+            not log.waiting and all(stream.is_drained for stream in log.streams.values())
             for log in self._logs.values()
         )
 
@@ -49,29 +49,31 @@ class Primary:
     def has_work(self) -> bool:
         return bool(self._busy or self._freezing)
 
-    def lead(self, home: ReplicaSet) -> None:
-        number = home.segment
-        if home.replicas or number in self._logs:
-            log = self._logs.setdefault(number, Log(number, self._segments, self._busy))
-            self._unreported.difference_update(log.feeds)
-            log.set_copies(home.replicas)
-            self._unreported.update(copy.serial for copy in home.replicas if not copy.complete)
+    def lead(self, replica_set: ReplicaSet) -> None:
+        number = replica_set.segment
+        if replica_set.replicas or number in self._logs:
+            log = self._logs.setdefault(number, SegmentLog(number, self._segments, self._busy))
+            self._unreported.difference_update(log.streams)
+            log.set_replicas(replica_set.replicas)
+            self._unreported.update(
+                replica.serial for replica in replica_set.replicas if not replica.complete
+            )
             self.attach(number)
             self._connect_early_replicas(number)
-            for feed in log.feeds.values():
-                self._report_if_complete(number, feed.id)
-        if home.frozen:
-            self._freezing[number] = home.term
+            for stream in log.streams.values():
+                self._report_if_complete(number, stream.id)
+        if replica_set.frozen:
+            self._freezing[number] = replica_set.term
 
     def attach(self, number: int) -> None:
         """Call it when a segment has been opened."""
         if segment := self._segments.get(number):
-            segment.log = self._logs.get(number)
+            segment.set_log(self._logs.get(number))
 
     def resign(self, number: int) -> None:
         self._freezing.pop(number, None)
         if log := self._logs.pop(number, None):
-            self._unreported.difference_update(log.feeds)
+            self._unreported.difference_update(log.streams)
             log.close()
             self.attach(number)
 
@@ -85,38 +87,38 @@ class Primary:
         link.receive(batch, now_s)
         for entry in batch.entries:
             if not isinstance(entry, Applied):
-                raise ProtocolError(f"a primary does not take {type(entry).__name__} from a copy")
+                raise ProtocolError(f"a primary does not take {type(entry).__name__} from a replica")
             self._note_applied(shard, entry)
 
     def advance(self) -> None:
-        """Apply the changes that the copies have."""
+        """Apply the changes that the replicas have."""
         while self._busy:
             log = self._busy.popitem()[0]
             log.advance()
-            if not (log.feeds or log.waiting) and self._logs.get(log.number) is log:
+            if not (log.streams or log.waiting) and self._logs.get(log.number) is log:
                 del self._logs[log.number]
                 self.attach(log.number)
         for number, term in list(self._freezing.items()):
             if not (number in self._logs and self._logs[number].waiting):
                 del self._freezing[number]
                 if segment := self._segments.get(number):
-                    segment.forget_open()
+                    segment.drop_open()
                 self._report(Frozen(number, term))
 
     def _note_applied(self, shard: int, entry: Applied) -> None:
         log = self._logs.get(entry.segment)
-        if log is None or (feed := log.feeds.get(entry.serial)) is None or feed.shard != shard:
+        if log is None or (stream := log.streams.get(entry.serial)) is None or stream.shard != shard:
             if not (entry.changes or self._segments.is_freed(entry.segment)):
                 self._asked.setdefault(entry.segment, {})[shard] = entry.serial
-        elif self.holds_fills and not feed.has_begun:
+        elif self.holds_fills and not stream.has_begun:
             self._asked.setdefault(entry.segment, {})[shard] = entry.serial
         elif shard in self.links:
-            feed.connect(self.links[shard])
-            feed.applied = entry.changes
+            stream.connect(self.links[shard])
+            stream.applied = entry.changes
             self._busy[log] = None
             self._report_if_complete(entry.segment, entry.serial)
 
     def _report_if_complete(self, number: int, serial: int) -> None:
-        if serial in self._unreported and self._logs[number].feeds[serial].is_complete:
+        if serial in self._unreported and self._logs[number].streams[serial].is_complete:
             self._unreported.remove(serial)
             self._report(ReplicaComplete(number, serial))

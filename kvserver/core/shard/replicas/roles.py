@@ -1,7 +1,7 @@
-"""What a shard is for each segment: its primary, the holder of a copy, or neither.
+"""What a shard is for each segment: its primary, a replica, or neither.
 
 In a job without replicas, a segment has no `ReplicaSet` until it moves, and is led by the shard that gets its
-requests. With replicas that would be unsafe: a frozen shard may get requests before it hears of the copy.
+requests. With replicas that would be unsafe: a frozen shard may get requests before it hears of the replica.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from kvserver.wire.replicas import Placement, ReplicaSet
 
 class Roles:
     def __init__(self, segments: Segments, report: Callable[[Control], None]) -> None:
-        self.homes: dict[int, ReplicaSet] = {}
+        self.replica_sets: dict[int, ReplicaSet] = {}
         self.primary = Primary(segments, report)
         self.follower = Follower(segments, report)
         self.gone: set[int] = set()
@@ -26,19 +26,21 @@ class Roles:
         self._shards: set[int] = set()
         self._segments = segments
         self._senders: dict[int, set[int]] = {}
-        """For each segment that has got its home here, those who have opened it since."""
+        """For each segment that has become primary here, those who have opened it since."""
 
     def links(self) -> Iterator[Link]:
         yield from self.primary.links.values()
         yield from self.follower.links.values()
 
     def leads(self, number: int) -> bool:
-        if (home := self.homes.get(number)) is None:
+        if (replica_set := self.replica_sets.get(number)) is None:
             return not self._segments.job.replicated or self._segments.is_freed(number)
-        return home.primary == self._segments.job.number and not home.frozen
+        return replica_set.primary == self._segments.job.number and not replica_set.frozen
 
     def is_primary(self, number: int) -> bool:
-        return number not in self.homes or self.homes[number].primary == self._segments.job.number
+        return (
+            number not in self.replica_sets or self.replica_sets[number].primary == self._segments.job.number
+        )
 
     def end_job(self) -> None:
         """The next job's workers have the same numbers, and must open the segments themselves."""
@@ -48,13 +50,15 @@ class Roles:
 
     def accepts(self, sender: int, number: int) -> bool:
         """Whether to take a request. If not, its sender will hear of the move, and repeat it."""
-        if not self.homes and not self._segments.job.replicated:
+        if not self.replica_sets and not self._segments.job.replicated:
             return True
         return self.leads(number) and (number not in self._senders or sender in self._senders[number])
 
     def open(self, sender: int, spec: Open) -> None:
         number = spec.segment
-        if self.leads(number) and (number not in self.homes or spec.term == self.homes[number].term):
+        if self.leads(number) and (
+            number not in self.replica_sets or spec.term == self.replica_sets[number].term
+        ):
             self._segments.open(spec)
             self.primary.attach(number)
             self._senders.get(number, set()).add(sender)
@@ -62,15 +66,15 @@ class Roles:
     def place(self, placement: Placement) -> None:
         if placement.routes:
             self._note_shards({route.number for route in placement.routes})
-        freed = placement.freed_among(self.homes)
+        freed = placement.freed_among(self.replica_sets)
         for number in freed:
-            self.homes.pop(number, None)
+            self.replica_sets.pop(number, None)
             self._senders.pop(number, None)
             self.primary.forget(number)
             self.follower.stop(number)
         self._segments.free(freed)
-        for home in placement.replica_sets:
-            self._take(home)
+        for replica_set in placement.replica_sets:
+            self._take(replica_set)
 
     def _note_shards(self, shards: set[int]) -> None:
         for number in self._shards - shards:
@@ -80,22 +84,22 @@ class Roles:
                     link.discard()
         self._shards = shards
 
-    def _take(self, home: ReplicaSet) -> None:
-        number, own = home.segment, self._segments.job.number
-        old, self.homes[number] = self.homes.get(number), home
-        if home.term != (old.term if old else -1 if self._segments.job.replicated else 0):
+    def _take(self, replica_set: ReplicaSet) -> None:
+        number, own = replica_set.segment, self._segments.job.number
+        old, self.replica_sets[number] = self.replica_sets.get(number), replica_set
+        if replica_set.term != (old.term if old else -1 if self._segments.job.replicated else 0):
             self.primary.resign(number)
             self._senders.pop(number, None)
-            if home.primary == own:
+            if replica_set.primary == own:
                 self._senders[number] = set()
                 if segment := self._segments.get(number):
-                    segment.forget_open()
-        copy = next((copy for copy in home.replicas if copy.shard == own), None)
-        if copy is not None:
-            self.follower.follow(number, home.primary, copy)
+                    segment.drop_open()
+        replica = next((replica for replica in replica_set.replicas if replica.shard == own), None)
+        if replica is not None:
+            self.follower.follow(number, replica_set.primary, replica)
             return
         self.follower.stop(number)
-        if home.primary == own:
-            self.primary.lead(home)
+        if replica_set.primary == own:
+            self.primary.lead(replica_set)
         else:
             self._segments.discard(number)

@@ -6,36 +6,32 @@ the order in which workers look ids up cannot matter.
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from kvserver.core.shard.optimizer_state import Updates, step_number
-from kvserver.core.shard.tables.admission import Admission
-from kvserver.core.shard.tables.eviction import Eviction
-from kvserver.core.shard.tables.exports import OpenScan, page_rows
-from kvserver.core.shard.tables.first_values import first_values
-from kvserver.core.shard.tables.hash_index import ABSENT
-from kvserver.core.shard.tables.row_store import OldRows, OutOfRoom, RowStore
-from kvserver.core.shard.tables.row_values import RowValues
-from kvserver.core.shard.values import Snapshot, Undo
-from kvserver.errors import KVStoreError, ProtocolError
+from kvserver.core.shard.contents.tables.admission import Admission
+from kvserver.core.shard.contents.tables.eviction import Eviction
+from kvserver.core.shard.contents.tables.first_values import first_values
+from kvserver.core.shard.contents.tables.hash_index import ABSENT
+from kvserver.core.shard.contents.tables.row_store import OutOfRoom, RowStore
+from kvserver.core.shard.contents.tables.table import TableContents, page_rows
+from kvserver.core.shard.contents.updates import Updates
+from kvserver.core.shard.contents.view import Cursor, View
+from kvserver.core.shard.contents.weights import step_number
+from kvserver.errors import ProtocolError
 from kvserver.limits import HASH_BUCKETS, PAGE_VALUES
 from kvserver.wire.data import Open
 from kvserver.wire.dtypes import Array, Buffer
-from kvserver.wire.tables import Hashing, Page, buckets_of
+from kvserver.wire.pages import Columns, Page, unpack_pages
+from kvserver.wire.tables import Hashing, buckets_of
 from kvserver.wire.update_rules import PER_ROW, STATE_NAMES, UPDATER, Rule
 
 _PAGE_BUCKETS = 256
 
 
-class _Progress(NamedTuple):
-    optimizer: str = ""
-    steps: int = 0
-
-
-class HashedValues(RowValues):
+class HashedTable(TableContents):
     def __init__(self, spec: Open, updates: Updates) -> None:
         super().__init__(spec, updates)
         if self._adder.wide_dtype.kind != "f" or not 0 <= spec.offset <= HASH_BUCKETS - spec.size:
@@ -44,38 +40,13 @@ class HashedValues(RowValues):
             )
         self._updates = updates
         self._hashing: Hashing | None = None
-        self._progress = _Progress()
+        self._progress = "", 0
+        """The optimizer that was last applied, and its number of steps."""
         self._empty()
-
-    def load(self, lo: int, hi: int, data: Buffer) -> None:
-        """Take a page of a scan with state. The first empties the table."""
-        self._fill_rows(Page.unpack(data))
-
-    def has_loaded(self, data: Buffer) -> bool:
-        ids = Page.unpack(data).arrays.get("id")
-        return ids is not None and bool((self._store.find(ids[:1]) != ABSENT).any())
-
-    def _fill_rows(self, page: Page) -> None:
-        arrays, facts = page
-        try:
-            with self._explained():
-                if facts:
-                    self._begin_load(dict(facts))
-                elif "bucket" in arrays:
-                    self._made_admission().restore(arrays["bucket"], arrays["counters"])
-                else:
-                    self._load_rows(dict(arrays))
-        except (LookupError, TypeError, ValueError) as error:
-            if isinstance(error, KVStoreError):
-                raise
-            raise ProtocolError(f"a malformed page of a table: {error!r}") from None
-
-    def keep_old(self) -> Undo:
-        return _Undo(self)
 
     def _empty(self) -> None:
         self._store = RowStore(self._updates.spare_bytes)
-        self._store.add_column("value", self.stored.dtype, (self._width,))
+        self._store.add_column("value", self.stored.dtype, (self.width,))
         self._eviction = Eviction(self._store)
         self._admission: Admission | None = None
         self._exports.forget()
@@ -102,9 +73,11 @@ class HashedValues(RowValues):
             raise ProtocolError("an updater for a table")
         store, state, slots = self._store, rule.slots(), self._store.find(ids)
         if self._settings.min_count > 1:
-            kept = slots != ABSENT
-            kept[~kept] = self._made_admission().admits(ids[~kept], counts[~kept], self._settings.min_count)
-            ids, rows, slots = ids[kept], rows[kept], slots[kept]
+            admitted = slots != ABSENT
+            admitted[~admitted] = self._made_admission().admits(
+                ids[~admitted], counts[~admitted], self._settings.min_count
+            )
+            ids, rows, slots = ids[admitted], rows[admitted], slots[admitted]
         with self._explained():
             number = self._prepare(rule, state) if rule.optimizer else 0
             if (rule.optimizer or adds) and self.stored.dtype != self._adder.wide_dtype:
@@ -148,11 +121,11 @@ class HashedValues(RowValues):
         for name in state.keys() - store.arrays.keys():
             self._add_column(name)
             store.arrays[name][: store.end] = state[name]
-        self._progress = _Progress(rule.optimizer, steps + 1)
+        self._progress = rule.optimizer, steps + 1
         return number
 
     def _add_column(self, name: str) -> None:
-        self._store.add_column(name, self._adder.wide_dtype, () if name == PER_ROW else (self._width,))
+        self._store.add_column(name, self._adder.wide_dtype, () if name == PER_ROW else (self.width,))
 
     def _add_master(self) -> None:
         if "master" not in (store := self._store).arrays:
@@ -167,7 +140,7 @@ class HashedValues(RowValues):
         return slots
 
     def _first_values(self, ids: Array) -> Array:
-        return first_values(ids, self._width, *self._settings[:2]).astype(self.stored.dtype, copy=False)
+        return first_values(ids, self.width, *self._settings[:2]).astype(self.stored.dtype, copy=False)
 
     def _made_admission(self) -> Admission:
         self._admission = self._admission or Admission(self.spec.offset, self.spec.size)
@@ -183,64 +156,50 @@ class HashedValues(RowValues):
                 "servers, or raise --max-memory."
             ) from None
 
-    # Scans, and loading what they gave
+    # Reading out and writing back
 
-    def _open_scan(self, after_step: int | None, *, with_state: bool) -> OpenScan:
-        old, facts = (
-            OldRows(self._store),
-            {"hashing": self._settings, "step": self._step, **self._progress._asdict()},
-        )
-        if with_state:
-            counters = self._admission.counters.copy() if self._admission else None
-            return OpenScan(facts, self._state_pages(old, self._step, counters), old.close)
+    def freeze(self, columns: Columns) -> "_HashedView":
+        return _HashedView(self, columns)
+
+    def has_written(self, data: Buffer) -> bool:
+        """Pages that begin by emptying the table may be written again. Rows may not."""
+        ids = unpack_pages(data)[0].arrays.get("id")
+        return ids is not None and bool((self._store.find(ids[:1]) != ABSENT).any())
+
+    def _export(self, after_step: int | None) -> Cursor:
+        view = self.freeze(Columns.VALUES)
         dropped = self._exports.dropped_after(self._step if after_step is None else after_step)
-        return OpenScan(
-            {},
-            self._export_pages(old, after_step or 0, dropped[self._store.find(dropped) == ABSENT]),
-            old.close,
+        dropped = dropped[self._store.find(dropped) == ABSENT]
+        gone = (
+            Page({"dropped": dropped[lo : lo + PAGE_VALUES]}) for lo in range(0, dropped.size, PAGE_VALUES)
         )
+        rows = view.rows_after(after_step or 0, PAGE_VALUES, "id", "value")
+        return Cursor(view, itertools.chain(map(Page, rows), gone))
 
-    def _snapshot_rows(self) -> Snapshot:
-        if self._hashing is None:
-            return Snapshot(iter(()))
-        facts, pages, close = self._open_scan(None, with_state=True)
-        first = Page(facts={**facts, "columns": list(self._store.arrays)})
-        return Snapshot(itertools.chain([first], pages), close)
+    def _load(self, page: Page) -> None:
+        arrays, facts = page
+        with self._explained():
+            if facts:
+                self._begin_load(facts, arrays.get("dropped"))
+            elif "bucket" in arrays:
+                self._made_admission().restore(arrays["bucket"], arrays["counters"])
+            else:
+                self._load_rows(dict(arrays))
 
-    def _rows_after(
-        self, old: OldRows, step: int, names: list[str] | None = None
-    ) -> Iterator[dict[str, Array]]:
-        length = page_rows(self._width)
-        for lo in range(0, old.end, length):
-            if (wanted := old.read(lo, lo + length, ["trained"])["trained"] > step).any():
-                yield {name: array[wanted] for name, array in old.read(lo, lo + length, names).items()}
-
-    def _export_pages(self, old: OldRows, after_step: int, dropped: Array) -> Iterator[Page]:
-        yield from map(Page, self._rows_after(old, after_step, ["id", "value"]))
-        for lo in range(0, dropped.size, PAGE_VALUES):
-            yield Page({"dropped": dropped[lo : lo + PAGE_VALUES]})
-
-    def _state_pages(self, old: OldRows, step: int, all_counters: Array | None) -> Iterator[Page]:
-        for arrays in self._rows_after(old, 0):
-            # In `dist_async` each server counts its own steps, so only ages can be compared.
-            ages = step - arrays.pop("trained").astype(np.int64)
-            yield Page({**arrays, "age": ages})
-        if all_counters is None:
-            return
-        for lo in range(0, self.spec.size, _PAGE_BUCKETS):
-            counters = all_counters[lo : lo + _PAGE_BUCKETS]
-            if (used := np.flatnonzero(counters.any(axis=1))).size:
-                yield Page({"bucket": used + lo + self.spec.offset, "counters": counters[used]})
-
-    def _begin_load(self, facts: dict[str, Any]) -> None:
-        """A table that this job has made keeps its limits."""
-        saved = Hashing(*facts["hashing"])
-        self._hashing = (self._hashing or saved)._replace(seed=saved.seed, std=saved.std)
-        self._step, self._progress = (
-            int(facts["step"]),
-            _Progress(str(facts["optimizer"]), int(facts["steps"])),
-        )
-        self._empty()
+    def _begin_load(self, facts: Mapping[str, Any], dropped: Array | None) -> None:
+        """Remove all rows or, for an undo, the `dropped` ones. The limits that this job has set stay."""
+        if facts["hashing"] is not None:
+            saved = Hashing(*facts["hashing"])
+            self._hashing = (self._hashing or saved)._replace(seed=saved.seed, std=saved.std)
+        self._step, self._progress = int(facts["step"]), (str(facts["optimizer"]), int(facts["steps"]))
+        if dropped is None:
+            self._empty()
+        else:
+            self._store.remove(self._store.find(dropped))
+            for name in self._store.arrays.keys() - set(facts["columns"]):
+                self._store.remove_column(name)
+            self._eviction = Eviction(self._store)
+            self._exports.forget()
         self._add_columns(facts.get("columns", ()))
 
     def _add_columns(self, names: Iterable[str]) -> None:
@@ -260,22 +219,41 @@ class HashedValues(RowValues):
                 store.arrays[name][slots] = values
 
 
-class _Undo:
-    """The counts of ids without a row are not undone."""
+class _HashedView(View):
+    def __init__(self, table: HashedTable, columns: Columns) -> None:
+        super().__init__(table._store, table._store.end, columns)
+        self._table, self._step, (optimizer, steps) = table, table._step, table._progress
+        progress = {"step": self._step, "optimizer": optimizer, "steps": steps}
+        self._facts = {"hashing": table._hashing, "columns": list(self.forms), **progress}
+        admission = table._admission if columns & Columns.COUNTERS else None
+        self._counters = admission.counters.copy() if admission else np.empty((0, 0), np.uint8)
 
-    def __init__(self, values: HashedValues) -> None:
-        self._values = values
-        self._rows = OldRows(values._store)
-        self._counters = values._step, values._progress
-        self._store = values._store
+    def pages(self, lo: int, hi: int, page_values: int = PAGE_VALUES) -> Iterator[Page]:
+        yield Page(facts=self._facts)
+        yield from map(self._with_ages, self.rows_after(0, page_values))
+        for first in range(0, len(self._counters), _PAGE_BUCKETS):
+            counters = self._counters[first : first + _PAGE_BUCKETS]
+            if (used := np.flatnonzero(counters.any(axis=1))).size:
+                yield Page({"bucket": self._table.spec.offset + first + used, "counters": counters[used]})
 
-    def close(self) -> None:
-        self._rows.close()
+    def rows_after(self, step: int, page_values: int, *names: str) -> Iterator[dict[str, Array]]:
+        length = page_rows(self._table.width, page_values)
+        for lo in range(0, self.height, length):
+            slots = range(lo, min(lo + length, self.height))
+            if (wanted := self.read(slots, "trained")["trained"] > step).any():
+                yield {name: array[wanted] for name, array in self.read(slots, *names).items()}
 
-    def put_back(self) -> None:
-        values = self._values
-        self._rows.put_back()
-        if values._store is self._store:  # Or a checkpoint has replaced it.
-            values._step, values._progress = self._counters
-            values._eviction = Eviction(self._store)
-            values._exports.forget()
+    def undo_pages(self) -> list[Page]:
+        """They go by ids, since a replica has other slots. The counts of ids without a row are not undone."""
+        if (store := self._table._store) is not self.source:  # A checkpoint has replaced the table.
+            return []
+        changed = self.changed_rows()
+        slots = np.concatenate([changed, np.arange(self.height, store.end)])
+        present_ids = store.arrays["id"][slots[store.arrays["trained"][slots] > 0]]
+        old_rows = self.read(changed[self.read(changed, "trained")["trained"] > 0])
+        return [Page({"dropped": present_ids}, self._facts), self._with_ages(old_rows)]
+
+    def _with_ages(self, arrays: dict[str, Array]) -> Page:
+        """In `dist_async` each server counts its own steps, so only ages can be compared."""
+        ages = self._step - arrays.pop("trained").astype(np.int64)
+        return Page({**arrays, "age": ages})

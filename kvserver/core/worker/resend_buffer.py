@@ -1,4 +1,4 @@
-"""What a request keeps so that it can be repeated, if its segment moves before it is answered."""
+"""Holds a request's pushes until they are answered, so that it can resend them if its segment moves."""
 
 from collections import deque
 
@@ -6,8 +6,8 @@ from kvserver.core.ranges import RangeMap
 from kvserver.wire.data import Entry, Push
 
 
-class Kept:
-    """Slices are kept as they were sent, so a compressed one moves its residual only once.
+class ResendBuffer:
+    """Slices stay as they were sent, so a compressed one moves its residual only once.
 
     The result of an in-place call overwrites parts of them. The round has closed there, so they are skipped.
     """

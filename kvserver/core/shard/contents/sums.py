@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kvserver.core.shard.optimizer_state import Updates
+from kvserver.core.shard.contents.updates import Updates
 from kvserver.limits import CHUNK_VALUES
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import Array, accumulator
@@ -37,7 +37,7 @@ class Contribution:
     def view(self, lo: int, hi: int) -> Array:
         return self.values[lo - self.lo : hi - self.lo] if self.rows is None else self.values
 
-    def kept(self) -> "Contribution":
+    def retained(self) -> "Contribution":
         """This contribution, in memory that stays valid after its message is acknowledged."""
         if self.owned:
             return self

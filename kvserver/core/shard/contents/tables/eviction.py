@@ -6,7 +6,7 @@ others, so they are handed out in order until none is left.
 
 import numpy as np
 
-from kvserver.core.shard.tables.row_store import RowStore
+from kvserver.core.shard.contents.tables.row_store import RowStore
 from kvserver.wire.dtypes import Array
 
 _SHARE = 16

@@ -41,8 +41,8 @@ class CodecCache:
 
     def store(self, lo: int, hi: int, total: Array, compression: Compression, weight: float) -> None:
         """Encode `total`, and store what a worker will decode."""
-        encoder = Encoder.of_sum(compression.for_results(), weight, self._made_residual())
-        self._keep(EncodedRange(lo, hi, encoder.coding, encoder.encode(total, lo, self._stored[lo:hi])))
+        encoder = Encoder.of_sum(compression.for_results(), weight, self.made_residual())
+        self._cache(EncodedRange(lo, hi, encoder.coding, encoder.encode(total, lo, self._stored[lo:hi])))
 
     def store_change(self, lo: int, hi: int, weights: Array, compression: Compression) -> None:
         """Move the stored values towards `weights`, by a change that a worker can decode and add.
@@ -55,7 +55,7 @@ class CodecCache:
         data = encoder.encode(weights - stored, 0, change)
         if np.isfinite(change).all():
             stored += change
-            self._keep(EncodedRange(lo, hi, encoder.coding, data, is_change=True))
+            self._cache(EncodedRange(lo, hi, encoder.coding, data, is_change=True))
         else:  # The codec would spread it over a whole block, for good.
             stored[:] = weights
 
@@ -63,13 +63,6 @@ class CodecCache:
         """Drop the cached bytes. Call it when the stored values change other than through `store`."""
         if self._coded is not None:
             self._coded.assign(lo, hi, None)
-
-    def drop_residual(self, lo: int, hi: int) -> None:
-        if self.residual is not None:
-            self.residual[lo:hi] = 0
-
-    def restore_residual(self, lo: int, hi: int, values: Array) -> None:
-        self._made_residual()[lo:hi] = values
 
     def forms(self, lo: int, hi: int, changes: bool) -> list[tuple[int, int, EncodedRange | None]]:
         """The parts of `lo:hi`, each with its compressed values, or with `changes` its change, if any."""
@@ -80,12 +73,12 @@ class CodecCache:
             for start, end, coded in self._coded.ranges(lo, hi)
         ]
 
-    def _made_residual(self) -> Array:
+    def made_residual(self) -> Array:
         if self.residual is None:
             self.residual = np.zeros(self._stored.size, np.float32)
         return self.residual
 
-    def _keep(self, coded: EncodedRange) -> None:
+    def _cache(self, coded: EncodedRange) -> None:
         if self._coded is None:
             self._coded = RangeMap(self._stored.size, None)
         self._coded.assign(coded.lo, coded.hi, coded)

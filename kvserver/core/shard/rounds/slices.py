@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvserver.core.shard.contents.sums import Contribution
 from kvserver.core.shard.readers import Outcome, Reader
-from kvserver.core.shard.sums import Contribution
 from kvserver.errors import ProtocolError
 from kvserver.wire.data import INIT_ROUND, NO_VALUE, Op
 from kvserver.wire.update_rules import Quorum
@@ -21,8 +21,8 @@ _NEVER_CLOSED = Outcome(NO_VALUE, 0.0, False)
 
 
 @dataclass(eq=False, slots=True)
-class KeptContribution:
-    """A contribution kept whole, so that it can be added in rank order."""
+class Summand:
+    """One push that is stored by itself, so that it can be added in rank order."""
 
     ranks: int
     contribution: Contribution
@@ -36,7 +36,7 @@ class QuorumWait(NamedTuple):
 
 
 class Lateness(NamedTuple):
-    """What a slice owes to the workers that its rounds have closed without."""
+    """The workers that a slice's last rounds have closed without, and their late pushes."""
 
     missed: tuple[tuple[int, int], ...] = ()
     """The last such rounds, each with the ranks whose pushes have yet to come."""
@@ -52,7 +52,7 @@ class Lateness(NamedTuple):
         return any(number == round and ranks >> rank & 1 for number, ranks in self.missed)
 
 
-PUNCTUAL = Lateness()
+NOBODY_LATE = Lateness()
 
 
 @dataclass(eq=False, slots=True)
@@ -64,9 +64,9 @@ class Slice:
     last: Outcome = _NEVER_CLOSED
     readers: tuple[Reader, ...] = ()
     closing: int = NO_VALUE
-    """The newest complete round, while it waits for the copies."""
+    """The newest complete round, while it waits for the replicas."""
     wait: QuorumWait | None = None
-    late: Lateness = PUNCTUAL
+    late: Lateness = NOBODY_LATE
 
     # The open round:
     ranks: int = 0
@@ -81,7 +81,7 @@ class Slice:
     weights: tuple[float, ...] = ()
     total: Contribution | None = None
     """The running total of the pushes with data."""
-    kept: tuple[KeptContribution, ...] = ()
+    summands: tuple[Summand, ...] = ()
     fresh: bool = False
     """A push has asked for the residual to be dropped."""
     refusal: tuple[str, str] | None = None
@@ -95,7 +95,7 @@ class Slice:
     def clear_round(self) -> None:
         self.ranks, self.round, self.idle_rule, self.fresh = 0, INIT_ROUND, b"", False
         self.op = self.rule = self.total = self.refusal = None
-        self.weights = self.kept = ()
+        self.weights = self.summands = ()
 
 
 _state = operator.attrgetter(*(field.name for field in dataclasses.fields(Slice)[2:]))

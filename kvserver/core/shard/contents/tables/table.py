@@ -4,43 +4,44 @@ A push covers the whole segment and lists its rows. So a server runs one round f
 cost proportional to the rows touched.
 """
 
-import itertools
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from kvserver.core.placement import row_values
-from kvserver.core.shard.dense_values import DenseValues
-from kvserver.core.shard.optimizer_state import Updates
-from kvserver.core.shard.sums import Contribution
-from kvserver.core.shard.tables.exports import ExportLog, OpenScan, Scans
-from kvserver.core.shard.tables.row_sums import are_among, union
-from kvserver.core.shard.values import Snapshot
+from kvserver.core.shard.contents.contents import Contents
+from kvserver.core.shard.contents.sums import Contribution
+from kvserver.core.shard.contents.tables.exports import ExportLog
+from kvserver.core.shard.contents.tables.row_sums import are_among, union
+from kvserver.core.shard.contents.updates import Updates
+from kvserver.core.shard.contents.view import Cursor
 from kvserver.errors import ProtocolError
-from kvserver.wire.data import Change, Op, Open, Push, Want
+from kvserver.limits import PAGE_VALUES
+from kvserver.wire.data import Change, Op, Open, Pull, Push, Want
 from kvserver.wire.dtypes import Array, Buffer, dtype_named, to_bytes
+from kvserver.wire.pages import Columns, Page, ScanRequest
 from kvserver.wire.payloads import ID, pack_rows, unpack_ids, unpack_rows
-from kvserver.wire.tables import MIN_COUNT_MAX, Page, Scan
+from kvserver.wire.tables import MIN_COUNT_MAX
 from kvserver.wire.update_rules import Rule
 
 NO_IDS: Array = np.empty(0, ID)
 
 
-class RowValues(DenseValues):
+def page_rows(width: int, page_values: int = PAGE_VALUES) -> int:
+    return max(1, page_values // max(width, 4))
+
+
+class TableContents(Contents, ABC):
     _height: int | None = None
 
     def __init__(self, spec: Open, updates: Updates) -> None:
         super().__init__(spec, updates)
-        self._width = row_values(spec.key)
-        if self._width < 1:
-            raise ProtocolError(f"a table with rows of {self._width} values")
         self._contributions: list[Contribution] = []
         self._step = 0
         """The rounds so far or, in `dist_async`, the pushes."""
         self._touched = self._dropped = NO_IDS
         """The rows that the last step has trained, and removed."""
         self._exports = ExportLog()
-        self._scans = Scans(self._exports)
 
     @abstractmethod
     def _seed(self, data: Buffer) -> None:
@@ -57,14 +58,8 @@ class RowValues(DenseValues):
     def _count(self) -> int: ...
 
     @abstractmethod
-    def _open_scan(self, after_step: int | None, *, with_state: bool) -> OpenScan:
-        """A scan of all rows, or of those that have changed after a step."""
-
-    @abstractmethod
-    def _snapshot_rows(self) -> Snapshot: ...
-
-    def _fill_rows(self, page: Page) -> None:
-        super().fill(page)
+    def _export(self, after_step: int | None) -> Cursor:
+        """The ids and values of all rows, or of those that have changed after a step."""
 
     def _end_step(self) -> None:
         """Call it after each step, whether or not that has trained any row."""
@@ -79,7 +74,7 @@ class RowValues(DenseValues):
         if push.op is Op.SEED:
             return Contribution(0, np.frombuffer(data, np.uint8), 1.0, False)
         ids, rows, counts = unpack_rows(
-            data, self.stored.dtype, self._width, self._height, self.spec.key.hashed
+            data, self.stored.dtype, self.width, self._height, self.spec.key.hashed
         )
         return Contribution(
             0, rows, push.scale, owned and rows.flags.writeable and rows.flags.aligned, ids, counts
@@ -90,7 +85,7 @@ class RowValues(DenseValues):
     ) -> Contribution | None:
         if op is Op.BROADCAST:
             return super().add(lo, hi, op, contribution, total)
-        self._contributions.append(contribution.kept())
+        self._contributions.append(contribution.retained())
         return None
 
     def combine(
@@ -100,7 +95,7 @@ class RowValues(DenseValues):
             return super().combine(lo, hi, op, last, so_far)
         contributions, self._contributions = [*self._contributions, *([last] if last else [])], []
         if op is Op.SEED:
-            return contributions[0].kept()
+            return contributions[0].retained()
         ids, total, counts = self._sum(contributions)
         return Contribution(0, total, 1.0, True, ids, counts.astype(np.uint8))
 
@@ -115,7 +110,7 @@ class RowValues(DenseValues):
         if change.op is Op.SEED:
             return Contribution(0, np.frombuffer(data, np.uint8), 1.0, False)
         ids, rows, counts = unpack_rows(
-            data, dtype_named(change.dtype), self._width, self._height, counted=True
+            data, dtype_named(change.dtype), self.width, self._height, counted=True
         )
         return Contribution(0, rows, change.scale, False, ids, counts)
 
@@ -147,12 +142,13 @@ class RowValues(DenseValues):
     def apply_async(self, lo: int, hi: int, rule: Rule, contribution: Contribution) -> None:
         self._take_step([contribution], rule, 1, adds=True)
 
-    def answer(self, want: Want, data: Buffer, has_data: bool) -> Buffer:
-        match want:
+    def answer(
+        self, sender: int, pull: Pull, has_data: bool, ranges: Sequence[tuple[int, int]] = ()
+    ) -> Buffer:
+        data = pull.data or b""
+        match pull.want:
             case Want.ROW_COUNT:
                 return to_bytes(np.array([self._count()], ID))
-            case Want.SCAN:
-                return self._scans.answer(Scan.unpack(data), self._step, self._open_scan).pack()
             case Want.TOUCHED_ROWS:
                 ids = self._touched if has_data else NO_IDS
             case Want.ROWS:
@@ -161,27 +157,29 @@ class RowValues(DenseValues):
                 ids = unpack_ids(data, self._height)
                 ids = ids[are_among(ids, self._touched) | are_among(ids, self._dropped)]
             case _:
-                raise ProtocolError(f"a pull of a table's {want.name.lower()}")
+                return super().answer(sender, pull, has_data, ranges)
         return pack_rows(ids, self._read(ids))
 
-    def snapshot(self) -> Snapshot:
-        last_step = Page({"touched": self._touched, "dropped": self._dropped}, {"last_step": self._step})
-        rows = self._snapshot_rows()
-        return Snapshot(itertools.chain(rows.pages, [last_step]), rows.close)
+    def replica_pages(self) -> list[Page]:
+        return [Page({"touched": self._touched, "dropped": self._dropped}, {"last_step": self._step})]
 
-    def fill(self, page: Page) -> None:
+    def load(self, page: Page) -> None:
         if "last_step" in page.facts:
             self._step = page.facts["last_step"]
             self._touched, self._dropped = page.arrays["touched"], page.arrays["dropped"]
         else:
-            self._fill_rows(page)
+            self._load(page)
 
-    def forget_open(self) -> None:
+    def drop_open_round(self) -> None:
         self._contributions = []
-        self._scans.close_all()
 
-    def end_job(self) -> None:
-        self._contributions = []
+    def _load(self, page: Page) -> None:
+        super().load(page)
+
+    def _open_cursor(self, request: ScanRequest, ranges: Iterable[tuple[int, int]]) -> Cursor:
+        if request.columns is not Columns.VALUES:
+            return super()._open_cursor(request, ranges)
+        return self._export(self._exports.begin(request.number, self._step, request.since))
 
     def _take_step(
         self, contributions: list[Contribution], rule: Rule, divisor: float, *, adds: bool
@@ -199,7 +197,7 @@ class RowValues(DenseValues):
         ids = union([one.rows for one in contributions if one.rows is not None])
         terms = [self._adder.scaled(0, 0, one) for one in contributions]
         total, counts = (
-            np.zeros((ids.size, self._width), np.result_type(*terms)),
+            np.zeros((ids.size, self.width), np.result_type(*terms)),
             np.zeros(ids.size, np.int32),
         )
         for number, (one, rows) in enumerate(zip(contributions, terms, strict=True)):

@@ -9,7 +9,7 @@ from collections import deque
 from typing import NamedTuple
 
 from kvserver.core.link.flow_control import Link
-from kvserver.core.shard.segment import Segment
+from kvserver.core.shard.rounds.rounds import Rounds
 from kvserver.limits import BORROW_S, CHUNK_VALUES
 
 # For fewer values than this, copying is faster than waiting.
@@ -22,7 +22,7 @@ class BorrowedPush(NamedTuple):
     batch: int
     """The number of its batch on the link."""
     arrived_s: float
-    segment: Segment
+    rounds: Rounds
     lo: int
     hi: int
 
@@ -38,15 +38,15 @@ class BorrowedPushes:
     def add(self, link: Link, borrowed: list[BorrowedPush]) -> None:
         self._borrowed.setdefault(link, deque()).extend(sorted(borrowed, key=lambda push: push.batch))
 
-    def settle(self, now_s: float) -> None:
+    def release(self, now_s: float) -> None:
         """Copy what is still needed and not worth waiting for, and tell each link what it may acknowledge."""
         for link, borrowed in list(self._borrowed.items()):
             while borrowed:
                 push = borrowed[0]
-                if push.segment.borrows(push.lo, push.hi):
+                if push.rounds.borrows(push.lo, push.hi):
                     if self._waits_for(link, push, now_s):
                         break
-                    push.segment.keep(push.lo, push.hi)
+                    push.rounds.copy_borrowed(push.lo, push.hi)
                 borrowed.popleft()
             link.held_from = borrowed[0].batch if borrowed else None
             if not borrowed:

@@ -17,7 +17,7 @@ def test_a_part_that_both_servers_answer_is_written_and_counted_once():
     operation = Operation(Key((), Layout(Spec("w", "float32", (12,)), True, (piece,))), 0, target=out)
     Transfers([]).submit(Call(()), [operation])
     request = Request(0, operation, piece, [])
-    request.keep()
+    request.enable_resending()
 
     def answer(lo, hi, value):
         result = Result(request.id, lo, hi, 0, 1.0, True, Coding.RAW, to_bytes(np.full(hi - lo, value, "f4")))
@@ -25,7 +25,7 @@ def test_a_part_that_both_servers_answer_is_written_and_counted_once():
 
     assert answer(4, 8, 1) == []
     request.repeat(-1)
-    assert request.kept.asked == (0, 12)
+    assert request.resend_buffer.asked == (0, 12)
     assert answer(0, 8, 2) == []
     assert answer(8, 12, 2) == [operation]
     assert out.tolist() == [2] * 4 + [1] * 4 + [2] * 4

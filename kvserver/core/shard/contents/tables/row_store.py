@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from kvserver.core.shard.tables.hash_index import HashIndex
+from kvserver.core.shard.contents.tables.hash_index import HashIndex
+from kvserver.core.shard.contents.view import View
 from kvserver.errors import KVStoreError
 from kvserver.limits import MIB
 from kvserver.wire.dtypes import Array
@@ -35,9 +36,8 @@ class _Column:
         """No earlier view may be left if `length` is new."""
         if len(self._memory) != length * self.row_bytes:
             self._memory.resize(length * self.row_bytes)
-        if (
-            len(self._memory) > 8 * _PORTION_BYTES
-        ):  # Random rows then miss the CPU's table of pages less often.
+        # With huge pages, random rows miss the CPU's table of pages less often.
+        if len(self._memory) > 8 * _PORTION_BYTES:
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         return np.frombuffer(self._memory, np.uint8).view(self._dtype).reshape(length, *self._shape)
 
@@ -49,8 +49,7 @@ class RowStore:
         self.count = 0
         self.end = 0
         """No slot from here on has been used."""
-        self.before_change: list[Callable[[Array], None]] = []
-        """Each is called with the slots that are about to change."""
+        self.views: list[View] = []
         self._spare_bytes = spare_bytes
         self._granted_bytes = 0
         self._columns: dict[str, _Column] = {}
@@ -59,6 +58,9 @@ class RowStore:
         self._index = HashIndex()
         self.add_column("id", ID, ())
         self.add_column("trained", np.dtype(np.uint32), ())
+
+    def columns(self) -> dict[str, Array]:
+        return self.arrays
 
     def add_column(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         """It starts as zeros."""
@@ -82,7 +84,7 @@ class RowStore:
         self._claim((end - self.end) * sum(column.row_bytes for column in self._columns.values()))
         if ids.size > self._index.room:
             self._claim(HashIndex.size_bytes(self.count + ids.size) - HashIndex.size_bytes(self.count) // 2)
-            self.reindex(ids.size)
+            self._reindex(ids.size)
         if end > self._length:
             self._length = 2 * end
             self.arrays.clear()
@@ -104,10 +106,10 @@ class RowStore:
         return ids
 
     def will_change(self, slots: Array) -> None:
-        for notify in self.before_change:
-            notify(slots)
+        for view in self.views:
+            view.save(slots)
 
-    def reindex(self, more: int = 0) -> None:
+    def _reindex(self, more: int) -> None:
         """Work out the index and the free slots from the columns, with room for `more` ids."""
         trained = self.arrays["trained"][: self.end]
         self.count = int(np.count_nonzero(trained))
@@ -124,61 +126,3 @@ class RowStore:
                 raise OutOfRoom(f"a server has no memory for more than its {self.count:,} rows")
             self._granted_bytes = int(min(size_bytes + _PORTION_BYTES, spare_bytes))
         self._granted_bytes -= size_bytes
-
-
-class OldRows:
-    """What a store held at one moment, kept by copying each row just before it changes."""
-
-    def __init__(self, store: RowStore) -> None:
-        self.end = store.end
-        self._store = store
-        self._forms = {name: (array.dtype, array.shape[1:]) for name, array in store.arrays.items()}
-        self._saved: list[tuple[Array, dict[str, Array]]] = []
-        self._is_saved: Array | None = None
-        store.before_change.append(self._save)
-
-    def close(self) -> None:
-        self._store.before_change.remove(self._save)
-
-    def read(self, lo: int, hi: int, names: list[str] | None = None) -> dict[str, Array]:
-        """Copies of these columns, or of all, for the slots `lo:hi`."""
-        hi, present = min(hi, self.end), self._store.arrays
-        arrays = {
-            name: present[name][lo:hi].copy() if name in present else np.zeros((hi - lo, *shape), dtype)
-            for name, (dtype, shape) in self._forms.items()
-            if names is None or name in names
-        }
-        for slots, old in reversed(self._saved):
-            inside = slice(*slots.searchsorted([lo, hi]))
-            for name in arrays.keys() & old.keys():
-                arrays[name][slots[inside] - lo] = old[name][inside]
-        return arrays
-
-    def put_back(self) -> None:
-        """Close it, and undo every change."""
-        self.close()
-        store = self._store
-        store.will_change(np.arange(store.end))
-        for name in store.arrays.keys() - self._forms.keys():
-            store.remove_column(name)
-        for name in self._forms.keys() - store.arrays.keys():
-            store.add_column(name, *self._forms[name])
-        for slots, old in reversed(self._saved):
-            for name, rows in old.items():
-                store.arrays[name][slots] = rows
-        store.arrays["trained"][self.end : store.end] = 0
-        store.reindex()
-
-    def _save(self, slots: Array) -> None:
-        slots = np.sort(slots[slots < self.end])
-        # Most live for one round, and need no flag for every row.
-        if self._is_saved is None and len(self._saved) > 3:
-            self._is_saved = np.zeros(self.end, bool)
-        if self._is_saved is not None:
-            slots = slots[~self._is_saved[slots]]
-            self._is_saved[slots] = True
-        if slots.size:
-            present = self._store.arrays
-            self._saved.append(
-                (slots, {name: present[name].take(slots, axis=0) for name in self._forms if name in present})
-            )

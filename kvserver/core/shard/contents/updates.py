@@ -1,0 +1,29 @@
+"""The arithmetic that a shard leaves to torch, which the core must not import."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from kvserver.wire.dtypes import Array
+from kvserver.wire.keys import Scope, Spec
+
+
+class Updates(Protocol):
+    """`step` and `update` change `weights` in place, and may change `gradient`."""
+
+    spare_bytes: Callable[[], float]
+    """How much more memory this process may take."""
+
+    def step(
+        self,
+        name: str,
+        settings: Mapping[str, Any],
+        step: int,
+        weights: Array,
+        gradient: Array,
+        slots: dict[str, Array],
+    ) -> None: ...
+
+    def update(self, scope: Scope, spec: Spec, weights: Array, gradient: Array) -> None: ...
+
+    def convert(self, out: Array, values: Array) -> None:
+        """Copy between float16 and float32."""

@@ -1,0 +1,1 @@
+"""When a push takes effect and a pull is answered. Start at `rounds.py`."""

@@ -1,1 +1,0 @@
-"""Sparse keys: tables with a fixed number of rows, and hashed ones. Start at `row_values.py`."""
