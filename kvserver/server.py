@@ -91,7 +91,7 @@ class Server:
             raise
 
     def _open(self, settings: Settings) -> None:
-        self._port = ServerPort(self._loop, self._receive, self._fault)
+        self._port = ServerPort(self._loop, self._receive, self._fault, self._shard.link_to)
         self._allow_peers(settings.elasticity.workers_min if settings.elasticity else settings.workers or 1)
         keys, tickets = CurveKeys.derive(settings.token), Tickets()
 
@@ -353,7 +353,8 @@ class Server:
             except MemoryError as error:
                 self._give_up(f"ran out of memory: {error}")
 
-        self._upstream = ClientPort(self._loop, receive, self._fault)
+        links = self._relay.upstream.transfers.links if self._relay else self._shard.roles.follower.links
+        self._upstream = ClientPort(self._loop, receive, self._fault, links.get)
         self._upstream.open(sender, job, f"{who} ({process_label()})", self._control)
         return self._upstream
 

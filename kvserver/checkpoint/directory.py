@@ -90,7 +90,7 @@ class PendingSave:
         If another has been committed after that one, this job's state is out of date, and is refused.
         """
         entries, last = _newest(directory)
-        if last is not None:
+        if last is not None and last not in filter(None, known):
             _check_replaceable(directory, last, is_snapshot)
         taken = [*entries, *_moved(directory, entries).values()]
         numbers = [int(found[1]) for name in taken if (found := _SAVE.fullmatch(name))]
@@ -156,11 +156,11 @@ class PendingSave:
     def _delete_older(self, keep_last: int) -> None:
         names = [name for name in self.directory.entries() if name < self.name or name == MANIFEST]
         older = _committed(self.directory, names)[::-1]
-        kept = {*older[: keep_last - 1], *self._sources_of_frozen(older)}
+        spared = {*older[: keep_last - 1], *self._sources_of_frozen(older)}
         for name in filter(_SAVE.fullmatch, names):
-            if name not in kept and not _is_being_read(self.directory / name):
+            if name not in spared and not _is_being_read(self.directory / name):
                 _delete(self.directory / name)
-        if TOP_LEVEL not in kept and MANIFEST in names:
+        if TOP_LEVEL not in spared and MANIFEST in names:
             _delete_version_1(self.directory, names)
 
     def _sources_of_frozen(self, older: list[str]) -> Iterator[str]:

@@ -1,6 +1,6 @@
-"""Error feedback: what compression loses is kept as a residual, and added to the next values.
+"""Error feedback: what compression loses is stored as a residual, and added to the next values.
 
-Every sender that encodes keeps a residual: a worker for its pushes, a relay for its host's sums, and a server
+Every sender that encodes has a residual: a worker for its pushes, a relay for its host's sums, and a server
 for its round results. The workers decide when all of them are dropped, and signal that with `Push.fresh`.
 """
 
@@ -23,7 +23,7 @@ class Encoder(NamedTuple):
     residual: Array
     fresh: bool = False
     """The residual has just been dropped, so the relay and the server must drop theirs too."""
-    kept: float = 1.0
+    carried: float = 1.0
     """The share of the residual that is added to the next values."""
 
     @classmethod
@@ -42,8 +42,8 @@ class Encoder(NamedTuple):
             for in_values, in_bytes in codec.tiles(values.size):
                 owed = residual[in_values]
                 _drop_outliers(owed, values[in_values], codec.block_values, self.threshold.level)
-                if self.kept != 1:
-                    owed *= np.float32(self.kept)
+                if self.carried != 1:
+                    owed *= np.float32(self.carried)
                 owed += values[in_values]
                 sent = np.empty_like(owed)
                 codec.encode_tile(owed, self.threshold, data[in_bytes])
@@ -89,26 +89,26 @@ class Residuals:
     """
 
     def __init__(self) -> None:
-        self._kept: dict[CompressedKey, Residual] = {}
+        self._by_key: dict[CompressedKey, Residual] = {}
         self._step: set[CompressedKey] = set()
         self._overflowed = False
         self._dropped = False
 
     def drop(self, keeping: Compression | None = None) -> None:
         """Drop the residuals of all other settings. Pushes that were already issued keep theirs."""
-        for key in [key for key, kept in self._kept.items() if kept.compression != keeping]:
+        for key in [key for key, known in self._by_key.items() if known.compression != keeping]:
             self._dropped, key.residuals = True, None
-            del self._kept[key]
+            del self._by_key[key]
         self._dropped |= self._overflowed
         self._overflowed = False
 
     def restart(self, key: CompressedKey) -> None:
         """Drop one key's residual."""
-        if (kept := self._kept.get(key)) is not None:
-            self._kept[key] = Residual(kept.compression, None, fresh=True)
+        if (known := self._by_key.get(key)) is not None:
+            self._by_key[key] = Residual(known.compression, None, fresh=True)
 
     def forget(self, key: CompressedKey) -> None:
-        self._kept.pop(key, None)
+        self._by_key.pop(key, None)
         self._step.discard(key)
 
     def encoder(self, key: CompressedKey, compression: Compression, has_data: bool) -> Encoder | None:
@@ -119,21 +119,21 @@ class Residuals:
                 self.drop()
         self._step.add(key)
         key.residuals = self
-        if (kept := self._kept.get(key)) is None or kept.compression != compression:
-            kept = self._kept[key] = Residual(compression, None, self._dropped or kept is not None)
+        if (known := self._by_key.get(key)) is None or known.compression != compression:
+            known = self._by_key[key] = Residual(compression, None, self._dropped or known is not None)
         if not has_data:
             return None
-        values = np.zeros(key.size, np.float32) if kept.values is None else kept.values
-        self._kept[key] = Residual(compression, values)
+        values = np.zeros(key.size, np.float32) if known.values is None else known.values
+        self._by_key[key] = Residual(compression, values)
         threshold = Threshold(compression.threshold, compression.threshold)
-        return Encoder(compression.coding, threshold, values, kept.fresh)
+        return Encoder(compression.coding, threshold, values, known.fresh)
 
     def export(self) -> dict[Any, Residual]:
         """What the next pushes will add, by key."""
-        return {} if self._overflowed else dict(self._kept)
+        return {} if self._overflowed else dict(self._by_key)
 
     def restore(self, key: CompressedKey, residual: Residual) -> None:
-        self._kept[key] = residual
+        self._by_key[key] = residual
 
     def watch(self, outcome: Array) -> None:
         """Check a round's result for Inf and NaN."""

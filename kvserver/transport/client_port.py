@@ -110,7 +110,7 @@ class ClientPort(DataPort):
             self._congestion.adopt(value)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             target.worked, target.down_since_s = True, None
-            self._resume(self._peers[target.number])
+            self._resume(target.number)
         else:
             self._redial(target)
 

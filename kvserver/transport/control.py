@@ -37,7 +37,7 @@ class Conversation:
         self._messages = Resumable[bytes]()
 
     def send(self, frame: bytes, *, now: bool = True) -> None:
-        number = self._messages.keep(frame)
+        number = self._messages.record(frame)
         if now:
             self._send(frame, _COUNTERS.pack(number, self._messages.received))
 

@@ -8,7 +8,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgpack
 import zmq
@@ -16,7 +16,8 @@ import zmq
 # Imported early so that its exit handler runs after ours, which may still have zero-copy sends to do.
 import zmq.utils.garbage
 
-from kvserver.core.link.resumption import ResumableBatches
+from kvserver.core.link.flow_control import Link
+from kvserver.core.link.resumption import is_repeated
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import DATA_FRAME_BYTES_MAX
 from kvserver.transport.address import Address
@@ -32,7 +33,8 @@ from kvserver.wire.framing import decode_batch, encode_batch
 
 @dataclass
 class DataPeer:
-    batches: ResumableBatches = field(default_factory=ResumableBatches)
+    received: int = 0
+    """How many batches with entries have been passed on. Its link may get them a little later."""
     attempt: int = 0
     identity: bytes = b""
     """ZeroMQ's name for its newest connection."""
@@ -59,6 +61,7 @@ class DataPort(ABC):
         loop: EventLoop,
         receive: Callable[[int, Batch, bool], None],
         fault: Callable[[int, KVStoreError], None],
+        link_to: Callable[[int], Link | None],
     ) -> None:
         """Call `receive(peer, batch, owned)` for each batch, and `fault` when a peer or its link fails.
 
@@ -67,6 +70,7 @@ class DataPort(ABC):
         self._loop = loop
         self._receive = receive
         self._fault = fault
+        self._link_to = link_to
         self._socket = loop.socket(loop.context(), zmq.ROUTER)
         # TCP keepalive detects a broken link while it is idle. ZeroMQ's heartbeats would queue behind data.
         self._socket.tcp_keepalive = 1
@@ -88,10 +92,8 @@ class DataPort(ABC):
         peer = self._peers[number]
         if peer.shared:
             peer.shared.send(batch)
-        elif not peer.ignored:
-            peer.batches.keep(batch)
-            if peer.connected:
-                self._transmit(peer, batch)
+        elif peer.connected:  # Otherwise `_resume` gets it from the link.
+            self._transmit(peer, batch)
 
     def ignore(self, number: int) -> None:
         """Free the memory of a peer that was dropped, and ignore what it still sends."""
@@ -114,9 +116,10 @@ class DataPort(ABC):
         self._numbers[identity] = number
         peer.identity, peer.cipher = identity, cipher
 
-    def _resume(self, peer: DataPeer) -> None:
+    def _resume(self, number: int) -> None:
+        peer, link = self._peers[number], self._link_to(number)
         peer.connected = True
-        for batch in peer.batches.again():
+        for batch in link.unacknowledged() if link and not peer.shared else ():
             self._transmit(peer, batch)
 
     def _transmit(self, peer: DataPeer, batch: Batch) -> None:
@@ -166,7 +169,8 @@ class DataPort(ABC):
             if peer.shared:
                 peer.close_shared()
             peer.packing, peer.byte_s = batch.packing, batch.byte_s
-            if peer.batches.incoming(batch):
+            if not (batch.entries and is_repeated(batch, peer.received)):
+                peer.received += bool(batch.entries)
                 self._receive(number, batch, True)
         except ProtocolError as error:
             self._refuse(number, error)

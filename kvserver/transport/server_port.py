@@ -83,4 +83,4 @@ class ServerPort(DataPort):
             cipher = Cipher(connection.cipher_secret(secret), serves=True) if self._encrypted else None
             self._switch(connection.sender, arrival.identity, cipher)
             self._readers = sum(not (one.shared or one.ignored) for one in self._peers.values())
-            self._resume(peer)
+            self._resume(connection.sender)

@@ -62,7 +62,7 @@ class Rule(NamedTuple):
     settings: Mapping[str, Any] = {}
     compression: Compression = EXACT
     """Applies to the pushes and, unless there is an optimizer, to the result."""
-    keeps_copies: bool = False
+    pulls_changes: bool = False
     """Each worker pulls into what it pulled the round before, so a reply need only say what has changed."""
     quorum: Quorum | None = None
 
@@ -70,16 +70,16 @@ class Rule(NamedTuple):
     def returns_changes(self) -> bool:
         """Whether an optimizer's step comes back compressed. A threshold suits only the pushes."""
         lossy = self.compression.coding not in (Coding.RAW, Coding.THRESHOLD)
-        return self.keeps_copies and lossy and bool(self.optimizer)
+        return self.pulls_changes and lossy and bool(self.optimizer)
 
     @property
-    def residual_kept(self) -> float:
+    def residual_carried(self) -> float:
         """The share of a sender's residual that its next push includes.
 
         A weight that was not sent has not moved, so the worker makes the same change again. In full, the two
         would overshoot. The figure is SparseLoCo's.
         """
-        return 0.95 if self.optimizer and self.keeps_copies and self.compression.is_sparse else 1.0
+        return 0.95 if self.optimizer and self.pulls_changes and self.compression.is_sparse else 1.0
 
     def pack(self) -> bytes:
         fields = self[:2] if self[2:] == _PLAIN else self

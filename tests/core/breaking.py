@@ -3,7 +3,9 @@
 from collections import defaultdict, deque
 from functools import partial
 
-from kvserver.core.link.resumption import ResumableBatches
+from kvserver.core.link.resumption import is_repeated
+from kvserver.core.shard.shard import Shard
+from kvserver.limits import FIRST_SHARD
 from kvserver.transport.control import Conversation
 from kvserver.wire.framing import decode_control, encode_control
 from tests.core.simulator import Simulator
@@ -16,17 +18,13 @@ class DataLane(deque):
 
     def __init__(self):
         super().__init__()
-        self.end = ResumableBatches()
-
-    def append(self, batch):
-        self.end.keep(batch)
-        super().append(batch)
-
-    def repeat(self):
-        super().extend(self.end.again())
+        self.received = 0
 
     def arrive(self, batch):
-        return batch if self.end.incoming(batch) else None
+        if batch.entries and is_repeated(batch, self.received):
+            return None
+        self.received += bool(batch.entries)
+        return batch
 
 
 class ControlLane(deque):
@@ -65,14 +63,24 @@ class BreakingSimulator(Simulator):
         source, target, plane = ends = self.random.choice(list(self._queues))
         if not self._is_connected(source, target):
             return
-        for lane in (self._queues[ends], self._queues[target, source, BACK[plane]]):
-            lane.clear()
+        for way in (ends, (target, source, BACK[plane])):
+            (lane := self._queues[way]).clear()
             # libzmq makes a control connection again by itself, so new messages may come before the old.
             if plane == "control":
                 self._repeats_due += 1
                 self.at(self.steps + self.random.randint(1, 2), partial(self._repeat, lane, source, target))
-            else:
-                lane.repeat()
+            elif link := self._link(*way):
+                lane.extend(link.unacknowledged())
+
+    def _link(self, source, target, plane):
+        """The link through which `source` sends."""
+        machine = self.machines[source if plane == "up" else target]
+        transfers = None if isinstance(machine, Shard) else getattr(machine, "upstream", machine).transfers
+        if plane == "up":
+            number = next(number for number, name in self._routes[source].items() if name == target)
+            return (transfers or machine.roles.follower).links.get(number)
+        shard = getattr(self.machines[source], "shard", self.machines[source])
+        return shard.link_to(transfers._rank if transfers else FIRST_SHARD + machine.segments.job.number)
 
     def _repeat(self, lane, *names):
         self._repeats_due -= 1

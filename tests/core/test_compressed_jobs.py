@@ -81,7 +81,7 @@ def test_every_worker_gets_the_models_bytes_in_any_interleaving(seed):
 
 @pytest.mark.parametrize(("seed", "hosts"), [(0, "ab"), (1, "aab"), (2, "aabb")])
 def test_a_step_that_comes_back_as_a_change_leaves_workers_with_the_servers_values(seed, hosts):
-    rule = Rule("sgd", {"lr": 1.0}, Compression(Coding.TOP_64), keeps_copies=True)
+    rule = Rule("sgd", {"lr": 1.0}, Compression(Coding.TOP_64), pulls_changes=True)
 
     def script(worker):
         residuals, keys = Residuals(), (yield from init(worker, SIZES))

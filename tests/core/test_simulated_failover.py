@@ -82,7 +82,8 @@ def training(seed, worker):
     choose, own = random.Random(seed), np.random.default_rng([seed, worker.rank])
     codec = choose.choice([None, {"type": "1bit"}, {"type": "qbit", "bits": 4}, {"type": "topk", "k": 64}])
     rules = [
-        Rule(choose.choice(["", "ftrl"]), {}, checked_compression(codec), keeps_copies=True) for _ in range(2)
+        Rule(choose.choice(["", "ftrl"]), {}, checked_compression(codec), pulls_changes=True)
+        for _ in range(2)
     ]
     keys, residuals, seen = (yield from init(worker, [50, 20_000])), Residuals(), []
     hashing = Hashing(seed, 1.0, choose.randint(1, 2), choose.choice([0, 30]), choose.choice([0, 2]))

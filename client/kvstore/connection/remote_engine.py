@@ -92,7 +92,9 @@ class RemoteEngine(Engine):
         wait_for_a_free_core()  # For ZeroMQ's threads too, which start below.
         # Create the sockets on this thread, where Ctrl-C cannot interrupt their setup.
         try:
-            self._port = ClientPort(self._loop, self._receive, self._report_fault)
+            self._port = ClientPort(
+                self._loop, self._receive, self._report_fault, self.worker.transfers.links.get
+            )
             keys, heartbeat_s = CurveKeys.derive(self._token), self.hello.heartbeat_timeout_s
             self._control = Dialer(
                 self._loop,

@@ -23,7 +23,7 @@ _OWN_THREADS = "kvstore"
 
 def is_over(call: Call, until_closed: bool) -> bool:
     """Whether the call is done. With `until_closed`, a plain push must also wait for its round to close."""
-    return call.settled if until_closed else call.done
+    return call.is_finished if until_closed else call.done
 
 
 def _in_backward() -> set[int]:

@@ -104,8 +104,8 @@ class Link:
         self._queue: list[tuple[float, tuple[float, ...], int, Stream]] = []
         self._notices: list[Entry] = []
         self._hints: deque[Entry] = deque(maxlen=_HINTS_MAX)
-        self._sent: deque[tuple[int, float, bool, list[Stream]]] = deque()
-        """For each batch under way: its size, when it left, whether it left alone, and what it emptied."""
+        self._sent: deque[tuple[int, float, bool, Batch, list[Stream]]] = deque()
+        """For each batch under way: its size, when it left, whether alone, the batch, and what it emptied."""
         self._acknowledged_by_peer = 0
         self.received = 0
         """How many batches with entries have come."""
@@ -160,6 +160,11 @@ class Link:
         """Those that may have something left to send, or to be acknowledged."""
         return [*(item[-1] for item in self._queue), *(one for *_, emptied in self._sent for one in emptied)]
 
+    def unacknowledged(self) -> list[Batch]:
+        """What to send first on a new connection. A payload changes only once the peer has it."""
+        batches = [batch for *_, batch, _ in self._sent]
+        return [*batches, Batch(self._acknowledged, self._arrived_s, [])] if self._acknowledged else batches
+
     def withdraw(self, is_meant: Callable[[Stream], bool]) -> None:
         """Send no more of these streams, and do not report them as delivered."""
         self._queue[:] = sorted(item for item in self._queue if not is_meant(item[-1]))
@@ -185,7 +190,7 @@ class Link:
         if count:
             carried = []
             for _ in range(count):
-                size_bytes, sent_s, was_idle, emptied = self._sent.popleft()
+                size_bytes, sent_s, was_idle, _, emptied = self._sent.popleft()
                 window.inflight_bytes -= size_bytes
                 delivered += emptied
                 carried.append((sent_s, size_bytes))
@@ -245,27 +250,28 @@ class Link:
                 heapq.heappop(queue)
                 if done := stream.emptied():
                     emptied.append(done)
-        self._sent.append((size_bytes, now_s, not self._sent, emptied))
         window.inflight_bytes += size_bytes
         # A ring is small, and acknowledgements within a host are cheap.
         if window.in_shared_memory and 2 * window.inflight_bytes > window.size_bytes:
             patient = False
-        return self._batch(entries, patient)
+        batch = self._batch(entries, patient, self._acknowledged_by_peer + len(self._sent) + 1)
+        self._sent.append((size_bytes, now_s, not self._sent, batch, emptied))
+        return batch
 
     def flush_notices(self, now_s: float) -> Iterator[Batch]:
         """Batches for the notices and the acknowledgement that could not be sent along with data."""
         while self._notices:
             yield self.next_batch(now_s)
         if self._acknowledge_at_s <= now_s and self.held_from != self._acknowledged + 1:
-            yield self._batch([], True)
+            yield self._batch([], True, 0)
 
-    def _batch(self, entries: list[Entry], patient: bool) -> Batch:
+    def _batch(self, entries: list[Entry], patient: bool, number: int) -> Batch:
         dealt_with = self.received if self.held_from is None else self.held_from - 1
         while self._acknowledged < dealt_with:
             self._acknowledged, self._arrived_s = self._acknowledged + 1, self._arrivals_s.popleft()
         if not self._arrivals_s:
             self._acknowledge_at_s = math.inf
-        number, window = self._acknowledged_by_peer + len(self._sent), self.window
+        window = self.window
         return Batch(
             self._acknowledged, self._arrived_s, entries, window.slice_bytes, patient, number,
             window.byte_time.seconds, self._saved_receiving_bytes,

@@ -1,7 +1,7 @@
 """Carries on over a new connection where a broken one left off, so that nothing is lost or comes twice.
 
-Messages are numbered, and kept until the other end has confirmed them. On each new connection, both ends
-send again all that they have kept, and drop what they have had before.
+Messages are numbered. On each new connection, both ends send again all that the other has not confirmed, and
+drop what they have had before. A data connection's `Link` holds its unconfirmed batches itself.
 """
 
 from collections import deque
@@ -15,25 +15,25 @@ T = TypeVar("T")
 
 
 class Resumable(Generic[T]):
-    """One end."""
+    """One end of a control connection."""
 
     def __init__(self) -> None:
         self.received = 0
         self._confirmed = 0
-        self._kept: deque[T] = deque()
+        self._unconfirmed: deque[T] = deque()
 
-    def keep(self, message: T) -> int:
+    def record(self, message: T) -> int:
         """Call it for each message to be sent. Returns its number."""
-        self._kept.append(message)
-        return self._confirmed + len(self._kept)
+        self._unconfirmed.append(message)
+        return self._confirmed + len(self._unconfirmed)
 
     def confirm(self, count: int) -> None:
-        while self._kept and self._confirmed < count:
-            self._kept.popleft()
+        while self._unconfirmed and self._confirmed < count:
+            self._unconfirmed.popleft()
             self._confirmed += 1
 
     def unconfirmed(self) -> Iterator[tuple[int, T]]:
-        return enumerate(list(self._kept), self._confirmed + 1)
+        return enumerate(list(self._unconfirmed), self._confirmed + 1)
 
     def accept(self, number: int) -> bool:
         """Whether this message is the next one. If so, it is counted."""
@@ -42,32 +42,8 @@ class Resumable(Generic[T]):
         return is_next
 
 
-class ResumableBatches:
-    """For a `Link`, whose acknowledgements confirm the batches, and whose window bounds what is kept.
-
-    A kept payload may change once the other end has it, since it will then be dropped.
-    """
-
-    def __init__(self) -> None:
-        self._batches = Resumable[Batch]()
-        self._acknowledged = 0, 0.0
-
-    def keep(self, batch: Batch) -> None:
-        """Call it for each batch to be sent."""
-        self._acknowledged = batch[:2]
-        if batch.entries:
-            self._batches.keep(batch)
-
-    def incoming(self, batch: Batch) -> bool:
-        """Whether to pass it on. Pass nothing from a connection once a newer one is in use."""
-        if batch.entries and not self._batches.accept(batch.number):
-            if batch.number > self._batches.received:
-                raise ProtocolError(f"batch {batch.number} came after batch {self._batches.received}")
-            return False
-        self._batches.confirm(batch.acknowledged)
-        return True
-
-    def again(self) -> list[Batch]:
-        """What to send first on a new connection."""
-        kept = [batch for _, batch in self._batches.unconfirmed()]
-        return [*kept, Batch(*self._acknowledged, [])] if self._acknowledged[0] else kept
+def is_repeated(batch: Batch, received: int) -> bool:
+    """For a batch with entries: whether it is among the `received` ones that have come before."""
+    if batch.number > received + 1:
+        raise ProtocolError(f"batch {batch.number} came after batch {received}")
+    return batch.number <= received

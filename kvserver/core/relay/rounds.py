@@ -63,9 +63,9 @@ class RelayRounds(Rounds):
         return [call for call, piece in self._forwarded.items() if piece.lo < pull.hi and pull.lo < piece.hi]
 
     def _forward(self, operation: Operation) -> None:
-        self._forwarded[self._upstream.send(operation, self._on_settled)] = operation.key.pieces[0]
+        self._forwarded[self._upstream.send(operation, self._on_finished)] = operation.key.pieces[0]
 
-    def _on_settled(self, call: Call) -> None:
+    def _on_finished(self, call: Call) -> None:
         operation, piece = call.operations[0], self._forwarded.pop(call)
         if call.rejection:
             for one in self.slices.cut(piece.lo, piece.hi):
@@ -108,7 +108,7 @@ class RelayRounds(Rounds):
                 if state.fresh:
                     self._residual[lo:hi] = 0
                 encoder = Encoder.of_sum(compression, weight, self._residual[lo:hi], state.fresh)
-                operation.encoder = encoder._replace(kept=unpack_rule(state.rule).residual_kept)
+                operation.encoder = encoder._replace(carried=unpack_rule(state.rule).residual_carried)
         self._forward(operation)
         state.total = None
 

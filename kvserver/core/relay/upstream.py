@@ -12,16 +12,16 @@ class Upstream:
     def __init__(self) -> None:
         self._changed: list[Call] = []
         self.transfers = Transfers(self._changed)
-        self._on_settled: dict[Call, Callable[[Call], None]] = {}
+        self._on_finished: dict[Call, Callable[[Call], None]] = {}
         self._inquiries: dict[Call, list[Callable[[Iterable[int]], None]]] = {}
 
     @property
     def has_undelivered(self) -> bool:
-        return any(call.undelivered for call in self._on_settled)
+        return any(call.undelivered for call in self._on_finished)
 
-    def send(self, operation: Operation, on_settled: Callable[[Call], None]) -> Call:
+    def send(self, operation: Operation, on_finished: Callable[[Call], None]) -> Call:
         call = Call(())
-        self._on_settled[call] = on_settled
+        self._on_finished[call] = on_finished
         operation.undelivered = int(operation.op is not None)
         self.transfers.submit(call, [operation], advance_round=False)
         return call
@@ -43,11 +43,11 @@ class Upstream:
     def report_changes(self) -> None:
         changed, self._changed[:] = self._changed[:], []
         for call in changed:
-            if not call.asked or call.settled:
+            if not call.asked or call.is_finished:
                 for answer in self._inquiries.pop(call, ()):
                     answer(call.missing)
-            if call.settled and (on_settled := self._on_settled.pop(call, None)):
-                on_settled(call)
+            if call.is_finished and (on_finished := self._on_finished.pop(call, None)):
+                on_finished(call)
 
     def drain(self, now_s: float) -> list[tuple[int, Batch]]:
         """What to send now, and to which server."""

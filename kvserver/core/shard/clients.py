@@ -73,8 +73,8 @@ class ClientService:
         """While they are, `drain` must be called again soon."""
         return bool(self._clients) and self._throttle.holds_back
 
-    def links(self) -> list[Link]:
-        return [client.link for client in self._clients.values()]
+    def links(self) -> dict[int, Link]:
+        return {number: client.link for number, client in self._clients.items()}
 
     def add(self, number: int, role: Role) -> None:
         self._clients[number] = _ClientState(role)
@@ -109,9 +109,7 @@ class ClientService:
                 else:
                     blocked.append(pull)
             client.waiting.extendleft(reversed(blocked))
-        return self._throttle.drain(
-            {number: one.link for number, one in self._clients.items()}, workers, now_s
-        )
+        return self._throttle.drain(self.links(), workers, now_s)
 
     def _take(self, number: int, client: _ClientState, entry: Entry) -> None:
         segments = self._segments

@@ -101,7 +101,7 @@ class Shard:
     @property
     def waits_on_time(self) -> bool:
         """While it does, `drain` must be called again soon."""
-        links = itertools.chain(self.links.values(), self.roles.links(), self.clients.links())
+        links = itertools.chain(self.links.values(), self.roles.links(), self.clients.links().values())
         return (
             bool(self.borrowed) or self._in_grace or self.clients.are_held_back or owe_acknowledgements(links)
         )
@@ -173,6 +173,11 @@ class Shard:
             self._ending = None
         messages, self._outbox[:] = self._outbox[:], []
         return messages
+
+    def link_to(self, sender: int) -> Link | None:
+        if sender >= FIRST_CLIENT:
+            return self.clients.links().get(sender)
+        return self.roles.primary.links.get(sender - FIRST_SHARD) or self.links.get(sender)
 
     def receive_changes(self, primary: int, batch: Batch, now_s: float) -> None:
         """Take a batch from the primary of some of this shard's replicas."""
@@ -256,7 +261,7 @@ class Shard:
         self._work()
         self.roles.place(placement)
         self._recent.clear()
-        if ended := {home.segment for home in placement.replica_sets if not self.roles.leads(home.segment)}:
+        if ended := {one.segment for one in placement.replica_sets if not self.roles.leads(one.segment)}:
             for readers in self._readers.values():
                 for id in [id for id, reader in readers.items() if reader.pull.segment in ended]:
                     del readers[id]

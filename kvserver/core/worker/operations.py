@@ -213,14 +213,14 @@ class Call:
         """The ranks that it waits for, as far as `Worker.inquire` has found out."""
 
     @property
-    def settled(self) -> bool:
+    def is_finished(self) -> bool:
         """Whether its rounds have closed, or it has failed."""
         return self.error is not None or not self.unfinished
 
     @property
     def done(self) -> bool:
         """Whether the caller may reuse its buffers. A push-only call does not wait for its round to close."""
-        return (self.dropped or not self.undelivered) if self.push_only else self.settled
+        return (self.dropped or not self.undelivered) if self.push_only else self.is_finished
 
     @property
     def failed(self) -> bool:

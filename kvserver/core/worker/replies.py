@@ -51,8 +51,8 @@ def _write(request: Request, result: Result, whole: list[Operation], copying: se
         result[1:3]
     ]:
         parts = [part for span in new for part in request.overlaps(*span)]
-    home = _home(result, parts) if isinstance(result.data, Sealed) else None
-    values = _values(request, result, home)
+    destination = _destination(result, parts) if isinstance(result.data, Sealed) else None
+    values = _values(request, result, destination)
     for operation, lo, hi, offset in parts:
         if operation.finished:
             continue
@@ -64,7 +64,7 @@ def _write(request: Request, result: Result, whole: list[Operation], copying: se
                 part = read_range(target, offset, offset + hi - lo) + part
             if not isinstance(target, np.ndarray):
                 copying.add(target.copies)
-            if home is None:
+            if destination is None:
                 target[offset : offset + hi - lo] = part
             if (residuals := operation.key.residuals) is not None:
                 residuals.watch(part)
@@ -83,22 +83,22 @@ def _write(request: Request, result: Result, whole: list[Operation], copying: se
             whole.append(operation)
 
 
-def _home(result: Result, parts: list[tuple[Operation, int, int, int]]) -> memoryview | None:
+def _destination(result: Result, parts: list[tuple[Operation, int, int, int]]) -> memoryview | None:
     """The memory of a result's target, if it can be opened straight into that."""
     if len(parts) != 1 or result.coding:
         return None
     operation, lo, hi, offset = parts[0]
     if not isinstance(operation.target, np.ndarray) or operation.finished or (lo, hi) != result[1:3]:
         return None
-    home = to_bytes(operation.target[offset : offset + hi - lo])
-    return home if len(home) == len(result.data or b"") else None
+    destination = to_bytes(operation.target[offset : offset + hi - lo])
+    return destination if len(destination) == len(result.data or b"") else None
 
 
-def _values(request: Request, result: Result, home: memoryview | None) -> Array | None:
+def _values(request: Request, result: Result, destination: memoryview | None) -> Array | None:
     first = request.operations[0]
     if result.data is None:
         return None
-    data = result.data.open(home) if isinstance(result.data, Sealed) else result.data
+    data = result.data.open(destination) if isinstance(result.data, Sealed) else result.data
     if first.payloads and first.payloads.want is not Want.NOTICE:
         first.payloads.answers[request.piece] = bytes(data)
         return None

@@ -18,7 +18,7 @@ class Routing:
         """By the number of the shard, or of the relay."""
         self.relay: Link | None = None
         self._network = Window()
-        self._homes: dict[int, ReplicaSet] = {}
+        self._replica_sets: dict[int, ReplicaSet] = {}
 
     def connect(self, start: Start) -> None:
         if start.rank >= FIRST_CLIENT:
@@ -35,7 +35,7 @@ class Routing:
         return link.window is self._network
 
     def term(self, segment: int) -> int:
-        return self._homes[segment].term if segment in self._homes else 0
+        return self._replica_sets[segment].term if segment in self._replica_sets else 0
 
     def link(self, request: Request) -> Link | None:
         """None if the segment has been freed, and the shard that had it is gone."""
@@ -45,8 +45,8 @@ class Routing:
             first = request.operations[0]
             if not first.key.spec.sparse and first.round != NO_ROUND:
                 return self.relay
-        home = self._homes.get(request.piece.segment)
-        return self.links.get(request.piece.server if home is None else home.primary)
+        moved = self._replica_sets.get(request.piece.segment)
+        return self.links.get(request.piece.server if moved is None else moved.primary)
 
     def leaving(self, routes: tuple[Route, ...]) -> list[Link]:
         staying = {_RETIRED, *(route.number for route in routes)}
@@ -54,12 +54,12 @@ class Routing:
 
     def move(self, placement: Placement) -> set[int]:
         """Return the segments whose open requests must be sent again."""
-        homes = {home.segment: home for home in placement.replica_sets}
-        moved = {segment for segment, home in homes.items() if home.term != self.term(segment)}
-        freed = placement.freed_among(self._homes)
-        self._homes.update(homes)
+        latest = {one.segment: one for one in placement.replica_sets}
+        moved = {segment for segment, one in latest.items() if one.term != self.term(segment)}
+        freed = placement.freed_among(self._replica_sets)
+        self._replica_sets.update(latest)
         for segment in freed:
-            self._homes.pop(segment, None)
+            self._replica_sets.pop(segment, None)
         return moved | freed
 
     def reroute(self, routes: tuple[Route, ...]) -> None:

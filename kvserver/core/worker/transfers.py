@@ -62,7 +62,7 @@ class TransferObserver(Protocol):
 
 class Transfers:
     def __init__(self, changed: list[Call]) -> None:
-        """Calls are appended to `changed` when they become done or settled, or an inquiry is answered."""
+        """Calls are appended to `changed` when they become done or finished, or an inquiry is answered."""
         self._routing = Routing()
         self.links = self._routing.links
         self.resends = False

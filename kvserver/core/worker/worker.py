@@ -430,7 +430,7 @@ class Worker:
         return messages
 
     def drain_changes(self) -> list[Call]:
-        """The calls that may have become done or settled, or whose inquiry has been answered."""
+        """The calls that may have become done or finished, or whose inquiry has been answered."""
         changed = self._changed.copy()
         self._changed.clear()
         for call in changed:

@@ -50,7 +50,7 @@ class ScopeSettings:
             has_data = operation.source is not None
             key, unpacked = operation.key, unpack_rule(rule)
             if encoder := self.residuals.encoder(key, compression, has_data):
-                operation.encoder = encoder._replace(kept=unpacked.residual_kept)
+                operation.encoder = encoder._replace(carried=unpacked.residual_carried)
             operation.adds = unpacked.returns_changes and key.pulled == key.round and not key.queue
 
     def set_compression(self, compression: Compression) -> None:

@@ -133,7 +133,7 @@ class SharedModel:
 
     def compress_replies(self) -> None:
         """Under compression, have the servers reply with only the model's change. All workers call it."""
-        lowlevel.set_rule(self.kv, keeps_copies=True)
+        lowlevel.set_rule(self.kv, pulls_changes=True)
 
     def set_quorum(self, quorum: Quorum | None) -> None:
         for store in (self.kv, self._buffer_store):

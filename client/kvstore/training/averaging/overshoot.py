@@ -51,7 +51,7 @@ class Overshoot:
             if (last := self._last.get(name)) is not None:
                 answer = (_share(change, start[name], last.start) - last.lag) / self.trained_after_step
                 share = min(max(answer + _LAG_WEIGHT * last.lag, 0), 1)
-                if (taken_back := rule.residual_kept * last.taken_back + share) > _TAKEN_BACK_MAX:
+                if (taken_back := rule.residual_carried * last.taken_back + share) > _TAKEN_BACK_MAX:
                     too_full.append(name)
                     taken_back = share
             self._last[name] = _LastPush(start[name].clone(), taken_back)

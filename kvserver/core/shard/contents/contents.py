@@ -127,7 +127,7 @@ class Contents:
         if rule.optimizer:
             gradient = self._adder.scratch(lo, hi, contribution).astype(self._adder.wide_dtype, copy=False)
             self.weights.step(
-                lo, hi, rule._replace(keeps_copies=False) if rule.keeps_copies else rule, gradient
+                lo, hi, rule._replace(pulls_changes=False) if rule.pulls_changes else rule, gradient
             )
         else:
             self.weights.add(lo, hi, self._adder.scaled(lo, hi, contribution))

@@ -36,7 +36,7 @@ class HashIndex:
     def add(self, ids: Array, slots: Array) -> None:
         """The ids must be distinct, and absent."""
         self.room -= ids.size
-        places = self._homes(ids)
+        places = self._first_places(ids)
         while slots.size:
             is_free = self._places.take(places) == ABSENT
             self._places[places[is_free]] = slots[is_free]
@@ -48,13 +48,13 @@ class HashIndex:
         """The ids must be present."""
         self._places[self._locate(ids, id_of_slot)] = _REMOVED
 
-    def _homes(self, ids: Array) -> Array:
+    def _first_places(self, ids: Array) -> Array:
         # The low bits: the high ones have chosen the server.
         return mixed(ids).view(np.int64) & self._mask
 
     def _locate(self, ids: Array, id_of_slot: Array) -> Array:
         """For each id, its place or the empty one that ends its search."""
-        places = tried = self._homes(ids)
+        places = tried = self._first_places(ids)
         looking = np.arange(ids.size)
         while True:
             slots = self._places.take(tried)
