@@ -90,7 +90,8 @@ class PendingSave:
         If another has been committed after that one, this job's state is out of date, and is refused.
         """
         entries, last = _newest(directory)
-        if last is not None and last not in filter(None, known):
+        # A store need not read its own last snapshot, whose manifest may be long.
+        if last is not None and not (is_snapshot and last and last in known):
             _check_replaceable(directory, last, is_snapshot)
         taken = [*entries, *_moved(directory, entries).values()]
         numbers = [int(found[1]) for name in taken if (found := _SAVE.fullmatch(name))]

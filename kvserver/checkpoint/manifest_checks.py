@@ -9,7 +9,7 @@ from typing import Any
 
 from kvserver.core.names import check_sendable
 from kvserver.limits import KEY_DIMENSIONS_MAX
-from kvserver.wire.dtypes import DTYPE_NAMES, accumulator, dtype_named
+from kvserver.wire.dtypes import DTYPE_NAMES, accumulator, dtype_name, dtype_named
 from kvserver.wire.tables import BUCKET_COUNTERS, MIN_COUNT_MAX, Hashing
 from kvserver.wire.update_rules import OPTIMIZERS, PER_ROW, STATE_NAMES, checked_settings
 
@@ -145,7 +145,7 @@ def check_coverage(contents: Json, sizes: Sizes) -> None:
             counts = set()
             for slot, (name, *place) in part["tensors"].items():
                 wanted = dtype if slot == "value" else accumulator(dtype)
-                counts.add(size(*place) / wanted.itemsize if name == wanted.name else 0.0)
+                counts.add(size(*place) / wanted.itemsize if name == dtype_name(wanted) else 0.0)
             count = counts.pop() if len(counts) == 1 and "value" in part["tensors"] else 0.0
             progress = part["optimizer"] in ("", *OPTIMIZERS) and 0 <= part["steps"] < 2**63
             if not (count and count.is_integer() and part["start"] == end and progress):
@@ -159,12 +159,14 @@ def check_coverage(contents: Json, sizes: Sizes) -> None:
 def _check(value: Any, form: Any, where: str) -> None:
     if isinstance(form, dict) and isinstance(value, dict) and form.keys() <= value.keys():
         for name, inner in form.items():
-            _check(value[name], inner, name)
+            if inner is not type(value[name]):  # Most are, and there may be millions.
+                _check(value[name], inner, name)
     elif isinstance(form, list) and isinstance(value, list):
         for item in value:
             _check(item, form[0], where)
     elif isinstance(form, tuple) and isinstance(value, list) and len(value) == len(form):
         for item, inner in zip(value, form, strict=True):
-            _check(item, inner, where)
+            if inner is not type(item):
+                _check(item, inner, where)
     elif not (form is object or form is type(value) or (isinstance(form, set) and type(value) in form)):
         raise ValueError(f"there is a malformed entry in {where}")

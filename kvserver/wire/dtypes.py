@@ -51,6 +51,12 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 
 @functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out anew each time, which takes microseconds."""
+    return dtype.name
+
+
+@functools.cache
 def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type in which values of `dtype` are added up."""
     return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype

@@ -13,6 +13,9 @@ import safetensors.torch
 import torch
 
 import kvstore
+from kvserver.core.worker.transfers import Transfers
+from kvserver.wire.data import Op
+from tests.jobs import run_job
 from tests.state.checkpoint.helpers import Box, assert_same
 
 
@@ -188,3 +191,28 @@ def test_a_checkpoint_of_each_version_loads(tmp_path, version):
         store.push([1, "half"], [torch.ones(2, 3), torch.ones(3).half()])
     assert kv.pull(1).unique().item() == 1 - 0.5 - 0.75
     assert_same(kv.get_optimizer_state("half"), original.get_optimizer_state("half"))
+
+
+def test_small_keys_travel_a_page_at_a_time_and_each_has_its_own_state(tmp_path, monkeypatch):
+    names, requests, send = list(range(3000)), [], Transfers._send
+    monkeypatch.setattr(
+        Transfers, "_send", lambda self, request: (requests.append(request), send(self, request))
+    )
+
+    def step(kv, names):
+        return kv.pushpull(names, [torch.full((1 + name % 5,), name - 7.0) for name in names])
+
+    def body(kv):
+        kv.init(names, [torch.full((1 + name % 5,), float(name)) for name in names])
+        kv.set_optimizer("adam", lr=0.5)
+        for stride in (2, 3):
+            step(kv, names[::stride])
+        requests.clear()
+        kv.save_checkpoint(tmp_path)
+        saving, expected = len(requests), torch.cat(step(kv, names))
+        requests.clear()
+        kv.load_checkpoint(tmp_path)
+        assert max(saving, sum(one.operations[0].op is Op.LOAD for one in requests)) < 10
+        assert torch.equal(torch.cat(step(kv, names)), expected)
+
+    run_job(body, workers=1, servers=2)

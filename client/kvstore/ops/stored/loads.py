@@ -26,12 +26,13 @@ def load_pages(
     waits: list[Callable[[], None]] = []
     done = 0
     try:
-        for batch in batches(pages, lambda item: item[1].size):
+        for batch in batches(((key, page, page.size) for key, page in pages), lambda item: item[2]):
             by_segment: dict[int, _SegmentLoad] = defaultdict(_SegmentLoad)
-            for key, page in batch:
-                for piece, part in _split(key, page):
+            for key, page, size in batch:
+                is_whole = size == key.size and len(key.pieces) == 1 and "start" in page.facts
+                for piece, part in [(key.pieces[0], page)] if is_whole else _split(key, page):
                     by_segment[piece.segment].add(key, piece, part)
-                done += page.size
+                done += size
             operations = [load.operation() for load in by_segment.values()]
             # A hashed table's pages must take effect in order, also if some are repeated after a failover.
             while waits:
@@ -87,9 +88,6 @@ def _split(key: Key, page: Page) -> Iterator[tuple[Piece, Page]]:
     """The part of a page for each piece of its key, with the range of the segment that it goes to."""
     arrays, facts = page
     parts: Iterable[tuple[Piece, Any]]
-    if "start" in facts and page.size == key.size and len(key.pieces) == 1:
-        yield key.pieces[0], page
-        return
     if "start" in facts:
         parts = _ranges(key, facts["start"], facts["start"] + page.size)
     elif "id" in arrays:

@@ -11,7 +11,7 @@ from kvserver.checkpoint.manifest_checks import FLAT_COLUMNS, HASHED_TABLES, Jso
 from kvserver.checkpoint.tensor_files import Progress, TensorReader, TensorWriter
 from kvserver.core.worker.operations import Key
 from kvserver.limits import PAGE_VALUES
-from kvserver.wire.dtypes import Array, dtype_named
+from kvserver.wire.dtypes import Array, dtype_name, dtype_named
 from kvserver.wire.keys import ANY_ROWS, Listing, Scope, Spec
 from kvserver.wire.pages import Columns, Page
 from kvserver.wire.tables import Hashing
@@ -26,7 +26,6 @@ from kvstore.ops.tensors.conversion import NUMPY
 # Keys are frozen this many values at a time. While a snapshot reads them, the servers copy what changes.
 _FROZEN_VALUES = 16 * PAGE_VALUES
 _TABLE_FACTS = ("step", "optimizer", "steps")
-_dtype_name = functools.cache(lambda dtype: str(dtype.name))
 
 
 def save_keys(engine: Engine, keys: list[Key], root: Scope, writer: TensorWriter, progress: Progress) -> Json:
@@ -92,7 +91,7 @@ class _KeySaver:
     def _write(self, prefix: str, suffix: str, arrays: Mapping[str, Array]) -> Json:
         tensors = {}
         for name, array in arrays.items():
-            dtype, data = _dtype_name(array.dtype), array.ravel().view(np.uint8)
+            dtype, data = dtype_name(array.dtype), array.ravel().view(np.uint8)
             tensors[name] = dtype, *self._writer.add(f"{prefix}.{name}.{suffix}", dtype, data)
         self._done = min(self._done + array.size, self._total)
         self._progress(self._done, self._total)

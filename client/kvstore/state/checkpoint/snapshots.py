@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import time
+from collections.abc import Iterator
 
 from kvserver.checkpoint.directory import TOP_LEVEL, PendingSave, newest, reading
 from kvserver.checkpoint.manifest import check_tensors, read_manifest
@@ -74,6 +76,17 @@ def _claim(directory: Location) -> None:
     raise CheckpointError(f"another store is using {directory}. Give each a --data-dir of its own.")
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Many small keys make millions of objects, and looking for cycles among them doubles the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_collector_paused()
 def _load(scopes: Scopes, directory: Location) -> list[str]:
     """Return the saves that this store knows of."""
     try:
@@ -101,6 +114,7 @@ def _load(scopes: Scopes, directory: Location) -> list[str]:
     return [snapshot.name]
 
 
+@_collector_paused()
 def _save(scopes: Scopes, directory: Location, known: list[str]) -> None:
     """`known` is updated. Where there are no locks, it keeps a second store from replacing our snapshots."""
     engine, began_s, draft = scopes.engine, time.monotonic(), PendingSave(directory, known, is_snapshot=True)

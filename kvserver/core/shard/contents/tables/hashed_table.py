@@ -250,8 +250,9 @@ class _HashedView(View):
         changed = self.changed_rows()
         slots = np.concatenate([changed, np.arange(self.height, store.end)])
         present_ids = store.arrays["id"][slots[store.arrays["trained"][slots] > 0]]
-        old_rows = self.read(changed[self.read(changed, "trained")["trained"] > 0])
-        return [Page({"dropped": present_ids}, self._facts), self._with_ages(old_rows)]
+        old, length = changed[self.read(changed, "trained")["trained"] > 0], page_rows(self._table.width)
+        rows = (self._with_ages(self.read(old[lo : lo + length])) for lo in range(0, old.size, length))
+        return [Page({"dropped": present_ids}, self._facts), *rows]
 
     def _with_ages(self, arrays: dict[str, Array]) -> Page:
         """In `dist_async` each server counts its own steps, so only ages can be compared."""
