@@ -1,17 +1,14 @@
 """Runs the coordinator on its own thread, so that barriers and new keys never wait for gradient summing."""
 
 import json
-import logging
 import os
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from kvserver.core.control.coordinator import Coordinator, Phase
-from kvserver.core.control.moving_coordinator import MovingCoordinator
-from kvserver.core.control.persistent_coordinator import PersistentCoordinator
-from kvserver.core.control.replicated_coordinator import ReplicatedCoordinator
+from kvserver.core.control.coordinator import Coordinator
+from kvserver.core.control.phases import JobPhase, StorePhase
 from kvserver.errors import KVStoreError
 from kvserver.fence_file import FenceFile
 from kvserver.limits import PROBE_S, SHARDS_MAX, SHUTDOWN_GRACE_S, TICK_S
@@ -24,21 +21,8 @@ from kvserver.transport.listener import Listener
 from kvserver.transport.reachability import DataPortProbe
 from kvserver.wire.control import AskClock, Control, JobSettings, JoinServer
 
-logger = logging.getLogger("kvserver")
-
 # How many workers may be connecting at once, if jobs can have any size. Further ones dial again.
 _UNSIZED_WORKERS = 256
-_ENDED = (Phase.STOPPING, Phase.OVER)
-
-
-def _core_for(settings: Settings, fence_file: FenceFile | None) -> Coordinator:
-    if fence_file:
-        size = settings.workers or 1, settings.servers, settings.elasticity, settings.replicas
-        return ReplicatedCoordinator(*size, time.time_ns(), fence_file.fence)
-    if not settings.persistent:
-        return MovingCoordinator(settings.workers or 1, settings.servers, elasticity=settings.elasticity)
-    snapshot_every_s = None if settings.data_dir is None else settings.snapshot_every_s
-    return PersistentCoordinator(settings.workers, settings.servers, settings.elasticity, snapshot_every_s)
 
 
 class CoordinatorThread:
@@ -56,7 +40,7 @@ class CoordinatorThread:
         """
         self.crash: BaseException | None = None
         self._ended, self._is_connected = ended, is_connected
-        self._knocks: dict[bytes, DataPortProbe] = {}
+        self._port_probes: dict[bytes, DataPortProbe] = {}
         self._journal = settings.journal
         self._clock = JobClock()
         self._loop = EventLoop(self._act)
@@ -77,7 +61,16 @@ class CoordinatorThread:
             raise
         self.address = self._listener.address
         self._fence_file = FenceFile(self.address, keys.server_public) if settings.replicas > 1 else None
-        self._core = _core_for(settings, self._fence_file)
+        self._core = Coordinator(
+            settings.workers,
+            settings.servers,
+            elasticity=settings.elasticity,
+            persistent=settings.persistent,
+            snapshot_every_s=None if settings.data_dir is None else settings.snapshot_every_s,
+            replicas=settings.replicas,
+            began_ns=time.time_ns(),
+            fence=self._fence_file.fence if self._fence_file else None,
+        )
         self.status: dict[str, Any] = self._core.status()
         """Refreshed periodically, but only if metrics are served."""
         self._loop.every(TICK_S, self._core.tick)
@@ -86,7 +79,7 @@ class CoordinatorThread:
 
     @property
     def over(self) -> bool:
-        return self._core.phase is Phase.OVER
+        return self._core.phase is StorePhase.OVER
 
     def start(self, data_address: str) -> None:
         self._listener.job_settings = self._listener.job_settings._replace(data_address=data_address)
@@ -116,19 +109,13 @@ class CoordinatorThread:
                 if not self._listener.send(peer, message):
                     self._core.disconnected(peer)
         self._listener.count_clients(self._core.client_count)
-        if self._core.takes_late_servers != self._listener.job_settings.running:
-            self._listener.job_settings = self._listener.job_settings._replace(
-                running=self._core.takes_late_servers
-            )
-        while self._core.departed_ranks:
-            self._record(self._core.departed_ranks.pop(0))
-        while self._core.log_lines:
-            level, text = self._core.log_lines.pop(0)
-            logger.log(level, "%s", text)
-        if self._core.failure is not None or (
-            self._core.phase in _ENDED and not self._core.members.present_workers
-        ):
-            self._record(self._core.failure and self._core.failure.text)
+        if self._core.is_open != self._listener.job_settings.running:
+            self._listener.job_settings = self._listener.job_settings._replace(running=self._core.is_open)
+        job, failure = self._core.job, self._core.failure
+        while job and job.departed_ranks:
+            self._record(job.departed_ranks.pop(0))
+        if failure is not None or (job and job.phase is JobPhase.OVER):
+            self._record(failure and failure.text)
             self._journal = None
         if self.over:
             self._ended()
@@ -136,20 +123,20 @@ class CoordinatorThread:
     def _drain(self) -> list[tuple[bytes, Control]]:
         messages = self._core.drain()
         if self._fence_file:
-            self._fence_file.keep(self._core.fence)
+            self._fence_file.write(self._core.succession.fence)
         return messages
 
     def _may_be_alive(self, peer: bytes) -> bool:
         """A process that dies loses more than its control connections. If it has not, those may heal."""
-        present = self._core.members.present
+        present = self._core.store.members
         if (sender := self._core.sender_number(peer)) is not None:
             return self._is_connected(sender)
         if peer not in present or not isinstance(hello := present[peer].hello, JoinServer):
             return False
-        if peer not in self._knocks:
-            self._knocks = {one: knock for one, knock in self._knocks.items() if one in present}
-            self._knocks[peer] = DataPortProbe(hello.address, self.address.reachable())
-        return self._knocks[peer].may_be_alive()
+        if peer not in self._port_probes:
+            self._port_probes = {one: probe for one, probe in self._port_probes.items() if one in present}
+            self._port_probes[peer] = DataPortProbe(hello.address, self.address.reachable())
+        return self._port_probes[peer].may_be_alive()
 
     def _record(self, entry: int | str | None) -> None:
         if self._journal is not None:
@@ -163,5 +150,5 @@ class CoordinatorThread:
             self._listener.send(peer, self._clock.read(message))
             return
         self._core.receive(peer, message)
-        if isinstance(message, JoinServer) and not message.shard and peer in self._core.members.present:
+        if isinstance(message, JoinServer) and not message.shard and peer in self._core.store.members:
             self._listener.expect(min(message.shards, SHARDS_MAX) - 1)

@@ -1,4 +1,4 @@
-"""Keeps the `Fence` of a coordinator with replicas on its machine's disk, for the next one at its address."""
+"""Stores the `Fence` of a coordinator with replicas on its disk, for the next one at its address."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from kvserver.environment import private_folder, setting
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.transport.address import Address
-from kvserver.wire.books import Fence, pack_record, unpack_record
+from kvserver.wire.records import Fence, pack_record, unpack_record
 
 logger = logging.getLogger("kvserver")
 
@@ -35,7 +35,7 @@ class FenceFile:
             record = unpack_record(self._path.read_bytes())
             self.fence = record if isinstance(record, Fence) else None
 
-    def keep(self, fence: Fence | None) -> None:
+    def write(self, fence: Fence | None) -> None:
         """Call it before sending anything that the core has decided since the last call."""
         if fence is None or fence == self.fence or (path := self._path) is None:
             return

@@ -176,7 +176,7 @@ class Server:
         )
 
     def can_rejoin(self) -> bool:
-        return self._shard.books.can_rejoin
+        return self._shard.backup.can_rejoin
 
     def rejoin(self) -> list[Control]:
         self._port.remove_clients()
@@ -222,15 +222,15 @@ class Server:
         if number is signal.SIGTERM and self._outlasts_sigterm and self._number is not None:
             self._outlasts_sigterm = False
             logger.warning("got SIGTERM; still serving so that workers can save. A second SIGTERM stops it.")
-        elif self._is_persistent() and not self._asked_to_stop:
-            self._asked_to_stop = True
-            logger.info("got %s; stopping, after a last snapshot if there is a data directory", number.name)
-            self._control.send(Stop())
-            self._loop.wake()
         elif number is signal.SIGTERM and self._may_hand_over():
             self._asked_to_stop = True
             logger.info("got SIGTERM; handing over its keys. A second SIGTERM stops it at once.")
             self._shard.tell_coordinator(Leave())
+            self._loop.wake()
+        elif self._is_persistent() and not self._asked_to_stop:
+            self._asked_to_stop = True
+            logger.info("got %s; stopping, after a last snapshot if there is a data directory", number.name)
+            self._shard.tell_coordinator(Stop())
             self._loop.wake()
         else:
             self._give_up(f"was stopped by {number.name}", ends_job=number is signal.SIGINT)
@@ -332,7 +332,7 @@ class Server:
 
     def _begin(self, job: Serve) -> None:
         assert self._control.job_settings is not None
-        self._number = job.server
+        is_first, self._number = self._number is None, job.server
         wait_for_a_free_core(len(job.near) < job.workers)
         try:
             self._allow_peers(len(job.near) if self._settings.relay else job.workers)
@@ -341,7 +341,7 @@ class Server:
         # In an elastic job, a frozen worker's connection is still open when its replacement connects.
         workers = max(self._control.job_settings.workers_max, job.workers) * (2 if job.elastic else 1)
         self._port.begin_job(job.job, workers + len(job.relays), job.elastic)
-        if self._timeline is not None and job.job <= 1:
+        if self._timeline is not None and is_first:
             name = f"{self._identity()[0]} {job.server} ({process_label()})"
             self._timeline.begin(FIRST_SERVER + job.number, name)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvserver.core.control.membership import Elasticity
+from kvserver.core.control.job.workers import Elasticity
 from kvserver.limits import HEARTBEAT_TIMEOUT_S, RESTART_WAIT_S, SNAPSHOT_EVERY_S, TIMEOUT_S
 from kvserver.transport.address import Address
 

@@ -7,7 +7,6 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # Users know both: transformers' `Trainer` and the federated one. Each is always used with its package.
 PUBLIC_TWICE = {"Trainer"}
-TO_RENAME_IN_THE_CORE = {"Client"}
 
 
 def test_no_class_name_stands_for_two_things():
@@ -17,4 +16,4 @@ def test_no_class_name_stands_for_two_things():
             if isinstance(node, ast.ClassDef):
                 places[node.name.lstrip("_")].append(str(path.relative_to(ROOT)))
     repeated = {name: paths for name, paths in places.items() if len(paths) > 1}
-    assert repeated.keys() - TO_RENAME_IN_THE_CORE == PUBLIC_TWICE, str(repeated)
+    assert repeated.keys() == PUBLIC_TWICE, str(repeated)

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from kvserver.cli import flags
-from kvserver.core.control.membership import Elasticity
+from kvserver.core.control.job.workers import Elasticity
 from kvserver.environment import switch, variable
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.features import Feature, conflict

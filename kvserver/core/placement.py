@@ -1,13 +1,12 @@
 """Places keys on servers: balanced by bytes, in pieces that are cut at chunk boundaries."""
 
 import copy
-import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from kvserver.core.holders import Holders, Site
+from kvserver.core.balancer import Balancer
 from kvserver.limits import (
     CHUNK_VALUES,
     HASH_BUCKETS,
@@ -58,112 +57,99 @@ def block_values(spec: Spec) -> int:
 
 
 class Placer:
-    def __init__(
-        self,
-        shares: Sequence[float],
-        whole_keys: bool = False,
-        sites: Sequence[Site] = (),
-        widely: bool = True,
-        replicas: int = 1,
-    ) -> None:
-        """With `whole_keys`, each dense key is a segment by itself, as a user's updater needs.
-
-        By default each server has one shard. `widely` cuts smaller pieces, to use every link.
-        """
-        self._whole_keys = whole_keys
-        self.shares = shares
-        self.holders = Holders(
-            sites or [Site(str(server), [server]) for server in range(len(shares))], replicas
-        )
-        self.segments = 0
-        """How many there have been."""
-        self._piece_bytes_min = PIECE_BYTES_MIN if widely else HOST_PIECE_BYTES_MIN
+    def __init__(self, balancer: Balancer, whole_keys: bool = False) -> None:
+        self.balancer = balancer
+        self.whole_keys = whole_keys
+        """Each dense key is a segment by itself, as a user's updater needs."""
+        self.widely = True
+        """Keys are cut into smaller pieces, so that each uses every link."""
         self._pages: dict[tuple[Scope, str], dict[int, Piece]] = {}
         """By server, the piece that was last put on each page that is being filled."""
         self._keys_in = Counter[int]()
 
     @property
     def loads_bytes(self) -> list[int]:
-        return [self.holders.primary_bytes[server] for server in range(len(self.shares))]
+        return [self.balancer.primary_bytes[server] for server in range(len(self.balancer.servers))]
 
     def copy(self) -> "Placer":
         """A copy for a dry run. It places keys just as this one would."""
         twin = copy.copy(self)
-        twin.holders, twin._keys_in = self.holders.copy(), self._keys_in.copy()
+        twin.balancer, twin._keys_in = self.balancer.copy(), self._keys_in.copy()
         twin._pages = {kind: pages.copy() for kind, pages in self._pages.items()}
         return twin
+
+    def place(self, scope: Scope, spec: Spec, whole: bool, numbers: Iterator[int]) -> tuple[Piece, ...]:
+        """`choose` and `add` in one, for a dry run. New segments take their numbers from `numbers`."""
+
+        def new_segment(shard: int) -> int:
+            self.balancer.targets[segment := next(numbers)] = self.balancer.shards_with(shard)
+            return segment
+
+        self.add(scope, spec, pieces := self.choose(scope, spec, whole, new_segment))
+        return pieces
 
     def close_pages(self) -> None:
         """Call it when segments may have moved."""
         self._pages = {}
 
-    def place(self, scope: Scope, spec: Spec, whole: bool = False) -> tuple[Piece, ...]:
-        """Place a key. A large one is spread over the servers, so that it alone keeps all links busy."""
+    def choose(
+        self, scope: Scope, spec: Spec, whole: bool, new_segment: Callable[[int], int]
+    ) -> tuple[Piece, ...]:
+        """A large key is spread over the servers, so that it alone keeps all links busy."""
+
+        def alone(shard: int, start: int, end: int) -> Piece:
+            return Piece(shard, new_segment(shard), end - start, 0, end - start, start)
+
         size, itemsize, loads_bytes = slots(spec), dtype_named(spec.dtype).itemsize, self.loads_bytes
-        total_bytes, idlest = sum(loads_bytes) + size * itemsize, self.holders.idlest
-        owed = [share * total_bytes - load for share, load in zip(self.shares, loads_bytes, strict=True)]
+        total_bytes, sites, idlest = (
+            sum(loads_bytes) + size * itemsize,
+            self.balancer.servers,
+            self.balancer.idlest,
+        )
+        owed = [site.share * total_bytes - load for site, load in zip(sites, loads_bytes, strict=True)]
         servers = sorted((server for server in range(len(owed)) if owed[server] > 0), key=lambda s: -owed[s])
-        alone = functools.partial(self._alone, spec)
-        if whole or (self._whole_keys and not spec.sparse):
-            pieces = [alone(idlest(servers[0])[0], 0, size)]
-        elif spec.hashed:  # Nobody knows how large it will be, so every shard gets its share.
-            shares = {
-                shard: share / len(site.shards)
-                for share, site in zip(self.shares, self.holders.sites, strict=True)
-                for shard in site.shards
-            }
-            pieces = list(itertools.starmap(alone, _cut(0, size, 1, shares)))
-        elif size <= CHUNK_VALUES and not spec.sparse:
-            pieces = [self._on_page(servers[0], scope, spec.dtype, size)]
-        else:
-            chosen, block = servers[: max(1, size * itemsize // self._piece_bytes_min)], block_values(spec)
-            pieces = []
-            for server, start, end in _cut(0, size, block, {server: owed[server] for server in chosen}):
-                shards = idlest(server)[: max(1, (end - start) * itemsize // HOST_PIECE_BYTES_MIN)]
-                pieces += itertools.starmap(alone, _cut(start, end, block, dict.fromkeys(shards, 1.0)))
-        self.count(spec, pieces)
+        if whole or (self.whole_keys and not spec.sparse):
+            return (alone(idlest(servers[0])[0], 0, size),)
+        if spec.hashed:  # Nobody knows how large it will be, so every shard gets its share.
+            shares = {shard: site.share / len(site.shards) for site in sites for shard in site.shards}
+            return tuple(itertools.starmap(alone, _cut(0, size, 1, shares)))
+        if size <= CHUNK_VALUES and not spec.sparse:
+            last = self._pages.get((scope, spec.dtype), {}).get(servers[0])
+            if last is not None and last.hi + size <= PAGE_VALUES:
+                return (Piece(last.server, last.segment, PAGE_VALUES, last.hi, last.hi + size, 0),)
+            shard = idlest(servers[0])[0]
+            return (Piece(shard, new_segment(shard), PAGE_VALUES, 0, size, 0),)
+        piece_bytes_min = PIECE_BYTES_MIN if self.widely else HOST_PIECE_BYTES_MIN
+        chosen, block = servers[: max(1, size * itemsize // piece_bytes_min)], block_values(spec)
+        pieces: list[Piece] = []
+        for server, start, end in _cut(0, size, block, {server: owed[server] for server in chosen}):
+            shards = idlest(server)[: max(1, (end - start) * itemsize // HOST_PIECE_BYTES_MIN)]
+            pieces += itertools.starmap(alone, _cut(start, end, block, dict.fromkeys(shards, 1.0)))
         return tuple(pieces)
 
-    def count(self, spec: Spec, pieces: Sequence[Piece]) -> None:
-        """Count a key whose segments have their holders."""
+    def add(self, scope: Scope, spec: Spec, pieces: Sequence[Piece]) -> None:
+        balancer = self.balancer
         for piece in pieces:
             self._keys_in[piece.segment] += 1
-            self.holders.grow(piece.segment, (piece.hi - piece.lo) * dtype_named(spec.dtype).itemsize)
+            balancer.grow(piece.segment, (piece.hi - piece.lo) * dtype_named(spec.dtype).itemsize)
+            if spec.hashed:
+                balancer.hashed.add(piece.segment)
+            if piece.segment_size > piece.hi - piece.lo:
+                server = balancer.server_of[balancer.targets[piece.segment][0]]
+                self._pages.setdefault((scope, spec.dtype), {})[server] = piece
 
-    def remove(self, scope: Scope, layout: Layout) -> list[int]:
-        """Return the segments that are now unused. A page is, once all of its keys have been removed."""
-        unused, kind = [], (scope, layout.spec.dtype)
+    def remove(self, scope: Scope, layout: Layout) -> None:
         for _, segment, _, lo, hi, _ in layout.pieces:
-            self.holders.grow(segment, (lo - hi) * dtype_named(layout.spec.dtype).itemsize)
+            self.balancer.grow(segment, (lo - hi) * dtype_named(layout.spec.dtype).itemsize)
             self._keys_in[segment] -= 1
             if not self._keys_in[segment]:
                 del self._keys_in[segment]
-                self.holders.remove(segment)
-                unused.append(segment)
-        pages = {
-            server: last for server, last in self._pages.pop(kind, {}).items() if last.segment not in unused
-        }
-        if pages:
+        old = self._pages.pop(kind := (scope, layout.spec.dtype), {})
+        if pages := {server: last for server, last in old.items() if self.is_used(last.segment)}:
             self._pages[kind] = pages
-        return unused
 
-    def _new_segment(self, shard: int, hashed: bool = False) -> int:
-        self.holders.add(self.segments, shard, hashed)
-        self.segments += 1
-        return self.segments - 1
-
-    def _alone(self, spec: Spec, shard: int, start: int, end: int) -> Piece:
-        return Piece(shard, self._new_segment(shard, spec.hashed), end - start, 0, end - start, start)
-
-    def _on_page(self, server: int, scope: Scope, dtype: str, size: int) -> Piece:
-        pages = self._pages.setdefault((scope, dtype), {})
-        if (last := pages.get(server)) is None or last.hi + size > PAGE_VALUES:
-            shard = self.holders.idlest(server)[0]
-            segment, lo = self._new_segment(shard), 0
-        else:
-            shard, segment, lo = last.server, last.segment, last.hi
-        pages[server] = Piece(shard, segment, PAGE_VALUES, lo, lo + size, 0)
-        return pages[server]
+    def is_used(self, segment: int) -> bool:
+        return segment in self._keys_in
 
 
 def _cut(start: int, stop: int, block: int, weights: dict[int, float]) -> Iterator[tuple[int, int, int]]:

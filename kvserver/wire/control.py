@@ -1,19 +1,20 @@
 """Messages between the coordinator and its peers: workers, clients, servers and `kvserver status`.
 
-Those about keys and published models are in `keys`, and those about copies in `replicas`.
+Those about keys and published models are in `keys`, and those about replicas in `replicas`.
 
 peer                                   coordinator
 JobSettings                     ->     JobSettings, first on every connection
 JoinWorker, JoinServer          ->     Pending, until all have joined
+Confirmed                       <-     Confirm, wherever others must wait until this peer has had a message
                                 <-     StartRelay, to one worker on each host that is to have a relay
-                                <-     Serve (to servers), then, once all are Serving, Start (to workers)
-AdmitClient                     <-     AdmitClient, to the servers, before a client's Start
+                                <-     Serve to the servers, and then Start to the workers
+                                <-     AdmitClient to the servers, and then Start to the client
 Gather                          ->     Gathered, once every worker has sent its own
 Step, Resume                    ->     Roster, Resumed, at an elastic job's step boundaries
+                                <-     Admit to the servers, before Resumed
 AnnounceSync                    ->     SyncAnnounced, to all workers
-SyncBarrier                     ->     SyncBarrierDone
-                                <-     BoundaryWanted, to workers that take turns, if the members change
-Serving                         <-     Admit, to the servers, before Resumed
+SyncBarrier                     ->     SyncBarrierDone, once all have sent it, or if the worker is needed
+                                <-     BoundaryWanted, to workers that announce syncs, if the members change
 AskMissing                      ->     Missing
 Report                          <-     Probe, twice a second
 AskClock                        ->     Clock, for peers that write a timeline
@@ -96,13 +97,13 @@ class ClosedRange(NamedTuple):
 
 
 class Serve(NamedTuple):
-    """Begins a job. Between jobs, a persistent server has one without workers, which it does not confirm."""
+    """Begins a job. Until then, and between jobs, a server has one without workers."""
 
     number: int
-    """A server's first shard has the server's index. Other shards follow, then relays, then late shards."""
+    """A server's first shard has the server's index. Other shards and relays follow, as they come."""
     workers: int
     servers: int
-    """The number of shards, over all servers."""
+    """The number of the job's first relay."""
     relays: tuple[tuple[int, ...], ...]
     """For each relay, the ranks whose pushes it sums."""
     near: tuple[int, ...]
@@ -119,15 +120,19 @@ class Serve(NamedTuple):
     undo: tuple[ClosedRange, ...] = ()
     """The pieces of keys that the last job left in mid-round, each with the round to go back to."""
     replicated: bool = False
-    late: bool = False
-    """The job is running. A late shard does not confirm it either."""
     admitted: tuple[int, ...] = ()
     """The workers that have entered since the start."""
     left: tuple[int, ...] = ()
 
 
-class Serving(NamedTuple):
-    pass
+class Confirm(NamedTuple):
+    serial: int
+
+
+class Confirmed(NamedTuple):
+    """The peer has handled all that came before the `Confirm` with this serial."""
+
+    serial: int
 
 
 class Start(NamedTuple):
@@ -154,6 +159,8 @@ class Start(NamedTuple):
     """As in `Placement`."""
     replicated: bool = False
     """The coordinator may be started again, and will then need this worker's last answers."""
+    loads: bool = False
+    """For the process that writes snapshots: the store is empty, and waits for the newest to be loaded."""
 
 
 class AdmitClient(NamedTuple):
@@ -240,7 +247,7 @@ class Resume(NamedTuple):
 
 class Admit(NamedTuple):
     newcomers: tuple[int, ...]
-    near: tuple[int, ...]
+    near: tuple[int, ...] = ()
     ring_bytes: int = 0
 
 
@@ -253,7 +260,7 @@ class Resumed(NamedTuple):
 
 
 class AnnounceSync(NamedTuple):
-    """The worker has begun this turn of a scope. Workers that run at their own pace follow the fastest."""
+    """The worker has begun this sync of a scope. Workers that run at different speeds follow the fastest."""
 
     scope: Scope
     number: int
@@ -265,11 +272,11 @@ class SyncAnnounced(NamedTuple):
 
 
 class SyncBarrier(NamedTuple):
-    """The worker has taken `turn` turns, and waits for the others."""
+    """The worker has done `reached` syncs, and waits for the others."""
 
     id: int
     scope: Scope
-    turn: int
+    reached: int
     required: bool
     """If not, it comes only for a step boundary, and gives way to any other call that waits for it."""
 
@@ -277,7 +284,7 @@ class SyncBarrier(NamedTuple):
 class SyncBarrierDone(NamedTuple):
     id: int
     everyone: bool
-    """If not, there is a turn to take, or the worker has to give way."""
+    """If not, there is a sync to do, or the worker has to give way."""
     all_required: bool = False
     senders: tuple[int, ...] = ()
     ids: tuple[int, ...] = ()
@@ -426,7 +433,8 @@ Control = (
     | Pending
     | StartRelay
     | Serve
-    | Serving
+    | Confirm
+    | Confirmed
     | Start
     | Gather
     | Gathered

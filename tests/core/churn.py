@@ -2,9 +2,11 @@
 
 import random
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 
+from kvserver.core.control.job.job import JobState
 from kvserver.core.worker.operations import Call, Operation
 from kvserver.errors import JobEnded, KVStoreError, Timeout, WorkerLost
 from kvserver.wire.data import Op
@@ -45,13 +47,21 @@ class Churn:
         """By what was asked and when: what each worker got."""
         self._struck = set()
         self._leaving = set()
+        self._last_places = set()
+        """Of the workers that were active before the last one was removed."""
         span = 40 * self._steps * (founders + 1)
         for _ in range(choose.randint(1, 6)):
             at, fault = choose.randint(1, span), choose.choice(_FAULTS)
             simulator.at(at, lambda fault=fault: self._strike(fault, choose))
 
     def run(self, is_excused=lambda error: False):
-        outcomes = self.simulator.run(self._script)
+        def remove(job, member, error=None, real=JobState.remove):
+            if job.failure is None:
+                self._last_places = {job.workers[number].hello.rank for number in job.workers.active}
+            real(job, member, error)
+
+        with mock.patch.object(JobState, "remove", remove):
+            outcomes = self.simulator.run(self._script)
         for place, outcome in enumerate(outcomes):
             if isinstance(outcome, KVStoreError) and place not in self._struck:
                 excused = (
@@ -66,9 +76,7 @@ class Churn:
         return outcomes
 
     def _last_was_lost(self):
-        members = self.simulator.coordinator.members
-        places = {members.workers[number].hello.rank for number in members.active}
-        return len(places) == 1 and places <= self._struck
+        return len(self._last_places) == 1 and self._last_places <= self._struck
 
     def _strike(self, fault, choose):
         simulator = self.simulator

@@ -1,6 +1,5 @@
 """The simulator, with hosts that each have a server and a worker, and that die, are cut off and come back."""
 
-from kvserver.core.control.coordinator import Phase
 from kvserver.core.shard.shard import Shard
 from kvserver.core.worker.worker import Worker
 from kvserver.errors import ServerLost
@@ -42,7 +41,7 @@ class FailingHosts(FailingServers):
         if fault == "heal" and self._cut:
             self._heal(self.random.choice(sorted(self._cut)))
             return True
-        if not has_begun or self._is_down or self.coordinator.phase is not Phase.RUNNING:
+        if not has_begun or self._is_down or not self._is_at_work():
             return False
         others = sorted({host for host in self.host_of.values() if self._on(host)} - {self.first_machine})
         if fault in ("kill host 0", "move"):

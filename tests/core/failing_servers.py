@@ -2,8 +2,8 @@
 
 import itertools
 
-from kvserver.core.control.coordinator import Phase
-from kvserver.core.control.replicated_coordinator import ReplicatedCoordinator
+from kvserver.core.control.coordinator import Coordinator
+from kvserver.core.control.phases import JobPhase, StorePhase
 from kvserver.core.relay.relay import Relay
 from kvserver.core.shard.shard import Shard
 from kvserver.core.worker.worker import Worker
@@ -57,24 +57,25 @@ class FailingServers(Simulator):
             self.at(self.steps + self.random.randint(1, 20), lambda: self._try(faults, span))
 
     def _new_coordinator(self):
-        if self._replicas == 1:
-            return super()._new_coordinator()
-        began_ns = getattr(self, "steps", 0) * 10**9
-        return ReplicatedCoordinator(
-            *self._size, self._replicas, began_ns, self._disks.get(self.first_machine)
+        began_ns, fence = getattr(self, "steps", 0) * 10**9, self._disks.get(self.first_machine)
+        return Coordinator(
+            *self._size, **self._options, replicas=self._replicas, began_ns=began_ns, fence=fence
         )
+
+    def _is_at_work(self):
+        coordinator = self.coordinator
+        is_running = coordinator.job is not None and coordinator.job.phase is JobPhase.RUNNING
+        return coordinator.phase is StorePhase.SERVING and (is_running or self._options["persistent"])
 
     def _strike(self, fault):
         coordinator = self.coordinator
-        if (
-            COORDINATOR in self.frozen
-            or coordinator.phase is not Phase.RUNNING
-            or not all(self._is_in(name) for name in self._members())
-        ):
+        if COORDINATOR in self.frozen or not self._is_at_work():
             return False
-        shards = [one for one in coordinator.members.servers if one.number is not None]
+        if not (self._options["persistent"] or all(map(self._is_in, self._members()))):
+            return False
+        shards = coordinator.store.servers.numbered
         if fault == "probe":
-            coordinator._probes.after_a_wave(lambda: None)
+            coordinator._probes.begin()
             self._active[COORDINATOR] = None
             return True
         if fault == "freeze coordinator":
@@ -121,21 +122,15 @@ class FailingServers(Simulator):
         if fault == "leave":
             return self._replicas == 1 or len(names - self._leaving) > 2
         return (
-            self.coordinator._changes.can_spare(victim)
-            and not self._leaving & names
-            and self._is_booked(victim)
+            self.coordinator.store.can_spare(victim) and not self._leaving & names and self._is_logged(victim)
         )
 
-    def _is_booked(self, victim):
+    def _is_logged(self, victim):
         """A new coordinator knows only what the other servers have heard."""
         return self._can_lose_first if victim.hello.coordinates else self._replicas > 1
 
     def _members(self):
-        return [
-            one.peer.decode()
-            for one in self.coordinator.members.present.values()
-            if not getattr(one, "late", False)
-        ]
+        return [one.peer.decode() for one in self.coordinator.store.members.values() if not one.late]
 
     def _is_in(self, name):
         machine = self.machines[name]
@@ -190,7 +185,7 @@ class FailingServers(Simulator):
         machine, queue = self.machines[name], self._queues[name, COORDINATOR, "control"]
         queue.clear()
         member = machine.shard if isinstance(machine, Relay) else machine
-        if member.can_rejoin if isinstance(member, Worker) else member.books.can_rejoin:
+        if member.can_rejoin if isinstance(member, Worker) else member.backup.can_rejoin:
             queue.extend(member.rejoin())
         else:
             self._exit(name, ServerLost("the coordinator was lost before this process had joined"))
@@ -224,26 +219,20 @@ class FailingServers(Simulator):
                 super()._notice_death(target)
             elif target not in self._away:
                 self._queues[COORDINATOR, target, "control"].append(message)
-        self._disks[self.first_machine] = self.coordinator.fence
+        self._disks[self.first_machine] = self.coordinator.succession.fence
         self._note_state()
 
     def _note_state(self):
-        coordinator, changes = self.coordinator, self.coordinator._changes
-        if (
-            coordinator.phase is Phase.OVER
-            and coordinator.members.present_workers
-            and not coordinator.failure
-        ):
+        store = self.coordinator.store
+        if self.coordinator._has_retired:
             self._is_down, self._away = True, set(self.machines) - self._dead - {self._first}
             self._dead.add(self._first)
             self.frozen |= {COORDINATOR, self._first}
             self.at(self.steps + self.random.randint(1, 80), self._start_coordinator)
-        elif changes and coordinator.phase is Phase.RUNNING:
-            own = [
-                one for one in coordinator.members.servers if one.hello.coordinates and one.number is not None
-            ]
-            if changes.gate.is_open or not (own and changes.can_spare(own[0])):
-                self._can_lose_first = bool(own) and changes.can_spare(own[0])
+        elif self._is_at_work():
+            own = [one for one in store.servers.numbered if one.hello.coordinates]
+            if store.is_committed or not (own and store.can_spare(own[0])):
+                self._can_lose_first = bool(own) and store.can_spare(own[0])
 
     def _deliver_control(self, source, name, message):
         super()._deliver_control(source, name, message)
@@ -263,7 +252,7 @@ class FailingServers(Simulator):
         super()._resume(rank)
 
     def _is_over(self):
-        is_away = COORDINATOR in self.frozen or getattr(self.coordinator, "_recovery", None)
+        is_away = COORDINATOR in self.frozen or self.coordinator.phase is StorePhase.RECOVERING
         return not is_away and super()._is_over()
 
 

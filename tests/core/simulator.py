@@ -9,9 +9,9 @@ Messages pass through the real encoding only on delivery, so a payload that chan
 import random
 from collections import defaultdict, deque
 
-from kvserver.core.control.coordinator import Phase
-from kvserver.core.control.membership import Elasticity
-from kvserver.core.control.moving_coordinator import MovingCoordinator
+from kvserver.core.control.coordinator import Coordinator
+from kvserver.core.control.job.workers import Elasticity
+from kvserver.core.control.phases import StorePhase
 from kvserver.core.relay.relay import Relay
 from kvserver.core.shard.shard import Shard
 from kvserver.core.worker.replies import Reply
@@ -37,11 +37,12 @@ _PATIENCE_TICKS = 100
 
 
 class Simulator:
-    def __init__(self, seed, hosts, servers=1, deterministic=False, elastic=None, **mode):
+    def __init__(self, seed, hosts, servers=1, deterministic=False, elastic=None, persistent=False, **mode):
         """`hosts` names the host of each worker. Servers have hosts of their own. `elastic` is (MIN, MAX)."""
         self.random = random.Random(seed)
         elasticity = elastic and Elasticity(elastic[0], start_wait_s=TICK_S)
-        self._size = elastic[1] if elastic else len(hosts), servers, elasticity
+        self._size = elastic[1] if elastic else len(hosts) or None, servers
+        self._options = {"elasticity": elasticity, "persistent": persistent}
         self.coordinator = self._new_coordinator()
         self._mode = mode
         self.workers = []
@@ -56,6 +57,8 @@ class Simulator:
         self._routes = defaultdict(dict)
         """For each machine, the names of its peers by their numbers."""
         self._senders = {}
+        """By job and sender number. Shards and clients outlast jobs, so theirs is job 0."""
+        self._identities = {}
         self._active = {}
         self._timers = {}
         self._deterministic = deterministic
@@ -74,8 +77,7 @@ class Simulator:
             )
 
     def _new_coordinator(self):
-        workers, servers, elasticity = self._size
-        return MovingCoordinator(workers, servers, elasticity=elasticity)
+        return Coordinator(*self._size, **self._options)
 
     def _new_queues(self):
         return defaultdict(deque)
@@ -138,12 +140,14 @@ class Simulator:
 
     def _is_over(self):
         phase = self.coordinator.phase
-        if phase not in (Phase.OVER, Phase.FORMING) or self._choices():
+        if phase not in (StorePhase.OVER, StorePhase.FORMING) or self._choices():
             return False
         waiting = [rank for rank in self._scripts if f"worker {rank}" not in self.frozen]
         # A worker that comes when the servers have gone finds nobody to connect to.
-        assert phase is Phase.FORMING or not any(self.workers[rank].start for rank in waiting), "a call hangs"
-        return phase is Phase.OVER or not waiting
+        assert phase is StorePhase.FORMING or not any(self.workers[rank].start for rank in waiting), (
+            "a call hangs"
+        )
+        return phase is StorePhase.OVER or not waiting
 
     def _tick(self):
         """Time passes when nothing else can happen. Only a wait for more workers may end in `Timeout`."""
@@ -208,8 +212,9 @@ class Simulator:
         else:
             for sender, batch in _shard_of(machine).drain(self._now_s):
                 # An elastic job's server lends no memory to its sockets.
-                sent = _through_the_wire(batch) if self.coordinator.members.elasticity else batch
-                self._queues[name, self._senders[sender], "down"].append(sent)
+                sent = _through_the_wire(batch) if self._options["elasticity"] else batch
+                job = 0 if sender >= FIRST_SHARD else _shard_of(machine)._job.job
+                self._queues[name, self._senders[job, sender], "down"].append(sent)
             _check_memory(_shard_of(machine), len(self.workers))
         if isinstance(machine, Relay) and name in self._routes:
             upward = machine.upstream.drain(self._now_s)
@@ -230,8 +235,8 @@ class Simulator:
             return
         batch, machine = _through_the_wire(message), self.machines[name]
         if plane == "up":
-            sender = next(sender for sender, other in self._senders.items() if other == source)
-            if sender >= FIRST_SHARD or sender in _shard_of(machine).links or not self._has_ended(machine):
+            job, sender = self._identities[source]
+            if not job or not self._has_ended(_shard_of(machine), job):
                 _shard_of(machine).receive(sender, batch, self._now_s)
             return
         number = next(number for number, other in self._routes[name].items() if other == source)
@@ -244,10 +249,12 @@ class Simulator:
             machine.write(replies)
             machine.record_replies(replies)
 
-    def _has_ended(self, machine):
-        """Whether its port has closed the connections of a job's workers, or does not take them yet."""
-        shard = _shard_of(machine)
-        return shard._job is None or (not shard.links and shard.segments.job.persistent)
+    def _has_ended(self, shard, job):
+        """Whether its port has closed the connections of that job's workers, or does not take them yet."""
+        return shard._job is None or shard._job.job != job or (not shard.links and shard._job.persistent)
+
+    def _name_sender(self, name, job, number):
+        self._senders[job, number], self._identities[name] = name, (job, number)
 
     def _deliver_control(self, source, name, message):
         if name == COORDINATOR:
@@ -257,14 +264,14 @@ class Simulator:
         if isinstance(message, control.Start | Placement):
             self._routes[name] |= {route.number: route.address for route in message.routes}
         if isinstance(message, control.Start):
-            self._senders[message.rank] = name
+            self._name_sender(name, message.job, message.rank)
         elif isinstance(message, control.Serve) and isinstance(machine, Shard):
-            self._senders[FIRST_SHARD + message.number] = name
+            self._name_sender(name, 0, FIRST_SHARD + message.number)
         if isinstance(message, control.Ping):
             answer = message
         elif isinstance(message, control.StartRelay):
-            host = self.coordinator.members.workers[self.workers.index(machine)].hello.host
-            self._add_server(f"relay on {host}", Relay(TorchUpdates()), host)
+            host = self.coordinator.store.members[name.encode()].hello.host
+            self._add_server(f"relay {len(self.machines)}", Relay(TorchUpdates()), host)
         elif isinstance(machine, Worker) and isinstance(message, control.Probe):
             call = self._waits.get(self.workers.index(machine))
             waits = [call] if call and not call.done else []

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvserver.core.link.flow_control import Link, Stream, drain
 from kvserver.core.link.window import Window
-from kvserver.core.placement import Placer, server_shares
+from kvserver.core.placement import server_shares
 from kvserver.core.ranges import RangeMap
 from kvserver.core.shard.rounds.slices import Slices
 from kvserver.errors import ProtocolError
@@ -18,6 +18,7 @@ from kvserver.wire.control import AskMissing
 from kvserver.wire.data import Batch
 from kvserver.wire.framing import BANNER, decode_batch, decode_control
 from kvserver.wire.keys import Spec
+from tests.core.coordinators import new_placer
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -40,10 +41,10 @@ def test_a_range_map_agrees_with_a_list_and_keeps_no_needless_edge(writes):
 @seeded
 @given(st.lists(st.integers(0, 5000) | st.integers(0, 3_000_000), min_size=1), st.integers(1, 7))
 def test_keys_are_covered_once_on_the_grid_and_balanced(sizes, servers):
-    placer, taken = Placer([1 / servers] * servers), {}
+    (placer, place), taken = new_placer([[shard] for shard in range(servers)]), {}
     for name, size in enumerate(sizes):
         offset = 0
-        for piece in placer.place((), Spec(name, "float32", (size,))):
+        for piece in place(Spec(name, "float32", (size,))):
             assert piece.offset == offset
             assert offset % CHUNK_VALUES == 0
             assert taken.get(piece.segment, 0) == piece.lo < piece.hi <= piece.segment_size

@@ -6,13 +6,13 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core.control.persistent_coordinator import PersistentCoordinator
+from kvserver.core.control.phases import StorePhase
 from kvserver.core.shard import clients
 from kvserver.core.shard.rounds.undo import Undo
 from kvserver.core.worker.operations import Operation
 from kvserver.core.worker.worker import Worker
 from kvserver.errors import JobEnded, UnknownKey
-from kvserver.wire.control import JoinWorker, Role
+from kvserver.wire.control import JoinWorker, Role, Stop
 from kvserver.wire.data import Op
 from kvserver.wire.keys import Intent, Spec
 from tests.core.scripts import init, submit
@@ -71,13 +71,13 @@ def beside_a_job(seed):
 def after_a_failure(seed):
     choose, seen, found = random.Random(seed), [], []
     servers = choose.randint(2, 3)
-    simulator = Simulator(seed, "ab", servers)
-    simulator.coordinator = coordinator = PersistentCoordinator(WORKERS, servers, None, None)
+    simulator = Simulator(seed, "ab", servers, persistent=True)
+    coordinator = simulator.coordinator
 
     def script(worker):
         if worker.is_client:
             found.append((yield from read(worker)))
-            coordinator._close()
+            coordinator.receive(b"server 0", Stop())
         else:
             yield from train(worker, seen)
 
@@ -110,7 +110,7 @@ def test_the_simulator_notices_a_read_in_mid_round(monkeypatch):
         clients.ClientService, "_closed_round", lambda *args: min(closed_round(*args) or 0, 0)
     )
     with pytest.raises(AssertionError, match="a mix of rounds"):
-        list(map(beside_a_job, range(10)))
+        list(map(beside_a_job, range(100)))
 
 
 def test_the_simulator_notices_a_round_that_is_not_undone(monkeypatch):
@@ -121,20 +121,20 @@ def test_the_simulator_notices_a_round_that_is_not_undone(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(SEEDS // 3))
 def test_stopping_right_after_a_job_keeps_the_pushes_that_are_in_its_relay(seed):
-    simulator = Simulator(seed, "aa")
-    simulator.coordinator = coordinator = PersistentCoordinator(WORKERS, 1, None, None)
+    simulator = Simulator(seed, "aa", persistent=True)
+    coordinator = simulator.coordinator
 
     def script(worker):
         (key,) = yield from init(worker, [SIZE])
         yield submit(worker, Operation(key, 0, Op.SUM, source=np.ones(SIZE, np.float32)))
 
     def watch():
-        if coordinator.members.relays and not coordinator.members.present_workers:
-            coordinator._close()
+        if (job := coordinator.job) and job.workers.relays and not job.workers.present:
+            coordinator.receive(b"server 0", Stop())
         else:
             simulator.at(simulator.steps + 1, watch)
 
     simulator.at(1, watch)
-    simulator.run(script, until=lambda: coordinator._exiting)
+    simulator.run(script, until=lambda: coordinator.phase in (StorePhase.STOPPING, StorePhase.OVER))
     (segment,) = simulator.machines["server 0"].segments.values()
     assert set(segment.contents.stored.tolist()) == {WORKERS}

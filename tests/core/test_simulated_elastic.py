@@ -2,10 +2,11 @@
 
 import pytest
 
-from kvserver.core.control import step_boundaries
+from kvserver.core.control import announcer
 from kvserver.core.shard import shard
 from kvserver.core.shard.rounds.rounds import Rounds
 from kvserver.core.worker import replies
+from kvserver.wire.control import Admit
 from tests.core.churn import Churn
 from tests.core.test_simulated import SEEDS
 
@@ -37,12 +38,10 @@ def a_loss_closes_every_open_round(monkeypatch):
 
 
 def newcomers_do_not_wait_for_the_servers(monkeypatch):
-    def admit(self, listed):
-        real(self, listed)
-        self._release()
+    def confirming(mail, members, real=announcer._confirming):
+        return real([item for item in mail if not isinstance(item[1], Admit)], members)
 
-    real = step_boundaries.StepBoundaries._admit
-    monkeypatch.setattr(step_boundaries.StepBoundaries, "_admit", admit)
+    monkeypatch.setattr(announcer, "_confirming", confirming)
     return "is not in the job|contribution is lost|a survivor failed: ProtocolError"
 
 

@@ -14,7 +14,7 @@ from kvserver.core.shard.rounds import quorum as late_pushes
 from kvserver.core.shard.rounds.rounds import Rounds
 from kvserver.core.shard.shard import Shard
 from kvserver.core.worker.operations import Operation, Payloads
-from kvserver.core.worker.recent_answers import Recall
+from kvserver.core.worker.recent_answers import RecentAnswers
 from kvserver.core.worker.resend_buffer import ResendBuffer
 from kvserver.errors import JobEnded, KVStoreError, ServerLost, WorkerLost
 from kvserver.updates import TorchUpdates
@@ -23,6 +23,8 @@ from kvserver.wire.data import Op, Want
 from kvserver.wire.keys import ANY_ROWS, Intent, Spec
 from kvserver.wire.pages import Columns
 from kvserver.wire.payloads import SEED, pack_rows, unpack_rows
+from kvserver.wire.records import unpack_record
+from kvserver.wire.replicas import ReplicaSet
 from kvserver.wire.tables import Hashing, buckets_of
 from kvserver.wire.update_rules import Quorum, Rule
 from tests.core.churn import Churn
@@ -228,8 +230,10 @@ def test_a_server_that_has_only_just_joined_takes_no_key_down_with_the_coordinat
     simulator.run(script, until=lambda: all(worker.start for worker in simulator.workers))
     simulator._add_server("server 2", Shard(TorchUpdates()), "server host 2")
     simulator.frozen.add("server 2")
-    books = simulator.machines["server 1"].books
-    simulator.run(script, until=lambda: any(b"home" in name for name in books._lines))
+    backup = simulator.machines["server 1"].backup
+    simulator.run(
+        script, until=lambda: any(type(unpack_record(one)) is ReplicaSet for one in backup._log.values())
+    )
     simulator._lose_coordinator()
     simulator._queues["coordinator", "server 2", "control"].clear()
     simulator.frozen.remove("server 2")
@@ -259,7 +263,7 @@ def _forgets_residuals(self, columns, freeze=Contents.freeze):
         (Contents, "freeze", _forgets_residuals, deterministic),
         (Rounds, "load", lambda self, facts: None, sums),
         (roles.Roles, "leads", lambda self, number: True, sums),
-        (Recall, "note_received", lambda self, message: None, elastic),
+        (RecentAnswers, "note_received", lambda self, message: None, elastic),
         (late_pushes, "restart_round", lambda contents, one: None, quorum),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from kvserver.core.control import fencing, recovery
+from kvserver.core.control.recovery import fencing, rejoining
 from kvserver.core.worker.operations import Operation
 from kvserver.errors import KVStoreError, ServerLost
 from kvserver.wire.data import Op
@@ -69,8 +69,8 @@ def test_no_step_is_taken_twice_when_dropped_hosts_come_back():
 @pytest.mark.parametrize(
     ("owner", "name", "bug"),
     [
-        (fencing, "_needs_those_that_are_back", lambda recovery, servers: True),
-        (recovery.Recovery, "is_usable", lambda self, shard: not shard.hello.coordinates),
+        (fencing, "_needs_those_back", lambda rejoining: True),
+        (rejoining.Rejoining, "is_usable", lambda self, shard: not shard.hello.coordinates),
     ],
     ids=["it asks for no proof", "it forgets who was dropped"],
 )
@@ -97,5 +97,5 @@ def test_when_two_hosts_lose_each_other_the_job_goes_on_without_one(elastic):
         dropped = [rank for rank, one in enumerate(outcomes) if one != "finished"]
         assert dropped in ([], [1], [2]) if elastic else not dropped, (seed, outcomes)
         assert all(isinstance(outcomes[rank], ServerLost) for rank in dropped)
-        left = {one.hello.host for one in simulator.coordinator.members.servers}
+        left = {one.hello.host for one in simulator.coordinator.store.servers.shards}
         assert len(left) >= len(outcomes) - (1 if elastic else 2), seed

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from kvserver.core.control.coordinator import Coordinator
-from kvserver.core.control.membership import Elasticity
+from kvserver.core.control.job.workers import Elasticity
 from kvserver.core.shard.shard import Shard
 from kvserver.errors import Mismatch, ProtocolError
 from kvserver.limits import TICK_S
 from kvserver.observe.display import status_text
 from kvserver.updates import TorchUpdates
-from kvserver.wire.control import AskStatus, JoinServer, JoinWorker, Resume, Serve, Serving, Status, Step
+from kvserver.wire.control import AskStatus, Confirmed, JoinServer, JoinWorker, Resume, Serve, Status, Step
 from kvserver.wire.data import Batch, Push, Rejected
 from kvserver.wire.framing import (
     BANNER,
@@ -186,9 +186,9 @@ def test_an_absurd_control_message_does_not_crash_the_coordinator(traffic):
             steps = [
                 (peer, message)
                 for message in traffic.coordinator
-                for peer in ([b"server"] if isinstance(message, JoinServer | Serving) else [b"a", b"b"])
+                for peer in ([b"server"] if isinstance(message, JoinServer | Confirmed) else [b"a", b"b"])
             ]
-            steps[4:4] = [*newcomer, (b"server", Serving())] if elastic else []
+            steps[4:4] = [*newcomer, (b"server", Confirmed(2))] if elastic else []
             for _ in range(choose.choice((1, 1, 3))):
                 # Joining has the most fields.
                 moment = int(len(steps) * choose.random() ** 3)
@@ -199,6 +199,6 @@ def test_an_absurd_control_message_does_not_crash_the_coordinator(traffic):
                 coordinator.receive(*step)
                 if choose.random() < 0.1:
                     coordinator.tick(TICK_S)
-                answers = [decode_control(encode_control(answer)) for _, answer in coordinator.drain()]
-            assert isinstance(answers[0], Status)
-            assert status_text({**answers[0].job, "encrypted": False}).replace("\n", "").isprintable()
+                answers = {peer: decode_control(encode_control(one)) for peer, one in coordinator.drain()}
+            assert isinstance(answers[b"anyone"], Status)
+            assert status_text({**answers[b"anyone"].job, "encrypted": False}).replace("\n", "").isprintable()

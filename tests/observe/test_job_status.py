@@ -2,25 +2,17 @@
 
 import pytest
 
-from kvserver.core.control.job_status import StatusTracker
-from kvserver.core.control.membership import Membership
-from kvserver.core.holders import Holders
-from kvserver.wire.control import JoinServer, JoinWorker, Report
+from kvserver.core.control.status import StatusTracker
+from kvserver.wire.control import Report
+from tests.core.coordinators import started
 
 IDLE = Report(False, 0, "", 0, 0)
 
 
 @pytest.fixture
-def members():
+def coordinator():
     """Two hosts of two workers and a relay each, and a server."""
-    members = Membership(4, 1)
-    for rank, host in enumerate("aabb"):
-        members.admit_worker(b"%d" % rank, JoinWorker(rank, host, "", 10, False, None))
-    members.admit_server(b"server", JoinServer("c", "", "", b"", True))
-    members.finalize()
-    for host in "ab":
-        members.admit_relay(host.encode(), JoinServer(host, "", "", b"", False, relays=True))
-    return members
+    return started("aabb", "c")[0]
 
 
 @pytest.mark.parametrize(
@@ -34,22 +26,23 @@ def members():
     ],
     ids=["behind a relay", "at a barrier", "a moment", "in turn", "long ago"],
 )
-def test_the_straggler(members, waves, straggler):
-    tracker = StatusTracker(members)
+def test_the_straggler(coordinator, waves, straggler):
+    tracker = StatusTracker(coordinator.store)
     for at_server, at_relay, at_coordinator in waves:
-        members.servers[0].report = IDLE._replace(awaited=at_server)
-        members.relays[0].report = IDLE._replace(awaited=at_relay)
-        tracker.note_wave(at_coordinator)
-    assert tracker.describe(Holders([], 1))["straggler"] == straggler
+        coordinator.store.servers.shards[0].report = IDLE._replace(awaited=at_server)
+        coordinator.job.workers.relays[0].report = IDLE._replace(awaited=at_relay)
+        coordinator.job.requests.awaited = set(at_coordinator).copy
+        tracker.note_wave(coordinator.job)
+    assert tracker.describe(coordinator.job)["straggler"] == straggler
 
 
-def test_rates_go_by_the_members_own_clock_and_forget_the_past(members):
-    tracker = StatusTracker(members)
+def test_rates_go_by_the_members_own_clock_and_forget_the_past(coordinator):
+    tracker = StatusTracker(coordinator.store)
     for wave in range(10):
         sent_bytes = 1000 * wave + 10**9 * bool(wave)
-        members.workers[0].report = IDLE._replace(
+        coordinator.job.workers[0].report = IDLE._replace(
             now_s=9e5 + wave / 2, sent_bytes=sent_bytes, waited_s=wave / 8
         )
-        tracker.note_wave(())
-    worker = tracker.describe(Holders([], 1))["workers"][0]
+        tracker.note_wave(coordinator.job)
+    worker = tracker.describe(coordinator.job)["workers"][0]
     assert (worker["sent_bytes_per_s"], worker["waiting_share"]) == (2000, 0.25)

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.core.control.membership import Membership
-from kvserver.core.control.start_messages import StartMessages
 from kvserver.observe.stats import Meter, Setup, Totals, advise
-from kvserver.wire.control import JoinServer, JoinWorker
+from kvserver.wire.control import Start
+from tests.core.coordinators import started
 from tests.jobs import FORK, PATIENCE_S, Job, eventually, successes
 
 SETUP = Setup(rank=3, workers=4, link_load_ratio=1.0, relayed=False, compressed=False)
@@ -59,13 +58,7 @@ def test_advice(setup, wait, sending, rate, words):
     [("aa", "aa", 0), ("abcd", "w", 4), ("abcd", "wxyz", 1), ("abcd", "abcd", 1.5), ("aabb", "x", 2)],
 )
 def test_crowding_is_the_load_on_the_busiest_link(workers, servers, expected):
-    members = Membership(len(workers), len(servers))
-    for rank, host in enumerate(workers):
-        members.admit_worker(b"w%d" % rank, JoinWorker(rank, host, "", 10, False, None))
-    for index, host in enumerate(servers):
-        members.admit_server(b"s%d" % index, JoinServer(host, "", "", b"", not index))
-    members.finalize()
-    _, start = next(StartMessages(members).for_senders())
+    start = started(workers, servers)[1][Start]
     assert start.link_load_ratio == pytest.approx(expected)
 
 

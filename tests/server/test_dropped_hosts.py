@@ -10,11 +10,11 @@ import pytest
 import kvstore
 from benchmarks.network import INTERFACE, Network
 from kvserver.coordinator_thread import CoordinatorThread
-from kvserver.core.control import recovery
+from kvserver.core.control.recovery import rejoining
 from kvserver.fence_file import FenceFile
 from kvserver.launch.processes import read_address
 from kvserver.transport.address import LOOPBACK, Address
-from kvserver.wire.books import Fence, Term
+from kvserver.wire.records import Fence, Lineage
 from tests.connection.rendezvous.test_real_launchers import needs_namespaces
 from tests.jobs import FORK, KVSERVER, PATIENCE_S, Job, eventually, finish, successes
 from tests.proxy import Door
@@ -55,7 +55,7 @@ class TwoHosts:
 def hosts(site, tmp_path, monkeypatch):
     # The door cuts only the control connections, and the coordinator is to take that for the whole host.
     monkeypatch.setattr(CoordinatorThread, "_may_be_alive", lambda self, peer: False)
-    monkeypatch.setattr(recovery, "HEARTBEAT_TIMEOUT_S", 1.0)
+    monkeypatch.setattr(rejoining, "HEARTBEAT_TIMEOUT_S", 1.0)
     with Job(2, 1, workers_min=1, flags=["--servers=2", "--replicas=2"]) as job:
         yield TwoHosts(job, site, tmp_path / "checkpoint")
 
@@ -101,14 +101,14 @@ def test_a_fence_that_cannot_be_moved_is_taken_down(tmp_path, monkeypatch, caplo
         return FenceFile(Address(LOOPBACK, 9091), b"key")
 
     monkeypatch.setenv("KV_STATE_DIR", str(tmp_path))
-    first = Fence(Term(1, 1), (b"a", b"b"), False)
-    open_it().keep(first)
+    first = Fence(Lineage(1, 1), (b"a", b"b"), False)
+    open_it().write(first)
     file = open_it()
     assert file.fence == first
     assert FenceFile(Address(LOOPBACK, 9091), b"another job's key").fence is None
     (path,) = tmp_path.glob("*/*")
     path.with_suffix(".new").mkdir()
-    file.keep(first._replace(servers=(b"a",)))
+    file.write(first._replace(shards=(b"a",)))
     assert (open_it().fence, "KV_STATE_DIR" in caplog.text) == (None, True)
     path.write_bytes(b"\x93 damaged")
     assert open_it().fence is None

@@ -5,11 +5,9 @@ import pytest
 
 import kvstore
 from kvserver.cli import parse
-from kvserver.core.control.key_catalog import Catalog
-from kvserver.core.control.memory_budget import MemoryBudget
-from kvserver.core.placement import Placer
 from kvserver.limits import MIB, PROCESS_BYTES, TORCH_BYTES, TRANSIT_BYTES
 from kvserver.wire.keys import Declare, Intent, MemoryNeeds, Spec
+from tests.core.coordinators import limited_catalog
 from tests.jobs import FORK, PATIENCE_S, finish, successes
 
 
@@ -61,8 +59,7 @@ def test_what_does_not_fit_is_refused_on_every_rank_at_once_and_the_store_goes_o
 )
 def test_a_key_counts_with_all_that_is_kept_for_it_until_it_is_freed(spec, needs, pushes, size_bytes):
     def catalog(room_bytes):
-        placer = Placer([1.0])
-        made = Catalog(placer, MemoryBudget({0: PROCESS_BYTES + 1024 + room_bytes}, placer.holders, False))
+        made = limited_catalog(PROCESS_BYTES + 1024 + room_bytes)
         made.memory.open_pushes = pushes
         made.reserve(("scope",), needs)
         return made
@@ -75,17 +72,17 @@ def test_a_key_counts_with_all_that_is_kept_for_it_until_it_is_freed(spec, needs
     for segment in range(2):
         (layout,) = roomy.declare(0, Declare(1, ("scope",), Intent.INIT, (spec,)))
         assert (layout.pieces[0].segment, layout.pieces[0].lo, len(roomy)) == (segment, 0, 1)
-        assert roomy.remove(("scope",)) == (segment,)
+        roomy.remove(("scope",))
+        assert roomy.replica_sets.freed.pop() == segment
 
 
 @pytest.mark.parametrize(("values", "each_bytes"), [(1000, 8000), (10**7, TRANSIT_BYTES)])
 def test_every_worker_counts_with_its_messages_in_transit(values, each_bytes):
     def declare(workers):
-        placer = Placer([1.0])
-        budget = MemoryBudget({0: PROCESS_BYTES + 1024 + 8 * values + 8 * each_bytes}, placer.holders, False)
-        budget.workers = workers
+        catalog = limited_catalog(PROCESS_BYTES + 1024 + 8 * values + 8 * each_bytes)
+        catalog.memory.workers = workers
         spec = Spec("w", "float32", (values,))
-        return Catalog(placer, budget).declare(0, Declare(0, (), Intent.INIT, (spec,)))
+        return catalog.declare(0, Declare(0, (), Intent.INIT, (spec,)))
 
     assert len(declare(8)) == 1
     with pytest.raises(kvstore.KVStoreError, match="does not fit"):
@@ -108,10 +105,7 @@ def test_what_is_not_a_size_is_refused(text, capsys):
 
 
 def test_a_scopes_optimizer_state_is_counted_after_its_last_key_has_been_deleted():
-    placer = Placer([1.0])
-    catalog = Catalog(
-        placer, MemoryBudget({0: PROCESS_BYTES + TORCH_BYTES + 100 * MIB}, placer.holders, False)
-    )
+    catalog = limited_catalog(PROCESS_BYTES + TORCH_BYTES + 100 * MIB)
 
     def declare(size):
         catalog.declare(0, Declare(0, ("scope",), Intent.INIT, (Spec("a", "float32", (size,)),)))

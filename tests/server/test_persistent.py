@@ -50,10 +50,27 @@ class Store:
         return successes([self.site.spawn(main).outcome()])[0]
 
     def state(self):
-        return fetch_status(Address.parse(self.address), "")["state"]
+        return self.status()["state"]
 
-    def stop(self, which=0):
-        self.servers[which].terminate()
+    def status(self):
+        return fetch_status(Address.parse(self.address), "")
+
+    def add_server(self):
+        self.servers.append(self.site.serve(f"--join={self.address}")[0])
+        self.await_servers()
+
+    def await_servers(self):
+        def are_in_place():
+            status = self.status()
+            indexes = [one["index"] for one in status["servers"] if one["stored_bytes"]]
+            return (
+                len(indexes) == len(self.servers) and not status["moving_bytes"] + status["unprotected_bytes"]
+            )
+
+        eventually(are_in_place, "every server has its share")
+
+    def stop(self, which=0, number=signal.SIGTERM):
+        self.servers[which].send_signal(number)
         ended = [finish(server) for server in self.servers]
         assert [one.returncode for one in ended] == [0] * len(ended), ended[0].stderr
         return ended[0].stderr
@@ -107,7 +124,7 @@ def test_jobs_of_any_size_and_kind_follow_one_another_on_the_same_keys(site):
     assert store.client(values) == after(5)
     assert store.client(lambda kv: (kv.delete("large"), kv.keys())[1]) == ["small", "rows", "policy"]
     assert store.job(lambda kv: kv.pushpull("large", torch.ones(2)).tolist()) == [[2, 2]] * 2
-    store.stop(which=1)
+    store.stop(1, signal.SIGINT)
 
 
 def test_workers_that_come_back_at_once_wait_for_their_last_job_to_end(site):
@@ -164,6 +181,52 @@ def test_a_lost_server_ends_the_store(site):
     ended = finish(store.servers[0])
     assert ended.returncode == 1
     assert "ServerLost: server 1" in ended.stderr
+
+
+def test_servers_join_and_leave_between_jobs(site):
+    store = Store(site, servers=2)
+    store.job(lambda kv: steps(kv, 2))
+    store.add_server()
+    (leaver := store.servers.pop(1)).terminate()
+    assert finish(leaver).returncode == 0
+    assert store.job(lambda kv: (steps(kv, 1), values(kv))[1], workers=3) == [after(3)] * 3
+    store.stop()
+
+
+def test_with_replicas_a_store_outlives_any_one_server_during_a_job_and_between_jobs(site, tmp_path):
+    holder, address = site.reserve()
+    flags = ["--replicas=2", f"--bind={address}", f"--data-dir={tmp_path}"]
+    store, paused, go = Store(site, *flags, servers=2), FORK.Event(), FORK.Event()
+
+    def replace(which):
+        store.servers.pop(which).kill()
+        if which:
+            eventually(lambda: len(store.status()["servers"]) == 1, "the loss is noticed")
+            store.add_server()
+        else:
+            store.servers.insert(0, site.serve("--persistent", "--servers=2", *flags)[0])
+            store.await_servers()
+
+    def train(kv):
+        steps(kv, 2)
+        paused.set()
+        assert go.wait(PATIENCE_S)
+        steps(kv, 1)
+        return values(kv)
+
+    team = store.start(train)
+    assert paused.wait(PATIENCE_S)
+    replace(0)
+    go.set()
+    replace(1)
+    assert successes([worker.outcome() for worker in team]) == [after(3)] * 2
+    assert store.client(lambda kv: kv.publish("policy", {"a": 1})) == 1
+    replace(1)
+    replace(0)
+    assert store.client(lambda kv: (values(kv), kv.fetch("policy"))) == (after(3), (1, {"a": 1}))
+    assert store.job(lambda kv: (steps(kv, 1), values(kv))[1], workers=3) == [after(4)] * 3
+    store.stop(0, signal.SIGINT)
+    holder.close()
 
 
 def test_sigterm_writes_a_snapshot_that_any_number_of_servers_or_a_job_can_load(site, tmp_path):

@@ -12,13 +12,13 @@ import torch
 
 import kvstore
 from kvserver.cli import main
-from kvserver.core.holders import Site
-from kvserver.core.placement import Placer, slots
+from kvserver.core.placement import slots
 from kvserver.launch.shards import link_mbit, shards_for
 from kvserver.limits import MIB, PROCESS_BYTES
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import Address
 from kvserver.wire.keys import Spec
+from tests.core.coordinators import new_placer
 from tests.jobs import PATIENCE_S, Job, alive, eventually, finish, successes
 
 ANY_PORT = "--bind=127.0.0.1:0"
@@ -186,14 +186,12 @@ def test_the_coordinator_answers_while_its_server_is_busy(site, tmp_path, monkey
 @pytest.mark.parametrize("seed", range(20))
 def test_pieces_cover_each_key_once_and_load_a_servers_shards_evenly(seed):
     random, shards = np.random.default_rng(seed), [[0, 2, 4], [1, 3]]
-    placer, loads = (
-        Placer([0.5, 0.5], sites=[Site("", own) for own in shards], widely=bool(seed % 2)),
-        [0] * 5,
-    )
+    (placer, place), loads = new_placer(shards), [0] * 5
+    placer.widely = bool(seed % 2)
     for name in range(100):
         spec = Spec(name, "float32", (int(10 ** random.uniform(0, 6)), 7), sparse=random.random() < 0.2)
         end = 0
-        for piece in placer.place((), spec):
+        for piece in place(spec):
             assert piece.offset == end
             assert not spec.sparse or not end % 7
             end += piece.hi - piece.lo

@@ -22,7 +22,7 @@ def held_bytes(kv):
 
 
 def placed_bytes(kv):
-    return sum(kv._engine._coordinator._requests.catalog.placer.loads_bytes)
+    return sum(kv._engine._coordinator.store.catalog.placer.loads_bytes)
 
 
 def test_all_reduce_keeps_a_bounded_number_of_shapes_and_no_large_one():

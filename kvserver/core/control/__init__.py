@@ -1,1 +1,1 @@
-"""The coordinator: who is in the job, where keys live, and how the job ends. Start at `coordinator.py`."""
+"""The coordinator of a store, which runs at most one job at a time. Start at `coordinator.py`."""

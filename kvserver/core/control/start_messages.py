@@ -1,191 +1,119 @@
-"""Builds the messages that describe the job to each worker, server and relay when it starts."""
+"""Builds the messages that describe the store and its job to each shard, relay, worker and client."""
 
 from collections import Counter
-from collections.abc import Iterator
 
-from kvserver.core.control.key_catalog import Catalog
-from kvserver.core.control.membership import AnyMember, Member, Membership
-from kvserver.core.control.memory_budget import MemoryBudget
-from kvserver.core.holders import Site
-from kvserver.core.placement import Placer, server_shares
-from kvserver.limits import FIRST_SHARD
-from kvserver.wire.books import JobRecord
-from kvserver.wire.control import JoinServer, JoinWorker, Serve, Start
+from kvserver.core.control.job.job import JobState
+from kvserver.core.control.members import AnyMember, ShardMember
+from kvserver.core.control.store.store import Store
+from kvserver.limits import FIRST_SHARD, MIB, RING_BYTES_MAX, RING_BYTES_MIN
+from kvserver.wire.control import Admit, Role, Serve, Start
 from kvserver.wire.replicas import Route
 from kvserver.wire.tickets import sender_secret
 
 
 class StartMessages:
-    def __init__(
-        self,
-        members: Membership,
-        job: int = 0,
-        persistent: bool = False,
-        replicas: int = 1,
-        record: JobRecord | None = None,
-    ) -> None:
-        """Create it once the members are numbered. Workers that join later are newcomers."""
-        self._job, self._persistent, self._replicas = job, persistent, replicas
-        self._members = members
-        self.keeps = replicas > 1
-        self.record = record or JobRecord(
-            members.workers_wanted,
-            members.elasticity.workers_min if members.elasticity else 0,
-            len(members.workers),
-            len(members.servers),
-            any(server.hello.memory_bytes_max for server in members.servers),
+    """It describes one moment. `job` is the one in the store's `job_record`, or None between jobs."""
+
+    def __init__(self, store: Store, job: JobState | None) -> None:
+        self._store, self._job, self._record = store, job, store.job_record
+        self._shards = store.servers.numbered
+        self._workers = job.workers if job else []
+        self._relays = job.workers.relays if job else []
+        self._on_host = job.workers.on_host if job else Counter[str]()
+        self._ranks_given = Counter[str]()
+        self._load_ratio = self._link_load_ratio()
+
+    def serve(self, shard: ShardMember) -> Serve:
+        """For a shard or a relay."""
+        store, record, workers, host = self._store, self._record, self._workers, shard.hello.host
+        first, number = record.first_workers, shard.number or 0
+        admitted = tuple(one for one in sorted(self._job.workers.active) if one >= first) if self._job else ()
+        senders: dict[int, AnyMember] = dict(enumerate([*workers[:first], *self._relays]))
+        senders |= {one: workers[one] for one in admitted}
+        hello = workers[0].hello if workers else None
+        return Serve(
+            number,
+            first,
+            self._relays[0].number or 0 if self._relays else 0,
+            tuple(self._job.workers.ranks_on(relay.hello.host) for relay in self._relays)
+            if self._job
+            else (),
+            tuple(sender for sender, one in senders.items() if one.hello.host == host),
+            bool(hello and hello.deterministic),
+            bool(hello and hello.asynchronous),
+            hello.max_staleness if hello else None,
+            bool(record.workers_min),
+            self._ring_bytes(shard),
+            number if shard.server is None else shard.server,
+            record.number,
+            store.persistent,
+            record.undo,
+            store.replicas > 1 and shard.is_shard,
+            admitted,
+            tuple(rank for rank, one in enumerate(workers) if not one.present),
         )
-        self._initial_workers = members.workers[: self.record.first_workers]
-        self.updater = bool(members.servers[0].hello.updater)
-        self._survey()
 
-    def _survey(self) -> None:
-        """Note the servers that take keys, by index, and the share of each."""
-        members = self._members
-        usable = {
-            own[0].server or 0: own
-            for own in members.shards
-            if own[0].number is not None and not own[0].leaving
-        }
-        self._sites = [Site("", ())] * (1 + max((shard.server or 0 for shard in members.servers), default=0))
-        self.shares = [0.0] * len(self._sites)
-        hosts = [own[0].hello.host for own in usable.values()]
-        shares = server_shares([worker.hello.host for worker in members.present_workers], hosts)
-        for (server, own), host, share in zip(usable.items(), hosts, shares, strict=True):
-            self._sites[server], self.shares[server] = Site(host, [one.number or 0 for one in own]), share
-        limits = {
-            server: max(one.hello.memory_bytes_max or 0 for one in own) for server, own in usable.items()
-        }
-        self._limits_bytes = {server: limit for server, limit in limits.items() if limit}
+    def admit(self, shard: ShardMember, newcomers: tuple[int, ...]) -> Admit:
+        near = tuple(one for one in newcomers if self._workers[one].hello.host == shard.hello.host)
+        return Admit(newcomers, near, self._ring_bytes(shard))
 
-    def catalog(self, whole_keys: bool) -> Catalog:
-        # A server with a limit must not be given more than its share of a key.
-        widely = len({site.host for site in self._sites if site.shards}) > 1 or self.record.limited
-        placer = Placer(self.shares, whole_keys or self.updater, self._sites, widely, self._replicas)
-        placer.holders.server_of |= {one.number or 0: one.server or 0 for one in self._members.servers}
-        budget = (
-            MemoryBudget(self._limits_bytes, placer.holders, self._persistent)
-            if self.record.limited
-            else None
+    def start(self, member: AnyMember) -> Start:
+        """For a client, a relay or a worker. Call it for a job's first workers in the order of rank."""
+        store, host, sender = self._store, member.hello.host, self._sender_number(member)
+        start = Start(sender, 0, 0, self.routes(member), False, store.servers.have_updater)
+        start = start._replace(limited=store.is_limited, resends=True)
+        if member.is_client or self._job is None:
+            must_load = member.hello.role is Role.SNAPSHOTS and store.record and not store.record.is_loaded
+            return start._replace(loads=bool(must_load))
+        # Until a worker that comes late has entered, it acts as the last rank.
+        is_late = member.is_worker and sender >= self._record.first_workers
+        is_relayed = member.is_worker and self._job.workers.relay_of(member) is not None
+        self._ranks_given[host] += member.is_worker
+        return start._replace(
+            local_rank=(self._on_host if is_late else self._ranks_given)[host] - member.is_worker,
+            workers=self._on_host.total() if is_late else self._record.first_workers,
+            relayed=is_relayed,
+            elastic=bool(self._record.workers_min),
+            late=is_late,
+            link_load_ratio=self._load_ratio,
+            relayed_workers=len(self._job.workers.ranks_on(host)) if is_relayed else 1,
+            job=self._record.number,
+            resends=self._job.resends,
+            replicated=store.replicas > 1,
         )
-        return Catalog(placer, budget, self._members.ledger)
 
-    def update(self, catalog: Catalog) -> bool:
-        """Call it when servers have come or gone. Return whether any is left that takes keys."""
-        self._survey()
-        catalog.placer.holders.set_sites(self._sites)
-        if catalog.memory:
-            catalog.memory.limits_bytes = self._limits_bytes
-        self.adjust(catalog)
-        return any(self.shares)
+    def routes(self, member: AnyMember) -> tuple[Route, ...]:
+        """Shards and clients outlast jobs, and use no shared memory."""
+        sender, is_in_job = self._sender_number(member), not (member.is_shard or member.is_client)
+        relay = self._job.workers.relay_of(member) if self._job and member.is_worker else None
+        routes = []
+        for shard in self._shards + ([relay] if relay else []):
+            hello, near = shard.hello, is_in_job and shard.hello.host == member.hello.host
+            name = "its host's relay" if hello.relays else shard.name
+            secret = sender_secret(hello.secret, sender, self._record.number * is_in_job)
+            ring_bytes = self._ring_bytes(shard) * near
+            routes.append(
+                Route(name, hello.address, near, hello.mailbox * near, secret, ring_bytes, shard.number or 0)
+            )
+        return tuple(routes)
 
-    def adjust(self, catalog: Catalog) -> None:
-        """Fit the placing and the counting of new keys to this job's workers."""
-        catalog.placer.shares = self.shares
-        if memory := catalog.memory:
-            memory.workers = self._members.workers_wanted
-            memory.open_pushes = memory.workers * self._initial_workers[0].hello.deterministic
+    def _sender_number(self, member: AnyMember) -> int:
+        if member in self._relays:
+            return self._record.first_workers + self._relays.index(member)
+        return (member.number or 0) + FIRST_SHARD * member.is_shard
 
-    def for_servers(self) -> Iterator[tuple[AnyMember, Serve]]:
-        """The `Serve` message for each shard and each relay."""
-        for server in self._members.servers + self._members.relays:
-            yield server, self._serve(server)
-
-    def for_late(self, shard: Member[JoinServer]) -> Serve:
-        members, first = self._members, self.record.first_workers
-        admitted = tuple(number for number in sorted(members.active) if number >= first)
-        near = tuple(one for one in admitted if members.workers[one].hello.host == shard.hello.host)
-        left = tuple(number for number, worker in enumerate(members.workers) if not worker.present)
-        serve = self._serve(shard)
-        return serve._replace(near=serve.near + near, late=True, admitted=admitted, left=left)
-
-    def _serve(self, server: Member[JoinServer]) -> Serve:
-        members, number = self._members, server.number or 0
-        groups = tuple(members.relayed[relay.hello.host] for relay in members.relays)
-        near = tuple(
-            sender for sender, one in enumerate(self._senders()) if one.hello.host == server.hello.host
-        )
-        workers, shards = self.record.first_workers, self.record.first_shards
-        mode: tuple[bool, bool, int | None, bool] = False, False, None, False
-        if self._initial_workers:
-            first = self._initial_workers[0].hello
-            mode = first.deterministic, first.asynchronous, first.max_staleness, bool(members.elasticity)
-        own = members.ring_bytes(server), number if server.server is None else server.server
-        serve = Serve(number, workers, shards, groups, near, *mode, *own, self._job, self._persistent)
-        return serve._replace(replicated=self._replicas > 1 and not server.hello.relays)
-
-    def for_senders(self) -> Iterator[tuple[AnyMember, Start]]:
-        """The `Start` message for each initial worker and each relay."""
-        on_host, link_load_ratio = Counter[str](), self._link_load_ratio()
-        for sender, member in enumerate(self._senders()):
-            start = self._start(member, sender, on_host[member.hello.host], len(self._initial_workers))
-            yield member, start._replace(link_load_ratio=link_load_ratio)
-            on_host[member.hello.host] += 1
-
-    def for_newcomer(self, newcomer: AnyMember, number: int) -> Start:
-        """The `Start` message for a late worker. Until it has entered, it acts as the last rank."""
-        on_host = self._members.on_host
-        start = self._start(newcomer, number, on_host[newcomer.hello.host] - 1, on_host.total())
-        return start._replace(late=True, link_load_ratio=self._link_load_ratio())
-
-    def for_client(self, number: int) -> Start:
-        routes = self.routes_of_client(number)
-        return Start(number, 0, 0, routes, False, self.updater, limited=self.record.limited, resends=True)
-
-    def routes_of_client(self, number: int) -> tuple[Route, ...]:
-        return tuple(self._route(shard, number, 0, None) for shard in self._shards())
-
-    def routes_of(self, member: AnyMember) -> tuple[Route, ...]:
-        members, sender, host = self._members, member.number or 0, member.hello.host
-        if isinstance(member.hello, JoinWorker):
-            relays = [relay for relay in members.relays if relay.hello.host == host]
-            return tuple(self._route(shard, sender, self._job, host) for shard in self._shards() + relays)
-        if member.hello.relays:
-            sender += self.record.first_workers - self.record.first_shards
-            return tuple(self._route(shard, sender, self._job, host) for shard in self._shards())
-        return tuple(self._route(shard, FIRST_SHARD + sender, 0, None) for shard in self._shards())
-
-    def _route(self, shard: Member[JoinServer], sender: int, job: int, host: str | None) -> Route:
-        """Without a `host`, the sender uses no shared memory."""
-        hello, near = shard.hello, shard.hello.host == host
-        name, secret = (
-            "its host's relay" if hello.relays else shard.name,
-            sender_secret(hello.secret, sender, job),
-        )
-        ring_bytes = self._members.ring_bytes(shard) if near else 0
-        return Route(name, hello.address, near, hello.mailbox * near, secret, ring_bytes, shard.number or 0)
-
-    def _shards(self) -> list[Member[JoinServer]]:
-        return [shard for shard in self._members.servers if shard.number is not None]
-
-    def _senders(self) -> list[AnyMember]:
-        return [*self._initial_workers, *self._members.relays]
-
-    def _start(self, member: AnyMember, sender: int, local_rank: int, workers: int) -> Start:
-        members = self._members
-        relayed = members.relayed.get(member.hello.host, ()) if isinstance(member.hello, JoinWorker) else ()
-        return Start(
-            sender,
-            local_rank,
-            workers,
-            self.routes_of(member),
-            bool(relayed),
-            self.updater,
-            bool(members.elasticity),
-            limited=self.record.limited,
-            relayed_workers=max(len(relayed), 1),
-            job=self._job,
-            resends=self.keeps,
-            replicated=self._replicas > 1,
-        )
+    def _ring_bytes(self, shard: ShardMember) -> int:
+        """The shared memory, each way, between a shard and each of the workers on its host."""
+        neighbours = self._on_host[shard.hello.host] * max(shard.hello.shards, 1)
+        share_bytes = 2 * RING_BYTES_MAX // MIB // max(neighbours, 2) * MIB
+        return max(share_bytes, RING_BYTES_MIN) if shard.hello.mailbox else 0
 
     def _link_load_ratio(self) -> float:
         """The load on the busiest link, relative to the least that more servers allow. 0 on one host."""
-        members = self._members
-        pushes = +members.on_host
-        pushes.update({host: 1 - pushes[host] for host in members.relayed})
+        pushes = +self._on_host
+        pushes.update({relay.hello.host: 1 - pushes[relay.hello.host] for relay in self._relays})
         held: dict[str, float] = {}
-        for (host, shards), share in zip(self._sites, self.shares, strict=True):
+        for host, shards, share in self._store.balancer.servers:
             if shards:
                 held[host] = held.get(host, 0.0) + share
         if len(hosts := pushes.keys() | held.keys()) < 2:

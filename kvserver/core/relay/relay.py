@@ -25,7 +25,7 @@ class Relay:
         match message:
             case Start():
                 self.upstream.transfers.connect(message)
-                self.shard.books.can_rejoin = message.replicated
+                self.shard.backup.can_rejoin = message.replicated
                 return None
             case Placement():
                 self.upstream.transfers.place(message)

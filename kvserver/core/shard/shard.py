@@ -12,9 +12,9 @@ from kvserver.core.link.byte_time import ByteTime
 from kvserver.core.link.flow_control import Link, drain, owe_acknowledgements, report
 from kvserver.core.link.window import Window
 from kvserver.core.names import mask_of, ranks_in
-from kvserver.core.shard.bookkeeping import Bookkeeping
 from kvserver.core.shard.clients import ClientService
 from kvserver.core.shard.contents.updates import Updates
+from kvserver.core.shard.coordinator_backup import CoordinatorBackup
 from kvserver.core.shard.readers import Reader, reader_class, reject_freed
 from kvserver.core.shard.replicas.roles import Roles
 from kvserver.core.shard.rounds.borrowed_pushes import BorrowedPush, BorrowedPushes
@@ -27,6 +27,8 @@ from kvserver.wire.control import (
     AdmitClient,
     AskMissing,
     ClosedRounds,
+    Confirm,
+    Confirmed,
     Control,
     EndJob,
     Fail,
@@ -35,7 +37,6 @@ from kvserver.wire.control import (
     Probe,
     Report,
     Serve,
-    Serving,
 )
 from kvserver.wire.data import (
     INIT_ROUND,
@@ -50,7 +51,7 @@ from kvserver.wire.data import (
     Rejected,
 )
 from kvserver.wire.keys import Free
-from kvserver.wire.replicas import Books, Placement
+from kvserver.wire.replicas import LogEntries, Placement
 
 _URGENCY = operator.itemgetter(0)
 _MATCHES_MAX = 4
@@ -73,7 +74,7 @@ class Shard:
         self._is_relay = relay_rounds is not None
         self._ending: EndJob | None = None
         self._outbox: list[Control] = []
-        self.books = Bookkeeping()
+        self.backup = CoordinatorBackup()
         self.roles = Roles(self.segments, self._outbox.append)
         self.clients = ClientService(self.segments, self.roles)
         self.observer: ShardObserver | None = None
@@ -110,9 +111,7 @@ class Shard:
         """Handle a message from the coordinator, and return the reply if it needs one."""
         match message:
             case Serve():
-                if self._job is None or (self._job.job, self._job.workers) != (message.job, message.workers):
-                    self._begin_job(message)
-                return Serving() if message.workers and not message.late else None
+                self._begin_job(message)
             case EndJob():
                 self._end_job()
                 self._ending = message
@@ -121,10 +120,8 @@ class Shard:
                     {one: 1 << one for one in newcomers if one not in self.links}, near, ring_bytes
                 )
                 self._expect()
-                return Serving()
             case AdmitClient(number, role):
                 self.clients.add(number, role)
-                return message
             case Left(number) if number >= FIRST_CLIENT:
                 self.clients.remove(number)
             case Left(rank) if self._job and self._job.elastic:
@@ -141,8 +138,10 @@ class Shard:
                 self._recent.clear()
             case Placement():
                 self._place(message)
-            case Books():
-                return self.books.take(message)
+            case LogEntries():
+                self.backup.append(message)
+            case Confirm(serial):
+                return Confirmed(serial)
             case Probe():
                 return self.report()
             case _:
@@ -157,14 +156,14 @@ class Shard:
 
     def tell_coordinator(self, message: Control) -> None:
         """Send it, and again if the coordinator is started again."""
-        self.books.note_sent(message)
+        self.backup.note_sent(message, self._job and self._job.job)
         self._outbox.append(message)
 
     def rejoin(self) -> list[Control]:
         """What to send first to a coordinator that has been started again. Clients have to connect anew."""
         self.clients.remove_all()
         self._outbox.clear()
-        return self.books.rejoin(is_serving=self._job is not None)
+        return self.backup.rejoin(self._job and self._job.job)
 
     def drain_control(self) -> list[Control]:
         if self._ending is not None and self.roles.primary.is_drained:

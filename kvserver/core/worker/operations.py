@@ -56,8 +56,8 @@ def write_all(memory: FlatArray, values: Array) -> None:
 
 class Key:
     __slots__ = (
-        "asynchronous", "clock", "dtype", "error", "initialised", "loaded", "pieces", "place", "pulled",
-        "queue", "residuals", "round", "scope", "scratch", "size", "spec",
+        "asynchronous", "clock", "dtype", "error", "inherited", "initialised", "loaded", "pieces", "place",
+        "pulled", "queue", "residuals", "round", "scope", "scratch", "size", "spec",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, layout: Layout, asynchronous: bool = False) -> None:
@@ -67,6 +67,7 @@ class Key:
         self.size = sum(piece.hi - piece.lo for piece in layout.pieces)
         self.pieces = layout.pieces
         self.initialised = layout.initialised
+        self.inherited = layout.inherited
         self.scratch = layout.scratch
         self.asynchronous = asynchronous
         self.round = INIT_ROUND

@@ -1,7 +1,7 @@
 """What a worker remembers for a coordinator that is started again.
 
 The old one may have died with an answer sent to only some workers. Whatever came before one probe has reached
-all workers by the next, since that waits for all reports. So two intervals between probes are enough to keep.
+all workers by the next, since that waits for all reports. So two intervals between probes are enough.
 """
 
 from collections.abc import Iterable
@@ -18,15 +18,15 @@ from kvserver.wire.control import (
     SyncBarrierDone,
 )
 from kvserver.wire.keys import GiveBack, Release, Scope
-from kvserver.wire.replicas import Books, Rejoin, Unreachable
+from kvserver.wire.replicas import Rejoin, Unreachable
 
 
-class Recall:
+class RecentAnswers:
     def __init__(self) -> None:
         self._recent: list[Control] = []
         self._earlier: list[Control] = []
         self._latest: dict[object, Control] = {}
-        self._turns: dict[Scope, int] = {}
+        self._syncs: dict[Scope, int] = {}
 
     def note_received(self, message: Control) -> None:
         match message:
@@ -34,16 +34,16 @@ class Recall:
                 self._recent.append(message)
             case Resumed():
                 self._recent.append(message._replace(keys=()))
-            case Roster() | Books():
+            case Roster():
                 self._latest[type(message)] = message
             case SyncAnnounced(scope, number):
-                self._turns[scope] = max(number, self._turns.get(scope, 0))
+                self._syncs[scope] = max(number, self._syncs.get(scope, 0))
 
     def note_sent(self, message: Control) -> None:
         match message:
             case Release(outer):
                 self._recent.append(message)
-                self._turns = {one: turn for one, turn in self._turns.items() if one[: len(outer)] != outer}
+                self._syncs = {one: sync for one, sync in self._syncs.items() if one[: len(outer)] != outer}
             case GiveBack():
                 self._recent.append(message)
             case Fail() | Leave() | Unreachable():
@@ -56,6 +56,6 @@ class Recall:
 
     def rejoin(self, requests: Iterable[Control], *, entered: bool) -> list[Control]:
         self._earlier, self._recent = [], self._earlier + self._recent
-        turns = [AnnounceSync(*turn) for turn in self._turns.items()]
-        messages = [*turns, *requests, *self._recent, *self._latest.values()]
+        syncs = [AnnounceSync(*sync) for sync in self._syncs.items()]
+        messages = [*syncs, *requests, *self._recent, *self._latest.values()]
         return [Rejoin(len(messages), entered), *messages]

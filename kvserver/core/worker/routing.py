@@ -41,9 +41,10 @@ class Routing:
         """None if the segment has been freed, and the shard that had it is gone."""
         # Tables bypass the relay: it keeps a copy of all that passes through it, and they are too large.
         # So does what belongs to no round, such as a published model: the relay works round by round.
+        # And so does a key from an earlier job, whose first value the relay would wait for in vain.
         if self.relay and not isinstance(request, PayloadRequest):
             first = request.operations[0]
-            if not first.key.spec.sparse and first.round != NO_ROUND:
+            if not (first.key.spec.sparse or first.key.inherited) and first.round != NO_ROUND:
                 return self.relay
         moved = self._replica_sets.get(request.piece.segment)
         return self.links.get(request.piece.server if moved is None else moved.primary)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from kvserver.core.link.flow_control import report
 from kvserver.core.names import COLLECTIVES, gather_text, key_text, mismatch_text, rank_text, unknown_key
 from kvserver.core.worker.operations import Call, FlatArray, Key, Operation, Payloads
-from kvserver.core.worker.recent_answers import Recall
+from kvserver.core.worker.recent_answers import RecentAnswers
 from kvserver.core.worker.replies import Reply
 from kvserver.core.worker.solo_mode import InitialValues, SoloMode
 from kvserver.core.worker.transfers import Transfers
@@ -30,7 +30,7 @@ from kvserver.wire.keys import (
     Scope,
     Spec,
 )
-from kvserver.wire.replicas import Booked, Books, CanResend, Placement, Unreachable
+from kvserver.wire.replicas import CanResend, Placement, ShardsGone, Unreachable
 
 Request = KeyRequest | Gather | control.Step | control.Resume | control.AwaitSnapshot | control.SyncBarrier
 
@@ -65,13 +65,14 @@ class Worker:
         self._leaving: Call | None = None
         """Set if this worker's pushes are safe only once it has been let go."""
         self._owes_leave = False
-        self._recall: Recall | None = None
+        self._recent_answers: RecentAnswers | None = None
+        self._gone_shards: set[int] = set()
         self._entered = False
         self.stopping = False
         """The worker has been told to save and stop. A signal handler may set this."""
         self.syncs_announced: dict[Scope, int] = {}
         self.boundary_wanted = False
-        """A worker has gone or waits to enter. Only workers that take turns are told."""
+        """A worker has gone or waits to enter. Only workers that announce syncs are told."""
         self._releasing: dict[Scope, list[Key]] = {}
         self._asynchronous = hello.asynchronous
         self.is_client = hello.role is not control.Role.WORKER
@@ -274,13 +275,16 @@ class Worker:
 
     def rejoin(self) -> list[Control]:
         """What to send first to a coordinator that has been started again."""
-        assert self._recall is not None
+        assert self._recent_answers is not None
         self.drain_control()
-        return self._recall.rejoin((request for *_, request in self._asked.values()), entered=self._entered)
+        requests = (request for *_, request in self._asked.values())
+        return self._recent_answers.rejoin(
+            [*requests, ShardsGone(tuple(self._gone_shards))], entered=self._entered
+        )
 
     @property
     def can_rejoin(self) -> bool:
-        return self._recall is not None
+        return self._recent_answers is not None
 
     def report_error(self, error: KVStoreError) -> None:
         """Report an error that may only be a symptom of another. The coordinator replies with the cause."""
@@ -309,8 +313,8 @@ class Worker:
     def receive_control(self, message: Control) -> None:
         """Take any message from the coordinator but `Probe`, which the driver answers through `report`."""
         self._activity += 1
-        if self._recall:
-            self._recall.note_received(message)
+        if self._recent_answers:
+            self._recent_answers.note_received(message)
         match message:
             case control.Pending(text):
                 self.joining.text = text
@@ -319,7 +323,7 @@ class Worker:
                         call.text = f"{_BOUNDARY} and {text}"
             case control.Start():
                 self.start, self._entered = message, not message.late
-                self._recall = Recall() if message.replicated else None
+                self._recent_answers = RecentAnswers() if message.replicated else None
                 rank = message.workers - 1 if message.late else message.rank
                 self.roster = control.Roster(0, rank, message.local_rank, 0, tuple(range(message.workers)))
                 self.set_solo(message.late)
@@ -357,8 +361,10 @@ class Worker:
             case Placement():
                 if self.error is None:
                     self.transfers.place(message)
-            case Books(serial):
-                self._outbox.append(Booked(serial))
+            case control.Confirm(serial):
+                self._outbox.append(control.Confirmed(serial))
+            case ShardsGone(numbers):
+                self._gone_shards.update(numbers)
             case control.Stop():
                 self.disconnect(None)
             case Fail():
@@ -377,8 +383,8 @@ class Worker:
         `complete` fills in the fields that need a clock or a system call.
         """
         waits = list(waits)
-        if self._recall:
-            self._recall.note_probe()
+        if self._recent_answers:
+            self._recent_answers.note_probe()
         busy = self.transfers.has_work or any(call.gated for call in self.calls)
         blocked = all_threads_wait and not busy
         waiting = " and ".join(map(str, waits))
@@ -424,9 +430,9 @@ class Worker:
             self._owes_leave = False
             self._outbox.append(control.Leave())
         messages, self._outbox = self._outbox, []
-        if self._recall:
+        if self._recent_answers:
             for message in messages:
-                self._recall.note_sent(message)
+                self._recent_answers.note_sent(message)
         return messages
 
     def drain_changes(self) -> list[Call]:

@@ -257,7 +257,8 @@ def test_newcomers_that_are_refused_or_go_wrong_harm_nobody():
         ]:
             error = job.spawn(joining(body), 1).outcome()
             assert (type(error), text in str(error)) == (kind, True), error
-        assert "dist_async has none" in str(job.spawn(joining(place, type="dist_async"), 1).outcome())
+        error = job.spawn(joining(place, type="dist_async"), 1).outcome()
+        assert "dist_async cannot be used with an elastic job" in str(error)
         done.set()
         with pause.held():
             last = job.spawn(joining(other_state), 1)

@@ -46,7 +46,9 @@ def keep_snapshots(scopes: Scopes, path: str) -> None:
     try:
         directory = locate(path)
         _claim(directory)
-        known = _load(scopes, directory)
+        # A store that has outlived its last coordinator has newer values than any snapshot.
+        loads = engine.worker.start is not None and engine.worker.start.loads
+        known = _load(scopes, directory) if loads else [TOP_LEVEL, *directory.entries()]
         failed = final = False
         while not final:
             with engine.core() as worker:

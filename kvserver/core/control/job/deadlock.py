@@ -1,7 +1,7 @@
 """Detects a deadlocked job from the replies to the coordinator's probes.
 
 A report is `idle` if its sender is blocked and every batch that it sent has been acknowledged. A wave is one
-report from every member. One wave of still reports proves nothing, as they are taken at different moments.
+report from every member. One wave of idle reports proves nothing, as they are taken at different moments.
 But if the next wave shows that nobody has done anything since, then at some moment between the two all
 members were blocked with no message in transit.
 """

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from kvserver.core.control.key_catalog import Catalog
-from kvserver.core.control.membership import Peer
-from kvserver.core.control.published_models import PublishedModels
+from kvserver.core.control.log import RecordLog
+from kvserver.core.control.members import Peer
+from kvserver.core.control.store.catalog import Catalog
+from kvserver.core.control.store.published_models import PublishedModels
 from kvserver.core.names import absent_text, key_text
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, UnknownKey
 from kvserver.wire.control import Control, Fail, Refused, Role
@@ -27,15 +28,12 @@ from kvserver.wire.keys import (
 
 
 class StoreRequests:
-    def __init__(
-        self, catalog: Catalog, send: Callable[[Peer, Control], None], free: Callable[[tuple[int, ...]], None]
-    ) -> None:
+    def __init__(self, catalog: Catalog, log: RecordLog, send: Callable[[Peer, Control], None]) -> None:
         self.catalog = catalog
-        self.models = PublishedModels(catalog, send, free)
-        self.changed = False
+        self.models = PublishedModels(catalog, log, send)
+        self.has_changes = False
         """Set when something is published or deleted."""
         self._send = send
-        self._free = free
 
     def serve(self, peer: Peer, number: int, role: Role, request: KeyRequest | GiveBack) -> None:
         """An error is sent as the reply, and changes nothing."""
@@ -73,7 +71,7 @@ class StoreRequests:
                 self.models.draft(peer, request)
             case Commit():
                 self.models.commit(peer, request)
-                self.changed = True
+                self.has_changes = True
             case Delete():
                 self._delete(role, request)
                 self._send(peer, Done(request.id))
@@ -95,5 +93,5 @@ class StoreRequests:
         models = {name for name in names if (scope, name) in catalog.models}
         for name in models:
             self.models.delete((scope, name))
-        self._free(catalog.delete(scope, names - models))
-        self.changed = True
+        catalog.delete(scope, names - models)
+        self.has_changes = True

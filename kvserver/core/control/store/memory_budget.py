@@ -1,10 +1,10 @@
 """Estimates the peak memory that the job's keys need on each server, and checks it against `--max-memory`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from kvserver.core.holders import Holders, Room
+from kvserver.core.balancer import Balancer, Capacity
 from kvserver.core.placement import row_values
 from kvserver.errors import KVStoreError
 from kvserver.limits import CHUNK_VALUES, PROCESS_BYTES, TORCH_BYTES, TRANSIT_BYTES
@@ -27,52 +27,42 @@ class ValueKind(NamedTuple):
 
 
 class MemoryBudget:
-    """A copy counts as much as its primary, which it may become."""
+    """A replica counts as much as its primary, which it may become."""
 
-    def __init__(self, limits_bytes: Mapping[int, int], holders: Holders, persistent: bool) -> None:
+    def __init__(self, limits_bytes: Mapping[int, int], balancer: Balancer, persistent: bool) -> None:
         self.limits_bytes = limits_bytes
         self.workers = 0
         self.open_pushes = 0
-        """How many pushes a deterministic job keeps besides a round's total."""
-        self._holders = holders
+        """How many pushes a deterministic job stores besides a round's total."""
+        self.needs: dict[Scope, MemoryNeeds] = {}
+        self._balancer = balancer
         self._persistent = persistent
         self._values: dict[Scope, Counter[ValueKind]] = {}
-        self._keys: dict[Scope, int] = {}
-        self._needs: dict[Scope, MemoryNeeds] = {}
+        self._keys = 0
 
-    def add_keys(self, scope: Scope, layouts: Sequence[Layout], holders: Holders, what: str) -> None:
-        """Count new keys. If they do not fit, raise `KVStoreError` that names `what`, and change nothing."""
-        values = self._values.get(scope, Counter()) + _count(layouts, holders)
-        keys = self._keys.get(scope, 0) + len(layouts)
-        self._change(what, self._values | {scope: values}, self._keys | {scope: keys}, self._needs)
+    def check_keys(self, scope: Scope, layouts: Sequence[Layout], balancer: Balancer, what: str) -> None:
+        """Raise an error that names `what`, unless these new keys fit where `balancer` has put them."""
+        values = self._values.get(scope, Counter()) + _count(layouts, balancer)
+        self._check(what, self._values | {scope: values}, self._keys + len(layouts), self.needs)
 
-    def add_needs(self, scope: Scope, needs: MemoryNeeds, what: str) -> None:
-        """Like `add_keys`, for optimizer or compression state. A server keeps such state once it exists."""
-        needs = needs.with_those_of(self._needs.get(scope, MemoryNeeds()))
-        self._change(what, self._values, self._keys, self._needs | {scope: needs})
+    def check_needs(self, scope: Scope, needs: MemoryNeeds, what: str) -> None:
+        self._check(what, self._values, self._keys, self.needs | {scope: needs})
 
-    def remove_keys(self, scope: Scope, layouts: Sequence[Layout]) -> None:
-        self._values[scope] -= _count(layouts, self._holders)
-        self._keys[scope] -= len(layouts)
-        if not self._keys[scope]:
-            del self._values[scope], self._keys[scope]
-
-    def remove_needs(self, is_over: Callable[[Scope], bool]) -> list[Scope]:
-        """Needs outlast a scope's keys, since a worker reserves them only once. Return the scopes."""
-        over = list(filter(is_over, self._needs))
-        self._needs = {scope: needs for scope, needs in self._needs.items() if not is_over(scope)}
-        return over
+    def count(self, scope: Scope, layout: Layout, sign: int) -> None:
+        """Add a key, or with a `sign` of -1 take it away."""
+        values, own = self._values.pop(scope, Counter()), _count([layout], self._balancer)
+        if values := values + own if sign > 0 else values - own:
+            self._values[scope] = values
+        self._keys += sign
 
     def needs_of(self, scope: Scope) -> MemoryNeeds:
-        return self._needs.get(scope, MemoryNeeds())
+        return self.needs.get(scope, MemoryNeeds())
 
-    def recount(self, layouts: Mapping[Scope, Sequence[Layout]], needs: Mapping[Scope, MemoryNeeds]) -> None:
-        """Count these keys in place of all others, where they are now, and refuse nothing."""
-        self._values = {scope: _count(own, self._holders) for scope, own in layouts.items()}
-        self._keys = {scope: len(own) for scope, own in layouts.items()}
-        self._needs = self._needs | dict(needs)
+    def recount(self, layouts: Mapping[Scope, Sequence[Layout]]) -> None:
+        """Count all keys anew, where the balancer now wants them."""
+        self._values = {scope: _count(own, self._balancer) for scope, own in layouts.items()}
 
-    def room(self, layouts: Mapping[Scope, Sequence[Layout]]) -> Room:
+    def capacity(self, layouts: Mapping[Scope, Sequence[Layout]]) -> Capacity:
         """Call `recount` first."""
         costs_bytes = defaultdict[int, float](float)
         for scope, own in layouts.items():
@@ -82,39 +72,34 @@ class MemoryBudget:
                     costs_bytes[piece.segment] += (piece.hi - piece.lo) * each_bytes
         spare_bytes: dict[int, float] = {
             server: limit_bytes
-            - sum(self._use_bytes(server, self._values, self._keys, self._needs, taking=True))
+            - sum(self._use_bytes(server, self._values, self._keys, self.needs, taking=True))
             for server, limit_bytes in self.limits_bytes.items()
         }
-        return Room(costs_bytes, spare_bytes)
+        return Capacity(costs_bytes, spare_bytes)
 
-    def _change(
-        self,
-        what: str,
-        values: dict[Scope, Counter[ValueKind]],
-        keys: dict[Scope, int],
-        needs: dict[Scope, MemoryNeeds],
+    def _check(
+        self, what: str, values: dict[Scope, Counter[ValueKind]], keys: int, needs: dict[Scope, MemoryNeeds]
     ) -> None:
         for server, limit_bytes in self.limits_bytes.items():
             data_bytes, own_bytes = self._use_bytes(server, values, keys, needs)
             if data_bytes + own_bytes > limit_bytes:
-                copies = ", copies" * (self._holders.replicas > 1)
+                copies = ", copies" * (self._balancer.replicas > 1)
                 raise KVStoreError(
                     f"{what} does not fit. Server {server} would need {data_bytes:,} bytes for values"
                     f"{copies}, running totals and state, and {own_bytes:,} for its processes and "
                     f"messages, and has --max-memory {limit_bytes:,}. Raise that limit, or add servers."
                 )
-        self._values, self._keys, self._needs = values, keys, needs
 
     def _use_bytes(
         self,
         server: int,
         values: dict[Scope, Counter[ValueKind]],
-        keys: dict[Scope, int],
+        keys: int,
         needs: dict[Scope, MemoryNeeds],
         taking: bool = False,
     ) -> tuple[int, int]:
         """For data, and for the processes. If it is `taking` segments, those may be any of the job's."""
-        data_bytes, wire_bytes, loads_torch = sum(keys.values()) * _KEY_BYTES, 0, self._holders.replicas > 1
+        data_bytes, wire_bytes, loads_torch = keys * _KEY_BYTES, 0, self._balancer.replicas > 1
         for scope, kinds in values.items():
             own = needs.get(scope, MemoryNeeds())
             for kind, count in kinds.items():
@@ -123,7 +108,7 @@ class MemoryBudget:
                 if kind.server == server or taking:
                     wire_bytes += count * dtype_named(kind.dtype).itemsize
                     loads_torch |= own.optimized or (kind.large and kind.dtype == "float16")
-        shards = len(self._holders.sites[server].shards)
+        shards = len(self._balancer.servers[server].shards)
         # A worker has at most one push and one reply under way for each value.
         transit_bytes = self.workers * min(2 * wire_bytes, shards * TRANSIT_BYTES)
         return data_bytes, shards * (PROCESS_BYTES + TORCH_BYTES * loads_torch) + transit_bytes
@@ -132,15 +117,18 @@ class MemoryBudget:
         dtype = dtype_named(kind.dtype)
         wide = accumulator(dtype)
         master = needs.optimized and wide != dtype
-        kept_bytes = dtype.itemsize + wide.itemsize * (needs.slots + master)
+        stored_bytes = dtype.itemsize + wide.itemsize * (needs.slots + master)
         if kind.width:
-            return kept_bytes + wide.itemsize * needs.row_slots / kind.width
+            return stored_bytes + wide.itemsize * needs.row_slots / kind.width
         if self._persistent and kind.large and not kind.scratch:
-            kept_bytes *= 2  # The previous round.
-        # A compressed push is kept decoded.
+            stored_bytes *= 2  # The previous round.
+        # A compressed push is stored decoded.
         push_bytes = wide.itemsize if needs.compressed else dtype.itemsize
         return (
-            kept_bytes + wide.itemsize + self.open_pushes * push_bytes + needs.compressed * _COMPRESSION_BYTES
+            stored_bytes
+            + wide.itemsize
+            + self.open_pushes * push_bytes
+            + needs.compressed * _COMPRESSION_BYTES
         )
 
 
@@ -149,10 +137,10 @@ def _kind(layout: Layout, piece: Piece, server: int) -> ValueKind:
     return ValueKind(server, spec.dtype, spec.sparse * row_values(spec), large, layout.scratch)
 
 
-def _count(layouts: Sequence[Layout], holders: Holders) -> Counter[ValueKind]:
+def _count(layouts: Sequence[Layout], balancer: Balancer) -> Counter[ValueKind]:
     values = Counter[ValueKind]()
     for layout in layouts:
         for piece in layout.pieces:
-            for shard in holders.of[piece.segment]:
-                values[_kind(layout, piece, holders.server_of[shard])] += piece.hi - piece.lo
+            for shard in balancer.targets[piece.segment]:
+                values[_kind(layout, piece, balancer.server_of[shard])] += piece.hi - piece.lo
     return values

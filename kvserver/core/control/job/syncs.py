@@ -1,7 +1,7 @@
-"""Keeps workers that train at their own pace on one schedule, and lets them meet without missing a turn.
+"""Holds workers that train at different speeds to one numbered sequence of syncs, as DiLoCo's quorum needs.
 
-A turn is an exchange that needs the workers' pushes. The first to reach it calls it, and all others are told.
-A worker that waits to meet the others is sent back for each new turn, so that it holds up none of them.
+A sync is an exchange that needs the workers' pushes. The first worker to reach it announces it to the
+others. One that waits at a barrier is released early for each new sync, so that it holds up none of them.
 """
 
 from collections import Counter
@@ -11,25 +11,25 @@ from kvserver.wire.control import AnnounceSync, Control, SyncAnnounced, SyncBarr
 from kvserver.wire.keys import Scope
 
 
-class Turns:
+class SyncSchedule:
     def __init__(self, active: set[int], send: Callable[[int, Control], None]) -> None:
         """The caller may change `active` later. `send` takes a worker's number."""
         self._active = active
         self._send = send
-        self.called = Counter[Scope]()
+        self.announced = Counter[Scope]()
         self._waiting: dict[int, SyncBarrier] = {}
 
-    def call(self, request: AnnounceSync) -> None:
-        if request.number > self.called[request.scope]:
-            self.called[request.scope] = request.number
+    def announce(self, request: AnnounceSync) -> None:
+        if request.number > self.announced[request.scope]:
+            self.announced[request.scope] = request.number
             for rank in self._active:
                 self._send(rank, SyncAnnounced(*request))
 
-    def meet(self, rank: int, request: SyncBarrier) -> None:
+    def wait(self, rank: int, request: SyncBarrier) -> None:
         self._waiting[rank] = request
 
     def missing(self, rank: int) -> tuple[int, ...]:
-        """The workers that this one waits to meet."""
+        """The workers that this one waits for."""
         return (
             tuple(sorted(self._active - self._at(self._waiting[rank].scope))) if rank in self._waiting else ()
         )
@@ -39,8 +39,8 @@ class Turns:
         for rank, request in list(self._waiting.items()):
             if rank not in self._active:
                 del self._waiting[rank]
-            elif request.turn < self.called[request.scope]:
-                self._send_back(rank)
+            elif request.reached < self.announced[request.scope]:
+                self._release_early(rank)
         scopes = {request.scope for request in self._waiting.values()}
         if len(scopes) == 1 and self._active <= self._waiting.keys():
             waiting, self._waiting = self._waiting, {}
@@ -50,14 +50,14 @@ class Turns:
                 self._send(rank, SyncBarrierDone(request.id, True, all_required, tuple(waiting), ids))
         elif others_wait or len(scopes) > 1:
             for rank in [rank for rank, request in self._waiting.items() if not request.required]:
-                self._send_back(rank)
+                self._release_early(rank)
 
     def forget_scope(self, outer: Scope) -> None:
-        for scope in [scope for scope in self.called if scope[: len(outer)] == outer]:
-            del self.called[scope]
+        for scope in [scope for scope in self.announced if scope[: len(outer)] == outer]:
+            del self.announced[scope]
 
     def _at(self, scope: Scope) -> set[int]:
         return {rank for rank, request in self._waiting.items() if request.scope == scope}
 
-    def _send_back(self, rank: int) -> None:
+    def _release_early(self, rank: int) -> None:
         self._send(rank, SyncBarrierDone(self._waiting.pop(rank).id, everyone=False))

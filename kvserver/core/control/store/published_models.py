@@ -1,19 +1,19 @@
-"""The versions of published models: which is the newest, and what the servers must keep for whom.
+"""The versions of published models: which is the newest, and what the servers must still store for whom.
 
 A version is a whole copy, or a patch to the one before. It becomes visible by one step here, once its
 publisher has delivered all of it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvserver.core.control.key_catalog import Catalog
-from kvserver.core.control.membership import Peer
+from kvserver.core.control.log import RecordLog
+from kvserver.core.control.members import Peer
+from kvserver.core.control.store.catalog import Catalog
 from kvserver.core.names import in_scope, is_model_scope, key_text, model_scope
 from kvserver.errors import KVStoreError, Mismatch, Timeout, UnknownKey
 from kvserver.limits import FIRST_CLIENT
-from kvserver.wire.books import KeyRecord, ModelRecord
 from kvserver.wire.control import Control, Fail, Refused
 from kvserver.wire.keys import (
     Borrow,
@@ -31,8 +31,9 @@ from kvserver.wire.keys import (
     Spec,
     Version,
 )
+from kvserver.wire.records import ModelRecord
 
-# A model keeps this many patches, if they are at most this share of its size. More for a fetch under way.
+# A model has up to this many patches, if they are at most this share of its size. More for a fetch under way.
 _PATCHES_MAX, _PATCHES_SHARE_MAX = 64, 0.5
 _BORROWED_PATCHES_MAX, _BORROWED_PATCHES_SHARE_MAX = 1024, 2.0
 # The copies of one model that a newer one has replaced, and that fetches are still reading.
@@ -43,46 +44,39 @@ Place = tuple[Scope, Name]
 
 
 @dataclass(eq=False)
-class _Copy:
+class _StoredModel:
+    """A model's bytes on the servers, and the versions that its patches lead to."""
+
     place: Place
     serial: int
     layout: Layout
-    versions: list[Version] = field(default_factory=list)
+    versions: tuple[Version, ...] = ()
 
 
 class _Loan(NamedTuple):
-    copy: _Copy
+    copy: _StoredModel
     since: int
     """The serial from which on the patches are needed. For a draft, its parent's."""
     draft: int = 0
 
 
 class PublishedModels:
-    def __init__(
-        self, catalog: Catalog, send: Callable[[Peer, Control], None], free: Callable[[tuple[int, ...]], None]
-    ) -> None:
+    def __init__(self, catalog: Catalog, log: RecordLog, send: Callable[[Peer, Control], None]) -> None:
         self._catalog = catalog
+        self._log = log
         self._send = send
-        self._free = free
-        self._newest: dict[Place, _Copy] = {}
-        self._copies: dict[_Copy, None] = {}
+        self._newest: dict[Place, _StoredModel] = {}
+        self._copies: dict[int, _StoredModel] = {}
+        """By serial."""
         self._loans: dict[tuple[Peer, int], _Loan] = {}
         self._waiting: dict[tuple[Peer, int], Borrow] = {}
+        log.on(ModelRecord, self._apply, self._apply_removal)
 
-    def restore(self, records: list[ModelRecord], keys: list[KeyRecord]) -> None:
-        """Take the newest versions from the books. Drafts and loans have ended with their coordinator."""
-        for record in records:
-            scope, layout, serial, versions = record
-            self._catalog.ledger.put(("model", scope, layout.spec.name), record)
-            copy = self._newest[scope, layout.spec.name] = _Copy(
-                (scope, layout.spec.name), serial, layout, list(versions)
-            )
-            self._copies[copy] = None
-            self._catalog.models.add(copy.place)
-        newest = {model_scope(record.serial) for record in records}
-        for scope, layout, _ in keys:
-            if is_model_scope(scope) and scope not in newest:
-                self._free(self._catalog.delete(scope, [layout.spec.name]))
+    def drop_drafts(self) -> None:
+        """Free the bytes that only the drafts and loans of an earlier coordinator needed."""
+        needed = set(map(model_scope, self._copies))
+        for scope in [one for one in self._catalog.records if is_model_scope(one) and one not in needed]:
+            self._catalog.remove(scope)
 
     def listing(self, request: Inventory) -> tuple[ModelListing, ...]:
         return tuple(
@@ -93,7 +87,7 @@ class PublishedModels:
         )
 
     def draft(self, peer: Peer, request: Draft) -> None:
-        place, serial = (request.scope, request.name), self._catalog.ledger.take_number("versions")
+        place, serial = (request.scope, request.name), self._log.next_number("versions")
         self._check(place)
         self._check_room(peer)
         copy = self._newest.get(place)
@@ -101,7 +95,7 @@ class PublishedModels:
             spec = Spec(request.name, "uint8", (request.size_bytes,))
             declaration = Declare(0, model_scope(serial), Intent.INTRODUCE, (spec,), scratch=True)
             (layout,) = self._catalog.declare(FIRST_CLIENT, declaration) or ()
-            self._copies[copy := _Copy(place, serial, layout)] = None
+            copy = self._copies[serial] = _StoredModel(place, serial, layout)
         self._loans[peer, request.id] = _Loan(copy, request.parent, serial)
         self._send(peer, Model(request.id, copy.layout, (*copy.versions, Version(serial, 0, 0))))
 
@@ -115,14 +109,10 @@ class PublishedModels:
         if copy.versions and (copy is not old or copy.versions[-1].serial != loan.since):
             raise UnknownKey("another version was published meanwhile")
         number = request.number or (old.versions[-1].number + 1 if old else 1)
-        copy.versions.append(Version(loan.draft, number, request.patch_bytes))
+        versions = self._trimmed(copy, [*copy.versions, Version(loan.draft, number, request.patch_bytes)])
+        self._log.append(ModelRecord(copy.place[0], copy.layout, copy.serial, versions))
         del self._loans[peer, request.draft]
-        self._newest[copy.place] = copy
-        self._catalog.models.add(copy.place)
-        self._send(peer, Model(request.id, copy.layout, (copy.versions[-1],)))
-        self._trim(copy)
-        record = ModelRecord(copy.place[0], copy.layout, copy.serial, tuple(copy.versions))
-        self._catalog.ledger.put(("model", *copy.place), record)
+        self._send(peer, Model(request.id, copy.layout, versions[-1:]))
         if old is not None and old is not copy:
             self._retire(old)
         for (waiter, id), borrow in list(self._waiting.items()):
@@ -141,9 +131,9 @@ class PublishedModels:
 
     def renew(self, peer: Peer, request: Renew) -> None:
         loan = self._loans.get((peer, request.loan))
-        if loan is None or loan.copy not in self._copies:
-            raise UnknownKey("that version is no longer kept")
-        self._send(peer, Model(request.id, loan.copy.layout, tuple(loan.copy.versions)))
+        if loan is None or loan.copy.serial not in self._copies:
+            raise UnknownKey("that version is no longer stored")
+        self._send(peer, Model(request.id, loan.copy.layout, loan.copy.versions))
 
     def give_back(self, peer: Peer, id: int) -> None:
         if self._waiting.pop((peer, id), None):
@@ -157,9 +147,19 @@ class PublishedModels:
             self.give_back(*place)
 
     def delete(self, place: Place) -> None:
+        copy = self._newest[place]
+        self._log.remove(ModelRecord(place[0], copy.layout, copy.serial, copy.versions))
+        self._retire(copy)
+
+    def _apply(self, record: ModelRecord) -> None:
+        place = record.scope, record.layout.spec.name
+        copy = self._copies.setdefault(record.serial, _StoredModel(place, record.serial, record.layout))
+        copy.versions, self._newest[place] = record.versions, copy
+        self._catalog.models.add(place)
+
+    def _apply_removal(self, record: ModelRecord) -> None:
+        del self._newest[place := (record.scope, record.layout.spec.name)]
         self._catalog.models.remove(place)
-        self._catalog.ledger.put(("model", *place), None)
-        self._retire(self._newest.pop(place))
 
     def _commit_again(self, peer: Peer, request: Commit) -> None:
         for copy in self._newest.values():
@@ -187,10 +187,10 @@ class PublishedModels:
         serials = [version.serial for version in copy.versions]
         since = min(serials[-2:][0], request.held if request.held in serials else serials[-1])
         self._loans[peer, request.id] = _Loan(copy, since)
-        self._send(peer, Model(request.id, copy.layout, tuple(copy.versions[serials.index(since) :])))
+        self._send(peer, Model(request.id, copy.layout, copy.versions[serials.index(since) :]))
 
-    def _trim(self, copy: _Copy) -> None:
-        versions, size_bytes = copy.versions, copy.layout.spec.shape[0]
+    def _trimmed(self, copy: _StoredModel, versions: list[Version]) -> tuple[Version, ...]:
+        size_bytes = copy.layout.spec.shape[0]
         borrowed = {loan.since for loan in self._loans.values() if loan.copy is copy and not loan.draft}
         while len(versions) > 2:
             count, share = _PATCHES_MAX, _PATCHES_SHARE_MAX
@@ -200,24 +200,25 @@ class PublishedModels:
                 len(versions) <= count + 1
                 and sum(one.patch_bytes for one in versions[1:]) <= share * size_bytes
             ):
-                return
+                break
             del versions[0]
+        return tuple(versions)
 
-    def _retire(self, copy: _Copy) -> None:
+    def _retire(self, copy: _StoredModel) -> None:
         self._free_if_unused(copy)
         replaced = [
             one
-            for one in self._copies
+            for one in self._copies.values()
             if one.place == copy.place and one.versions and one is not self._newest.get(copy.place)
         ]
         for oldest in replaced[:-_REPLACED_MAX]:
             self._drop(oldest)
 
-    def _free_if_unused(self, copy: _Copy) -> None:
+    def _free_if_unused(self, copy: _StoredModel) -> None:
         used = copy is self._newest.get(copy.place) or any(loan.copy is copy for loan in self._loans.values())
-        if copy in self._copies and not used:
+        if copy.serial in self._copies and not used:
             self._drop(copy)
 
-    def _drop(self, copy: _Copy) -> None:
-        del self._copies[copy]
-        self._free(self._catalog.delete(model_scope(copy.serial), [copy.place[1]]))
+    def _drop(self, copy: _StoredModel) -> None:
+        del self._copies[copy.serial]
+        self._catalog.delete(model_scope(copy.serial), [copy.place[1]])

@@ -2,12 +2,12 @@
 
 import statistics
 from collections import Counter, deque
-from collections.abc import Iterable
 from typing import Any
 
-from kvserver.core.control.membership import AnyMember, Member, Membership, Peer
-from kvserver.core.holders import Holders
-from kvserver.wire.control import JoinServer, Probe, Report
+from kvserver.core.control.job.job import JobState
+from kvserver.core.control.members import AnyMember, ShardMember, WorkerMember
+from kvserver.core.control.store.store import Store
+from kvserver.wire.control import Report
 
 # In waves of probes, of which there are about two a second.
 _RATE_WAVES = 5
@@ -18,29 +18,34 @@ _NO_REPORT = Report(False, 0, "", 0, 0)
 
 
 class StatusTracker:
-    def __init__(self, members: Membership) -> None:
-        self._members = members
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._reports: deque[dict[AnyMember, Report]] = deque(maxlen=_RATE_WAVES)
         self._awaited: deque[set[int]] = deque(maxlen=_STRAGGLER_WAVES)
         """For each wave, the numbers of the workers for whom others were waiting."""
 
-    def note_wave(self, awaited_here: Iterable[int]) -> None:
-        """Record a wave of reports. `awaited_here` are the workers that the coordinator waits for."""
-        reports = {member: member.report for member in self._members.present.values() if member.report}
-        awaited = set(awaited_here).union(*(report.awaited for report in reports.values()))
-        # A server only sees that a host's sum is late. The host's relay knows which worker is late.
-        for relay in self._members.relays:
-            if relay in reports and (late := reports[relay].awaited):
-                awaited -= set(self._members.relayed[relay.hello.host]).difference(late, awaited_here)
+    def note_wave(self, job: JobState | None) -> None:
+        """Record the members' newest reports."""
+        reports = {member: member.report for member in self._store.members.values() if member.report}
         self._reports.append(reports)
+        if job is None:
+            self._awaited.clear()
+            return
+        awaited_here = job.requests.awaited()
+        awaited = awaited_here.union(*(report.awaited for report in reports.values()))
+        # A server only sees that a host's sum is late. The host's relay knows which worker is late.
+        for relay in job.workers.relays:
+            if relay in reports and (late := reports[relay].awaited):
+                awaited -= set(job.workers.ranks_on(relay.hello.host)).difference(late, awaited_here)
         self._awaited.append(awaited)
 
-    def describe(self, holders: Holders) -> dict[str, Any]:
-        members = self._members
+    def describe(self, job: JobState | None) -> dict[str, Any]:
         counts = Counter[int | None](number for wave in self._awaited for number in wave)
-        workers = members.present_workers if members.elasticity else members.workers
+        workers = [one for one in job.workers if one.present or not job.workers.elasticity] if job else []
         return {
-            "straggler": self._straggler(counts),
+            "generation": job.requests.boundaries.generation if job and job.requests.boundaries else 0,
+            **self._store.status(),
+            "straggler": _straggler(workers, counts),
             "workers": [
                 {
                     "rank": one.rank,
@@ -55,23 +60,13 @@ class StatusTracker:
                 for one in workers
             ],
             "servers": [
-                self._server_row(shards, holders)
-                for shards in sorted(members.shards, key=lambda shards: shards[0].server or 0)
+                self._server_row(shards)
+                for shards in sorted(self._store.servers.by_server, key=lambda shards: shards[0].server or 0)
             ],
         }
 
-    def probes(self) -> dict[Peer, Probe]:
-        """The probe for each server's first shard, which carries the traffic totals of its other shards."""
-        return {
-            first.peer: Probe(
-                sum(one.report.sent_bytes for one in others if one.report),
-                sum(one.report.received_bytes for one in others if one.report),
-            )
-            for first, *others in self._members.shards
-        }
-
-    def _server_row(self, shards: list[Member[JoinServer]], holders: Holders) -> dict[str, Any]:
-        rows, first = list(map(self._row, shards)), shards[0]
+    def _server_row(self, shards: list[ShardMember]) -> dict[str, Any]:
+        rows, first, balancer = list(map(self._row, shards)), shards[0], self._store.balancer
         return {
             "index": first.server,
             **{field: sum(row[field] for row in rows) for field in rows[0] if "bytes" in field},
@@ -79,20 +74,10 @@ class StatusTracker:
             "present": all(shard.present for shard in shards),
             "shards": first.hello.shards,
             "address": first.hello.address,
-            "stored_bytes": 0 if first.server is None else holders.primary_bytes[first.server],
-            "copied_bytes": 0 if first.server is None else holders.copy_bytes[first.server],
+            "stored_bytes": 0 if first.server is None else balancer.primary_bytes[first.server],
+            "copied_bytes": 0 if first.server is None else balancer.copy_bytes[first.server],
             "leaving": first.leaving,
         }
-
-    def _straggler(self, counts: Counter[int | None]) -> int | None:
-        ranked = sorted(
-            (counts[one.number], one.rank) for one in self._members.present_workers if one.rank is not None
-        )
-        if len(ranked) < 2:
-            return None
-        most, rank = ranked.pop()
-        typical = statistics.median_low(count for count, _ in ranked)
-        return rank if most >= max(_STRAGGLER_WAVES_MIN, 2 * typical + 1) else None
 
     def _row(self, member: AnyMember) -> dict[str, Any]:
         report = member.report or _NO_REPORT
@@ -113,3 +98,12 @@ class StatusTracker:
             return 0.0
         # A server's totals fall when a worker's link is removed.
         return max(0.0, float(getattr(reports[-1], counter) - getattr(reports[0], counter)) / elapsed_s)
+
+
+def _straggler(workers: list[WorkerMember], counts: Counter[int | None]) -> int | None:
+    ranked = sorted((counts[one.number], one.rank) for one in workers if one.present and one.rank is not None)
+    if len(ranked) < 2:
+        return None
+    most, rank = ranked.pop()
+    typical = statistics.median_low(count for count, _ in ranked)
+    return rank if most >= max(_STRAGGLER_WAVES_MIN, 2 * typical + 1) else None

@@ -1,0 +1,1 @@
+"""How a restarted coordinator takes over a store that has replicas. Start at `takeover.py`."""
