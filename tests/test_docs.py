@@ -270,6 +270,15 @@ def test_links_and_named_examples_exist(page):
         assert (ROOT / example).exists()
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_source_files_exist(page):
+    """A page may leave out the start of a path."""
+    folders = [ROOT / name for name in ("benchmarks", "client", "examples", "kvserver", "tests")]
+    paths = [path.as_posix() for folder in folders for path in folder.rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", prose(page))
+    assert not [name for name in named if not any(path.endswith(f"/{name}") for path in paths)]
+
+
 def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     names = [*PUBLIC, *dir(kvstore.KVStore), *dir(kvstore.Handle)]
