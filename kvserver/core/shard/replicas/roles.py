@@ -1,6 +1,6 @@
 """What a shard is for each segment: its primary, a replica, or neither.
 
-In a job without replicas, a segment has no `ReplicaSet` until it moves, and is led by the shard that gets its
+Without replicas, a segment has no `ReplicaSet` until it moves, and its primary is the shard that gets its
 requests. With replicas that would be unsafe: a frozen shard may get requests before it hears of the replica.
 """
 
@@ -26,7 +26,7 @@ class Roles:
         self._shards: set[int] = set()
         self._segments = segments
         self._senders: dict[int, set[int]] = {}
-        """For each segment that has become primary here, those who have opened it since."""
+        """For each segment whose primary this shard has become: the senders that have opened it since."""
 
     def links(self) -> Iterator[Link]:
         yield from self.primary.links.values()
