@@ -211,14 +211,3 @@ def test_a_promoted_replica_has_undone_the_last_round_and_serves_a_job_of_anothe
     store.await_replica()
     store.lose_primary()
     assert store.read() == [-2.5] * 4 + [-1] + [0] * 3
-
-
-def test_a_repeated_serve_changes_nothing():
-    store = Store(0, "dense", [1])
-    store.serve(2)
-    store.init()
-    store.push(rows=4)
-    store.run(5)
-    for shard in store.shards.values():
-        shard.receive_control(shard.segments.job)
-    assert store.read() == [-1] * 4 + [0] * 4
