@@ -83,7 +83,11 @@ class ModelRecord(NamedTuple):
 
 
 class Witnesses(NamedTuple):
-    """Groups of shards whose older log would convince a new coordinator. None may be lost as a whole."""
+    """Groups of shards that held a segment which is now freed, while some shard may not have heard of that.
+
+    If a whole group were dropped, its old log would prove to a restarted coordinator that the store could not
+    have gone on without it. So the store never goes on without a whole group.
+    """
 
     groups: tuple[tuple[int, ...], ...]
 

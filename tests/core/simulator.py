@@ -271,7 +271,7 @@ class Simulator:
             answer = message
         elif isinstance(message, control.StartRelay):
             host = self.coordinator.store.members[name.encode()].hello.host
-            self._add_server(f"relay {len(self.machines)}", Relay(TorchUpdates()), host)
+            self._add_server(f"relay on {host}, {len(self.machines)}", Relay(TorchUpdates()), host)
         elif isinstance(machine, Worker) and isinstance(message, control.Probe):
             call = self._waits.get(self.workers.index(machine))
             waits = [call] if call and not call.done else []

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kvserver.core.control.store.catalog import Catalog
+from kvserver.core.shard.contents.contents import Contents
 from kvserver.core.worker.operations import Operation
 from kvserver.core.worker.worker import Worker
 from kvserver.errors import KVStoreError, ServerLost, UnknownKey, WorkerLost
@@ -141,6 +142,25 @@ def test_a_store_keeps_its_closed_rounds_whatever_becomes_of_one_server():
         except Exception as error:
             raise AssertionError(f"persistent({seed}) has failed") from error
     assert strikes == set(FAULTS)
+
+
+@pytest.mark.parametrize("failing", ["server 0", "server 1"])
+def test_a_round_that_fails_on_the_primary_or_on_its_replica_ends_only_the_job(monkeypatch, failing):
+    life, seen = Life(0), []
+    life.simulator = simulator = FailingServers(0, [], 2, persistent=True)
+
+    def close(contents, *arguments, real=Contents.close):
+        if seen and any(one.contents is contents for one in simulator.machines[failing].segments.values()):
+            raise KVStoreError("the table is full")
+        real(contents, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Contents, "close", close)
+        hello = JoinWorker(0, "a", "simulated", 1.0, False, 1)
+        (error,) = life._run([hello], functools.partial(train, 2, seen))
+    assert "the table is full" in str(error)
+    life._least, life._most = 1, 2
+    life._check()
 
 
 def _undoes_nothing(self, closed, real=Catalog.end_job):

@@ -149,7 +149,7 @@ class Coordinator:
             self.job.remove(member)
             self._waiting.add(peer, member.hello, is_connected=False)
         elif member:
-            self._expel(member, how)  # It may yet come back, too late, and is then told.
+            self._expel(member, how)
 
     def tick(self, elapsed_s: float) -> None:
         # If this process was paused, do not count that time as silence of the others.
@@ -198,7 +198,7 @@ class Coordinator:
             self._close(error)
 
     def step_down(self, error: KVStoreError) -> None:
-        """Server 0 stops before it has joined. That ends the store, unless this coordinator took it over."""
+        """Exit, as its own shard has no log yet. The store ends too, unless it was taken over."""
         if self.succession.has_taken_over and self.phase is StorePhase.SERVING:
             self._retire()
         else:
@@ -314,8 +314,10 @@ class Coordinator:
             case Fail(kind) if kind == ServerLost.__name__ or shard.number is None:
                 if not self._lose_server(shard, message.error()):
                     self.abort(message.error())
-            case Fail() if self.job and self.job.phase is not JobPhase.FORMING:
+            case Fail() if self.job and self.job.phase in (JobPhase.STARTING, JobPhase.RUNNING):
                 self.job.fail(message.error())
+            case Fail() if not (self.job and self.job.failure):
+                logger.warning("%s has met an error outside any job: %s", shard, message.text)
             case _ if self.failure or shard.number is None:
                 pass
             case control.Leave() if self.is_open:
@@ -439,7 +441,8 @@ class Coordinator:
         """A member of a store that has lost its coordinator has connected. Return whether to listen to it."""
         store = self.store
         if self.phase is not StorePhase.FORMING or store.replicas == 1:
-            if store.record:  # If not, this coordinator has failed to start, and the next one is asked again.
+            # A coordinator that never opened a store is about to exit, so the member waits for the next one.
+            if store.record:
                 self.succession.dismiss(peer, [], "came back too late to the restarted coordinator")
             return False
         self._enter(StorePhase.RECOVERING)

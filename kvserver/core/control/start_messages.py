@@ -31,26 +31,25 @@ class StartMessages:
         senders: dict[int, AnyMember] = dict(enumerate([*workers[:first], *self._relays]))
         senders |= {one: workers[one] for one in admitted}
         hello = workers[0].hello if workers else None
+        relays = [self._job.workers.ranks_on(relay.hello.host) for relay in self._relays if self._job]
         return Serve(
-            number,
-            first,
-            self._relays[0].number or 0 if self._relays else 0,
-            tuple(self._job.workers.ranks_on(relay.hello.host) for relay in self._relays)
-            if self._job
-            else (),
-            tuple(sender for sender, one in senders.items() if one.hello.host == host),
-            bool(hello and hello.deterministic),
-            bool(hello and hello.asynchronous),
-            hello.max_staleness if hello else None,
-            bool(record.workers_min),
-            self._ring_bytes(shard),
-            number if shard.server is None else shard.server,
-            record.number,
-            store.persistent,
-            record.undo,
-            store.replicas > 1 and shard.is_shard,
-            admitted,
-            tuple(rank for rank, one in enumerate(workers) if not one.present),
+            number=number,
+            workers=first,
+            servers=self._relays[0].number or 0 if self._relays else 0,
+            relays=tuple(relays),
+            near=tuple(sender for sender, one in senders.items() if one.hello.host == host),
+            deterministic=bool(hello and hello.deterministic),
+            asynchronous=bool(hello and hello.asynchronous),
+            max_staleness=hello.max_staleness if hello else None,
+            elastic=bool(record.workers_min),
+            ring_bytes=self._ring_bytes(shard),
+            server=number if shard.server is None else shard.server,
+            job=record.number,
+            persistent=store.persistent,
+            undo=record.undo,
+            replicated=store.replicas > 1 and shard.is_shard,
+            admitted=admitted,
+            left=tuple(rank for rank, one in enumerate(workers) if not one.present),
         )
 
     def admit(self, shard: ShardMember, newcomers: tuple[int, ...]) -> Admit:

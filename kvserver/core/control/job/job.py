@@ -249,7 +249,8 @@ class JobState:
         self.resends, workers = True, self.workers
         senders: list[AnyMember] = [one for one in (*workers, *workers.relays) if one.job is not None]
         self._outbox.tell(senders, Placement(resends=True))
-        # One that has left a job of fixed size may have a push in an open round, and is waited for in vain.
+        # One that has left a job of fixed size may have a push in an open round, which nobody could send
+        # again. It never answers, so no primary moves for the rest of that job.
         self._cannot_resend = {one.peer for one in senders if one.present or not workers.elasticity}
 
     @contextlib.contextmanager

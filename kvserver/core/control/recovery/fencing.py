@@ -43,6 +43,7 @@ def why_not_take_over(rejoining: Rejoining) -> str:
 
 
 def _needs_those_back(rejoining: Rejoining) -> bool:
+    """Whether the servers that are missing could not have run the store by themselves."""
     missing = [one for one in rejoining.shards if not rejoining.is_back(one.peer)]
     first_hosts = {one.hello.host for one in rejoining.shards if one.hello.coordinates}
     if rejoining.has_own_fence:
@@ -51,7 +52,7 @@ def _needs_those_back(rejoining: Rejoining) -> bool:
         if not missing:
             return True
     elif {one.hello.host for one in missing} - first_hosts:
-        # It may have gone on from an older log, which lacked the segment that would be the proof.
+        # Another host's servers may have gone on from an older log, in which they held every segment.
         return False
     numbers = {one.number for one in missing}
     return any(numbers.isdisjoint(one.shards) for one in rejoining.records(ReplicaSet))

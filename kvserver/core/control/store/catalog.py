@@ -92,7 +92,7 @@ class Catalog:
         return tuple(layouts)
 
     def reserve(self, scope: Scope, needs: MemoryNeeds) -> None:
-        """Count a scope's optimizer or compression state. A server has such state once it has had it."""
+        """Count a scope's optimizer or compression state. The count never falls: servers do not free it."""
         if self.memory:
             needs = needs.with_those_of(self.memory.needs_of(scope))
             self.memory.check_needs(

@@ -1,7 +1,8 @@
 """The versions of published models: which is the newest, and what the servers must still store for whom.
 
 A version is a whole copy, or a patch to the one before. It becomes visible by one step here, once its
-publisher has delivered all of it.
+publisher has delivered all of it. A publisher or reader borrows a model for as long as it transfers bytes,
+and the servers free nothing that such a loan still needs.
 """
 
 from collections.abc import Callable

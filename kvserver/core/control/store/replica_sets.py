@@ -23,7 +23,7 @@ class ReplicaSets(dict[int, ReplicaSet]):
         self.moving: set[int] = set()
         self.promotions = 0
         self.witnesses = Witnesses(())
-        """It is emptied once all shards have the newest log."""
+        """The shards that may not all be lost, until every shard has the newest log."""
         self.freed: list[int] = []
         """Whoever tells the shards empties it."""
         self._balancer = balancer

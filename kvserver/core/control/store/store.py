@@ -39,7 +39,7 @@ class Store:
         self.replica_sets = self.catalog.replica_sets
         self.requests = StoreRequests(self.catalog, self.log, self.outbox.send)
         self.to_shards: list[Control] = []
-        """Messages for all shards. They leave before any to a worker or client that were sent as early."""
+        """Messages for all shards. They are sent before those queued for workers and clients."""
         self.clients = ClientRegistry(self.members, self.log, self.outbox, self.requests, self.to_shards)
         self.record: StoreRecord | None = None
         """Set once the store has opened."""

@@ -8,8 +8,8 @@ from kvserver.core.link.window import Window
 from kvserver.core.shard.contents.tables.row_store import OutOfRoom
 from kvserver.core.shard.segment import FILLING
 from kvserver.core.shard.segments import Segments
-from kvserver.errors import ProtocolError
-from kvserver.wire.control import Control
+from kvserver.errors import KVStoreError, ProtocolError
+from kvserver.wire.control import Control, Fail
 from kvserver.wire.data import Applied, Batch, Change, ChangeKind, Open
 from kvserver.wire.replicas import NoRoom, Replica
 
@@ -18,6 +18,7 @@ from kvserver.wire.replicas import NoRoom, Replica
 class _Followed:
     serial: int
     applied: int = 0
+    has_failed: bool = False
 
 
 class Follower:
@@ -55,9 +56,8 @@ class Follower:
                 self._segments.open(entry)
             elif entry.kind in FILLING:
                 self._fill(entry)
-            else:
-                self._apply(entry)
-                followed.applied += 1
+            elif not followed.has_failed:
+                self._apply(entry, followed)
                 changed[entry.segment] = followed
         for number, followed in changed.items():
             link.notify(Applied(number, followed.serial, followed.applied))
@@ -70,7 +70,14 @@ class Follower:
             self._segments.discard(change.segment)
             self._report(NoRoom(change.segment, change.id))
 
-    def _apply(self, change: Change) -> None:
-        if change.kind is not ChangeKind.FILLED:
-            segment, data = self._segments[change.segment], change.data
-            segment.apply(change, segment.contents.unpack(change, data or b"") if change.dtype else None)
+    def _apply(self, change: Change, followed: _Followed) -> None:
+        try:
+            if change.kind is not ChangeKind.FILLED:
+                segment, data = self._segments[change.segment], change.data
+                segment.apply(change, segment.contents.unpack(change, data or b"") if change.dtype else None)
+            followed.applied += 1
+        except KVStoreError as error:
+            # The job ends, and the primary must stop waiting. Nobody has seen the change that failed.
+            followed.has_failed = True
+            self._report(Fail.of(error))
+            self._report(NoRoom(change.segment, change.id))

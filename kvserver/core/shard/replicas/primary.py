@@ -93,8 +93,9 @@ class Primary:
     def advance(self) -> None:
         """Apply the changes that the replicas have."""
         while self._busy:
-            log = self._busy.popitem()[0]
-            log.advance()
+            log = next(reversed(self._busy))
+            log.advance()  # If a change raises, the log stays busy with those behind it.
+            del self._busy[log]
             if not (log.streams or log.waiting) and self._logs.get(log.number) is log:
                 del self._logs[log.number]
                 self.attach(log.number)
