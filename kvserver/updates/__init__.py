@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -11,20 +11,14 @@ from kvserver.errors import KVStoreError
 from kvserver.updates import table_kernels
 from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import Scope, Spec
+from kvserver.wire.update_rules import Rule
 
 Updater = Callable[[Any, Any, Any], object]
 """Called as `updater(key, gradient, weight)`, to change `weight` in place."""
 
 # With these settings SGD is one subtraction, bit-identical to torch's. So a server that only averages weight
 # changes does not need torch.
-_AVERAGING = {
-    "lr": 1,
-    "momentum": 0,
-    "weight_decay": 0,
-    "maximize": False,
-    "rescale_grad": 1,
-    "clip_gradient": None,
-}
+_AVERAGING = {"lr": 1, "momentum": 0, "weight_decay": 0, "maximize": False}
 
 
 class TorchUpdates:
@@ -49,21 +43,20 @@ class TorchUpdates:
         """Import torch now."""
         _ = self._kernels
 
-    def step(
-        self,
-        name: str,
-        settings: Mapping[str, Any],
-        step: int,
-        weights: Array,
-        gradient: Array,
-        slots: dict[str, Array],
-    ) -> None:
+    def step(self, rule: Rule, step: int, weights: Array, gradient: Array, slots: dict[str, Array]) -> None:
+        name, settings = rule.optimizer, rule.settings
+        # As in torch, a complex number is optimized as two real ones.
+        weights, gradient = weights.view(weights.real.dtype), gradient.view(gradient.real.dtype)
+        if (scale := settings["rescale_grad"]) != 1:
+            gradient *= scale
+        if (limit := settings["clip_gradient"]) is not None:
+            gradient.clip(-limit, limit, out=gradient)
         if name == "sgd" and all(settings[setting] == value for setting, value in _AVERAGING.items()):
             weights -= gradient
         elif name in table_kernels.KERNELS:
-            table_kernels.step(name, settings, weights, gradient, slots)
+            table_kernels.step(rule, weights, gradient, slots)
         else:
-            self._kernels.step(name, settings, step, weights, gradient, slots)
+            self._kernels.step(rule, step, weights, gradient, slots)
 
     def convert(self, out: Array, values: Array) -> None:
         self._kernels.convert(out, values)

@@ -15,6 +15,7 @@ from torch.optim.sgd import sgd
 from kvserver.updates.table_kernels import Settings
 from kvserver.wire.dtypes import Array
 from kvserver.wire.keys import Spec
+from kvserver.wire.update_rules import Rule
 
 Slots = dict[str, Tensor]
 
@@ -27,26 +28,12 @@ def use_threads(count: int) -> None:
     torch.set_num_threads(count)
 
 
-def step(
-    name: str,
-    settings: Settings,
-    step: int,
-    weights: Array,
-    gradient: Array,
-    slots: dict[str, Array],
-) -> None:
-    """Apply one optimizer step in place. `step` counts from 1. The arrays are flat and contiguous."""
-
+def step(rule: Rule, step: int, weights: Array, gradient: Array, slots: dict[str, Array]) -> None:
     def run(arrays: list[Array]) -> None:
         weight, grad, *state = map(torch.from_numpy, arrays)
-        if settings["rescale_grad"] != 1:
-            grad.mul_(settings["rescale_grad"])
-        if (limit := settings["clip_gradient"]) is not None:
-            grad.clamp_(-limit, limit)
-        _KERNELS[name](settings, step, weight, grad, dict(zip(slots, state, strict=True)))
+        _KERNELS[rule.optimizer](rule.settings, step, weight, grad, dict(zip(slots, state, strict=True)))
 
-    # As in torch, a complex number is optimized as two real ones.
-    arrays = [array.view(array.real.dtype) for array in (weights, gradient, *slots.values())]
+    arrays = [weights, gradient, *(array.view(weights.dtype) for array in slots.values())]
     body = arrays[0].size // _LANES * _LANES
     if body:
         run([array[:body] for array in arrays])

@@ -6,24 +6,17 @@ from typing import Any
 import numpy as np
 
 from kvserver.wire.dtypes import Array
-from kvserver.wire.update_rules import PER_ROW
+from kvserver.wire.update_rules import PER_ROW, Rule
 
 Settings = Mapping[str, Any]
 
 
-def step(name: str, settings: Settings, weights: Array, gradient: Array, slots: dict[str, Array]) -> None:
-    """Apply one step in place. The arrays are flat and contiguous."""
-    # As in torch, a complex number is optimized as two real ones.
-    weights, gradient = weights.view(weights.real.dtype), gradient.view(gradient.real.dtype)
-    if (scale := settings["rescale_grad"]) != 1:
-        gradient *= scale
-    if (limit := settings["clip_gradient"]) is not None:
-        gradient.clip(-limit, limit, out=gradient)
-    if settings["maximize"]:
+def step(rule: Rule, weights: Array, gradient: Array, slots: dict[str, Array]) -> None:
+    if rule.settings["maximize"]:
         np.negative(gradient, out=gradient)
-    if decay := settings["weight_decay"]:
+    if decay := rule.settings["weight_decay"]:
         gradient += decay * weights
-    KERNELS[name](settings, weights, gradient, slots)
+    KERNELS[rule.optimizer](rule.settings, weights, gradient, slots)
 
 
 def _rowwise_adagrad(settings: Settings, weights: Array, gradient: Array, slots: dict[str, Array]) -> None:

@@ -131,7 +131,7 @@ class Weights:
 
     def _run(self, rule: Rule, step: int, gradient: Array, arrays: list[Array]) -> None:
         slots = dict(zip(rule.slots(), arrays[1:], strict=True))
-        self._updates.step(rule.optimizer, rule.settings, step, arrays[0], gradient, slots)
+        self._updates.step(rule, step, arrays[0], gradient, slots)
 
     def _fill(self, slot: str, lo: int, hi: int, value: float | Array) -> None:
         width, dtype = self._width if slot == PER_ROW else 1, self._adder.wide_dtype

@@ -91,7 +91,7 @@ class HashedTable(TableContents):
         weights, *gathered = (store.arrays[name].take(slots, axis=0) for name in names)
         if rule.optimizer:
             flat = {name: array.ravel() for name, array in zip(state, gathered, strict=True)}
-            self._updates.step(rule.optimizer, rule.settings, number, weights.ravel(), rows.ravel(), flat)
+            self._updates.step(rule, number, weights.ravel(), rows.ravel(), flat)
         else:
             weights = weights + rows if adds else rows.astype(self.stored.dtype)
         changed = {"trained": self._step, "value": weights} | dict(
