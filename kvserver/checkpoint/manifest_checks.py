@@ -19,11 +19,12 @@ EXTRA = ""
 Sizes = Mapping[tuple[int, str], int]
 """The size in bytes of each tensor, by file number and tensor name."""
 
-# In these forms, a list means any number of its item, a tuple exactly its items, and a set any one of its
-# types.
+# In these forms, a list means any number of its item, a tuple exactly its items, a set any one of its
+# types, and a dict with the key `str` any number of names with such a value.
 _NAME = {int, str}
 _ARRAYS = [{"bytes": int, "parts": [(int, str)]}]
-_PART = {"start": int, "optimizer": str, "steps": int, "tensors": dict}
+_TENSORS = {str: (str, int, str)}
+_PART = {"start": int, "optimizer": str, "steps": int, "tensors": _TENSORS}
 _KEY = {"name": _NAME, "dtype": str, "shape": [int], "sparse": bool, "numpy": bool, "parts": [_PART]}
 _STATE = {"scope": [str], "name": str, "value": object, "arrays": _ARRAYS}
 _FORM = {
@@ -51,7 +52,7 @@ _TABLES = [
         "step": int,
         "optimizer": str,
         "steps": int,
-        "pages": [{"length": int, "tensors": dict}],
+        "pages": [{"length": int, "tensors": _TENSORS}],
     }
 ]
 # Only a snapshot has this section.
@@ -60,25 +61,22 @@ _PUBLISHED = [{"scope": [str], "name": _NAME, "version": int, "arrays": _ARRAYS}
 
 def check_form(contents: Json) -> None:
     _check(contents, _FORM, "contents")
-    _check(contents.get("published", []), _PUBLISHED, "published")
-    for model in contents.get("published", []):
-        for name in (*model["scope"], model["name"]):
+    _check(contents[HASHED_TABLES], _TABLES, HASHED_TABLES)
+    _check(models := contents.get("published", []), _PUBLISHED, "published")
+    keys = contents["keys"] + contents[HASHED_TABLES]
+    for entry in keys + models:
+        for name in (*entry["scope"], entry["name"]):
             check_sendable(name)
+    for model in models:
         if len(model["arrays"]) != 1 or not 0 < model["version"] < 2**63:
             raise ValueError(f"the published model {model['name']!r:.80} has no bytes, or no version")
     for key in contents["keys"]:
-        for name in (*key["scope"], key["name"]):
-            check_sendable(name)
         shape = key["shape"]
         sized = len(shape) <= KEY_DIMENSIONS_MAX and all(0 <= length < 2**63 for length in shape)
         if not sized or key["dtype"] not in DTYPE_NAMES or (key["sparse"] and not all(shape or [0])):
             raise ValueError(f"key {key['name']!r:.80} has an impossible dtype or shape")
-        for part in key["parts"]:
-            _check(list(part["tensors"].values()), [(str, int, str)], "a key's tensors")
-    _check(contents[HASHED_TABLES], _TABLES, HASHED_TABLES)
     for table in contents[HASHED_TABLES]:
         _check_table(table)
-    keys = contents["keys"] + contents[HASHED_TABLES]
     if len({(*key["scope"], key["name"]) for key in keys}) < len(keys):
         raise ValueError("it lists a key twice")
     for entry in contents["optimizers"]:
@@ -87,8 +85,6 @@ def check_form(contents: Json) -> None:
 
 
 def _check_table(table: Json) -> None:
-    for name in (*table["scope"], table["name"]):
-        check_sendable(name)
     hashing, row = table["hashing"], table["row"]
     counts = [table["steps"], *(hashing[name] for name in ("seed", "max_rows", "expire_after_steps"))]
     if not (
@@ -103,8 +99,6 @@ def _check_table(table: Json) -> None:
         and all(0 <= count < 2**63 for count in counts)
     ):
         raise ValueError(f"table {table['name']!r:.80} has an impossible dtype, shape or setting")
-    for page in table["pages"]:
-        _check(list(page["tensors"].values()), [(str, int, str)], "a table's tensors")
 
 
 def _columns(table: Json, names: Collection[str]) -> dict[str, tuple[str, int]]:
@@ -157,7 +151,9 @@ def check_coverage(contents: Json, sizes: Sizes) -> None:
 
 
 def _check(value: Any, form: Any, where: str) -> None:
-    if isinstance(form, dict) and isinstance(value, dict) and form.keys() <= value.keys():
+    if isinstance(form, dict) and isinstance(value, dict) and str in form:
+        _check(list(value.values()), [form[str]], where)
+    elif isinstance(form, dict) and isinstance(value, dict) and form.keys() <= value.keys():
         for name, inner in form.items():
             if inner is not type(value[name]):  # Most are, and there may be millions.
                 _check(value[name], inner, name)
