@@ -50,10 +50,6 @@ UNAUTHENTICATED_MAX = 16
 RING_BYTES_MIN = 4 * MIB
 RING_BYTES_MAX = 16 * MIB
 
-# The open files that a server needs, and the extra ones for each peer.
-SERVER_FILES = 100
-PEER_FILES = 4
-
 # Host memory through which slices pass to and from GPUs.
 PINNED_BYTES = 64 * MIB
 

@@ -14,16 +14,7 @@ from kvserver.core.relay.relay import Relay
 from kvserver.core.shard.shard import Shard
 from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
-from kvserver.limits import (
-    FIRST_CLIENT,
-    FIRST_SHARD,
-    PEER_FILES,
-    PROBE_S,
-    SERVER_FILES,
-    SHUTDOWN_GRACE_S,
-    TICK_S,
-    TIMER_S,
-)
+from kvserver.limits import FIRST_CLIENT, FIRST_SHARD, PROBE_S, SHUTDOWN_GRACE_S, TICK_S, TIMER_S
 from kvserver.observe import logs
 from kvserver.observe.memory import resident_bytes, spare_bytes
 from kvserver.observe.timeline import Timeline
@@ -38,26 +29,16 @@ from kvserver.transport.reachability import find
 from kvserver.transport.scheduling import wait_for_a_free_core
 from kvserver.transport.server_port import ServerPort
 from kvserver.updates import TorchUpdates, load_updater
-from kvserver.wire.control import (
-    AdmitClient,
-    Clock,
-    Control,
-    EndJob,
-    Fail,
-    JobSettings,
-    JoinServer,
-    Leave,
-    Left,
-    Probe,
-    Report,
-    Serve,
-    Start,
-    Stop,
-)
+from kvserver.wire import control
+from kvserver.wire.control import Control, Fail
 from kvserver.wire.data import Batch
 from kvserver.wire.replicas import Placement, Route, Unreachable
 
 logger = logging.getLogger("kvserver")
+
+# The open files that a server needs, and the extra ones for each peer.
+_SERVER_FILES = 100
+_PEER_FILES = 4
 
 
 class Server:
@@ -71,8 +52,9 @@ class Server:
             updates.updaters[()] = load_updater(settings.updater)
         self._relay = Relay(updates) if settings.relay else None
         self._shard = self._relay.shard if self._relay else Shard(updates)
+        self._machine = self._relay or self._shard
         self._upstream: ClientPort | None = None
-        """A relay's connections to the shards, or a shard's to the primaries of its copies."""
+        """A relay's connections to the shards, or a shard's to the primaries of its replicas."""
         self._routes: tuple[Route, ...] = ()
         self._coordination: CoordinatorThread | None = None
         self._error: KVStoreError | None = None
@@ -80,7 +62,7 @@ class Server:
         self._asked_to_stop = False
         self._outlasts_sigterm = settings.outlasts_sigterm
         self._number: int | None = None
-        self._other_shards = Probe()
+        self._other_shards = control.Probe()
         self._timeline = Timeline.if_wanted()
         self._loop = EventLoop(self._act)
         try:
@@ -116,29 +98,25 @@ class Server:
             # If bound to every interface, advertise the one that leads to the coordinator.
             host = interface if data.is_wildcard and not coordinator.is_loopback else data.host
         self.coordinator, self.data_address = coordinator, data
-        advertise, (group, shard, shards, coordinates) = (
-            settings.advertise or Address(host, 0),
-            settings.shard_of,
-        )
-        route = Address(advertise.host, advertise.port or data.port)
-        self._hello = JoinServer(
-            settings.relay or host_id(),
-            process_label(),
-            str(route),
-            tickets.secret,
-            coordinates or settings.join is None,
-            self._port.mailbox,
-            bool(settings.relay),
-            settings.updater,
-            settings.memory_bytes_max,
-            group,
-            shard,
-            shards,
+        advertise = settings.advertise or Address(host, 0)
+        self._hello = control.JoinServer(
+            host=settings.relay or host_id(),
+            label=process_label(),
+            address=str(Address(advertise.host, advertise.port or data.port)),
+            secret=tickets.secret,
+            coordinates=settings.shard_of.coordinates or settings.join is None,
+            mailbox=self._port.mailbox,
+            relays=bool(settings.relay),
+            updater=settings.updater,
+            memory_bytes_max=settings.memory_bytes_max,
+            group=settings.shard_of.group,
+            shard=settings.shard_of.shard,
+            shards=settings.shard_of.shards,
         )
 
     def _allow_peers(self, workers: int) -> None:
         peers = workers + self._settings.servers
-        allow_open_files(SERVER_FILES + PEER_FILES * peers, f"serving {workers:,} workers")
+        allow_open_files(_SERVER_FILES + _PEER_FILES * peers, f"serving {workers:,} workers")
 
     def _observe(self, settings: Settings) -> None:
         logs.add_identity(self._identity)
@@ -157,10 +135,8 @@ class Server:
 
             def update(_: float) -> None:
                 own, others = self._shard.report(), self._other_shards
-                sent_bytes, received_bytes = (
-                    own.sent_bytes + others.sent_bytes,
-                    own.received_bytes + others.received_bytes,
-                )
+                sent_bytes = own.sent_bytes + others.sent_bytes
+                received_bytes = own.received_bytes + others.received_bytes
                 metrics.update(sent_bytes, received_bytes, coordination.status if coordination else None)
 
             update(0)
@@ -179,10 +155,10 @@ class Server:
         return self._shard.backup.can_rejoin
 
     def rejoin(self) -> list[Control]:
-        self._port.remove_clients()
+        self._port.set_clients(())
         return self._shard.rejoin()
 
-    def _await_job_settings(self) -> JobSettings:
+    def _await_job_settings(self) -> control.JobSettings:
         late = Timeout(f"the coordinator at {self._control.address} accepts connections, but does not answer")
         timer = self._loop.events.call_later(self._settings.timeout_s, self._shut_down, late)
         self._loop.run(until=lambda: self._control.job_settings is not None)
@@ -225,12 +201,12 @@ class Server:
         elif number is signal.SIGTERM and self._may_hand_over():
             self._asked_to_stop = True
             logger.info("got SIGTERM; handing over its keys. A second SIGTERM stops it at once.")
-            self._shard.tell_coordinator(Leave())
+            self._shard.tell_coordinator(control.Leave())
             self._loop.wake()
         elif self._is_persistent() and not self._asked_to_stop:
             self._asked_to_stop = True
             logger.info("got %s; stopping, after a last snapshot if there is a data directory", number.name)
-            self._shard.tell_coordinator(Stop())
+            self._shard.tell_coordinator(control.Stop())
             self._loop.wake()
         else:
             self._give_up(f"was stopped by {number.name}", ends_job=number is signal.SIGINT)
@@ -269,10 +245,9 @@ class Server:
             drain = self._relay.upstream.drain if self._relay else self._shard.drain_to_primaries
             for server, batch in drain(time.monotonic()):
                 self._upstream.send(server, batch)
-        machine = self._relay or self._shard
-        if not self._loop.has_timer and machine.waits_on_time:
+        if not self._loop.has_timer and self._machine.waits_on_time:
             self._loop.wake_after(TIMER_S)
-        for message in machine.drain_control():
+        for message in self._machine.drain_control():
             self._control.send(message)
         if self._coordination and self._coordination.crash:
             raise self._coordination.crash
@@ -289,7 +264,7 @@ class Server:
         if isinstance(error, ProtocolError):
             logger.warning("%s", error)
         if peer >= FIRST_CLIENT:
-            self._control.send(Left(peer))
+            self._control.send(control.Left(peer))
         elif isinstance(error, ServerLost):
             self._shard.tell_coordinator(Unreachable(peer, Fail.of(error).text))
         else:
@@ -297,40 +272,38 @@ class Server:
 
     def _receive_control(self, message: Control) -> None:
         match message:
-            case Clock() if self._timeline is not None:
+            case control.Clock() if self._timeline is not None:
                 if self._timeline.set_clock(message):
                     self._control.send(self._timeline.ask_clock())
-                return
-            case Stop() | Fail():
+            case control.Stop() | Fail():
                 self._shut_down(message.error() if isinstance(message, Fail) else None)
-                return
-            case Start() if self._relay:
-                self._open_upstream(message.rank, message.job, "a host's relay").route(message.routes)
-            case Serve():
-                self._begin(message)
-            case EndJob():
-                self._port.end_job()
-            case AdmitClient(number):
-                self._port.add_client(number)
-            case Left(number) if number >= FIRST_CLIENT:
-                self._port.remove_client(number)
-            case Probe():
-                self._other_shards = message
-        answer = (self._relay or self._shard).receive_control(message)
-        if isinstance(answer, Report):
-            answer = answer._replace(now_s=time.monotonic(), memory_bytes=resident_bytes())
-        if answer is not None:
-            self._control.send(answer)
-        if isinstance(message, Placement):
-            self._reroute(message.routes)
-        if (
-            isinstance(message, Left)
-            and message.rank < FIRST_CLIENT
-            and message.rank not in self._shard.links
-        ):
-            self._port.ignore(message.rank)
+            case _:
+                answer = self._machine.receive_control(message)
+                if isinstance(answer, control.Report):
+                    answer = answer._replace(now_s=time.monotonic(), memory_bytes=resident_bytes())
+                if answer is not None:
+                    self._control.send(answer)
+                self._follow(message)
 
-    def _begin(self, job: Serve) -> None:
+    def _follow(self, message: Control) -> None:
+        """Bring the ports and the metrics in line with a message that the shard has handled."""
+        match message:
+            case control.Start():
+                self._open_upstream(message.rank, message.job, "a host's relay").route(message.routes)
+            case control.Serve():
+                self._begin(message)
+            case control.EndJob():
+                self._port.end_job()
+            case control.AdmitClient(number) | control.Left(number) if number >= FIRST_CLIENT:
+                self._port.set_clients(self._shard.clients.keys())
+            case control.Left(rank) if rank not in self._shard.links:
+                self._port.ignore(rank)
+            case Placement():
+                self._reroute(message.routes)
+            case control.Probe():
+                self._other_shards = message
+
+    def _begin(self, job: control.Serve) -> None:
         assert self._control.job_settings is not None
         is_first, self._number = self._number is None, job.server
         wait_for_a_free_core(len(job.near) < job.workers)
@@ -359,15 +332,14 @@ class Server:
         return self._upstream
 
     def _reroute(self, routes: tuple[Route, ...]) -> None:
-        """A relay sends to all shards. A shard connects only to those whose segments it has copies of."""
+        """A relay sends to all shards. A shard connects only to those whose segments it has replicas of."""
         if self._relay:
             if routes and self._upstream:
                 self._upstream.route(routes)
             return
         if routes:
-            self._port.set_shards(
-                len(routes), {one.number for one in self._routes} - {one.number for one in routes}
-            )
+            gone = {one.number for one in self._routes} - {one.number for one in routes}
+            self._port.set_shards(len(routes), gone)
             self._routes = routes
         job, primaries = self._shard.segments.job, self._shard.roles.follower.links
         if self._upstream or primaries:

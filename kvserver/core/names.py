@@ -43,14 +43,11 @@ def spec_text(spec: Spec) -> str:
 
 
 def mismatch_text(scope: Scope, rank: int, expected: Spec, got: Spec) -> str:
+    hint = " Only `init(..., sparse=True)` makes a key that takes sparse tensors."
     return (
         f"{key_text(scope, expected.name)}, {rank_text(rank)}: expected {spec_text(expected)}, "
         f"got {spec_text(got)}. A key keeps the shape and dtype of its first use, on every rank."
-        + (
-            " Only `init(..., sparse=True)` makes a key that takes sparse tensors."
-            if got.sparse > expected.sparse
-            else ""
-        )
+        f"{hint if got.sparse and not expected.sparse else ''}"
     )
 
 

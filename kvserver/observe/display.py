@@ -8,6 +8,8 @@ JobStatus = dict[str, Any]
 Rows = list[list[str]]
 """The first row holds the column titles."""
 
+_USE_TITLES = "sent", "received", "out/s", "in/s", "memory", "packed"
+
 
 def status_text(job: JobStatus) -> str:
     return "\n".join([headline(job), "", *aligned(worker_rows(job)), "", *aligned(server_rows(job))])
@@ -34,15 +36,15 @@ def headline(job: JobStatus) -> str:
     return printable(", ".join(parts) + (f": {job['error']}" if job["error"] else ""))
 
 
-def worker_rows(job: JobStatus, totals: bool = True) -> Rows:
-    titles = ["rank", "process", "step", "round", *_use_titles(totals), "waits", "awaited", "waiting for"]
+def worker_rows(job: JobStatus) -> Rows:
+    titles = ["rank", "process", "step", "round", *_USE_TITLES, "waits", "awaited", "waiting for"]
     return [titles] + [
         [
             _number(one["rank"]),
             printable(one["process"]),
             str(one["step"]),
             str(one["round"]),
-            *_use(one, totals),
+            *_use(one),
             f"{one['waiting_share']:.0%}",
             f"{one['awaited_share']:.0%}",
             printable(one["waiting_for"] or ("" if one["present"] else "(gone)")),
@@ -51,24 +53,16 @@ def worker_rows(job: JobStatus, totals: bool = True) -> Rows:
     ]
 
 
-def server_rows(job: JobStatus, totals: bool = True) -> Rows:
+def server_rows(job: JobStatus) -> Rows:
     stored_bytes = sum(one["stored_bytes"] for one in job["servers"])
     has_copies = job["replicas"] > 1
-    titles = [
-        "server",
-        "process",
-        "shards",
-        *_use_titles(totals),
-        "stores",
-        "share",
-        *["copies"] * has_copies,
-    ]
+    titles = ["server", "process", "shards", *_USE_TITLES, "stores", "share", *["copies"] * has_copies]
     return [[*titles, "address"]] + [
         [
             _number(one["index"]),
             printable(one["process"]),
             str(one["shards"]),
-            *_use(one, totals),
+            *_use(one),
             size_text(one["stored_bytes"]),
             f"{one['stored_bytes'] / max(stored_bytes, 1):.0%}",
             *[size_text(one["copied_bytes"])] * has_copies,
@@ -78,13 +72,8 @@ def server_rows(job: JobStatus, totals: bool = True) -> Rows:
     ]
 
 
-def _use_titles(totals: bool) -> list[str]:
-    return ["sent", "received"] * totals + ["out/s", "in/s", "memory", "packed"]
-
-
-def _use(member: dict[str, Any], totals: bool) -> list[str]:
-    fields = ["sent_bytes", "received_bytes"] * totals
-    fields += ["sent_bytes_per_s", "received_bytes_per_s", "memory_bytes"]
+def _use(member: dict[str, Any]) -> list[str]:
+    fields = "sent_bytes", "received_bytes", "sent_bytes_per_s", "received_bytes_per_s", "memory_bytes"
     packed = packing_ratio(member["sent_bytes"], member["received_bytes"], member["saved_bytes"])
     return [*(size_text(member[field]) for field in fields), f"{packed:.0%}"]
 

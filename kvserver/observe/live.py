@@ -31,14 +31,14 @@ def render(job: JobStatus, width: int, height: int) -> Group:
     workers = job["workers"]
     if len(workers) > room - servers:
         workers = sorted(workers, key=lambda one: -one["awaited_share"])
-    hidden = () if width >= _ROOMY_COLUMNS else ("process",)
+    hidden = ("sent", "received") if width >= _ROOMY_COLUMNS else ("sent", "received", "process")
     straggler = str(job["straggler"])
     return Group(
         Text(headline(job), "bold red" if job["error"] else "bold"),
         Text(),
-        *_table(worker_rows({**job, "workers": workers}, totals=False), room - servers, hidden, straggler),
+        *_table(worker_rows({**job, "workers": workers}), room - servers, hidden, straggler),
         Text(),
-        *_table(server_rows(job, totals=False), servers, hidden),
+        *_table(server_rows(job), servers, hidden),
     )
 
 

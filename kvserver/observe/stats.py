@@ -132,9 +132,8 @@ class Meter:
             finished.add_wait(cause, wait_s)
 
     def stats(self, totals: Totals, setup: Setup) -> Stats:
-        period, ended = (
-            (self._finished, self._finished.ended) if self._finished.steps else (self._open, totals)
-        )
+        period = self._finished if self._finished.steps else self._open
+        ended = period.ended if period.steps else totals
         steps = max(period.steps, 1)
         step_s, sending_s, sent, received, saved = (
             (end - start) / steps for start, end in zip(period.began, ended, strict=True)
@@ -143,6 +142,7 @@ class Meter:
         wait_sending_s = min(period.wait_sending_s / steps, wait_s)
         longest = sorted(period.waits_s.items(), key=lambda item: -item[1])[:_CAUSES_LISTED]
         packed = packing_ratio(sent, received, saved)
+        sent_bytes_per_s = _ratio(sent * packed, sending_s)
         return Stats(
             rank=setup.rank,
             steps=period.steps,
@@ -154,12 +154,7 @@ class Meter:
             sent_bytes=sent,
             received_bytes=received,
             longest_waits=tuple((cause_text(cause), total_s / steps) for cause, total_s in longest),
-            advice=advise(
-                setup,
-                _ratio(wait_s, step_s),
-                _ratio(wait_sending_s, wait_s),
-                _ratio(sent * packed, sending_s),
-            ),
+            advice=advise(setup, _ratio(wait_s, step_s), _ratio(wait_sending_s, wait_s), sent_bytes_per_s),
             clip_steps=self._clip_steps,
             clip_waits=self._clip_waits,
             packing_ratio=packed,

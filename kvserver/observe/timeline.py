@@ -160,7 +160,8 @@ class Timeline:
 
     def _event(self, kind: str, process: int, track: int, name: str, args: object, **times: float) -> None:
         # Perfetto takes a thread's number to be unique among all processes.
-        event = {"ph": kind, "pid": process, "tid": _tid(process, track), "name": name, **times, "args": args}
+        thread = (process + track * 100_003) % (2**31 - 1)
+        event = {"ph": kind, "pid": process, "tid": thread, "name": name, **times, "args": args}
         self._unwritten.append(json.dumps(event, separators=(",", ":")))
 
     def _write(self, path: Path) -> None:
@@ -186,10 +187,6 @@ class Timeline:
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
-
-
-def _tid(process: int, track: int) -> int:
-    return (process + track * 100_003) % (2**31 - 1)
 
 
 def _file_name(clock: Clock) -> str:

@@ -14,6 +14,7 @@ import os
 import re
 import secrets
 import tempfile
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import zmq
@@ -140,14 +141,9 @@ class Tickets:
         self._attempts = {sender: last for sender, last in self._attempts.items() if sender >= FIRST_SHARD}
         self._has_served = True
 
-    def clients(self) -> list[int]:
-        return [sender for sender in self._attempts if sender >= FIRST_CLIENT]
-
-    def add_client(self, number: int) -> None:
-        self._attempts[number] = 0
-
-    def remove_client(self, number: int) -> None:
-        self._attempts.pop(number, None)
+    def set_clients(self, numbers: Iterable[int]) -> None:
+        members = {sender: last for sender, last in self._attempts.items() if sender < FIRST_CLIENT}
+        self._attempts = members | {number: self._attempts.get(number, 0) for number in numbers}
 
     def secret_for(self, connection: Connection) -> bytes | None:
         """None unless the sender belongs to the running job, or is a known client."""

@@ -24,7 +24,6 @@ _REDIAL_PAUSE_S_MAX = 0.5
 
 @dataclass
 class _Target:
-    number: int
     route: Route
     address: Address
     dialled: bool = False
@@ -63,9 +62,8 @@ class ClientPort(DataPort):
             address = address.beside(self._coordinator)
         except OSError as error:
             self.ignore(route.number)
-            self._fault(
-                route.number, ServerLost(f"{self._who} cannot find {route.name} at {address}: {error}")
-            )
+            text = f"{self._who} cannot find {route.name} at {address}: {error}"
+            self._fault(route.number, ServerLost(text))
             return
         if route.near and route.mailbox and shared_memory.enabled():
             offer = Connection(self._sender, self._job, 0)
@@ -73,9 +71,8 @@ class ClientPort(DataPort):
             if shared := shared_memory.offer(self._loop, route.mailbox, *credentials, route.ring_bytes):
                 self._adopt(route.number, shared)
         is_reused = address.endpoint in self._by_endpoint
-        self._targets[route.number] = self._by_endpoint[address.endpoint] = target = _Target(
-            route.number, route, address
-        )
+        target = _Target(route, address)
+        self._targets[route.number] = self._by_endpoint[address.endpoint] = target
         if is_reused:  # Let the events of the last server at that address pass first.
             self._loop.events.call_later(2 * _REDIAL_PAUSE_S, self._dial, target)
         else:
@@ -86,14 +83,14 @@ class ClientPort(DataPort):
         self._take(identity, frames)
 
     def _dial(self, target: _Target) -> None:
-        peer, secret = self._peers[target.number], target.route.secret
+        peer, secret = self._peers[target.route.number], target.route.secret
         if peer.ignored:
             return
         peer.attempt, target.dialled = peer.attempt + 1, True
         connection = Connection(self._sender, self._job, peer.attempt)
-        identity = b"%d.%d" % (target.number, peer.attempt)
+        identity = b"%d.%d" % (target.route.number, peer.attempt)
         cipher = Cipher(connection.cipher_secret(secret), serves=False) if self._encrypted else None
-        self._switch(target.number, identity, cipher)
+        self._switch(target.route.number, identity, cipher)
         # Each connection keeps the options as they stand when it is made.
         self._socket.routing_id = self._socket.plain_username = connection.name
         self._socket.plain_password = connection.ticket(secret)
@@ -103,19 +100,19 @@ class ClientPort(DataPort):
 
     def _event(self, event: int, endpoint: str, value: int) -> None:
         target = self._by_endpoint[endpoint]
-        if not target.dialled or self._peers[target.number].ignored:
+        if not target.dialled or self._peers[target.route.number].ignored:
             return
         if event == zmq.EVENT_CONNECTED:
             target.reached = True
             self._congestion.adopt(value)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             target.worked, target.down_since_s = True, None
-            self._resume(target.number)
+            self._resume(target.route.number)
         else:
             self._redial(target)
 
     def _redial(self, target: _Target) -> None:
-        target.dialled = self._peers[target.number].connected = False
+        target.dialled = self._peers[target.route.number].connected = False
         self._channel.read()
         self._channel.disconnect(target.address)
         if not target.reached:
@@ -128,7 +125,7 @@ class ClientPort(DataPort):
         self._loop.events.call_later(pause_s, self._dial, target)
 
     def _check_healed(self, target: _Target, since_s: float) -> None:
-        if target.down_since_s == since_s and not self._peers[target.number].ignored:
+        if target.down_since_s == since_s and not self._peers[target.route.number].ignored:
             self._give_up(target)
 
     def _give_up(self, target: _Target) -> None:
@@ -138,6 +135,6 @@ class ClientPort(DataPort):
         else:
             advice = "Open that port (--data-port sets it), or give its public address with --advertise."
             text = f"cannot connect to {server}. {advice}"
-        self.ignore(target.number)
-        self._fault(target.number, ServerLost(f"{self._who} {text}"))
+        self.ignore(target.route.number)
+        self._fault(target.route.number, ServerLost(f"{self._who} {text}"))
         self._loop.wake()

@@ -11,11 +11,12 @@ from typing import Protocol
 
 import zmq
 
+from kvserver.core.link.resumption import Conversation
 from kvserver.errors import AuthError, KVStoreError, Mismatch, ProtocolError, ServerLost
 from kvserver.limits import CONTROL_FRAME_BYTES_MAX, CONTROL_MESSAGE_BYTES_MAX, REDIAL_S, TICK_S
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
-from kvserver.transport.control import CONNECTION_EVENTS, HANDSHAKE_REFUSED, LIFELINE, LINGER_MS, Conversation
+from kvserver.transport.control import CONNECTION_EVENTS, HANDSHAKE_REFUSED, LIFELINE, LINGER_MS
 from kvserver.transport.event_loop import EventLoop, Socket, connect, new_socket
 from kvserver.transport.reachability import DataPortProbe, probe_coordinator
 from kvserver.wire.control import Control, HangUp, JobSettings, Ping
@@ -80,14 +81,12 @@ class Dialer:
         """The coordinator has answered this conversation's first message."""
         self._is_suspect = False
         """The lifeline has broken since the other connection was made."""
-        self._failures = self._taken = 0
+        self._failures = 0
         self._probe: DataPortProbe | None = None
         self._unreachable_s = 0.0
+        self._messages = _LinkState(heartbeat_timeout_s)
         # The lifeline has half of the time to notice a silence, and half to be made again.
-        self._messages, self._lifeline = (
-            _LinkState(heartbeat_timeout_s),
-            _LinkState(heartbeat_timeout_s / 2),
-        )
+        self._lifeline = _LinkState(heartbeat_timeout_s / 2)
         context = loop.context()
         socket, lifeline = loop.socket(context, zmq.DEALER), new_socket(context, zmq.DEALER)
         echo = threading.Thread(target=_echo, args=(lifeline,), name="kvserver-lifeline", daemon=True)
@@ -125,7 +124,7 @@ class Dialer:
             self._channel.send(encode_control(HangUp()))
 
     def _read(self) -> None:
-        frame, *counters = self._channel.receive()
+        (frame, *counters), _ = self._channel.receive()
         try:
             message = decode_control(bytes(frame))
             is_next = not isinstance(message, JobSettings | Ping) and self._conversation.is_next(counters)
@@ -136,8 +135,7 @@ class Dialer:
             self._agree(message)
         elif is_next:
             # Acknowledgements travel on messages, and an idle server may have none to send.
-            self._taken += 1
-            if not self._taken % _CONFIRM_EVERY:
+            if not self._conversation.received % _CONFIRM_EVERY:
                 self.send(Ping())
             self._receive(message)
 
@@ -176,12 +174,12 @@ class Dialer:
         connection.reached = event in (zmq.EVENT_CONNECTED, zmq.EVENT_HANDSHAKE_SUCCEEDED)
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             connection.down_s, self._unreachable_s, self._probe = None, 0.0, None
-            if connection is self._lifeline:
-                connection.timeout_s = self.heartbeat_timeout_s / 2
             if connection is self._messages:
                 self._is_suspect = False
                 self._greet()
-            elif self._is_suspect and self._messages.down_s is None and self._restart_wait_s:
+                return
+            connection.timeout_s = self.heartbeat_timeout_s / 2
+            if self._is_suspect and self._messages.down_s is None and self._restart_wait_s:
                 # If the coordinator's host has vanished, an idle TCP connection would never notice.
                 self._channel.disconnect(self.address)
                 self._channel.connect(self.address)

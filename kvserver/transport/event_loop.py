@@ -119,15 +119,12 @@ class Channel:
             return False
         return True
 
-    def receive(self) -> list[Buffer]:
-        """The frames of the next message."""
-        return self._receive_rest()[0]
-
     def receive_from_peer(self) -> Arrival:
-        """The same, for a ROUTER socket."""
-        return Arrival(self.socket.recv(), *self._receive_rest())
+        """The next message of a ROUTER socket."""
+        return Arrival(self.socket.recv(), *self.receive())
 
-    def _receive_rest(self) -> tuple[list[Buffer], zmq.Frame]:
+    def receive(self) -> tuple[list[Buffer], zmq.Frame]:
+        """The frames of the next message, and ZeroMQ's object for the last, which knows its connection."""
         frame: Any = self.socket.recv(copy=False)
         frames: list[Buffer] = [memoryview(frame)]
         if not frame.more:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import zmq
 
+from kvserver.core.link.resumption import Conversation
 from kvserver.errors import AuthError, Mismatch, ProtocolError
 from kvserver.limits import CONTROL_FRAME_BYTES_MAX, CONTROL_MESSAGE_BYTES_MAX, REDIAL_S, TICK_S
 from kvserver.transport.address import Address
 from kvserver.transport.auth import READER, CurveKeys
 from kvserver.transport.authenticator import Authenticator
-from kvserver.transport.control import LIFELINE, LINGER_MS, Conversation
+from kvserver.transport.control import LIFELINE, LINGER_MS
 from kvserver.transport.event_loop import Arrival, EventLoop
 from kvserver.wire.control import Control, Fail, HangUp, JobSettings, JoinServer, JoinWorker, Ping, Role
 from kvserver.wire.framing import BANNER, decode_control, encode_control
@@ -124,9 +125,8 @@ class Listener:
                 if peer:
                     peer.conversation.repeat()
                 elif not message.resumes:
-                    self._peers[identity] = _ControlPeer(
-                        Conversation(functools.partial(self._channel.send, identity))
-                    )
+                    send = functools.partial(self._channel.send, identity)
+                    self._peers[identity] = _ControlPeer(Conversation(send))
                 return None
             case _ if peer is None or not peer.conversation.is_next(arrival.frames[1:]):
                 return None

@@ -1,9 +1,9 @@
 """A server's end of the data connections, which `data` describes."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from kvserver.limits import FIRST_SHARD
+from kvserver.limits import FIRST_CLIENT, FIRST_SHARD
 from kvserver.transport import shared_memory
 from kvserver.transport.address import Address
 from kvserver.transport.auth import Tickets
@@ -41,21 +41,15 @@ class ServerPort(DataPort):
         for number in [number for number in self._peers if number < FIRST_SHARD]:
             self._forget(number)
 
-    def add_client(self, number: int) -> None:
-        self._tickets.add_client(number)
-        self._authenticator.of_clients += 1
-
-    def remove_client(self, number: int) -> None:
-        self._tickets.remove_client(number)
-        self._authenticator.of_clients -= 1
-        self._forget(number)
-
-    def remove_clients(self) -> None:
-        for number in self._tickets.clients():
-            self.remove_client(number)
+    def set_clients(self, numbers: Collection[int]) -> None:
+        """Let these clients connect, and forget all others."""
+        self._tickets.set_clients(numbers)
+        self._authenticator.of_clients = len(numbers)
+        for number in [number for number in self._peers if number >= FIRST_CLIENT and number not in numbers]:
+            self._forget(number)
 
     def set_shards(self, present: int, gone: Iterable[int]) -> None:
-        """The other shards connect for the changes to their copies."""
+        """The other shards connect for the changes to their replicas."""
         self._authenticator.of_shards = present
         for number in gone:
             self.ignore(FIRST_SHARD + number)

@@ -109,7 +109,6 @@ class SharedMemoryPeer:
         self._loop = loop
         self._connection = connection
         self._rings = rings
-        self._sent = 0
         self._unsent = bytearray()
         """What the socket had no room for. The link's window bounds it."""
         self._pack = msgpack.Packer().pack
@@ -120,9 +119,8 @@ class SharedMemoryPeer:
 
     def send(self, batch: Batch) -> None:
         """Send a batch. A payload that does not fit in the ring is sent in the header."""
-        self._sent += bool(batch.entries)
         waiting = bool(self._unsent)
-        self._unsent += encode_batch(batch, self._attach, self._pack)
+        self._unsent += encode_batch(batch, lambda data: self._rings.write(data, batch.number), self._pack)
         if not waiting and not self._flush():
             self._loop.events.add_writer(self._connection.fileno(), self._resume)
 
@@ -151,9 +149,6 @@ class SharedMemoryPeer:
             self._loop.events.remove_reader(descriptor)
             self._loop.events.remove_writer(descriptor)
             self._connection.close()
-
-    def _attach(self, payload: Buffer) -> int | None:
-        return self._rings.write(payload, self._sent)
 
     def _flush(self) -> bool:
         """Send as much as the socket takes, and return whether everything has been sent."""

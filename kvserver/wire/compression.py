@@ -85,13 +85,9 @@ def checked_compression(given: Any) -> Compression:
         return Compression(family[int(number)])
     if kind != "2bit":
         return Compression(_CODINGS[kind])
-    threshold = given.get("threshold", _THRESHOLD_DEFAULT)
-    if (
-        isinstance(threshold, bool)
-        or not isinstance(threshold, numbers.Real)
-        or not threshold <= _THRESHOLD_MAX
-        or threshold < _THRESHOLD_MIN
-    ):
+    threshold: Any = given.get("threshold", _THRESHOLD_DEFAULT)
+    is_number = isinstance(threshold, numbers.Real) and not isinstance(threshold, bool)
+    if not (is_number and _THRESHOLD_MIN <= threshold <= _THRESHOLD_MAX):
         raise Mismatch(
             f"threshold must be a positive number from {_THRESHOLD_MIN} to {_THRESHOLD_MAX}, "
             f"not {threshold!r:.80}"

@@ -427,48 +427,11 @@ class Status(NamedTuple):
     job: dict[str, Any]
 
 
-Control = (
-    JoinWorker
-    | JoinServer
-    | Pending
-    | StartRelay
-    | Serve
-    | Confirm
-    | Confirmed
-    | Start
-    | Gather
-    | Gathered
-    | Step
-    | Roster
-    | Resume
-    | Admit
-    | Resumed
-    | Refused
-    | AskMissing
-    | Missing
-    | Probe
-    | Report
-    | Leave
-    | Left
-    | Stop
-    | Fail
-    | Ping
-    | JobSettings
-    | AskStatus
-    | Status
-    | AskClock
-    | Clock
-    | HangUp
-    | AdmitClient
-    | EndJob
-    | ClosedRounds
-    | AwaitSnapshot
-    | SnapshotDue
-    | AnnounceSync
-    | SyncAnnounced
-    | SyncBarrier
-    | SyncBarrierDone
-    | BoundaryWanted
-    | KeyMessage
-    | ReplicaMessage
-)
+_Connection = JobSettings | Ping | Confirm | Confirmed | HangUp
+_Joining = JoinWorker | JoinServer | Pending | StartRelay | Serve | Start | AdmitClient
+_Leaving = Leave | Left | Stop | Fail | EndJob | ClosedRounds
+_Calls = Gather | Gathered | Refused | AskMissing | Missing | AwaitSnapshot | SnapshotDue
+_Steps = Step | Roster | Resume | Admit | Resumed | BoundaryWanted
+_Syncs = AnnounceSync | SyncAnnounced | SyncBarrier | SyncBarrierDone
+_Status = Probe | Report | AskStatus | Status | AskClock | Clock
+Control = _Connection | _Joining | _Leaving | _Calls | _Steps | _Syncs | _Status | KeyMessage | ReplicaMessage

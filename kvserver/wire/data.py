@@ -75,7 +75,7 @@ class Open(NamedTuple):
     offset: int
     scratch: bool = False
     term: int = 0
-    """It is sent again in each `Home.term`. To a replica, this is that replica's serial."""
+    """It is sent again in each `ReplicaSet.term`. To a replica, this is that replica's serial."""
 
 
 class Part(NamedTuple):
@@ -204,20 +204,7 @@ Carrier = Part | Pull | Push | Result | Change
 """The entries whose last field is a payload."""
 CARRIERS = (Result, Push, Pull, Part, Change)
 """The same, for `isinstance`."""
-Entry = (
-    Open
-    | Part
-    | Pull
-    | Push
-    | Promote
-    | AskMissing
-    | AskCatchUp
-    | Result
-    | Rejected
-    | Missing
-    | Change
-    | Applied
-)
+Entry = Carrier | Open | Promote | AskMissing | Missing | AskCatchUp | Rejected | Applied
 
 
 class Packing(IntEnum):

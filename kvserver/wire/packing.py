@@ -92,11 +92,8 @@ class PlaneCoder:
     def pack(self, payload: Buffer, weight: float = 1.0) -> Packed:
         """The payload may be a float32 sum that was divided by `weight`. If it is not, nothing is lost."""
         words, divisor = np.frombuffer(payload, _WORD, len(payload) // 4), 1.0
-        if (
-            1 < weight <= _DIVISOR_MAX
-            and math.frexp(weight)[0] != 0.5
-            and (sums := _sums(words, weight)) is not None
-        ):
+        fills_low_bits = 1 < weight <= _DIVISOR_MAX and math.frexp(weight)[0] != 0.5
+        if fills_low_bits and (sums := _sums(words, weight)) is not None:
             words, divisor = sums, weight
         used, planes = int(np.bitwise_or.reduce(words)), []
         for shift in range(0, 32, 8):

@@ -29,7 +29,7 @@ class ChangedWords(NamedTuple):
 class PatchHeader(NamedTuple):
     serial: int
     parent: int
-    oldest_kept: int
+    oldest_needed: int
 
 
 def update(old: Array, new: Array, start: int) -> ChangedWords | None:

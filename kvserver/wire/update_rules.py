@@ -122,9 +122,8 @@ def unpack_rule(packed: bytes) -> Rule:
     try:
         rule = Rule(*msgpack.unpackb(packed, use_list=False)) if packed else Rule()
         coding, threshold = rule.compression
-        rule = rule._replace(
-            compression=checked_compression(Compression(Coding(coding), threshold).as_dict())
-        )
+        described = Compression(Coding(coding), threshold).as_dict()
+        rule = rule._replace(compression=checked_compression(described))
         if rule.quorum is not None:
             workers, grace_s = rule.quorum
             if not (workers >= 0 and grace_s >= 0):

@@ -3,10 +3,9 @@
 from collections import defaultdict, deque
 from functools import partial
 
-from kvserver.core.link.resumption import is_repeated
+from kvserver.core.link.resumption import Conversation, is_repeated
 from kvserver.core.shard.shard import Shard
 from kvserver.limits import FIRST_SHARD
-from kvserver.transport.control import Conversation
 from kvserver.wire.framing import decode_control, encode_control
 from tests.core.simulator import Simulator
 

@@ -16,9 +16,8 @@ from kvserver.wire.control import ClosedRange, ClosedRounds, EndJob, Serve, Star
 from kvserver.wire.data import Op, Want
 from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.keys import ANY_ROWS, Layout, Piece, Spec
-from kvserver.wire.payloads import pack_rows, unpack_rows
 from kvserver.wire.replicas import Placement, Replica, ReplicaComplete, ReplicaSet, Route
-from kvserver.wire.tables import Hashing
+from kvserver.wire.tables import Hashing, pack_rows, unpack_rows
 from kvserver.wire.update_rules import Rule, checked_settings
 from tests.core.simulator import _through_the_wire
 

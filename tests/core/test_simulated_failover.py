@@ -22,10 +22,9 @@ from kvserver.wire.compression import checked_compression
 from kvserver.wire.data import Op, Want
 from kvserver.wire.keys import ANY_ROWS, Intent, Spec
 from kvserver.wire.pages import Columns
-from kvserver.wire.payloads import SEED, pack_rows, unpack_rows
 from kvserver.wire.records import unpack_record
 from kvserver.wire.replicas import ReplicaSet
-from kvserver.wire.tables import Hashing, buckets_of
+from kvserver.wire.tables import SEED, Hashing, buckets_of, pack_rows, unpack_rows
 from kvserver.wire.update_rules import Quorum, Rule
 from tests.core.churn import Churn
 from tests.core.failing_servers import FAULTS, FailingServers, FailingServersAndConnections

@@ -48,10 +48,13 @@ def test_a_deterministic_job_keeps_its_bits(seed):
     assert broken.run(script) == Simulator(seed, "abcd", 2, deterministic=True).run(script)
 
 
-@pytest.mark.parametrize(
-    ("name", "bug"), [("accept", lambda self, number: True), ("unconfirmed", lambda self: iter(()))]
-)
+def take_every_message(self, counters, is_next=resumption.Conversation.is_next):
+    is_next(self, counters)
+    return True
+
+
+@pytest.mark.parametrize(("name", "bug"), [("is_next", take_every_message), ("repeat", lambda self: None)])
 def test_the_simulator_notices_a_message_that_comes_twice_or_never(monkeypatch, name, bug):
-    monkeypatch.setattr(resumption.Resumable, name, bug)
+    monkeypatch.setattr(resumption.Conversation, name, bug)
     with pytest.raises((AssertionError, KVStoreError, KeyError)):
         list(map(run, range(10)))

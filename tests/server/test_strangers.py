@@ -11,13 +11,13 @@ import pytest
 import zmq
 
 import kvstore
+from kvserver.core.link.resumption import Conversation
 from kvserver.errors import ProtocolError
 from kvserver.limits import CONTROL_FRAME_BYTES_MAX, DATA_FRAME_BYTES_MAX, MIB, UNAUTHENTICATED_MAX
 from kvserver.observe.status import fetch_status
 from kvserver.transport.address import Address
 from kvserver.transport.auth import CurveKeys
 from kvserver.transport.cipher import Cipher
-from kvserver.transport.control import Conversation
 from kvserver.wire.control import AskStatus, Fail, Gather, JobSettings, Leave, Status, Stop
 from kvserver.wire.framing import BANNER, decode_control, encode_control
 from tests.jobs import FORK, PATIENCE_S, SOCKETS_ONLY, eventually, finish, successes

@@ -151,7 +151,7 @@ class Engine(ABC):
         threading.Thread(target=run, name=call.text, daemon=True).start()
 
     def release(self, call: Call) -> None:
-        """Start a call that was held back (`Call.gated`) until its tensors were ready."""
+        """Start a call that was held back (`Call.awaits_buffers`) until its tensors were ready."""
         with self._lock:
             self.worker.transfers.release(call)
         self._flush()

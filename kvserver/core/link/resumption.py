@@ -4,42 +4,48 @@ Messages are numbered. On each new connection, both ends send again all that the
 drop what they have had before. A data connection's `Link` holds its unconfirmed batches itself.
 """
 
+import struct
 from collections import deque
-from collections.abc import Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable
 
 from kvserver.errors import ProtocolError
 from kvserver.wire.data import Batch
+from kvserver.wire.dtypes import Buffer
 
-T = TypeVar("T")
+_COUNTERS = struct.Struct("<QQ")
+"""A control message's second frame: its number, and how many messages its sender has received."""
 
 
-class Resumable(Generic[T]):
-    """One end of a control connection."""
+class Conversation:
+    """One end's control messages, over any number of connections."""
 
-    def __init__(self) -> None:
+    def __init__(self, send: Callable[[bytes, bytes], object]) -> None:
         self.received = 0
+        self._send = send
         self._confirmed = 0
-        self._unconfirmed: deque[T] = deque()
+        self._unconfirmed: deque[bytes] = deque()
 
-    def record(self, message: T) -> int:
-        """Call it for each message to be sent. Returns its number."""
-        self._unconfirmed.append(message)
-        return self._confirmed + len(self._unconfirmed)
+    def send(self, frame: bytes, *, now: bool = True) -> None:
+        self._unconfirmed.append(frame)
+        if now:
+            self._send(frame, _COUNTERS.pack(self._confirmed + len(self._unconfirmed), self.received))
 
-    def confirm(self, count: int) -> None:
-        while self._unconfirmed and self._confirmed < count:
+    def repeat(self) -> None:
+        for number, frame in enumerate(self._unconfirmed, self._confirmed + 1):
+            self._send(frame, _COUNTERS.pack(number, self.received))
+
+    def is_next(self, counters: list[Buffer]) -> bool:
+        """Whether to act on a message. One that follows a gap is skipped, and will be repeated in order."""
+        if list(map(len, counters)) != [_COUNTERS.size]:
+            raise ProtocolError("it has no number")
+        number, confirmed = _COUNTERS.unpack(counters[0])
+        while self._unconfirmed and self._confirmed < confirmed:
             self._unconfirmed.popleft()
             self._confirmed += 1
-
-    def unconfirmed(self) -> Iterator[tuple[int, T]]:
-        return enumerate(list(self._unconfirmed), self._confirmed + 1)
-
-    def accept(self, number: int) -> bool:
-        """Whether this message is the next one. If so, it is counted."""
-        if is_next := number == self.received + 1:
-            self.received = number
-        return is_next
+        if number != self.received + 1:
+            return False
+        self.received = number
+        return True
 
 
 def is_repeated(batch: Batch, received: int) -> bool:

@@ -2,7 +2,7 @@
 
 Their windows aim at a shorter queue than training's. That alone is not enough on a slow link, where even the
 smallest windows of a few clients add up to a large share. So once they have met a long queue, they get a
-share of training's bytes in turns, and whatever training leaves of half the highest rate seen on the link.
+share of training's bytes round-robin, and what training leaves of half the highest rate seen on the link.
 """
 
 from collections.abc import Iterable, Mapping

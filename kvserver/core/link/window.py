@@ -19,8 +19,8 @@ from kvserver.limits import KIB, MESSAGE_BYTES_MAX, WINDOW_BYTES_MAX
 QUEUE_S = 0.025
 # The target of a client, or of a segment that is being moved. Training is meant to starve those.
 BACKGROUND_QUEUE_S = 0.008
-# The target of a round's total on its way to a copy. Every reply waits for it, and it passes two full queues:
-# behind one server's replies, and behind the pushes to the other. With the usual target, pushes outrun it.
+# The target of a round's total on its way to a replica. Every reply waits for it, and it passes two full
+# queues: behind one server's replies, and behind the pushes to the other. At the usual one, pushes outrun it.
 URGENT_QUEUE_S = 0.06
 # Caps the queue on a fast link, where that time means a lot of memory and the CPU is the limit anyway.
 _QUEUE_BYTES_MAX = 2 * MESSAGE_BYTES_MAX

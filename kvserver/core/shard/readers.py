@@ -90,12 +90,8 @@ class ValueReader(Reader):
             if coded is not None:
                 ready.append((start, end, outcome, coded))
                 continue
-            if (
-                ready
-                and stable
-                and ready[-1][1:3] == (start, outcome)
-                and type(ready[-1][3]) is not EncodedRange
-            ):
+            continues_last = stable and ready and ready[-1][1:3] == (start, outcome)
+            if continues_last and type(ready[-1][3]) is not EncodedRange:
                 start = ready.pop()[0]
             stored = contents.stored[start:end]
             ready.append((start, end, outcome, stored if stable else stored.copy()))

@@ -22,39 +22,14 @@ from kvserver.core.shard.rounds.rounds import Rounds
 from kvserver.core.shard.segments import NewRounds, Segments
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT, FIRST_SHARD
-from kvserver.wire.control import (
-    Admit,
-    AdmitClient,
-    AskMissing,
-    ClosedRounds,
-    Confirm,
-    Confirmed,
-    Control,
-    EndJob,
-    Fail,
-    Left,
-    Missing,
-    Probe,
-    Report,
-    Serve,
-)
-from kvserver.wire.data import (
-    INIT_ROUND,
-    NO_ROUND,
-    AskCatchUp,
-    Batch,
-    Entry,
-    Open,
-    Promote,
-    Pull,
-    Push,
-    Rejected,
-)
+from kvserver.wire import control, data
+from kvserver.wire.control import Control, Fail
+from kvserver.wire.data import INIT_ROUND, NO_ROUND, Batch, Entry
 from kvserver.wire.keys import Free
 from kvserver.wire.replicas import LogEntries, Placement
 
 _URGENCY = operator.itemgetter(0)
-_MATCHES_MAX = 4
+_CATCH_UPS_MAX = 4
 _READERS_SAMPLED_MAX = 64
 
 
@@ -64,7 +39,7 @@ class ShardObserver(Protocol):
     def working(self) -> None:
         """The shard starts to process the pushes that have arrived."""
 
-    def added(self, sender: int, push: Push, segment: Open) -> None:
+    def added(self, sender: int, push: data.Push, segment: data.Open) -> None:
         """The shard has processed one of those pushes."""
 
 
@@ -72,13 +47,13 @@ class Shard:
     def __init__(self, updates: Updates, relay_rounds: NewRounds | None = None) -> None:
         self.segments = Segments(updates, relay_rounds)
         self._is_relay = relay_rounds is not None
-        self._ending: EndJob | None = None
+        self._ending: control.EndJob | None = None
         self._outbox: list[Control] = []
         self.backup = CoordinatorBackup()
         self.roles = Roles(self.segments, self._outbox.append)
         self.clients = ClientService(self.segments, self.roles)
         self.observer: ShardObserver | None = None
-        self._job: Serve | None = None
+        self._job: control.Serve | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -91,12 +66,12 @@ class Shard:
         self._near: set[int] = set()
         self._byte_time = ByteTime()
         self._readers: dict[int, dict[int, Reader]] = {}
-        self._pushes: list[tuple[float, int, Push, tuple[int, float] | None]] = []
+        self._pushes: list[tuple[float, int, data.Push, tuple[int, float] | None]] = []
         """Pushes to process, with their urgency and sender and, if borrowed, their batch and its arrival."""
         self.borrowed = BorrowedPushes()
         self._awaiting_quorum: dict[int, Rounds] = {}
         self._in_grace = False
-        self._recent: dict[int, tuple[float, dict[int, AskCatchUp]]] = {}
+        self._recent: dict[int, tuple[float, dict[int, data.AskCatchUp]]] = {}
         """For each sender: the priority of its last slice, and what it has pushed since its priority rose."""
 
     @property
@@ -110,26 +85,26 @@ class Shard:
     def receive_control(self, message: Control) -> Control | None:
         """Handle a message from the coordinator, and return the reply if it needs one."""
         match message:
-            case Serve():
+            case control.Serve():
                 self._begin_job(message)
-            case EndJob():
+            case control.EndJob():
                 self._end_job()
                 self._ending = message
-            case Admit(newcomers, near, ring_bytes):
+            case control.Admit(newcomers, near, ring_bytes):
                 self._add_senders(
                     {one: 1 << one for one in newcomers if one not in self.links}, near, ring_bytes
                 )
                 self._expect()
-            case AdmitClient(number, role):
+            case control.AdmitClient(number, role):
                 self.clients.add(number, role)
-            case Left(number) if number >= FIRST_CLIENT:
+            case control.Left(number) if number >= FIRST_CLIENT:
                 self.clients.remove(number)
-            case Left(rank) if self._job and self._job.elastic:
+            case control.Left(rank) if self._job and self._job.elastic:
                 try:
                     self._drop(rank)
                 except KVStoreError as error:  # From a round that has now closed.
                     self.tell_coordinator(Fail.of(error))
-            case Left(rank):
+            case control.Left(rank):
                 self._gone |= 1 << rank
                 for segment in self.segments.values():
                     segment.abandon(self._gone)
@@ -140,15 +115,15 @@ class Shard:
                 self._place(message)
             case LogEntries():
                 self.backup.append(message)
-            case Confirm(serial):
-                return Confirmed(serial)
-            case Probe():
+            case control.Confirm(serial):
+                return control.Confirmed(serial)
+            case control.Probe():
                 return self.report()
             case _:
                 raise ProtocolError(f"a server does not take {type(message).__name__}")
         return None
 
-    def report(self, other_links: Iterable[Link] = ()) -> Report:
+    def report(self, other_links: Iterable[Link] = ()) -> control.Report:
         links = [link for sender, link in self.links.items() if self._ranks[sender] & ~self._gone]
         busy = self._pushes or self._in_grace or self.roles.primary.has_work
         own = report([*links, *other_links, *self.roles.links()], blocked=not busy)
@@ -161,14 +136,15 @@ class Shard:
 
     def rejoin(self) -> list[Control]:
         """What to send first to a coordinator that has been started again. Clients have to connect anew."""
-        self.clients.remove_all()
+        for number in list(self.clients):
+            self.clients.remove(number)
         self._outbox.clear()
         return self.backup.rejoin(self._job and self._job.job)
 
     def drain_control(self) -> list[Control]:
         if self._ending is not None and self.roles.primary.is_drained:
             own = [number for number in self.segments if self.roles.is_primary(number)]
-            self._outbox.append(ClosedRounds(self.segments.closed_rounds(own), self._ending.serial))
+            self._outbox.append(control.ClosedRounds(self.segments.closed_rounds(own), self._ending.serial))
             self._ending = None
         messages, self._outbox[:] = self._outbox[:], []
         return messages
@@ -203,7 +179,7 @@ class Shard:
         link.receive(batch, now_s)
         lent = None if owned else (link.received, now_s)
         for entry in link.entries(batch):
-            if type(entry) is not Push:
+            if type(entry) is not data.Push:
                 self._take(sender, entry)
             elif self.roles.accepts(sender, entry.segment):
                 self._pushes.append((-entry.priority, sender, entry, lent))
@@ -239,14 +215,14 @@ class Shard:
         except KVStoreError as error:
             self.tell_coordinator(Fail.of(error))
 
-    def _begin_job(self, job: Serve) -> None:
+    def _begin_job(self, job: control.Serve) -> None:
         self._end_job()
         self._job, self._ending, self.segments.everyone = job, None, 0
         self._add_senders(_senders(job, self._is_relay), job.near, job.ring_bytes)
         self.segments.begin_job(job)
         self.roles.primary.resume_fills()
         for rank in job.left:
-            self.receive_control(Left(rank))
+            self.receive_control(control.Left(rank))
 
     def _end_job(self) -> None:
         self._work()
@@ -336,7 +312,7 @@ class Shard:
                     if observer is not None:
                         observer.added(sender, push, segment.contents.spec)
                 except KVStoreError as error:
-                    rejection = Rejected(push.id, push.lo, push.hi, *Fail.of(error))
+                    rejection = data.Rejected(push.id, push.lo, push.hi, *Fail.of(error))
                     self.links[sender].notify(rejection)
         for sender, new in borrowed.items():
             self.borrowed.add(self.links[sender], new)
@@ -344,9 +320,9 @@ class Shard:
     def _take(self, sender: int, entry: Entry) -> None:
         link, readers = self.links[sender], self._readers[sender]
         match entry:
-            case Pull() if not self.roles.accepts(sender, entry.segment):
+            case data.Pull() if not self.roles.accepts(sender, entry.segment):
                 pass
-            case Pull():
+            case data.Pull():
                 if entry.id in readers:
                     raise ProtocolError(f"a second pull with id {entry.id}")
                 if entry.segment not in self.segments and self.segments.is_freed(entry.segment):
@@ -362,20 +338,20 @@ class Shard:
                     segment.read(new)
                 if self._gone and not self.segments.job.elastic:
                     segment.abandon(self._gone)
-            case Open():
+            case data.Open():
                 self.roles.open(sender, entry)
-            case Promote():
+            case data.Promote():
                 if (reader := readers.get(entry.id)) and reader.pull.segment in self.segments:
                     reader.priority = entry.priority
                     link.enqueue(reader)
                     if rounds := self.segments[reader.pull.segment].rounds:
                         rounds.promote(reader, entry.priority)
-            case AskMissing():
+            case control.AskMissing():
                 self._report_missing(link, entry.id, readers.get(entry.id))
             case _:
                 raise ProtocolError(f"a server does not take {type(entry).__name__}")
 
-    def _request_catch_up(self, sender: int, push: Push) -> None:
+    def _request_catch_up(self, sender: int, push: data.Push) -> None:
         """When a worker switches to a more urgent key, ask the others to catch up with it on its last keys.
 
         Each worker is interrupted at a slightly different offset, and a round closes only up to the smallest
@@ -393,14 +369,14 @@ class Shard:
                         self.links[other].hint(last)
             reached = {}
         if round > INIT_ROUND and hi - lo > CHUNK_VALUES and segment in self.segments:
-            reached[segment] = AskCatchUp(segment, round, hi)
-            if len(reached) > _MATCHES_MAX:
+            reached[segment] = data.AskCatchUp(segment, round, hi)
+            if len(reached) > _CATCH_UPS_MAX:
                 del reached[next(iter(reached))]
         self._recent[sender] = priority, reached
 
     def _report_missing(self, link: Link, id: int, reader: Reader | None) -> None:
         def answer(ranks: Iterable[int]) -> None:
-            link.notify(Missing(id, tuple(ranks)))
+            link.notify(control.Missing(id, tuple(ranks)))
 
         if reader is None or reader.pull.segment not in self.segments:
             answer(())
@@ -410,7 +386,7 @@ class Shard:
             answer(ranks_in(segment.awaited(reader.pull)))
 
 
-def _senders(job: Serve, is_relay: bool) -> dict[int, int]:
+def _senders(job: control.Serve, is_relay: bool) -> dict[int, int]:
     """For each sender, the ranks that it pushes for. A relay's shard serves only the workers of its host."""
     if is_relay:
         return {rank: 1 << rank for rank in job.relays[job.number - job.servers]}

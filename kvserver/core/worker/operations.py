@@ -186,7 +186,7 @@ class Call:
     """What a user waits for: some operations, an answer from the coordinator, or both."""
 
     __slots__ = (
-        "__weakref__", "answer", "asked", "buffer_bytes", "dropped", "error", "gated", "missing",
+        "__weakref__", "answer", "asked", "awaits_buffers", "buffer_bytes", "dropped", "error", "missing",
         "operations", "private", "push_only", "rejection", "request_id", "scope", "text", "undelivered",
         "unfinished",
     )  # fmt: skip
@@ -198,7 +198,7 @@ class Call:
         self.text = text
         self.push_only = push_only
         self.operations: list[Operation] = []
-        self.gated = False
+        self.awaits_buffers = False
         """The buffers are not ready yet. The operations stay queued in order until `Transfers.release`."""
         self.buffer_bytes = 0
         self.undelivered = 0

@@ -6,17 +6,8 @@ all workers by the next, since that waits for all reports. So two intervals betw
 
 from collections.abc import Iterable
 
-from kvserver.wire.control import (
-    AnnounceSync,
-    Control,
-    Fail,
-    Gathered,
-    Leave,
-    Resumed,
-    Roster,
-    SyncAnnounced,
-    SyncBarrierDone,
-)
+from kvserver.wire import control
+from kvserver.wire.control import Control
 from kvserver.wire.keys import GiveBack, Release, Scope
 from kvserver.wire.replicas import Rejoin, Unreachable
 
@@ -30,13 +21,13 @@ class RecentAnswers:
 
     def note_received(self, message: Control) -> None:
         match message:
-            case Gathered() | SyncBarrierDone(everyone=True):
+            case control.Gathered() | control.SyncBarrierDone(everyone=True):
                 self._recent.append(message)
-            case Resumed():
+            case control.Resumed():
                 self._recent.append(message._replace(keys=()))
-            case Roster():
+            case control.Roster():
                 self._latest[type(message)] = message
-            case SyncAnnounced(scope, number):
+            case control.SyncAnnounced(scope, number):
                 self._syncs[scope] = max(number, self._syncs.get(scope, 0))
 
     def note_sent(self, message: Control) -> None:
@@ -46,16 +37,16 @@ class RecentAnswers:
                 self._syncs = {one: sync for one, sync in self._syncs.items() if one[: len(outer)] != outer}
             case GiveBack():
                 self._recent.append(message)
-            case Fail() | Leave() | Unreachable():
+            case control.Fail() | control.Leave() | Unreachable():
                 self._latest[type(message), message] = message
-            case AnnounceSync():
-                self.note_received(SyncAnnounced(*message))
+            case control.AnnounceSync():
+                self.note_received(control.SyncAnnounced(*message))
 
     def note_probe(self) -> None:
         self._earlier, self._recent = self._recent, []
 
     def rejoin(self, requests: Iterable[Control], *, entered: bool) -> list[Control]:
         self._earlier, self._recent = [], self._earlier + self._recent
-        syncs = [AnnounceSync(*sync) for sync in self._syncs.items()]
+        syncs = [control.AnnounceSync(*sync) for sync in self._syncs.items()]
         messages = [*syncs, *requests, *self._recent, *self._latest.values()]
         return [Rejoin(len(messages), entered), *messages]

@@ -47,10 +47,10 @@ def write_results(entries: list[Entry], requests: OpenRequests) -> list[Operatio
 
 def _write(request: Request, result: Result, whole: list[Operation], copying: set[Copies]) -> None:
     base, parts = result.lo, request.overlaps(result.lo, result.hi)
-    if request.resend_buffer is not None and (new := request.resend_buffer.note_written(base, result.hi)) != [
-        result[1:3]
-    ]:
-        parts = [part for span in new for part in request.overlaps(*span)]
+    if request.resend_buffer is not None:
+        new = request.resend_buffer.note_written(base, result.hi)
+        if new != [result[1:3]]:
+            parts = [part for span in new for part in request.overlaps(*span)]
     destination = _destination(result, parts) if isinstance(result.data, Sealed) else None
     values = _values(request, result, destination)
     for operation, lo, hi, offset in parts:

@@ -22,20 +22,8 @@ class Request(Stream):
     """A request for a range of one segment. `operations[i]` covers `edges[i]:edges[i + 1]`."""
 
     __slots__ = (
-        "_first_id",
-        "_sent_to",
-        "_unloaded",
-        "_want",
-        "announced",
-        "awaits_acknowledgement",
-        "delivered",
-        "edges",
-        "encoder",
-        "is_remote",
-        "operations",
-        "piece",
-        "resend_buffer",
-        "unanswered",
+        "_first_id", "_sent_to", "_unloaded", "_want", "announced", "awaits_acknowledgement", "delivered",
+        "edges", "encoder", "is_remote", "operations", "piece", "resend_buffer", "unanswered",
     )  # fmt: skip
 
     def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
@@ -104,9 +92,8 @@ class Request(Stream):
             and (not isinstance(one.source, np.ndarray) or (one.call.push_only and not one.call.buffer_bytes))
             for one in self.operations
         )
-        self.resend_buffer = ResendBuffer(
-            self.edges[0], self.edges[-1], copies and self.operations[0].round != NO_ROUND
-        )
+        is_in_round = self.operations[0].round != NO_ROUND
+        self.resend_buffer = ResendBuffer(self.edges[0], self.edges[-1], copies and is_in_round)
 
     def repeat(self, id: int) -> None:
         """Begin again under a new id, with what has not been answered. If nothing is left, it is over."""
@@ -117,10 +104,8 @@ class Request(Stream):
 
     def announce(self, ids: Buffer | None = None) -> Pull:
         self.announced = True
-        first, (lo, hi) = (
-            self.operations[0],
-            self.resend_buffer.asked if self.resend_buffer else (self.edges[0], self.edges[-1]),
-        )
+        first = self.operations[0]
+        lo, hi = self.resend_buffer.asked if self.resend_buffer else (self.edges[0], self.edges[-1])
         return Pull(
             self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority, self._want, ids
         )
@@ -152,9 +137,8 @@ class Request(Stream):
         if self.resend_buffer is None:
             size_bytes = self._take_new(slice_bytes, entries, copies=False)
         elif self.resend_buffer.to_repeat:
-            entries.append(
-                push := self.resend_buffer.to_repeat.popleft()._replace(id=self.id, priority=self.priority)
-            )
+            push = self.resend_buffer.to_repeat.popleft()
+            entries.append(push._replace(id=self.id, priority=self.priority))
             size_bytes = len(push.data or b"")
         else:
             size_bytes = self._take_new(slice_bytes, entries, copies=self.resend_buffer.copies)

@@ -73,7 +73,6 @@ class Routing:
     def _add(self, routes: tuple[Route, ...]) -> None:
         for route in routes:
             if route.number not in self.links:
-                self.links[route.number] = Link(
-                    Window(ring_bytes=route.ring_bytes) if route.near else self._network
-                )
+                window = Window(ring_bytes=route.ring_bytes) if route.near else self._network
+                self.links[route.number] = Link(window)
         self._network.links = sum(not route.near for route in routes)

@@ -26,22 +26,9 @@ from kvserver.core.worker.requests import CatchUp, Request, plan
 from kvserver.core.worker.routing import Routing
 from kvserver.errors import ProtocolError, UnknownKey
 from kvserver.limits import CHUNK_VALUES, FIRST_CLIENT
+from kvserver.wire import data
 from kvserver.wire.control import AskMissing, Fail, Missing, Start
-from kvserver.wire.data import (
-    NO_ROUND,
-    NO_VALUE,
-    AskCatchUp,
-    Batch,
-    Entry,
-    Op,
-    Open,
-    Part,
-    Promote,
-    Pull,
-    Push,
-    Rejected,
-    Result,
-)
+from kvserver.wire.data import NO_ROUND, NO_VALUE, Batch, Entry, Op
 from kvserver.wire.replicas import Placement
 
 
@@ -81,7 +68,7 @@ class Transfers:
         self._requests = OpenRequests()
         self._pushing: dict[int, Request] = {}
         """By segment, the pieces of large keys that are not yet delivered."""
-        self._matches: dict[int, AskCatchUp] = {}
+        self._catch_ups: dict[int, data.AskCatchUp] = {}
         self._opened: dict[int, tuple[Link, ...]] = {}
         self._inquiries: dict[int, list[Call]] = {}
         self._unloaded: list[DeferredPayload] = []
@@ -110,9 +97,8 @@ class Transfers:
 
     def has_begun_buffering(self) -> bool:
         """True once: when the requests from before `resends` was set are over."""
-        if self._sent_unbuffered is None or any(
-            one.unanswered or not one.delivered for one in self._sent_unbuffered
-        ):
+        earlier = self._sent_unbuffered
+        if earlier is None or any(one.unanswered or not one.delivered for one in earlier):
             return False
         self._sent_unbuffered = None
         return True
@@ -152,7 +138,7 @@ class Transfers:
             else:
                 key.round += pushes and advance_round
                 operation.call, operation.round = call, key.round
-            if key.queue or call.gated:
+            if key.queue or call.awaits_buffers:
                 self.promote(key, operation.priority)
                 key.queue.append(operation)
                 self._advance(key)
@@ -166,7 +152,7 @@ class Transfers:
             self.observer.submitted(operations)
 
     def release(self, call: Call) -> None:
-        call.gated = False
+        call.awaits_buffers = False
         for operation in call.operations:
             self._advance(operation.key)
 
@@ -177,16 +163,15 @@ class Transfers:
     def forget(self, segments: Iterable[int]) -> None:
         """Drop the records of segments that will never be used again."""
         for segment in segments:
-            self._matches.pop(segment, None)
+            self._catch_ups.pop(segment, None)
             self._opened.pop(segment, None)
 
     def inquire(self, call: Call) -> None:
         """Ask the servers which ranks the call's first unfinished operation is waiting for."""
-        for operation in itertools.islice((one for one in call.operations if not one.finished), 1):
+        if operation := next((one for one in call.operations if not one.finished), None):
             # If it has not started, it waits for whatever the front of its queue waits for.
-            for request in self._open_requests(
-                operation if operation.request_ids else operation.key.queue[0]
-            ):
+            blocking = operation if operation.request_ids else operation.key.queue[0]
+            for request in self._open_requests(blocking):
                 if request.announced and request.unanswered and (link := self._routing.link(request)):
                     call.asked += 1
                     self._inquiries.setdefault(request.id, []).append(call)
@@ -205,7 +190,7 @@ class Transfers:
             self._sending_since_s = now_s
         if self.observer is not None:
             for entry in (entry for _, batch in batches for entry in batch.entries):
-                if isinstance(entry, Push | Pull | Part) and entry.id in self._requests:
+                if isinstance(entry, data.Push | data.Pull | data.Part) and entry.id in self._requests:
                     self.observer.sent(self._requests[entry.id])
         return batches
 
@@ -237,20 +222,20 @@ class Transfers:
         for operation in written:
             self._finish(operation)
         for reply in replies:
-            self._book_entries(reply.batch.entries)
+            self._record_entries(reply.batch.entries)
 
-    def _book_entries(self, entries: list[Entry]) -> None:
+    def _record_entries(self, entries: list[Entry]) -> None:
         for entry in entries:
             match entry:
-                case Result():
+                case data.Result():
                     if (request := self._answer(entry)) and self.observer is not None:
                         self.observer.answered(request)
-                case Part():
+                case data.Part():
                     pass
-                case AskCatchUp():
-                    self._matches[entry.segment] = entry
+                case data.AskCatchUp():
+                    self._catch_ups[entry.segment] = entry
                     self._catch_up(entry.segment)
-                case Rejected():
+                case data.Rejected():
                     if request := self._answer(entry):
                         self._reject(request, entry)
                 case Missing(id, ranks):
@@ -262,10 +247,9 @@ class Transfers:
         self._requests[request.id] = request
         piece, first = request.piece, request.operations[0]
         if (link := self._routing.link(request)) is None:
-            gone = Rejected(
-                request.id, request.edges[0], request.edges[-1], UnknownKey.__name__, "it has been deleted"
-            )
+            lo, hi = request.edges[0], request.edges[-1]
             del self._requests[request.id]
+            gone = data.Rejected(request.id, lo, hi, UnknownKey.__name__, "it has been deleted")
             self._reject(request, gone)
             self._delivered(request)
             return
@@ -277,7 +261,7 @@ class Transfers:
         if link not in opened and (self._rank < FIRST_CLIENT or first.op is not None):
             self._opened[piece.segment] = (*opened, link)
             key, term = first.key, self._routing.term(piece.segment)
-            link.notify(Open(*piece[:3], key.scope, key.spec, piece.offset, key.scratch, term))
+            link.notify(data.Open(*piece[:3], key.scope, key.spec, piece.offset, key.scratch, term))
         if request.pending():
             link.enqueue(request)
             if type(request) is Request and first.key.size > CHUNK_VALUES:
@@ -324,18 +308,18 @@ class Transfers:
             self._changed.append(call)
 
     def _catch_up(self, segment: int) -> None:
-        request, match = self._pushing.get(segment), self._matches.get(segment)
-        if request and match and match.round == request.operations[0].round:
+        request, asked = self._pushing.get(segment), self._catch_ups.get(segment)
+        if request and asked and asked.round == request.operations[0].round:
             link = self._routing.link(request)
             # A larger gap is not just timing jitter, and closing it would delay more urgent data.
-            if link and 0 < request.unsent_bytes(match.hi) <= link.window.size_bytes / 2:
-                link.enqueue(CatchUp(request, match.hi))
+            if link and 0 < request.unsent_bytes(asked.hi) <= link.window.size_bytes / 2:
+                link.enqueue(CatchUp(request, asked.hi))
 
     def _advance(self, key: Key) -> None:
         for place, operation in enumerate(key.queue):
             if operation.started:
                 continue
-            if operation.call.gated or (place and (operation.op is not None or key.asynchronous)):
+            if operation.call.awaits_buffers or (place and (operation.op is not None or key.asynchronous)):
                 return
             operation.started = True
             self._startable.append(operation)
@@ -355,7 +339,7 @@ class Transfers:
                     if request.pending():
                         link.enqueue(request)
                     if request.announced:
-                        link.notify(Promote(request.id, priority))
+                        link.notify(data.Promote(request.id, priority))
 
     def _delivered(self, request: Request) -> None:
         if self._pushing.get(request.piece.segment) is request:
@@ -374,7 +358,7 @@ class Transfers:
         if self.observer is not None:
             self.observer.delivered(request)
 
-    def _answer(self, entry: Result | Rejected) -> Request | None:
+    def _answer(self, entry: data.Result | data.Rejected) -> Request | None:
         if (request := self._requests.answered_by(entry.id)) is None:
             return None
         request.unanswered -= entry.hi - entry.lo
@@ -408,7 +392,7 @@ class Transfers:
                 call.error = unknown_key(lacking[0].scope, lacking[0].spec.name, self._rank)
             self._changed.append(call)
 
-    def _reject(self, request: Request, rejection: Rejected) -> None:
+    def _reject(self, request: Request, rejection: data.Rejected) -> None:
         """Fail all that is queued on the keys of a round that can never close."""
         for rejected, *_ in request.overlaps(rejection.lo, rejection.hi):
             key = rejected.key

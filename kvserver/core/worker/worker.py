@@ -385,7 +385,7 @@ class Worker:
         waits = list(waits)
         if self._recent_answers:
             self._recent_answers.note_probe()
-        busy = self.transfers.has_work or any(call.gated for call in self.calls)
+        busy = self.transfers.has_work or any(call.awaits_buffers for call in self.calls)
         blocked = all_threads_wait and not busy
         waiting = " and ".join(map(str, waits))
         answer = report(self.transfers.links.values(), blocked, self._activity, waiting)

@@ -220,7 +220,7 @@ class Keyspace:
         if ready is not None and self.engine.worker.solo:
             ready()
             ready = None
-        call.gated = ready is not None
+        call.awaits_buffers = ready is not None
         with self.engine.core() as worker:
             worker.submit(call, operations)
             if signature:

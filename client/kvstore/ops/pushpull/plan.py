@@ -12,7 +12,7 @@ from kvserver.features import Feature, conflict
 from kvserver.wire.data import Op
 from kvserver.wire.dtypes import to_bytes
 from kvserver.wire.keys import Spec
-from kvserver.wire.payloads import ID
+from kvserver.wire.tables import ID
 from kvserver.wire.update_rules import PER_ROW, STATE_NAMES, UPDATER
 from kvstore.ops.pushpull.arguments import KeyArguments
 from kvstore.ops.pushpull.scope_settings import ScopeSettings

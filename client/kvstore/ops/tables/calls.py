@@ -13,7 +13,7 @@ from kvserver.limits import PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
 from kvserver.wire.data import Op, Want
 from kvserver.wire.dtypes import Array, from_bytes
 from kvserver.wire.keys import Name
-from kvserver.wire.payloads import ID
+from kvserver.wire.tables import ID
 from kvstore.connection.engine import Engine
 from kvstore.ops.pushpull.keyspace import Keyspace
 from kvstore.ops.stored.calls import begin

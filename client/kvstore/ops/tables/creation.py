@@ -8,8 +8,7 @@ from kvserver.errors import Mismatch
 from kvserver.limits import MIB
 from kvserver.wire.dtypes import dtype_named
 from kvserver.wire.keys import ANY_ROWS, Name, Spec
-from kvserver.wire.payloads import SEED
-from kvserver.wire.tables import MIN_COUNT_MAX, Hashing
+from kvserver.wire.tables import MIN_COUNT_MAX, SEED, Hashing
 from kvstore.checks import checked_count, checked_dtype, checked_weight
 from kvstore.ops.pushpull.keyspace import Keyspace
 

@@ -11,8 +11,7 @@ from kvserver.core.worker.operations import Key, Payloads
 from kvserver.wire.data import Want
 from kvserver.wire.dtypes import Array, dtype_named, to_bytes
 from kvserver.wire.keys import Piece, Spec
-from kvserver.wire.payloads import ID, pack_rows, unpack_rows
-from kvserver.wire.tables import MIN_COUNT_MAX, buckets_of
+from kvserver.wire.tables import ID, MIN_COUNT_MAX, buckets_of, pack_rows, unpack_rows
 from kvstore.ops.cuda import copies
 from kvstore.ops.tensors.conversion import CallTensors, Fill, Tensor, Tensors, is_sparse, to_array, to_tensor
 from kvstore.ops.tensors.rows import Rows

@@ -53,11 +53,8 @@ class BorrowedPushes:
                 del self._borrowed[link]
 
     def _waits_for(self, link: Link, push: BorrowedPush, now_s: float) -> bool:
-        if (
-            not link.window.in_shared_memory
-            or push.hi - push.lo < _VALUES_MIN
-            or now_s < self._paused_until_s
-        ):
+        is_worth_it = link.window.in_shared_memory and push.hi - push.lo >= _VALUES_MIN
+        if not is_worth_it or now_s < self._paused_until_s:
             return False
         if now_s >= push.arrived_s + BORROW_S:
             self._paused_until_s = now_s + _PAUSE_S

@@ -27,9 +27,8 @@ def is_overdue(one: Slice, everyone: int, now_s: float) -> bool:
         one.wait = None
         return False
     present = everyone.bit_count()
-    if one.op is None or (one.ranks & everyone).bit_count() < min(
-        wait.quorum.workers or present // 2 + 1, present
-    ):
+    needed = min(wait.quorum.workers or present // 2 + 1, present)
+    if one.op is None or (one.ranks & everyone).bit_count() < needed:
         return False
     until_s = min(wait.until_s, now_s + wait.quorum.grace_s)
     one.wait = wait._replace(until_s=until_s) if now_s < until_s else None
@@ -104,10 +103,8 @@ def restart_round(contents: Contents, one: Slice) -> None:
 
 def lateness_page(contents: Contents, one: Slice) -> Page:
     missed, _, total, *rest = one.late
-    facts = {
-        "range": (one.lo, one.hi),
-        "late": [[(round, ranks_in(ranks)) for round, ranks in missed], *rest],
-    }
+    missed_ranks = [(round, ranks_in(ranks)) for round, ranks in missed]
+    facts = {"range": (one.lo, one.hi), "late": [missed_ranks, *rest]}
     return Page({} if total is None else {"total": _copy(contents, one, total).values}, facts)
 
 

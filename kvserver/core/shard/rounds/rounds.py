@@ -192,9 +192,8 @@ class Rounds:
                 if kind is ChangeKind.LATE:
                     quorum.note_late_push(self.contents, one, change, total)
                 else:
-                    quorum.note_missed(
-                        one, change.round, int.from_bytes(change.data or b"", "little"), self._everyone
-                    )
+                    slow = int.from_bytes(change.data or b"", "little")
+                    quorum.note_missed(one, change.round, slow, self._everyone)
             return
         if self._closing is not _ALL:
             self._note_rule(change.op, change.rule)
@@ -286,9 +285,8 @@ class Rounds:
             if self._closing is not _QUORUM or not INIT_ROUND <= push.round <= one.complete:
                 in_time.append(one)
                 continue
-            change, total = quorum.add_late_push(
-                self.contents, one, ranks.bit_length() - 1, push, contribution
-            )
+            rank = ranks.bit_length() - 1
+            change, total = quorum.add_late_push(self.contents, one, rank, push, contribution)
             if self.log is None:
                 self.apply(change, total)
             else:

@@ -28,9 +28,8 @@ class Eviction:
                 break
             if not self._slots.size:
                 self._pick()
-            if not (
-                count := max(excess, int(self._steps.searchsorted(np.uint32(max(expired_step, 0)), "right")))
-            ):
+            expired = int(self._steps.searchsorted(np.uint32(max(expired_step, 0)), "right"))
+            if not (count := max(excess, expired)):
                 break
             slots, steps = self._slots[:count], self._steps[:count]
             self._slots, self._steps = self._slots[count:], self._steps[count:]

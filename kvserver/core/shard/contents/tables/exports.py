@@ -6,7 +6,7 @@ import numpy as np
 
 from kvserver.errors import KVStoreError
 from kvserver.wire.dtypes import Array
-from kvserver.wire.payloads import ID
+from kvserver.wire.tables import ID
 
 _EXPORTS_MAX = 64
 # Dropped ids are remembered up to the number of rows, or this. Beyond that, a whole export is no larger.

@@ -14,7 +14,7 @@ from kvserver.errors import ProtocolError
 from kvserver.wire.data import Open
 from kvserver.wire.dtypes import Array, Buffer
 from kvserver.wire.pages import Columns, Page
-from kvserver.wire.payloads import SEED
+from kvserver.wire.tables import SEED
 from kvserver.wire.update_rules import Rule
 
 

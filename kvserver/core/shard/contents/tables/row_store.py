@@ -11,7 +11,7 @@ from kvserver.core.shard.contents.view import View
 from kvserver.errors import KVStoreError
 from kvserver.limits import MIB
 from kvserver.wire.dtypes import Array
-from kvserver.wire.payloads import ID
+from kvserver.wire.tables import ID
 
 _SLOTS_MAX = 2**31 - 1
 # Memory is asked for in portions of this size.

@@ -20,8 +20,7 @@ from kvserver.limits import PAGE_VALUES
 from kvserver.wire.data import Change, Op, Open, Pull, Push, Want
 from kvserver.wire.dtypes import Array, Buffer, dtype_named, to_bytes
 from kvserver.wire.pages import Columns, Page, ScanRequest
-from kvserver.wire.payloads import ID, pack_rows, unpack_ids, unpack_rows
-from kvserver.wire.tables import MIN_COUNT_MAX
+from kvserver.wire.tables import ID, MIN_COUNT_MAX, pack_rows, unpack_ids, unpack_rows
 from kvserver.wire.update_rules import Rule
 
 NO_IDS: Array = np.empty(0, ID)
@@ -73,12 +72,10 @@ class TableContents(Contents, ABC):
             raise ProtocolError("a push of rows must cover the table, and be a sum or a mean")
         if push.op is Op.SEED:
             return Contribution(0, np.frombuffer(data, np.uint8), 1.0, False)
-        ids, rows, counts = unpack_rows(
-            data, self.stored.dtype, self.width, self._height, self.spec.key.hashed
-        )
-        return Contribution(
-            0, rows, push.scale, owned and rows.flags.writeable and rows.flags.aligned, ids, counts
-        )
+        is_counted = self.spec.key.hashed
+        ids, rows, counts = unpack_rows(data, self.stored.dtype, self.width, self._height, is_counted)
+        is_writable = owned and rows.flags.writeable and rows.flags.aligned
+        return Contribution(0, rows, push.scale, is_writable, ids, counts)
 
     def add(
         self, lo: int, hi: int, op: Op, contribution: Contribution, total: Contribution | None
@@ -196,10 +193,8 @@ class TableContents(Contents, ABC):
         """The ids that were pushed, the sum of each one's rows in the order given, and its count."""
         ids = union([one.rows for one in contributions if one.rows is not None])
         terms = [self._adder.scaled(0, 0, one) for one in contributions]
-        total, counts = (
-            np.zeros((ids.size, self.width), np.result_type(*terms)),
-            np.zeros(ids.size, np.int32),
-        )
+        total = np.zeros((ids.size, self.width), np.result_type(*terms))
+        counts = np.zeros(ids.size, np.int32)
         for number, (one, rows) in enumerate(zip(contributions, terms, strict=True)):
             assert one.rows is not None
             places = ids.searchsorted(one.rows)
