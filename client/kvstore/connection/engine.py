@@ -1,14 +1,17 @@
 """Makes the core's `Worker` thread-safe. `LocalEngine` and `RemoteEngine` deliver its messages."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from kvserver import background
 from kvserver.core.names import rank_text
 from kvserver.core.worker.operations import Call
 from kvserver.core.worker.replies import Reply
@@ -20,9 +23,12 @@ from kvserver.transport.address import Address
 from kvserver.wire.control import Control, Fail, JoinWorker
 from kvserver.wire.data import Batch
 from kvserver.wire.keys import Scope
-from kvstore.connection.callbacks import Callback, Callbacks, run_callbacks
 from kvstore.connection.step_timing import StepTimer, profiled
 from kvstore.connection.waiting import Waits, is_over
+
+logger = logging.getLogger("kvstore")
+
+Callback = Callable[[], None]
 
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -33,6 +39,15 @@ def _note_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_note_fork)
+
+
+def run_callbacks(callbacks: list[Callback]) -> None:
+    """Call it without the engine's lock."""
+    for callback in callbacks:
+        try:
+            callback()
+        except Exception:
+            logger.exception("a handle's callback raised")
 
 
 class Engine(ABC):
@@ -56,7 +71,9 @@ class Engine(ABC):
         self._copy_lock = threading.RLock()
         """Held during `_process`, which reads and writes users' tensors. Acquire it before `_lock`."""
         self.waits = Waits(self.worker, self._lock, self._observer, timeout_s)
-        self._callbacks = Callbacks()
+        self._callbacks: dict[Call, tuple[float, list[Callback]]] = {}
+        """Each call's deadline and callbacks. The deadline is here since no thread may be waiting for it."""
+        self._stream_waiter = ThreadPoolExecutor(1, "kvstore-stream-waiter")
 
     @abstractmethod
     def _flush(self) -> None:
@@ -107,12 +124,16 @@ class Engine(ABC):
         with self._lock:
             return self._observer.stats(compressed, reset)
 
+    def run(self, start: Callable[[Worker], Call]) -> Any:
+        """Start a call under the lock, wait for it, and return its answer."""
+        with self.core() as worker:
+            call = start(worker)
+        self.wait(call)
+        return call.answer
+
     def request(self, text: str, make: Callable[[int], Request]) -> Any:
         """Send the coordinator `make(id)`, and return its reply. `text` says what is waited for."""
-        with self.core() as worker:
-            call = worker.request(text, make)
-        self.wait(call)
-        return call.answer[0]
+        return self.run(lambda worker: worker.request(text, make))[0]
 
     def poll(self, call: Call, timeout_s: float | None) -> bool:
         """Wait for a call that may rightly never finish. Return False, and fail nothing, if time runs out."""
@@ -150,11 +171,19 @@ class Engine(ABC):
             worker.begin(call)
         threading.Thread(target=run, name=call.text, daemon=True).start()
 
-    def release(self, call: Call) -> None:
-        """Start a call that was held back (`Call.awaits_buffers`) until its tensors were ready."""
-        with self._lock:
-            self.worker.transfers.release(call)
-        self._flush()
+    def start_after(self, ready: Callable[[], None], call: Call) -> None:
+        """Start a call that `awaits_buffers` once `ready` returns: a GPU has then computed its tensors."""
+
+        def wait() -> None:
+            try:
+                ready()
+            except RuntimeError as error:
+                self.abort(error)
+            with self._lock:
+                self.worker.transfers.release(call)
+            self._flush()
+
+        background.start(self._stream_waiter, wait)
 
     def wait(self, call: Call, until_closed: bool = False, began_s: float | None = None) -> None:
         """Wait until the call is done or, with `until_closed`, until its rounds close. Raise if it failed."""
@@ -199,7 +228,8 @@ class Engine(ABC):
             self.check()
         with self._lock:
             if not call.done:
-                self._callbacks.add(call, callback, self.waits.timeout_s)
+                _, callbacks = self._callbacks.setdefault(call, (time.monotonic() + self.waits.timeout_s, []))
+                callbacks.append(callback)
                 return
         callback()
 
@@ -213,6 +243,7 @@ class Engine(ABC):
 
     def shut_down(self) -> None:
         self.closed = True
+        self._stream_waiter.shutdown(wait=False)
         self._disconnect()
         if self._observer.timeline is not None:
             self._observer.timeline.close()
@@ -247,4 +278,6 @@ class Engine(ABC):
         """With the lock held: wake the threads whose calls have changed, and return the callbacks to run."""
         changed = self.worker.drain_changes()
         self.waits.wake(changed)
-        return self._callbacks.take_due(changed)
+        if not self._callbacks:
+            return []
+        return [one for call in changed if call.done for one in self._callbacks.pop(call, (0, []))[1]]

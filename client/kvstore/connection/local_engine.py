@@ -12,8 +12,7 @@ from kvserver.observe.tracers import ShardTracer
 from kvserver.updates import TorchUpdates
 from kvserver.wire.control import Control, Fail, JoinServer, JoinWorker, Stop
 from kvserver.wire.data import Batch
-from kvstore.connection.callbacks import Callback, run_callbacks
-from kvstore.connection.engine import Engine
+from kvstore.connection.engine import Callback, Engine, run_callbacks
 
 _WORKER, _SERVER = b"worker", b"server"
 

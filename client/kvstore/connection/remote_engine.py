@@ -25,8 +25,7 @@ from kvserver.transport.scheduling import wait_for_a_free_core
 from kvserver.wire.control import Clock, Control, JoinWorker, Pending, Probe, Start, StartRelay
 from kvserver.wire.data import Batch
 from kvserver.wire.replicas import Placement
-from kvstore.connection.callbacks import run_callbacks
-from kvstore.connection.engine import Engine
+from kvstore.connection.engine import Engine, run_callbacks
 from kvstore.connection.gil_switching import switch_interval
 
 logger = logging.getLogger("kvstore")
@@ -140,7 +139,8 @@ class RemoteEngine(Engine):
 
     def _tick(self, _: float) -> None:
         with self._lock:
-            if call := self._callbacks.overdue():
+            call = next(iter(self._callbacks), None)  # The oldest is the first to be overdue.
+            if call is not None and time.monotonic() > self._callbacks[call][0]:
                 wait = f"{rank_text(self.worker.rank)}'s wait for {call}"
                 self.worker.fail(Timeout(f"{wait} timed out after {self.waits.timeout_s:g} s"))
         used, self._used = self._used, False

@@ -19,9 +19,7 @@ def close(engine: Engine, stalled_s: float | None = None) -> None:
     try:
         if engine.worker.error is None:
             _finish_calls(engine, stalled_s)
-            with engine.core() as worker:
-                leaving = worker.leave()
-            engine.wait(leaving)
+            engine.run(lambda worker: worker.leave())
         elif not engine.error_reported and engine.worker.calls:
             # The job failed with calls outstanding, and the script has not seen the error yet.
             engine.worker.check()

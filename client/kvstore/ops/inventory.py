@@ -1,7 +1,6 @@
 """Lists, describes and deletes the keys and published models of a store."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvserver.core.names import check_sendable, in_scope
@@ -30,22 +29,20 @@ class KeyInfo(NamedTuple):
 
 
 def listed(
-    engine: Engine,
-    scope: Scope,
-    names: Sequence[Name] = (),
-    *,
-    nested: bool = False,
-    with_scratch: bool = True,
+    engine: Engine, scope: Scope, *names: Name, nested: bool = False, with_scratch: bool = True
 ) -> Listed:
+    """The keys and published models with these names, or else all."""
     for name in names:
         check_sendable(name)
     answer: Listed = engine.request(
-        "the list of keys", lambda id: Inventory(id, scope, tuple(names), nested, with_scratch)
+        "the list of keys", lambda id: Inventory(id, scope, names, nested, with_scratch)
     )
     return answer
 
 
-def infos(answer: Listed) -> list[KeyInfo]:
+def infos(engine: Engine, scope: Scope, *names: Name, **options: bool) -> list[KeyInfo]:
+    """`listed`, as users see it."""
+    answer = listed(engine, scope, *names, **options)
     keys = [
         KeyInfo(spec.name, scope, _size_bytes(spec), spec.dtype, spec.shown_shape, spec.sparse)
         for scope, spec in answer.keys
@@ -63,10 +60,9 @@ def delete(engine: Engine, scope: Scope, names: list[Name]) -> None:
     engine.request("keys to be deleted", lambda id: Delete(id, scope, tuple(names)))
 
 
-def delete_together(
-    engine: Engine, scope: Scope, keys: Keyspace, collectives: Collectives, names: list[Name]
-) -> None:
+def delete_together(keys: Keyspace, collectives: Collectives, names: list[Name]) -> None:
     """All workers call it. Each sends the request, since any may be lost, and then waits for the others."""
+    engine, scope = keys.engine, keys.scope
     for name in names:
         check_sendable(name)
     wait_for_rounds(engine, [keys.keys[name] for name in names if name in keys.keys])
@@ -84,10 +80,7 @@ def delete_together(
             error = unknown
     outcomes = collectives.all_gather("delete", error is None)
     # A worker that was lost may have been the one that deleted them.
-    if (
-        error is not None
-        and not any(outcomes.values())
-        and len(outcomes) == len(engine.worker.roster.members)
-    ):
+    none_lost = len(outcomes) == len(engine.worker.roster.members)
+    if error is not None and none_lost and not any(outcomes.values()):
         raise error
     keys.forget(names)

@@ -4,7 +4,6 @@ import threading
 
 from kvserver.wire.keys import Scope
 from kvstore.connection.engine import Engine
-from kvstore.ops.cuda.stream_waiter import StreamWaiter
 from kvstore.ops.pushpull.keyspace import Keyspace
 from kvstore.ops.pushpull.scope_settings import ScopeSettings
 from kvstore.ops.stored.residuals import ScopeResiduals
@@ -15,7 +14,6 @@ class Scopes:
         self.engine = engine
         self.rules: dict[Scope, ScopeSettings] = {}
         self.first_thread = threading.current_thread()
-        self.stream_waiter = StreamWaiter(engine)
         self.is_loading = False
         """Whether a checkpoint's states are being loaded. If it is not refused, its residuals follow."""
 
@@ -24,7 +22,7 @@ class Scopes:
             assert worker.start is not None
             keys = worker.keys.setdefault(scope, {})
             rules = self.rules.setdefault(scope, ScopeSettings(worker.start.updater and not scope))
-        return Keyspace(self.engine, scope, keys, rules, self.stream_waiter)
+        return Keyspace(self.engine, scope, keys, rules)
 
     def residuals(self, scope: Scope) -> ScopeResiduals:
         return ScopeResiduals(scope, self.rules, self.__getitem__)
@@ -38,6 +36,5 @@ class Scopes:
         """Permanently release a scope and its nested scopes. The servers free them once all workers have."""
         with self.engine.core() as worker:
             worker.release(outer)
-            gone = {self.rules.pop(scope) for scope in list(self.rules) if scope[: len(outer)] == outer}
-            for rules in self.rules.values():
-                rules.remove_inheritors(gone)
+            for scope in [scope for scope in self.rules if scope[: len(outer)] == outer]:
+                del self.rules[scope]

@@ -13,7 +13,7 @@ from typing import Any
 from kvserver.errors import KVStoreError
 from kvstore.ops.scopes import Scopes
 from kvstore.ops.stored.calls import wait_for_rounds
-from kvstore.state.newcomer_handover import Handover
+from kvstore.state import newcomer_handover as handover
 from kvstore.state.registry import Registry
 
 logger = logging.getLogger("kvstore")
@@ -119,14 +119,14 @@ class Steps:
     def enter(self) -> None:
         if self.entered:
             return
-        engine, handover = self._engine, Handover(self._scopes, self._registry)
+        engine = self._engine
         try:
             self._reach_boundary()
-            handover.send(self._resume())
+            received = handover.transfer(self._scopes, [], self._resume())
             with engine.core() as worker:
                 worker.set_solo(True)
             self.entered = True
-            self._load(handover.load())
+            self._load(handover.load(self._scopes, self._registry, received))
         except BaseException as error:
             # The other workers now wait for this one, so tell them even if the script catches the error.
             engine.abort(error)
@@ -152,19 +152,17 @@ class Steps:
         self._between = True
 
     def _reach_boundary(self) -> None:
-        with self._engine.core() as worker:
-            call = worker.step()
-        self._engine.wait(call)
-        if (roster := worker.roster).change_text and roster.rank == 0:
+        self._engine.run(lambda worker: worker.step())
+        if (roster := self._engine.worker.roster).change_text and roster.rank == 0:
             logger.warning("%s. The job goes on with %d workers.", roster.change_text, len(roster.members))
 
     def _hand_over(self) -> None:
-        handover = Handover(self._scopes, self._registry)
         optimizers = {"idle": self._idle, "older": self._older, "passed_over": self._passed_over}
-        handover.collect({"step": self._engine.step, "explicit": self._explicit, **optimizers})
+        own = {"step": self._engine.step, "explicit": self._explicit, **optimizers}
+        trees = handover.collect(self._scopes, self._registry, own)
         self._wait_for_transfers()
         if newcomers := self._resume():
-            handover.send(newcomers)
+            handover.transfer(self._scopes, trees, newcomers)
 
     def _load(self, state: dict[str, Any]) -> None:
         self._engine.step, self._explicit = state["step"], state["explicit"]
@@ -178,8 +176,6 @@ class Steps:
         self._engine.wait_all(())
 
     def _resume(self) -> tuple[int, ...]:
-        with self._engine.core() as worker:
-            call = worker.resume()
-        self._engine.wait(call)
-        worker.check()
-        return call.answer
+        newcomers: tuple[int, ...] = self._engine.run(lambda worker: worker.resume())
+        self._engine.worker.check()
+        return newcomers

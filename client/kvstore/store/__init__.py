@@ -7,6 +7,7 @@ from kvstore.ops.tables.calls import RowFetch, push_means, start_fetches
 from kvstore.ops.tensors.conversion import to_array, to_tensor
 from kvstore.ops.tensors.rows import Rows
 from kvstore.ops.tensors.sparse_rows import PushedRows
+from kvstore.state.export import export_table
 from kvstore.state.loading import load_unwrapped, match_layouts
 from kvstore.state.registry import Stateful
 from kvstore.state.serialization import LazyTensor, TableName, raw_bytes

@@ -131,8 +131,8 @@ class KVStore(BaseStore):
             max_rows: beyond this many, the rows that were pushed least recently are dropped.
             expire_after_steps: a row is dropped once this many rounds have passed without it.
         """
-        limits = min_count, max_rows, expire_after_steps
-        table_creation.create(self._keys, checked_name(key), shape, dtype, seed, std, *limits)
+        hashing = table_creation.checked_hashing(seed, std, min_count, max_rows, expire_after_steps)
+        table_creation.create(self._keys, checked_name(key), shape, dtype, hashing)
 
     def broadcast(
         self, key: Keys, value: Any, out: Any, priority: Priorities = 0, *, async_op: bool = False
@@ -182,14 +182,14 @@ class KVStore(BaseStore):
         rows = key_arguments(key, value, out, priority)
         checked = checked_op(op, Op.SUM, Op.MEAN), checked_weight(weight)
         self._job.steps.require_entry()
-        if self._keys.rules.optimizes:
+        if self._keys.rules.optimizer:
             self._keys.look_up(rows)
         return self._calls.exchange(rows, value if out is None else out, *checked, async_op)
 
     def delete(self, key: Keys) -> None:
         """Delete keys or published models, and free their memory. All workers call it."""
         names = key_arguments(key, None, None, 0).names
-        inventory.delete_together(self._engine, self._scope, self._keys, self._collectives, names)
+        inventory.delete_together(self._keys, self._collectives, names)
         self._forget_published(names)
 
     def set_optimizer(self, optimizer: Any, **settings: Any) -> None:

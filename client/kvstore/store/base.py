@@ -33,7 +33,7 @@ class BaseStore:
         self._engine = session.engine
         self._scope = scope
         self._keys = session.scopes[scope]
-        self._calls = Calls(self._engine, scope, self._keys)
+        self._calls = Calls(self._keys)
         self._closes_session = closes_session
         if closes_session:
             session.add_store()
@@ -93,18 +93,17 @@ class BaseStore:
 
     def keys(self) -> list[int | str]:
         """This scope's keys, and then the names of its published models, without those of nested scopes."""
-        return [info.key for info in inventory.infos(inventory.listed(self._engine, self._scope))]
+        return [info.key for info in inventory.infos(self._engine, self._scope)]
 
     def info(self, key: int | str) -> KeyInfo:
         """Describe a key or a published model, without moving its values."""
         name = checked_name(key)
-        for info in inventory.infos(inventory.listed(self._engine, self._scope, [name])):
+        for info in inventory.infos(self._engine, self._scope, name):
             return info
         raise UnknownKey(absent_text(self._scope, name))
 
     def __contains__(self, key: int | str) -> bool:
-        found = inventory.listed(self._engine, self._scope, [checked_name(key)])
-        return bool(found.keys or found.models)
+        return bool(inventory.infos(self._engine, self._scope, checked_name(key)))
 
     def publish(self, name: int | str, state_dict: Any, async_op: bool = False) -> Any:
         """Store a state dict, or a module's, as the next version of `name`, and return that version's number.

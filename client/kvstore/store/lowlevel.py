@@ -136,11 +136,7 @@ def sync_points(kv: KVStore) -> SyncPoints:
 
 def list_nested(kv: Client) -> list[KeyInfo]:
     """The keys and models of the scope and of those within it, except scratch ones."""
-    return inventory.infos(inventory.listed(kv._engine, kv._scope, nested=True, with_scratch=False))
-
-
-def export_table(kv: KVStore, key: str, path: Any, since: Any, zero_id: int | None) -> int:
-    return export.export_table(kv._table(key), path, since, zero_id)
+    return inventory.infos(kv._engine, kv._scope, nested=True, with_scratch=False)
 
 
 def export_keys(kv: Client, path: Path, infos: Sequence[KeyInfo]) -> int:

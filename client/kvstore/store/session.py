@@ -102,7 +102,6 @@ class Session:
             shutdown.close(self.engine)
         finally:
             if self.engine.closed:
-                self.scopes.stream_waiter.close()
                 # Break the cycle between a registered model and its store, or both live until a garbage
                 # collection.
                 self.registry.states.clear()

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from kvserver.errors import Mismatch
 from kvstore.store import KVStore
-from kvstore.tables.table import RowLimits, Table, look_up
+from kvstore.tables.table import Table, look_up
 
 
 class Embedding(Table):
@@ -59,8 +59,9 @@ class Embedding(Table):
         max_rows: int | None = None,
         expire_after_steps: int | None = None,
     ) -> None:
-        leading = num_embeddings, embedding_dim, padding_idx, max_norm, _weight, device, dtype
-        super().__init__(*leading, kv, name, seed, std, RowLimits(min_count, max_rows, expire_after_steps))
+        super().__init__(num_embeddings, embedding_dim, padding_idx, max_norm, _weight, device, dtype)
+        limits = {"min_count": min_count, "max_rows": max_rows, "expire_after_steps": expire_after_steps}
+        self._create(_weight, kv, name, seed, std=std, **limits)
         self.scale_grad_by_freq = scale_grad_by_freq
         self.requires_grad_(not _freeze)
 
@@ -115,8 +116,9 @@ class EmbeddingBag(Table):
     ) -> None:
         if mode not in ("sum", "mean", "max"):
             raise Mismatch(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
-        leading = num_embeddings, embedding_dim, padding_idx, max_norm, _weight, device, dtype
-        super().__init__(*leading, kv, name, seed, std, RowLimits(min_count, max_rows, expire_after_steps))
+        super().__init__(num_embeddings, embedding_dim, padding_idx, max_norm, _weight, device, dtype)
+        limits = {"min_count": min_count, "max_rows": max_rows, "expire_after_steps": expire_after_steps}
+        self._create(_weight, kv, name, seed, std=std, **limits)
         self.scale_grad_by_freq = scale_grad_by_freq
         self.mode = mode
         self.include_last_offset = include_last_offset

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 from types import CodeType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from kvstore.store import (
     Rows,
     TableName,
     default_store,
+    export_table,
     lowlevel,
     push_means,
     start_fetches,
@@ -46,14 +47,6 @@ _SAVING_PACKAGES = {"accelerate", "huggingface_hub", "peft", "safetensors", "tra
 _SAVING_FUNCTIONS = {"save_model", "save_pretrained", "save_state", "save_torch_model"}
 
 
-class RowLimits(NamedTuple):
-    """The arguments that only a hashed table takes."""
-
-    min_count: int = 1
-    max_rows: int | None = None
-    expire_after_steps: int | None = None
-
-
 class Table(nn.Module):
     """What `Embedding` and `EmbeddingBag` share.
 
@@ -71,35 +64,30 @@ class Table(nn.Module):
         weight: Tensor | None,
         device: Any,
         dtype: torch.dtype | None,
-        kv: KVStore | None,
-        name: str | None,
-        seed: int | None,
-        std: float,
-        limits: RowLimits,
     ) -> None:
+        """A subclass then calls `_create`."""
         super().__init__()
         if num_embeddings is not None:
             num_embeddings = checked_count("num_embeddings", num_embeddings)
         shape = (num_embeddings, checked_count("embedding_dim", embedding_dim))
+        height = 2**63 if num_embeddings is None else num_embeddings
+        if min(height, shape[1]) < 1:
+            raise Mismatch(f"num_embeddings and embedding_dim must be at least 1, got {shape}")
+        if padding_idx is not None and not -height <= padding_idx < height:
+            raise Mismatch(f"padding_idx {padding_idx} is out of range: there are {height} rows")
+        if max_norm is not None:
+            raise Mismatch(
+                "max_norm is not supported: it makes each lookup write to the table, and only a step may "
+                "change what all workers share. Normalise the lookup's result instead."
+            )
+        if weight is not None and weight.shape != shape:
+            raise Mismatch(f"the weight has shape {tuple(weight.shape)}, but the table has shape {shape}")
         self._like = torch.empty(0, device=device, dtype=dtype) if weight is None else weight.new_empty(0)
         """Has the device and the dtype of a lookup's result."""
-        _check_arguments(shape, padding_idx, max_norm, weight, self._like.dtype)
+        if not self._like.is_floating_point():
+            raise Mismatch(f"dtype must be a floating-point type, not {self._like.dtype}")
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = padding_idx % num_embeddings if padding_idx and num_embeddings else padding_idx
-        kv = default_store() if kv is None else kv
-        self.name = lowlevel.numbered(kv, "table" if name is None else checked_label("table", name))
-        self._store = kv.scope(self.name)
-        if weight is None:
-            # From torch's generator, so that `torch.manual_seed` determines it and two tables differ.
-            seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-            self._store.init_table(_KEY, shape, self._like.dtype, seed=seed, std=std, **limits._asdict())
-        elif limits != RowLimits():
-            raise Mismatch(
-                "min_count, max_rows and expire_after_steps need a hashed table, which has no _weight"
-            )
-        else:
-            self._store.init(_KEY, weight.detach(), sparse=True)
-        self._table_key = lowlevel.table(self._store, _KEY)
         # The servers draw the padding row like any other. It is never pushed, so we can read it as zeros.
         self._blank_row = self.padding_idx if weight is None else None
         self._placeholder = torch.empty(0, device="cpu", requires_grad=True)
@@ -108,6 +96,26 @@ class Table(nn.Module):
         self._has_optimizer = self._warned = False
         self._is_saved_apart = False
         """Set by a caller of `state_dict()` that saves the rows itself."""
+
+    def _create(
+        self, weight: Tensor | None, kv: KVStore | None, name: str | None, seed: int | None, **options: Any
+    ) -> None:
+        """Make the table on the servers. The `options` are those of `init_table`."""
+        kv = default_store() if kv is None else kv
+        self.name = lowlevel.numbered(kv, "table" if name is None else checked_label("table", name))
+        self._store = kv.scope(self.name)
+        if weight is None:
+            # From torch's generator, so that `torch.manual_seed` determines it and two tables differ.
+            seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+            shape = self.num_embeddings, self.embedding_dim
+            self._store.init_table(_KEY, shape, self._like.dtype, seed=seed, **options)
+        elif (options["min_count"], options["max_rows"], options["expire_after_steps"]) != (1, None, None):
+            raise Mismatch(
+                "min_count, max_rows and expire_after_steps need a hashed table, which has no _weight"
+            )
+        else:
+            self._store.init(_KEY, weight.detach(), sparse=True)
+        self._table_key = lowlevel.table(self._store, _KEY)
 
     @property
     def grad(self) -> Tensor | Rows | None:
@@ -147,7 +155,7 @@ class Table(nn.Module):
         Args:
             since: an earlier export's number or file. Only what has changed since then is written.
         """
-        return lowlevel.export_table(self._store, _KEY, path, since, self._blank_row)
+        return export_table(self._table_key, path, since, self._blank_row)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         """Freeze or unfreeze the table."""
@@ -349,26 +357,3 @@ def _place_of(row: int | None, ids: Array) -> int | None:
         return None
     place = int(ids.searchsorted(row))
     return place if place < len(ids) and ids[place] == row else None
-
-
-def _check_arguments(
-    shape: tuple[int | None, int],
-    padding_idx: int | None,
-    max_norm: float | None,
-    weight: Tensor | None,
-    dtype: torch.dtype,
-) -> None:
-    height = 2**63 if shape[0] is None else shape[0]
-    if min(height, shape[1]) < 1:
-        raise Mismatch(f"num_embeddings and embedding_dim must be at least 1, got {shape}")
-    if padding_idx is not None and not -height <= padding_idx < height:
-        raise Mismatch(f"padding_idx {padding_idx} is out of range: there are {height} rows")
-    if max_norm is not None:
-        raise Mismatch(
-            "max_norm is not supported: it makes each lookup write to the table, and only a step may change "
-            "what all workers share. Normalise the lookup's result instead."
-        )
-    if weight is not None and weight.shape != shape:
-        raise Mismatch(f"the weight has shape {tuple(weight.shape)}, but the table has shape {shape}")
-    if not dtype.is_floating_point:
-        raise Mismatch(f"dtype must be a floating-point type, not {dtype}")

@@ -56,9 +56,13 @@ class Collectives:
             keys.submit(call := Call(self._scope), rows, Op.BROADCAST, root=root)
         self._engine.wait(call)
 
-    def all_gather(self, channel: str, obj: object) -> dict[int, Any]:
+    def all_gather(self, channel: str, obj: object, drop_after_s: float | None = None) -> dict[int, Any]:
         """Each worker's plain data by rank. Lost workers are left out."""
-        return _loaded(self._gather(channel, plain_objects.dumps(obj)))
+        call, payload = Call(self._scope), plain_objects.dumps(obj)
+        with self._engine.core() as worker:
+            worker.gather(call, channel, payload=payload, drop_after_s=drop_after_s)
+        self._engine.wait(call)
+        return _loaded(call.answer)
 
     def all_gather_object(self, obj: object) -> dict[int, Any]:
         return _loaded(self._gather_for_caller("all_gather_object", plain_objects.dumps(obj)))
@@ -74,8 +78,8 @@ class Collectives:
         with self._engine.core() as worker:
             flush, held = worker.flush(), worker.held_back()
         self._engine.wait(flush)
-        own = plain_objects.dumps([(key.scope, key.spec.name) for key in held])
-        listed = _loaded(self._gather("barrier", own, drop_after_s)).values()
+        own = [(key.scope, key.spec.name) for key in held]
+        listed = self.all_gather("barrier", own, drop_after_s).values()
         if places := list({place: None for places in listed for place in places}):
             self._deliver_held_back(places, held)
 
@@ -85,10 +89,9 @@ class Collectives:
             keys = [worker.keys.get(scope, {}).get(name) for scope, name in places]
         pushed = self.all_gather("barrier", [key.round if key else 0 for key in keys]).values()
         closing = dict(zip(places, map(min, zip(*pushed, strict=True)), strict=True))
-        with self._engine.core() as worker:
-            flush = worker.flush({key: closing[key.scope, key.spec.name] + 1 for key in held})
-        self._engine.wait(flush)
-        self._gather("barrier", b"")
+        rounds = {key: closing[key.scope, key.spec.name] + 1 for key in held}
+        self._engine.run(lambda worker: worker.flush(rounds))
+        self.all_gather("barrier", None)
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[tuple[Call, str]]:
@@ -121,15 +124,6 @@ class Collectives:
     def _gather_for_caller(self, channel: str, payload: bytes) -> tuple[bytes | None, ...]:
         with self._call() as (call, caller), self._engine.core() as worker:
             worker.gather(call, channel, f"it from {caller or 'the thread that made its store'}", payload)
-        self._engine.wait(call)
-        return call.answer
-
-    def _gather(
-        self, channel: str, payload: bytes, drop_after_s: float | None = None
-    ) -> tuple[bytes | None, ...]:
-        call = Call(self._scope)
-        with self._engine.core() as worker:
-            worker.gather(call, channel, payload=payload, drop_after_s=drop_after_s)
         self._engine.wait(call)
         return call.answer
 

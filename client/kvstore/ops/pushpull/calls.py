@@ -8,8 +8,6 @@ from typing import Any
 
 from kvserver.core.worker.operations import Call
 from kvserver.wire.data import Op
-from kvserver.wire.keys import Name, Scope
-from kvstore.connection.engine import Engine
 from kvstore.ops.pushpull.arguments import KeyArguments
 from kvstore.ops.pushpull.handle import Handle
 from kvstore.ops.pushpull.keyspace import Keyspace
@@ -23,9 +21,7 @@ _AS_IT_IS = contextlib.nullcontext()
 
 
 class Calls:
-    def __init__(self, engine: Engine, scope: Scope, keys: Keyspace) -> None:
-        self._engine = engine
-        self._scope = scope
+    def __init__(self, keys: Keyspace) -> None:
         self._keys = keys
         self._last_priority: float | None = None
         self._priority_changes = 0
@@ -33,7 +29,7 @@ class Calls:
 
     def push(self, rows: KeyArguments, op: Op, weight: float, async_op: bool, root: int = 0) -> Any:
         self._keys.look_up(rows)
-        call = Call(self._scope, push_only=True)
+        call = Call(self._keys.scope, push_only=True)
         with _collector_paused(rows):
             copied = self._keys.submit(call, rows, op, weight, copy=not async_op, root=root)
         self._note_priority(rows, async_op)
@@ -49,7 +45,7 @@ class Calls:
             if result is None or _any_is_none(outs):
                 rows = rows._replace(outs=self._keys.new_outs(rows))
                 result = _shaped(rows.outs, rows)
-        call = Call(self._scope)
+        call = Call(self._keys.scope)
         with _collector_paused(rows):
             self._keys.submit(call, rows, op, weight, root=root)
         self._note_priority(rows, async_op)
@@ -60,31 +56,27 @@ class Calls:
         firsts = [out[0] if type(out) is list else out for out in rows.outs]
         if not (sparse := {row for row, out in enumerate(firsts) if is_sparse(out)}):
             return self.exchange(rows, result, None, 1.0, async_op)
-        if ignore_sparse:
-            self._warn_of_ignoring(rows.names[min(sparse)])
-        outs, call = self._keys.new_outs(rows), Call(self._scope)
+        if ignore_sparse and not self._has_ignored:
+            self._has_ignored = True
+            logger.warning(
+                "pull leaves the sparse out of key %r as it is. Use row_sparse_pull, or ignore_sparse=False.",
+                rows.names[min(sparse)],
+            )
+        outs, call = self._keys.new_outs(rows), Call(self._keys.scope)
         dense = [None if row in sparse else out for row, out in enumerate(outs)]
         tables = {} if ignore_sparse else {row: outs[row] for row in sparse}
         self._keys.submit(call, rows._replace(outs=dense), None, sparse_outs=tables)
         return self._result_or_handle(call, _shaped(outs, rows), rows, async_op)
 
-    def _warn_of_ignoring(self, name: Name) -> None:
-        if not self._has_ignored:
-            self._has_ignored = True
-            logger.warning(
-                "pull leaves the sparse out of key %r as it is. Use row_sparse_pull, or ignore_sparse=False.",
-                name,
-            )
-
     def pull_rows(self, rows: KeyArguments, result: Any, row_ids: Any, async_op: bool) -> Any:
         self._keys.look_up(rows)
         outs = self._keys.new_outs(rows, sparse=True)
-        call = Call(self._scope)
+        call = Call(self._keys.scope)
         self._keys.submit_rows(call, rows._replace(outs=outs), row_ids)
         return self._result_or_handle(call, _shaped(outs, rows) if result is None else result, rows, async_op)
 
     def _result_or_handle(self, call: Call, result: Any, rows: KeyArguments, async_op: bool) -> Any:
-        handle = Handle(self._engine, call, result, rows.rows)
+        handle = Handle(self._keys.engine, call, result, rows.rows)
         return handle if async_op else handle.wait()
 
     def _note_priority(self, rows: KeyArguments, async_op: bool) -> None:

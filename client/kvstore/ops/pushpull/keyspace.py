@@ -11,7 +11,6 @@ from kvserver.wire.data import Op
 from kvserver.wire.keys import Intent, MemoryNeeds, Name, Reserve, Scope, Spec
 from kvserver.wire.update_rules import unpack_rule
 from kvstore.connection.engine import Engine
-from kvstore.ops.cuda.stream_waiter import StreamWaiter
 from kvstore.ops.pushpull.arguments import KeyArguments, checked_name, key_arguments
 from kvstore.ops.pushpull.plan import Plan, Purpose, check_shaped
 from kvstore.ops.pushpull.scope_settings import ScopeSettings
@@ -27,26 +26,14 @@ _PLANS_OF_A_KEY = 8
 class Keyspace:
     """The keys of one scope. `Scopes` makes it."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        scope: Scope,
-        keys: dict[Name, Key],
-        rules: ScopeSettings,
-        stream_waiter: StreamWaiter,
-    ) -> None:
+    def __init__(self, engine: Engine, scope: Scope, keys: dict[Name, Key], rules: ScopeSettings) -> None:
         self.keys = keys
         self.rules = rules
         self.engine = engine
-        self._scope = scope
-        self._stream_waiter = stream_waiter
+        self.scope = scope
         self._plans: dict[tuple[Name, Purpose], Plan] = {}
         """The cached plans, by the first key of their call."""
         self._planned_keys = 0
-
-    @property
-    def _rank(self) -> int:
-        return self.engine.worker.rank
 
     def key(self, name: Any) -> Key:
         """The record of a key that exists."""
@@ -80,7 +67,7 @@ class Keyspace:
         """Initialise keys. `values` holds what rank 0 sends for each new key. `whole`: as in `Declare`."""
         for spec in specs:
             if spec.name in self.keys and spec != (known := self.keys[spec.name].spec):
-                raise Mismatch(mismatch_text(self._scope, self._rank, known, spec))
+                raise Mismatch(mismatch_text(self.scope, self.engine.worker.rank, known, spec))
         self._declare(Intent.INIT, specs, values, whole)
 
     def introduce(self, specs: list[Spec]) -> None:
@@ -105,7 +92,7 @@ class Keyspace:
         for packed in {rules.overrides.get(name, rules.default) for name in names}:
             needs = needs.with_those_of(unpack_rule(packed).needs())
         if needs != rules.reserved:
-            self.engine.request("room on the servers", lambda id: Reserve(id, self._scope, needs))
+            self.engine.request("room on the servers", lambda id: Reserve(id, self.scope, needs))
             rules.reserved = needs
 
     def look_up(self, rows: KeyArguments) -> None:
@@ -211,7 +198,7 @@ class Keyspace:
 
     def buffers(self) -> CallTensors:
         self.engine.check()
-        return CallTensors(self._scope, self._rank)
+        return CallTensors(self.scope, self.engine.worker.rank)
 
     def _start(
         self, call: Call, buffers: CallTensors, operations: list[Operation], signature: str = ""
@@ -226,7 +213,7 @@ class Keyspace:
             if signature:
                 worker.gather(call, "all_reduce", signature)
         if ready is not None:
-            self._stream_waiter.start_after(ready, call)
+            self.engine.start_after(ready, call)
 
     def _push_cost(self, name: Name, value: Any) -> int:
         key: Key = self.keys[name]
@@ -260,9 +247,7 @@ class Keyspace:
                     spec.name, f"a sparse key needs rows, and has shape {spec.shape}"
                 )
         if specs:
-            with self.engine.core() as worker:
-                call = worker.declare(self._scope, intent, specs, values, whole)
-            self.engine.wait(call)
+            self.engine.run(lambda worker: worker.declare(self.scope, intent, specs, values, whole))
 
     def _note_places(self, rows: KeyArguments) -> None:
         for name, value, out in zip(rows.names, rows.values, rows.outs, strict=True):

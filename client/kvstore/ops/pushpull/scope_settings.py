@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,16 +27,12 @@ class ScopeSettings:
         self.collectives = CollectiveOrder()
         self.reserved = MemoryNeeds()
         """What the servers are known to have room for."""
-        self._inheritors: list[ScopeSettings] = []
+        self._inheritors: weakref.WeakSet[ScopeSettings] = weakref.WeakSet()
         """The settings of the scopes that inherit this one's compression."""
 
     @property
     def optimizer(self) -> str:
         return unpack_rule(self.default).optimizer
-
-    @property
-    def optimizes(self) -> bool:
-        return bool(self.optimizer)
 
     @property
     def compression(self) -> Compression:
@@ -68,11 +65,8 @@ class ScopeSettings:
     def pass_compression_to(self, inheritor: "ScopeSettings") -> None:
         """Make `inheritor` follow this scope's compression setting, now and after every change."""
         if inheritor not in self._inheritors:
-            self._inheritors.append(inheritor)
+            self._inheritors.add(inheritor)
             inheritor.set_compression(self.compression)
-
-    def remove_inheritors(self, gone: set["ScopeSettings"]) -> None:
-        self._inheritors = [inheritor for inheritor in self._inheritors if inheritor not in gone]
 
     def set_optimizer(self, optimizer: Any, settings: Mapping[str, Any]) -> None:
         if optimizer is None and settings:
@@ -87,19 +81,16 @@ class ScopeSettings:
             raise Mismatch(
                 "this scope has no optimizer whose settings could change. Call set_optimizer first."
             )
-        old = {
-            name: self.overrides.get(name, self.default)
-            for name in (self.overrides if names is None else names)
-        }
-        new = {}
-        for packed in {self.default, *old.values()} if names is None else set(old.values()):
+
+        @functools.cache
+        def changed(packed: bytes) -> bytes:
             rule = unpack_rule(packed)
-            new[packed] = rule._replace(
-                settings=checked_settings(rule.optimizer, {**rule.settings, **settings})
-            ).pack()
-        self.overrides.update({name: new[packed] for name, packed in old.items()})
-        if names is None:
-            self.default = new[self.default]
+            return _replaced(packed, settings=checked_settings(rule.optimizer, {**rule.settings, **settings}))
+
+        default = changed(self.default) if names is None else self.default
+        chosen = self.overrides if names is None else names
+        self.overrides.update({name: changed(self.overrides.get(name, self.default)) for name in chosen})
+        self.default = default
 
     def _reset(self, rule: Rule) -> None:
         self.default = _replaced(self.default, optimizer=rule.optimizer, settings=rule.settings)

@@ -18,29 +18,24 @@ _WHOLE_BYTES_MAX = 4 * MIB
 _WHOLE_ROWS = 4096
 
 
-def create(
-    keys: Keyspace,
-    name: Name,
-    shape: Sequence[int | None],
-    dtype: Any,
-    seed: int,
-    std: float,
-    min_count: int,
-    max_rows: int | None,
-    expire_after_steps: int | None,
-) -> None:
+def checked_hashing(
+    seed: int, std: float, min_count: int, max_rows: int | None, expiry: int | None
+) -> Hashing:
+    return Hashing(
+        checked_count("seed", seed),
+        checked_weight(std, "std"),
+        checked_count("min_count", min_count, least=1),
+        0 if max_rows is None else checked_count("max_rows", max_rows, least=1),
+        0 if expiry is None else checked_count("expire_after_steps", expiry, least=1),
+    )
+
+
+def create(keys: Keyspace, name: Name, shape: Sequence[int | None], dtype: Any, hashing: Hashing) -> None:
     lengths = tuple(
         ANY_ROWS if length is None and not axis else checked_count("a table's length", length)
         for axis, length in enumerate(shape)
     )
     spec = Spec(name, checked_dtype(dtype), lengths, sparse=True)
-    hashing = Hashing(
-        checked_count("seed", seed),
-        checked_weight(std, "std"),
-        checked_count("min_count", min_count, least=1),
-        0 if max_rows is None else checked_count("max_rows", max_rows, least=1),
-        0 if expire_after_steps is None else checked_count("expire_after_steps", expire_after_steps, least=1),
-    )
     if not spec.hashed:
         if hashing != Hashing(hashing.seed, hashing.std):
             raise Mismatch(
@@ -49,7 +44,7 @@ def create(
         keys.create([spec], {name: SEED.pack(hashing.seed, hashing.std)})
         return
     if hashing.min_count > MIN_COUNT_MAX:
-        raise Mismatch(f"min_count must be at most {MIN_COUNT_MAX}, not {min_count}")
+        raise Mismatch(f"min_count must be at most {MIN_COUNT_MAX}, not {hashing.min_count}")
     if "float" not in spec.dtype:
         raise Mismatch(f"a hashed table holds real floats, not {spec.dtype}")
     keys.create([spec], {name: hashing.pack()}, is_small(spec, hashing))
