@@ -17,7 +17,6 @@ from kvstore.distributed.learner import (
     LearnerArguments,
     LocalStep,
     StateDict,
-    StepResult,
     checked_flag,
 )
 from kvstore.distributed.load_watch import Load
@@ -120,13 +119,13 @@ class BlockMomentumLearner(LocalLearner):
         self._block_samples = 0
         self._open()
 
-    def _distributed_step(self, step: LocalStep) -> StepResult:
+    def _distributed_step(self, step: LocalStep) -> bool:
         self._notice_loads(any_write=self._is_idle)
         self._is_idle = False
         self._update_alone(step)
         self._block_samples += step.samples
         self._synchronized = not step.samples or self._block_samples * self._kv.num_workers >= self._rule.size
-        return StepResult(self._end_block(step) if self._synchronized else True, step.overflowed)
+        return self._end_block(step) if self._synchronized else True
 
     def _end_block(self, step: LocalStep) -> bool:
         """Return whether any worker still has data."""

@@ -12,7 +12,6 @@ from kvstore.distributed.learner import (
     LearnerArguments,
     LocalStep,
     StateDict,
-    StepResult,
     checked_flag,
     fill,
     values,
@@ -93,7 +92,7 @@ class DataParallelLearner(DistributedLearner):
         self._watch = LoadWatch(self._parameters if late or bits != 32 else {}, model)
         self._open()
 
-    def _distributed_step(self, step: LocalStep) -> StepResult:
+    def _distributed_step(self, step: LocalStep) -> bool:
         self._others.note_training()
         previous = self._take_means()
         if replaced := {name for name, load in self._watch.take().items() if not load.with_state}:
@@ -102,7 +101,7 @@ class DataParallelLearner(DistributedLearner):
             previous = [None if name in replaced else mean for name, mean in pairs]
         self._send(step)
         calls = self._gather((step.samples, step.overflowed))
-        overflowed = self._round_overflowed = any(flag for _, flag in calls.values())
+        step.overflowed = self._round_overflowed = any(flag for _, flag in calls.values())
         with_data = [rank for rank, (samples, _) in calls.items() if samples]
         if with_data and self._buffer_copy is not None:
             self._buffer_copy.copy(0 if self._kv.elastic else with_data[0])
@@ -117,7 +116,7 @@ class DataParallelLearner(DistributedLearner):
             self._equalize()
             self._wait_for_means()  # The script may end now.
         self._samples_seen += sum(samples for samples, _ in calls.values())
-        return StepResult(bool(with_data), overflowed)
+        return bool(with_data)
 
     def _send(self, step: LocalStep) -> None:
         parameters = list(self._parameters.values())

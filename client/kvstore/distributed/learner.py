@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -33,20 +34,16 @@ StateDict = dict[str, Any]
 _FIXED_PARAMETERS = "a learner's parameters are fixed. Add the group to the optimizer, and wrap that again."
 
 
-class LocalStep(NamedTuple):
+@dataclass
+class LocalStep:
     """One worker's call of `step()`. Its gradients are unscaled by now."""
 
     samples: int
     overflowed: bool
+    """Whether this worker's GradScaler should lower its scale. A learner may add the others' overflows."""
     max_grad_norm: float | None
     update: Callable[[], object] | None = None
     """Steps the wrapped optimizer. None stands for a plain `step()`."""
-
-
-class StepResult(NamedTuple):
-    goes_on: bool
-    overflowed: bool
-    """Whether this worker's GradScaler should lower its scale."""
 
 
 class LearnerArguments(NamedTuple):
@@ -167,12 +164,12 @@ class DistributedLearner(Optimizer, abc.ABC):
         overflowed |= scaler is not None and self._scaling.unscale(scaler, self.optimizer, self)
         step = LocalStep(samples, overflowed, max_grad_norm, update)
         internals.mark_stepped(self.optimizer)
-        outcome = self._warm_step(step) if self._warming else self._distributed_step(step)
+        goes_on = self._warm_step(step) if self._warming else self._distributed_step(step)
         if scaler is not None:
-            self._scaling.report(scaler, overflowed=outcome.overflowed)
-        if outcome.goes_on:
+            self._scaling.report(scaler, overflowed=step.overflowed)
+        if goes_on:
             self._end_step()
-        return outcome.goes_on
+        return goes_on
 
     def state_dict(self) -> StateDict:
         """The wrapped optimizer's state, with the learner's under "distributed". It has no model weights.
@@ -204,7 +201,8 @@ class DistributedLearner(Optimizer, abc.ABC):
         raise TypeError("a distributed learner cannot be copied or pickled. Use its state_dict().")
 
     @abc.abstractmethod
-    def _distributed_step(self, step: LocalStep) -> StepResult: ...
+    def _distributed_step(self, step: LocalStep) -> bool:
+        """Return whether training goes on."""
 
     @abc.abstractmethod
     def _take_main_model(self) -> None:
@@ -295,12 +293,12 @@ class DistributedLearner(Optimizer, abc.ABC):
         checkpoint_registration.register(self._kv, self._label, self, loads_last=True)
         self._job.steps.attach(self)
 
-    def _warm_step(self, step: LocalStep) -> StepResult:
+    def _warm_step(self, step: LocalStep) -> bool:
         self._update_alone(step)
         self._samples_seen += step.samples
         self._synchronized = not step.samples or self._samples_seen >= self._distributed_after
         if not self._synchronized:
-            return StepResult(True, step.overflowed)
+            return True
         counts = self._gather((step.samples, self._samples_seen)).values()
         goes_on = any(samples for samples, _ in counts)
         self._samples_seen, self._warming = max(seen for _, seen in counts), not goes_on
@@ -310,7 +308,7 @@ class DistributedLearner(Optimizer, abc.ABC):
         self.optimizer.load_state_dict(
             {**own, "state": lowlevel.broadcast_state(self._scratch, own["state"])}
         )
-        return StepResult(goes_on, step.overflowed)
+        return goes_on
 
     def _update_alone(self, step: LocalStep) -> None:
         if step.samples and not step.overflowed:

@@ -21,7 +21,7 @@ from kvserver.wire.update_rules import Quorum
 from kvstore.checks import checked_count, checked_weight
 from kvstore.distributed.communicator import Communicator
 from kvstore.distributed.fragments import Fragment, PendingMerge, cut_into_fragments
-from kvstore.distributed.learner import LearnerArguments, LocalStep, StateDict, StepResult, fill
+from kvstore.distributed.learner import LearnerArguments, LocalStep, StateDict, fill
 from kvstore.distributed.local_learner import LocalLearner
 from kvstore.distributed.loss_scaling import scale_if_unscaled
 from kvstore.distributed.outer_optimizer import OuterOptimizer, set_outer_optimizer
@@ -195,15 +195,15 @@ class DiLoCo(LocalLearner):
             internals.mark_stepped(self)
             self._after_update(1)
 
-    def _distributed_step(self, step: LocalStep) -> StepResult:
+    def _distributed_step(self, step: LocalStep) -> bool:
         self._handle_loads(finishing=not step.samples)
         if not step.samples:
             while not self._sync_all(required=True, finishing=True):
                 self._steps.begin()
-            return StepResult(False, step.overflowed)
+            return False
         self._update_alone(step)
         self._after_update(step.samples)
-        return StepResult(True, step.overflowed)
+        return True
 
     def _after_update(self, samples: int) -> None:
         self._step += 1
