@@ -13,6 +13,7 @@ DEFAULT_PORT = 9091
 LOOPBACK = "127.0.0.1"
 
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
+_OPENLY_LOCAL = re.compile(r"[\d.]+|.*:.*|.*localhost.*|ip6-loopback", re.IGNORECASE)
 _FORM = re.compile(
     r"(?:tcp://)?(?:\[(?P<v6>[0-9a-f:.]+(?:%[\w.-]+)?)\]|(?P<host>[\w.-]*|\*))(?::(?P<port>[0-9]{1,5}))?/?",
     re.IGNORECASE,
@@ -55,6 +56,19 @@ class Address(NamedTuple):
     def is_loopback(self) -> bool:
         """The address must already be resolved."""
         return ipaddress.ip_address(self.host).is_loopback
+
+    def misleading_loopback(self) -> str:
+        """The loopback address that the host resolves to, if it is a name that other machines may know too.
+
+        Debian and Ubuntu give a machine's own name the address 127.0.1.1. For any other host, this is empty.
+        """
+        if _OPENLY_LOCAL.fullmatch(self.host):
+            return ""
+        try:
+            resolved = self.resolve()
+        except OSError:
+            return ""
+        return resolved.host if resolved.is_loopback else ""
 
     @property
     def is_wildcard(self) -> bool:

@@ -1,4 +1,4 @@
-"""Chooses the address and the ports that an embedded server listens on."""
+"""Chooses the address and the ports that a server listens on, where a launcher or a worker starts it."""
 
 import ipaddress
 import socket
@@ -20,12 +20,33 @@ class ListenOptions(NamedTuple):
 
     @classmethod
     def read(cls) -> "ListenOptions":
-        # Kubernetes sets KV_PORT=tcp://HOST:PORT in every pod of a namespace that has a service named "kv".
-        port = 0 if "://" in setting("KV_PORT") else number("KV_PORT") or 0
-        interface = setting("KV_INTERFACE")
-        if port > 65534:
-            raise Mismatch(f"KV_PORT must be at most 65534, since the next port is used too, not {port}")
+        port, interface = fixed_port(), setting("KV_INTERFACE")
         return cls(interface and _address_of(interface), port, port and port + 1)
+
+    def public_host(self) -> str:
+        """`host`, for a job that spans several machines."""
+        if self.host and Address(self.host, 0).is_loopback:
+            raise Mismatch("KV_INTERFACE names the loopback interface, but the job spans several machines")
+        return self.host
+
+
+def fixed_port() -> int:
+    """The coordinator's port from `KV_PORT`, or 0."""
+    # Kubernetes sets KV_PORT=tcp://HOST:PORT in every pod of a namespace that has a service named "kv".
+    port = 0 if "://" in setting("KV_PORT") else number("KV_PORT") or 0
+    if port > 65534:
+        raise Mismatch(f"KV_PORT must be at most 65534, since the next port is used too, not {port}")
+    return port
+
+
+def own_addresses() -> dict[str, str]:
+    """This machine's IPv4 addresses other than loopback, and the interface of each."""
+    return {
+        own.address: interface
+        for interface, addresses in psutil.net_if_addrs().items()
+        for own in addresses
+        if own.family == socket.AF_INET and not Address(own.address, 0).is_loopback
+    }
 
 
 def own_address_toward(host: str | None) -> str:
