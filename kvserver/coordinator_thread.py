@@ -11,7 +11,7 @@ from kvserver.core.control.coordinator import Coordinator
 from kvserver.core.control.phases import JobPhase, StorePhase
 from kvserver.errors import KVStoreError
 from kvserver.fence_file import FenceFile
-from kvserver.limits import PROBE_S, SHARDS_MAX, SHUTDOWN_GRACE_S, TICK_S
+from kvserver.limits import PROBE_S, SHARDS_MAX, SHUTDOWN_GRACE_S, START_LOG_S, TICK_S
 from kvserver.observe.timeline import JobClock
 from kvserver.settings import Settings
 from kvserver.transport.address import Address
@@ -19,7 +19,7 @@ from kvserver.transport.auth import CurveKeys
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.listener import Listener
 from kvserver.transport.reachability import DataPortProbe
-from kvserver.wire.control import AskClock, Control, JobSettings, JoinServer
+from kvserver.wire.control import AskClock, Control, JobSettings, JoinServer, Pending
 
 # How many workers may be connecting at once, if jobs can have any size. Further ones dial again.
 _UNSIZED_WORKERS = 256
@@ -76,6 +76,10 @@ class CoordinatorThread:
         self._loop.every(TICK_S, self._core.tick)
         if settings.metrics is not None:
             self._loop.every(PROBE_S, self._note_status)
+        self._waited_s, self._announce_s = 0.0, START_LOG_S
+        # Under a launcher, and with embedded servers, the workers' messages are in the same output.
+        if settings.journal is None and settings.parent is None:
+            self._loop.every(PROBE_S, self._announce_wait)
 
     @property
     def over(self) -> bool:
@@ -141,6 +145,18 @@ class CoordinatorThread:
     def _record(self, entry: int | str | None) -> None:
         if self._journal is not None:
             os.write(self._journal, json.dumps(entry).encode() + b"\n")
+
+    def _announce_wait(self, elapsed_s: float) -> None:
+        """Have the servers log whom the job waits for, ever less often."""
+        if not (missing := self._core.waiting_for):
+            self._waited_s, self._announce_s = 0.0, START_LOG_S
+            return
+        self._waited_s += elapsed_s
+        if self._waited_s >= self._announce_s:
+            self._announce_s = 2 * self._waited_s
+            for peer, member in self._core.store.members.items():
+                if isinstance(member.hello, JoinServer) and not member.hello.shard:
+                    self._listener.send(peer, Pending(missing))
 
     def _note_status(self, _: float) -> None:
         self.status = self._core.status()

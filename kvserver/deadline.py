@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from kvserver.errors import Timeout
-from kvserver.limits import WAIT_LOG_S
+from kvserver.limits import START_LOG_S, WAIT_LOG_S
 
 logger = logging.getLogger("kvstore")
 
@@ -22,7 +22,9 @@ class Deadline:
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
         self.began_s = time.monotonic()
-        self._log_s = WAIT_LOG_S
+        self.error: BaseException | None = None
+        """Any thread may set it, to end the waits."""
+        self._log_s = START_LOG_S
 
     @property
     def left_s(self) -> float:
@@ -33,15 +35,26 @@ class Deadline:
     def has_passed(self) -> bool:
         return self._spent_s >= self.timeout_s
 
-    def poll(self, attempt: Callable[[], T | None], what: Callable[[], str]) -> T:
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+    def poll(
+        self, attempt: Callable[[], T | None], what: Callable[[], str], advice: Callable[[], str] = str
+    ) -> T:
         """Return the first result of `attempt` that is not None. `what` describes the wait, for messages."""
         pause_s = _PAUSE_S_MIN
         while (result := attempt()) is None:
+            self.check()
             if self.has_passed:
-                raise Timeout(f"timed out after {self.timeout_s:g} s, waiting for {what()}")
+                raise Timeout(
+                    f"timed out after {self.timeout_s:g} s, waiting for {what()}. {advice()}".rstrip()
+                )
             if self._spent_s >= self._log_s:
                 self._log_s = self._spent_s + WAIT_LOG_S
-                logger.warning("waiting for %s, for up to %g s", what(), self.timeout_s)
+                logger.warning(
+                    "%s", f"waiting for {what()}, for up to {self.timeout_s:g} s. {advice()}".rstrip()
+                )
             time.sleep(pause_s)
             pause_s = min(pause_s * 1.2, _PAUSE_S_MAX)
         return result

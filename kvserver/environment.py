@@ -42,7 +42,7 @@ def switch(name: str) -> bool | None:
 
 def private_folder(parent: str = "") -> Path:
     """A folder, by default a temporary one, that only this user can access. It may raise `OSError`."""
-    folder = Path(parent or tempfile.gettempdir(), f"kvstore-{os.getuid()}")
+    folder = Path(os.path.expanduser(parent) or tempfile.gettempdir(), f"kvstore-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:

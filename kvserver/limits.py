@@ -80,8 +80,11 @@ SECONDS_MAX = 10**9
 HEARTBEAT_TIMEOUT_S = 10.0
 # A wait logs what it is waiting for after this long, and again at this interval.
 WAIT_LOG_S = 30.0
+# The first time, while a job is starting.
+START_LOG_S = 10.0
 # How often the coordinator pings every peer.
 TICK_S = 0.2
+HEARTBEAT_TIMEOUT_S_MIN = 2 * TICK_S
 PROBE_S = 0.5
 # A process that has lost both of its control connections counts as dead, unless it dials again by then.
 REDIAL_S = 2 * TICK_S

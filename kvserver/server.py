@@ -275,6 +275,8 @@ class Server:
             case control.Clock() if self._timeline is not None:
                 if self._timeline.set_clock(message):
                     self._control.send(self._timeline.ask_clock())
+            case control.Pending(missing):
+                logger.warning("waiting for %s", missing)
             case control.Stop() | Fail():
                 self._shut_down(message.error() if isinstance(message, Fail) else None)
             case _:

@@ -38,7 +38,9 @@ PUBLIC = {
 }
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(r"^(?:kvstore\.)?(\w+)(\(.*?\))$", re.MULTILINE | re.DOTALL)
-_COMMAND = re.compile(r"(?:^|\s)(kvserver|kvstore) +((?:serve|launch|status|bench|aggregate|--\w+)\b[^|]*)$")
+_COMMAND = re.compile(
+    r"(?:^|\s)(kvserver|kvstore) +((?:serve|launch|check|status|bench|aggregate|--\w+)\b[^|]*)$"
+)
 _ADDRESS = re.compile(r'"[\w.-]+:\d+"')
 # What would not fit in a test.
 _SMALLER = {"100_000_000": "1_000", "rounds=100": "rounds=2", "data_port=9092": "data_port=0"}

@@ -21,7 +21,8 @@ logger = logging.getLogger("kvserver")
 # Each verb's module, and its line in the list of commands.
 VERBS = {
     "serve": ("kvserver.cli.serve", "run one server, for one job or for many"),
-    "launch": ("kvserver.cli.launch", "run a whole job on this machine"),
+    "launch": ("kvserver.cli.launch", "run a whole job, on this machine or through ssh on several"),
+    "check": ("kvstore.cli.check", "try a cluster's versions, paths and links, and say what is in the way"),
     "status": ("kvserver.cli.status", "show a job's workers and servers, and what they wait for"),
     "ls": ("kvstore.cli.ls", "list a store's keys and published models"),
     "export": ("kvstore.cli.export", "write keys or a published model to a safetensors file"),
@@ -32,6 +33,8 @@ VERBS = {
 
 _EXAMPLES = """examples:
   kvserver launch --workers 4 --servers 2 -- python train.py     a whole job on this machine
+  kvserver launch --hosts a,b --workers 8 -- python train.py     a whole job on two others
+  kvstore check --hosts a,b                                      what is in the way of that
   kvserver serve --bind 10.0.0.1:9091 --workers 4 --servers 2    server 0, which also coordinates
   kvserver serve --join 10.0.0.1:9091                            each further server
   kvserver serve --persistent --data-dir store                   keys that outlive their jobs

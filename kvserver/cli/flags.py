@@ -27,10 +27,15 @@ def add_store(parser: argparse.ArgumentParser) -> None:
     add_token_file(parser)
 
 
-def add_seconds(parser: argparse.ArgumentParser, flag: str, text: str, default: float) -> None:
-    parser.add_argument(
-        flag, type=seconds, default=default, metavar="S", help=f"{text} (default: {default:g})"
-    )
+def add_seconds(
+    parser: argparse.ArgumentParser, flag: str, text: str, default: float, least: float = 0
+) -> None:
+    def parse(text: str) -> float:
+        if (value := seconds(text)) < least:
+            raise argparse.ArgumentTypeError(f"expected at least {least:g} seconds, got {text!r}")
+        return value
+
+    parser.add_argument(flag, type=parse, default=default, metavar="S", help=f"{text} (default: {default:g})")
 
 
 def add_data_port(parser: argparse.ArgumentParser) -> None:
@@ -62,9 +67,9 @@ def add_replicas(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def check_replicas(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-    if (args.replicas or 1) > (args.servers or 1):
-        parser.error(f"--replicas {args.replicas} needs at least --servers {args.replicas}")
+def check_replicas(parser: argparse.ArgumentParser, replicas: int | None, servers: int | None) -> None:
+    if (replicas or 1) > (servers or 1):
+        parser.error(f"--replicas {replicas} needs at least --servers {replicas}")
 
 
 def add_token_file(parser: argparse.ArgumentParser) -> None:

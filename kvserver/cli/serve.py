@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import logging
 import os
 import secrets
 import signal
@@ -17,6 +18,9 @@ from kvserver.launch.processes import READY_PREFIX
 from kvserver.launch.shards import shards_asked_for, shards_for_this_machine
 from kvserver.limits import (
     HEARTBEAT_TIMEOUT_S,
+    HEARTBEAT_TIMEOUT_S_MIN,
+    MIB,
+    PROCESS_BYTES,
     RESTART_WAIT_S,
     SHARDS_MAX,
     SNAPSHOT_EVERY_S,
@@ -26,6 +30,8 @@ from kvserver.limits import (
 from kvserver.settings import Settings, ShardOf
 from kvserver.transport.address import DEFAULT_PORT, LOOPBACK, Address
 from kvserver.transport.auth import read_token
+
+logger = logging.getLogger("kvserver")
 
 _COORDINATOR_FLAGS = ("--workers", "--servers", "--replicas", "--restart-wait", "--persistent", "--data-dir")
 _NEEDS = {"--data-dir": "--persistent", "--snapshot-every": "--data-dir", "--metrics-host": "--metrics-port"}
@@ -102,7 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_token_file(parser)
     flags.add_seconds(parser, "--timeout", "how long --join waits for the coordinator to appear", TIMEOUT_S)
     silence = "how long the coordinator may be silent before it counts as lost"
-    flags.add_seconds(parser, "--heartbeat-timeout", silence, HEARTBEAT_TIMEOUT_S)
+    flags.add_seconds(parser, "--heartbeat-timeout", silence, HEARTBEAT_TIMEOUT_S, HEARTBEAT_TIMEOUT_S_MIN)
     add(
         "--updater",
         default="",
@@ -182,7 +188,13 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parent=args.parent,
         journal=args.journal,
     )
+    settings = dataclasses.replace(settings, bind=_reachable_bind(settings))
     settings = dataclasses.replace(settings, shard_of=_choose_shard(parser, args, settings))
+    if args.max_memory and args.max_memory <= (least_bytes := settings.shard_of.shards * PROCESS_BYTES):
+        parser.error(
+            f"--max-memory must be over {least_bytes // MIB}M, which this server's processes take without "
+            f"any keys, and it is {args.max_memory:,} bytes. Write a unit, as in 8G."
+        )
     if args.updater:
         # As under `python -m`, modules in the working directory can be named.
         sys.path.append(os.getcwd())
@@ -205,6 +217,22 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     return 0
 
 
+def _reachable_bind(settings: Settings) -> Address | None:
+    """If the given name leads to loopback here, listen on all interfaces, so that others can connect."""
+    named = settings.bind or settings.join
+    if not (named and (loopback := named.misleading_loopback())):
+        return settings.bind
+    if settings.token:
+        return Address("0.0.0.0", settings.bind.port if settings.bind else settings.data_port)
+    logger.warning(
+        "the name %s resolves to the loopback address %s here, so no other machine can connect. To listen on "
+        "all interfaces, set KV_TOKEN or pass --token-file.",
+        named.host,
+        loopback,
+    )
+    return settings.bind
+
+
 def _check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     def is_given(flag: str) -> bool:
         return getattr(args, flag[2:].replace("-", "_")) is not None
@@ -220,7 +248,7 @@ def _check_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> N
         parser.error("a joining server has one port: give it in --bind or in --data-port")
     if not (args.join or args.workers or args.persistent):
         parser.error("pass --workers N to coordinate a job, --persistent for many, or --join HOST:PORT")
-    flags.check_replicas(parser, args)
+    flags.check_replicas(parser, args.replicas, args.servers)
     has_replicas = (args.replicas or 1) > 1
     if args.restart_wait and not has_replicas:
         parser.error("--restart-wait needs --replicas 2")

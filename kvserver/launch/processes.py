@@ -7,9 +7,9 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from kvserver.errors import KVStoreError, ServerLost, Timeout
 from kvserver.transport.address import Address
@@ -20,6 +20,10 @@ READY_PREFIX = "listening on "
 SERVE = (sys.executable, "-m", "kvserver", "serve")
 _SERVER_START_S = 120.0
 _POLL_S = 0.02
+
+
+class Pollable(Protocol):
+    def poll(self) -> int | None: ...
 
 
 class Children:
@@ -54,8 +58,9 @@ class Children:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()
-        self._running.remove(child)
-        self._tell_reaper(f"-{child.pid}")
+        with contextlib.suppress(ValueError):  # Another thread has ended it too.
+            self._running.remove(child)
+            self._tell_reaper(f"-{child.pid}")
 
     def _tell_reaper(self, line: str) -> None:
         assert self._reaper.stdin is not None
@@ -74,7 +79,7 @@ def signal_all(children: Iterable[Process], number: int) -> None:
                 os.killpg(child.pid, number)
 
 
-def wait_all(children: list[Process], timeout_s: float) -> None:
+def wait_all(children: Sequence[Pollable], timeout_s: float) -> None:
     """Return when all have ended, or the time is up."""
     deadline_s = time.monotonic() + timeout_s
     while any(child.poll() is None for child in children) and time.monotonic() < deadline_s:

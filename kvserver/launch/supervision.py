@@ -1,4 +1,4 @@
-"""Monitors a job's processes on this machine until the job has succeeded or failed."""
+"""Monitors a job's processes until the job has succeeded or failed."""
 
 import logging
 import signal
@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kvserver.core.names import ranks_text
-from kvserver.launch.processes import Process, signal_all, wait_all
-from kvserver.launch.servers import LocalServers
+from kvserver.launch.host import Child, exit_text
+from kvserver.launch.processes import wait_all
+from kvserver.launch.servers import LaunchedServers
 from kvserver.limits import SHUTDOWN_GRACE_S
 
 logger = logging.getLogger("kvserver")
@@ -36,6 +37,12 @@ class Restarts:
         self.used += 1
         return True
 
+    def take_to_replace(self, process: Child) -> str:
+        """Take one restart and return "", or else say why the process cannot be replaced."""
+        if self.used < self.limit and not process.host.revive():
+            return f"{process.host.name} cannot be reached"
+        return "" if self.take() else f"--max-restarts {self.limit}"
+
     def __str__(self) -> str:
         return f"restart {self.used} of {self.limit}"
 
@@ -43,10 +50,10 @@ class Restarts:
 class Supervisor:
     """Supervises a job with a fixed number of workers, which fails with any process that it needs."""
 
-    def __init__(self, servers: LocalServers, workers: list[Process], restarts: Restarts) -> None:
+    def __init__(self, servers: LaunchedServers, workers: list[Child], restarts: Restarts) -> None:
         self.workers = workers
         self._restarts = restarts
-        self._spared: set[Process] = set()
+        self._not_needed: set[Child] = set()
         """Servers that the job has gone on without."""
         self._servers = servers
         self._started = False
@@ -71,30 +78,30 @@ class Supervisor:
         return None
 
     @property
-    def _needed_servers(self) -> list[Process]:
-        return [server for server in self._servers.processes if server not in self._spared]
+    def _needed_servers(self) -> list[Child]:
+        return [server for server in self._servers.processes if server not in self._not_needed]
 
     def _replace_servers(self) -> int | None:
         """With replicas. Return the exit status if the job cannot go on."""
         ended = [server for server in self._needed_servers if server.returncode is not None]
         if self._servers.has_ended():
             # After a success, it does not matter what became of a server, or of one that was still starting.
-            self._spared.update(self._servers.processes if self._servers.failure() is None else ())
+            self._not_needed.update(self._servers.processes if self._servers.failure() is None else ())
             return None
         if ended and all(worker.returncode is not None for worker in self.workers):
             return self._fail([worker for worker in self.workers if worker.returncode] or ended)
         for server in ended:
             index = self._servers.processes.index(server)
-            text = f"the server with pid {server.pid} {_exit_text(server)}"
-            if self._restarts.take():
+            text = f"the server with pid {server.pid} {exit_text([server])}"
+            if not (obstacle := self._restarts.take_to_replace(server)):
                 logger.warning("%s; starting another (%s)", text, self._restarts)
                 self._servers.replace(index)
             elif index:
-                logger.warning("%s, and is not replaced (--max-restarts %d)", text, self._restarts.limit)
-                self._spared.add(server)
+                logger.warning("%s, and is not replaced (%s)", text, obstacle)
+                self._not_needed.add(server)
             else:
                 logger.error(
-                    "the job failed: %s. It was the coordinator, and --max-restarts allows no other.", text
+                    "the job failed: %s. It was the coordinator, and is not replaced (%s).", text, obstacle
                 )
                 return 1
         self._servers.kill_frozen()
@@ -123,23 +130,28 @@ class Supervisor:
         self._started = status is None or status["state"] != "forming"
         return None if self._started else status
 
-    def _name(self, process: Process) -> str:
+    def _name(self, process: Child) -> str:
         if process in self.workers:
             return f"rank {self.workers.index(process)}"
         return f"server {self._servers.processes.index(process)}"
 
-    def _fail(self, failed: list[Process]) -> int:
+    def _fail(self, failed: list[Child]) -> int:
         wait_all(self.workers, 0 if self._forming() else _AFTER_FAILURE_S)
         return self._report_cause(failed + [one for one in self.workers + self._needed_servers if one.poll()])
 
-    def _report_cause(self, failed: list[Process]) -> int:
+    def _report_cause(self, failed: list[Child]) -> int:
         """Log the likeliest cause among `failed`, which is in order of exit, and return its exit status."""
         workers = self.workers
-        # Processes that were only told of a failure exit with 1, often before the one that caused it.
-        cause = min(failed, key=lambda one: (one.returncode > 0, one.returncode == 1, one not in workers))
-        code, name = cause.returncode, self._name(cause)
-        if code > 0 and cause in workers:
-            name = ranks_text(rank for rank, worker in enumerate(workers) if worker.returncode == code)
+        # Childes that were only told of a failure exit with 1, often before the one that caused it.
+        cause = min(
+            failed, key=lambda one: ((one.returncode or 0) > 0, one.returncode == 1, one not in workers)
+        )
+        code, name = cause.returncode or 0, self._name(cause)
+        alike = (
+            [one for one in workers if one.returncode == code] if code > 0 and cause in workers else [cause]
+        )
+        if len(alike) > 1:
+            name = ranks_text(map(workers.index, alike))
         if code > 0 and all(worker.returncode == 0 for worker in workers):
             logger.error(
                 "the job failed, though all workers exited with status 0: one caught the job's error, or "
@@ -148,7 +160,7 @@ class Supervisor:
         elif code == 1 and cause not in workers and (failure := self._servers.failure()):
             logger.error("the job failed: %s", failure)
         else:
-            logger.error("the job failed: %s %s", name, _exit_text(cause))
+            logger.error("the job failed: %s %s", name, exit_text(alike))
         return code if code > 0 else 128 - code
 
 
@@ -157,18 +169,18 @@ class ElasticSupervisor(Supervisor):
 
     def __init__(
         self,
-        servers: LocalServers,
-        workers: list[Process],
+        servers: LaunchedServers,
+        workers: list[Child],
         workers_min: int,
         restarts: Restarts,
-        start_worker: Callable[[int], Process],
+        start_worker: Callable[[int], Child],
     ) -> None:
         super().__init__(servers, workers, restarts)
         self._workers_min = workers_min
         self._start_worker = start_worker
-        self._lost: list[Process] = []
+        self._lost: list[Child] = []
         """Workers that failed while the job went on, and were not replaced."""
-        self._left: set[Process] = set()
+        self._left: set[Child] = set()
         """Workers that left the job cleanly. They may have more to do, such as saving a model."""
         self._ending_s: float | None = None
         self._asked_s = 0.0
@@ -201,17 +213,17 @@ class ElasticSupervisor(Supervisor):
             self._replace(worker)
         return None
 
-    def _replace(self, worker: Process) -> None:
-        rank, exit_text = (
+    def _replace(self, worker: Child) -> None:
+        rank, text = (
             self.workers.index(worker),
-            f"the worker started as {self._name(worker)} {_exit_text(worker)}",
+            f"the worker started as {self._name(worker)} {exit_text([worker])}",
         )
-        self._servers.children.end(worker)
-        if self._restarts.take():
-            logger.warning("%s; starting another (%s)", exit_text, self._restarts)
+        worker.end()
+        if not (obstacle := self._restarts.take_to_replace(worker)):
+            logger.warning("%s; starting another (%s)", text, self._restarts)
             self.workers[rank] = self._start_worker(rank)
         else:
-            logger.warning("%s, and is not replaced (--max-restarts %d)", exit_text, self._restarts.limit)
+            logger.warning("%s, and is not replaced (%s)", text, obstacle)
             self._lost.append(worker)
 
     def _check_shortage(self) -> int | None:
@@ -226,7 +238,8 @@ class ElasticSupervisor(Supervisor):
             # The command may never use kvstore.
             return None if running else 0
         logger.error("%d of at least %d workers are left, and no more will come", running, self._workers_min)
-        signal_all(self.workers, signal.SIGTERM)
+        for worker in self.workers:
+            worker.send_signal(signal.SIGTERM)
         wait_all(self.workers, AFTER_SIGTERM_S)
         return self._report_cause(self._lost[::-1]) if self._lost else 1
 
@@ -240,16 +253,11 @@ class ElasticSupervisor(Supervisor):
             return None
         for worker in self.workers:
             if worker.returncode is None:
-                self._servers.children.end(worker)
+                worker.end()
         failed = [worker for worker in finishers if worker.returncode]
         return self._report_cause(failed) if failed else 0
 
-    def _fail(self, failed: list[Process]) -> int:
+    def _fail(self, failed: list[Child]) -> int:
         wait_all(self.workers, _AFTER_FAILURE_S)
         ended = [one for one in self.workers + self._needed_servers if one.poll() and one not in self._lost]
         return self._report_cause(failed + ended)
-
-
-def _exit_text(process: Process) -> str:
-    code = process.returncode
-    return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"

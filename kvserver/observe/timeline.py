@@ -17,6 +17,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+from kvserver.environment import setting
 from kvserver.errors import KVStoreError
 from kvserver.limits import MIB, SHUTDOWN_GRACE_S
 from kvserver.wire.control import AskClock, Clock
@@ -75,8 +76,8 @@ class Timeline:
 
     @classmethod
     def if_wanted(cls) -> "Timeline | None":
-        folder = os.environ.get("KV_TRACE", "").strip()
-        return cls(Path(folder)) if folder else None
+        folder = setting("KV_TRACE")
+        return cls(Path(os.path.expanduser(folder))) if folder else None
 
     def __init__(self, folder: Path) -> None:
         try:

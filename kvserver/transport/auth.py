@@ -38,9 +38,9 @@ def read_token(path: str | None = None) -> str:
     if path is None:
         return clean_token(os.environ.get("KV_TOKEN", ""))
     try:
-        with open(path, encoding="utf-8-sig") as file:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             data = file.read(TOKEN_CHARS_MAX + 1)
-        token = data.strip()
+        token = clean_token(data)
     except OSError as error:
         raise AuthError(f"cannot read the token file {path!r}: {error.strerror}") from None
     except UnicodeError:
@@ -58,8 +58,11 @@ def chosen_token(token: str | None) -> str:
 
 
 def clean_token(text: str) -> str:
-    """Strip the byte order mark and the whitespace that a token copied from a file may have."""
-    return text.lstrip("\ufeff").strip()
+    """Strip the byte order mark and whitespace of a token from a file, and the quotes that Docker leaves."""
+    token = text.lstrip("\ufeff").strip()
+    while len(token) > 1 and token[0] == token[-1] and token[0] in "\"'":
+        token = token[1:-1].strip()
+    return token
 
 
 def users_token() -> str:

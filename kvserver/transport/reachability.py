@@ -6,6 +6,7 @@ import random
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kvserver.errors import Mismatch, ServerLost, Timeout
@@ -31,10 +32,13 @@ class NetworkPath(NamedTuple):
     """This host's address on the route to the coordinator."""
 
 
-def find(address: Address, timeout_s: float, began_s: float) -> NetworkPath:
-    """Wait for a coordinator to appear at `address`, and log a warning at intervals meanwhile."""
+def find(
+    address: Address, timeout_s: float, began_s: float, check: Callable[[], None] = lambda: None
+) -> NetworkPath:
+    """Wait for a coordinator to appear at `address`, and log a warning at intervals. `check` may raise."""
     log_s = _FIRST_LOG_S
     while True:
+        check()
         try:
             return probe_coordinator(address, min(_ATTEMPT_S, timeout_s))
         except OSError as error:
@@ -71,6 +75,13 @@ def probe_coordinator(address: Address, timeout_s: float = _ATTEMPT_S) -> Networ
     return NetworkPath(resolved, interface)
 
 
+def probe_data_port(address: Address, timeout_s: float = _ATTEMPT_S) -> None:
+    """Raises `OSError` unless a server answers there."""
+    with socket.create_connection(address, timeout_s) as connection:
+        if connection.recv(1) != _GREETING_START[:1]:
+            raise ConnectionError("another program answers there")
+
+
 class DataPortProbe:
     """Tells a server that has died from one whose control connections are being reset, by its data port."""
 
@@ -91,9 +102,8 @@ class DataPortProbe:
 
     def _probe(self) -> None:
         try:
-            address = Address.parse(self._data_address).beside(self._coordinator)
-            with socket.create_connection(address, _PROBE_S) as connection:
-                self._has_answered = connection.recv(1) == _GREETING_START[:1]
+            probe_data_port(Address.parse(self._data_address).beside(self._coordinator), _PROBE_S)
+            self._has_answered = True
         except (OSError, Mismatch):
             self._has_answered = False
         self._due_s = time.monotonic() + _PAUSE_S

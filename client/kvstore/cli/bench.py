@@ -27,6 +27,8 @@ from functools import partial
 from kvserver.cli import flags
 from kvserver.environment import variable
 from kvserver.errors import Mismatch
+from kvserver.launch.cluster import LOCAL, Cluster
+from kvserver.launch.job import JobRequest
 from kvserver.launch.launcher import launch
 from kvserver.limits import SERVERS_MAX, WORKERS_MAX
 from kvserver.transport import shared_memory
@@ -139,7 +141,9 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     command += [f"{flag}={value}" for flag, value in given.items() if value]
     if not (args.model or args.model_size):
         command += ["--sizes", *map(str, args.sizes)]
-    return launch(command, args.workers or DEFAULT_WORKERS, args.servers or DEFAULT_SERVERS)
+    job = JobRequest(command, {LOCAL: args.workers or DEFAULT_WORKERS}, [], args.servers or DEFAULT_SERVERS)
+    with Cluster.local() as cluster:
+        return launch(job, cluster)
 
 
 def _work(args: argparse.Namespace) -> None:

@@ -40,7 +40,8 @@ class RemoteEngine(Engine):
         # Reject invalid values here, rather than on the background thread.
         switch("KV_SHM")
         packing_wanted()
-        self._coordinator = find(address, deadline.timeout_s, deadline.began_s).coordinator
+        self._coordinator = find(address, deadline.timeout_s, deadline.began_s, deadline.check).coordinator
+        self._deadline = deadline
         self.address = self._coordinator
         self._token = token
         self._replies: list[Reply] = []
@@ -139,6 +140,8 @@ class RemoteEngine(Engine):
 
     def _tick(self, _: float) -> None:
         with self._lock:
+            if self.worker.start is None and isinstance(self._deadline.error, KVStoreError):
+                self.worker.fail(self._deadline.error)
             call = next(iter(self._callbacks), None)  # The oldest is the first to be overdue.
             if call is not None and time.monotonic() > self._callbacks[call][0]:
                 wait = f"{rank_text(self.worker.rank)}'s wait for {call}"

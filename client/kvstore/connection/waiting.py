@@ -11,7 +11,7 @@ from kvserver.core.names import rank_text, ranks_text
 from kvserver.core.worker.operations import Call
 from kvserver.core.worker.worker import Worker
 from kvserver.errors import Timeout
-from kvserver.limits import WAIT_LOG_S
+from kvserver.limits import START_LOG_S, WAIT_LOG_S
 from kvstore.connection.step_timing import StepTimer
 from kvstore.torch_internals import callers
 
@@ -71,6 +71,8 @@ class Waits:
             return is_over(call, until_closed) or self._worker.error is not None or self._worker.disconnected
 
         thread, log_s = threading.current_thread(), WAIT_LOG_S
+        if self._worker.start is None:
+            log_s = min(log_s, START_LOG_S)
         with self._lock:
             self.note_thread()
             self._blocked[thread] = (call, until_closed)

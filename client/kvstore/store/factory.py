@@ -6,7 +6,7 @@ from kvserver.deadline import Deadline
 from kvserver.environment import number
 from kvserver.errors import Mismatch
 from kvserver.features import Feature, require_compatible
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, TICK_S, TIMEOUT_S, WORKERS_MAX
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, HEARTBEAT_TIMEOUT_S_MIN, TIMEOUT_S, WORKERS_MAX
 from kvserver.transport.address import host_id, process_label
 from kvserver.wire.control import JoinWorker
 from kvstore.checks import checked_count, checked_seconds
@@ -108,7 +108,7 @@ def has_launcher() -> bool:
 def join_message(
     kind: str, heartbeat_timeout: float, deterministic: bool = False, max_staleness: int | None = None
 ) -> JoinWorker:
-    heartbeat_s = max(checked_seconds("heartbeat_timeout", heartbeat_timeout), 2 * TICK_S)
+    heartbeat_s = max(checked_seconds("heartbeat_timeout", heartbeat_timeout), HEARTBEAT_TIMEOUT_S_MIN)
     asynchronous = kind == "dist_async"
     if max_staleness is not None and not asynchronous:
         raise Mismatch(f"max_staleness is for dist_async, and this is {kind}")

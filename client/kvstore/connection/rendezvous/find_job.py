@@ -13,6 +13,7 @@ from kvserver.errors import Mismatch
 from kvserver.limits import WORKERS_MAX
 from kvserver.transport.address import Address
 from kvserver.transport.auth import chosen_token
+from kvstore.connection.rendezvous.dedicated_servers import comparing_addresses, explaining_restarts
 from kvstore.connection.rendezvous.embedded_servers import embed
 from kvstore.connection.rendezvous.launchers import find_launch
 
@@ -39,14 +40,20 @@ def discover(
     else:
         rank = int(rank)
     token = chosen_token(token)
-    if address is None:
+    if is_from_variable := address is None:
         address = setting("KV_ADDRESS") or None
 
     if address is not None:
         # An explicit rank may mean that the job spans several launches, so the launcher is then ignored.
         launch = find_launch() if rank is None else None
         rank, workers = (launch.rank, launch.workers) if launch else (rank, None)
-        yield JobLocation(Address.parse(address), token, rank, workers)
+        coordinator = Address.parse(address)
+        with contextlib.ExitStack() as watching:
+            if launch and is_from_variable:
+                watching.enter_context(comparing_addresses(launch, deadline))
+            if launch:
+                watching.enter_context(explaining_restarts(coordinator, deadline))
+            yield JobLocation(coordinator, token, rank, workers)
     elif (launch := find_launch()) and launch.workers > 1:
         with embed(launch, deadline, heartbeat_s) as (coordinator, shared):
             yield JobLocation(coordinator, shared, launch.rank if rank is None else rank, launch.workers)

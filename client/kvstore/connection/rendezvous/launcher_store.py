@@ -5,13 +5,13 @@ import datetime
 import os
 import socket
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from urllib.parse import quote
 
+from kvserver.background import on_daemon_thread
 from kvserver.deadline import Deadline
 from kvserver.environment import number, private_folder, variable
 from kvserver.errors import KVStoreError, Mismatch
@@ -46,6 +46,15 @@ class LauncherStore(Protocol):
 
 def open_launcher_store(launch: Launch, deadline: Deadline) -> LauncherStore:
     return _FileStore(launch) if launch.one_host else _TorchStore(launch, deadline)
+
+
+def has_open_store(launch: Launch) -> bool:
+    """Whether the workers have a store already, so that using it opens no port."""
+    return launch.group_store is not None or _agent_has_store()
+
+
+def _agent_has_store() -> bool:
+    return variable("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 class _FileStore:
@@ -105,14 +114,15 @@ class _TorchStore:
             raise Mismatch(
                 f"according to {launch.launcher} this is rank {launch.rank} of {launch.workers}, and the "
                 "others may be on other machines. Set MASTER_ADDR to the address of rank 0's machine, "
-                "for every worker."
+                "for every worker, or KV_ADDRESS if the job has dedicated servers. Open MPI passes on a "
+                "variable with `-x NAME`."
             )
         port = number("MASTER_PORT")
         address = Address(self.master, _DEFAULT_MASTER_PORT if port is None else port)
         if not 0 < address.port < 65536:
             raise Mismatch(f"MASTER_PORT must be from 1 to 65535, not {address.port}")
         self.name = f"the store at {address} (MASTER_ADDR and MASTER_PORT)"
-        hosts = launch.rank == 0 and variable("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        hosts = launch.rank == 0 and not _agent_has_store()
         if not hosts:
             self._await_listener(address)
         self._store = self._open(address, hosts)
@@ -144,7 +154,15 @@ class _TorchStore:
                 return None
             return True
 
-        self._deadline.poll(attempt, lambda: f"rank 0 or its launcher to open {self.name}: {reason}")
+        def advice() -> str:
+            if loopback := address.misleading_loopback():
+                return (
+                    f"On {socket.gethostname()}, the name {address.host} resolves to the loopback address "
+                    f"{loopback}. Unless rank 0 runs here, correct that in /etc/hosts."
+                )
+            return f"Check that rank 0 runs on {address.host}, and that its TCP port {address.port} is open."
+
+        self._deadline.poll(attempt, lambda: f"rank 0 or its launcher to open {self.name}: {reason}", advice)
 
     def _open(self, address: Address, hosts: bool) -> Any:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
@@ -163,15 +181,7 @@ class _TorchStore:
 
     def _call(self, function: Callable[[], T]) -> T:
         """Run `function` on a thread, since a call to a frozen store ignores our deadline and Ctrl-C."""
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(function())
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=run, name="kvstore-launcher-store", daemon=True).start()
+        outcome = on_daemon_thread(function)
         if not wait([outcome], _ANSWER_S_MIN).done:
             self._deadline.poll(lambda: outcome.done() or None, lambda: f"an answer from {self.name}")
         if error := outcome.exception():

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import psutil
@@ -10,6 +11,7 @@ import psutil
 from kvserver.environment import number, variable
 from kvserver.errors import Mismatch
 from kvserver.limits import WORKERS_MAX
+from kvserver.network.survey import names_text
 from kvstore.torch_internals import internals
 
 # Slurm numbers its batch, extern and interactive steps above this. Each runs a single process.
@@ -39,6 +41,25 @@ def find_launch() -> Launch | None:
             f"1 to {WORKERS_MAX} workers, with ranks from 0"
         )
     return launch
+
+
+def advice_on_missing(launch: Launch, ranks: Sequence[int]) -> str:
+    """Where to look for ranks that have not come, in the words of this user's launcher."""
+    if variable("TORCHELASTIC_RUN_ID"):
+        each = number("LOCAL_WORLD_SIZE") or 1
+        is_even = each * (number("GROUP_WORLD_SIZE") or 0) == launch.workers
+        nodes = names_text(dict.fromkeys(str(rank // each) for rank in ranks))
+        return (
+            f"Read torchrun's output on {f'the node with --node-rank {nodes}' if is_even else 'every node'}."
+        )
+    if launch.launcher == "Slurm":
+        return (
+            f"Read the output of srun's task {names_text(map(str, ranks))} (srun --label). With "
+            "`srun --kill-on-bad-exit`, a task that dies ends the others."
+        )
+    if launch.launcher in ("Open MPI", "MPICH"):
+        return "Read their output in mpirun's, and check that it passes the same variables to every host."
+    return "Check that they run, with the same MASTER_ADDR, MASTER_PORT and WORLD_SIZE."
 
 
 def launcher_pid(launch: Launch) -> int:
