@@ -119,6 +119,10 @@ class FailingServers(Simulator):
         names = {one.hello.address for one in shards}
         if names & self._struck or len(names - self._leaving) < 2:
             return False
+        # Without keys nothing proves that a second server which is missing has not gone on by itself.
+        store = self.coordinator.store
+        if not (store.replica_sets or (store.is_committed and any(one.hello.coordinates for one in shards))):
+            return False
         if fault == "leave":
             return self._replicas == 1 or len(names - self._leaving) > 2
         return (
@@ -231,8 +235,9 @@ class FailingServers(Simulator):
             self.at(self.steps + self.random.randint(1, 80), self._start_coordinator)
         elif self._is_at_work():
             own = [one for one in store.servers.numbered if one.hello.coordinates]
-            if store.is_committed or not (own and store.can_spare(own[0])):
-                self._can_lose_first = bool(own) and store.can_spare(own[0])
+            can_lose = bool(own) and len(store.servers.numbered) > 1 and store.can_spare(own[0])
+            if store.is_committed or not can_lose:
+                self._can_lose_first = can_lose
 
     def _deliver_control(self, source, name, message):
         super()._deliver_control(source, name, message)

@@ -58,7 +58,7 @@ class Simulator:
         """For each machine, the names of its peers by their numbers."""
         self._senders = {}
         """By job and sender number. Shards and clients outlast jobs, so theirs is job 0."""
-        self._identities = {}
+        self._identities, self._hosts = {}, {}
         self._active = {}
         self._timers = {}
         self._deterministic = deterministic
@@ -94,6 +94,7 @@ class Simulator:
     def add(self, worker):
         rank = len(self.workers)
         self.workers.append(worker)
+        self._hosts[f"worker {rank}"] = worker._outbox[0].host
         self.machines[f"worker {rank}"] = worker
         self._scripts[rank] = _life(worker, lambda worker: self._script(worker))
         self._active[f"worker {rank}"] = None
@@ -270,7 +271,7 @@ class Simulator:
         if isinstance(message, control.Ping):
             answer = message
         elif isinstance(message, control.StartRelay):
-            host = self.coordinator.store.members[name.encode()].hello.host
+            host = self._hosts[name]
             self._add_server(f"relay on {host}, {len(self.machines)}", Relay(TorchUpdates()), host)
         elif isinstance(machine, Worker) and isinstance(message, control.Probe):
             call = self._waits.get(self.workers.index(machine))

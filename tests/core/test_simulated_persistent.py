@@ -77,7 +77,7 @@ class Life:
         hellos = [
             JoinWorker(rank, host, "simulated", 1.0, False, len(hosts)) for rank, host in enumerate(hosts)
         ]
-        first, strikes, is_doomed = len(simulator.workers), len(simulator.strikes), choose.random() < 0.5
+        first, coordinator, is_doomed = len(simulator.workers), simulator.coordinator, choose.random() < 0.5
 
         def kill():
             if not all(worker.start for worker in simulator.workers[first:]):
@@ -89,8 +89,7 @@ class Life:
             simulator.at(simulator.steps + choose.randint(30, 300), kill)
         outcomes = self._run(hellos, functools.partial(train, rounds, seen))
         if outcomes != ["trained"] * len(hosts):
-            # A coordinator that was lost just before may not be back yet.
-            restarted = {"kill coordinator", "leave"} & set(simulator.strikes[max(strikes - 2, 0) :])
+            restarted = simulator.coordinator is not coordinator or simulator._is_down
             assert is_doomed or restarted, f"the job has failed after {simulator.strikes}: {outcomes}"
             assert all(
                 one in (None, "trained") or isinstance(one, WorkerLost | ServerLost) for one in outcomes

@@ -293,6 +293,8 @@ class Coordinator:
                 self._outbox.confirm(member.peer, serial)
             case control.Report() if not member.is_client:
                 self._probes.note(member, message)
+            case Rejoin():
+                self._expel(member, "came back too late to the restarted coordinator")
             case Unreachable():
                 # That server may have died, which takes a moment to notice.
                 servers = [one for one in self.store.members.values() if isinstance(one.hello, JoinServer)]
