@@ -95,6 +95,11 @@ CONFLICTS = (
         "Accelerate's prepare().",
     ),
     Incompatibility(
+        Feature.LEARNERS,
+        (Feature.JOIN,),
+        "Under a framework or `kvstore run`, diloco needs the same number of steps on all workers.",
+    ),
+    Incompatibility(
         Feature.GRAD_SCALER,
         (Feature.TABLES,),
         "It sees only this worker's gradient, so the workers would disagree on overflows. Use bfloat16, "

@@ -26,6 +26,15 @@ MANY = 2**20
 ACTIVE_DDP = "_active_ddp_module"
 """Where DDP's class notes the running wrapper. If torch does not look there, it only compiles one graph."""
 
+DDP_HOOK_METHODS = ("_register_builtin_comm_hook", "_register_buffer_comm_hook", "_register_fused_optim")
+"""The methods beside `register_comm_hook` that change what DDP's reducer does."""
+
+DDP_REDUCER_STATE = ("reducer", "modules_buffers", "will_sync_module_buffers", "_module_parameters")
+"""Members of a DDP object that belong to its reducer."""
+
+STEP_HELPER = "_init_group"
+"""The method with which the `step` of torch's optimizers collects its tensors."""
+
 _BACKWARD_PATHS = (
     "torch._C:_current_graph_task_id",
     "torch._C:_current_autograd_node",
@@ -111,8 +120,8 @@ class _Internals:
     _compiler_settings = _Name("torch._dynamo:config", None)
     _compiled_autograd = _Name("torch._dynamo:compiled_autograd", None)
     _compiled_module = _other("torch._dynamo.eval_frame:OptimizedModule", ())
-    never_compile = _Name("torch._dynamo.eval_frame:skip_code", _nothing)
-    module_call = _other("torch.nn:Module._call_impl.__code__", None)
+    never_compile = _other("torch._dynamo.eval_frame:skip_code", _nothing)
+    _compiler_checks = _other("torch._dynamo.guards:GuardBuilder", None)
     # One kernel for a list of tensors:
     copy_each_ = _other("torch:_foreach_copy_", _copy_each)
     multiply_each_ = _other("torch:_foreach_mul_", lambda tensors, by: [one.mul_(by) for one in tensors])
@@ -151,13 +160,47 @@ class _Internals:
         if self._compile_callbacks and callback not in self._compile_callbacks.start_callbacks:
             self._compile_callbacks.register_start_callback(callback)
 
-    def is_compiled(self, module: nn.Module) -> bool:
-        """Whether it was given to `torch.compile`, as a module or by its `forward`."""
-        return (
-            isinstance(module, self._compiled_module)
-            or getattr(module, "_compiled_call_impl", None) is not None
-            or hasattr(module.forward, "_torchdynamo_orig_callable")
-        )
+    def replace_compiler_checks(self, check_for: Callable[[Any], Callable[[Any], bool] | None]) -> None:
+        """Have compiled code test a tensor with `check_for(the one that it was compiled for)`, if any.
+
+        A torch that does not allow that goes on testing each tensor's exact class.
+        """
+        builder: Any = self._compiler_checks
+        if not all(hasattr(builder, name) for name in ("TENSOR_MATCH", "get", "get_guard_manager")):
+            return
+        torchs = builder.TENSOR_MATCH
+
+        @functools.wraps(torchs)
+        def add_check(self: Any, guard: Any, value: Any = None) -> None:
+            with contextlib.suppress(AttributeError, TypeError):
+                try:
+                    check = check_for(self.get(guard))
+                except TypeError:  # Here and below, an older torch takes other arguments.
+                    check = check_for(self.get(guard.name))
+                if check is not None and not self.check_fn_manager.output_graph.export:
+                    add = self.get_guard_manager(guard).add_lambda_guard
+                    text = [f"{guard.name} has its class, dtype, device, shape and strides, and is trained"]
+                    try:
+                        add(check, text, guard.user_stack)
+                    except TypeError:
+                        add(check, text)
+                    return
+            torchs(self, guard, value)
+
+        builder.TENSOR_MATCH = add_check
+
+    def replace_clipping(self, replace: Callable[[Any], Any]) -> None:
+        """Make torch's `clip_grad_norm_` call `replace(its code)`, under whatever name it was imported."""
+        utils = sys.modules["torch.nn.utils"]
+        function = utils.clip_grad_norm_
+        for cell in function.__closure__ or ():
+            if cell.cell_contents is getattr(function, "__wrapped__", None):
+                cell.cell_contents = replace(cell.cell_contents)
+                return
+        vars(utils)["clip_grad_norm_"] = replace(function)
+
+    def is_compiler(self, frame: FrameType) -> bool:
+        return str(frame.f_globals.get("__name__")).startswith("torch._dynamo.")
 
     def uncompiled(self, module: Any) -> Any:
         """The module inside what `torch.compile` returned, or else `module` itself."""
@@ -207,6 +250,16 @@ class _Internals:
     def ignored_by_ddp(self, module: nn.Module) -> set[str]:
         """The parameters and buffers that the script has told DDP to leave alone."""
         return set(_attribute(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+    def steps_in_backward(self, parameter: Tensor) -> bool:
+        """Whether the script has asked DDP to run this parameter's optimizer during the backward pass."""
+        return hasattr(parameter, "_in_backward_optimizers")
+
+    def group_timeout(self, group: Any, device: Any) -> Any:
+        """The `timedelta` that a process group was made with, or None if this torch does not tell."""
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return group._get_backend(device).options._timeout
+        return None
 
     def join_is_enabled(self, joinable: object) -> bool:
         return bool(getattr(_attribute(joinable, "_join_config", None), "enable", True))

@@ -7,6 +7,7 @@ import ctypes
 import pytest
 import torch
 
+from tests.integrations.setting import as_under_torchrun
 from tests.training.harness import Run, agrees_with_ddp, is_pending, logged, mlp, rank_0_first
 
 PLACES = ["inside", "outside", "in place", "one layer", "inner module", "whole step", "optimizer"]
@@ -175,13 +176,70 @@ def test_a_compiled_block_or_a_kernel_waits_in_the_next_forward_pass(kv, how, af
     assert not messages
 
 
-def test_a_model_with_compiled_blocks_can_be_copied_and_loses_its_hooks_with_its_wrapper(kv):
+def test_a_model_with_compiled_blocks_can_be_copied(kv):
     run = Run(kv)
     net = Net(Block(), Block())
     compile_blocks(net, "in place", opaque)
-    model, optimizer = run.wrap(net)
-    run.step(model, optimizer)
+    run.step(*(_wrapped := run.wrap(net)))
     torch.testing.assert_close(copy.deepcopy(net)(torch.ones(4, 8)), net(torch.ones(4, 8)))
-    assert net[0]._forward_pre_hooks
-    del model, optimizer
-    assert not net[0]._forward_pre_hooks
+
+
+@pytest.mark.parametrize("place", ["inside", "outside", "with a graph break"])
+def test_each_part_of_a_compiled_model_waits_for_its_own_parameters(kv, place):
+    class Deep(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.middle, self.last = (torch.nn.Linear(512, 512) for _ in range(3))
+
+        def forward(self, x):
+            x = self.middle(self.first(x).tanh())
+            if place == "with a graph break":
+                torch._dynamo.graph_break()
+            return self.last(x.tanh())
+
+    def script(run):
+        torch.compiler.reset()
+        net, graphs, pending = Deep(), [], []
+
+        def backend(graph, inputs):
+            graphs.append(graph)
+            compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+            def part(*arguments):
+                pending.append([is_pending(layer.weight) for layer in net.children()])
+                return compiled(*arguments)
+
+            return part
+
+        inside = run.ours and place != "outside"
+        model, optimizer = run.wrap(torch.compile(net, backend=backend) if inside else net)
+        called = torch.compile(model, backend=backend) if run.ours and not inside else model
+        for _ in range(6):
+            pending.clear()
+            called(torch.randn(4, 512)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if run.ours:
+            assert len(graphs) == 3
+            assert pending == [[True, True, True], [False, True, True], [False, False, True]]
+        return dict(net.state_dict())
+
+    # An update is then applied only if something waits for it.
+    with logged() as messages, as_under_torchrun():
+        agrees_with_ddp(kv, script)
+    assert not messages
+
+
+def test_compiled_code_still_notices_that_a_parameter_was_frozen(kv):
+    def script(run):
+        torch.compiler.reset()
+        net = Net(*mlp())
+        model, optimizer = run.wrap(
+            torch.compile(net, backend="aot_eager") if run.ours else net, find_unused_parameters=True
+        )
+        run.train(model, optimizer)
+        net[2].requires_grad_(False)
+        run.train(model, optimizer)
+        return dict(net.state_dict())
+
+    agrees_with_ddp(kv, script)

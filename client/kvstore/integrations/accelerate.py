@@ -80,9 +80,6 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             prepared = super().prepare_model(model, *args, **kwargs)
         if isinstance(wrapper := internals.uncompiled(prepared), DistributedDataParallel):
             self._wrappers[id(wrapper.module)] = wrapper
-        if isinstance(prepared, DistributedDataParallel):
-            # Regional compilation returns a copy of the wrapper, with copies of the modules.
-            prepared._synchronizer.blocks.model = prepared.module
         self._adopt_optimizers()
         return prepared
 

@@ -57,6 +57,15 @@ def clip_grad_norm_(
         return wait_and_clip(synchronizer, parameters, tables, max_norm, norm_type)
 
 
+def is_surely_finite(synchronizer: Synchronizer) -> bool:
+    """Whether the workers' own gradients show that the norm of their mean is finite. All workers call it."""
+    exchange, (parameters, _) = synchronizer.exchange, synchronizer.members.current()
+    return (
+        synchronizer.begin_scaling()
+        and exchange.scaling.overflowed(exchange.is_untouched(parameters)) is False
+    )
+
+
 def wait_and_clip(
     synchronizer: Synchronizer | None,
     parameters: Iterable[Tensor],

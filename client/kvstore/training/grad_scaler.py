@@ -1,6 +1,8 @@
 """A `GradScaler` that decides whether to skip a step without waiting for the mean gradients."""
 
 import contextlib
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +12,10 @@ from torch.optim import Optimizer
 from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.lazy_step import LazyStep
+from kvstore.training.synchronizer import Synchronizer
+
+skip_together: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+"""Optimizers that step on a worker's own gradients, in a script that needs all workers to skip alike."""
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -38,15 +44,31 @@ class GradScaler(torch.amp.GradScaler):
         """A torch that no longer calls this reads the means itself, which costs only the overlap."""
         own = LazyStep.of(optimizer)
         synchronizers = [] if own is None else [model._synchronizer for model in own.models]
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        can_check = [one.begin_scaling() for one in synchronizers]
-        # torch refuses float16 parameters, and should say so.
-        if can_check == [True] and not any(parameter.dtype is torch.float16 for parameter in parameters):
-            exchange = synchronizers[0].exchange
-            if (overflowed := exchange.scaling.overflowed(exchange.is_untouched(parameters))) is not None:
-                exchange.scaling.unscale(inv_scale.item())
-                return {found_inf.device: found_inf.fill_(overflowed)}
-        with contextlib.ExitStack() as stack:
-            for synchronizer in synchronizers:
-                stack.enter_context(synchronizer.exchange.means_in_grad())
-            return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        return unscale(super()._unscale_grads_, synchronizers, optimizer, inv_scale, found_inf, allow_fp16)
+
+
+def unscale(
+    torchs: Callable[..., dict[torch.device, Tensor]],
+    synchronizers: list[Synchronizer],
+    optimizer: Optimizer,
+    inv_scale: Tensor,
+    found_inf: Tensor,
+    allow_fp16: bool,
+) -> dict[torch.device, Tensor]:
+    """Do what `torchs`, a scaler's own method, does. `synchronizers` are those of the optimizer's models."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    can_check = [one.begin_scaling() for one in synchronizers]
+    # torch refuses float16 parameters, and should say so.
+    if can_check == [True] and not any(parameter.dtype is torch.float16 for parameter in parameters):
+        exchange = synchronizers[0].exchange
+        if (overflowed := exchange.scaling.overflowed(exchange.is_untouched(parameters))) is not None:
+            exchange.scaling.unscale(inv_scale.item())
+            return {found_inf.device: found_inf.fill_(overflowed)}
+    with contextlib.ExitStack() as stack:
+        for synchronizer in synchronizers:
+            stack.enter_context(synchronizer.exchange.means_in_grad())
+        found = torchs(optimizer, inv_scale, found_inf, allow_fp16)
+    if optimizer not in skip_together:
+        return found
+    torch.distributed.all_reduce(found_inf.fill_(any(found.values())), torch.distributed.ReduceOp.MAX)
+    return {found_inf.device: found_inf}

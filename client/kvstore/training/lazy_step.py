@@ -23,8 +23,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from kvstore.store import load_unwrapped, lowlevel
-from kvstore.torch_internals import callers
-from kvstore.training import checkpoint_registration, lazy, step_checks
+from kvstore.torch_internals import STEP_HELPER, callers
+from kvstore.training import checkpoint_registration, lazy, per_parameter_check, step_checks
 from kvstore.training.exchange.gradients import GradientExchange
 from kvstore.training.exchange.parameters.read_guard import ReadGuard
 from kvstore.training.exchange.parameters.transfer import server_update_error
@@ -35,7 +35,7 @@ logger = logging.getLogger("kvstore.training")
 
 _KEY = "_kvstore_step"
 
-# Each of these updates a parameter from its own gradient and state alone. A subclass might not.
+# Each of these updates a parameter from its own gradient and state alone.
 _INDEPENDENT = frozenset(
     getattr(torch.optim, name)
     for name in (
@@ -46,6 +46,9 @@ _INDEPENDENT = frozenset(
 )
 
 _RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
+
+# A declaration of `per_parameter=True` is checked in a step that makes the state, and in one that uses it.
+_CHECKED_STEPS = 2
 
 _ALIASED = (
     "a kept state_dict() or view aliases parameters or optimizer state, "
@@ -104,7 +107,13 @@ class _GroupStep:
 class LazyStep:
     """What ties an optimizer to wrapped models. The optimizer holds it, and it holds the models."""
 
-    def __init__(self, optimizer: Optimizer, models: list[DistributedDataParallel], on_servers: bool) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        models: list[DistributedDataParallel],
+        on_servers: bool = False,
+        per_parameter: bool = False,
+    ) -> None:
         """`models` are those that `optimizer` trains. It replaces the optimizer's earlier `LazyStep`."""
         LazyStep.remove(optimizer)
         if LazyStep.of(optimizer) is not None:
@@ -124,11 +133,14 @@ class LazyStep:
         kind = optimizer.__class__
         hooked = inspect.unwrap(kind.step, stop=lambda step: getattr(step, "__code__", None) is _RUNS_HOOKS)
         self._bare_step = getattr(hooked, "__wrapped__", hooked)
+        self._is_torchs = _has_torchs_step(kind, self._bare_step)
         self._independent = (
-            kind in _INDEPENDENT
-            and self._bare_step.__module__.startswith("torch.optim.")
+            (self._is_torchs or per_parameter)
+            and "state" in vars(optimizer)  # One that wraps another has none of its own.
             and not optimizer.defaults["differentiable"]
         )
+        self._checks_left = 0 if self._is_torchs else _CHECKED_STEPS
+        self._working = False
         if self._independent:
             for model in models:
                 model._synchronizer.overlap_next_forward()
@@ -136,7 +148,7 @@ class LazyStep:
             checkpoint_registration.register(
                 owner.kv, f"{owner._label} {name}", self, loads_lazily=on_servers
             )
-        _install_hooks()
+        install_hooks()
         self._hook = optimizer.register_step_pre_hook(_last_before_step)
         vars(optimizer)[_KEY] = self
 
@@ -170,17 +182,22 @@ class LazyStep:
 
     def _take_over(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The arguments with which torch's `step` leaves the work to us, or None for a full step."""
+        if self._working:  # The optimizer's `step` has called that of its base class.
+            return None
         closures = [*args[1:], *kwargs.values()]
         if not (
             self._independent
             and args[:1] == (optimizer,)
             and len(closures) <= 1
             and kwargs.keys() <= {"closure"}
+            and all(one is None or callable(one) for one in closures)
         ):
             if self.servers is not None:
                 raise server_update_error("arguments of step(), a patched class, and differentiable=True")
             self._warn_once(
-                f"{type(optimizer).__name__} may need all gradients at once, so each step waits for them"
+                f"{type(optimizer).__name__} may need all gradients at once, so each step waits for them. If "
+                "it updates each parameter by itself, pass per_parameter=True, or --per-parameter to "
+                "`kvstore run`."
             )
             return None
         closure = closures[0] if closures else None
@@ -200,9 +217,24 @@ class LazyStep:
 
         new_args: list[Any] = [_emptied(optimizer), work]
         new_kwargs: dict[str, Any] = {}
-        return new_args, new_kwargs
+        if self._is_torchs:
+            return new_args, new_kwargs
+        # Another library's `step` may never call its closure, so it only gets to return the loss.
+        empty, self._working = new_args[0], True
+        try:
+            with torch.enable_grad():
+                loss = work()
+        finally:
+            self._working = False
+        return [empty] if closure is None else [empty, lambda: loss], {}
 
     def _step_lazily(self, optimizer: Optimizer) -> None:
+        if self._checks_left:
+            self._checks_left -= 1
+            for exchange in self._exchanges:
+                exchange.complete_all()
+            per_parameter_check.step_and_check(optimizer, self._bare_step, _emptied, _GroupStep)
+            return
         for exchange in self._exchanges:
             exchange.complete()  # A gradient that is back needs no guard.
         if state_has_alias := aliases.whole_state_has_alias(optimizer):
@@ -268,8 +300,18 @@ def trained_by(
     return [model for model in models if not held.isdisjoint(map(id, model.parameters()))]
 
 
+def _has_torchs_step(kind: type, step: Any) -> bool:
+    """Whether `kind` is an independent optimizer of torch's, or a subclass that leaves its `step` alone."""
+    base = next((one for one in kind.__mro__ if one in _INDEPENDENT), None)
+    return (
+        base is not None
+        and step.__module__.startswith("torch.optim.")
+        and getattr(kind, STEP_HELPER, None) is getattr(base, STEP_HELPER, None)
+    )
+
+
 @functools.cache
-def _install_hooks() -> None:
+def install_hooks() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
     register_optimizer_step_post_hook(_after_any_step)
 
@@ -290,7 +332,7 @@ def _last_before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[
 
 @lazy.uncompiled
 def _after_any_step(optimizer: Optimizer, *_: Any) -> None:
-    if (own := LazyStep.of(optimizer)) is not None and (own._independent or _steps_running(optimizer) <= 1):
+    if (own := LazyStep.of(optimizer)) is not None and (own._is_torchs or _steps_running(optimizer) <= 1):
         own._steps.stepped(own)
 
 
@@ -304,9 +346,9 @@ def _emptied(optimizer: Optimizer) -> Optimizer:
     empty = object.__new__(optimizer.__class__)
     vars(empty).update(
         {
-            name: one.clone() if isinstance(one, Tensor) else one
+            name: {} if name.endswith("_hooks") else one.clone() if isinstance(one, Tensor) else one
             for name, one in vars(optimizer).items()
-            if not (name == _KEY or callable(one) or name.endswith("_hooks"))
+            if not (name in (_KEY, lazy.WATCHER) or (callable(one) and hasattr(type(empty), name)))
         },
         state={},
         param_groups=[],

@@ -26,6 +26,10 @@ class DistributedOptimizer(Optimizer, metaclass=abc.ABCMeta):
     state first waits for the update that it depends on, so the numbers are those of DDP. The result is the
     very object that was passed, so schedulers, scalers and hooks may meet it before or after this call.
 
+    That holds for torch's optimizers, and for subclasses that leave `step` alone. For any other,
+    `per_parameter=True` declares that it updates each parameter from that parameter's gradient and state
+    alone. The first two steps check that, and raise a `ValueError` if it is not so.
+
     With `update_on_kvstore=True`, which all workers pass together, the servers run the optimizer and hold its
     state. They update during `backward()`, so `step()` must follow each `backward()`, and gradients
     cannot be read. `model.clip_grad_norm_` and `kvstore.GradScaler` work.
@@ -35,7 +39,12 @@ class DistributedOptimizer(Optimizer, metaclass=abc.ABCMeta):
     """The optimizer that was passed, which is this object itself."""
 
     def __new__(
-        cls, optimizer: Optimizer, model: nn.Module, update_on_kvstore: bool = False
+        cls,
+        optimizer: Optimizer,
+        model: nn.Module,
+        update_on_kvstore: bool = False,
+        *,
+        per_parameter: bool = False,
     ) -> DistributedOptimizer:
         if cls is not DistributedOptimizer:
             raise TypeError(
@@ -53,7 +62,7 @@ class DistributedOptimizer(Optimizer, metaclass=abc.ABCMeta):
         if not (trained := trained_by(optimizer, wrappers)):
             raise ValueError("the optimizer holds none of this model's parameters")
         # The others may be trained by a parameter group that is added later.
-        LazyStep(optimizer, list(dict.fromkeys(trained + wrappers)), update_on_kvstore)
+        LazyStep(optimizer, list(dict.fromkeys(trained + wrappers)), update_on_kvstore, per_parameter)
         if not isinstance(optimizer, cls):
             plain: type = optimizer.__class__
             lazy.set_class(optimizer, _marked(plain, hasattr(optimizer, "optimizer")))

@@ -33,7 +33,9 @@ _UNSUPPORTED = {
 
 
 _TorchDDP = nn.parallel.DistributedDataParallel
-_BUCKET_MB = 25
+# torch.compile cuts a model's graph into about this many parts, each of which waits for its own updates.
+_PARTS = 12
+_PART_BYTES_MIN, _PART_BYTES_MAX = 2**20, 25 * 2**20
 
 
 class DistributedDataParallel(_TorchDDP):
@@ -78,7 +80,7 @@ class DistributedDataParallel(_TorchDDP):
         Joinable.__init__(self)
         if compare_every is not None and (type(compare_every) is not int or compare_every < 1):
             raise ValueError(f"compare_every must be None or a whole number from 1, got {compare_every!r}")
-        _check_arguments(module, kv, device_ids, ddp_options)
+        check_arguments(module, kv, device_ids, ddp_options)
         self.module = module
         self.name = "model" if name is None else name
         self.device_ids: Any = list(device_ids) if device_ids else None
@@ -90,7 +92,7 @@ class DistributedDataParallel(_TorchDDP):
         self.mixed_precision = None
         self.device_type = self.device.type
         self.is_multi_device_module = len({parameter.device for parameter in module.parameters()}) > 1
-        self.bucket_bytes_cap = int((ddp_options.get("bucket_cap_mb") or _BUCKET_MB) * 2**20)
+        self.bucket_bytes_cap = _part_bytes(module, ddp_options.get("bucket_cap_mb"))
         self._prioritize, self._compare_every = prioritize, compare_every
         sync_buffers = (
             broadcast_buffers is not False if forward_sync_buffers is None else forward_sync_buffers
@@ -124,7 +126,7 @@ class DistributedDataParallel(_TorchDDP):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         outer = getattr(_TorchDDP, ACTIVE_DDP, None)
         args, kwargs = self._before_forward(outer, args, kwargs)
-        # With this set, torch.compile splits its graph, so that gradients appear during the backward pass.
+        # With this set, torch.compile splits its graph, so that both passes can overlap the exchange.
         setattr(_TorchDDP, ACTIVE_DDP, self)
         try:
             output = _call(self.module, args, kwargs)
@@ -340,7 +342,14 @@ def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
 
-def _check_arguments(
+def _part_bytes(module: nn.Module, bucket_cap_mb: float | None) -> int:
+    if bucket_cap_mb:
+        return int(bucket_cap_mb * 2**20)
+    trained = sum(one.numel() * one.element_size() for one in module.parameters() if one.requires_grad)
+    return min(max(trained // _PARTS, _PART_BYTES_MIN), _PART_BYTES_MAX)
+
+
+def check_arguments(
     module: Any, kv: Any, device_ids: Sequence[Any] | None, ddp_options: dict[str, Any]
 ) -> None:
     if not isinstance(module, nn.Module):

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -14,7 +15,6 @@ from kvstore.training import lazy, model_broadcast, model_structure, step_checks
 from kvstore.training.backward.hooks import BackwardHooks
 from kvstore.training.codec_guard import CodecGuard
 from kvstore.training.exchange.gradients import GradientExchange
-from kvstore.training.exchange.native_reads.compiled_blocks import CompiledBlocks
 from kvstore.training.exchange.parameters.transfer import server_update_error
 from kvstore.training.server_optimizer.updates import ServerUpdates
 from kvstore.training.uneven_inputs import NextCall, UnevenInputs
@@ -44,6 +44,7 @@ class Synchronizer:
         self.after_a_change = "Change the model before wrapping it, or wrap it again."
         """The advice in the error for a parameter that has no hook. Integrations set their own."""
         self._may_be_lazy = lazy.is_safe()
+        lazy.let_compiler_accept_guards()
         self._kv = kv
         self._module = module
         self._steps, self._features = lowlevel.job(kv).steps, lowlevel.job(kv).features
@@ -54,13 +55,11 @@ class Synchronizer:
         self.members = model_structure.Members(module)
         sparse = model_structure.with_sparse_gradients(module)
         self.sync_buffers = sync_buffers
-        self.blocks = CompiledBlocks(module)
         self.exchange = GradientExchange(
             kv,
             self._parameters,
             sparse=sparse,
             embeddings=model_structure.embedding_weights(module),
-            blocks=self.blocks,
             prioritize=prioritize,
             compare_every=compare_every,
         )
@@ -73,6 +72,7 @@ class Synchronizer:
         """The job's members when the last round ended. None until this model has first communicated."""
         self.buffers_due = False
         self._rounds = 0
+        self._tell_learner: Callable[[], None] | None = None
         self._codec_guard: CodecGuard | None = None
         step_checks.watch(self)
         lowlevel.free_with(kv, self.exchange)
@@ -152,6 +152,8 @@ class Synchronizer:
     def before_forward(self, *, outermost: bool) -> None:
         """`outermost` says that no other wrapper's forward pass is running."""
         self._steps.require_loaded()
+        if self._tell_learner is not None:
+            self._tell_learner()
         has_graph = torch.is_grad_enabled()
         if not internals.in_backward():
             if has_graph and outermost and self.hooks.taken_over:
@@ -179,6 +181,18 @@ class Synchronizer:
     def overlap_next_forward(self) -> None:
         """Let `backward()` return while gradients are in flight."""
         self.hooks.overlap, self.exchange.scaling.enabled = self._may_be_lazy, True
+
+    def allow_what_ddp_allows(self) -> None:
+        """For a script that was written for torch's wrapper, and may train the bare model on one worker."""
+        self.hooks.needs_wrapper_call = self.exchange.drift.only_warns = self._released = True
+
+    def stop_averaging(self, before_forward: Callable[[], None]) -> None:
+        """Leave the model to a learner, which keeps the replicas together in its own way."""
+        self.release()
+        self._features += (Feature.LEARNERS,)
+        self._tell_learner = before_forward
+        self.hooks.overlap = self.exchange.scaling.enabled = False
+        self.sync_buffers, self.ignored = False, {name for name, _ in self._module.named_parameters()}
 
     def begin_scaling(self) -> bool:
         """Note that the script clips or unscales. Return whether the workers' own gradients can decide that.
@@ -225,6 +239,8 @@ class Synchronizer:
 
     def _refuse_new_parameters(self) -> None:
         """Each worker would train them alone, unless the model has been wrapped again."""
+        if self.hooks.needs_wrapper_call:
+            return  # As under DDP.
         for name, parameter in self.members.new_parameters():
             if parameter.requires_grad and not step_checks.is_averaged(parameter):
                 raise RuntimeError(f"parameter {name!r} is newer than the wrapper. {self.after_a_change}")

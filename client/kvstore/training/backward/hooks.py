@@ -58,6 +58,7 @@ class BackwardHooks:
         """`on_begin` and `on_end` are called before and after the gradients of each round are sent."""
         self.enabled = True
         self.overlap = False  # Whether backward may return while gradients are in flight.
+        self.needs_wrapper_call = False  # Whether, as in DDP, a pass through the bare model sends nothing.
         self.late_error: Exception | None = None
         self.taken_over: list[Slot] = []  # Another wrapper has taken these over.
         self._exchange = exchange
@@ -76,7 +77,7 @@ class BackwardHooks:
     def remove(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1][1].remove()
-        self._exchange.read_probe.close()
+        self._exchange.read_probe.end()
 
     def before_forward(self) -> None:
         if internals.in_backward():
@@ -88,7 +89,7 @@ class BackwardHooks:
             self._exchange.finish_pending()
             return
         # As in DDP, what counts is the setting during the forward pass.
-        self._enabled_at_forward = self.enabled
+        self._enabled_at_forward = self.enabled and not self.needs_wrapper_call
         self._exchange.streams.note()
         if self.overlap:
             self._exchange.read_probe.begin()
@@ -101,6 +102,8 @@ class BackwardHooks:
         """Hook the outputs, so that a backward pass that reaches no parameter here still joins the round."""
         if not torch.is_grad_enabled():
             return
+        if self.needs_wrapper_call:
+            self.use_present_setting()
         hook = functools.partial(self._on_output_gradient, self.enabled)
         outputs = list(tensors_in(output))
         tied = {
@@ -166,7 +169,7 @@ class BackwardHooks:
         if incoming[0] is None:
             return
         with self._lock:
-            this, nested = self._current_pass(self.enabled)
+            this, nested = self._current_pass(self.enabled and not self.needs_wrapper_call)
             if slot.guard.probing:
                 slot.guard.end_probe(False)
                 logger.warning("%r is read outside Python, so backward() waits for its gradient", slot.name)
@@ -198,7 +201,7 @@ class BackwardHooks:
         ):
             return None
         with self._lock, lazy.unguarded():
-            this, nested = self._current_pass(self.enabled)
+            this, nested = self._current_pass(self.enabled and not self.needs_wrapper_call)
             so_far = lazy.get_gradient(parameter)
             if (
                 nested

@@ -26,13 +26,12 @@ from kvstore.training import lazy
 from kvstore.training.advice import advising
 from kvstore.training.exchange.embedding_rows import EmbeddingRows
 from kvstore.training.exchange.gradient_calls import BucketCall, deliver, send_rows, send_whole, take_gradient
-from kvstore.training.exchange.native_reads.compiled_blocks import CompiledBlocks
-from kvstore.training.exchange.native_reads.probe import ReadProbe
 from kvstore.training.exchange.norms.scaling import GradientScaling
 from kvstore.training.exchange.pace import Pace
 from kvstore.training.exchange.parameters.groups import SMALL_BYTES, Group, divide
 from kvstore.training.exchange.parameters.slot import Slot
 from kvstore.training.exchange.parameters.transfer import FinalGrad, GradientTransfer, PendingCall, Update
+from kvstore.training.exchange.read_probe import ReadProbe
 from kvstore.training.exchange.replica_checks.drift import DriftCheck
 from kvstore.training.exchange.replica_checks.per_round import ReplicaCheck
 from kvstore.training.lazy import aliases
@@ -51,7 +50,6 @@ class GradientExchange:
         *,
         sparse: Collection[str] = (),
         embeddings: Collection[str] = (),
-        blocks: CompiledBlocks | None = None,
         prioritize: bool = True,
         compare_every: int | None = None,
     ) -> None:
@@ -68,7 +66,7 @@ class GradientExchange:
         for slot, places in zip(self.slots, aliases.neighbours(parameters.values()), strict=True):
             slot.guard.neighbours = [self.slots[place].guard for place in places]
         self.drift = DriftCheck(kv, compare_every)
-        self.read_probe = ReadProbe([slot.guard for slot in self.slots], self, blocks, self.drift)
+        self.read_probe = ReadProbe([slot.guard for slot in self.slots], self, self.drift)
         self.scaling = GradientScaling(kv, self._complete_for_norm)
         self._embeddings = {
             slot: EmbeddingRows(kv, slot.layout, slot.parameter)

@@ -23,6 +23,7 @@ class DriftCheck:
     def __init__(self, kv: KVStore, every: int | None) -> None:
         self.after_uneven_join = False
         """After an uneven `join()` the optimizer states differ, as under DDP, so drift is expected."""
+        self.only_warns = False
         self.has_raised = False
         self._kv = kv
         self._every = every
@@ -44,18 +45,22 @@ class DriftCheck:
         if not differing:
             return
         which = f"parameter {differing[0]!r}" + f" and {len(differing) - 1} more" * (len(differing) > 1)
-        if not self.after_uneven_join:
+        if self.after_uneven_join:
+            cause = (
+                ", as they do under DDP: join() leaves each worker its own optimizer state. Give all the "
+                "same number of batches, or load one worker's state into all."
+            )
+        else:
+            cause = (
+                ". Something has changed them on some workers only: a write, a skipped step, a step on local "
+                "gradients, or another learning rate or optimizer state."
+            )
+        message = f"the workers' copies of {which} have drifted apart{cause}"
+        if not (self.after_uneven_join or self.only_warns):
             self.has_raised = True
             raise Mismatch(
-                f"the workers' copies of {which} have drifted apart. Something has changed them on some "
-                "workers only: a write, a skipped step, a step on local gradients, or another learning rate "
-                "or optimizer state. If that is meant, pass compare_every=None to kvstore's "
-                "DistributedDataParallel, Trainer, Accelerator or KVStrategy."
+                f"{message} If that is meant, pass compare_every=None to kvstore's DistributedDataParallel, "
+                "Trainer, Accelerator or KVStrategy."
             )
         self._every = None
-        logger.warning(
-            "the workers' copies of %s have drifted apart, as they do under DDP: join() leaves each worker "
-            "its own optimizer state. Give all the same number of batches, or load one worker's state into "
-            "all.",
-            which,
-        )
+        logger.warning(message)
