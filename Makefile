@@ -61,6 +61,8 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable ".[dev]"
+# Without torchvision, which the test of timm does not need, and which does not load beside every build of torch.
+	$(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS) --no-deps timm
 	touch $@
 
 # The environment stays, since it takes minutes to rebuild.

@@ -53,6 +53,9 @@ LARGE = replace(TWO_HOSTS, model="1x64000000", counts_cpu=True)
 BUSY = replace(ONE_HOST, model="1x8000000", busy_thread=True, steps=15)
 OPTIMIZER = replace(REAL, workload="optimizer", model="deep-mlp", steps=15)
 GPU = replace(REAL, model="large-transformer", device="cuda", buckets_mb=(25,))
+SCRIPT = Scenario(
+    "script", "transformer", True, accumulated=2, hosts=2, dedicated=2, rate_mbit=200, warmup=4, steps=15
+)
 URGENT = Scenario("urgent", "1x25000000", hosts=2, dedicated=2)
 
 
@@ -122,6 +125,13 @@ CASES = (
         (t.speedup("ddp").at_least(1.28),),
         letter="D",
         quick=True,
+    ),
+    Case(
+        "unchanged-script",
+        "a compiled transformer with nanoGPT's habits at 200 Mbit: under `kvstore run`, and with our lines",
+        {"": SCRIPT},
+        (*WITH_DDP, "kvstore-run"),
+        (t.cost_of("kvstore-run").at_most(1.03), t.speedup_of("kvstore-run", "ddp")),
     ),
     Case(
         "autocast",

@@ -55,14 +55,16 @@ class _Job:
 
     def start_workers(self, python: str = sys.executable) -> None:
         memory = REUSED_MEMORY if self.task.scenario.model == "gpt2" else {}
+        run = ["-m", "kvstore", "run"] * self.task.contender.unchanged
         for rank in range(self.task.scenario.workers):
             host = self.network.hosts[rank // self.task.scenario.workers_per_host]
-            command = [python, "-m", "benchmarks.workers", str(self.task.folder), str(rank)]
+            command = [python, *run, "-m", "benchmarks.workers", str(self.task.folder), str(rank)]
             self.start(f"worker{rank}", host, command, KV_RANK=str(rank), **memory)
 
     def start_kvstore(self) -> None:
         address = f"{self.first_server.address}:{PORT}"
         self.env |= {"KV_ADDRESS": address, "KV_TOKEN": secrets.token_hex(16)}
+        self.env["GLOO_SOCKET_IFNAME"] = INTERFACE  # A script for DDP makes its process group all the same.
         self.env["KV_ENCRYPT"] = str(int(self.task.contender.encrypt))
         self.env["KV_PACK"] = str(int(self.task.contender.packs))
         counts = [f"--workers={self.task.scenario.workers}", f"--servers={len(self.server_hosts)}"]
@@ -152,4 +154,5 @@ def run_job(scenario: Scenario, contender: Contender, bucket_mb: float | None) -
         task.save()
         job = _Job(task, network)
         {"kvstore": job.start_kvstore, "gloo": job.start_gloo, "mxnet": job.start_mxnet}[contender.library]()
-        return job.watch(timeout_s=120 + 6 * sum(limits.limit_s(scenario, step) for step in task.steps))
+        start_s = 600 if scenario.workload == "script" else 120  # That one compiles its model.
+        return job.watch(timeout_s=start_s + 6 * sum(limits.limit_s(scenario, step) for step in task.steps))

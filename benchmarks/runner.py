@@ -47,7 +47,7 @@ def check_same_losses(expected: Outcome, outcome: Outcome, name: str) -> None:
 
 def _step_s(scenario: Scenario, outcomes: Sequence[Outcome], figure: str = "step_s") -> list[float]:
     # Without a barrier a worker's long step is followed by a short one, so maxima would add up to too much.
-    combine = statistics.fmean if scenario.workload == "training" else max
+    combine = statistics.fmean if scenario.workload in ("training", "script") else max
     return [
         combine([sample[figure] for sample in step])
         for outcome in outcomes

@@ -7,7 +7,9 @@ from typing import Literal
 @dataclass(frozen=True)
 class Scenario:
     # A module of `benchmarks.workers`.
-    workload: Literal["exchange", "training", "urgent", "run_ahead", "table", "optimizer", "publish"]
+    workload: Literal[
+        "exchange", "training", "script", "urgent", "run_ahead", "table", "optimizer", "publish"
+    ]
     # Shapes: "resnet50", "vgg19", "gpt2", or "COUNTxVALUES". With real compute: a key of REAL_MODELS.
     model: str = "resnet50"
     real_compute: bool = False
@@ -57,6 +59,7 @@ class Contender:
     server_adam: bool = False  # In place of SGD on the workers. Needs emulated compute.
     approximate: bool = False  # In clipping.
     readers: int = 0  # Clients, each on a further host, that pull without pause. One of them freezes.
+    unchanged: bool = False  # The script for DDP runs under `kvstore run`.
     bucketed: bool = False
     hook: bool = False  # DDP's `fp16_compress_hook`, which halves the bytes and changes the numbers.
     compression: Literal["none", "1bit", "2bit"] = "none"  # Only in an exchange.
@@ -64,6 +67,7 @@ class Contender:
 
 CONTENDERS = {
     "kvstore": Contender("kvstore"),
+    "kvstore-run": Contender("kvstore", unchanged=True),
     "kvstore-no-priority": Contender("kvstore", priority=False),
     "kvstore-no-lazy-step": Contender("kvstore", lazy_step=False),
     "kvstore-neither": Contender("kvstore", priority=False, lazy_step=False),

@@ -39,7 +39,7 @@ PUBLIC = {
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(r"^(?:kvstore\.)?(\w+)(\(.*?\))$", re.MULTILINE | re.DOTALL)
 _COMMAND = re.compile(
-    r"(?:^|\s)(kvserver|kvstore) +((?:serve|launch|check|status|bench|aggregate|--\w+)\b[^|]*)$"
+    r"(?:^|\s)(kvserver|kvstore) +((?:run|serve|launch|check|status|bench|aggregate|--\w+)\b[^|]*)$"
 )
 _ADDRESS = re.compile(r'"[\w.-]+:\d+"')
 # What would not fit in a test.

@@ -18,7 +18,7 @@ PUBLIC = {
     "kvstore": {
         **dict.fromkeys(
             f"""{ERRORS} __version__ connect create ddp_comm_hook distributed federated integrations model
-            read_only_token""".split(),
+            patch read_only_token""".split(),
             "",
         ),
         "Client": f"{READING} close delete scope",

@@ -21,6 +21,7 @@ from kvserver.transport.auth import read_only_token
 from kvstore import model
 from kvstore.ops.pushpull.handle import Handle
 from kvstore.store import Client, KeyInfo, KVStore, Rows, connect, create
+from kvstore.takeover.activation import patch
 from kvstore.training.elastic_sampler import ElasticSampler
 from kvstore.training.stop_timer import StopTimer
 
@@ -66,6 +67,7 @@ __all__ = [
     "federated",
     "integrations",
     "model",
+    "patch",
     "read_only_token",
 ]
 

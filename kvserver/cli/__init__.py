@@ -20,6 +20,7 @@ logger = logging.getLogger("kvserver")
 
 # Each verb's module, and its line in the list of commands.
 VERBS = {
+    "run": ("kvstore.cli.run", "run a script for torch's DDP on kvstore, with no line changed"),
     "serve": ("kvserver.cli.serve", "run one server, for one job or for many"),
     "launch": ("kvserver.cli.launch", "run a whole job, on this machine or through ssh on several"),
     "check": ("kvstore.cli.check", "try a cluster's versions, paths and links, and say what is in the way"),
@@ -32,6 +33,7 @@ VERBS = {
 }
 
 _EXAMPLES = """examples:
+  torchrun --nproc-per-node 8 -m kvstore run train.py            a script for torch's DDP, unchanged
   kvserver launch --workers 4 --servers 2 -- python train.py     a whole job on this machine
   kvserver launch --hosts a,b --workers 8 -- python train.py     a whole job on two others
   kvstore check --hosts a,b                                      what is in the way of that

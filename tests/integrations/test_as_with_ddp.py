@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import kvstore
-from kvstore.integrations.adapting import Settings
+from kvstore.integrations.adapting import WrapOptions
 from tests.integrations.setting import ALWAYS, FRAMEWORKS, as_under_torchrun
 from tests.jobs import FORK, PATIENCE_S, outcomes
 from tests.training.harness import Run, adamw, assert_same_on_all_ranks, mlp, sgd
@@ -122,7 +122,7 @@ def test_a_wait_ends_after_the_timeout_that_a_framework_was_given():
         if kv.rank == 1:
             return gave_up.wait(PATIENCE_S)
         try:
-            return Settings(None, False, None, timedelta(seconds=0.2), "").wrap(mlp())
+            return WrapOptions(None, False, None, False, None, timedelta(seconds=0.2), "").wrap(mlp())
         finally:
             gave_up.set()
 

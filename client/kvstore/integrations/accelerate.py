@@ -7,20 +7,20 @@ import inspect
 import logging
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kvstore.integrations import adapting
+from kvstore.integrations import adapting, patching
 from kvstore.store import KVStore, unwrap
 from kvstore.torch_internals import COMPILED_CHILD, internals
 from kvstore.training.clipping import ServerTable
 from kvstore.training.exchange.replica_checks.drift import COMPARE_EVERY
 from kvstore.training.parallel import DistributedDataParallel
 
-with adapting.needs_extra("accelerate"):
+with patching.needs_extra("accelerate"):
     import accelerate
 
 __all__ = ["Accelerator"]
@@ -38,6 +38,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         kv: the store to use; by default the process's own.
         approximate_clipping: passed to `model.clip_grad_norm_` as `approximate`.
         compare_every: passed to `kvstore.DistributedDataParallel`.
+        per_parameter: passed to `kvstore.DistributedOptimizer`.
+        diloco: arguments of `kvstore.distributed.diloco`, which then replaces the averaging of gradients.
     """
 
     def __init__(
@@ -46,6 +48,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         kv: KVStore | None = None,
         approximate_clipping: bool = False,
         compare_every: int | None = COMPARE_EVERY,
+        per_parameter: bool = False,
+        diloco: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -59,6 +63,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             kv,
             approximate_clipping,
             compare_every,
+            per_parameter,
+            diloco,
             timeout=None if self.init_handler is None else self.init_handler.timeout,
             after_a_change=(
                 "Change the model before accelerator.prepare(). Or prepare accelerator.unwrap_model(model) "
@@ -76,7 +82,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             isinstance(model, DistributedDataParallel) and getattr(model, "_is_accelerate_prepared", False)
         ):
             raise TypeError("pass the plain model to prepare(), which wraps it")
-        with adapting.replaced(torch.nn.parallel, "DistributedDataParallel", self._settings.wrap):
+        with patching.replaced(torch.nn.parallel, "DistributedDataParallel", self._settings.wrap):
             prepared = super().prepare_model(model, *args, **kwargs)
         if isinstance(wrapper := internals.uncompiled(prepared), DistributedDataParallel):
             self._wrappers[id(wrapper.module)] = wrapper
@@ -108,7 +114,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         # Only `save_state` asks in this way, and `_save_tables` adds the rows.
         with contextlib.ExitStack() as stack:
             for table in adapting.tables_in(model).values():
-                stack.enter_context(adapting.replaced(table, "_is_saved_apart", True))
+                stack.enter_context(patching.replaced(table, "_is_saved_apart", True))
             return super().get_state_dict(model, unwrap)
 
     @staticmethod
@@ -118,7 +124,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if not isinstance(model, DistributedDataParallel):
             yield
             return
-        with adapting.replaced(model, "require_backward_grad_sync", True):
+        with patching.replaced(model, "require_backward_grad_sync", True):
             model._synchronizer.hooks.use_present_setting()
             yield
 
@@ -126,7 +132,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """A model and its optimizer may be prepared in either order, and again."""
         for prepared in self._optimizers:
             adapting.adopt_scaler(prepared.scaler)
-            adapting.make_lazy(prepared.optimizer, self._wrappers.values())
+            self._settings.adopt(prepared.optimizer, self._wrappers.values())
 
 
 def _tables_behind(parameters: Any) -> list[ServerTable]:

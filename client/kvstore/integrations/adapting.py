@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, cast
@@ -12,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from kvstore.integrations import local_training, options, report
 from kvstore.store import KVStore, default_store, lowlevel
 from kvstore.training import clipping, lazy
 from kvstore.training.clipping import ServerTable
 from kvstore.training.grad_scaler import GradScaler
-from kvstore.training.lazy_step import LazyStep, trained_by
+from kvstore.training.lazy_step import LazyStep
 from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.step_checks import parameter_ids
+from kvstore.training.synchronizer import Synchronizer
 
 
 @dataclass
@@ -27,19 +29,50 @@ class WrapOptions:
     kv: KVStore | None
     approximate_clipping: bool
     compare_every: int | None
+    per_parameter: bool
+    diloco: Mapping[str, Any] | None
     timeout: timedelta | None
     """None if the framework has its default, which then leaves the store's alone."""
     after_a_change: str
     """What this framework's user can do about a parameter that is newer than the wrapper."""
 
+    def __post_init__(self) -> None:
+        """Add what the flags of `kvstore run`, or their variables, ask for."""
+        asked = options.read()
+        self.approximate_clipping |= asked["approximate_clipping"]
+        self.per_parameter |= asked["per_parameter"]
+        self._compression = asked["compression"]
+        if (diloco := asked["diloco"] if self.diloco is None else self.diloco) is not None:
+            local_training.check_options(diloco)
+            self.diloco = {"compression": self._compression, **diloco}
+
     def wrap(self, module: nn.Module, **ddp_options: Any) -> DistributedDataParallel:
+        self.construct(wrapper := object.__new__(DistributedDataParallel), module, **ddp_options)
+        return wrapper
+
+    def construct(self, wrapper: DistributedDataParallel, module: nn.Module, **ddp_options: Any) -> None:
         kv = self.kv
         if self.timeout is not None:
             kv = default_store(self.timeout.total_seconds()) if kv is None else kv
             lowlevel.job(kv).set_timeout(self.timeout.total_seconds())
-        wrapper = DistributedDataParallel(module, kv, compare_every=self.compare_every, **ddp_options)
+        DistributedDataParallel.__init__(wrapper, module, kv, compare_every=self.compare_every, **ddp_options)
         wrapper._synchronizer.after_a_change = self.after_a_change
-        return wrapper
+        if self._compression and self.diloco is None and not wrapper.kv.gradient_compression:
+            wrapper.kv.set_gradient_compression(self._compression)
+        report.begin(wrapper, self.approximate_clipping, self.diloco)
+        if self.diloco is not None:
+            local_training.take(wrapper, self.diloco)
+
+    def adopt(self, optimizer: Optimizer, wrappers: Iterable[DistributedDataParallel]) -> None:
+        """Tie `optimizer` to those of these models that it trains, unless that has been done."""
+        if self.diloco is not None:
+            local_training.watch(optimizer)
+            return
+        held, earlier = parameter_ids(optimizer), LazyStep.of(optimizer)
+        trained = [one for one in wrappers if one._synchronizer.averages(held)]
+        if trained and (earlier is None or earlier.models != trained):
+            LazyStep(optimizer, trained, per_parameter=self.per_parameter)
+            report.count_steps(optimizer)
 
     def clip(
         self,
@@ -50,39 +83,14 @@ class WrapOptions:
         norm_type: float = 2.0,
     ) -> Tensor:
         """Clip just these. If they are all that one of the models trains, this keeps the overlap."""
+        if (whole := whole_model(parameters, wrappers)) is not None:
+            return clipping.clip_grad_norm_(whole, tables, max_norm, norm_type, self.approximate_clipping)
         given = _with_gradients(parameters)
-        for wrapper in wrappers:
-            if _with_gradients(wrapper.parameters()) == given:
-                return clipping.clip_grad_norm_(
-                    wrapper._synchronizer, tables, max_norm, norm_type, self.approximate_clipping
-                )
         # Parameters outside all models are this worker's own, and so is their norm.
         owners = (one._synchronizer for one in wrappers if one._synchronizer.averages(given))
         return clipping.wait_and_clip(
             next(owners, None), parameters, tables, float(max_norm), float(norm_type)
         )
-
-
-@contextlib.contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Around the import of a framework."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{error}. kvstore.integrations.{extra} needs `pip install 'kvserver[{extra}]'`.", name=error.name
-        ) from error
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """For a framework that builds an object by name in the middle of a long method, with no way to choose."""
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def adopt_scaler(scaler: Any) -> None:
@@ -91,11 +99,13 @@ def adopt_scaler(scaler: Any) -> None:
         scaler.__class__ = GradScaler
 
 
-def make_lazy(optimizer: Optimizer, wrappers: Iterable[DistributedDataParallel]) -> None:
-    """Tie `optimizer` to those of these models that it trains, unless that has been done."""
-    trained, earlier = trained_by(optimizer, wrappers), LazyStep.of(optimizer)
-    if trained and (earlier is None or earlier.models != trained):
-        LazyStep(optimizer, trained, on_servers=False)
+def whole_model(parameters: list[Tensor], wrappers: Iterable[DistributedDataParallel]) -> Synchronizer | None:
+    """What averages the model that trains just these parameters, if there is one."""
+    given = _with_gradients(parameters)
+    for synchronizer in (one._synchronizer for one in wrappers):
+        if synchronizer.averages(given) and _with_gradients(synchronizer.members.current()[0]) == given:
+            return synchronizer
+    return None
 
 
 def tables_in(module: nn.Module) -> dict[str, ServerTable]:

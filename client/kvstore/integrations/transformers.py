@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from kvstore.integrations import adapting
+from kvstore.integrations import adapting, patching
 from kvstore.store import KVStore
 from kvstore.training.exchange.replica_checks.drift import COMPARE_EVERY
 
-with adapting.needs_extra("transformers"):
+with patching.needs_extra("transformers"):
     import transformers
     import transformers.trainer
 
@@ -28,6 +29,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         kv: the store to use; by default the process's own.
         approximate_clipping: passed to `model.clip_grad_norm_` as `approximate`.
         compare_every: passed to `kvstore.DistributedDataParallel`.
+        per_parameter: passed to `kvstore.DistributedOptimizer`.
+        diloco: arguments of `kvstore.distributed.diloco`, which then replaces the averaging of gradients.
     """
 
     def __init__(
@@ -36,16 +39,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         kv: KVStore | None = None,
         approximate_clipping: bool = False,
         compare_every: int | None = COMPARE_EVERY,
+        per_parameter: bool = False,
+        diloco: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         self._new_accelerator = functools.partial(
-            Accelerator, kv=kv, approximate_clipping=approximate_clipping, compare_every=compare_every
+            Accelerator,
+            kv=kv,
+            approximate_clipping=approximate_clipping,
+            compare_every=compare_every,
+            per_parameter=per_parameter,
+            diloco=diloco,
         )
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         _refuse_sharded(self.model)
-        with adapting.replaced(transformers.trainer, "Accelerator", self._new_accelerator):
+        with patching.replaced(transformers.trainer, "Accelerator", self._new_accelerator):
             super().create_accelerator_and_postprocess()
         settings = self.accelerator._settings
         settings.after_a_change = "Change the model before you make the Trainer."

@@ -100,6 +100,11 @@ def default_store(timeout: float = TIMEOUT_S) -> KVStore:
     return create(timeout=timeout)
 
 
+def has_joined() -> bool:
+    """Whether this process is, or has been, a worker."""
+    return _own is not None
+
+
 def has_launcher() -> bool:
     """Whether torchrun, MPI or Slurm started this process, or it has a process group."""
     return find_launch() is not None

@@ -39,6 +39,11 @@ class Job:
     def is_loading_checkpoint(self) -> bool:
         return self._scopes.is_loading
 
+    @property
+    def sent_bytes(self) -> int:
+        """All the payload that this worker has sent, after compression and before packing."""
+        return sum(link.sent_bytes for link in list(self._engine.worker.transfers.links.values()))
+
     def remote_servers(self) -> list[Address]:
         """The addresses of the servers on other hosts."""
         return self._engine.remote_servers()

@@ -1,0 +1,1 @@
+"""What runs when Python starts under `kvstore run`, which puts this folder on `PYTHONPATH`."""
