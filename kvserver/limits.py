@@ -65,6 +65,8 @@ TRANSIT_BYTES = 16 * MIB
 TORCH_BYTES = 256 * MIB
 # A shard copies more values for a client only while less than this is queued for it.
 CLIENT_COPY_BYTES = 256 * MIB
+# A client lists or looks up this many keys in one request.
+CLIENT_REQUEST_KEYS = 500
 # Calls that one worker may have unfinished.
 CALLS_MAX = 1_000_000
 

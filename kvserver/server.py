@@ -16,7 +16,7 @@ from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
 from kvserver.limits import FIRST_CLIENT, FIRST_SHARD, PROBE_S, SHUTDOWN_GRACE_S, TICK_S, TIMER_S
 from kvserver.observe import logs
-from kvserver.observe.memory import resident_bytes, spare_bytes
+from kvserver.observe.memory import container_id, free_bytes, resident_bytes, spare_bytes
 from kvserver.observe.timeline import Timeline
 from kvserver.observe.tracers import FIRST_SERVER, ShardTracer
 from kvserver.settings import Settings
@@ -25,6 +25,7 @@ from kvserver.transport.auth import CurveKeys, Tickets
 from kvserver.transport.client_port import ClientPort
 from kvserver.transport.dialer import Dialer
 from kvserver.transport.event_loop import EventLoop
+from kvserver.transport.malloc_tuning import return_freed_memory
 from kvserver.transport.reachability import find
 from kvserver.transport.scheduling import wait_for_a_free_core
 from kvserver.transport.server_port import ServerPort
@@ -32,9 +33,13 @@ from kvserver.updates import TorchUpdates, load_updater
 from kvserver.wire import control
 from kvserver.wire.control import Control, Fail
 from kvserver.wire.data import Batch
+from kvserver.wire.keys import Free
 from kvserver.wire.replicas import Placement, Route, Unreachable
 
 logger = logging.getLogger("kvserver")
+
+# The memory of deleted keys goes back to the system after this long, unless new keys have taken it.
+_TRIM_AFTER_S = 5.0
 
 # The open files that a server needs, and the extra ones for each peer.
 _SERVER_FILES = 100
@@ -60,6 +65,7 @@ class Server:
         self._error: KVStoreError | None = None
         self._shutting_down = False
         self._asked_to_stop = False
+        self._will_trim = False
         self._outlasts_sigterm = settings.outlasts_sigterm
         self._number: int | None = None
         self._other_shards = control.Probe()
@@ -109,6 +115,8 @@ class Server:
             relays=bool(settings.relay),
             updater=settings.updater,
             memory_bytes_max=settings.memory_bytes_max,
+            free_bytes=free_bytes(),
+            container=container_id(),
             group=settings.shard_of.group,
             shard=settings.shard_of.shard,
             shards=settings.shard_of.shards,
@@ -255,16 +263,14 @@ class Server:
             self._loop.stop()
 
     def _receive(self, rank: int, batch: Batch, owned: bool) -> None:
-        try:
-            self._shard.receive(rank, batch, time.monotonic(), owned)
-        except MemoryError as error:
-            self._give_up(f"ran out of memory: {error}")
+        self._shard.receive(rank, batch, time.monotonic(), owned)
 
     def _fault(self, peer: int, error: KVStoreError) -> None:
         if isinstance(error, ProtocolError):
             logger.warning("%s", error)
         if peer >= FIRST_CLIENT:
-            self._control.send(control.Left(peer))
+            self._shard.clients.remove(peer)  # Or it would acknowledge what it has not stored.
+            self._control.send(control.Left(peer, Fail.of(error).text))
         elif isinstance(error, ServerLost):
             self._shard.tell_coordinator(Unreachable(peer, Fail.of(error).text))
         else:
@@ -282,7 +288,9 @@ class Server:
             case _:
                 answer = self._machine.receive_control(message)
                 if isinstance(answer, control.Report):
-                    answer = answer._replace(now_s=time.monotonic(), memory_bytes=resident_bytes())
+                    answer = answer._replace(
+                        now_s=time.monotonic(), memory_bytes=resident_bytes(), free_bytes=free_bytes()
+                    )
                 if answer is not None:
                     self._control.send(answer)
                 self._follow(message)
@@ -304,6 +312,13 @@ class Server:
                 self._reroute(message.routes)
             case control.Probe():
                 self._other_shards = message
+            case Free() if not self._will_trim:
+                self._will_trim = True
+                self._loop.events.call_later(_TRIM_AFTER_S, self._trim)
+
+    def _trim(self) -> None:
+        self._will_trim = False
+        return_freed_memory()
 
     def _begin(self, job: control.Serve) -> None:
         assert self._control.job_settings is not None

@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kvserver.core.balancer import Balancer
 from kvserver.limits import (
@@ -54,6 +54,17 @@ def block_values(spec: Spec) -> int:
     if not spec.sparse:
         return CHUNK_VALUES
     return max(1, TABLE_BLOCK_VALUES // row_values(spec)) * row_values(spec)
+
+
+def joined(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
+    """With the neighbours in a segment as one."""
+    runs: list[Piece] = []
+    for piece in sorted(pieces):
+        if runs and (runs[-1].segment, runs[-1].hi) == (piece.segment, piece.lo):
+            runs[-1] = runs[-1]._replace(hi=piece.hi)
+        else:
+            runs.append(piece)
+    return tuple(runs)
 
 
 class Placer:

@@ -36,3 +36,16 @@ def spare_bytes(limit_bytes: int | None = None) -> float:
         (limit - used - max(limit * _RESERVE_SHARE, _RESERVE_BYTES_MIN) for limit, used in limits),
         default=math.inf,
     )
+
+
+def free_bytes() -> int | None:
+    """What the machine and the container have left for all their processes. None if that cannot be read."""
+    return None if (spare := spare_bytes()) == math.inf else max(int(spare), 0)
+
+
+def container_id() -> int:
+    """Equal for the processes of a host that share a limit on their memory. 0 without such a limit."""
+    with contextlib.suppress(OSError):
+        if (_CONTAINER / "memory.max").read_text().strip().isdecimal():
+            return _CONTAINER.stat().st_ino
+    return 0

@@ -20,7 +20,7 @@ from kvserver.core.link.flow_control import Link
 from kvserver.core.link.resumption import is_repeated
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import DATA_FRAME_BYTES_MAX
-from kvserver.transport.address import Address
+from kvserver.transport.address import Address, process_label
 from kvserver.transport.cipher import Cipher
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.packer import Packer
@@ -141,7 +141,7 @@ class DataPort(ABC):
             try:
                 for batch in shared.receive():
                     self._receive(number, batch, False)
-            except ProtocolError as error:
+            except (ProtocolError, MemoryError) as error:
                 self._refuse(number, error)
 
         peer = self._peers[number]
@@ -172,13 +172,16 @@ class DataPort(ABC):
             if not (batch.entries and is_repeated(batch, peer.received)):
                 peer.received += bool(batch.entries)
                 self._receive(number, batch, True)
-        except ProtocolError as error:
+        except (ProtocolError, MemoryError) as error:
             self._refuse(number, error)
 
-    def _refuse(self, number: int, error: ProtocolError) -> None:
+    def _refuse(self, number: int, error: ProtocolError | MemoryError) -> None:
         # Ignore the peer from now on, since its later messages may depend on this one.
         self.ignore(number)
-        self._fault(number, ProtocolError(f"refused a message on data connection {number}: {error}"))
+        if isinstance(error, MemoryError):
+            self._fault(number, KVStoreError(f"{process_label()} ran out of memory: {error}"))
+        else:
+            self._fault(number, ProtocolError(f"refused a message on data connection {number}: {error}"))
 
 
 def _payload_among(frames: list[Buffer], place: int, size_bytes: int) -> Buffer:

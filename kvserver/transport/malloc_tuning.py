@@ -24,6 +24,11 @@ def keep_freed_memory() -> None:
         mallopt(_M_ARENA_MAX, 1)
 
 
+def return_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def expect_large_blocks() -> None:
     """Make glibc keep freed memory in a worker, without changing the user's malloc settings.
 

@@ -59,6 +59,10 @@ class JoinWorker(NamedTuple):
     asynchronous: bool = False
     max_staleness: int | None = None
     role: Role = Role.WORKER
+    job_id: tuple[str, ...] = ()
+    """Which job it belongs to, as far as it knows. A worker that knows less of that has fewer parts."""
+    chose_job_id: bool = False
+    """That is `KV_JOB_ID`, and not just the id of its launch."""
 
 
 class JoinServer(NamedTuple):
@@ -79,6 +83,10 @@ class JoinServer(NamedTuple):
     """Equal for the processes of a server that has several."""
     shard: int = 0
     shards: int = 1
+    free_bytes: int | None = None
+    """How much more memory its machine or container can give."""
+    container: int = 0
+    """Differs between those containers of a host that have a limit on their memory."""
 
 
 class Pending(NamedTuple):
@@ -150,8 +158,7 @@ class Start(NamedTuple):
     """The job is already running. This worker takes part only once it is admitted at a step boundary."""
     link_load_ratio: float = 0.0
     """The busiest link's traffic, divided by the least that more servers could make it. 0 on one host."""
-    limited: bool = False
-    """Some server has a limit on its memory, so a worker sends `Reserve`."""
+    persistent: bool = False
     relayed_workers: int = 1
     """The number of workers that use this host's relay."""
     job: int = 0
@@ -343,6 +350,8 @@ class Report(NamedTuple):
     """From a worker: it has been told to save and stop."""
     leaving: bool = False
     """From a worker: it leaves once its last rounds have closed."""
+    free_bytes: int | None = None
+    """From a server: as in `JoinServer`."""
 
 
 class Leave(NamedTuple):
@@ -351,6 +360,8 @@ class Leave(NamedTuple):
 
 class Left(NamedTuple):
     rank: int
+    cause: str = ""
+    """From a shard that has dropped a client."""
 
 
 class Stop(NamedTuple):
@@ -370,7 +381,8 @@ class Fail(NamedTuple):
     def of(cls, error: BaseException) -> "Fail":
         """An internal subclass becomes its public base, and any other exception a `KVStoreError`."""
         kind = next((base for base in type(error).__mro__ if base in _ERRORS.values()), None)
-        text = str(error) if kind else f"{type(error).__name__}: {error}"
+        name = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__  # Not NumPy's own.
+        text = str(error) if kind else f"{name}: {error}"
         # A path or a message from elsewhere may hold surrogates, which UTF-8 refuses.
         text = text[:ERROR_CHARS_MAX].encode(errors="backslashreplace").decode()
         return cls((kind or KVStoreError).__name__, text)

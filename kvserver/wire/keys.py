@@ -6,8 +6,10 @@ Reserve             ->    Done
 Release             ->    Free to the servers, once every worker has sent it
 Delete              ->    Done, and Free to the servers
 Inventory           ->    Listed
+ListMore            ->    Listed, for as long as that says that there is more
 Draft, Commit       ->    Model, before and after a version's bytes go to the servers
 Borrow, Renew       ->    Model, which the servers keep until GiveBack
+                    <-    Discard, to those that have published or fetched a model that is now deleted
 """
 
 from enum import IntEnum
@@ -119,6 +121,8 @@ class Release(NamedTuple):
 
 class Free(NamedTuple):
     segments: tuple[int, ...]
+    pieces: tuple[Piece, ...] = ()
+    """Those of deleted small keys, in segments that other keys still use."""
 
 
 class Inventory(NamedTuple):
@@ -147,6 +151,17 @@ class Listed(NamedTuple):
     id: int
     keys: tuple[Listing, ...]
     models: tuple[ModelListing, ...]
+    has_more: bool = False
+    """A client gets a long list in parts. It can have only one such list open."""
+
+
+class ListMore(NamedTuple):
+    id: int
+
+
+class Discard(NamedTuple):
+    scope: Scope
+    name: Name
 
 
 class Delete(NamedTuple):
@@ -212,5 +227,5 @@ class GiveBack(NamedTuple):
     loan: int
 
 
-KeyRequest = Declare | Reserve | Delete | Inventory | Draft | Commit | Borrow | Renew
-KeyMessage = KeyRequest | Placed | Done | Release | Free | Listed | Model | GiveBack
+KeyRequest = Declare | Reserve | Delete | Inventory | ListMore | Draft | Commit | Borrow | Renew
+KeyMessage = KeyRequest | Placed | Done | Release | Free | Listed | Model | GiveBack | Discard

@@ -23,7 +23,7 @@ def new_placer(shards):
 def limited_catalog(limit_bytes):
     placer, _ = new_placer([[0]])
     catalog = Catalog(placer, RecordLog())
-    catalog.memory = MemoryBudget({0: limit_bytes}, placer.balancer, False)
+    catalog.memory = MemoryBudget({0: limit_bytes}, placer.balancer, catalog.needs, False)
     return catalog
 
 
@@ -43,3 +43,14 @@ def started(worker_hosts, server_hosts):
                 host = worker_hosts[int(peer)]
                 coordinator.receive(host.encode(), JoinServer(host, "", "", b"", False, relays=True))
     return coordinator, sent
+
+
+def exchange(coordinator):
+    """All that it has to send. Every peer confirms at once."""
+    sent = []
+    while mail := coordinator.drain():
+        sent += mail
+        for peer, message in mail:
+            if isinstance(message, Confirm):
+                coordinator.receive(peer, Confirmed(*message))
+    return sent

@@ -104,16 +104,17 @@ def test_what_is_not_a_size_is_refused(text, capsys):
     assert f"expected a size such as 8G, 1.5GiB or 512M, got {text!r}" in capsys.readouterr().err
 
 
-def test_a_scopes_optimizer_state_is_counted_after_its_last_key_has_been_deleted():
+def test_a_scopes_optimizer_state_is_counted_until_its_last_key_has_been_deleted():
     catalog = limited_catalog(PROCESS_BYTES + TORCH_BYTES + 100 * MIB)
 
-    def declare(size):
-        catalog.declare(0, Declare(0, ("scope",), Intent.INIT, (Spec("a", "float32", (size,)),)))
+    def declare(name, size):
+        catalog.declare(0, Declare(0, ("scope",), Intent.INIT, (Spec(name, "float32", (size,)),)))
 
     catalog.reserve(("scope",), MemoryNeeds(True, 2))
-    declare(1)
-    catalog.delete(("scope",), ["a"])
-    with pytest.raises(kvstore.KVStoreError, match="does not fit"):
-        declare(10_000_000)
-    catalog.remove(("scope",))
-    declare(10_000_000)
+    for name in "ab":
+        declare(name, 1)
+    for name in "ab":
+        with pytest.raises(kvstore.KVStoreError, match="does not fit"):
+            declare("large", 10_000_000)
+        catalog.delete(("scope",), [name])
+    declare("large", 10_000_000)

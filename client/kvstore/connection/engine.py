@@ -70,6 +70,7 @@ class Engine(ABC):
         self._lock = threading.Condition(threading.RLock())
         self._copy_lock = threading.RLock()
         """Held during `_process`, which reads and writes users' tensors. Acquire it before `_lock`."""
+        self.listing_lock = threading.Lock()
         self.waits = Waits(self.worker, self._lock, self._observer, timeout_s)
         self._callbacks: dict[Call, tuple[float, list[Callback]]] = {}
         """Each call's deadline and callbacks. The deadline is here since no thread may be waiting for it."""
@@ -85,6 +86,11 @@ class Engine(ABC):
 
     def remote_servers(self) -> list[Address]:
         return []
+
+    @property
+    def is_in_callback(self) -> bool:
+        """Whether this is the background thread, which cannot wait for anything."""
+        return threading.current_thread() is self._thread
 
     def check(self) -> None:
         if self.forked:
@@ -206,7 +212,7 @@ class Engine(ABC):
 
     def block(self, call: Call, until_closed: bool, began_s: float) -> None:
         """Like `wait`, but do not raise the call's own error: the caller checks for it."""
-        if threading.current_thread() is self._thread:
+        if self.is_in_callback:
             raise KVStoreError(
                 f"a handle's callback runs on the store's own thread, and cannot wait for {call}"
             )

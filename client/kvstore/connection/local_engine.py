@@ -2,6 +2,8 @@
 
 import time
 
+import psutil
+
 from kvserver.core.control.coordinator import Coordinator
 from kvserver.core.shard.shard import Shard
 from kvserver.core.worker.replies import Reply
@@ -23,7 +25,9 @@ class LocalEngine(Engine):
         self._coordinator = Coordinator(workers=1, servers=1, whole_keys=True)
         self.updates = TorchUpdates(spare_bytes=spare_bytes)
         self._shard = Shard(self.updates)
-        self._coordinator.receive(_SERVER, JoinServer(hello.host, hello.label, "this process", b"", True))
+        # It gets no probes, so it cannot say how much memory is free by the time of a request.
+        server = JoinServer(hello.host, hello.label, "this process", b"", True)
+        self._coordinator.receive(_SERVER, server._replace(free_bytes=psutil.virtual_memory().total))
         self._flush()
         self._observer.begin(hello.label)
         if (timeline := self._observer.timeline) is not None:

@@ -1,12 +1,13 @@
 """Lists, describes and deletes the keys and published models of a store."""
 
+import contextlib
 import math
 from typing import NamedTuple
 
 from kvserver.core.names import check_sendable, in_scope
 from kvserver.errors import KVStoreError, Mismatch, UnknownKey
 from kvserver.wire.dtypes import dtype_named
-from kvserver.wire.keys import Delete, Inventory, Listed, Name, Scope, Spec
+from kvserver.wire.keys import Delete, Inventory, Listed, ListMore, Name, Scope, Spec
 from kvstore.connection.engine import Engine
 from kvstore.ops.collectives.calls import Collectives
 from kvstore.ops.pushpull.keyspace import Keyspace
@@ -34,10 +35,17 @@ def listed(
     """The keys and published models with these names, or else all."""
     for name in names:
         check_sendable(name)
-    answer: Listed = engine.request(
-        "the list of keys", lambda id: Inventory(id, scope, names, nested, with_scratch)
-    )
-    return answer
+    engine.check()  # In a forked child the lock may never be released.
+    text = "the list of keys"
+    # A client can have one list open. A worker gets its lists whole, and its threads wait in the engine.
+    with engine.listing_lock if engine.worker.is_client and not names else contextlib.nullcontext():
+        parts: list[Listed] = [
+            engine.request(text, lambda id: Inventory(id, scope, names, nested, with_scratch))
+        ]
+        while parts[-1].has_more:
+            parts.append(engine.request(text, ListMore))
+    keys = tuple(key for part in parts for key in part.keys)
+    return parts[-1]._replace(keys=keys, models=tuple(model for part in parts for model in part.models))
 
 
 def infos(engine: Engine, scope: Scope, *names: Name, **options: bool) -> list[KeyInfo]:

@@ -20,6 +20,8 @@ class Job:
             elastic=engine.worker.elastic, asynchronous=hello.asynchronous, deterministic=hello.deterministic
         )
         """For `require_compatible`."""
+        self.is_persistent = start.persistent
+        """Whether the store may have keys from earlier jobs."""
         self.on_one_host = not start.link_load_ratio and not start.elastic
         """Whether no value will ever cross a network. False if elastic: workers may join from any host."""
         self.relayed_workers = start.relayed_workers

@@ -36,6 +36,8 @@ class Session:
         self.registry = Registry()
         engine.worker.is_scratch = self.registry.is_scratch
         self.published: dict[tuple[Scope, Name], PublishedCopy] = {}
+        published = self.published  # The worker must not refer to the session, which would make a cycle.
+        engine.worker.discard_model = lambda place: published.pop(place, None)
         self.job = Job(self.scopes, Steps(self.scopes, self.registry))
         self._stores = 0
         self._name_counts = Counter[Scope]()

@@ -13,6 +13,7 @@ from kvserver.core.control.members import AnyMember, Peer
 from kvserver.core.control.outbox import Mail
 from kvserver.core.control.start_messages import StartMessages
 from kvserver.core.control.store.store import Store
+from kvserver.core.placement import joined
 from kvserver.wire.control import Admit, AdmitClient, Control, Left
 from kvserver.wire.keys import Free
 from kvserver.wire.replicas import Placement, ShardsGone
@@ -65,11 +66,12 @@ class Announcer:
     def _stages(self, job: JobState | None) -> list[tuple[Mail, Sequence[AnyMember]]]:
         store, sets = self._store, self._store.replica_sets
         state = store.job_record.number, store.members.changes, store.servers.changes
-        has_news = state != self._state_told or sets.has_changes or sets.freed or store.to_shards
+        pieces = store.catalog.freed_pieces
+        has_news = state != self._state_told or sets.has_changes or sets.freed or pieces or store.to_shards
         if store.record is None or not has_news:
             return []
         messages, changes = StartMessages(store, job), sets.take_changes()
-        free = [Free(tuple(sets.freed))] if sets.freed else []
+        free = [Free(tuple(sets.freed), joined(pieces))] if sets.freed or pieces else []
         new_clients = [client for client in store.clients.values() if client.job is None]
         stages: list[Mail] = [[], [], []]
         for shard in (shards := store.servers.numbered):
@@ -87,6 +89,7 @@ class Announcer:
             stages[2] += [(sender.peer, message) for message in self._news(sender, messages, changes)]
         self._state_told, self._server_changes_told = state, store.servers.changes
         sets.freed.clear()
+        pieces.clear()
         store.to_shards.clear()
         return [
             (stages[0], _confirming(stages[0], shards)),

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvserver.core.control.announcer import Announcer
+from kvserver.core.control.job.identity import JobIdentity
 from kvserver.core.control.job.job import ENDED_BEFORE_ENTERING, JobState
 from kvserver.core.control.job.workers import Elasticity
 from kvserver.core.control.members import AnyMember, Peer, ShardMember
@@ -63,6 +64,7 @@ class Coordinator:
         self.job = None if persistent else JobState(store, workers or 1, elasticity)
         self.succession = Succession(store, began_ns, fence)
         self._job_size = workers, elasticity
+        self._identity = JobIdentity(workers, elasticity, persistent)
         self._outbox = store.outbox
         self._waiting = WaitingRoom(store.outbox, self._admit)
         self._announcer, self._partitions = Announcer(store), Partitions(store)
@@ -157,6 +159,7 @@ class Coordinator:
         self._now_s += elapsed_s
         self._check_heartbeats(elapsed_s)
         self._waiting.tick(elapsed_s)
+        self.store.clients.bulk.tick()
         for peer in self._rejoining.tick(elapsed_s) if self._rejoining else ():
             self._outbox.send(peer, control.Ping())
         if self.job:
@@ -215,7 +218,8 @@ class Coordinator:
         if self.failure or (is_closed and not (role is Role.SNAPSHOTS and self.phase is StorePhase.CLOSING)):
             raise self._farewell(role).error()
         if isinstance(hello, JoinWorker) and role is Role.WORKER:
-            return self._job_for(hello).admit(peer, hello, waited_s)
+            job = self._job_for(hello)
+            return self._identity.check(hello, job.workers) or job.admit(peer, hello, waited_s)
         if isinstance(hello, JoinWorker):
             if not (store.record and (store.record.is_loaded or role is Role.SNAPSHOTS)):
                 return self.waiting_for or "the store to open"
@@ -240,6 +244,14 @@ class Coordinator:
                 self.store, workers or min(hello.expected_workers or 1, WORKERS_MAX), elasticity
             )
         return self.job
+
+    def _give_way(self, job: JobState) -> None:
+        """Send a forming job's workers back to wait, behind those that are waiting already."""
+        for worker in (workers := list(job.workers)):
+            job.remove(worker)
+        self._waiting.retry()
+        for worker in workers:
+            self._waiting.add(worker.peer, worker.hello)
 
     def _is_abandoned(self, job: JobState) -> bool:
         return self.store.persistent and job.phase is JobPhase.FORMING and not job.workers
@@ -332,8 +344,9 @@ class Coordinator:
                 store.note_no_room(message)
             case control.ClosedRounds() if self.job:
                 self.job.note_closed_rounds(shard.peer, message)
-            case control.Left(number) if number in store.clients:
-                store.clients.drop(store.clients[number], f"sent {shard.name} a message that it refused")
+            case control.Left(number, cause) if number in store.clients:
+                how = f"sent {shard.name} a message that it refused"
+                store.clients.drop(store.clients[number], f"{how} ({cause})" if cause else how)
 
     def _judge(self, reporter: AnyMember, report: Unreachable) -> None:
         if not reporter.present or report.shard in self.store.servers.gone or self.failure:
@@ -349,11 +362,19 @@ class Coordinator:
     def _advance(self) -> None:
         store, job = self.store, self.job
         self._outbox.run_confirmed_actions()
+        store.clients.bulk.advance(has_job=bool(store.job_record.first_workers))
         if self._probes.finish_if_answered():
             self._tracker.note_wave(job)
+            store.catalog.machines.note_reports()
             if job:
                 job.note_reports()
-        if job:
+        if (
+            job
+            and job.phase is JobPhase.FORMING
+            and self._identity.must_give_way(job.workers, self._waiting.hellos)
+        ):
+            self._give_way(job)
+        elif job:
             self._advance_job(job)
         if self._snapshots and store.record and not self.failure:
             self._snapshots.advance(has_job=self.job is not None, is_closing=self.phase is StorePhase.CLOSING)

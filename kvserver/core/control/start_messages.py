@@ -60,7 +60,7 @@ class StartMessages:
         """For a client, a relay or a worker. Call it for a job's first workers in the order of rank."""
         store, host, sender = self._store, member.hello.host, self._sender_number(member)
         start = Start(sender, 0, 0, self.routes(member), False, store.servers.have_updater)
-        start = start._replace(limited=store.is_limited, resends=True)
+        start = start._replace(persistent=store.persistent, resends=True)
         if member.is_client or self._job is None:
             must_load = member.hello.role is Role.SNAPSHOTS and store.record and not store.record.is_loaded
             return start._replace(loads=bool(must_load))

@@ -4,7 +4,7 @@ They have no data connection by which to tell a reset from a death. So one that 
 here for its heartbeat timeout, and is tried again if it is heard from.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kvserver.core.control.members import Peer
@@ -32,6 +32,11 @@ class WaitingRoom(dict[Peer, _Waiter]):
         super().__init__()
         self._outbox = outbox
         self._admit = admit
+
+    @property
+    def hellos(self) -> Iterator[JoinWorker | JoinServer]:
+        """Of those that are connected."""
+        return (waiter.hello for waiter in self.values() if waiter.disconnected_s is None)
 
     def add(self, peer: Peer, hello: JoinWorker | JoinServer, *, is_connected: bool = True) -> None:
         self[peer] = _Waiter(hello, disconnected_s=None if is_connected else 0.0)

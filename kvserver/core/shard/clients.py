@@ -144,7 +144,7 @@ class ClientService(dict[int, _ClientState]):
                 )
             elif round is not None:
                 self._send(number, client, pull, round)
-        except ProtocolError as error:
+        except (ProtocolError, MemoryError) as error:
             client.readers.pop(pull.id, None)
             client.link.notify(data.Rejected(pull.id, pull.lo, pull.hi, *Fail.of(error)))
             return True

@@ -9,6 +9,7 @@ from kvserver.core.shard.contents.codec_cache import EncodedRange
 from kvserver.core.shard.contents.contents import Contents
 from kvserver.errors import ProtocolError, UnknownKey
 from kvserver.wire.codecs import Coding
+from kvserver.wire.control import Fail
 from kvserver.wire.data import TABLE_WANTS, Entry, Pull, Rejected, Result, Want
 from kvserver.wire.dtypes import Array, to_bytes
 
@@ -138,8 +139,8 @@ class PayloadReader(Reader):
             return
         try:
             data = self._contents.answer(self.sender, self.pull, outcome.has_data, self.ranges)
-        except UnknownKey as error:
-            self.reject(self.pull.lo, self.pull.hi, UnknownKey.__name__, str(error))
+        except (UnknownKey, MemoryError) as error:
+            self.reject(self.pull.lo, self.pull.hi, *Fail.of(error))
             return
         self._outcome, self._payload, self.size_bytes = outcome, PayloadSplitter(self.id, data), len(data)
         self._link.enqueue(self)

@@ -18,7 +18,7 @@ from kvserver.errors import ProtocolError
 from kvserver.limits import CHUNK_VALUES, KEY_VALUES_MAX
 from kvserver.wire.control import ClosedRange, Serve
 from kvserver.wire.data import NO_VALUE, Open
-from kvserver.wire.keys import Spec
+from kvserver.wire.keys import Piece, Spec
 
 NewRounds = Callable[[Contents, int], Rounds]
 _NUMBERS = 2**62
@@ -60,6 +60,13 @@ class Segments(dict[int, Segment]):
         for number in numbers:
             self.discard(number)
             self._freed.assign(number, number + 1, True)
+
+    def delete(self, pieces: Iterable[Piece]) -> None:
+        """Of small keys. No other key will get their places, so a late reader cannot get its values."""
+        for _, number, _, lo, hi, _ in pieces:
+            if (segment := self.get(number)) and segment.rounds:
+                segment.rounds.slices.delete(lo, hi)
+                segment.contents.delete(lo, hi)
 
     def discard(self, number: int) -> None:
         if segment := self.pop(number, None):

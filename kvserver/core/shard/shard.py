@@ -102,14 +102,16 @@ class Shard:
             case control.Left(rank) if self._job and self._job.elastic:
                 try:
                     self._drop(rank)
-                except KVStoreError as error:  # From a round that has now closed.
+                except (KVStoreError, MemoryError) as error:  # From a round that has now closed.
                     self.tell_coordinator(Fail.of(error))
             case control.Left(rank):
                 self._gone |= 1 << rank
                 for segment in self.segments.values():
                     segment.abandon(self._gone)
-            case Free(segments):
+            case Free(segments, pieces):
+                self._work()
                 self.segments.free(segments)
+                self.segments.delete(pieces)
                 self._recent.clear()
             case Placement():
                 self._place(message)
@@ -192,7 +194,8 @@ class Shard:
         if self._pushes:
             self._work()
         if self._awaiting_quorum:
-            self._close_overdue(now_s)
+            with self._reporting_errors():
+                self._close_overdue(now_s)
         if self.roles.primary.has_work:
             with self._reporting_errors():
                 self.roles.primary.advance()
@@ -212,7 +215,7 @@ class Shard:
         try:
             with np.errstate(all="ignore"):
                 yield
-        except KVStoreError as error:
+        except (KVStoreError, MemoryError) as error:
             self.tell_coordinator(Fail.of(error))
 
     def _begin_job(self, job: control.Serve) -> None:
@@ -311,7 +314,7 @@ class Shard:
                             )
                     if observer is not None:
                         observer.added(sender, push, segment.contents.spec)
-                except KVStoreError as error:
+                except (KVStoreError, MemoryError) as error:
                     rejection = data.Rejected(push.id, push.lo, push.hi, *Fail.of(error))
                     self.links[sender].notify(rejection)
         for sender, new in borrowed.items():

@@ -56,8 +56,8 @@ def write_all(memory: FlatArray, values: Array) -> None:
 
 class Key:
     __slots__ = (
-        "asynchronous", "clock", "dtype", "error", "inherited", "initialised", "loaded", "pieces", "place",
-        "pulled", "queue", "residuals", "round", "scope", "scratch", "size", "spec",
+        "asynchronous", "clock", "dtype", "error", "inherited", "initialised", "limits", "loaded", "pieces",
+        "place", "pulled", "queue", "residuals", "round", "scope", "scratch", "size", "spec",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, layout: Layout, asynchronous: bool = False) -> None:
@@ -84,6 +84,8 @@ class Key:
         """Set once a round of this key can never close."""
         self.place: object = None
         """For the client: where the user keeps this key's tensors."""
+        self.limits: tuple[float, ...] = ()
+        """For the client: the limits that this worker has last given a hashed table."""
         self.residuals: Residuals | None = None
         """The residuals of its scope, while its pushes are compressed."""
 

@@ -17,6 +17,7 @@ from kvserver.wire.control import Control, Fail, Gather, Report
 from kvserver.wire.data import LAST_CLOSED, Batch, Op
 from kvserver.wire.keys import (
     Declare,
+    Discard,
     Done,
     GiveBack,
     Intent,
@@ -77,6 +78,8 @@ class Worker:
         self._asynchronous = hello.asynchronous
         self.is_client = hello.role is not control.Role.WORKER
         self.is_scratch: Callable[[Scope], bool] = lambda _: False
+        self.discard_model: Callable[[tuple[Scope, Name]], object] = lambda _: None
+        """It is called with the place of a published model that has been deleted."""
 
     @property
     def rank(self) -> int:
@@ -343,6 +346,8 @@ class Worker:
                 self._answered(message.id)
             case control.SyncAnnounced(scope, number):
                 self.syncs_announced[scope] = max(number, self.syncs_announced.get(scope, 0))
+            case Discard(scope, name):
+                self.discard_model((scope, name))
             case control.BoundaryWanted():
                 self.boundary_wanted = True
             case control.Resumed(id, newcomers, keys):

@@ -1,12 +1,14 @@
 """Turns one checked call of a store into operations of the core, declaring its keys on first use."""
 
+import operator
 from typing import Any
 
 from kvserver.core.names import check_sendable, mismatch_text
 from kvserver.core.worker.operations import Call, Key, Operation
 from kvserver.core.worker.solo_mode import InitialValues
 from kvserver.errors import Mismatch
-from kvserver.limits import PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
+from kvserver.limits import CLIENT_REQUEST_KEYS, PUSH_BUFFER_BYTES, PUSH_COST_BYTES_MIN
+from kvserver.wire.control import Role
 from kvserver.wire.data import Op
 from kvserver.wire.keys import Intent, MemoryNeeds, Name, Reserve, Scope, Spec
 from kvserver.wire.update_rules import unpack_rule
@@ -81,17 +83,18 @@ class Keyspace:
         for key in keys:
             self.rules.overrides.pop(key.spec.name, None)
             self.rules.residuals.forget(key)
+        self.rules.reserved = MemoryNeeds()  # A reservation ends with its scope's last key.
         self._plans = {}
 
     def reserve(self, names: list[Name], more: MemoryNeeds | None = None) -> None:
-        """Raise if servers with a memory limit lack room for the state that these keys' rules need."""
+        """Raise if the servers lack room for the state that these keys' rules need."""
         worker, rules = self.engine.worker, self.rules
-        if worker.start is None or not worker.start.limited or worker.solo:
+        if worker.solo:
             return
         needs = rules.reserved.with_those_of(more or MemoryNeeds())
         for packed in {rules.overrides.get(name, rules.default) for name in names}:
             needs = needs.with_those_of(unpack_rule(packed).needs())
-        if needs != rules.reserved:
+        if needs != rules.reserved and not self.engine.is_in_callback:
             self.engine.request("room on the servers", lambda id: Reserve(id, self.scope, needs))
             rules.reserved = needs
 
@@ -246,8 +249,12 @@ class Keyspace:
                 raise self.buffers().refusal(
                     spec.name, f"a sparse key needs rows, and has shape {spec.shape}"
                 )
-        if specs:
-            self.engine.run(lambda worker: worker.declare(self.scope, intent, specs, values, whole))
+        # While the coordinator answers one request, a worker's has to wait.
+        is_reader = self.engine.hello.role is Role.CLIENT
+        length = CLIENT_REQUEST_KEYS if is_reader else len(specs) or 1
+        for lo in range(0, len(specs), length):
+            some = specs[lo : lo + length]
+            self.engine.run(operator.methodcaller("declare", self.scope, intent, some, values, whole))
 
     def _note_places(self, rows: KeyArguments) -> None:
         for name, value, out in zip(rows.names, rows.values, rows.outs, strict=True):

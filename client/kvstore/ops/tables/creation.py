@@ -4,13 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvserver.core.placement import row_values
+from kvserver.core.worker.operations import Key
 from kvserver.errors import Mismatch
 from kvserver.limits import MIB
 from kvserver.wire.dtypes import dtype_named
 from kvserver.wire.keys import ANY_ROWS, Name, Spec
+from kvserver.wire.pages import Page
 from kvserver.wire.tables import MIN_COUNT_MAX, SEED, Hashing
 from kvstore.checks import checked_count, checked_dtype, checked_weight
+from kvstore.connection.engine import Engine
 from kvstore.ops.pushpull.keyspace import Keyspace
+from kvstore.ops.stored.calls import wait_for_rounds
+from kvstore.ops.stored.loads import load_pages
 
 # A table that `max_rows` limits to this size lives on one shard, which evicts rows in their exact order.
 _WHOLE_BYTES_MAX = 4 * MIB
@@ -48,6 +53,15 @@ def create(keys: Keyspace, name: Name, shape: Sequence[int | None], dtype: Any, 
     if "float" not in spec.dtype:
         raise Mismatch(f"a hashed table holds real floats, not {spec.dtype}")
     keys.create([spec], {name: hashing.pack()}, is_small(spec, hashing))
+    _set_limits(keys.engine, keys.keys[name], hashing[2:])
+
+
+def _set_limits(engine: Engine, key: Key, limits: tuple[float, ...]) -> None:
+    """The table may be from an earlier job, checkpoint or call. They apply from this worker's next push."""
+    if engine.worker.offers_values and not engine.worker.solo and key.limits != limits:
+        wait_for_rounds(engine, [key])
+        load_pages(engine, [(key, Page(facts={"limits": limits}))])
+        key.limits = limits
 
 
 def is_small(spec: Spec, hashing: Hashing) -> bool:

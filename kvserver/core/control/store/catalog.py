@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from kvserver.core.balancer import Capacity
 from kvserver.core.control.log import RecordLog
+from kvserver.core.control.store.machine_memory import KeysWithNeeds, MachineMemory, slot_bytes
 from kvserver.core.control.store.memory_budget import MemoryBudget
 from kvserver.core.control.store.replica_sets import ReplicaSets
 from kvserver.core.names import (
@@ -23,7 +24,18 @@ from kvserver.limits import FIRST_CLIENT, KEY_DIMENSIONS_MAX, KEY_VALUES_MAX, KE
 from kvserver.wire.control import ClosedRange
 from kvserver.wire.data import NO_VALUE
 from kvserver.wire.dtypes import DTYPE_NAMES
-from kvserver.wire.keys import Declare, Intent, Inventory, Layout, Listing, MemoryNeeds, Name, Scope, Spec
+from kvserver.wire.keys import (
+    Declare,
+    Intent,
+    Inventory,
+    Layout,
+    Listing,
+    MemoryNeeds,
+    Name,
+    Piece,
+    Scope,
+    Spec,
+)
 from kvserver.wire.records import KeyRecord, NeedsRecord
 
 
@@ -38,6 +50,10 @@ class Catalog:
     def __init__(self, placer: Placer, log: RecordLog) -> None:
         self.placer = placer
         self.replica_sets = ReplicaSets(placer.balancer, log)
+        self.freed_pieces: list[Piece] = []
+        """As in `Free`. Whoever tells the shards empties it."""
+        self.needs: dict[Scope, MemoryNeeds] = {}
+        self.machines = MachineMemory(placer.balancer)
         self.memory: MemoryBudget | None = None
         """Set if a server has a limit."""
         self.models: set[tuple[Scope, Name]] = set()
@@ -76,8 +92,8 @@ class Catalog:
         if self._count + len(new) > KEYS_MAX:
             raise KVStoreError(f"a job holds at most {KEYS_MAX:,} keys")
         # Check memory before any rank starts to wait for rank 0, so that all ranks get the same refusal.
-        if new and self.memory:
-            self._check_memory(self.memory, request, new.values())
+        if new:
+            self._check_memory(request, new.values())
         if new and intent is Intent.INIT and rank != first:
             return None
         is_worker, layouts = rank < FIRST_CLIENT, []
@@ -92,13 +108,24 @@ class Catalog:
         return tuple(layouts)
 
     def reserve(self, scope: Scope, needs: MemoryNeeds) -> None:
-        """Count a scope's optimizer or compression state. The count never falls: servers do not free it."""
+        """Count a scope's optimizer or compression state, which servers free only with its keys."""
+        old = self.needs.get(scope, MemoryNeeds())
+        if (needs := needs.with_those_of(old)) == old:
+            return
+        what = f"the state of the optimizer or compression{in_scope(scope)}"
         if self.memory:
-            needs = needs.with_those_of(self.memory.needs_of(scope))
-            self.memory.check_needs(
-                scope, needs, f"the state of the optimizer or compression{in_scope(scope)}"
+            self.memory.check_needs(scope, needs, what)
+        specs = [record.layout.spec for record in self.records.get(scope, {}).values()]
+        if self.machines.may_be_short_of(_size_bytes(specs, needs) - _size_bytes(specs, old)):
+            before, after = self._with_needs(self.needs), self._with_needs(self.needs | {scope: needs})
+            self.machines.check(before, after, self.placer.balancer, what)
+        self._log.append(NeedsRecord(scope, needs))
+
+    def _with_needs(self, needs: dict[Scope, MemoryNeeds]) -> KeysWithNeeds:
+        for scope, own in self.records.items():
+            yield from zip(
+                (one.layout for one in own.values()), itertools.repeat(needs.get(scope, MemoryNeeds()))
             )
-            self._log.append(NeedsRecord(scope, needs))
 
     def rearrange(self, barred: Collection[tuple[int, int]], *, evens: bool) -> bool:
         """Choose new targets, starting from where the segments are. Return whether all have found a place."""
@@ -136,11 +163,16 @@ class Catalog:
             self.delete(scope, list(self.records[scope]))
 
     def delete(self, scope: Scope, names: Iterable[Name]) -> None:
-        segments: dict[int, None] = {}
+        pieces: list[Piece] = []
         for name in names:
             self._log.remove(record := self.records[scope][name])
-            segments |= dict.fromkeys(piece.segment for piece in record.layout.pieces)
+            pieces += record.layout.pieces
+        segments = dict.fromkeys(piece.segment for piece in pieces)
         self.replica_sets.free([segment for segment in segments if not self.placer.is_used(segment)])
+        self.freed_pieces += [piece for piece in pieces if self.placer.is_used(piece.segment)]
+        self.machines.note_deletion()
+        if pieces and scope in self.needs and scope not in self.records:
+            self._log.remove(NeedsRecord(scope, self.needs[scope]))
 
     def end_job(self, closed: Iterable[ClosedRange]) -> tuple[ClosedRange, ...]:
         """Delete the job's scratch keys, and those without a value. The others stay, as if from `init`.
@@ -166,8 +198,8 @@ class Catalog:
         return tuple(undo)
 
     def _remove_needs(self, is_over: Callable[[Scope], bool]) -> None:
-        """Needs outlast a scope's keys, since a worker reserves them only once."""
-        for scope, needs in list(self.memory.needs.items() if self.memory else ()):
+        """A worker may reserve before a scope has any key."""
+        for scope, needs in list(self.needs.items()):
             if is_over(scope):
                 self._log.remove(NeedsRecord(scope, needs))
 
@@ -175,8 +207,11 @@ class Catalog:
         self.replica_sets.create(segment := self._log.next_number("segments") - 1, shard)
         return segment
 
-    def _check_memory(self, memory: MemoryBudget, request: Declare, specs: Collection[Spec]) -> None:
-        scope, trial = request.scope, self.placer.copy()
+    def _check_memory(self, request: Declare, specs: Collection[Spec]) -> None:
+        scope, needs = request.scope, self.needs.get(request.scope, MemoryNeeds())
+        if not ((may_be_short := self.machines.may_be_short_of(_size_bytes(specs, needs))) or self.memory):
+            return
+        trial = self.placer.copy()
         numbers = itertools.count(self._log.counters["segments"])
         layouts = [
             Layout(spec, False, trial.place(scope, spec, request.whole, numbers), request.scratch)
@@ -185,7 +220,11 @@ class Catalog:
         largest = max(specs, key=slots)
         what = f"{key_text(scope, largest.name)} of {spec_text(largest)}"
         what += f", with {len(specs) - 1:,} more," * (len(specs) > 1)
-        memory.check_keys(scope, layouts, trial.balancer, what)
+        if self.memory:
+            self.memory.check_keys(scope, layouts, trial.balancer, what)
+        if may_be_short:
+            after = itertools.chain(self._with_needs(self.needs), zip(layouts, itertools.repeat(needs)))
+            self.machines.check(self._with_needs(self.needs), after, trial.balancer, what)
 
     def _apply(self, record: KeyRecord) -> None:
         scope, layout = record.scope, record.layout
@@ -207,12 +246,10 @@ class Catalog:
             self.memory.count(scope, layout, -1)
 
     def _apply_needs(self, record: NeedsRecord) -> None:
-        assert self.memory is not None
-        self.memory.needs[record.scope] = record.needs
+        self.needs[record.scope] = record.needs
 
     def _apply_removal_of_needs(self, record: NeedsRecord) -> None:
-        assert self.memory is not None
-        del self.memory.needs[record.scope]
+        del self.needs[record.scope]
 
     def _scopes_within(self, outer: Scope) -> list[Scope]:
         return [scope for scope in self.records if scope[: len(outer)] == outer]
@@ -247,3 +284,7 @@ class Catalog:
                 )
             raise Mismatch(mismatch_text(scope, rank, known, spec))
         return True
+
+
+def _size_bytes(specs: Iterable[Spec], needs: MemoryNeeds) -> float:
+    return sum(slots(spec) * slot_bytes(spec, needs) for spec in specs)

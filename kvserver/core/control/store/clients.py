@@ -3,6 +3,7 @@
 from kvserver.core.control.log import RecordLog
 from kvserver.core.control.members import Peer, PresentMembers, WorkerMember
 from kvserver.core.control.outbox import Outbox
+from kvserver.core.control.store.bulk_reads import BulkReads
 from kvserver.core.control.store.requests import StoreRequests
 from kvserver.errors import KVStoreError, ServerLost
 from kvserver.limits import CLIENTS_MAX, FIRST_CLIENT
@@ -22,6 +23,7 @@ class ClientRegistry(dict[int, WorkerMember]):
         to_shards: list[Control],
     ) -> None:
         super().__init__()
+        self.bulk = BulkReads(requests, outbox.send)
         self._members = members
         self._log = log
         self._outbox = outbox
@@ -44,7 +46,9 @@ class ClientRegistry(dict[int, WorkerMember]):
             self.remove(client, message if isinstance(message, Fail) else Stop())
         elif isinstance(message, AskMissing):
             self._outbox.send(client.peer, Missing(message.id, ()))
-        elif isinstance(message, KeyRequest | GiveBack) and client.job is not None:
+        elif client.job is None or self.bulk.takes(client, message):
+            pass
+        elif isinstance(message, KeyRequest | GiveBack):
             self._requests.serve(client.peer, client.number or 0, client.hello.role, message)
 
     def remove(self, client: WorkerMember, last_message: Control) -> None:
@@ -52,6 +56,7 @@ class ClientRegistry(dict[int, WorkerMember]):
         self._members.remove(client)
         self._outbox.send(client.peer, last_message)
         self._requests.models.forget(client.peer)
+        self.bulk.forget(client.peer)
         if client.job is not None:
             self._to_shards.append(Left(number))
 

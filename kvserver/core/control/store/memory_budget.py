@@ -1,5 +1,6 @@
 """Estimates the peak memory that the job's keys need on each server, and checks it against `--max-memory`."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -29,12 +30,18 @@ class ValueKind(NamedTuple):
 class MemoryBudget:
     """A replica counts as much as its primary, which it may become."""
 
-    def __init__(self, limits_bytes: Mapping[int, int], balancer: Balancer, persistent: bool) -> None:
+    def __init__(
+        self,
+        limits_bytes: Mapping[int, int],
+        balancer: Balancer,
+        needs: dict[Scope, MemoryNeeds],
+        persistent: bool,
+    ) -> None:
         self.limits_bytes = limits_bytes
         self.workers = 0
         self.open_pushes = 0
         """How many pushes a deterministic job stores besides a round's total."""
-        self.needs: dict[Scope, MemoryNeeds] = {}
+        self.needs = needs
         self._balancer = balancer
         self._persistent = persistent
         self._values: dict[Scope, Counter[ValueKind]] = {}
@@ -116,20 +123,24 @@ class MemoryBudget:
     def _value_bytes(self, kind: ValueKind, needs: MemoryNeeds) -> float:
         dtype = dtype_named(kind.dtype)
         wide = accumulator(dtype)
-        master = needs.optimized and wide != dtype
-        stored_bytes = dtype.itemsize + wide.itemsize * (needs.slots + master)
+        own_bytes = stored_bytes(kind.dtype, kind.width, needs)
         if kind.width:
-            return stored_bytes + wide.itemsize * needs.row_slots / kind.width
+            return own_bytes
         if self._persistent and kind.large and not kind.scratch:
-            stored_bytes *= 2  # The previous round.
+            own_bytes *= 2  # The previous round.
         # A compressed push is stored decoded.
         push_bytes = wide.itemsize if needs.compressed else dtype.itemsize
         return (
-            stored_bytes
-            + wide.itemsize
-            + self.open_pushes * push_bytes
-            + needs.compressed * _COMPRESSION_BYTES
+            own_bytes + wide.itemsize + self.open_pushes * push_bytes + needs.compressed * _COMPRESSION_BYTES
         )
+
+
+@functools.lru_cache(maxsize=256)
+def stored_bytes(dtype_name: str, width: int, needs: MemoryNeeds) -> float:
+    """For one value with its optimizer's state. `width` is that of a table's rows, and 0 for a dense key."""
+    wide = accumulator(dtype := dtype_named(dtype_name))
+    arrays = needs.slots + (needs.optimized and wide != dtype) + (needs.row_slots / width if width else 0)
+    return dtype.itemsize + wide.itemsize * arrays
 
 
 def _kind(layout: Layout, piece: Piece, server: int) -> ValueKind:

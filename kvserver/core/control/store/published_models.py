@@ -5,6 +5,7 @@ publisher has delivered all of it. A publisher or reader borrows a model for as 
 and the servers free nothing that such a loan still needs.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from kvserver.wire.keys import (
     Borrow,
     Commit,
     Declare,
+    Discard,
     Draft,
     Intent,
     Inventory,
@@ -71,6 +73,8 @@ class PublishedModels:
         """By serial."""
         self._loans: dict[tuple[Peer, int], _Loan] = {}
         self._waiting: dict[tuple[Peer, int], Borrow] = {}
+        self._cached = defaultdict[Peer, set[Place]](set)
+        """The models that each peer has published or fetched, and so has a copy of."""
         log.on(ModelRecord, self._apply, self._apply_removal)
 
     def drop_drafts(self) -> None:
@@ -80,11 +84,12 @@ class PublishedModels:
             self._catalog.remove(scope)
 
     def listing(self, request: Inventory) -> tuple[ModelListing, ...]:
+        named = [(request.scope, name) for name in request.names]
         return tuple(
             ModelListing(scope, name, copy.versions[-1].number, copy.layout.spec.shape[0])
-            for (scope, name), copy in self._newest.items()
-            if (scope[: len(request.scope)] if request.nested else scope) == request.scope
-            and (not request.names or name in request.names)
+            for scope, name in named or self._newest
+            if (copy := self._newest.get((scope, name)))
+            and (scope[: len(request.scope)] if request.nested else scope) == request.scope
         )
 
     def draft(self, peer: Peer, request: Draft) -> None:
@@ -98,6 +103,7 @@ class PublishedModels:
             (layout,) = self._catalog.declare(FIRST_CLIENT, declaration) or ()
             copy = self._copies[serial] = _StoredModel(place, serial, layout)
         self._loans[peer, request.id] = _Loan(copy, request.parent, serial)
+        self._cached[peer].add(place)
         self._send(peer, Model(request.id, copy.layout, (*copy.versions, Version(serial, 0, 0))))
 
     def commit(self, peer: Peer, request: Commit) -> None:
@@ -143,6 +149,7 @@ class PublishedModels:
             self._free_if_unused(loan.copy)
 
     def forget(self, peer: Peer) -> None:
+        self._cached.pop(peer, None)
         self._waiting = {place: request for place, request in self._waiting.items() if place[0] != peer}
         for place in [place for place in self._loans if place[0] == peer]:
             self.give_back(*place)
@@ -161,6 +168,10 @@ class PublishedModels:
     def _apply_removal(self, record: ModelRecord) -> None:
         del self._newest[place := (record.scope, record.layout.spec.name)]
         self._catalog.models.remove(place)
+        for peer, places in self._cached.items():
+            if place in places:
+                places.remove(place)
+                self._send(peer, Discard(*place))
 
     def _commit_again(self, peer: Peer, request: Commit) -> None:
         for copy in self._newest.values():
@@ -188,6 +199,7 @@ class PublishedModels:
         serials = [version.serial for version in copy.versions]
         since = min(serials[-2:][0], request.held if request.held in serials else serials[-1])
         self._loans[peer, request.id] = _Loan(copy, since)
+        self._cached[peer].add(copy.place)
         self._send(peer, Model(request.id, copy.layout, copy.versions[serials.index(since) :]))
 
     def _trimmed(self, copy: _StoredModel, versions: list[Version]) -> tuple[Version, ...]:

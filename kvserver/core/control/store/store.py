@@ -233,6 +233,7 @@ class Store:
         for (server, own), share in zip(usable.items(), shares, strict=True):
             sites[server] = ServerShards(own[0].hello.host, [one.number or 0 for one in own], share)
         self.balancer.servers = sites
+        self.catalog.machines.set_shards(numbered)
         self.balancer.server_of |= {one.number or 0: one.server or 0 for one in numbered}
         # A server with a limit must not be given more than its share of a key.
         self.catalog.placer.widely = len({site.host for site in sites if site.shards}) > 1 or self.is_limited
@@ -254,7 +255,7 @@ class Store:
         self.record = record
         self.catalog.placer.whole_keys |= self.servers.have_updater
         if record.is_limited and self.catalog.memory is None:
-            self.catalog.memory = MemoryBudget({}, self.balancer, self.persistent)
+            self.catalog.memory = MemoryBudget({}, self.balancer, self.catalog.needs, self.persistent)
         self._survey()
 
     def _apply_job(self, record: JobRecord) -> None:

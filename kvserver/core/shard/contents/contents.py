@@ -18,11 +18,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from kvserver.core.placement import row_values
+from kvserver.core.ranges import RangeMap
+from kvserver.core.shard.contents.allocation import release
 from kvserver.core.shard.contents.codec_cache import CodecCache, EncodedRange
 from kvserver.core.shard.contents.sums import Adder, Contribution
 from kvserver.core.shard.contents.updates import Updates
 from kvserver.core.shard.contents.view import Cursor, Scans, View
-from kvserver.core.shard.contents.weights import Weights
+from kvserver.core.shard.contents.weights import OptimizerProgress, Weights
 from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import PAGE_VALUES
 from kvserver.wire.codecs import CODECS
@@ -46,6 +48,7 @@ class Contents:
         self.scans = Scans()
         self._adder = Adder(self.stored.dtype, updates)
         self._compressed = CodecCache(self.stored)
+        self._deleted = RangeMap(spec.size, False)
         self.weights = Weights(spec, self.stored, self.width, self._adder, updates)
 
     def decode(self, push: Push, data: Buffer, owned: bool) -> Contribution:
@@ -139,6 +142,17 @@ class Contents:
         if self._compressed.residual is not None:
             self._will_change(lo, hi)
             self._compressed.residual[lo:hi] = 0
+
+    def delete(self, lo: int, hi: int) -> None:
+        """Free the memory of small keys that have been deleted, and that of their state."""
+        self._will_change(lo, hi)
+        self._compressed.forget(lo, hi)
+        self.weights.progress.assign(lo, hi, OptimizerProgress())
+        # A page of memory may be covered only together with keys that were deleted before.
+        self._deleted.assign(lo, hi, True)
+        (run,) = self._deleted.overlapping(lo, hi)
+        for array in self.columns().values():
+            release(array, *self._deleted.edges[run : run + 2])
 
     def drop_open_round(self) -> None:
         """Only a table has anything to drop."""

@@ -52,23 +52,24 @@ class Follower:
             followed = self._followed.get(entry.segment)
             if followed is None or followed.serial != (entry.term if isinstance(entry, Open) else entry.id):
                 continue
-            if isinstance(entry, Open):
-                self._segments.open(entry)
-            elif entry.kind in FILLING:
-                self._fill(entry)
+            if isinstance(entry, Open) or entry.kind in FILLING:
+                self._fill(entry, followed.serial)
             elif not followed.has_failed:
                 self._apply(entry, followed)
                 changed[entry.segment] = followed
         for number, followed in changed.items():
             link.notify(Applied(number, followed.serial, followed.applied))
 
-    def _fill(self, change: Change) -> None:
+    def _fill(self, entry: Open | Change, serial: int) -> None:
         try:
-            self._segments[change.segment].fill(change)
-        except OutOfRoom:
-            self.stop(change.segment)
-            self._segments.discard(change.segment)
-            self._report(NoRoom(change.segment, change.id))
+            if isinstance(entry, Open):
+                self._segments.open(entry)
+            else:
+                self._segments[entry.segment].fill(entry)
+        except (OutOfRoom, MemoryError):
+            self.stop(entry.segment)
+            self._segments.discard(entry.segment)
+            self._report(NoRoom(entry.segment, serial))
 
     def _apply(self, change: Change, followed: _Followed) -> None:
         try:
@@ -76,7 +77,7 @@ class Follower:
                 segment, data = self._segments[change.segment], change.data
                 segment.apply(change, segment.contents.unpack(change, data or b"") if change.dtype else None)
             followed.applied += 1
-        except KVStoreError as error:
+        except (KVStoreError, MemoryError) as error:
             # The job ends, and the primary must stop waiting. Nobody has seen the change that failed.
             followed.has_failed = True
             self._report(Fail.of(error))

@@ -125,6 +125,13 @@ class Slices:
             end = self._merge(first, end)
         return self._slices[first:end]
 
+    def delete(self, lo: int, hi: int) -> None:
+        """From now on the range has no value, and takes one slice together with its like on either side."""
+        for one in self.cut(lo, hi):
+            one.last = _NEVER_CLOSED
+        first, end = bisect_left(self._edges, lo), bisect_left(self._edges, hi)
+        self._merge(max(first - 1, 0), min(end + 1, len(self._slices)))
+
     def check_range(self, lo: int, hi: int) -> None:
         if not 0 <= lo < hi <= self._edges[-1]:
             raise ProtocolError(f"range {lo}:{hi} of a segment of {self._edges[-1]} values")

@@ -38,7 +38,6 @@ class HashedTable(TableContents):
             raise ProtocolError(
                 f"a hashed table of {spec.key.dtype}, with {spec.size} buckets from {spec.offset}"
             )
-        self._updates = updates
         self._hashing: Hashing | None = None
         self._progress = "", 0
         """The optimizer that was last applied, and its number of steps."""
@@ -179,7 +178,9 @@ class HashedTable(TableContents):
     def _load(self, page: Page) -> None:
         arrays, facts = page
         with self._explained():
-            if facts:
+            if "limits" in facts:
+                self._hashing = Hashing(*self._settings[:2], *facts["limits"])
+            elif facts:
                 self._begin_load(facts, arrays.get("dropped"))
             elif "bucket" in arrays:
                 self._made_admission().restore(arrays["bucket"], arrays["counters"])

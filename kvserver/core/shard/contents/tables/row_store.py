@@ -1,7 +1,8 @@
 """The rows of a hashed table on one shard, in arrays that grow. A row's place in them is its slot."""
 
+import contextlib
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,18 +25,28 @@ class OutOfRoom(KVStoreError):
     pass
 
 
+@contextlib.contextmanager
+def _mapping(size_bytes: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MemoryError(f"cannot map {size_bytes:,} bytes for a table's rows: {error.strerror}") from None
+
+
 class _Column:
     """An array that can grow without being copied. Its unused end takes no memory."""
 
     def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...], length: int) -> None:
         self.row_bytes = dtype.itemsize * int(np.prod(shape))
         self._dtype, self._shape = dtype, shape
-        self._memory = mmap.mmap(-1, length * self.row_bytes, mmap.MAP_PRIVATE)
+        with _mapping(size_bytes := length * self.row_bytes):
+            self._memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
 
     def view(self, length: int) -> Array:
         """No earlier view may be left if `length` is new."""
-        if len(self._memory) != length * self.row_bytes:
-            self._memory.resize(length * self.row_bytes)
+        if len(self._memory) != (size_bytes := length * self.row_bytes):
+            with _mapping(size_bytes):
+                self._memory.resize(size_bytes)
         # With huge pages, random rows miss the CPU's table of pages less often.
         if len(self._memory) > 8 * _PORTION_BYTES:
             self._memory.madvise(mmap.MADV_HUGEPAGE)
@@ -86,9 +97,11 @@ class RowStore:
             self._claim(HashIndex.size_bytes(self.count + ids.size) - HashIndex.size_bytes(self.count) // 2)
             self._reindex(ids.size)
         if end > self._length:
-            self._length = 2 * end
-            self.arrays.clear()
-            self.arrays.update({name: column.view(self._length) for name, column in self._columns.items()})
+            try:
+                self._resize(2 * end)
+            except MemoryError as error:
+                self._resize(self._length)
+                raise OutOfRoom(str(error)) from None
         slots = np.concatenate([self._free[:reused], np.arange(self.end, end)])
         self.will_change(slots)
         self._free, self.end, self.count = self._free[reused:], end, self.count + ids.size
@@ -109,11 +122,18 @@ class RowStore:
         for view in self.views:
             view.save(slots)
 
+    def _resize(self, length: int) -> None:
+        self.arrays.clear()
+        for name, column in self._columns.items():
+            self.arrays[name] = column.view(length)
+        self._length = length
+
     def _reindex(self, more: int) -> None:
         """Work out the index and the free slots from the columns, with room for `more` ids."""
         trained = self.arrays["trained"][: self.end]
         self.count = int(np.count_nonzero(trained))
         self._free = np.flatnonzero(trained == 0).astype(np.int32)
+        np.empty(HashIndex.size_bytes(self.count + more), np.uint8)  # If that fails, the old index must stay.
         del self._index  # Before the new one takes its memory.
         self._index = HashIndex(self.count + more)
         for lo in range(0, self.end, _BATCH_SLOTS):

@@ -16,7 +16,7 @@ from kvserver.core.shard.contents.tables.row_sums import are_among, union
 from kvserver.core.shard.contents.updates import Updates
 from kvserver.core.shard.contents.view import Cursor
 from kvserver.errors import ProtocolError
-from kvserver.limits import PAGE_VALUES
+from kvserver.limits import MIB, PAGE_VALUES
 from kvserver.wire.data import Change, Op, Open, Pull, Push, Want
 from kvserver.wire.dtypes import Array, Buffer, dtype_named, to_bytes
 from kvserver.wire.pages import Columns, Page, ScanRequest
@@ -24,6 +24,7 @@ from kvserver.wire.tables import ID, MIN_COUNT_MAX, pack_rows, unpack_ids, unpac
 from kvserver.wire.update_rules import Rule
 
 NO_IDS: Array = np.empty(0, ID)
+_UNCHECKED_BYTES_MAX = 256 * MIB
 
 
 def page_rows(width: int, page_values: int = PAGE_VALUES) -> int:
@@ -35,6 +36,7 @@ class TableContents(Contents, ABC):
 
     def __init__(self, spec: Open, updates: Updates) -> None:
         super().__init__(spec, updates)
+        self._updates = updates
         self._contributions: list[Contribution] = []
         self._step = 0
         """The rounds so far or, in `dist_async`, the pushes."""
@@ -155,6 +157,12 @@ class TableContents(Contents, ABC):
                 ids = ids[are_among(ids, self._touched) | are_among(ids, self._dropped)]
             case _:
                 return super().answer(sender, pull, has_data, ranges)
+        # Once for the rows, and once for the reply.
+        size_bytes = 2 * ids.size * self.width * self.stored.itemsize
+        if size_bytes > _UNCHECKED_BYTES_MAX and size_bytes > self._updates.spare_bytes():
+            raise MemoryError(
+                f"a server has no room to send {ids.size:,} rows at once. Read fewer at a time."
+            )
         return pack_rows(ids, self._read(ids))
 
     def replica_pages(self) -> list[Page]:
