@@ -14,6 +14,7 @@ from kvstore.connection.engine import Engine
 from kvstore.connection.local_engine import LocalEngine
 from kvstore.connection.remote_engine import RemoteEngine
 from kvstore.connection.rendezvous.find_job import discover
+from kvstore.connection.rendezvous.job_ids import with_job_id
 from kvstore.connection.rendezvous.launchers import find_launch
 from kvstore.store.api import KVStore
 from kvstore.store.session import Session
@@ -89,7 +90,8 @@ def join_another(
 ) -> KVStore:
     """Join the job at `address` as a "dist_sync" store. `create` and `default_store` will not reuse it."""
     hello = join_message("dist_sync", heartbeat_timeout_s)
-    return KVStore(Session(_join(hello, address, rank, token, timeout_s)), "dist_sync", closes_session=True)
+    engine = _join(hello, address, rank, token, timeout_s, is_own_job=False)
+    return KVStore(Session(engine), "dist_sync", closes_session=True)
 
 
 def default_store(timeout: float = TIMEOUT_S) -> KVStore:
@@ -125,7 +127,13 @@ def join_message(
 
 
 def _join(
-    hello: JoinWorker, address: str | None, rank: int | None, token: str | None, timeout_s: float
+    hello: JoinWorker,
+    address: str | None,
+    rank: int | None,
+    token: str | None,
+    timeout_s: float,
+    *,
+    is_own_job: bool = True,
 ) -> Engine:
     deadline = Deadline(timeout_s)
     with discover(address, rank, token, deadline, hello.heartbeat_timeout_s) as job:
@@ -137,4 +145,6 @@ def _join(
                 )
             return LocalEngine(hello, timeout_s)
         hello = hello._replace(rank=job.rank, expected_workers=hello.expected_workers or job.workers)
+        if is_own_job:
+            hello = with_job_id(hello, address, deadline)
         return RemoteEngine(hello, job.address, job.token, deadline)

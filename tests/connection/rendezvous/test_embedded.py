@@ -188,8 +188,8 @@ def test_the_notes_of_an_earlier_attempt_mislead_nobody_and_no_token_stays_in_th
 
     def note(key):
         # The store's own `wait` and `get` also return when a worker merely looks for the key.
-        eventually(lambda: store.check([f"kvstore//{key}"]), key)
-        return json.loads(store.get(f"kvstore//{key}"))
+        eventually(lambda: store.check([f"kvstore/{key}"]), key)
+        return json.loads(store.get(f"kvstore/{key}"))
 
     earlier = start(join, envs[:2])
     old = f"answer.{note('call')}"
@@ -265,15 +265,15 @@ def test_the_token_is_never_in_the_launchers_store(run, monkeypatch, one_machine
             notes.append(value.decode())
             real(board, key, value)
 
-        notes, real = [], launcher_store._TorchStore.set
-        monkeypatch.setattr(launcher_store._TorchStore, "set", note)
+        notes, real = [], launcher_store.TorchStore.set
+        monkeypatch.setattr(launcher_store.TorchStore, "set", note)
         with kvstore.create(timeout=60) as kv:
             kv.barrier()
             return kv._engine._token, notes
 
     shared = {**master(), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": str(1 + one_machine)}
     (token, first), (same, second) = successes(run(body, [{**shared, "RANK": rank} for rank in "01"]))
-    assert (token == same, len(token), len(first)) == (True, 0 if one_machine else 64, 2)
+    assert (token == same, len(token), len(first)) == (True, 0 if one_machine else 64, 3)
     token = token or users_token()
     assert not [note for note in first + second if token in note or token.encode().hex() in note]
 

@@ -4,13 +4,14 @@ The launcher's store may hold stale entries from restarts and earlier jobs, and 
 on all hosts. So each side trusts only an entry whose key contains a nonce that it has just drawn (N or M):
 
 rank 0                                  each other rank
-call = N                        ->
+job = its name, call = N        ->
                                 <-      answer.N.RANK = `WorkerInfo`, with M
 request.M = a name, arguments   ->                                               (any number of times)
                                 <-      result.M
 reply.M = `ServerInfo`          ->
 
-A rank that has answered a stale N gets no reply, and answers again when N changes.
+A rank that has answered a stale N gets no reply, and answers again when N changes. A rank whose job has
+another name does not answer.
 """
 
 import contextlib
@@ -29,6 +30,7 @@ from kvserver.transport.address import host_id
 from kvserver.transport.interfaces import own_address_toward
 from kvserver.wire.control import Fail
 from kvserver.wire.framing import BANNER
+from kvstore.connection.rendezvous.job_ids import job_name
 from kvstore.connection.rendezvous.launcher_store import open_launcher_store
 from kvstore.connection.rendezvous.launchers import Launch, advice_on_missing
 
@@ -80,6 +82,7 @@ class AddressExchange:
     def collected(self) -> Iterator[list[WorkerInfo]]:
         """Wait for all ranks' answers. An error, here or in the `with` block, is sent to them."""
         try:
+            self._set("job", job_name(self._launch))
             self._set("call", self._call)
             self._await(lambda: self._read(self._absent()) or None, self._absent)
             # Read them all again, since a worker may have timed out and retried meanwhile.
@@ -135,6 +138,7 @@ class AddressExchange:
         def attempt() -> Any:
             nonlocal answered
             if (call := self._get("call")) not in (None, answered):
+                self._check_job()
                 self._set(f"answer.{call}.{self._launch.rank}", self.own._replace(nonce=nonce))
                 answered = call
             if (reply := self._get(f"reply.{nonce}")) is None and (request := self._take(f"request.{nonce}")):
@@ -159,6 +163,14 @@ class AddressExchange:
         if isinstance(entry, dict):
             raise _error_in(entry)
         return ServerInfo(*self._fields(entry, ServerInfo, 0))
+
+    def _check_job(self) -> None:
+        if (theirs := self._get("job")) not in (None, own := job_name(self._launch)):
+            raise Mismatch(
+                f"{self.store.name} belongs to another job: its rank 0 has {theirs or 'no id'}, and this "
+                f"worker has {own or 'no id'}. Give each job a MASTER_PORT of its own or, if the two are one "
+                "job, give all its workers the same KV_JOB_ID."
+            )
 
     def _handle(self, request: Request) -> Any:
         name, *arguments = request
@@ -199,6 +211,7 @@ class AddressExchange:
 
     def _withdraw(self) -> None:
         self.store.delete("call")
+        self.store.delete("job")
         for rank in self._answers:
             self.store.delete(f"answer.{self._call}.{rank}")
 

@@ -21,6 +21,7 @@ from kvstore.connection.rendezvous.launchers import Launch, launcher_pid
 T = TypeVar("T")
 
 _DEFAULT_MASTER_PORT = 29500
+_PREFIX = "kvstore/"
 _CONNECT_S = 5.0
 # A healthy store gets this long to answer even at the deadline, so that the error can name the missing ranks.
 _ANSWER_S_MIN = 1.0
@@ -45,7 +46,7 @@ class LauncherStore(Protocol):
 
 
 def open_launcher_store(launch: Launch, deadline: Deadline) -> LauncherStore:
-    return _FileStore(launch) if launch.one_host else _TorchStore(launch, deadline)
+    return _FileStore(launch) if launch.one_host else TorchStore(launch, deadline)
 
 
 def has_open_store(launch: Launch) -> bool:
@@ -96,12 +97,11 @@ class _FileStore:
             ) from None
 
 
-class _TorchStore:
+class TorchStore:
     """The store of the process group, or else the one that `init_process_group` would use."""
 
     def __init__(self, launch: Launch, deadline: Deadline) -> None:
         self._deadline = deadline
-        self._prefix = f"kvstore/{launch.job}/"
         self.master = variable("MASTER_ADDR") or None
         if launch.group_store is not None:
             self.name = "the process group's store"
@@ -132,14 +132,19 @@ class _TorchStore:
     def get(self, key: str) -> bytes | None:
         # Torch's `get` blocks on a missing key, even one deleted just after a `check`. `compare_set` from "?"
         # to "?" does not block: it changes nothing, and returns "?" if the key is missing.
-        value: bytes = self._call(lambda: self._store.compare_set(self._prefix + key, "?", "?"))
+        value: bytes = self._call(lambda: self._store.compare_set(_PREFIX + key, "?", "?"))
         return None if value in (b"?", b"") else value
 
     def set(self, key: str, value: bytes) -> None:
-        self._call(lambda: self._store.set(self._prefix + key, value))
+        self._call(lambda: self._store.set(_PREFIX + key, value))
+
+    def set_default(self, key: str, value: str) -> str:
+        """Set it unless it has a value, and return the one that it has."""
+        stored: bytes = self._call(lambda: self._store.compare_set(_PREFIX + key, "", value))
+        return stored.decode(errors="replace")
 
     def delete(self, key: str) -> None:
-        self._call(lambda: self._store.delete_key(self._prefix + key))
+        self._call(lambda: self._store.delete_key(_PREFIX + key))
 
     def _await_listener(self, address: Address) -> None:
         """Wait until the port is open. Torch's own retries back off, and overrun their timeout."""

@@ -62,6 +62,11 @@ def advice_on_missing(launch: Launch, ranks: Sequence[int]) -> str:
     return "Check that they run, with the same MASTER_ADDR, MASTER_PORT and WORLD_SIZE."
 
 
+def scheduled_job(workers: int) -> str:
+    """Open MPI's or Slurm's name for a launch of this size, even if the script has since set RANK itself."""
+    return next((one.job for one in (_open_mpi(), _slurm()) if one and one.workers == workers), "")
+
+
 def launcher_pid(launch: Launch) -> int:
     """The pid of the launcher on this host, skipping wrappers such as shell scripts."""
     pid = os.getppid()
