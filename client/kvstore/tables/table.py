@@ -30,6 +30,7 @@ from kvstore.store import (
     to_tensor,
 )
 from kvstore.tables.lookups import Lookup, fetch_rows
+from kvstore.tables.origin import claim
 from kvstore.torch_internals import callers, internals
 
 logger = logging.getLogger("kvstore")
@@ -104,6 +105,8 @@ class Table(nn.Module):
         kv = default_store() if kv is None else kv
         self.name = lowlevel.numbered(kv, "table" if name is None else checked_label("table", name))
         self._store = kv.scope(self.name)
+        if name is None:
+            claim(self._store, _KEY, self.name)
         if weight is None:
             # From torch's generator, so that `torch.manual_seed` determines it and two tables differ.
             seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
