@@ -24,6 +24,7 @@ class Feature(enum.Enum):
     DETERMINISTIC = "deterministic=True"
     DROP_AFTER = "drop_after"
     PER_RANK_STATE = "per_rank=True"
+    SOME_RANKS = "a scope of some ranks"
     TABLES = "tables"
     TWO_BIT = "2bit compression"
     LEARNERS = "distributed learners"
@@ -77,7 +78,7 @@ CONFLICTS = (
         "A worker would never see the rows that others update. Use kvstore.Embedding, or sparse=False.",
     ),
     Incompatibility(Feature.ELASTIC, (Feature.JOIN,), "A worker that runs out of data just leaves."),
-    Incompatibility(Feature.ELASTIC, (Feature.PER_RANK_STATE,), "Its ranks change."),
+    Incompatibility(Feature.ELASTIC, (Feature.PER_RANK_STATE, Feature.SOME_RANKS), "Its ranks change."),
     Incompatibility(
         Feature.FIXED_SIZE,
         (Feature.QUORUM, Feature.DROP_AFTER),

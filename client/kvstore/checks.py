@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 from kvserver.core.names import check_sendable
@@ -48,6 +49,16 @@ def checked_count(what: str, count: Any, least: int = 0, most: int = 2**63 - 1) 
     if int(count) > most:
         raise Mismatch(f"{what} must be a whole number from {least} to {most:,}, not {count!r}")
     return int(count)
+
+
+def checked_ranks(ranks: Any, workers: int) -> list[int]:
+    listed = ranks.tolist() if hasattr(ranks, "tolist") else ranks
+    if isinstance(listed, str | bytes) or not isinstance(listed, Iterable):
+        raise Mismatch(f"ranks must be a list of whole numbers, not {ranks!r:.80}")
+    chosen = [checked_count("each of the ranks", rank, most=workers - 1) for rank in listed]
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise Mismatch(f"ranks must name at least one worker, and none twice, but is {chosen!r:.80}")
+    return chosen
 
 
 def checked_seconds(what: str, seconds: Any) -> float:

@@ -1,5 +1,7 @@
 """Formats keys and ranks for errors and logs. Text that came from a user is always quoted."""
 
+import functools
+import re
 from collections.abc import Iterable
 
 from kvserver.errors import Mismatch, UnknownKey
@@ -11,6 +13,24 @@ COLLECTIVES = ""
 """The scope of an `all_reduce` key ends with a number and then this name, which users cannot choose."""
 
 _RANKS_SHOWN_MAX = 16
+_RANKS_IN_NAME = re.compile(r".* \(ranks (\d{1,5}(?:,\d{1,5})*)\)", re.DOTALL | re.ASCII)
+
+
+def name_with_ranks(name: str, ranks: Iterable[int]) -> str:
+    """The name of a scope of some workers. So each message, record and error with it has its ranks."""
+    return f"{name} (ranks {','.join(map(str, sorted(ranks)))})"
+
+
+@functools.lru_cache(maxsize=1024)
+def ranks_of(scope: Scope) -> tuple[int, ...]:
+    """The job's ranks that take part in a scope, in order. Empty if all do."""
+    named = next(filter(None, map(_RANKS_IN_NAME.fullmatch, reversed(scope))), None)
+    return tuple(map(int, named[1].split(","))) if named else ()
+
+
+def taking_part(scope: Scope, active: set[int]) -> set[int]:
+    """The workers that a scope's collective calls need."""
+    return set(ranks_of(scope)) or active
 
 
 def model_scope(serial: int) -> Scope:

@@ -12,13 +12,13 @@ from kvserver.wire.keys import Intent, Spec
 SIZES = (1, 3, 200, 4096, 4097, 9000, 40_000, 150_000)
 
 
-def init(worker, sizes, dtype="float32"):
+def init(worker, sizes, dtype="float32", scope=()):
     """Initialise keys 0, 1, ... with minus their index."""
     specs = [Spec(name, dtype, (size,)) for name, size in enumerate(sizes)]
     yield worker.declare(
-        (), Intent.INIT, specs, {name: np.full(size, -name, dtype) for name, size in enumerate(sizes)}
+        scope, Intent.INIT, specs, {name: np.full(size, -name, dtype) for name, size in enumerate(sizes)}
     )
-    return [worker.keys[()][name] for name in range(len(sizes))]
+    return [worker.keys[scope][name] for name in range(len(sizes))]
 
 
 def submit(worker, *operations):
@@ -27,9 +27,9 @@ def submit(worker, *operations):
     return call
 
 
-def barrier(worker):
+def barrier(worker, scope=()):
     yield worker.flush()
-    call = Call(())
+    call = Call(scope)
     worker.gather(call, "barrier")
     yield call
 

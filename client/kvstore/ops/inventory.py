@@ -77,8 +77,8 @@ def delete_together(keys: Keyspace, collectives: Collectives, names: list[Name])
     for rank, theirs in collectives.all_gather("delete", names).items():
         if set(theirs) != set(names):
             raise Mismatch(
-                f"delete{in_scope(scope)}: rank {engine.worker.rank} passed {names!r:.200}, but rank {rank} "
-                f"passed {theirs!r:.200}. Nothing was deleted."
+                f"delete{in_scope(scope)}: rank {engine.worker.rank_in(scope)} passed {names!r:.200}, "
+                f"but rank {rank} passed {theirs!r:.200}. Nothing was deleted."
             )
     error: KVStoreError | None = None
     if not engine.worker.solo:
@@ -88,7 +88,7 @@ def delete_together(keys: Keyspace, collectives: Collectives, names: list[Name])
             error = unknown
     outcomes = collectives.all_gather("delete", error is None)
     # A worker that was lost may have been the one that deleted them.
-    none_lost = len(outcomes) == len(engine.worker.roster.members)
+    none_lost = len(outcomes) == len(engine.worker.members(scope))
     if error is not None and none_lost and not any(outcomes.values()):
         raise error
     keys.forget(names)

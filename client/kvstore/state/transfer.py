@@ -30,7 +30,7 @@ class StateTransfer:
     def __init__(self, group: WorkerGroup, source: int | None = None) -> None:
         self._group = group
         self._source = group.leader if source is None else source
-        self._sends = group.engine.worker.rank == self._source
+        self._sends = group.rank == self._source
 
     def share_json(self, value: Any) -> Any:
         """Return the sender's `value` on every worker."""
@@ -63,7 +63,7 @@ class StateTransfer:
 
     def _stream(self, buffers: list[Array], size_bytes: int) -> None:
         """Broadcast the bytes in chunks. A worker without `buffers` joins the rounds but receives nothing."""
-        if len(self._group.engine.worker.roster.members) == 1:
+        if self._group.size == 1:
             return
         wanted_bytes = 1 << (size_bytes // _CHUNKS_WANTED).bit_length()
         chunk = np.zeros(min(max(wanted_bytes, _CHUNK_BYTES_MIN), _CHUNK_BYTES_MAX), np.uint8)
@@ -99,10 +99,7 @@ def broadcast(scopes: Scopes, scope: Scope, value: Any) -> Any:
 def collect(scopes: Scopes, scope: Scope, value: Any) -> list[Any]:
     """Gather all values by rank on the main worker, in a non-elastic job. Others get only their own."""
     group, tree = WorkerGroup(scopes, scope, "a collection of state"), SerializedState(value, "the state")
-    values = [
-        value if rank == group.engine.worker.rank else None
-        for rank in range(len(group.engine.worker.roster.members))
-    ]
+    values = [value if rank == group.rank else None for rank in range(group.size)]
     for source in range(1, len(values)):
         if received := StateTransfer(group, source).send_states([tree], receives=group.is_main):
             values[source] = received[0]

@@ -46,7 +46,8 @@ class WorkerGroup:
         self.collectives = Collectives(scopes, scope)
         self._name = name
         self.leader = min(self.collectives.all_gather(self._name, None)) if engine.worker.elastic else 0
-        self.is_main = engine.worker.rank == self.leader
+        self.rank, self.size = engine.worker.rank_in(scope), len(engine.worker.members(scope))
+        self.is_main = self.rank == self.leader
         self._shown_s = self._keepalive_s = time.monotonic()
 
     def on_all(self, work: Callable[[], T]) -> T:

@@ -1,16 +1,17 @@
 """`KVStore`, the public API: push, pull, collectives, server optimizers and checkpoints."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from kvserver.core.names import name_with_ranks, ranks_of
 from kvserver.errors import Mismatch
 from kvserver.features import Feature, require_compatible
 from kvserver.observe.stats import Stats
 from kvserver.wire.compression import checked_compression
 from kvserver.wire.data import Op
 from kvserver.wire.keys import Scope
-from kvstore.checks import checked_count, checked_label, checked_weight
+from kvstore.checks import checked_count, checked_label, checked_ranks, checked_weight
 from kvstore.connection.local_engine import LocalEngine
 from kvstore.ops import inventory
 from kvstore.ops.collectives.calls import Collectives
@@ -47,7 +48,8 @@ class KVStore(BaseStore):
 
     @property
     def rank(self) -> int:
-        return self._engine.worker.rank
+        """In a scope of some ranks, this worker's place among those, or -1 if it has none."""
+        return self._engine.worker.rank_in(self._scope)
 
     @property
     def local_rank(self) -> int:
@@ -56,7 +58,7 @@ class KVStore(BaseStore):
 
     @property
     def num_workers(self) -> int:
-        return len(self._engine.worker.roster.members)
+        return len(self._engine.worker.members(self._scope))
 
     @property
     def is_main(self) -> bool:
@@ -358,13 +360,22 @@ class KVStore(BaseStore):
             self._session.scopes, self._session.registry, self._scope, path, bool(missing_ok), bool(strict)
         )
 
-    def scope(self, name: str, *, checkpoint: bool = True, inherit_compression: bool = False) -> "KVStore":
+    def scope(
+        self,
+        name: str,
+        *,
+        ranks: Iterable[int] | None = None,
+        checkpoint: bool = True,
+        inherit_compression: bool = False,
+    ) -> "KVStore":
         """Return a store with its own keys and collective calls, on the same connections and priority queue.
 
+        With `ranks`, it is a store of those of this store's workers alone, ranked anew in ascending order.
+        The others need not make it, and cannot use it. The same name with other ranks is another scope.
         With `checkpoint=False`, its keys and those of its nested scopes are scratch: they are never saved.
         With `inherit_compression=True`, it follows this store's compression setting, including later changes.
         """
-        scope = (*self._scope, checked_label("scope", name))
+        scope = (*self._scope, self._scope_name(checked_label("scope", name), ranks))
         self._session.free_unused_scopes()
         if not checkpoint:
             self._session.registry.scratch.add(scope)
@@ -372,6 +383,18 @@ class KVStore(BaseStore):
         if inherit_compression:
             self._keys.rules.pass_compression_to(store._keys.rules)
         return store
+
+    def _scope_name(self, name: str, ranks: Iterable[int] | None) -> str:
+        if ranks_of((name,)):
+            raise Mismatch(f"a scope's name cannot end as {name!r:.80} does. Pass the ranks as `ranks=`.")
+        if ranks is None:
+            return name
+        require_compatible(Feature.SOME_RANKS, *self._job.features)
+        members = self._engine.worker.members(self._scope)
+        chosen = checked_ranks(ranks, len(members))
+        return (
+            name if len(chosen) == len(members) else name_with_ranks(name, (members[one] for one in chosen))
+        )
 
     def close(self) -> None:
         """Finish this worker's transfers, and leave the job. Closing a scope only finishes its transfers."""

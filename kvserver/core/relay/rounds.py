@@ -59,6 +59,9 @@ class RelayRounds(Rounds):
         """Whether a push of `rank` is waiting here for those of the host's other workers."""
         return any(one.ranks >> rank & 1 and self._everyone & ~one.ranks for one in self.slices)
 
+    def _needed(self, round: int) -> int:
+        return self._everyone if round else self._everyone & 1
+
     def _calls_for(self, pull: Pull) -> list[Call]:
         return [call for call, piece in self._forwarded.items() if piece.lo < pull.hi and pull.lo < piece.hi]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from kvserver.core.names import is_model_scope
+from kvserver.core.names import is_model_scope, mask_of, ranks_of
 from kvserver.core.placement import slots
 from kvserver.core.ranges import RangeMap
 from kvserver.core.shard.contents.contents import Contents
@@ -107,10 +107,13 @@ class Segments(dict[int, Segment]):
 
     def _start_rounds(self, segment: Segment) -> Rounds:
         job, contents = self.job, segment.contents
-        segment.rounds = rounds = self._new_rounds(contents, self.everyone)
+        ranks = mask_of(ranks_of(contents.spec.scope)) or self.everyone
+        segment.rounds = rounds = self._new_rounds(contents, ranks)
         segment.clocks, rounds.log, rounds.stable = None, segment.log, not job.asynchronous
         if job.asynchronous:
-            segment.clocks = Clocks(contents.stored.size, self.everyone.bit_length(), job.max_staleness)
+            segment.clocks = Clocks(
+                contents.stored.size, self.everyone.bit_length(), ranks, job.max_staleness
+            )
         if job.persistent and not (contents.spec.scratch or is_small(contents.spec.key)):
             rounds.undo = Undo(contents)
         return rounds

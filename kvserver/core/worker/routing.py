@@ -2,6 +2,7 @@
 
 from kvserver.core.link.flow_control import Link
 from kvserver.core.link.window import BACKGROUND_QUEUE_S, Window
+from kvserver.core.names import ranks_of
 from kvserver.core.worker.requests import PayloadRequest, Request
 from kvserver.limits import FIRST_CLIENT
 from kvserver.wire.control import Start
@@ -44,7 +45,8 @@ class Routing:
         # And so does a key from an earlier job, whose first value the relay would wait for in vain.
         if self.relay and not isinstance(request, PayloadRequest):
             first = request.operations[0]
-            if not (first.key.spec.sparse or first.key.inherited) and first.round != NO_ROUND:
+            key = first.key
+            if not (key.spec.sparse or key.inherited or ranks_of(key.scope)) and first.round != NO_ROUND:
                 return self.relay
         moved = self._replica_sets.get(request.piece.segment)
         return self.links.get(request.piece.server if moved is None else moved.primary)

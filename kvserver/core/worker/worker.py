@@ -4,7 +4,16 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 
 from kvserver.core.link.flow_control import report
-from kvserver.core.names import COLLECTIVES, gather_text, key_text, mismatch_text, rank_text, unknown_key
+from kvserver.core.names import (
+    COLLECTIVES,
+    gather_text,
+    in_scope,
+    key_text,
+    mismatch_text,
+    rank_text,
+    ranks_of,
+    unknown_key,
+)
 from kvserver.core.worker.operations import Call, FlatArray, Key, Operation, Payloads
 from kvserver.core.worker.recent_answers import RecentAnswers
 from kvserver.core.worker.replies import Reply
@@ -14,7 +23,7 @@ from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost
 from kvserver.limits import CALLS_MAX
 from kvserver.wire import control
 from kvserver.wire.control import Control, Fail, Gather, Report
-from kvserver.wire.data import LAST_CLOSED, Batch, Op
+from kvserver.wire.data import LAST_CLOSED, NO_ROUND, Batch, Op
 from kvserver.wire.keys import (
     Declare,
     Discard,
@@ -89,10 +98,19 @@ class Worker:
     def elastic(self) -> bool:
         return self.start is not None and self.start.elastic
 
-    @property
-    def offers_values(self) -> bool:
+    def members(self, scope: Scope) -> tuple[int, ...]:
+        """By their rank in a scope, the numbers of the workers that take part in it."""
+        return ranks_of(scope) or self.roster.members
+
+    def rank_in(self, scope: Scope) -> int:
+        """-1 if this worker is not among the scope's ranks."""
+        if self.is_client or not (ranks := ranks_of(scope)):
+            return self.rank
+        return ranks.index(self.rank) if self.rank in ranks else -1
+
+    def offers_values(self, scope: Scope) -> bool:
         """Whether this worker sends its value in an `init` or a `broadcast`, since it may be the one used."""
-        return self.rank == 0 or self.elastic
+        return self.rank_in(scope) == 0 or self.elastic
 
     @property
     def waits_on_time(self) -> bool:
@@ -116,6 +134,8 @@ class Worker:
 
         For an `init`, a worker that `offers_values` passes the initial `values`, by name.
         """
+        if intent is not Intent.LOOK_UP:
+            self._require_member(scope)
         what = "init" if intent is Intent.INIT else "the place"
         call = Call(scope, f"{what} of {key_text(scope, specs[0].name)}")
         if self.solo:
@@ -172,6 +192,7 @@ class Worker:
         drop_after_s: float | None = None,
     ) -> None:
         """Add a collective step to `call`. Its `answer` will be every rank's payload: None for a lost one."""
+        self._require_member(call.scope)
         request = Gather(next(self._ids), call.scope, channel, signature, payload, drop_after_s)
         call.text = gather_text(request)
         if self.solo:
@@ -211,6 +232,7 @@ class Worker:
 
     def submit(self, call: Call, operations: list[Operation], advance_round: bool = True) -> None:
         """Queue operations, or raise and queue none."""
+        self._require_member(call.scope)
         for operation in operations:
             key = operation.key
             if key.error is not None:
@@ -243,11 +265,10 @@ class Worker:
         self._changed.append(flush)
         return flush
 
-    def held_back(self) -> list[Key]:
-        """The keys with pushes that have not started."""
-        return list(
-            {one.key: None for one in self._undelivered() if not (one.started or one.key.asynchronous)}
-        )
+    def held_back(self, scope: Scope) -> list[Key]:
+        """The keys with pushes that have not started, and whose rounds need only the workers of a scope."""
+        keys = {one.key: None for one in self._undelivered() if not (one.started or one.key.asynchronous)}
+        return [key for key in keys if set(self.members(key.scope)) <= set(self.members(scope))]
 
     def _undelivered(self) -> list[Operation]:
         shared = [call for call in self.calls if not call.private]
@@ -338,7 +359,8 @@ class Worker:
                 self._answered(id)
             case control.Gathered(id, senders, payloads):
                 by_sender = dict(zip(senders, payloads, strict=True))
-                self._answered(id).answer = tuple(map(by_sender.get, self.roster.members))
+                call = self._answered(id)
+                call.answer = tuple(map(by_sender.get, self.members(call.scope)))
             case Listed() | Done() | Model() | control.SnapshotDue() | control.SyncBarrierDone():
                 self._answered(message.id).answer = (message,)
             case control.Roster():
@@ -460,6 +482,10 @@ class Worker:
                 self.transfers.forget(segments)
                 self._outbox.append(Release(scope))
 
+    def _require_member(self, scope: Scope) -> None:
+        if self.rank_in(scope) < 0:
+            raise Mismatch(f"rank {self.rank} made a call{in_scope(scope)}, but is not among its ranks")
+
     def _open(self, call: Call) -> None:
         self.check()
         if len(self.calls) >= CALLS_MAX:
@@ -477,14 +503,16 @@ class Worker:
     def _learn(self, call: Call, values: InitialValues, layouts: tuple[Layout, ...]) -> None:
         keys = self.keys.setdefault(call.scope, {})
         asynchronous = self._asynchronous and call.scope[-1:] != (COLLECTIVES,)
-        inits = []
+        inits, offers = [], self.offers_values(call.scope)
         for layout in layouts:
             name = layout.spec.name
             if name not in keys:
                 key = keys[name] = Key(call.scope, layout, asynchronous)
                 if self.is_client:
                     key.initialised, key.round = True, LAST_CLOSED
-                elif key.initialised and not layout.inherited and self.offers_values and name in values:
+                elif self.rank_in(call.scope) < 0:  # It saves and loads the key, for an outer scope.
+                    key.initialised, key.round = True, NO_ROUND
+                elif key.initialised and not layout.inherited and offers and name in values:
                     inits.append(_first_push(key, values[name]))
                 elif key.initialised:
                     inits.append(Operation(key, 0))

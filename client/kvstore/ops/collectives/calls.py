@@ -49,7 +49,7 @@ class Collectives:
 
     def broadcast_bytes(self, data: Array, root: int, *, receives: bool) -> None:
         """Overwrite `data` with rank `root`'s on the workers that pass `receives`. All workers call it."""
-        name, sends = f"{data.size} bytes of state", self._engine.worker.rank == root
+        name, sends = f"{data.size} bytes of state", self._engine.worker.rank_in(self._scope) == root
         rows = KeyArguments([name], [data if sends else None], [data if receives else None], [0.0], None)
         with self._keys() as keys:
             keys.introduce([keys.describe(name, data)])
@@ -68,7 +68,7 @@ class Collectives:
         return _loaded(self._gather_for_caller("all_gather_object", plain_objects.dumps(obj)))
 
     def broadcast(self, obj: object) -> Any:
-        offer = plain_objects.dumps(obj) if self._engine.worker.offers_values else b""
+        offer = plain_objects.dumps(obj) if self._engine.worker.offers_values(self._scope) else b""
         return plain_objects.loads(next(filter(None, self._gather_for_caller("broadcast_object", offer))))
 
     def barrier(self, drop_after: float | None) -> None:
@@ -76,7 +76,7 @@ class Collectives:
         if drop_after_s and not self._engine.worker.elastic:
             require_compatible(Feature.DROP_AFTER, Feature.FIXED_SIZE)
         with self._engine.core() as worker:
-            flush, held = worker.flush(), worker.held_back()
+            flush, held = worker.flush(), worker.held_back(self._scope)
         self._engine.wait(flush)
         own = [(key.scope, key.spec.name) for key in held]
         listed = self.all_gather("barrier", own, drop_after_s).values()
@@ -87,7 +87,12 @@ class Collectives:
         """Wait for each queued push that can be delivered: all workers have pushed the round before it."""
         with self._engine.core() as worker:
             keys = [worker.keys.get(scope, {}).get(name) for scope, name in places]
-        pushed = self.all_gather("barrier", [key.round if key else 0 for key in keys]).values()
+        # A worker outside a key's scope holds up none of its rounds.
+        own = [
+            math.inf if worker.rank_in(scope) < 0 else key.round if key else 0
+            for (scope, _), key in zip(places, keys, strict=True)
+        ]
+        pushed = self.all_gather("barrier", own).values()
         closing = dict(zip(places, map(min, zip(*pushed, strict=True)), strict=True))
         rounds = {key: closing[key.scope, key.spec.name] + 1 for key in held}
         self._engine.run(lambda worker: worker.flush(rounds))

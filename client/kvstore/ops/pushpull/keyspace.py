@@ -58,7 +58,7 @@ class Keyspace:
         for name, value in zip(rows.names, rows.values, strict=True):
             spec = buffers.describe(name, value)
             specs.append(spec._replace(sparse=sparse or spec.sparse))
-            if self.engine.worker.offers_values and name not in self.keys:
+            if self.engine.worker.offers_values(self.scope) and name not in self.keys:
                 values[name] = buffers.source(spec, value.to_dense() if is_sparse(value) else value)
         if ready := buffers.commit():
             ready()
@@ -139,7 +139,9 @@ class Keyspace:
         worker, purpose = self.engine.worker, Purpose(op, weight.is_integer(), self.rules.optimizer)
         if sparse_outs:
             self._check_sparse([rows.names[row] for row in sparse_outs])
-        sends = weight != 0 and (op is not Op.BROADCAST or worker.rank == root or worker.elastic)
+        sends = weight != 0 and (
+            op is not Op.BROADCAST or worker.rank_in(self.scope) == root or worker.elastic
+        )
         buffers, plan = self.buffers(), self._plans.get((rows.names[0], purpose)) if rows.names else None
         if plan is None or plan.keys != list(map(self.keys.get, rows.names)):
             plan = self._prepare(rows, purpose, sends)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvserver.core.error_feedback import Residual
+from kvserver.core.names import ranks_of
 from kvserver.core.worker.operations import Key
 from kvserver.limits import PAGE_VALUES
 from kvserver.wire.compression import checked_compression
@@ -46,12 +47,12 @@ class ScopeResiduals:
 
     def collect(self, *, with_servers: bool) -> dict[str, Any] | None:
         """This worker's state, or None if it has compressed nothing. The next push changes its arrays."""
-        worker = self._engine.worker
         wait_for_rounds(self._engine, self._own())
         own = self._own()
         if not own:
             return None
-        on_servers = scan(self._engine, list(own), Columns.RESIDUALS, _residuals_in) if with_servers else {}
+        led = [key for key in own if self._handles_servers(key.scope, with_servers)]
+        on_servers = scan(self._engine, led, Columns.RESIDUALS, _residuals_in) if led else {}
         keys = [
             {
                 "scope": key.scope[len(self._scope) :],
@@ -63,7 +64,7 @@ class ScopeResiduals:
             }
             for key, residual in own.items()
         ]
-        return {"rank": worker.rank, "workers": len(worker.roster.members), "keys": keys}
+        return {**self._place(), "keys": keys}
 
     def state_dict(self) -> dict[str, Any] | None:
         """What `collect` returns, with copies in tensors. One worker may call it alone."""
@@ -82,13 +83,15 @@ class ScopeResiduals:
         self.drop()
         if state is None:
             return
-        same_ranks = (state["rank"], state["workers"]) == (worker.rank, len(worker.roster.members))
+        same_ranks = all(state[name] == number for name, number in self._place().items())
         is_relayed = worker.start is not None and worker.start.relayed_workers > 1
         by_scope: dict[Scope, dict[Spec, dict[str, Any]]] = {}
         for entry in state["keys"]:
             by_scope.setdefault((*self._scope, *entry["scope"]), {})[Spec(*entry["spec"])] = entry
         for scope, entries in by_scope.items():
-            keys = self._keys_of(scope)
+            if worker.rank_in(scope) < 0:
+                continue
+            keys, leads = self._keys_of(scope), self._handles_servers(scope, with_servers)
             keys.reserve([], MemoryNeeds(compressed=True))
             keys.introduce(list(entries))
             for spec, entry in entries.items():
@@ -96,11 +99,21 @@ class ScopeResiduals:
                     continue
                 own = np.array(to_array(entry["own"])) if same_ranks and entry["own"] is not None else None
                 # What a relay or a server has gathered since the save must go, if nothing overwrites it.
-                is_stale = key in pushed and (is_relayed or (with_servers and entry["servers"] is None))
+                is_stale = key in pushed and (is_relayed or (leads and entry["servers"] is None))
                 compression = checked_compression(entry["compression"])
                 keys.rules.residuals.restore(key, Residual(compression, own, entry["fresh"] or is_stale))
-                if with_servers and entry["servers"] is not None:
+                if leads and entry["servers"] is not None:
                     self._write(key, to_array(entry["servers"]))
+
+    def _place(self) -> dict[str, int]:
+        worker = self._engine.worker
+        return {"rank": worker.rank_in(self._scope), "workers": len(worker.members(self._scope))}
+
+    def _handles_servers(self, scope: Scope, with_servers: bool) -> bool:
+        """In a nested scope of fewer ranks, the first of those stands in for the main worker."""
+        if ranks_of(scope) == ranks_of(self._scope):
+            return with_servers
+        return self._engine.worker.rank_in(scope) == 0
 
     def _own(self) -> dict[Key, Residual]:
         return {key: one for rules in self._rules for key, one in rules.residuals.export().items()}

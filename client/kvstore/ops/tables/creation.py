@@ -58,7 +58,7 @@ def create(keys: Keyspace, name: Name, shape: Sequence[int | None], dtype: Any, 
 
 def _set_limits(engine: Engine, key: Key, limits: tuple[float, ...]) -> None:
     """The table may be from an earlier job, checkpoint or call. They apply from this worker's next push."""
-    if engine.worker.offers_values and not engine.worker.solo and key.limits != limits:
+    if engine.worker.offers_values(key.scope) and not engine.worker.solo and key.limits != limits:
         wait_for_rounds(engine, [key])
         load_pages(engine, [(key, Page(facts={"limits": limits}))])
         key.limits = limits

@@ -125,23 +125,26 @@ def reserve_state(scopes: Scopes, contents: Json, root: Scope) -> None:
 
 
 def create_keys(scopes: Scopes, contents: Json, root: Scope) -> list[Key]:
-    """Create those that do not exist, and return all in the order of `saved_listings`."""
+    """Create those that do not exist, in the scopes that this process takes part in, and return those."""
     listings, count = saved_listings(contents, root), len(contents["keys"])
+    worker = scopes.engine.worker
+    own = {scope for scope, _ in listings if worker.rank_in(scope) >= 0}
     for (scope, spec), entry in zip(listings[count:], contents[HASHED_TABLES], strict=True):
-        scopes[scope].create([spec], {spec.name: None}, is_small(spec, Hashing(**entry["hashing"])))
+        if scope in own:
+            scopes[scope].create([spec], {spec.name: None}, is_small(spec, Hashing(**entry["hashing"])))
     for scope, specs in by_scope(listings[:count]).items():
-        scopes[scope].create(specs, dict.fromkeys(spec.name for spec in specs))
-    keys = [scopes.engine.worker.keys[scope][spec.name] for scope, spec in listings]
-    for key, entry in zip(keys, contents["keys"], strict=False):
-        if key.place is None and entry["numpy"]:
+        if scope in own:
+            scopes[scope].create(specs, dict.fromkeys(spec.name for spec in specs))
+    for (scope, spec), entry in zip(listings, contents["keys"], strict=False):
+        if scope in own and (key := worker.keys[scope][spec.name]).place is None and entry["numpy"]:
             key.place = NUMPY
-    return keys
+    return [worker.keys[scope][spec.name] for scope, spec in listings if scope in own]
 
 
 def load_keys(
     engine: Engine, keys: list[Key], contents: Json, reader: TensorReader, progress: Progress
 ) -> None:
-    """`keys` are those that `create_keys` has returned."""
+    """`keys` are in the order of `saved_listings`."""
     tensors_in = functools.lru_cache(1)(reader.tensors)
 
     def arrays(listed: Json) -> dict[str, Array]:

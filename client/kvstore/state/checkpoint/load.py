@@ -14,7 +14,7 @@ from kvserver.checkpoint.manifest import MANIFEST, check_tensors, read_manifest
 from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
 from kvserver.checkpoint.storage import Location, locate
 from kvserver.checkpoint.tensor_files import File, TensorReader
-from kvserver.core.names import key_text, spec_text
+from kvserver.core.names import key_text, ranks_of, spec_text
 from kvserver.core.worker.operations import Key
 from kvserver.errors import CheckpointError, CheckpointNotFound, Mismatch
 from kvserver.wire.dtypes import Array
@@ -157,7 +157,8 @@ class _Loading:
         def write() -> None:
             try:
                 progress = functools.partial(group.progress, f"loading keys from {self._directory}")
-                load_keys(engine, keys, contents, self._reader, progress)
+                saved = self.covered.keys(saved_listings(contents, group.scope))
+                load_keys(engine, saved, contents, self._reader, progress)
             except CheckpointError as error:
                 text = f"{error}. It passed its check a moment ago, so the checkpoint is now partly loaded."
                 raise CheckpointError(text) from error
@@ -176,7 +177,13 @@ class _Loading:
 
     def _check_keys(self, saved: list[Listing]) -> None:
         existing = {(scope, spec.name): spec for scope, spec in self.covered.listings()}
+        members = set(self._group.engine.worker.members(self._group.scope))
         for scope, spec in saved:
+            if not members.issuperset(ranks_of(scope)):
+                raise Mismatch(
+                    f"{self._directory} has {key_text(scope, spec.name)}, but not all of those ranks are "
+                    "loading it. Nothing was loaded."
+                )
             if (known := existing.pop((scope, spec.name), spec)) != spec:
                 raise Mismatch(
                     f"{key_text(scope, spec.name)} is {spec_text(known)} in this job, but "

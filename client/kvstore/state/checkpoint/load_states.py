@@ -82,7 +82,7 @@ class StateLoader:
 
     def load(self) -> tuple[Any, Any]:
         """Load the states, and return `extra` and the saved residuals."""
-        group, rank = self._group, self._group.engine.worker.rank
+        group, rank = self._group, self._group.rank
         objects = {place: obj for place, obj in self._objects.items() if self._entry(place, rank)}
         group.on_all(lambda: self._find_frozen(list(objects)))
         extra, residuals = self._fetch((group.scope, EXTRA)), self._fetch((group.scope, RESIDUALS))
@@ -121,7 +121,7 @@ class StateLoader:
 
     def _fetch(self, place: StateId) -> Any:
         """Return this worker's saved value of a state. All workers take part in sending every rank's."""
-        group, me, value = self._group, self._group.engine.worker.rank, None
+        group, me, value = self._group, self._group.rank, None
         entries = {rank: entry for rank in self._holders[place] if (entry := self._entry(place, rank))}
         for entry in {id(one): one for one in entries.values()}.values():
             own = self._fetch_entry(entry, place in self._late, receives=entries.get(me) is entry)
@@ -162,7 +162,7 @@ class StateLoader:
 
     def _find_frozen(self, places: list[StateId]) -> None:
         """Find the frozen parameters that the checkpoint left out, by digest, in the current models."""
-        rank = self._group.engine.worker.rank
+        rank = self._group.rank
         wanted = {
             array["frozen"]: (place, array["bytes"])
             for place in (*places, (self._group.scope, EXTRA))

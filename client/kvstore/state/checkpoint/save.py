@@ -4,12 +4,14 @@ import contextlib
 import functools
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from kvserver.checkpoint.directory import PendingSave
 from kvserver.checkpoint.manifest_checks import Json
 from kvserver.checkpoint.storage import FileMissing, locate
 from kvserver.checkpoint.tensor_files import TensorWriter
+from kvserver.core.names import ranks_of
 from kvserver.errors import KVStoreError
 from kvserver.wire.keys import Scope
 from kvserver.wire.update_rules import OPTIMIZERS, unpack_rule
@@ -36,7 +38,8 @@ def save(
             states = cleanup.enter_context(contextlib.closing(StateWriter(group, covered, trainable_only)))
             group.on_all(lambda: states.collect(extra))
             states.gather_per_rank_states()
-            draft = group.on_main(lambda: _write(group, covered, states, begin(cleanup)))
+            optimizers = _optimizers_of_others(group, covered)
+            draft = group.on_main(lambda: _write(group, covered, states, optimizers, begin(cleanup)))
             # If the main worker is lost just after its commit, the next must not take that for another job's.
             place, name = group.gather(draft and (draft.directory.identity(), draft.name))[group.leader]
             registry.known_saves.setdefault(place, []).append(name)
@@ -63,14 +66,19 @@ def save(
 
 
 def _write(
-    group: WorkerGroup, covered: ScopeContents, states: StateWriter, draft: PendingSave
+    group: WorkerGroup,
+    covered: ScopeContents,
+    states: StateWriter,
+    optimizers: list[Json],
+    draft: PendingSave,
 ) -> PendingSave:
     directory, keys = draft.directory, covered.keys(covered.listings())
-    workers = len(group.engine.worker.roster.members)
+    workers = group.size
     contents: Json = {
         "step": group.engine.step,
         "workers": workers,
-        "optimizers": _optimizers(covered),
+        "optimizers": _optimizers(covered, lambda scope: group.engine.worker.rank_in(scope) >= 0)
+        + optimizers,
     }
     try:
         with contextlib.closing(TensorWriter(draft.location)) as writer:
@@ -89,7 +97,14 @@ def _write(
     return draft
 
 
-def _optimizers(covered: ScopeContents) -> list[Json]:
+def _optimizers_of_others(group: WorkerGroup, covered: ScopeContents) -> list[Json]:
+    """Those of the nested scopes that the main worker takes no part in. Each one's first rank sends it."""
+    worker = group.engine.worker
+    own = _optimizers(covered, lambda scope: bool(ranks_of(scope)) and worker.rank_in(scope) == 0)
+    return [one for theirs in group.gather([] if group.is_main else own).values() for one in theirs]
+
+
+def _optimizers(covered: ScopeContents, is_wanted: Callable[[Scope], bool]) -> list[Json]:
     return [
         {
             "scope": covered.relative(scope),
@@ -98,5 +113,5 @@ def _optimizers(covered: ScopeContents) -> list[Json]:
             "keys": [[name, unpack_rule(packed).settings] for name, packed in rules.overrides.items()],
         }
         for scope, rules in covered.rules().items()
-        if rules.optimizer in OPTIMIZERS
+        if rules.optimizer in OPTIMIZERS and is_wanted(scope)
     ]

@@ -33,7 +33,7 @@ class StateWriter:
         group, covered = self._group, self._covered
         covered.check_loaded()
         # Ranks change in an elastic job, so it saves no per-rank state.
-        compares = not group.engine.worker.elastic and len(group.engine.worker.roster.members) > 1
+        compares = not group.engine.worker.elastic and group.size > 1
         for place, obj in covered.states().items():
             own = compares and covered.per_rank(place) is not False
             tree = self._trees[place] = SerializedState(
@@ -73,7 +73,7 @@ class StateWriter:
             StateTransfer(group).share_json([one for digests in self._digests.values() for one in digests])
         )
         for rank, places in differing.items():
-            trees = [self._lacking(place, known) for place in places if rank == group.engine.worker.rank]
+            trees = [self._lacking(place, known) for place in places if rank == group.rank]
             received = StateTransfer(group, rank).send_states(trees, receives=group.is_main)
             self._others += [
                 (rank, place, value, arrays) for place, (value, arrays) in zip(places, received, strict=False)

@@ -1,6 +1,6 @@
 """Lists what a scope's checkpoint covers: it and its nested scopes, except the keys of scratch ones."""
 
-from kvserver.core.names import COLLECTIVES
+from kvserver.core.names import COLLECTIVES, ranks_of
 from kvserver.core.worker.operations import Key
 from kvserver.wire.keys import Listing, Name, Scope
 from kvstore.ops.inventory import listed
@@ -34,7 +34,9 @@ class ScopeContents:
         return {place: obj for place, obj in self._registry.in_order().items() if self._within(place[0])}
 
     def per_rank(self, place: StateId) -> bool | None:
-        return self._registry.per_rank.get(place)
+        """The main worker cannot save for all in a nested scope of fewer ranks, which it may not be among."""
+        per_rank = self._registry.per_rank.get(place)
+        return per_rank if ranks_of(place[0]) == ranks_of(self._scope) else per_rank or None
 
     def check_loaded(self) -> None:
         self._registry.check_loaded()
@@ -50,9 +52,8 @@ class ScopeContents:
 
     def listings(self) -> list[Listing]:
         """The job's keys, whether or not this worker has used them."""
-        return [
-            one for one in listed(self._engine, self._scope, nested=True).keys if self.has_keys_of(one.scope)
-        ]
+        keys = listed(self._engine, self._scope, nested=True, with_scratch=False).keys
+        return [one for one in keys if self.has_keys_of(one.scope)]
 
     def keys(self, listings: list[Listing]) -> list[Key]:
         """This worker's records of keys that exist."""

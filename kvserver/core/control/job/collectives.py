@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from kvserver.core.names import gather_text
+from kvserver.core.names import gather_text, taking_part
 from kvserver.errors import Mismatch
 from kvserver.wire.control import Gather
 from kvserver.wire.keys import Scope
@@ -16,7 +16,7 @@ CollectiveId = tuple[Scope, str, int]
 
 class PendingCollectives:
     def __init__(self, active: set[int]) -> None:
-        """A call needs the workers in `active`. The caller may change that set later."""
+        """A call needs the workers in `active`, or its scope's. The caller may change that set later."""
         self._active = active
         self._counts: defaultdict[int, Counter[tuple[Scope, str]]] = defaultdict(Counter)
         self._deadlines_s: dict[CollectiveId, float] = {}
@@ -43,12 +43,12 @@ class PendingCollectives:
             self._deadlines_s[place] = min(
                 now_s + request.drop_after_s, self._deadlines_s.get(place, math.inf)
             )
-        return self._take(place) if self._active <= call.keys() else None
+        return self._take(place) if self._needed(call) <= call.keys() else None
 
     def forget(self, rank: int) -> list[PendingCollective]:
         """Return the calls that are complete, now that `rank` is no longer active."""
         self._counts.pop(rank, None)
-        return [self._take(place) for place, call in list(self._open.items()) if self._active <= call.keys()]
+        return [self._take(place) for place, call in list(self._open.items()) if not self.missing(call)]
 
     def forget_scope(self, outer: Scope) -> None:
         for counts in self._counts.values():
@@ -61,11 +61,14 @@ class PendingCollectives:
             self._counts[rank] = self._counts[min(self._active)].copy()
 
     def missing(self, call: PendingCollective) -> tuple[int, ...]:
-        return tuple(sorted(self._active - call.keys()))
+        return tuple(sorted(self._needed(call) - call.keys()))
 
     def overdue(self, now_s: float) -> list[PendingCollective]:
         """The calls with a deadline before `now_s`."""
         return [self._open[place] for place, deadline_s in self._deadlines_s.items() if deadline_s < now_s]
+
+    def _needed(self, call: PendingCollective) -> set[int]:
+        return taking_part(next(iter(call.values())).scope, self._active)
 
     def _take(self, place: CollectiveId) -> PendingCollective:
         self._deadlines_s.pop(place, None)

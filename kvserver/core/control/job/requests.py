@@ -9,7 +9,7 @@ from kvserver.core.control.job.workers import Workers
 from kvserver.core.control.members import WorkerMember
 from kvserver.core.control.store.catalog import SpecsDiffer
 from kvserver.core.control.store.store import Store
-from kvserver.core.names import gather_text, key_text, left_text, ranks_text
+from kvserver.core.names import gather_text, key_text, left_text, ranks_text, taking_part
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost
 from kvserver.wire import control
 from kvserver.wire.control import Control, Fail, Gather, Gathered, Refused
@@ -73,7 +73,7 @@ class WorkerRequests:
     def _declare(self, rank: int, request: Declare) -> None:
         known = len(catalog := self._store.catalog)
         try:
-            layouts = catalog.declare(rank, request, min(self._workers.active))
+            layouts = catalog.declare(rank, request, self._first_of(request.scope))
         except SpecsDiffer as conflict:
             raise Mismatch(str(conflict)) from None
         except KVStoreError as error:
@@ -88,7 +88,7 @@ class WorkerRequests:
 
     def _release(self, rank: int, scope: Scope) -> None:
         """Free a scope once all workers that are active now have released it. Later ones do not need it."""
-        if rank in (active := self._workers.active):
+        if rank in (active := taking_part(scope, self._workers.active)):
             self._releasing.setdefault(scope, set(active)).discard(rank)
             self._free()
 
@@ -122,8 +122,9 @@ class WorkerRequests:
         for call in self.collectives:
             if rank in call and call[rank].id == id:
                 return self.collectives.missing(call)
-        if any((rank, id) == (waiter, request.id) for waiter, request in self._inits):
-            return (min(self._workers.active),)
+        for waiter, request in self._inits:
+            if (rank, id) == (waiter, request.id):
+                return (self._first_of(request.scope),)
         return self._syncs.missing(rank) or (self.boundaries.missing(rank) if self.boundaries else ())
 
     def awaited(self) -> set[int]:
@@ -140,15 +141,19 @@ class WorkerRequests:
         if not gone:
             return
         for call in self.collectives:
-            if lacking := gone - call.keys():
+            if lacking := gone.intersection(self.collectives.missing(call)):
                 raise WorkerLost(f"{gather_text(next(iter(call.values())))}: {left_text(lacking)}")
         if any(lacking := gone.intersection(self._syncs.missing(rank)) for rank in self._workers.active):
             raise WorkerLost(
                 f"{ranks_text(lacking)} left the job without synchronizing. All workers must call it."
             )
-        if self._inits and 0 in gone:
-            request = self._inits[0][1]
-            raise WorkerLost(f"init of {key_text(request.scope, request.specs[0].name)}: {left_text([0])}")
+        for _, request in self._inits:
+            if (first := self._first_of(request.scope)) in gone:
+                key = key_text(request.scope, request.specs[0].name)
+                raise WorkerLost(f"init of {key}: {left_text([first])}")
+
+    def _first_of(self, scope: Scope) -> int:
+        return min(taking_part(scope, self._workers.active))
 
     def _retry_inits(self) -> None:
         waiting, self._inits = self._inits, []

@@ -7,6 +7,7 @@ others. One that waits at a barrier is released early for each new sync, so that
 from collections import Counter
 from collections.abc import Callable
 
+from kvserver.core.names import taking_part
 from kvserver.wire.control import AnnounceSync, Control, SyncAnnounced, SyncBarrier, SyncBarrierDone
 from kvserver.wire.keys import Scope
 
@@ -22,7 +23,7 @@ class SyncSchedule:
     def announce(self, request: AnnounceSync) -> None:
         if request.number > self.announced[request.scope]:
             self.announced[request.scope] = request.number
-            for rank in self._active:
+            for rank in taking_part(request.scope, self._active):
                 self._send(rank, SyncAnnounced(*request))
 
     def wait(self, rank: int, request: SyncBarrier) -> None:
@@ -30,9 +31,7 @@ class SyncSchedule:
 
     def missing(self, rank: int) -> tuple[int, ...]:
         """The workers that this one waits for."""
-        return (
-            tuple(sorted(self._active - self._at(self._waiting[rank].scope))) if rank in self._waiting else ()
-        )
+        return tuple(sorted(self._absent(self._waiting[rank].scope))) if rank in self._waiting else ()
 
     def advance(self, others_wait: bool) -> None:
         """Answer whoever can go on. `others_wait`: some workers are in another call that needs everyone."""
@@ -41,14 +40,10 @@ class SyncSchedule:
                 del self._waiting[rank]
             elif request.reached < self.announced[request.scope]:
                 self._release_early(rank)
-        scopes = {request.scope for request in self._waiting.values()}
-        if len(scopes) == 1 and self._active <= self._waiting.keys():
-            waiting, self._waiting = self._waiting, {}
-            all_required = all(request.required for request in waiting.values())
-            ids = tuple(request.id for request in waiting.values())
-            for rank, request in waiting.items():
-                self._send(rank, SyncBarrierDone(request.id, True, all_required, tuple(waiting), ids))
-        elif others_wait or len(scopes) > 1:
+        for scope in {request.scope for request in self._waiting.values()}:
+            if not self._absent(scope):
+                self._finish({rank: one for rank, one in self._waiting.items() if one.scope == scope})
+        if others_wait or len({request.scope for request in self._waiting.values()}) > 1:
             for rank in [rank for rank, request in self._waiting.items() if not request.required]:
                 self._release_early(rank)
 
@@ -56,8 +51,16 @@ class SyncSchedule:
         for scope in [scope for scope in self.announced if scope[: len(outer)] == outer]:
             del self.announced[scope]
 
-    def _at(self, scope: Scope) -> set[int]:
-        return {rank for rank, request in self._waiting.items() if request.scope == scope}
+    def _absent(self, scope: Scope) -> set[int]:
+        here = {rank for rank, request in self._waiting.items() if request.scope == scope}
+        return taking_part(scope, self._active) - here
+
+    def _finish(self, waiting: dict[int, SyncBarrier]) -> None:
+        all_required = all(request.required for request in waiting.values())
+        ids = tuple(request.id for request in waiting.values())
+        for rank, request in waiting.items():
+            del self._waiting[rank]
+            self._send(rank, SyncBarrierDone(request.id, True, all_required, tuple(waiting), ids))
 
     def _release_early(self, rank: int) -> None:
         self._send(rank, SyncBarrierDone(self._waiting.pop(rank).id, everyone=False))

@@ -21,7 +21,9 @@ class _RangeClocks(NamedTuple):
 
 
 class Clocks:
-    def __init__(self, size: int, workers: int, max_staleness: int | None) -> None:
+    def __init__(self, size: int, workers: int, ranks: int, max_staleness: int | None) -> None:
+        """`ranks` has a bit for each of the `workers` that pushes here."""
+        self._ranks = ranks
         self._max_staleness = max_staleness
         self._gone = 0
         self._clocks = RangeMap(size, _RangeClocks((0,) * workers))
@@ -72,7 +74,8 @@ class Clocks:
 
     def _behind(self, counts: tuple[int, ...], pull: Pull) -> list[int]:
         least = 0 if self._max_staleness is None else pull.clock - self._max_staleness
-        return [rank for rank, count in enumerate(counts) if count < least and not self._gone >> rank & 1]
+        present = self._ranks & ~self._gone
+        return [rank for rank, count in enumerate(counts) if count < least and present >> rank & 1]
 
     def _answer(self, index: int, counts: tuple[int, ...], readers: list[Reader]) -> None:
         waiting = []

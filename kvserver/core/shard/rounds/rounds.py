@@ -307,9 +307,8 @@ class Rounds:
     # Closing
 
     def _needed(self, round: int) -> int:
-        if round != INIT_ROUND:
-            return self._everyone
-        return self._everyone & (1 if self._closing is _ALL else -self._everyone)
+        """An `init` needs only the lowest rank."""
+        return self._everyone & -self._everyone if round == INIT_ROUND else self._everyone
 
     def _complete(self, one: Slice, priority: float, last: Contribution | None) -> None:
         """Close a round that needs no more pushes. Only the `last` of them has yet to be added."""
