@@ -83,6 +83,10 @@ PACKING = {
     "500 Mbit": replace(SHORT, rate_mbit=500, compute_s=0.9, warmup=2, steps=5),
     "2.5 Gbit": replace(SHORT, hosts=2, dedicated=2, rate_mbit=2500, compute_s=0.345, warmup=3, steps=15),
 }
+FOUR_A_HOST = replace(
+    colocated(TWO_HOSTS), workers_per_host=4, rate_mbit=2500, light=True, counts_cpu=True, warmup=3
+)
+TWO_BY_FOUR = {"fixed": FOUR_A_HOST, "elastic": replace(FOUR_A_HOST, elastic=True)}
 SIZES = {"1 KB": 250, "100 KB": 25_000, "1 MB": 250_000, "10 MB": 2_500_000, "100 MB": 25_000_000}
 
 CASES = (
@@ -355,6 +359,16 @@ CASES = (
         {"": replace(colocated(EXCHANGE), hosts=2, workers_per_host=2)},
         ("kvstore", "gloo"),
         (t.models_sent().at_most(1.1), t.speedup("gloo")),
+    ),
+    Case(
+        "two-by-four",
+        "exchange only, 2 hosts of 4 workers at 2.5 Gbit, colocated servers, in a fixed and an elastic job",
+        TWO_BY_FOUR,
+        US,
+        (
+            *(t.models_sent(point).at_most(1.05) for point in TWO_BY_FOUR),
+            *(target.at_most(0.8) for point in TWO_BY_FOUR for target in t.busiest_threads(point)),
+        ),
     ),
     Case(
         "compression",

@@ -67,7 +67,8 @@ class _Job:
         self.env["GLOO_SOCKET_IFNAME"] = INTERFACE  # A script for DDP makes its process group all the same.
         self.env["KV_ENCRYPT"] = str(int(self.task.contender.encrypt))
         self.env["KV_PACK"] = str(int(self.task.contender.packs))
-        counts = [f"--workers={self.task.scenario.workers}", f"--servers={len(self.server_hosts)}"]
+        workers = f"{'1:' * self.task.scenario.elastic}{self.task.scenario.workers}"
+        counts = [f"--workers={workers}", f"--servers={len(self.server_hosts)}"]
         counts.append(f"--replicas={self.task.contender.replicas}")
         for index, host in enumerate(self.server_hosts):
             role = ["--join", address] if index else ["--bind", address, *counts]

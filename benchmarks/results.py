@@ -31,6 +31,8 @@ class Record:
     workers_cpu_s: float = math.nan  # Of all workers together, in the median exchange.
     servers_cpu_s: float = math.nan
     gpu_peak_bytes: float = math.nan
+    thread_s: float = math.nan  # The CPU time of the busiest thread of any worker, in the median exchange.
+    server_thread_s: float = math.nan
 
     @property
     def median_s(self) -> float:

@@ -96,5 +96,7 @@ def _record(
         server_peak_bytes=max(outcome.server_peak_bytes for outcome in outcomes),
         workers_cpu_s=typical("cpu_s") * scenario.workers,
         servers_cpu_s=typical("servers_cpu_s"),
+        thread_s=statistics.median(_step_s(scenario, outcomes, "thread_s") or [math.nan]),
+        server_thread_s=typical("server_thread_s"),
         gpu_peak_bytes=max(w[-1].get("gpu_peak_bytes", math.nan) for w in workers),
     )

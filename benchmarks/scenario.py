@@ -26,6 +26,7 @@ class Scenario:
     hosts: int = 4  # Those that run workers.
     workers_per_host: int = 1
     colocated: bool = False  # Each of those hosts also runs a server.
+    elastic: bool = False  # The job would go on without all but one of its workers.
     dedicated: int = 0  # Further hosts, with one server each.
     shards: int = 1  # Of each server. Left to choose, each would count this machine's cores as its own.
 

@@ -110,9 +110,17 @@ def gpu_memory(point: str) -> Target:
     return _against("ddp", figure, point, lambda ours, ddp: ours.gpu_peak_bytes / ddp.gpu_peak_bytes)
 
 
-def models_sent() -> Target:
+def models_sent(point: str = "") -> Target:
     figure = "bytes that a host sends in a step, times the model"
-    return _own(figure, "", lambda ours: ours.host_sent_bytes / ours.model_bytes)
+    return _own(figure, point, lambda ours: ours.host_sent_bytes / ours.model_bytes)
+
+
+def busiest_threads(point: str) -> tuple[Target, Target]:
+    figure = "CPU seconds of the busiest thread of a {}, for a GB of one worker's gradient"
+    return (
+        _own(figure.format("worker"), point, lambda ours: ours.thread_s / ours.model_bytes * 1e9),
+        _own(figure.format("server"), point, lambda ours: ours.server_thread_s / ours.model_bytes * 1e9),
+    )
 
 
 def server_memory(point: str) -> Target:

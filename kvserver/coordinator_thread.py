@@ -45,9 +45,7 @@ class CoordinatorThread:
         self._clock = JobClock()
         self._loop = EventLoop(self._act)
         self._thread = threading.Thread(target=self._run, name="kvserver-coordinator", daemon=True)
-        # A relay serves at least two workers, so there are at most half as many relays as workers.
-        workers = settings.workers or _UNSIZED_WORKERS
-        peers = workers + workers // 2 + settings.servers
+        peers = (settings.workers or _UNSIZED_WORKERS) + settings.servers
         restart_wait_s = settings.restart_wait_s * (settings.replicas > 1)
         job_settings = JobSettings(
             settings.encrypt is not False, settings.workers or 0, False, os.urandom(8), restart_wait_s

@@ -17,7 +17,7 @@ class Feature(enum.Enum):
     PERSISTENT = "a persistent store"
     SERVER_CHANGES = "servers that join or leave"
     UPDATER = "an updater"
-    RELAYS = "relays"
+    HOST_SUMS = "a host's sum"
     ELASTIC = "an elastic job"
     FIXED_SIZE = "a job of fixed size"
     ASYNC = "dist_async"
@@ -56,9 +56,9 @@ CONFLICTS = (
         Feature.UPDATER, (Feature.TABLES,), "It takes only dense keys, so give tables a scope of their own."
     ),
     Incompatibility(
-        Feature.RELAYS,
-        (Feature.UPDATER, Feature.ASYNC, Feature.DETERMINISTIC, Feature.ELASTIC),
-        "Such a job needs each worker's own push, so it runs without relays.",
+        Feature.HOST_SUMS,
+        (Feature.UPDATER, Feature.ASYNC, Feature.DETERMINISTIC, Feature.QUORUM),
+        "Such a job needs each worker's own push, so each sends its own.",
     ),
     Incompatibility(
         Feature.ASYNC,

@@ -5,6 +5,8 @@ MIB = 1024 * KIB
 
 WORKERS_MAX = 4096
 SERVERS_MAX = 1024
+# Workers that sum their pushes together. A host with more sends several sums.
+NEIGHBOURS_MAX = 32
 # Processes of one server.
 SHARDS_MAX = 32
 # Workers that may join an elastic job over its whole run, and shards that may join any job.
@@ -12,7 +14,7 @@ JOINS_MAX = 65_536
 # As senders to one another, shards are numbered from here.
 FIRST_SHARD = 2**19
 REPLICAS_MAX = 2
-# Clients that are connected at one time. Their numbers follow those of all workers and relays.
+# Clients that are connected at one time. Their numbers follow those of all workers.
 CLIENTS_MAX = 1024
 FIRST_CLIENT = 2**20
 KEYS_MAX = 4_000_000
@@ -95,6 +97,5 @@ RESTART_WAIT_S = 300.0
 SNAPSHOT_EVERY_S = 300.0
 # How long an elastic job that could start waits for more workers.
 START_WAIT_S = 15.0
-RELAY_START_S = 120.0
 # How long an exiting process waits for its peers to notice.
 SHUTDOWN_GRACE_S = 2.0

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 
 from kvserver.coordinator_thread import CoordinatorThread
-from kvserver.core.relay.relay import Relay
 from kvserver.core.shard.shard import Shard
 from kvserver.environment import allow_open_files
 from kvserver.errors import AuthError, KVStoreError, ProtocolError, ServerLost, Timeout
@@ -55,11 +54,9 @@ class Server:
         self._updates = updates = TorchUpdates(1, lambda: spare_bytes(own_bytes))
         if settings.updater:
             updates.updaters[()] = load_updater(settings.updater)
-        self._relay = Relay(updates) if settings.relay else None
-        self._shard = self._relay.shard if self._relay else Shard(updates)
-        self._machine = self._relay or self._shard
+        self._shard = Shard(updates)
         self._upstream: ClientPort | None = None
-        """A relay's connections to the shards, or a shard's to the primaries of its replicas."""
+        """The connections to the primaries of this shard's replicas."""
         self._routes: tuple[Route, ...] = ()
         self._coordination: CoordinatorThread | None = None
         self._error: KVStoreError | None = None
@@ -106,13 +103,12 @@ class Server:
         self.coordinator, self.data_address = coordinator, data
         advertise = settings.advertise or Address(host, 0)
         self._hello = control.JoinServer(
-            host=settings.relay or host_id(),
+            host=host_id(),
             label=process_label(),
             address=str(Address(advertise.host, advertise.port or data.port)),
             secret=tickets.secret,
             coordinates=settings.shard_of.coordinates or settings.join is None,
             mailbox=self._port.mailbox,
-            relays=bool(settings.relay),
             updater=settings.updater,
             memory_bytes_max=settings.memory_bytes_max,
             free_bytes=free_bytes(),
@@ -151,7 +147,7 @@ class Server:
             self._loop.every(PROBE_S, update)
 
     def _identity(self) -> tuple[str, int | None]:
-        return "relay" if self._settings.relay else "server", self._number
+        return "server", self._number
 
     def _dial(self, coordinator: Address, keys: CurveKeys) -> None:
         patience_s, encrypt = self._settings.heartbeat_timeout_s, bool(self._settings.encrypt)
@@ -198,7 +194,7 @@ class Server:
     def _join(self) -> None:
         job, has_replicas = self._control.job_settings, self._settings.replicas > 1
         # A running job would wait for the import, which takes seconds. One with replicas may be running.
-        if not self._relay and (has_replicas or (job and (job.running or job.restart_wait_s))):
+        if has_replicas or (job and (job.running or job.restart_wait_s)):
             self._updates.prepare()
         self._control.send(self._hello)
 
@@ -223,12 +219,10 @@ class Server:
         """The coordinator goes with server 0, and only a job with replicas outlives that."""
         settings = self._settings
         stays = self._coordination is not None and settings.replicas == 1
-        return self._number is not None and not (
-            stays or self._asked_to_stop or settings.outlasts_sigterm or self._relay
-        )
+        return self._number is not None and not (stays or self._asked_to_stop or settings.outlasts_sigterm)
 
     def _is_persistent(self) -> bool:
-        return self._number is not None and not self._relay and self._shard.segments.job.persistent
+        return self._number is not None and self._shard.segments.job.persistent
 
     def _permitted(self, address: Address) -> Address:
         try:
@@ -250,12 +244,11 @@ class Server:
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
         if self._upstream:
-            drain = self._relay.upstream.drain if self._relay else self._shard.drain_to_primaries
-            for server, batch in drain(time.monotonic()):
+            for server, batch in self._shard.drain_to_primaries(time.monotonic()):
                 self._upstream.send(server, batch)
-        if not self._loop.has_timer and self._machine.waits_on_time:
+        if not self._loop.has_timer and self._shard.waits_on_time:
             self._loop.wake_after(TIMER_S)
-        for message in self._machine.drain_control():
+        for message in self._shard.drain_control():
             self._control.send(message)
         if self._coordination and self._coordination.crash:
             raise self._coordination.crash
@@ -286,7 +279,7 @@ class Server:
             case control.Stop() | Fail():
                 self._shut_down(message.error() if isinstance(message, Fail) else None)
             case _:
-                answer = self._machine.receive_control(message)
+                answer = self._shard.receive_control(message)
                 if isinstance(answer, control.Report):
                     answer = answer._replace(
                         now_s=time.monotonic(), memory_bytes=resident_bytes(), free_bytes=free_bytes()
@@ -298,8 +291,6 @@ class Server:
     def _follow(self, message: Control) -> None:
         """Bring the ports and the metrics in line with a message that the shard has handled."""
         match message:
-            case control.Start():
-                self._open_upstream(message.rank, message.job, "a host's relay").route(message.routes)
             case control.Serve():
                 self._begin(message)
             case control.EndJob():
@@ -325,42 +316,37 @@ class Server:
         is_first, self._number = self._number is None, job.server
         wait_for_a_free_core(len(job.near) < job.workers)
         try:
-            self._allow_peers(len(job.near) if self._settings.relay else job.workers)
+            self._allow_peers(job.workers)
         except KVStoreError as error:
             self._give_up(f"cannot begin: {error}")
         # In an elastic job, a frozen worker's connection is still open when its replacement connects.
         workers = max(self._control.job_settings.workers_max, job.workers) * (2 if job.elastic else 1)
-        self._port.begin_job(job.job, workers + len(job.relays), job.elastic)
+        self._port.begin_job(job.job, workers, job.elastic)
         if self._timeline is not None and is_first:
-            name = f"{self._identity()[0]} {job.server} ({process_label()})"
+            name = f"server {job.server} ({process_label()})"
             self._timeline.begin(FIRST_SERVER + job.number, name)
 
-    def _open_upstream(self, sender: int, job: int, who: str) -> ClientPort:
+    def _open_upstream(self, job: control.Serve) -> ClientPort:
         def receive(server: int, batch: Batch, _owned: bool) -> None:
-            take = self._relay.upstream.receive if self._relay else self._shard.receive_changes
             try:
-                take(server, batch, time.monotonic())
+                self._shard.receive_changes(server, batch, time.monotonic())
             except MemoryError as error:
                 self._give_up(f"ran out of memory: {error}")
 
-        links = self._relay.upstream.transfers.links if self._relay else self._shard.roles.follower.links
-        self._upstream = ClientPort(self._loop, receive, self._fault, links.get)
-        self._upstream.open(sender, job, f"{who} ({process_label()})", self._control)
+        self._upstream = ClientPort(self._loop, receive, self._fault, self._shard.roles.follower.links.get)
+        who = f"server {job.server} ({process_label()})"
+        self._upstream.open(FIRST_SHARD + job.number, 0, who, self._control)
         return self._upstream
 
     def _reroute(self, routes: tuple[Route, ...]) -> None:
-        """A relay sends to all shards. A shard connects only to those whose segments it has replicas of."""
-        if self._relay:
-            if routes and self._upstream:
-                self._upstream.route(routes)
-            return
+        """A shard connects only to those whose segments it has replicas of."""
         if routes:
             gone = {one.number for one in self._routes} - {one.number for one in routes}
             self._port.set_shards(len(routes), gone)
             self._routes = routes
         job, primaries = self._shard.segments.job, self._shard.roles.follower.links
         if self._upstream or primaries:
-            port = self._upstream or self._open_upstream(FIRST_SHARD + job.number, 0, f"server {job.server}")
+            port = self._upstream or self._open_upstream(job)
             port.route([route for route in self._routes if route.number in primaries])
 
     def _shut_down(self, error: KVStoreError | None) -> None:

@@ -44,8 +44,6 @@ class Settings:
     """Keep serving after the first SIGTERM. The workers get it too, and need the server in order to save."""
     memory_bytes_max: int | None = None
     metrics: Address | None = None
-    relay: str = ""
-    """If set, this process is that host's relay: it sums its workers' pushes instead of holding a shard."""
     parent: int | None = None
     """The parent's pid. If the parent exits before the job has started, so does the server."""
     journal: int | None = None

@@ -4,6 +4,7 @@ A step runs from a barrier until the slowest worker holds every sum. Filling and
 second barrier keeps them from taking the CPU from a worker that is still exchanging.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.cpu import servers_cpu_s
+from benchmarks.cpu import servers_threads_s, threads_s, used_since
 from benchmarks.workers.task import Task
 from benchmarks.workers.values import Array, Signs, Values
 
@@ -87,6 +88,11 @@ def _spin() -> None:
         pass
 
 
+def _threads_s(task: Task) -> tuple[dict[str, float], dict[str, float]]:
+    """This worker's, and the servers'."""
+    return (threads_s(str(os.getpid())), servers_threads_s()) if task.scenario.counts_cpu else ({}, {})
+
+
 def run(task: Task) -> None:
     exact = task.contender.compression == "none" and task.scenario.dtype == "float32"
     kind = Values if exact else Signs
@@ -97,13 +103,14 @@ def run(task: Task) -> None:
             threading.Thread(target=_spin, daemon=True).start()
         for step in task.steps:
             values.fill(exchange.arrays, task.rank, step)
-            servers_s = servers_cpu_s() if task.scenario.counts_cpu else 0
+            own, servers = _threads_s(task)
             exchange.barrier()
             start, start_cpu_s = time.perf_counter(), time.process_time()
             exchange.sum_in_place()
             step_s = time.perf_counter() - start
             exchange.barrier()
             cpu_s = time.process_time() - start_cpu_s
-            servers_s = servers_cpu_s() - servers_s if task.scenario.counts_cpu else 0
-            task.report(step_s, cpu_s=cpu_s, servers_cpu_s=servers_s)
+            own_s, servers_s = map(used_since, (own, servers), _threads_s(task))
+            busiest = {"thread_s": max(own_s, default=0), "server_thread_s": max(servers_s, default=0)}
+            task.report(step_s, cpu_s=cpu_s, servers_cpu_s=sum(servers_s), **busiest)
             values.check_sums(exchange.arrays, step)

@@ -140,7 +140,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # why a job failed is left to the workers. `Settings` describes most of the others.
     add("--quiet", action="store_true", help=argparse.SUPPRESS)
     add("--outlast-sigterm", action="store_true", help=argparse.SUPPRESS)
-    add("--relay", default="", help=argparse.SUPPRESS)
     add("--anchored", action="store_true", help=argparse.SUPPRESS)
     add("--shard-of", nargs=4, help=argparse.SUPPRESS)
     add("--parent", type=int, help=argparse.SUPPRESS)
@@ -184,7 +183,6 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         outlasts_sigterm=args.outlast_sigterm or bool(variable("SLURM_JOB_ID")),
         memory_bytes_max=args.max_memory,
         metrics=None if args.metrics_port is None else Address(metrics_host, args.metrics_port),
-        relay=args.relay,
         parent=args.parent,
         journal=args.journal,
     )
@@ -265,8 +263,6 @@ def _choose_shard(parser: argparse.ArgumentParser, args: argparse.Namespace, set
     if args.shard_of:
         group, shard, shards, coordinates = args.shard_of
         return ShardOf(group, int(shard), int(shards), coordinates == "1")
-    if args.relay:
-        return ShardOf()
     # Default to one shard with a fixed port, since a firewall may allow only that port, and with an updater,
     # since it may keep state across keys.
     ports = settings.chosen_port, settings.advertise.port if settings.advertise else 0

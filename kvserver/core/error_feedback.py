@@ -1,6 +1,6 @@
 """Error feedback: what compression loses is stored as a residual, and added to the next values.
 
-Every sender that encodes has a residual: a worker for its pushes, a relay for its host's sums, and a server
+Every sender that encodes has a residual: a worker for its pushes, an owner for its host's sums, and a server
 for its round results. The workers decide when all of them are dropped, and signal that with `Push.fresh`.
 """
 
@@ -22,7 +22,7 @@ class Encoder(NamedTuple):
     threshold: Threshold
     residual: Array
     fresh: bool = False
-    """The residual has just been dropped, so the relay and the server must drop theirs too."""
+    """The residual has just been dropped, so the owner and the server must drop theirs too."""
     carried: float = 1.0
     """The share of the residual that is added to the next values."""
 

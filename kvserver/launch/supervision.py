@@ -206,7 +206,7 @@ class ElasticSupervisor(Supervisor):
             state = "running"  # The coordinator is being started again.
         # If no worker survives, the job's state is lost, even if the coordinator has not noticed yet.
         survivors = any(worker.returncode is None for worker in self.workers)
-        if not (state == "forming" or (state in ("starting", "running") and survivors)):
+        if not (state == "forming" or (state == "running" and survivors)):
             self._ending_s = time.monotonic() + _AFTER_FAILURE_S + 2 * SHUTDOWN_GRACE_S
             return None
         for worker in failed:

@@ -84,7 +84,8 @@ class Setup(NamedTuple):
     rank: int
     workers: int
     link_load_ratio: float
-    relayed: bool
+    host_workers: int
+    """How many send a share each of the host's sums."""
     compressed: bool
 
 
@@ -176,8 +177,7 @@ def advise(setup: Setup, wait_share: float, sending_share: float, bytes_per_s: f
     """`sending_share` is the part of the wait in which pushes were under way, at `bytes_per_s`."""
     if wait_share < _WAIT_SHARE_MIN:
         return "The transfers are hidden, so neither more servers nor compression would help."
-    # A worker with a relay sends only within its host, so its sending time says nothing about the network.
-    if sending_share < 0.5 and not setup.relayed:
+    if sending_share < 0.5:
         whom = "a slower worker (`kvserver status` names it), " * (setup.workers > 1)
         return (
             f"For most of the wait it has nothing left to send: it waits for {whom}the servers' work or "
@@ -188,11 +188,8 @@ def advise(setup: Setup, wait_share: float, sending_share: float, bytes_per_s: f
             "The job is on one host, where copying and adding are the limit: compression would not help, "
             "and more servers only if cores are idle."
         )
-    limit = (
-        "Unless `kvserver status` names a straggler, the network is the limit."
-        if setup.relayed
-        else f"The network is the limit, at {size_text(bytes_per_s)}/s."
-    )
+    bytes_per_s *= setup.host_workers
+    limit = f"The network is the limit, at {size_text(bytes_per_s)}/s."
     servers = (
         f"More servers, on hosts of their own, would help: transfers could be up to "
         f"{setup.link_load_ratio:.1f} times as fast."
@@ -201,7 +198,7 @@ def advise(setup: Setup, wait_share: float, sending_share: float, bytes_per_s: f
     )
     if setup.compressed:
         compression = "Compression is on already; fewer bits, or more compute for each step, would help."
-    elif bytes_per_s > _COMPRESSION_BYTES_PER_S_MAX and not setup.relayed:
+    elif bytes_per_s > _COMPRESSION_BYTES_PER_S_MAX:
         compression = "At this rate compression may cost more time than it saves."
     else:
         compression = "Compression would help: see kv.set_gradient_compression."

@@ -205,11 +205,11 @@ class EventLoop(contextlib.ExitStack):
         return self.watch(monitor, read)
 
     def on_readable(self, descriptor: int, read: Callable[[], None]) -> None:
-        """As `watch`, for a socket that is not ZeroMQ's."""
+        """As `watch`, for a socket that is not ZeroMQ's. One call of `act` follows all that are readable."""
 
         def read_and_act() -> None:
             read()
-            self._end_iteration()
+            self.act_soon()
 
         self.events.add_reader(descriptor, read_and_act)
 
@@ -239,6 +239,12 @@ class EventLoop(contextlib.ExitStack):
             self._woken = True
             with contextlib.suppress(RuntimeError):
                 self.events.call_soon_threadsafe(self._wake_up)
+
+    def act_soon(self) -> None:
+        """As `wake`, for the loop's own thread. It needs no system call."""
+        if not self._woken:
+            self._woken = True
+            self.events.call_soon(self._wake_up)
 
     def wake_after(self, delay_s: float) -> None:
         """Have `act` called once it has not been for `delay_s`. Does nothing while `has_timer` is set."""

@@ -26,7 +26,11 @@ class ServerPort(DataPort):
         )
         if shared_memory.enabled():
             with contextlib.suppress(OSError):
-                self.mailbox = shared_memory.SharedMemoryListener(self._loop, tickets, self._adopt).name
+                name = shared_memory.new_mailbox()
+                shared_memory.SharedMemoryListener(
+                    self._loop, name, tickets, lambda offered, shared: self._adopt(offered.sender, shared)
+                )
+                self.mailbox = name
         return self._authenticator.address
 
     def begin_job(self, job: int, senders: int, elastic: bool) -> None:

@@ -27,6 +27,7 @@ from kvserver.transport.event_loop import EventLoop
 from kvserver.wire.data import Batch
 from kvserver.wire.dtypes import Buffer
 from kvserver.wire.framing import encode_batch, load_batch
+from kvserver.wire.tickets import Connection
 
 logger = logging.getLogger("kvserver")
 
@@ -43,6 +44,10 @@ _READ_BYTES = 64 * KIB
 
 def enabled() -> bool:
     return sys.platform == "linux" and switch("KV_SHM") is not False
+
+
+def new_mailbox() -> str:
+    return f"kvserver-{os.urandom(16).hex()}"
 
 
 def new_file(ring_bytes: int) -> int:
@@ -114,6 +119,10 @@ class SharedMemoryPeer:
         self._pack = msgpack.Packer().pack
         self._headers = msgpack.Unpacker(use_list=False, max_buffer_size=WINDOW_BYTES_MAX)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._connection.fileno() < 0
+
     def watch(self, read: Callable[[], None]) -> None:
         self._loop.on_readable(self._connection.fileno(), read)
 
@@ -148,7 +157,13 @@ class SharedMemoryPeer:
         if (descriptor := self._connection.fileno()) >= 0:
             self._loop.events.remove_reader(descriptor)
             self._loop.events.remove_writer(descriptor)
-            self._connection.close()
+            self.close_socket()
+
+    def close_socket(self) -> None:
+        """The other end hears of it even if a forked child has a copy of the socket."""
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.close()
 
     def _flush(self) -> bool:
         """Send as much as the socket takes, and return whether everything has been sent."""
@@ -166,9 +181,9 @@ class SharedMemoryPeer:
 
 
 def offer(
-    loop: EventLoop, mailbox: str, name: bytes, ticket: bytes, ring_bytes: int
+    loop: EventLoop, mailbox: str, name: bytes, ticket: bytes, ring_bytes: int, timeout_s: float = _OFFER_S
 ) -> SharedMemoryPeer | None:
-    """Offer shared memory to a server, and wait until it has mapped it. Return None if that fails."""
+    """Offer shared memory to a process, and wait until it has mapped it. Return None if that fails."""
     try:
         with contextlib.ExitStack() as failure:
             with contextlib.ExitStack() as handed_over:
@@ -179,33 +194,36 @@ def offer(
                 handed_over.callback(os.close, descriptor)
                 rings = Rings(descriptor, is_server=False)
                 channel = handed_over.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-                channel.settimeout(_OFFER_S)
+                channel.settimeout(timeout_s)
                 channel.connect("\0" + mailbox)
                 socket.send_fds(channel, [name + b" " + ticket], [descriptor, theirs.fileno()])
-            ours.settimeout(_OFFER_S)
+            ours.settimeout(timeout_s)
             if not ours.recv(1):
                 raise OSError("it declined")
             failure.pop_all()
             return SharedMemoryPeer(loop, ours, rings)
     except (OSError, AttributeError) as error:
-        logger.info("no shared memory with a server on this host (%s): using sockets", error)
+        logger.info("no shared memory with a process on this host (%s): using sockets", error)
         return None
 
 
 class SharedMemoryListener:
-    """Accepts shared memory, on a server, from workers that run as the same user and have a ticket."""
+    """Accepts shared memory, from workers that run as the same user and have a ticket."""
 
     def __init__(
-        self, loop: EventLoop, tickets: Tickets, accept: Callable[[int, SharedMemoryPeer], None]
+        self,
+        loop: EventLoop,
+        name: str,
+        tickets: Tickets,
+        accept: Callable[[Connection, SharedMemoryPeer], None],
     ) -> None:
-        self.name = f"kvserver-{os.urandom(16).hex()}"
         self._loop = loop
         self._tickets = tickets
         self._accept = accept
         self._socket = loop.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.setblocking(False)
-        self._socket.bind("\0" + self.name)
+        self._socket.bind("\0" + name)
         loop.events.add_reader(self._socket.fileno(), self._read)
 
     def _read(self) -> None:
@@ -221,7 +239,7 @@ class SharedMemoryListener:
                 rings = Rings(descriptors[0], is_server=True)
                 with socket.socket(fileno=descriptors.pop()) as connection:
                     connection.send(b"!", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
-                    self._accept(offered.sender, SharedMemoryPeer(self._loop, connection.dup(), rings))
+                    self._accept(offered, SharedMemoryPeer(self._loop, connection.dup(), rings))
         except (OSError, ValueError) as error:
             logger.info("no shared memory with a worker on this host (%s): using sockets", error)
         finally:

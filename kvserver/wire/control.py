@@ -6,7 +6,6 @@ peer                                   coordinator
 JobSettings                     ->     JobSettings, first on every connection
 JoinWorker, JoinServer          ->     Pending, until all have joined
 Confirmed                       <-     Confirm, wherever others must wait until this peer has had a message
-                                <-     StartRelay, to one worker on each host that is to have a relay
                                 <-     Serve to the servers, and then Start to the workers
                                 <-     AdmitClient to the servers, and then Start to the client
 Gather                          ->     Gathered, once every worker has sent its own
@@ -18,7 +17,7 @@ SyncBarrier                     ->     SyncBarrierDone, once all have sent it, o
 AskMissing                      ->     Missing
 Report                          <-     Probe, twice a second
 AskClock                        ->     Clock, for peers that write a timeline
-Leave                           ->     Stop to that worker, Left to the servers, and after the last, Stop
+Leave                           ->     Stop to it, Left to the servers and its host; after the last, Stop
 Fail                            <->    Fail, with the first cause it heard of, to all
 ClosedRounds                    <-     EndJob, to persistent servers in place of Stop, and then Serve
 AwaitSnapshot                   ->     SnapshotDue
@@ -63,6 +62,10 @@ class JoinWorker(NamedTuple):
     """Which job it belongs to, as far as it knows. A worker that knows less of that has fewer parts."""
     chose_job_id: bool = False
     """That is `KV_JOB_ID`, and not just the id of its launch."""
+    mailbox: str = ""
+    """The Unix socket at which the other workers of its host offer shared memory."""
+    secret: bytes = b""
+    """They derive their tickets for that from it."""
 
 
 class JoinServer(NamedTuple):
@@ -75,7 +78,6 @@ class JoinServer(NamedTuple):
     coordinates: bool
     mailbox: str = ""
     """The Unix socket at which processes on its host offer shared memory."""
-    relays: bool = False
     updater: str = ""
     memory_bytes_max: int | None = None
     """For all shards of the server together."""
@@ -93,8 +95,12 @@ class Pending(NamedTuple):
     text: str
 
 
-class StartRelay(NamedTuple):
-    """Asks a worker to start a relay for its host."""
+class Neighbour(NamedTuple):
+    """One of the workers of a host that sum their pushes. The last two fields are from its `JoinWorker`."""
+
+    number: int
+    mailbox: str
+    secret: bytes
 
 
 class ClosedRange(NamedTuple):
@@ -108,12 +114,8 @@ class Serve(NamedTuple):
     """Begins a job. Until then, and between jobs, a server has one without workers."""
 
     number: int
-    """A server's first shard has the server's index. Other shards and relays follow, as they come."""
+    """A server's first shard has the server's index. Other shards follow, as they come."""
     workers: int
-    servers: int
-    """The number of the job's first relay."""
-    relays: tuple[tuple[int, ...], ...]
-    """For each relay, the ranks whose pushes it sums."""
     near: tuple[int, ...]
     """The senders on the server's own host."""
     deterministic: bool
@@ -145,12 +147,12 @@ class Confirmed(NamedTuple):
 
 class Start(NamedTuple):
     rank: int
-    """The permanent number that servers know this sender by. Relays and late joiners follow the last rank."""
+    """The permanent number that servers know this sender by. Late joiners follow the last rank."""
     local_rank: int
     workers: int
     routes: tuple[Route, ...]
-    relayed: bool
-    """The last route leads to this host's relay."""
+    neighbours: tuple[Neighbour, ...]
+    """The workers with which it sums its pushes, itself included. Empty if it sends its own."""
     updater: bool
     """The servers have a user's updater function for the keys outside any scope."""
     elastic: bool = False
@@ -159,8 +161,6 @@ class Start(NamedTuple):
     link_load_ratio: float = 0.0
     """The busiest link's traffic, divided by the least that more servers could make it. 0 on one host."""
     persistent: bool = False
-    relayed_workers: int = 1
-    """The number of workers that use this host's relay."""
     job: int = 0
     resends: bool = False
     """As in `Placement`."""
@@ -237,6 +237,8 @@ class Roster(NamedTuple):
     has_newcomers: bool = False
     change_text: str = ""
     ids: tuple[int, ...] = ()
+    neighbours: tuple[Neighbour, ...] = ()
+    """As in `Start`. With newcomers, they count from `Resumed` on."""
 
 
 class KeyState(NamedTuple):
@@ -345,7 +347,7 @@ class Report(NamedTuple):
     """The highest round that a worker has pushed."""
     waited_s: float = 0.0
     awaited: tuple[int, ...] = ()
-    """From a server: the workers that others are waiting for, after doing their own part."""
+    """From a server or a share: the workers that others are waiting for, after doing their own part."""
     stopping: bool = False
     """From a worker: it has been told to save and stop."""
     leaving: bool = False
@@ -440,7 +442,7 @@ class Status(NamedTuple):
 
 
 _Connection = JobSettings | Ping | Confirm | Confirmed | HangUp
-_Joining = JoinWorker | JoinServer | Pending | StartRelay | Serve | Start | AdmitClient
+_Joining = JoinWorker | JoinServer | Pending | Serve | Start | AdmitClient
 _Leaving = Leave | Left | Stop | Fail | EndJob | ClosedRounds
 _Calls = Gather | Gathered | Refused | AskMissing | Missing | AwaitSnapshot | SnapshotDue
 _Steps = Step | Roster | Resume | Admit | Resumed | BoundaryWanted

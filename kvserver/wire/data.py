@@ -3,7 +3,7 @@
 Servers store values in segments, which are flat arrays, and entries refer to a range `lo:hi` of one. A
 worker's request is one `Pull` and, if it sends values, one or more `Push` slices sized for its link. The
 request is complete when `Result` and `Rejected` entries have covered its range. One with a negative id is
-repeated after its segment has moved, and may have been dealt with before.
+repeated after its segment has moved or its owner has hung up, and may have been dealt with before.
 
 Between servers, a primary sends each `Change` of a segment to its replicas, which answer with `Applied`.
 """
@@ -111,11 +111,13 @@ class Push(NamedTuple):
     rule: bytes
     weight: float
     scale: float
-    """What to multiply the data by: the weight, unless a relay has already done that."""
+    """What to multiply the data by: the weight, unless a host's sum has that already."""
     fresh: bool
     """The sender has dropped its residual, and the receiver is to drop its own."""
+    ranks: tuple[int, ...]
+    """If it is a host's sum: whose pushes it has. Otherwise it is the sender's alone."""
     coding: Coding
-    """The encoding of `data`. Pushes to a relay are always raw, whatever the rule says."""
+    """The encoding of `data`. Pushes to an owner on the host are raw, whatever the rule says."""
     data: Buffer | None
 
 

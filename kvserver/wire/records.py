@@ -56,12 +56,6 @@ class WorkerRecord(NamedTuple):
     present: bool = True
 
 
-class RelayRecord(NamedTuple):
-    number: int
-    peer: bytes
-    hello: JoinServer
-
-
 class KeyRecord(NamedTuple):
     scope: Scope
     layout: Layout
@@ -116,7 +110,6 @@ Record = (
     | StoreRecord
     | JobRecord
     | WorkerRecord
-    | RelayRecord
     | ReplicaSet
     | KeyRecord
     | NeedsRecord
@@ -129,9 +122,7 @@ Record = (
 _SCHEMA = Schema(Record)
 # What tells apart the records of one kind. The log has a single record of any other kind.
 _IDENTITIES: dict[type, Callable[[Any], object]] = {
-    **dict.fromkeys(
-        [CounterRecord, ShardRecord, WorkerRecord, RelayRecord, ReplicaSet, NeedsRecord], lambda one: one[0]
-    ),
+    **dict.fromkeys([CounterRecord, ShardRecord, WorkerRecord, ReplicaSet, NeedsRecord], lambda one: one[0]),
     **dict.fromkeys([KeyRecord, ModelRecord], lambda one: (one.scope, one.layout.spec.name)),
 }
 

@@ -60,7 +60,7 @@ class BreakingSimulator(Simulator):
     def _break(self):
         self.at(self.steps + self.random.randint(5, 60), self._break)
         source, target, plane = ends = self.random.choice(list(self._queues))
-        if not self._is_connected(source, target):
+        if plane not in BACK or not self._is_connected(source, target):  # Shared memory does not break.
             return
         for way in (ends, (target, source, BACK[plane])):
             (lane := self._queues[way]).clear()
@@ -74,11 +74,11 @@ class BreakingSimulator(Simulator):
     def _link(self, source, target, plane):
         """The link through which `source` sends."""
         machine = self.machines[source if plane == "up" else target]
-        transfers = None if isinstance(machine, Shard) else getattr(machine, "upstream", machine).transfers
+        transfers = None if isinstance(machine, Shard) else machine.transfers
         if plane == "up":
             number = next(number for number, name in self._routes[source].items() if name == target)
             return (transfers or machine.roles.follower).links.get(number)
-        shard = getattr(self.machines[source], "shard", self.machines[source])
+        shard = self.machines[source]
         return shard.link_to(transfers._rank if transfers else FIRST_SHARD + machine.segments.job.number)
 
     def _repeat(self, lane, *names):
@@ -94,6 +94,8 @@ class BreakingSimulator(Simulator):
 
     def _deliver(self, source, name, plane):
         lane = self._queues[source, name, plane]
-        if (message := self._queues[name, source, BACK[plane]].arrive(lane.popleft())) is not None:
+        if plane not in BACK:
+            super()._deliver(source, name, plane)
+        elif (message := self._queues[name, source, BACK[plane]].arrive(lane.popleft())) is not None:
             lane.appendleft(message)
             super()._deliver(source, name, plane)

@@ -8,7 +8,7 @@ from kvserver.core.control.log import RecordLog
 from kvserver.core.control.store.catalog import Catalog
 from kvserver.core.control.store.memory_budget import MemoryBudget
 from kvserver.core.placement import Placer
-from kvserver.wire.control import Confirm, Confirmed, JoinServer, JoinWorker, StartRelay
+from kvserver.wire.control import Confirm, Confirmed, JoinServer, JoinWorker
 
 
 def new_placer(shards):
@@ -31,7 +31,7 @@ def started(worker_hosts, server_hosts):
     """A coordinator whose job runs, and the last message of each kind that it has sent."""
     coordinator, sent = Coordinator(len(worker_hosts), len(server_hosts)), {}
     for rank, host in enumerate(worker_hosts):
-        coordinator.receive(b"%d" % rank, JoinWorker(rank, host, "", 10, False, None))
+        coordinator.receive(b"%d" % rank, JoinWorker(rank, host, "", 10, False, None, mailbox=str(rank)))
     for index, host in enumerate(server_hosts):
         coordinator.receive(b"server %d" % index, JoinServer(host, "", "", b"", not index))
     while mail := coordinator.drain():
@@ -39,9 +39,6 @@ def started(worker_hosts, server_hosts):
             sent[type(message)] = message
             if isinstance(message, Confirm):
                 coordinator.receive(peer, Confirmed(*message))
-            elif isinstance(message, StartRelay):
-                host = worker_hosts[int(peer)]
-                coordinator.receive(host.encode(), JoinServer(host, "", "", b"", False, relays=True))
     return coordinator, sent
 
 

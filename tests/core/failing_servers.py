@@ -4,7 +4,6 @@ import itertools
 
 from kvserver.core.control.coordinator import Coordinator
 from kvserver.core.control.phases import JobPhase, StorePhase
-from kvserver.core.relay.relay import Relay
 from kvserver.core.shard.shard import Shard
 from kvserver.core.worker.worker import Worker
 from kvserver.errors import ServerLost
@@ -138,7 +137,7 @@ class FailingServers(Simulator):
 
     def _is_in(self, name):
         machine = self.machines[name]
-        return name in self.frozen or not isinstance(machine, Worker | Relay) or name in self._routes
+        return name in self.frozen or not isinstance(machine, Worker) or name in self._routes
 
     def _wake(self, name):
         if name not in self._dead:
@@ -188,9 +187,8 @@ class FailingServers(Simulator):
         self._away.remove(name)
         machine, queue = self.machines[name], self._queues[name, COORDINATOR, "control"]
         queue.clear()
-        member = machine.shard if isinstance(machine, Relay) else machine
-        if member.can_rejoin if isinstance(member, Worker) else member.backup.can_rejoin:
-            queue.extend(member.rejoin())
+        if machine.can_rejoin if isinstance(machine, Worker) else machine.backup.can_rejoin:
+            queue.extend(machine.rejoin())
         else:
             self._exit(name, ServerLost("the coordinator was lost before this process had joined"))
 

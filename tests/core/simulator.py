@@ -1,4 +1,4 @@
-"""Drives the real coordinator, shards, relays and workers through an interleaving chosen by a seed.
+"""Drives the real coordinator, shards and workers through an interleaving chosen by a seed.
 
 Each connection is a queue that keeps its order, and at every step one thing happens: a message is delivered,
 a machine sends what it has, or a script goes on. A script is a generator that yields the calls it waits for,
@@ -12,8 +12,9 @@ from collections import defaultdict, deque
 from kvserver.core.control.coordinator import Coordinator
 from kvserver.core.control.job.workers import Elasticity
 from kvserver.core.control.phases import StorePhase
-from kvserver.core.relay.relay import Relay
 from kvserver.core.shard.shard import Shard
+from kvserver.core.worker.host.sums import Dial
+from kvserver.core.worker.owners import End
 from kvserver.core.worker.replies import Reply
 from kvserver.core.worker.worker import Worker
 from kvserver.errors import KVStoreError, Timeout
@@ -58,7 +59,9 @@ class Simulator:
         """For each machine, the names of its peers by their numbers."""
         self._senders = {}
         """By job and sender number. Shards and clients outlast jobs, so theirs is job 0."""
-        self._identities, self._hosts = {}, {}
+        self._identities = {}
+        self._neighbours = {}
+        """For a worker's end of a connection within its host: the name of the worker at the other end."""
         self._active = {}
         self._timers = {}
         self._deterministic = deterministic
@@ -89,12 +92,12 @@ class Simulator:
         hello = control.JoinWorker(
             len(self.workers), host, "simulated", 1.0, self._deterministic, None, **self._mode
         )
-        self.add(Worker(hello))
+        self.add(hello)
 
-    def add(self, worker):
+    def add(self, hello):
         rank = len(self.workers)
+        worker = Worker(hello._replace(mailbox=f"worker {rank}"), TorchUpdates())
         self.workers.append(worker)
-        self._hosts[f"worker {rank}"] = worker._outbox[0].host
         self.machines[f"worker {rank}"] = worker
         self._scripts[rank] = _life(worker, lambda worker: self._script(worker))
         self._active[f"worker {rank}"] = None
@@ -114,6 +117,9 @@ class Simulator:
                 queue.pop()
             if source == name and plane == "control":
                 queue.clear()
+        for own, end in list(self._neighbours):
+            if own == name:
+                self._send_on_host(name, [(end, None)])
         self._notice_death(name)
 
     def _notice_death(self, name):
@@ -183,9 +189,7 @@ class Simulator:
 
     def _add_server(self, name, machine, host, coordinates=False):
         self.machines[name] = machine
-        hello = control.JoinServer(
-            host, "simulated", name, b"secret", coordinates, "", isinstance(machine, Relay)
-        )
+        hello = control.JoinServer(host, "simulated", name, b"secret", coordinates)
         self._queues[name, COORDINATOR, "control"].append(hello)
 
     def _resume(self, rank):
@@ -210,16 +214,21 @@ class Simulator:
             upward = machine.schedule(self._now_s)
             machine.load()
             machine.drain_changes()
+            to_owners = [item for item in upward if isinstance(item[0], End)]
+            upward = [item for item in upward if not isinstance(item[0], End)]
+            self._send_on_host(name, machine.host.drain_connections() + to_owners)
+            self._send_on_host(name, machine.sum_on_host(self._now_s))
+            if machine.has_sums_to_send:
+                self._active[name] = None
+            for share in machine.host.shares.values():
+                _check_memory(share.shard, len(self.workers))
         else:
-            for sender, batch in _shard_of(machine).drain(self._now_s):
+            for sender, batch in machine.drain(self._now_s):
                 # An elastic job's server lends no memory to its sockets.
                 sent = _through_the_wire(batch) if self._options["elasticity"] else batch
-                job = 0 if sender >= FIRST_SHARD else _shard_of(machine)._job.job
+                job = 0 if sender >= FIRST_SHARD else machine._job.job
                 self._queues[name, self._senders[job, sender], "down"].append(sent)
-            _check_memory(_shard_of(machine), len(self.workers))
-        if isinstance(machine, Relay) and name in self._routes:
-            upward = machine.upstream.drain(self._now_s)
-        elif isinstance(machine, Shard):
+            _check_memory(machine, len(self.workers))
             upward = machine.drain_to_primaries(self._now_s)
         for link, batch in upward:
             self._queues[name, self._routes[name][link], "up"].append(batch)
@@ -228,22 +237,47 @@ class Simulator:
         if messages := machine.drain_control():
             self._queues[name, COORDINATOR, "control"].extend(messages)
 
+    def _send_on_host(self, name, outgoing):
+        """Each connection is a plane of its own, and None stands for hanging up."""
+        for end, item in outgoing:
+            if isinstance(item, Dial):
+                for serves in (False, True):
+                    self._neighbours[name, end._replace(serves=serves)] = item.neighbour.mailbox
+            elif other := self._neighbours.get((name, end)):
+                their_end = End(end.generation, self._identities[name][1], not end.serves)
+                # A ring has a copy of each payload, but a worker's own share has none.
+                queue = self._queues[name, other, their_end]
+                queue.append(_through_the_wire(item) if item and other != name else item)
+                if item is None:
+                    del self._neighbours[name, end]
+
+    def _deliver_on_host(self, worker, end, batch):
+        if batch is None:
+            worker.host.hung_up(end)
+        elif end.serves:
+            worker.host.receive(end, _through_the_wire(batch), self._now_s)
+        else:
+            replies = [Reply(end, _through_the_wire(batch), self._now_s)]
+            worker.write(replies)
+            worker.record_replies(replies)
+
     def _deliver(self, source, name, plane):
         message = self._queues[source, name, plane].popleft()
         self._active[name] = None
         if plane == "control":
             self._deliver_control(source, name, decode_control(encode_control(message)))
             return
+        if isinstance(plane, End):
+            self._deliver_on_host(self.machines[name], plane, message)
+            return
         batch, machine = _through_the_wire(message), self.machines[name]
         if plane == "up":
             job, sender = self._identities[source]
-            if not job or not self._has_ended(_shard_of(machine), job):
-                _shard_of(machine).receive(sender, batch, self._now_s)
+            if not job or not self._has_ended(machine, job):
+                machine.receive(sender, batch, self._now_s)
             return
         number = next(number for number, other in self._routes[name].items() if other == source)
-        if isinstance(machine, Relay):
-            machine.upstream.receive(number, batch, self._now_s)
-        elif isinstance(machine, Shard):
+        if isinstance(machine, Shard):
             machine.receive_changes(number, batch, self._now_s)
         else:
             replies = [Reply(number, batch, self._now_s)]
@@ -270,9 +304,6 @@ class Simulator:
             self._name_sender(name, 0, FIRST_SHARD + message.number)
         if isinstance(message, control.Ping):
             answer = message
-        elif isinstance(message, control.StartRelay):
-            host = self._hosts[name]
-            self._add_server(f"relay on {host}, {len(self.machines)}", Relay(TorchUpdates()), host)
         elif isinstance(machine, Worker) and isinstance(message, control.Probe):
             call = self._waits.get(self.workers.index(machine))
             waits = [call] if call and not call.done else []
@@ -289,10 +320,6 @@ def _through_the_wire(batch):
     frames = []
     header = encode_batch(batch, lambda payload: frames.append(bytes(payload)) or len(frames) - 1)
     return decode_batch(header, lambda place, _: frames[place])
-
-
-def _shard_of(machine):
-    return machine.shard if isinstance(machine, Relay) else machine
 
 
 def _check_memory(shard, workers):

@@ -11,7 +11,7 @@ from kvserver.wire.codecs import CODECS, Coding, Threshold
 from kvserver.wire.compression import Compression
 from kvserver.wire.data import Op
 from kvserver.wire.update_rules import Rule
-from tests.core.scripts import init, submit
+from tests.core.scripts import barrier, init, submit
 from tests.core.simulator import Simulator
 
 SIZES = (3, 1500, 200, 4097, 300_001)
@@ -96,6 +96,7 @@ def test_a_step_that_comes_back_as_a_change_leaves_workers_with_the_servers_valu
         stored = [np.empty(size, np.float32) for size in SIZES]
         yield submit(worker, *(Operation(key, 0, target=out) for key, out in zip(keys, stored, strict=True)))
         assert all(map(np.array_equal, held, stored))
+        yield from barrier(worker)  # Once one has left, the others pull from the servers.
         return np.concatenate(held)
 
     simulator = Simulator(seed, hosts, servers=2)
@@ -103,7 +104,11 @@ def test_a_step_that_comes_back_as_a_change_leaves_workers_with_the_servers_valu
     assert all(np.array_equal(first, other) for other in others)
     assert 0 < np.count_nonzero(first[-SIZES[-1] :] != -4) <= 3 * SIZES[-1] // 31
     shards = [simulator.machines[f"server {number}"] for number in range(2)]
-    relayed = [
-        link.sent_bytes for shard in shards for sender, link in shard.links.items() if sender >= len(hosts)
-    ]
-    assert sum(relayed) < len(relayed) / 2 * 4.2 * sum(SIZES) + 1, "a relay pulls only the first values whole"
+    for host in {host for host in hosts if hosts.count(host) > 1}:
+        sent = [
+            shard.links[rank].sent_bytes
+            for shard in shards
+            for rank in range(len(hosts))
+            if hosts[rank] == host
+        ]
+        assert sum(sent) < 4.2 * sum(SIZES), "a host pulls only the first values whole"

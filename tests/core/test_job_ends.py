@@ -53,15 +53,13 @@ class Store:
 
     def serve(self, workers, undo=()):
         self.job += 1
-        serve = Serve(
-            0, workers, 2, (), (), False, False, None, job=self.job, persistent=True, replicated=True
-        )
+        serve = Serve(0, workers, (), False, False, None, job=self.job, persistent=True, replicated=True)
         self.tell(lambda number: serve._replace(number=number, undo=undo))
         self.workers = [Transfers([]) for _ in range(workers)]
         size = HASH_BUCKETS if self.spec.hashed else 40 * WIDTH
         self.keys = [Key((), Layout(self.spec, True, (Piece(0, 0, size, 0, size, 0),))) for _ in self.workers]
         for rank, worker in enumerate(self.workers):
-            worker.connect(Start(rank, 0, workers, self.routes(), False, False, resends=True))
+            worker.connect(Start(rank, 0, workers, self.routes(), (), False, resends=True))
             worker.place(Placement((self.replica_set,)))
 
     def place(self, home):

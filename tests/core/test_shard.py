@@ -26,7 +26,7 @@ class Recorder(list):
 
 def new_shard(workers, near=(), updates=None, ring_bytes=0):
     shard = Shard(updates)
-    shard.receive_control(Serve(0, workers, 1, (), near, False, False, None, ring_bytes=ring_bytes))
+    shard.receive_control(Serve(0, workers, near, False, False, None, ring_bytes=ring_bytes))
     for rank in range(workers):
         send(shard, rank, *(Open(0, name, SIZE, (), Spec(name, "float32", (SIZE,)), 0) for name in range(3)))
     return shard
@@ -34,7 +34,7 @@ def new_shard(workers, near=(), updates=None, ring_bytes=0):
 
 def push(segment, priority=0, hi=8192, rule=b""):
     data = to_bytes(np.ones(hi, "f4"))
-    return Push(segment, segment, 0, hi, 1, 0, priority, Op.SUM, rule, 1, 1, False, Coding.RAW, data)
+    return Push(segment, segment, 0, hi, 1, 0, priority, Op.SUM, rule, 1, 1, False, (), Coding.RAW, data)
 
 
 def send(shard, rank, *entries):
@@ -124,7 +124,7 @@ def test_a_dedicated_server_tells_those_behind_where_a_worker_was_interrupted(ne
 @pytest.mark.parametrize(("hi", "first"), [(8192, 0), (SIZE // 2, 1)])
 def test_a_worker_closes_a_small_gap_before_what_is_urgent_but_not_a_large_one(hi, first):
     transfers = Transfers([])
-    transfers.connect(Start(0, 0, 2, (Route("", "", b"", False, ""),), False, False))
+    transfers.connect(Start(0, 0, 2, (Route("", "", b"", False, ""),), (), False))
     keys = [
         Key((), Layout(Spec(n, "float32", (SIZE,)), True, (Piece(0, n, SIZE, 0, SIZE, 0),))) for n in (0, 1)
     ]
@@ -145,7 +145,7 @@ def test_a_worker_closes_a_small_gap_before_what_is_urgent_but_not_a_large_one(h
 def test_a_keys_first_piece_goes_first_whichever_server_has_it(servers):
     transfers = Transfers([])
     transfers.connect(
-        Start(0, 0, 2, tuple(Route("", "", False, "", number=one) for one in (0, 1)), False, False)
+        Start(0, 0, 2, tuple(Route("", "", False, "", number=one) for one in (0, 1)), (), False)
     )
     pieces = tuple(Piece(server, server, SIZE, 0, SIZE, at * SIZE) for at, server in enumerate(servers))
     key = Key((), Layout(Spec("w", "float32", (2 * SIZE,)), True, pieces))

@@ -140,9 +140,9 @@ def test_a_host_sends_and_receives_a_key_once(hosts):
     simulator.run(script)
 
     links = simulator.machines["server 0"].links.values()
-    # Besides the ten rounds: the init, which a relay also fetches.
+    # Besides the ten rounds: the init.
     assert sum(link.received_bytes for link in links) == 400_000 * (10 * len(set(hosts)) + 1)
-    assert sum(link.sent_bytes for link in links) <= 400_000 * 11 * len(set(hosts))
+    assert sum(link.sent_bytes for link in links) == 400_000 * 10 * len(set(hosts))
 
 
 def test_deterministic_sums_do_not_depend_on_the_interleaving():
@@ -162,7 +162,7 @@ def test_deterministic_sums_do_not_depend_on_the_interleaving():
 
 
 @pytest.mark.parametrize("seed", FEW)
-def test_small_keys_that_a_relay_sends_together_keep_their_own_weight_and_data(seed):
+def test_small_keys_that_a_host_sends_together_keep_their_own_weight_and_data(seed):
     def script(worker):
         keys = yield from init(worker, [3, 3])
         outs = np.ones((2, 3), np.float32)

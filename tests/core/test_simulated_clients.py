@@ -10,7 +10,6 @@ from kvserver.core.control.phases import StorePhase
 from kvserver.core.shard import clients
 from kvserver.core.shard.rounds.undo import Undo
 from kvserver.core.worker.operations import Operation
-from kvserver.core.worker.worker import Worker
 from kvserver.errors import JobEnded, UnknownKey
 from kvserver.wire.control import JoinWorker, Role, Stop
 from kvserver.wire.data import Op
@@ -23,7 +22,7 @@ SIZE, ROUNDS, WORKERS = 300_000, 5, 2
 
 
 def add_client(simulator):
-    simulator.add(Worker(JoinWorker(None, "elsewhere", "simulated", 1.0, False, None, role=Role.CLIENT)))
+    simulator.add(JoinWorker(None, "elsewhere", "simulated", 1.0, False, None, role=Role.CLIENT))
 
 
 def train(worker, seen, size=SIZE):
@@ -120,7 +119,7 @@ def test_the_simulator_notices_a_round_that_is_not_undone(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 3))
-def test_stopping_right_after_a_job_keeps_the_pushes_that_are_in_its_relay(seed):
+def test_stopping_right_after_a_job_keeps_the_pushes_that_its_host_was_summing(seed):
     simulator = Simulator(seed, "aa", persistent=True)
     coordinator = simulator.coordinator
 
@@ -129,7 +128,7 @@ def test_stopping_right_after_a_job_keeps_the_pushes_that_are_in_its_relay(seed)
         yield submit(worker, Operation(key, 0, Op.SUM, source=np.ones(SIZE, np.float32)))
 
     def watch():
-        if (job := coordinator.job) and job.workers.relays and not job.workers.present:
+        if (job := coordinator.job) and len(job.workers) == 2 and not job.workers.present:
             coordinator.receive(b"server 0", Stop())
         else:
             simulator.at(simulator.steps + 1, watch)

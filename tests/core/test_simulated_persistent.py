@@ -10,7 +10,6 @@ import pytest
 from kvserver.core.control.store.catalog import Catalog
 from kvserver.core.shard.contents.contents import Contents
 from kvserver.core.worker.operations import Operation
-from kvserver.core.worker.worker import Worker
 from kvserver.errors import KVStoreError, ServerLost, UnknownKey, WorkerLost
 from kvserver.wire.control import JoinWorker, Role
 from kvserver.wire.data import Op
@@ -115,7 +114,7 @@ class Life:
     def _run(self, hellos, script):
         simulator, first = self.simulator, len(self.simulator.workers)
         for hello in hellos:
-            simulator.add(Worker(hello))
+            simulator.add(hello)
         self._script = script
         self._run_until(lambda: all(f"worker {one}" in simulator.frozen for one in simulator._scripts))
         return [simulator.outcomes.get(place) for place in range(first, len(simulator.workers))]

@@ -11,7 +11,7 @@ IDLE = Report(False, 0, "", 0, 0)
 
 @pytest.fixture
 def coordinator():
-    """Two hosts of two workers and a relay each, and a server."""
+    """Two hosts of two workers each, and a server."""
     return started("aabb", "c")[0]
 
 
@@ -24,13 +24,13 @@ def coordinator():
         ([((), (), (rank,)) for rank in range(4)] * 5, None),
         ([((), (), (2,))] * 20 + [((), (), ())] * 20, None),
     ],
-    ids=["behind a relay", "at a barrier", "a moment", "in turn", "long ago"],
+    ids=["in a host's sum", "at a barrier", "a moment", "in turn", "long ago"],
 )
 def test_the_straggler(coordinator, waves, straggler):
     tracker = StatusTracker(coordinator.store)
-    for at_server, at_relay, at_coordinator in waves:
+    for at_server, at_owner, at_coordinator in waves:
         coordinator.store.servers.shards[0].report = IDLE._replace(awaited=at_server)
-        coordinator.job.workers.relays[0].report = IDLE._replace(awaited=at_relay)
+        coordinator.job.workers[1].report = IDLE._replace(awaited=at_owner)
         coordinator.job.requests.awaited = set(at_coordinator).copy
         tracker.note_wave(coordinator.job)
     assert tracker.describe(coordinator.job)["straggler"] == straggler

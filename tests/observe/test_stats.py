@@ -12,7 +12,7 @@ from kvserver.wire.control import Start
 from tests.core.coordinators import started
 from tests.jobs import FORK, PATIENCE_S, Job, eventually, successes
 
-SETUP = Setup(rank=3, workers=4, link_load_ratio=1.0, relayed=False, compressed=False)
+SETUP = Setup(rank=3, workers=4, link_load_ratio=1.0, host_workers=1, compressed=False)
 
 
 def test_a_meter_leaves_out_the_first_step_and_the_unfinished_one():
@@ -46,7 +46,7 @@ def test_a_meter_leaves_out_the_first_step_and_the_unfinished_one():
         ({}, 0.5, 1, 1e7, "More servers would not help"),
         ({}, 0.5, 1, 2e9, "compression may cost more"),
         ({"compressed": True}, 0.5, 1, 1e7, "on already"),
-        ({"relayed": True}, 0.5, 0.1, 2e9, "Unless `kvserver status` names a straggler"),
+        ({"host_workers": 4}, 0.5, 1, 1e7, "the limit, at 40.0 MB/s"),
     ],
 )
 def test_advice(setup, wait, sending, rate, words):

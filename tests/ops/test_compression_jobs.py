@@ -27,7 +27,7 @@ def test_workers_that_disagree_get_an_error_with_both_settings(other):
         assert all(text in str(error) for text in ("'w'", f"compression {TWO_BIT}", f"compression {other}"))
 
 
-def test_behind_relays_the_same_values_hold():
+def test_with_a_hosts_sum_the_same_values_hold():
     def body(kv):
         stories.test_two_bits_give_the_reference_values(kv.scope("reference"), size=70_001, sign=1)
         stories.test_an_overflow_reaches_all_and_leaves_nothing_behind(

@@ -108,16 +108,16 @@ def test_no_message_is_taken_changed_or_in_another_place():
             opened(cipher.Cipher(secret, serves=serves), message, 3, 3)
 
 
-def test_joining_servers_relays_and_workers_follow_the_coordinator(site, monkeypatch):
+def test_joining_servers_and_workers_follow_the_coordinator(site, monkeypatch):
     first, address = site.serve(ANY_PORT, "--workers=2", "--servers=2")
     second, _ = site.serve("--join", address)
     assert status_text(fetch_status(Address.parse(address), "")).startswith("forming, 0 keys, encrypted")
-    # Two workers on a host without a server get a relay.
+    # Two workers on a host without a server sum their pushes.
     monkeypatch.setattr("kvstore.store.factory.host_id", lambda: "another host")
 
     def body():
         with kvstore.create(address=address, timeout=PATIENCE_S / 2) as kv:
-            return kv._engine.worker.start.relayed, take_part()
+            return bool(kv._engine.worker.start.neighbours), take_part()
 
     assert successes([one.outcome() for one in [site.spawn(body) for _ in range(2)]]) == [(True, {3})] * 2
     for result in map(finish, (first, second)):

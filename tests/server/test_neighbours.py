@@ -1,4 +1,4 @@
-"""Processes of one host: shared memory between them, and the relay that sums their pushes."""
+"""Processes of one host: shared memory between them, and the sum of their pushes."""
 
 import os
 import random
@@ -13,9 +13,9 @@ import torch
 
 import kvstore
 from kvserver.limits import RING_BYTES_MIN
-from kvserver.transport import shared_memory
+from kvserver.transport import host_port, shared_memory
 from kvstore.store import factory
-from tests.jobs import FORK, Job, alive, eventually, run_job, successes
+from tests.jobs import FORK, HEARTBEAT_S, Job, eventually, run_job, successes
 
 VALUES = 3_000_000
 
@@ -113,7 +113,7 @@ def test_a_hosts_pushes_cross_the_network_once(switch, copies):
         assert job.exit_codes() == [0, 0]
 
 
-def test_optimizers_tables_and_checkpoints_work_behind_a_relay(tmp_path):
+def test_optimizers_tables_and_checkpoints_work_with_a_hosts_sum(tmp_path):
     def body(kv):
         kv.init("w", torch.ones(50_000))
         kv.init("table", torch.ones(4, 2), sparse=True)
@@ -135,10 +135,7 @@ def test_optimizers_tables_and_checkpoints_work_behind_a_relay(tmp_path):
         assert successes([worker.outcome() for worker in workers]) == [([-6.5], [-6.5, 1])] * 3
 
 
-@pytest.mark.parametrize(
-    ("victim", "error"), [("relay", kvstore.ServerLost), ("its starter", kvstore.WorkerLost)]
-)
-def test_a_relays_death_is_named_and_it_outlives_no_job(victim, error):
+def test_an_owners_death_is_named_and_no_worker_has_started_a_process():
     running = FORK.Event()
 
     def body(kv):
@@ -153,9 +150,76 @@ def test_a_relays_death_is_named_and_it_outlives_no_job(victim, error):
     with Job(workers=3) as job:
         first, *others = start_on_hosts(job, body, "aab")
         assert running.wait(60)
-        (relay,) = psutil.Process(first.process.pid).children()
-        os.kill(relay.pid if victim == "relay" else first.process.pid, signal.SIGKILL)
+        assert not psutil.Process(first.process.pid).children()
+        first.kill()
         for outcome in [worker.outcome() for worker in others]:
-            assert isinstance(outcome, error)
-            assert ("relay" if victim == "relay" else "rank 0") in str(outcome)
-        eventually(lambda: not alive(relay), "the relay ends")
+            assert isinstance(outcome, kvstore.WorkerLost)
+            assert "rank 0" in str(outcome)
+
+
+def sent_in_an_exchange(kv, key="w"):
+    """The sum of ones, and the share of the key that this worker has sent to the servers for it."""
+    links = kv._engine.worker.transfers.links.values()
+    before = sum(link.sent_bytes for link in links)
+    (total,) = kv.pushpull(key, torch.ones(VALUES)).unique().tolist()
+    return total, round((sum(link.sent_bytes for link in links) - before) / (4 * VALUES), 2)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
+def test_an_elastic_jobs_workers_outlive_an_owner_and_then_share_its_part(number):
+    def main():
+        factory.host_id = lambda: "a"
+        with kvstore.create(timeout=60, heartbeat_timeout=HEARTBEAT_S) as kv:
+            seen = [sent_in_an_exchange(kv)]
+            kv.next_step()
+            if kv.rank == 1:
+                os.kill(os.getpid(), number)
+            seen.append(sent_in_an_exchange(kv)[0])
+            kv.next_step()
+            return [*seen, sent_in_an_exchange(kv)]
+
+    with Job(workers=3, workers_min=2) as job:
+        first, _, last = (job.spawn(main, rank) for rank in range(3))
+        assert successes([first.outcome(), last.outcome()]) == [[(3, 0.33), 2, (2, 0.5)]] * 2
+
+
+def test_a_scope_of_some_ranks_is_summed_by_those_of_them_on_the_host():
+    def body(kv):
+        seen = sent_in_an_exchange(kv.scope("some", ranks=[0, 2, 3])) if kv.rank != 1 else None
+        kv.barrier()
+        return seen
+
+    with Job(workers=4) as job:
+        workers = start_on_hosts(job, body, "aaab")
+        assert successes([worker.outcome() for worker in workers]) == [(3, 0.5), None, (3, 0.5), (3, 1)]
+
+
+def test_a_key_from_an_earlier_job_is_summed_too():
+    def body(kv):
+        kv.init("w", torch.zeros(VALUES))
+        first = kv.pull("w")[0].item()
+        seen = sent_in_an_exchange(kv)
+        kv.barrier()
+        return first, *seen
+
+    with Job(workers=2, flags=["--persistent"]) as job:
+        for first in (0, 2):
+            workers = start_on_hosts(job, body, "aa")
+            assert successes([worker.outcome() for worker in workers]) == [(first, 2, 0.5)] * 2
+
+
+def test_workers_that_cannot_share_memory_say_so_and_send_their_own(monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    def body(kv):
+        total = kv.pushpull("first", torch.ones(3)).tolist()
+        return total, sent_in_an_exchange(kv), any("each sends its own" in line for line in lines)
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    monkeypatch.setattr(host_port.logger, "warning", lambda text, *_: lines.append(text))
+    lines = []
+    with Job(workers=2) as job:
+        workers = start_on_hosts(job, body, "aa")
+        totals, exchanges, warned = zip(*successes([worker.outcome() for worker in workers]), strict=True)
+    assert (totals, exchanges, any(warned)) == (([2] * 3,) * 2, ((2, 1),) * 2, True)

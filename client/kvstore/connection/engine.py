@@ -14,12 +14,14 @@ from typing import Any
 from kvserver import background
 from kvserver.core.names import rank_text
 from kvserver.core.worker.operations import Call
+from kvserver.core.worker.owners import End
 from kvserver.core.worker.replies import Reply
 from kvserver.core.worker.worker import Request, Worker
 from kvserver.errors import KVStoreError, WorkerLost
 from kvserver.limits import SHUTDOWN_GRACE_S
 from kvserver.observe.stats import Stats
 from kvserver.transport.address import Address
+from kvserver.updates import TorchUpdates
 from kvserver.wire.control import Control, Fail, JoinWorker
 from kvserver.wire.data import Batch
 from kvserver.wire.keys import Scope
@@ -52,7 +54,7 @@ def run_callbacks(callbacks: list[Callback]) -> None:
 
 class Engine(ABC):
     def __init__(self, hello: JoinWorker, timeout_s: float) -> None:
-        self.worker = Worker(hello)
+        self.worker = Worker(hello, TorchUpdates())
         self.hello = hello
         self.address: Address | None = None
         """The coordinator's, unless it is in this process."""
@@ -262,7 +264,9 @@ class Engine(ABC):
         self._await_copies()
         run_callbacks(callbacks)
 
-    def _process(self, replies: list[Reply]) -> tuple[list[tuple[int, Batch]], list[Control], list[Callback]]:
+    def _process(
+        self, replies: list[Reply]
+    ) -> tuple[list[tuple[int | End, Batch]], list[Control], list[Callback]]:
         """Process replies, and return what to send and the callbacks to run. Copies run without `_lock`."""
         worker = self.worker
         with self._copy_lock:

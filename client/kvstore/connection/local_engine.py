@@ -6,6 +6,7 @@ import psutil
 
 from kvserver.core.control.coordinator import Coordinator
 from kvserver.core.shard.shard import Shard
+from kvserver.core.worker.owners import End
 from kvserver.core.worker.replies import Reply
 from kvserver.errors import KVStoreError
 from kvserver.observe.memory import spare_bytes
@@ -72,7 +73,7 @@ class LocalEngine(Engine):
                 self._coordinator.receive(_SERVER, answer)
         return bool(answers)
 
-    def _serve(self, batches: list[tuple[int, Batch]]) -> list[Reply]:
+    def _serve(self, batches: list[tuple[int | End, Batch]]) -> list[Reply]:
         # No timer runs here that would send a late acknowledgement, so neither side may hold one back.
         for _, batch in batches:
             self._shard.receive(0, batch._replace(patient=False), time.monotonic())

@@ -1,28 +1,30 @@
 """The engine of a worker whose servers are other processes. One background thread owns its sockets."""
 
 import logging
-import os
 import threading
 import time
 
 from kvserver.core.names import rank_text
+from kvserver.core.worker.host.sums import Outgoing
+from kvserver.core.worker.owners import End
 from kvserver.core.worker.replies import Reply
 from kvserver.deadline import Deadline
 from kvserver.environment import switch
 from kvserver.errors import KVStoreError, ServerLost, Timeout, WorkerLost
-from kvserver.launch.hosted_server import HostedServer
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, PROBE_S, RELAY_START_S, SHUTDOWN_GRACE_S, TIMER_S
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, PROBE_S, SHUTDOWN_GRACE_S, TIMER_S
 from kvserver.observe import logs
-from kvserver.transport.address import LOOPBACK, Address
-from kvserver.transport.auth import CurveKeys
+from kvserver.transport import shared_memory
+from kvserver.transport.address import Address
+from kvserver.transport.auth import CurveKeys, Tickets
 from kvserver.transport.client_port import ClientPort
 from kvserver.transport.dialer import Dialer
 from kvserver.transport.event_loop import EventLoop
+from kvserver.transport.host_port import HostPort
 from kvserver.transport.malloc_tuning import expect_large_blocks
 from kvserver.transport.packer import packing_wanted
 from kvserver.transport.reachability import find
 from kvserver.transport.scheduling import wait_for_a_free_core
-from kvserver.wire.control import Clock, Control, JoinWorker, Pending, Probe, Start, StartRelay
+from kvserver.wire.control import Clock, Control, JoinWorker, Pending, Probe, Role, Start
 from kvserver.wire.data import Batch
 from kvserver.wire.replicas import Placement
 from kvstore.connection.engine import Engine, run_callbacks
@@ -34,7 +36,10 @@ logger = logging.getLogger("kvstore")
 class RemoteEngine(Engine):
     def __init__(self, hello: JoinWorker, address: Address, token: str, deadline: Deadline) -> None:
         """Join the job, and return once all of its workers and servers have joined."""
-        sums_on_host = switch("KV_HOST_SUM") is not False
+        sums_on_host = switch("KV_HOST_SUM") is not False and hello.sums_on_host
+        self._tickets = Tickets()
+        if shared_memory.enabled() and sums_on_host and hello.role is Role.WORKER:
+            hello = hello._replace(mailbox=shared_memory.new_mailbox(), secret=self._tickets.secret)
         super().__init__(hello._replace(sums_on_host=sums_on_host), deadline.timeout_s)
         self._encrypt = bool(switch("KV_ENCRYPT"))
         # Reject invalid values here, rather than on the background thread.
@@ -95,6 +100,9 @@ class RemoteEngine(Engine):
             self._port = ClientPort(
                 self._loop, self._receive, self._report_fault, self.worker.transfers.links.get
             )
+            self._host_port = HostPort(self._loop, self._receive_from_host, self.worker.host.hung_up)
+            if self.hello.mailbox:
+                self._host_port.listen(self.hello.mailbox, self._tickets)
             keys, heartbeat_s = CurveKeys.derive(self._token), self.hello.heartbeat_timeout_s
             self._control = Dialer(
                 self._loop,
@@ -128,8 +136,11 @@ class RemoteEngine(Engine):
     def _act(self) -> None:
         replies, self._replies, disconnected = self._replies, [], self.worker.disconnected
         batches, messages, callbacks = self._process(replies)
-        for server, batch in batches:
-            self._port.send(server, batch)
+        for peer, batch in batches:
+            if not isinstance(peer, End):
+                self._port.send(peer, batch)
+        if self.worker.host.is_active or self.worker.host.has_work:
+            self._act_on_host([(peer, batch) for peer, batch in batches if isinstance(peer, End)])
         for message in messages:
             self._control.send(message)
         run_callbacks(callbacks)
@@ -137,6 +148,15 @@ class RemoteEngine(Engine):
             self._loop.wake_after(TIMER_S)
         if disconnected:
             self._loop.stop()
+
+    def _act_on_host(self, batches: list[Outgoing]) -> None:
+        self._host_port.send(self.worker.host.drain_connections() + batches)
+        with self._copy_lock:  # This worker's own share reads its tensors where they are.
+            outgoing = self.worker.sum_on_host(time.monotonic())
+        self._host_port.send(outgoing)
+        if self.worker.has_sums_to_send:
+            self._used = True
+            self._loop.act_soon()
 
     def _tick(self, _: float) -> None:
         with self._lock:
@@ -158,6 +178,12 @@ class RemoteEngine(Engine):
     def _receive(self, server: int, batch: Batch, _owned: bool) -> None:
         self._replies.append(Reply(server, batch, time.monotonic()))
 
+    def _receive_from_host(self, end: End, batch: Batch) -> None:
+        if end.serves:
+            self.worker.host.receive(end, batch, time.monotonic())
+        else:
+            self._replies.append(Reply(end, batch, time.monotonic()))
+
     def _report_fault(self, server: int, error: KVStoreError) -> None:
         with self._lock:
             if isinstance(error, ServerLost):
@@ -173,9 +199,6 @@ class RemoteEngine(Engine):
             return self.worker.rejoin()
 
     def _receive_control(self, message: Control) -> None:
-        if isinstance(message, StartRelay):
-            self._start_relay()
-            return
         if isinstance(message, Clock) and self._observer.timeline is not None:
             if self._observer.timeline.set_clock(message):
                 self._ask_clock()
@@ -195,23 +218,10 @@ class RemoteEngine(Engine):
             )
         if isinstance(message, Start):
             wait_for_a_free_core(not all(route.near for route in message.routes))
+            self._host_port.own = message.rank
             self._port.open(message.rank, message.job, rank_text(message.rank), self._control)
         if isinstance(message, Start | Placement) and message.routes:
             self._port.route(message.routes)
-
-    def _start_relay(self) -> None:
-        """Start the host's relay, as a process so that it does not share our GIL. It exits with the job."""
-        flags = [f"--relay={self.hello.host}", f"--join={self._coordinator}", f"--bind={LOOPBACK}:0"]
-        flags += [f"--timeout={RELAY_START_S}", f"--heartbeat-timeout={self.hello.heartbeat_timeout_s}"]
-        try:
-            relay = HostedServer(flags, self._token, os.getppid())
-            relay.address(Deadline(RELAY_START_S))
-            relay.await_end_at_exit(self.waits.timeout_s)
-        except (OSError, KVStoreError) as error:
-            with self._lock:
-                self.worker.report_error(
-                    ServerLost(f"cannot start a relay: {error}. KV_HOST_SUM=0 does without relays.")
-                )
 
     def _drop_out(self, error: KVStoreError | None) -> None:
         with self._lock:

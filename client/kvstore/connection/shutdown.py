@@ -51,7 +51,7 @@ def _finish_calls(engine: Engine, stalled_s: float | None) -> None:
 def _deliver(engine: Engine, call: Call, stalled_s: float) -> None:
     worker, moved, moved_s = engine.worker, -1, 0.0
     while call.undelivered and not call.dropped and worker.error is None:
-        if moved != (moved := sum(link.activity for link in worker.transfers.links.values())):
+        if moved != (moved := sum(link.activity for link in worker.transfers.all_links())):
             moved_s = time.monotonic()
         elif time.monotonic() - moved_s > stalled_s:
             raise Timeout(f"the script has ended, and its push for {call} made no progress")

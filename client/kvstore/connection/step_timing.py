@@ -78,7 +78,7 @@ class StepTimer:
             worker.rank,
             len(worker.roster.members),
             worker.start.link_load_ratio,
-            worker.start.relayed,
+            max(len(worker.host.members), 1),
             compressed,
         )
         stats = self.meter.stats(totals, setup)

@@ -89,7 +89,8 @@ def join_another(
     address: str, rank: int, token: str, timeout_s: float, heartbeat_timeout_s: float
 ) -> KVStore:
     """Join the job at `address` as a "dist_sync" store. `create` and `default_store` will not reuse it."""
-    hello = join_message("dist_sync", heartbeat_timeout_s)
+    # A federated tier drops its late members as a matter of course, and no member may hold up another.
+    hello = join_message("dist_sync", heartbeat_timeout_s)._replace(sums_on_host=False)
     engine = _join(hello, address, rank, token, timeout_s, is_own_job=False)
     return KVStore(Session(engine), "dist_sync", closes_session=True)
 

@@ -24,8 +24,11 @@ class Job:
         """Whether the store may have keys from earlier jobs."""
         self.on_one_host = not start.link_load_ratio and not start.elastic
         """Whether no value will ever cross a network. False if elastic: workers may join from any host."""
-        self.relayed_workers = start.relayed_workers
-        """How many workers share one copy of a dense key on this host's link. 1 without a relay."""
+
+    @property
+    def host_workers(self) -> int:
+        """How many workers share one copy of a dense key on this host's link."""
+        return max(len(self._engine.worker.host.members), 1)
 
     @property
     def is_open(self) -> bool:

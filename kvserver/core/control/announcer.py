@@ -2,7 +2,7 @@
 
 1. The shards get the log's new records, so nobody acts on a decision that a later coordinator would not find.
 2. The workers hear which shards are gone, since a dropped shard may be all that a later coordinator finds.
-3. The shards, and then the relays, hear of new jobs, clients and replica sets.
+3. The shards hear of new jobs, clients and replica sets.
 4. Workers and clients hear of those too, and get their answers. So none reaches a shard that is unprepared.
 """
 
@@ -73,7 +73,7 @@ class Announcer:
         messages, changes = StartMessages(store, job), sets.take_changes()
         free = [Free(tuple(sets.freed), joined(pieces))] if sets.freed or pieces else []
         new_clients = [client for client in store.clients.values() if client.job is None]
-        stages: list[Mail] = [[], [], []]
+        stages: list[Mail] = [[], []]
         for shard in (shards := store.servers.numbered):
             clients = store.clients.values() if shard.job is None else new_clients
             news = self._news(shard, messages, changes)
@@ -83,24 +83,21 @@ class Announcer:
                     messages.admit(shard, message.newcomers) if isinstance(message, Admit) else message
                 )
             stages[0] += [(shard.peer, message) for message in news + free]
-        for relay in (relays := [one for one in job.workers.relays if one.present] if job else []):
-            stages[1] += [(relay.peer, message) for message in self._news(relay, messages, changes) + free]
         for sender in [*(job.workers.present if job else ()), *store.clients.values()]:
-            stages[2] += [(sender.peer, message) for message in self._news(sender, messages, changes)]
+            news = self._news(sender, messages, changes)
+            if job and sender.is_worker and job.workers.on_host[sender.hello.host] > 1:
+                news += free  # It may have a share of those segments.
+            stages[1] += [(sender.peer, message) for message in news]
         self._state_told, self._server_changes_told = state, store.servers.changes
         sets.freed.clear()
         pieces.clear()
         store.to_shards.clear()
-        return [
-            (stages[0], _confirming(stages[0], shards)),
-            (stages[1], _confirming(stages[1], relays)),
-            (stages[2], ()),
-        ]
+        return [(stages[0], _confirming(stages[0], shards)), (stages[1], ())]
 
     def _news(self, member: AnyMember, messages: StartMessages, changes: Placement) -> list[Control]:
         store, is_new, number = self._store, member.job is None, self._store.job_record.number
         news: list[Control] = []
-        if member.job != number and not (member.is_worker or member.is_client):
+        if member.job != number and member.is_shard:
             news.append(messages.serve(member))
         if is_new and not member.is_shard:
             news.append(messages.start(member))

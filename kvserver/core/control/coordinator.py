@@ -111,10 +111,8 @@ class Coordinator:
         return summary | self._tracker.describe(job)
 
     def sender_number(self, peer: Peer) -> int | None:
-        """What the data ports know a worker, a relay or a client by."""
+        """What the data ports know a worker or a client by."""
         member = self.store.members.get(peer)
-        if member and self.job and member in self.job.workers.relays:
-            return len(self.job.workers) + self.job.workers.relays.index(member)
         return None if member is None or member.is_shard else member.number
 
     # What the driver calls
@@ -224,12 +222,8 @@ class Coordinator:
             if not (store.record and (store.record.is_loaded or role is Role.SNAPSHOTS)):
                 return self.waiting_for or "the store to open"
             store.clients.admit(peer, hello)
-        elif not hello.relays:
-            store.admit_server(peer, hello)
-        elif self.job:
-            self.job.admit_relay(peer, hello)
         else:
-            raise ServerLost("the job that this relay was started for has ended")
+            store.admit_server(peer, hello)
         return ""
 
     def _job_for(self, hello: JoinWorker) -> JobState:
@@ -328,7 +322,7 @@ class Coordinator:
             case Fail(kind) if kind == ServerLost.__name__ or shard.number is None:
                 if not self._lose_server(shard, message.error()):
                     self.abort(message.error())
-            case Fail() if self.job and self.job.phase in (JobPhase.STARTING, JobPhase.RUNNING):
+            case Fail() if self.job and self.job.phase is JobPhase.RUNNING:
                 self.job.fail(message.error())
             case Fail() if not (self.job and self.job.failure):
                 logger.warning("%s has met an error outside any job: %s", shard, message.text)
@@ -423,7 +417,7 @@ class Coordinator:
             for client in list(self.store.clients.values()):
                 if client.hello.role is not Role.SNAPSHOTS:
                     self.store.clients.remove(client, self._farewell(client.hello.role))
-        # A job whose workers have all left is finishing by itself, and may have pushes in its relays.
+        # A job whose workers have all left is finishing by itself.
         if self.job and job_error and (self.failure or self.job.workers.present):
             self.job.fail(job_error)
 

@@ -1,4 +1,4 @@
-"""The processes that the coordinator has admitted: workers, relays, the shards of servers, and clients."""
+"""The processes that the coordinator has admitted: workers, the shards of servers, and clients."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -34,8 +34,6 @@ class Member(Generic[Hello]):
     def __str__(self) -> str:
         if isinstance(self.hello, JoinWorker):
             return f"{self.name} ({self.hello.label})"
-        if self.hello.relays:
-            return f"the relay that sums a host's pushes ({self.hello.label})"
         return f"{self.name} at {self.hello.address} ({self.hello.label})"
 
     @property
@@ -47,7 +45,7 @@ class Member(Generic[Hello]):
 
     @property
     def is_shard(self) -> bool:
-        return isinstance(self.hello, JoinServer) and not self.hello.relays
+        return isinstance(self.hello, JoinServer)
 
     @property
     def is_worker(self) -> bool:

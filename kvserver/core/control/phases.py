@@ -20,8 +20,6 @@ class StorePhase(Enum):
 
 class JobPhase(Enum):
     FORMING = "forming"
-    STARTING = "starting"
-    """The workers have their ranks, and are starting their relays."""
     RUNNING = "running"
     ENDING = "ending"
     """The workers have been told of a failure. The servers stay until they are gone, so that no worker
@@ -40,8 +38,7 @@ _MOVES: dict[Enum, tuple[Enum, ...]] = {
     StorePhase.CLOSING: (StorePhase.STOPPING,),
     StorePhase.STOPPING: (StorePhase.OVER,),
     StorePhase.OVER: (),
-    JobPhase.FORMING: (JobPhase.STARTING, JobPhase.ENDING),
-    JobPhase.STARTING: (JobPhase.RUNNING, JobPhase.ENDING),
+    JobPhase.FORMING: (JobPhase.RUNNING, JobPhase.ENDING),
     JobPhase.RUNNING: (JobPhase.ENDING, JobPhase.CLEANING_UP),
     JobPhase.ENDING: (JobPhase.CLEANING_UP,),
     JobPhase.CLEANING_UP: (JobPhase.OVER,),

@@ -1,4 +1,4 @@
-"""Builds the messages that describe the store and its job to each shard, relay, worker and client."""
+"""Builds the messages that describe the store and its job to each shard, worker and client."""
 
 from collections import Counter
 
@@ -18,26 +18,21 @@ class StartMessages:
         self._store, self._job, self._record = store, job, store.job_record
         self._shards = store.servers.numbered
         self._workers = job.workers if job else []
-        self._relays = job.workers.relays if job else []
+        first = range(self._record.first_workers)
+        self._neighbours = job.workers.neighbours(first, store.servers) if job else {}
         self._on_host = job.workers.on_host if job else Counter[str]()
         self._ranks_given = Counter[str]()
         self._load_ratio = self._link_load_ratio()
 
     def serve(self, shard: ShardMember) -> Serve:
-        """For a shard or a relay."""
         store, record, workers, host = self._store, self._record, self._workers, shard.hello.host
         first, number = record.first_workers, shard.number or 0
         admitted = tuple(one for one in sorted(self._job.workers.active) if one >= first) if self._job else ()
-        senders: dict[int, AnyMember] = dict(enumerate([*workers[:first], *self._relays]))
-        senders |= {one: workers[one] for one in admitted}
         hello = workers[0].hello if workers else None
-        relays = [self._job.workers.ranks_on(relay.hello.host) for relay in self._relays if self._job]
         return Serve(
             number=number,
             workers=first,
-            servers=self._relays[0].number or 0 if self._relays else 0,
-            relays=tuple(relays),
-            near=tuple(sender for sender, one in senders.items() if one.hello.host == host),
+            near=tuple(one for one in (*range(first), *admitted) if workers[one].hello.host == host),
             deterministic=bool(hello and hello.deterministic),
             asynchronous=bool(hello and hello.asynchronous),
             max_staleness=hello.max_staleness if hello else None,
@@ -47,7 +42,7 @@ class StartMessages:
             job=record.number,
             persistent=store.persistent,
             undo=record.undo,
-            replicated=store.replicas > 1 and shard.is_shard,
+            replicated=store.replicas > 1,
             admitted=admitted,
             left=tuple(rank for rank, one in enumerate(workers) if not one.present),
         )
@@ -57,25 +52,23 @@ class StartMessages:
         return Admit(newcomers, near, self._ring_bytes(shard))
 
     def start(self, member: AnyMember) -> Start:
-        """For a client, a relay or a worker. Call it for a job's first workers in the order of rank."""
+        """For a client or a worker. Call it for a job's first workers in the order of rank."""
         store, host, sender = self._store, member.hello.host, self._sender_number(member)
-        start = Start(sender, 0, 0, self.routes(member), False, store.servers.have_updater)
+        start = Start(sender, 0, 0, self.routes(member), (), store.servers.have_updater)
         start = start._replace(persistent=store.persistent, resends=True)
         if member.is_client or self._job is None:
             must_load = member.hello.role is Role.SNAPSHOTS and store.record and not store.record.is_loaded
             return start._replace(loads=bool(must_load))
         # Until a worker that comes late has entered, it acts as the last rank.
-        is_late = member.is_worker and sender >= self._record.first_workers
-        is_relayed = member.is_worker and self._job.workers.relay_of(member) is not None
-        self._ranks_given[host] += member.is_worker
+        is_late = sender >= self._record.first_workers
+        self._ranks_given[host] += 1
         return start._replace(
-            local_rank=(self._on_host if is_late else self._ranks_given)[host] - member.is_worker,
+            local_rank=(self._on_host if is_late else self._ranks_given)[host] - 1,
             workers=self._on_host.total() if is_late else self._record.first_workers,
-            relayed=is_relayed,
+            neighbours=self._neighbours.get(sender, ()),
             elastic=bool(self._record.workers_min),
             late=is_late,
             link_load_ratio=self._load_ratio,
-            relayed_workers=len(self._job.workers.ranks_on(host)) if is_relayed else 1,
             job=self._record.number,
             resends=self._job.resends,
             replicated=store.replicas > 1,
@@ -84,21 +77,25 @@ class StartMessages:
     def routes(self, member: AnyMember) -> tuple[Route, ...]:
         """Shards and clients outlast jobs, and use no shared memory."""
         sender, is_in_job = self._sender_number(member), not (member.is_shard or member.is_client)
-        relay = self._job.workers.relay_of(member) if self._job and member.is_worker else None
         routes = []
-        for shard in self._shards + ([relay] if relay else []):
+        for shard in self._shards:
             hello, near = shard.hello, is_in_job and shard.hello.host == member.hello.host
-            name = "its host's relay" if hello.relays else shard.name
             secret = sender_secret(hello.secret, sender, self._record.number * is_in_job)
             ring_bytes = self._ring_bytes(shard) * near
             routes.append(
-                Route(name, hello.address, near, hello.mailbox * near, secret, ring_bytes, shard.number or 0)
+                Route(
+                    shard.name,
+                    hello.address,
+                    near,
+                    hello.mailbox * near,
+                    secret,
+                    ring_bytes,
+                    shard.number or 0,
+                )
             )
         return tuple(routes)
 
     def _sender_number(self, member: AnyMember) -> int:
-        if member in self._relays:
-            return self._record.first_workers + self._relays.index(member)
         return (member.number or 0) + FIRST_SHARD * member.is_shard
 
     def _ring_bytes(self, shard: ShardMember) -> int:
@@ -110,7 +107,9 @@ class StartMessages:
     def _link_load_ratio(self) -> float:
         """The load on the busiest link, relative to the least that more servers allow. 0 on one host."""
         pushes = +self._on_host
-        pushes.update({relay.hello.host: 1 - pushes[relay.hello.host] for relay in self._relays})
+        for group in set(self._neighbours.values()):
+            if (host := self._workers[group[0].number].hello.host) in pushes:
+                pushes[host] = max(pushes[host] - len(group) + 1, 1)
         held: dict[str, float] = {}
         for host, shards, share in self._store.balancer.servers:
             if shards:

@@ -33,10 +33,10 @@ class StatusTracker:
             return
         awaited_here = job.requests.awaited()
         awaited = awaited_here.union(*(report.awaited for report in reports.values()))
-        # A server only sees that a host's sum is late. The host's relay knows which worker is late.
-        for relay in job.workers.relays:
-            if relay in reports and (late := reports[relay].awaited):
-                awaited -= set(job.workers.ranks_on(relay.hello.host)).difference(late, awaited_here)
+        # A server only sees that a host's sum is late. The host's workers know which of them is.
+        late = awaited_here.union(*(report.awaited for one, report in reports.items() if one.is_worker))
+        hosts = {one.hello.host for one, report in reports.items() if one.is_worker and report.awaited}
+        awaited -= {one.number for one in job.workers if one.hello.host in hosts and one.number not in late}
         self._awaited.append(awaited)
 
     def describe(self, job: JobState | None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from kvserver.core.link.window import SLICE_BYTES_MAX, Delay, Window
 from kvserver.errors import ProtocolError
@@ -33,6 +34,8 @@ _UNACKNOWLEDGED_MAX = 4
 # A compressed slice decodes to 1 MiB at most, so that a codec's passes over it stay in the cache.
 _CODED_CHUNKS_MAX = MIB // (4 * CHUNK_VALUES)
 _serials = itertools.count()
+
+Peer = TypeVar("Peer")
 
 
 class Stream(ABC):
@@ -278,7 +281,7 @@ class Link:
         )  # fmt: skip
 
 
-def drain(links: Mapping[int, Link], now_s: float) -> list[tuple[int, Batch]]:
+def drain(links: Mapping[Peer, Link], now_s: float) -> list[tuple[Peer, Batch]]:
     """What to send now, and to whom. It acknowledges the received batches, so process those first."""
     batches = []
     ready, owing = [], []

@@ -44,9 +44,8 @@ class ShardObserver(Protocol):
 
 
 class Shard:
-    def __init__(self, updates: Updates, relay_rounds: NewRounds | None = None) -> None:
-        self.segments = Segments(updates, relay_rounds)
-        self._is_relay = relay_rounds is not None
+    def __init__(self, updates: Updates, new_rounds: NewRounds | None = None) -> None:
+        self.segments = Segments(updates, new_rounds)
         self._ending: control.EndJob | None = None
         self._outbox: list[Control] = []
         self.backup = CoordinatorBackup()
@@ -59,9 +58,7 @@ class Shard:
     def _reset(self) -> None:
         """Set up what lasts for one job."""
         self.links: dict[int, Link] = {}
-        """By sender number. A worker's is its rank, and relays are numbered after the last rank."""
-        self._ranks: dict[int, int] = {}
-        """For each sender, the bit mask of the ranks that it pushes for."""
+        """By the worker's number."""
         self._gone = 0
         self._near: set[int] = set()
         self._byte_time = ByteTime()
@@ -91,9 +88,7 @@ class Shard:
                 self._end_job()
                 self._ending = message
             case control.Admit(newcomers, near, ring_bytes):
-                self._add_senders(
-                    {one: 1 << one for one in newcomers if one not in self.links}, near, ring_bytes
-                )
+                self._add_senders([one for one in newcomers if one not in self.links], near, ring_bytes)
                 self._expect()
             case control.AdmitClient(number, role):
                 self.clients.add(number, role)
@@ -125,10 +120,10 @@ class Shard:
                 raise ProtocolError(f"a server does not take {type(message).__name__}")
         return None
 
-    def report(self, other_links: Iterable[Link] = ()) -> control.Report:
-        links = [link for sender, link in self.links.items() if self._ranks[sender] & ~self._gone]
+    def report(self) -> control.Report:
+        links = [link for sender, link in self.links.items() if not self._gone >> sender & 1]
         busy = self._pushes or self._in_grace or self.roles.primary.has_work
-        own = report([*links, *other_links, *self.roles.links()], blocked=not busy)
+        own = report([*links, *self.roles.links()], blocked=not busy)
         return own._replace(awaited=ranks_in(self._awaited()))
 
     def tell_coordinator(self, message: Control) -> None:
@@ -221,7 +216,7 @@ class Shard:
     def _begin_job(self, job: control.Serve) -> None:
         self._end_job()
         self._job, self._ending, self.segments.everyone = job, None, 0
-        self._add_senders(_senders(job, self._is_relay), job.near, job.ring_bytes)
+        self._add_senders([*range(job.workers), *job.admitted], job.near, job.ring_bytes)
         self.segments.begin_job(job)
         self.roles.primary.resume_fills()
         for rank in job.left:
@@ -258,18 +253,17 @@ class Shard:
             for reader in itertools.islice(readers.values(), _READERS_SAMPLED_MAX // len(waiting)):
                 segment = self.segments.get(reader.pull.segment)
                 missing = segment.awaited(reader.pull) if segment else 0
-                if not missing & self._ranks[reader.sender]:
+                if not missing >> reader.sender & 1:
                     awaited |= missing
         return awaited
 
-    def _add_senders(self, senders: dict[int, int], near: tuple[int, ...], ring_bytes: int) -> None:
-        self._ranks |= senders
+    def _add_senders(self, senders: list[int], near: tuple[int, ...], ring_bytes: int) -> None:
         self._near.update(near)
-        for sender, ranks in senders.items():
-            ring = ring_bytes if sender in near else 0
-            self.links[sender] = Link(Window(len(self._ranks), ring, self._byte_time))
+        siblings = len(self.links) + len(senders)
+        for sender in senders:
+            self.links[sender] = Link(Window(siblings, ring_bytes if sender in near else 0, self._byte_time))
             self._readers[sender] = {}
-            self.segments.everyone |= ranks
+        self.segments.everyone |= mask_of(senders)
 
     def _drop(self, sender: int) -> None:
         """Remove a worker from an elastic job. The pushes that it has already delivered still count."""
@@ -277,7 +271,7 @@ class Shard:
         self._gone |= 1 << sender
         self.segments.everyone &= ~self._gone
         self._near.discard(sender)
-        for by_sender in (self.links, self._ranks, self._readers, self._recent):
+        for by_sender in (self.links, self._readers, self._recent):
             by_sender.pop(sender, None)
         self._expect()
 
@@ -303,9 +297,11 @@ class Shard:
                     if not abs(push.scale) < 2.0**63 and segment.contents.stored.dtype.kind in "iu":
                         raise ProtocolError(f"a scale of {push.scale:g} for integers")
                     if push.round == NO_ROUND or (rounds := segment.rounds) is None:
-                        segment.write(self._ranks[sender], push, owned=not lent)
+                        segment.write(1 << sender, push, owned=not lent)
                     else:
-                        rounds.contribute(self._ranks[sender], push, owned=not lent)
+                        rounds.contribute(
+                            self._ranks_in(sender, push) if push.ranks else 1 << sender, push, owned=not lent
+                        )
                         if rounds.awaits_quorum:
                             self._awaiting_quorum[push.segment] = rounds
                         if lent and push.data is not None:
@@ -319,6 +315,12 @@ class Shard:
                     self.links[sender].notify(rejection)
         for sender, new in borrowed.items():
             self.borrowed.add(self.links[sender], new)
+
+    def _ranks_in(self, sender: int, push: data.Push) -> int:
+        known = self.segments.everyone | self._gone
+        if sender not in push.ranks or not all(rank >= 0 and known >> rank & 1 for rank in push.ranks):
+            raise ProtocolError(f"a sum from sender {sender} for ranks {push.ranks!r:.80}")
+        return mask_of(set(push.ranks))
 
     def _take(self, sender: int, entry: Entry) -> None:
         link, readers = self.links[sender], self._readers[sender]
@@ -367,9 +369,9 @@ class Shard:
             for last in reached.values():
                 rounds = self.segments[last.segment].rounds
                 lacking = rounds.missing(last.hi - 1, last.hi, last.round) if rounds else 0
-                for other, ranks in self._ranks.items():
-                    if ranks & lacking and other != sender:
-                        self.links[other].hint(last)
+                for other, link in self.links.items():
+                    if lacking >> other & 1 and other != sender:
+                        link.hint(last)
             reached = {}
         if round > INIT_ROUND and hi - lo > CHUNK_VALUES and segment in self.segments:
             reached[segment] = data.AskCatchUp(segment, round, hi)
@@ -387,11 +389,3 @@ class Shard:
             segment.rounds.inquire(reader, answer)
         else:
             answer(ranks_in(segment.awaited(reader.pull)))
-
-
-def _senders(job: control.Serve, is_relay: bool) -> dict[int, int]:
-    """For each sender, the ranks that it pushes for. A relay's shard serves only the workers of its host."""
-    if is_relay:
-        return {rank: 1 << rank for rank in job.relays[job.number - job.servers]}
-    first = [*(1 << rank for rank in range(job.workers)), *map(mask_of, job.relays)]
-    return dict(enumerate(first)) | {number: 1 << number for number in job.admitted}

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvserver.core.error_feedback import Encoder, Residuals
 from kvserver.core.names import key_text
+from kvserver.core.worker.owners import Shares
 from kvserver.errors import KVStoreError
 from kvserver.wire.data import INIT_ROUND, LAST_CLOSED, NO_ROUND, NO_VALUE, Op, Rejected, Want
 from kvserver.wire.dtypes import Array, Buffer, dtype_named
@@ -57,7 +58,8 @@ def write_all(memory: FlatArray, values: Array) -> None:
 class Key:
     __slots__ = (
         "asynchronous", "clock", "dtype", "error", "inherited", "initialised", "limits", "loaded", "pieces",
-        "place", "pulled", "queue", "residuals", "round", "scope", "scratch", "size", "spec",
+        "place", "pulled", "queue", "residuals", "round", "scope", "scratch", "segment_offset", "shares",
+        "size", "spec",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, layout: Layout, asynchronous: bool = False) -> None:
@@ -88,6 +90,10 @@ class Key:
         """For the client: the limits that this worker has last given a hashed table."""
         self.residuals: Residuals | None = None
         """The residuals of its scope, while its pushes are compressed."""
+        self.shares: Shares | None = None
+        """Set if the host's workers sum its latest round."""
+        self.segment_offset = 0
+        """If it is a `part`: where its segment begins in the real key."""
 
     @classmethod
     def part(cls, scope: Scope, spec: Spec, piece: Piece, round: int) -> "Key":
@@ -119,8 +125,8 @@ class Operation:
 
     __slots__ = (
         "adds", "call", "clock", "closed", "encoder", "fill", "finished", "has_data", "key", "op", "outcomes",
-        "payloads", "priority", "request_ids", "round", "rule", "scale", "source", "started", "target",
-        "total_weight", "undelivered", "unreceived", "watchers", "weight",
+        "payloads", "priority", "ranks", "request_ids", "round", "rule", "scale", "shares", "source",
+        "started", "target", "total_weight", "undelivered", "unreceived", "watchers", "weight",
     )  # fmt: skip
 
     call: "Call"
@@ -150,6 +156,10 @@ class Operation:
         self.payloads = payloads
         self.rule = rule
         self.encoder: Encoder | None = None
+        self.shares: Shares | None = None
+        """Set if it goes to the owners on this host, and not to the servers."""
+        self.ranks: tuple[int, ...] = ()
+        """If it is a host's sum: whose pushes it has."""
         self.adds = False
         """`target` holds the values of the round before, so a compressed reply is their change."""
         self.clock = 0
@@ -163,7 +173,7 @@ class Operation:
         self.total_weight = math.inf
         self.has_data = True
         self.outcomes: list[tuple[int, int, float, bool]] | None = None
-        """If it is a list, as for a relay's run of several keys: each part's range, weight and `has_data`."""
+        """If it is a list, as for a host's sum of several keys: each part's range, weight and `has_data`."""
         self.closed: tuple[int, ...] = ()
         """The rounds other than `round` that parts of the reply came from: for a client, or if late."""
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvserver.core.worker.operations import Copies, Operation, read_range
+from kvserver.core.worker.owners import End
 from kvserver.core.worker.requests import Request
 from kvserver.errors import ProtocolError
 from kvserver.wire.codecs import CODECS
@@ -13,17 +14,17 @@ from kvserver.wire.dtypes import Array, Sealed, from_bytes, to_bytes
 
 
 class Reply(NamedTuple):
-    server: int
+    server: int | End
     batch: Batch
     arrived_s: float
 
 
 class OpenRequests(dict[int, Request]):
-    has_moved = False
-    """Once a segment has, its old server may still answer what has been asked again of the new one."""
+    has_withdrawn = False
+    """Once a request has been taken back, its old server may still answer it."""
 
     def answered_by(self, id: int) -> Request | None:
-        if (request := self.get(id)) is None and not self.has_moved:
+        if (request := self.get(id)) is None and not self.has_withdrawn:
             raise ProtocolError(f"an answer to request {id}, which is not open")
         return request
 

@@ -2,7 +2,7 @@
 
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -23,26 +23,33 @@ class Request(Stream):
 
     __slots__ = (
         "_first_id", "_sent_to", "_unloaded", "_want", "announced", "awaits_acknowledgement", "delivered",
-        "edges", "encoder", "is_remote", "operations", "piece", "resend_buffer", "unanswered",
+        "edges", "encoder", "is_remote", "operations", "owner", "piece", "resend_buffer", "unanswered",
     )  # fmt: skip
 
-    def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
-        """A slice that needs copying or encoding is added to `unloaded`, and gets its data later."""
+    def __init__(
+        self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload], place: int = 0
+    ) -> None:
+        """A slice that needs copying or encoding is added to `unloaded`, and gets its data later.
+
+        `place` counts the operation's requests before this one.
+        """
         super().__init__(id, operation.priority)
         self._unloaded = unloaded
-        self._first_id = id - operation.key.pieces.index(piece)
+        self._first_id = id - place
         self.piece = piece
         self.operations = [operation]
         self.edges = [piece.lo, piece.hi]
-        self.encoder = operation.encoder
-        """None if the values are sent uncompressed."""
+        self.owner = operation.shares.ends[place] if operation.shares else None
+        """None if it goes to a server."""
+        self.encoder = None if self.owner else operation.encoder
+        """None if the values are sent uncompressed. An owner compresses the host's sum instead."""
         self.is_remote = False
         self.unanswered = piece.hi - piece.lo
         self.announced = False
         """Whether the server has been sent its `Pull`."""
         self.delivered = operation.op is None
         self.resend_buffer: ResendBuffer | None = None
-        """Set if its segment may move."""
+        """Set if its segment may move, or its owner hang up."""
         self._sent_to = piece.hi if operation.op is None else piece.lo
         self.awaits_acknowledgement = operation.call.push_only
         self._want = (
@@ -66,6 +73,8 @@ class Request(Stream):
             or operation.rule != first.rule
             or operation.encoder is not None
             or operation.adds != first.adds
+            or operation.ranks != first.ranks
+            or (operation.shares and operation.shares.ends[0]) != self.owner
             or operation.weight != first.weight
             or operation.scale != first.scale
             or (operation.source is None) != (first.source is None)
@@ -191,7 +200,7 @@ class Request(Stream):
         coding = Coding.RAW if self.encoder is None else self.encoder.coding
         return Push(
             self.id, self.piece.segment, lo, hi, first.round, first.clock, self.priority,
-            first.op, first.rule, first.weight, first.scale, fresh, coding, data,
+            first.op, first.rule, first.weight, first.scale, fresh, first.ranks, coding, data,
         )  # fmt: skip
 
 
@@ -200,8 +209,10 @@ class PayloadRequest(Request):
 
     __slots__ = ("_ids", "_payload", "_whole")
 
-    def __init__(self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload]) -> None:
-        super().__init__(id, operation, piece, unloaded)
+    def __init__(
+        self, id: int, operation: Operation, piece: Piece, unloaded: list[DeferredPayload], place: int = 0
+    ) -> None:
+        super().__init__(id, operation, piece, unloaded, place)
         assert operation.payloads is not None
         payload, ids = operation.payloads.pushes.get(piece), operation.payloads.ids.get(piece)
         if self.encoder is not None and operation.source is not None:
@@ -268,15 +279,16 @@ def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[Deferre
     runs: dict[int, Request] = {}
     for operation in sorted(operations, key=lambda operation: -operation.priority):
         key = operation.key
-        if key.size > CHUNK_VALUES or operation.payloads or len(key.pieces) > 1:
+        pieces = _pieces_of(operation) if operation.shares else key.pieces
+        if key.size > CHUNK_VALUES or operation.payloads or len(pieces) > 1:
             # End the runs, so that a less urgent small key cannot overtake this key by joining one.
             runs.clear()
             kind = PayloadRequest if operation.payloads else Request
-            own = [kind(next(ids), operation, piece, unloaded) for piece in key.pieces]
+            own = [kind(next(ids), operation, piece, unloaded, place) for place, piece in enumerate(pieces)]
             operation.request_ids = tuple(request.id for request in own)
             requests += own
             continue
-        piece = key.pieces[0]
+        piece = pieces[0]
         run = runs.get(piece.segment)
         if run is None or not run.extend(operation, piece):
             run = runs[piece.segment] = Request(next(ids), operation, piece, unloaded)
@@ -286,3 +298,13 @@ def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[Deferre
             # One tuple for all, since a call may have thousands of keys.
             operation.request_ids = run.operations[0].request_ids
     return requests
+
+
+def _pieces_of(operation: Operation) -> Sequence[Piece]:
+    """Its shares or, if their owners have stopped summing since it was issued, the servers' pieces."""
+    if operation.shares is None or not operation.shares.owners.are_open:
+        operation.shares = None
+        return operation.key.pieces
+    if operation.op is not None:
+        operation.undelivered = len(operation.shares.pieces)
+    return operation.shares.pieces

@@ -2,11 +2,10 @@
 
 from kvserver.core.link.flow_control import Link
 from kvserver.core.link.window import BACKGROUND_QUEUE_S, Window
-from kvserver.core.names import ranks_of
-from kvserver.core.worker.requests import PayloadRequest, Request
+from kvserver.core.worker.owners import End
+from kvserver.core.worker.requests import Request
 from kvserver.limits import FIRST_CLIENT
 from kvserver.wire.control import Start
-from kvserver.wire.data import NO_ROUND
 from kvserver.wire.replicas import Placement, ReplicaSet, Route
 
 # An idle link under this number has the byte counts of those that are gone.
@@ -16,8 +15,8 @@ _RETIRED = -1
 class Routing:
     def __init__(self) -> None:
         self.links: dict[int, Link] = {}
-        """By the number of the shard, or of the relay."""
-        self.relay: Link | None = None
+        """By the number of the shard."""
+        self.to_owners: dict[End, Link] = {}
         self._network = Window()
         self._replica_sets: dict[int, ReplicaSet] = {}
 
@@ -25,7 +24,12 @@ class Routing:
         if start.rank >= FIRST_CLIENT:
             self._network.target_s = BACKGROUND_QUEUE_S
         self._add(start.routes)
-        self.relay = self.links[start.routes[-1].number] if start.relayed else None
+
+    def all_links(self) -> list[Link]:
+        return [*self.links.values(), *self.to_owners.values()]
+
+    def link_to(self, peer: int | End) -> Link | None:
+        return self.to_owners.get(peer) if isinstance(peer, End) else self.links.get(peer)
 
     def is_sending(self) -> bool:
         return bool(self._network.inflight_bytes) or any(
@@ -40,14 +44,8 @@ class Routing:
 
     def link(self, request: Request) -> Link | None:
         """None if the segment has been freed, and the shard that had it is gone."""
-        # Tables bypass the relay: it keeps a copy of all that passes through it, and they are too large.
-        # So does what belongs to no round, such as a published model: the relay works round by round.
-        # And so does a key from an earlier job, whose first value the relay would wait for in vain.
-        if self.relay and not isinstance(request, PayloadRequest):
-            first = request.operations[0]
-            key = first.key
-            if not (key.spec.sparse or key.inherited or ranks_of(key.scope)) and first.round != NO_ROUND:
-                return self.relay
+        if request.owner:
+            return self.to_owners[request.owner]
         moved = self._replica_sets.get(request.piece.segment)
         return self.links.get(request.piece.server if moved is None else moved.primary)
 

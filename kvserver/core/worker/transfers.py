@@ -14,13 +14,15 @@ Between two cycles the driver may call `place`, which sends open requests again 
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from kvserver.core.link.flow_control import Link, Stream, drain, owe_acknowledgements
+from kvserver.core.link.window import Window
 from kvserver.core.names import unknown_key
 from kvserver.core.worker.deferred_payloads import DeferredPayload, make_payloads
 from kvserver.core.worker.operations import Call, Key, Operation
+from kvserver.core.worker.owners import End, Owners
 from kvserver.core.worker.replies import OpenRequests, Reply, write_results
 from kvserver.core.worker.requests import CatchUp, Request, plan
 from kvserver.core.worker.routing import Routing
@@ -30,6 +32,7 @@ from kvserver.wire import data
 from kvserver.wire.control import AskMissing, Fail, Missing, Start
 from kvserver.wire.data import NO_ROUND, NO_VALUE, Batch, Entry, Op
 from kvserver.wire.replicas import Placement
+from kvserver.wire.update_rules import unpack_rule
 
 
 class TransferObserver(Protocol):
@@ -51,7 +54,9 @@ class Transfers:
     def __init__(self, changed: list[Call]) -> None:
         """Calls are appended to `changed` when they become done or finished, or an inquiry is answered."""
         self._routing = Routing()
-        self.links = self._routing.links
+        self.links, self.to_owners = self._routing.links, self._routing.to_owners
+        self.all_links = self._routing.all_links
+        self._owners: Owners | None = None
         self.resends = False
         """Whether new requests can be repeated."""
         self._sent_unbuffered: list[Request] | None = None
@@ -81,7 +86,7 @@ class Transfers:
 
     def place(self, placement: Placement) -> None:
         if placement.resends and not self.resends:
-            queued = (_request_of(stream) for link in self.links.values() for stream in link.streams())
+            queued = (_request_of(stream) for link in self.all_links() for stream in link.streams())
             self.resends, self._sent_unbuffered = True, [*self._requests.values(), *queued]
         routes, moved = placement.routes, set()
         if leaving := self._routing.leaving(routes):  # A segment that was freed long ago does not move.
@@ -89,11 +94,41 @@ class Transfers:
                 one.piece.segment for one in self._requests.values() if self._routing.link(one) in leaving
             }
         moved |= self._routing.move(placement)
-        stranded = self._withdraw(moved) if moved else []
+        self.forget(moved)
+        # A request that has gone to an owner is for that one to repeat.
+        stranded = (
+            self._withdraw(
+                lambda one: bool(one.piece.segment in moved and one.resend_buffer and not one.owner)
+            )
+            if moved
+            else []
+        )
         if routes:
             self._routing.reroute(routes)
         for request in stranded:
             self._repeat(request)
+
+    def use_owners(self, owners: Owners, ring_bytes: int) -> None:
+        """Send the pushes that are issued from now on to these, for as long as they are open."""
+        self._owners = owners
+        for number in owners.members:
+            self.to_owners[End(owners.generation, number, False)] = Link(Window(ring_bytes=ring_bytes))
+
+    def lose_owner(self, end: End) -> None:
+        """Repeat to the servers what an owner has not answered. Its `Owners` must be closed."""
+        if end in self.to_owners:
+            stranded = self._withdraw(lambda one: one.owner == end)
+            self.to_owners.pop(end).discard()
+            for request in stranded:
+                request.owner = None
+                self._repeat(request)
+
+    def cancel_sums(self) -> None:
+        for request in self._withdraw(lambda one: bool(one.operations[0].ranks)):
+            self._requests.pop(request.id, None)
+            self._inquiries.pop(request.id, None)
+            request.unanswered = 0
+            self._delivered(request)
 
     def has_begun_buffering(self) -> bool:
         """True once: when the requests from before `resends` was set are over."""
@@ -106,7 +141,8 @@ class Transfers:
     @property
     def holds_pushes(self) -> bool:
         """Whether a push might yet have to be repeated."""
-        return any(one.resend_buffer and one.operations[0].op is not None for one in self._requests.values())
+        held = (one for one in self._requests.values() if one.resend_buffer) if self.resends else ()
+        return any(one.operations[0].op is not None for one in held)
 
     @property
     def has_work(self) -> bool:
@@ -115,7 +151,7 @@ class Transfers:
     @property
     def waits_on_time(self) -> bool:
         """While it does, `schedule` must be called again soon."""
-        return owe_acknowledgements(self.links.values())
+        return owe_acknowledgements(self.all_links())
 
     @property
     def under_way(self) -> bool:
@@ -126,6 +162,30 @@ class Transfers:
         return self._sending_s + (0.0 if self._sending_since_s is None else now_s - self._sending_since_s)
 
     def submit(self, call: Call, operations: list[Operation], advance_round: bool = True) -> None:
+        if self._owners is not None:
+            for operation in operations:
+                self._choose_owners(self._owners, operation, advance_round)
+        self._queue(call, operations, advance_round)
+        if self.observer is not None:
+            self.observer.submitted(operations)
+
+    def submit_sum(self, call: Call, operation: Operation) -> None:
+        self._queue(call, [operation], advance_round=False)
+
+    def _choose_owners(self, owners: Owners, operation: Operation, advance_round: bool) -> None:
+        """Owners sum the rounds of dense keys. A pull follows the push before it, whose result they keep."""
+        key = operation.key
+        if operation.op is not None and advance_round:
+            if operation.rule and unpack_rule(operation.rule).quorum:
+                owners.are_open = False  # A sum would wait for the slowest worker.
+            if key.spec.sparse or not owners.are_open:
+                key.shares = None
+            elif key.shares is None or key.shares.owners is not owners:
+                key.shares = owners.divide(key.scope, key.pieces, key.dtype.itemsize)
+        if not operation.payloads:
+            operation.shares = key.shares
+
+    def _queue(self, call: Call, operations: list[Operation], advance_round: bool) -> None:
         call.operations = operations
         call.unfinished += len(operations)
         for operation in operations:
@@ -148,8 +208,6 @@ class Transfers:
                 self._startable.append(operation)
         if operations:
             self.round = max(self.round, operations[0].round, operations[0].clock)
-        if self.observer is not None:
-            self.observer.submitted(operations)
 
     def release(self, call: Call) -> None:
         call.awaits_buffers = False
@@ -177,14 +235,16 @@ class Transfers:
                     self._inquiries.setdefault(request.id, []).append(call)
                     link.notify(AskMissing(request.id))
 
-    def schedule(self, now_s: float) -> list[tuple[int, Batch]]:
+    def schedule(self, now_s: float) -> list[tuple[int | End, Batch]]:
         """What to send now, and to whom. Call `load` to fill in the payloads before sending."""
         startable, self._startable = self._startable, []
         for request in plan(startable, self._ids, self._unloaded) if startable else ():
-            if self.resends:
+            if self.resends or request.owner:
                 request.enable_resending()
             self._send(request)
-        batches = drain(self.links, now_s)
+        batches: list[tuple[int | End, Batch]] = [*drain(self.links, now_s)]
+        if self.to_owners:
+            batches += drain(self.to_owners, now_s)
         # A period of sending can start only when a batch is sent, and end only when one arrives.
         if batches and self._sending_since_s is None and self._routing.is_sending():
             self._sending_since_s = now_s
@@ -202,17 +262,20 @@ class Transfers:
     def write(self, replies: list[Reply]) -> None:
         """Copy the replies' values into their targets. Pass the same replies to `record_replies` next."""
         entries: list[Entry] = []
-        replies[:] = [reply for reply in replies if reply.server in self.links]
         for server, batch, _ in replies:
+            if (link := self._routing.link_to(server)) is None:
+                batch.entries.clear()
+                continue
             # If the batch has only `Part` entries, keep one: an empty batch would not be acknowledged.
-            whole = list(self.links[server].entries(batch))
+            whole = link.entries(batch)
             batch.entries[:] = whole or batch.entries[:1]
             entries += whole
         self._written += write_results(entries, self._requests)
 
     def record_replies(self, replies: list[Reply]) -> None:
         for server, batch, arrived_s in replies:
-            for request in self.links[server].receive(batch, arrived_s):
+            link = self._routing.link_to(server)
+            for request in link.receive(batch, arrived_s) if link else ():
                 assert isinstance(request, Request)
                 if not request.is_delivered_by_answer:
                     self._delivered(request)
@@ -254,17 +317,16 @@ class Transfers:
             self._delivered(request)
             return
         request.is_remote = self._routing.is_remote(link)
-        if link is self._routing.relay:
-            request.encoder = None  # The relay compresses the host's sum instead.
         # A client reads only what is there.
         opened = self._opened.get(piece.segment, ())
         if link not in opened and (self._rank < FIRST_CLIENT or first.op is not None):
             self._opened[piece.segment] = (*opened, link)
             key, term = first.key, self._routing.term(piece.segment)
-            link.notify(data.Open(*piece[:3], key.scope, key.spec, piece.offset, key.scratch, term))
+            offset = key.segment_offset + max(piece.offset - piece.lo, 0)
+            link.notify(data.Open(*piece[:3], key.scope, key.spec, offset, key.scratch, term))
         if request.pending():
             link.enqueue(request)
-            if type(request) is Request and first.key.size > CHUNK_VALUES:
+            if type(request) is Request and first.key.size > CHUNK_VALUES and not request.owner:
                 self._pushing[piece.segment] = request
                 self._catch_up(piece.segment)
         else:
@@ -272,19 +334,11 @@ class Transfers:
             if not (request.delivered or request.is_delivered_by_answer):  # Repeated, and all of it counted.
                 self._delivered(request)
 
-    def _withdraw(self, segments: set[int]) -> list[Request]:
-        """Take back the requests for these segments. Those that go to the relay are for it to repeat."""
-        self._requests.has_moved = True
-        self.forget(segments)
-        links = [link for link in self.links.values() if link is not self._routing.relay]
+    def _withdraw(self, is_meant: Callable[[Request], bool]) -> list[Request]:
+        """Take back the requests that are unanswered or undelivered, and send no more of them."""
+        self._requests.has_withdrawn, links = True, self.all_links()
         queued = (_request_of(stream) for link in links for stream in link.streams())
-        stranded = {
-            request: None
-            for request in (*self._requests.values(), *queued)
-            if request.piece.segment in segments
-            and request.resend_buffer
-            and (self._routing.relay is None or self._routing.link(request) is not self._routing.relay)
-        }
+        stranded = dict.fromkeys(filter(is_meant, (*self._requests.values(), *queued)))
         for link in links:
             link.withdraw(lambda stream: _request_of(stream) in stranded)
         return list(stranded)

@@ -14,7 +14,10 @@ from kvserver.core.names import (
     ranks_of,
     unknown_key,
 )
+from kvserver.core.shard.contents.updates import Updates
+from kvserver.core.worker.host.sums import HostSums, Outgoing
 from kvserver.core.worker.operations import Call, FlatArray, Key, Operation, Payloads
+from kvserver.core.worker.owners import End
 from kvserver.core.worker.recent_answers import RecentAnswers
 from kvserver.core.worker.replies import Reply
 from kvserver.core.worker.solo_mode import InitialValues, SoloMode
@@ -28,6 +31,7 @@ from kvserver.wire.keys import (
     Declare,
     Discard,
     Done,
+    Free,
     GiveBack,
     Intent,
     KeyRequest,
@@ -48,7 +52,7 @@ _BOUNDARY = "the next step boundary"
 
 
 class Worker:
-    def __init__(self, hello: control.JoinWorker) -> None:
+    def __init__(self, hello: control.JoinWorker, updates: Updates) -> None:
         self.start: control.Start | None = None
         self.roster = control.Roster(0, 0, 0, 0, ())
         """This worker's rank and the job's members. In an elastic job they change at step boundaries."""
@@ -66,6 +70,7 @@ class Worker:
         self.joining.unfinished = 1
         self._changed: list[Call] = []
         self.transfers = Transfers(self._changed)
+        self.host = HostSums(self.transfers, updates)
         self._ids = itertools.count()
         self._asked: dict[int, tuple[Call, InitialValues, Request]] = {}
         self._outbox: list[Control] = [hello]
@@ -114,7 +119,7 @@ class Worker:
 
     @property
     def waits_on_time(self) -> bool:
-        return self.error is None and self.transfers.waits_on_time
+        return self.error is None and (self.transfers.waits_on_time or self.host.waits_on_time)
 
     def check(self) -> None:
         if self.error is not None:
@@ -289,7 +294,8 @@ class Worker:
         if self._left:
             return call
         self._left = self._owes_leave = True
-        if self.transfers.resends and not (self.is_client or self.disconnected):
+        self.host.close()
+        if (self.transfers.resends or self.host.members) and not (self.is_client or self.disconnected):
             self._open(call)
             self._leaving, call.unfinished = call, 1
         return call
@@ -352,6 +358,7 @@ class Worker:
                 self.roster = control.Roster(0, rank, message.local_rank, 0, tuple(range(message.workers)))
                 self.set_solo(message.late)
                 self.transfers.connect(message)
+                self.host.regroup(0, message.neighbours, elastic=message.elastic)
                 self.joining.unfinished = 0
                 self._changed.append(self.joining)
             case Placed(id, layouts):
@@ -365,6 +372,8 @@ class Worker:
                 self._answered(message.id).answer = (message,)
             case control.Roster():
                 self.roster, self.boundary_wanted = message, False
+                if not message.has_newcomers:
+                    self.host.regroup(message.generation, message.neighbours, elastic=True)
                 self._answered(message.id)
             case control.SyncAnnounced(scope, number):
                 self.syncs_announced[scope] = max(number, self.syncs_announced.get(scope, 0))
@@ -375,6 +384,7 @@ class Worker:
             case control.Resumed(id, newcomers, keys):
                 self._entered = True
                 self._adopt(keys)
+                self.host.regroup(self.roster.generation, self.roster.neighbours, elastic=True)
                 self._answered(id).answer = newcomers
             case control.Refused(id, kind, text):
                 call = self._answered(id)
@@ -388,6 +398,11 @@ class Worker:
             case Placement():
                 if self.error is None:
                     self.transfers.place(message)
+            case control.Left(number):
+                self.host.note_gone(number)
+            case Free(segments):
+                self.host.free(message)
+                self.transfers.forget(segments)
             case control.Confirm(serial):
                 self._outbox.append(control.Confirmed(serial))
             case ShardsGone(numbers):
@@ -413,11 +428,14 @@ class Worker:
         if self._recent_answers:
             self._recent_answers.note_probe()
         busy = self.transfers.has_work or any(call.awaits_buffers for call in self.calls)
-        blocked = all_threads_wait and not busy
+        within_host = report([*self.transfers.to_owners.values(), *self.host.links()], not self.host.has_work)
+        blocked = all_threads_wait and within_host.idle and not busy
         waiting = " and ".join(map(str, waits))
-        answer = report(self.transfers.links.values(), blocked, self._activity, waiting)
+        answer = report(
+            self.transfers.links.values(), blocked, self._activity + within_host.activity, waiting
+        )
         answer = answer._replace(round=self.transfers.round, stopping=self.stopping, leaving=self._owes_leave)
-        self._outbox.append(complete(answer))
+        self._outbox.append(complete(answer._replace(awaited=self.host.awaited())))
 
     def write(self, replies: list[Reply]) -> None:
         """This and the next three methods wrap those of `Transfers`. This and `load` need no lock."""
@@ -442,18 +460,29 @@ class Worker:
                     self.fail(call.error)
                     break
 
-    def schedule(self, now_s: float) -> list[tuple[int, Batch]]:
-        return [] if self.error else self.transfers.schedule(now_s)
+    def schedule(self, now_s: float) -> list[tuple[int | End, Batch]]:
+        if self.error:
+            return []
+        self.host.advance()
+        return self.transfers.schedule(now_s)
 
     def load(self) -> None:
         self.transfers.load()
+
+    def sum_on_host(self, now_s: float) -> list[Outgoing]:
+        """Call it last in a cycle, without the lock. While `has_sums_to_send`, begin another at once."""
+        return [] if self.error else self.host.drain(now_s)
+
+    @property
+    def has_sums_to_send(self) -> bool:
+        return self.error is None and self.host.has_work
 
     def drain_control(self) -> list[Control]:
         if self._releasing and not self._left:
             self._finish_releases()
         if self.transfers.has_begun_buffering() and (self._leaving or not self._left):
             self._outbox.append(CanResend())
-        if self._owes_leave and not (self._leaving and self.transfers.holds_pushes):
+        if self._owes_leave and not (self._leaving and self._is_needed()):
             self._owes_leave = False
             self._outbox.append(control.Leave())
         messages, self._outbox = self._outbox, []
@@ -466,6 +495,7 @@ class Worker:
         """The calls that may have become done or finished, or whose inquiry has been answered."""
         changed = self._changed.copy()
         self._changed.clear()
+        self.host.note_changes(changed)
         for call in changed:
             if call.done:
                 self.buffer_bytes -= call.buffer_bytes
@@ -473,6 +503,11 @@ class Worker:
                 if call.private or not call.failed:
                     self.calls.pop(call, None)
         return changed
+
+    def _is_needed(self) -> bool:
+        """Whether this worker may have a push to repeat, or a result to pass to a neighbour."""
+        is_repeating = self.host.members and not all(link.idle for link in self.transfers.links.values())
+        return self.transfers.holds_pushes or self.host.is_active or bool(is_repeating)
 
     def _finish_releases(self) -> None:
         for scope, keys in list(self._releasing.items()):

@@ -95,8 +95,8 @@ def test_an_asynchronous_job_resumes_as_a_synchronous_one_with_more_workers_and_
     run_job(load, workers=3, servers=1)
 
 
-def test_a_load_replaces_the_copies_that_a_hosts_relay_keeps(site, tmp_path):
-    # Workers get a relay only if a server is on another host.
+def test_a_load_replaces_the_copies_that_a_hosts_workers_keep(site, tmp_path):
+    # Workers sum their pushes only if a server is on another host.
     script = "from kvserver import cli, server; server.host_id = lambda: 'elsewhere'; cli.main()"
     address = read_address(
         site.start(sys.executable, "-c", script, "serve", "--workers=2", "--bind=127.0.0.1:0")
@@ -104,7 +104,7 @@ def test_a_load_replaces_the_copies_that_a_hosts_relay_keeps(site, tmp_path):
 
     def body():
         with kvstore.create(address=str(address), timeout=60) as kv:
-            assert kv._engine.worker.start.relayed
+            assert kv._engine.worker.start.neighbours
             kv.register_state("box", box := Box(kv.rank))
             kv.pushpull("w", np.ones(100_000))
             kv.save_checkpoint(tmp_path)

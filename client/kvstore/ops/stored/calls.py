@@ -21,7 +21,7 @@ def wait_for_rounds(engine: Engine, keys: Iterable[Key]) -> None:
 
 
 def refresh(engine: Engine, keys: list[Key]) -> None:
-    """Run an empty round of each key, so that each host's relay stops serving its cached copy."""
+    """Run an empty round of each key, so that no host's owners go on serving their copy."""
     call = Call(())
     with engine.core() as worker:
         worker.submit(call, [Operation(key, 0, Op.BROADCAST) for key in keys])

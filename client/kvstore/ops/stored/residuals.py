@@ -84,7 +84,7 @@ class ScopeResiduals:
         if state is None:
             return
         same_ranks = all(state[name] == number for name, number in self._place().items())
-        is_relayed = worker.start is not None and worker.start.relayed_workers > 1
+        is_summed = bool(worker.host.members)
         by_scope: dict[Scope, dict[Spec, dict[str, Any]]] = {}
         for entry in state["keys"]:
             by_scope.setdefault((*self._scope, *entry["scope"]), {})[Spec(*entry["spec"])] = entry
@@ -98,8 +98,8 @@ class ScopeResiduals:
                 if (key := keys.keys[spec.name]).spec != spec:
                     continue
                 own = np.array(to_array(entry["own"])) if same_ranks and entry["own"] is not None else None
-                # What a relay or a server has gathered since the save must go, if nothing overwrites it.
-                is_stale = key in pushed and (is_relayed or (leads and entry["servers"] is None))
+                # What an owner or a server has gathered since the save must go, if nothing overwrites it.
+                is_stale = key in pushed and (is_summed or (leads and entry["servers"] is None))
                 compression = checked_compression(entry["compression"])
                 keys.rules.residuals.restore(key, Residual(compression, own, entry["fresh"] or is_stale))
                 if leads and entry["servers"] is not None:

@@ -87,8 +87,8 @@ class EmbeddingRows:
         return None
 
     def _pays(self, rows: int) -> bool:
-        """Whether rows are faster. Unlike dense data, their push and pull never overlap or use a relay."""
-        return rows * lowlevel.job(self._kv).relayed_workers < self._count
+        """Whether rows are faster. Unlike dense data, no host sums them, and push and pull never overlap."""
+        return rows * lowlevel.job(self._kv).host_workers < self._count
 
     def _sparse(self, ids: Tensor, values: Tensor, *, coalesced: bool) -> Tensor:
         return torch.sparse_coo_tensor(

@@ -18,14 +18,14 @@ from kvserver.core.control.phases import JobPhase, can_move, move
 from kvserver.core.control.store.store import Store
 from kvserver.core.names import gather_text
 from kvserver.errors import Deadlock, JobEnded, KVStoreError, ServerLost, WorkerLost
-from kvserver.limits import REDIAL_S, RELAY_START_S, SHUTDOWN_GRACE_S, TICK_S
+from kvserver.limits import REDIAL_S, SHUTDOWN_GRACE_S, TICK_S
 from kvserver.wire import control
-from kvserver.wire.control import ClosedRange, ClosedRounds, Control, Fail, JoinServer, JoinWorker, Left
+from kvserver.wire.control import ClosedRange, ClosedRounds, Control, Fail, JoinWorker, Left
 from kvserver.wire.records import JobRecord
 from kvserver.wire.replicas import CanResend, Placement
 
 ENDED_BEFORE_ENTERING = Fail.of(JobEnded("the job finished before this worker could enter it"))
-_TIMEOUTS_S = {JobPhase.STARTING: RELAY_START_S, JobPhase.ENDING: SHUTDOWN_GRACE_S}
+_TIMEOUTS_S = {JobPhase.ENDING: SHUTDOWN_GRACE_S}
 # If a worker's place is taken, it waits this long. By then the one that has it may be known to be dead.
 _PLACE_WAIT_S = REDIAL_S + 3 * TICK_S
 # These errors mean that the reporting worker itself failed or was cut off. A lost server is noticed anyway.
@@ -49,7 +49,6 @@ class JobState:
         self._due_s = math.inf
         """When the present phase times out."""
         self._members_seen = -1
-        self._hosts_without_relay: set[str] = set()
         self._cannot_resend: set[Peer] = set()
         """The senders that may have a push under way from before `resends` was set."""
         self._clean_up_began: tuple[int, int] | None = None
@@ -71,7 +70,7 @@ class JobState:
 
     @property
     def is_steady(self) -> bool:
-        """Whether it is neither starting nor ending, so that servers can be added."""
+        """Whether it is not ending, so that servers can be added."""
         return self.phase in (JobPhase.FORMING, JobPhase.RUNNING)
 
     @property
@@ -95,26 +94,18 @@ class JobState:
         workers.admit(peer, hello)
         return ""
 
-    def admit_relay(self, peer: Peer, hello: JoinServer) -> None:
-        if self.phase is not JobPhase.STARTING or hello.host not in self._hosts_without_relay:
-            raise KVStoreError("the job does not expect a relay on this host")
-        self._hosts_without_relay.remove(hello.host)
-        self.workers.admit_relay(self._store.servers.next_number(), peer, hello)
-
     def start(self) -> None:
-        workers, servers = self.workers, self._store.servers
+        store, workers = self._store, self.workers
         workers.assign_ranks()
-        self._enter(JobPhase.STARTING)
+        self._enter(JobPhase.RUNNING)
         if workers.elasticity:
             self.requests.begin_steps()
-        hosts = {shard.hello.host for shard in servers.shards}
-        self._hosts_without_relay = workers.hosts_for_relays(hosts, servers.have_updater)
-        for host in sorted(self._hosts_without_relay):
-            self._outbox.send(workers[workers.ranks_on(host)[0]].peer, control.StartRelay())
+        self.resends |= store.is_moving
+        workers_min = workers.wanted_min if workers.elasticity else 0
+        store.log.append(JobRecord(store.job_record.number + 1, len(workers), workers.wanted, workers_min))
 
     def resume(self) -> None:
         """Go on as the running job whose records a restarted coordinator has applied."""
-        self._enter(JobPhase.STARTING)
         self._enter(JobPhase.RUNNING)
         for number, worker in enumerate(self.workers):
             if not worker.present:
@@ -122,7 +113,7 @@ class JobState:
 
     def can_spare(self, member: AnyMember) -> bool:
         workers = self.workers
-        is_running = bool(workers.elasticity) and self.phase in (JobPhase.STARTING, JobPhase.RUNNING)
+        is_running = bool(workers.elasticity) and self.phase is JobPhase.RUNNING
         return (
             is_running
             and workers.active != {member.number}
@@ -156,7 +147,7 @@ class JobState:
     # Messages and time
 
     def receive(self, member: AnyMember, message: Control) -> None:
-        """Take a message from a worker or a relay."""
+        """Take a message from a worker."""
         self.deadlock.reset()
         match message:
             case Fail() if self.phase is JobPhase.FORMING:
@@ -171,11 +162,9 @@ class JobState:
                 pass
             case CanResend():
                 self._cannot_resend.discard(member.peer)
-            case Left() if not member.is_worker:
-                self._store.to_shards.append(message)
-            case control.Leave() if member.is_worker:
+            case control.Leave():
                 self._leave(member)
-            case _ if member.is_worker:
+            case _:
                 with self.failing_on_error():
                     self.requests.serve(member, message, self._now_s)
 
@@ -209,12 +198,7 @@ class JobState:
         match self.phase:
             case JobPhase.FORMING if self._members_seen != self._store.members.changes:
                 self._note_arrivals()
-            case JobPhase.STARTING if not self._hosts_without_relay:
-                self._run()
-            case JobPhase.STARTING if is_overdue:
-                self.fail(ServerLost("a host's relay did not start. KV_HOST_SUM=0 does without relays."))
-            # The last pushes may still be in the relays. `_resolve_standstill` follows when they arrive.
-            case JobPhase.RUNNING if is_empty and not (store_goes_on and self.workers.relays):
+            case JobPhase.RUNNING if is_empty:
                 self._end()
             case JobPhase.RUNNING if self._store.is_moving and not self.resends:
                 self._begin_resending()
@@ -238,16 +222,9 @@ class JobState:
         if not self.can_start:
             self._outbox.tell(workers, control.Pending(self.waiting_for))
 
-    def _run(self) -> None:
-        store, workers = self._store, self.workers
-        self._enter(JobPhase.RUNNING)
-        self.resends |= store.is_moving
-        workers_min = workers.wanted_min if workers.elasticity else 0
-        store.log.append(JobRecord(store.job_record.number + 1, len(workers), workers.wanted, workers_min))
-
     def _begin_resending(self) -> None:
         self.resends, workers = True, self.workers
-        senders: list[AnyMember] = [one for one in (*workers, *workers.relays) if one.job is not None]
+        senders: list[AnyMember] = [one for one in workers if one.job is not None]
         self._outbox.tell(senders, Placement(resends=True))
         # One that has left a job of fixed size may have a push in an open round, which nobody could send
         # again. It never answers, so no primary moves for the rest of that job.
@@ -281,11 +258,9 @@ class JobState:
         self.remove(worker)
 
     def _announce_departure(self, worker: AnyMember, number: int) -> None:
-        if relay := self.workers.relay_of(worker):
-            # It forwards this once the worker's pushes have reached the servers.
-            self._outbox.send(relay.peer, Left(number))
-        else:
-            self._store.to_shards.append(Left(number))
+        self._store.to_shards.append(Left(number))
+        here = [one for one in self.workers.present if one.hello.host == worker.hello.host]
+        self._outbox.tell(here, Left(number))
 
     def _go_on_without(self, worker: AnyMember, change_text: str) -> None:
         self.deadlock.reset()
@@ -308,9 +283,7 @@ class JobState:
     def _resolve_standstill(self) -> None:
         """Nobody has anything left to do, and no message is on its way."""
         present = self.workers.present
-        if not present:
-            self._end()
-        elif leavers := [one for one in present if one.report and one.report.leaving]:
+        if leavers := [one for one in present if one.report and one.report.leaving]:
             self.deadlock.reset()  # They hold pushes for rounds that nobody else will join.
             self._leave(leavers[0])
         else:
@@ -324,9 +297,6 @@ class JobState:
     def _end(self) -> None:
         self._enter(JobPhase.CLEANING_UP)
         self._dismiss_all(None)
-        self._outbox.tell(self.workers.relays, self.failure or control.Stop())
-        for relay in self.workers.relays:
-            self.workers.dismiss(relay)
 
     def _clean_up(self) -> bool:
         """Ask the primaries which rounds have closed, again if they change. Return whether that is done."""

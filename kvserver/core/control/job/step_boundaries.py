@@ -30,7 +30,7 @@ class StepBoundaries:
         self._workers = workers
         self._collectives = collectives
         self._to_shards = store.to_shards
-        self._send = store.outbox.send
+        self._send, self._servers = store.outbox.send, store.servers
         self._roster = sorted(workers.active)
         self._stepping: dict[int, int] = {}
         self._resuming: dict[int, Resume] = {}
@@ -118,11 +118,13 @@ class StepBoundaries:
 
     def announce(self, roster: Roster, to: Collection[int]) -> None:
         on_host, wanted = Counter[str](), set(to)
+        neighbours = self._workers.neighbours(roster.members, self._servers)
         for rank, (number, id) in enumerate(zip(roster.members, roster.ids, strict=True)):
             worker = self._workers[number]
             worker.rank, host = rank, worker.hello.host
             if number in wanted:
-                self._send(worker.peer, roster._replace(id=id, rank=rank, local_rank=on_host[host]))
+                own = roster._replace(id=id, rank=rank, local_rank=on_host[host])
+                self._send(worker.peer, own._replace(neighbours=neighbours.get(number, ())))
             on_host[host] += 1
 
     def _listed(self) -> list[int]:

@@ -1,16 +1,18 @@
-"""The workers of a job and their relays: admitting them, and giving them ranks."""
+"""The workers of a job: admitting them, giving them ranks, and choosing which of them sum their pushes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvserver.core.control.log import RecordLog
-from kvserver.core.control.members import AnyMember, Peer, PresentMembers, ShardMember, WorkerMember
+from kvserver.core.control.members import AnyMember, Peer, PresentMembers, WorkerMember
+from kvserver.core.control.store.servers import Servers
 from kvserver.core.names import ranks_text
 from kvserver.errors import KVStoreError, Mismatch
 from kvserver.features import Feature, conflict, job_features, require_compatible
-from kvserver.limits import JOINS_MAX, START_WAIT_S
-from kvserver.wire.control import JoinServer, JoinWorker
-from kvserver.wire.records import RelayRecord, WorkerRecord
+from kvserver.limits import JOINS_MAX, NEIGHBOURS_MAX, START_WAIT_S
+from kvserver.wire.control import JoinWorker, Neighbour
+from kvserver.wire.records import WorkerRecord
 
 _SHARED_SETTINGS = {
     "deterministic": "deterministic",
@@ -42,12 +44,10 @@ class Workers(list[WorkerMember]):
         """The numbers of the workers that rounds and collective calls need."""
         self.on_host = Counter[str]()
         """How many numbered workers are present on each host."""
-        self.relays: list[ShardMember] = []
         self._are_numbered = False
         self._members = members
         self._log = log
         log.on(WorkerRecord, self._apply)
-        log.on(RelayRecord, self._apply_relay)
 
     @property
     def present(self) -> list[WorkerMember]:
@@ -65,12 +65,6 @@ class Workers(list[WorkerMember]):
         ranks, absent = set(range(self.wanted)) - {worker.number for worker in self}, self.wanted - len(self)
         which = f" ({ranks_text(ranks)})" if len(ranks) == absent > 0 else ""
         return f"{absent} of {self.wanted} workers{which}" if absent else ""
-
-    def ranks_on(self, host: str) -> tuple[int, ...]:
-        return tuple(rank for rank, worker in enumerate(self) if worker.hello.host == host)
-
-    def relay_of(self, worker: AnyMember) -> ShardMember | None:
-        return next((relay for relay in self.relays if relay.hello.host == worker.hello.host), None)
 
     def is_taken(self, hello: JoinWorker) -> bool:
         """Whether a worker that is present holds the place that this one asks for."""
@@ -101,18 +95,25 @@ class Workers(list[WorkerMember]):
             worker.rank = rank
         self.active.update(by_rank)
 
-    def hosts_for_relays(self, server_hosts: set[str], has_updater: bool) -> set[str]:
-        hello = self[0].hello
+    def neighbours(self, numbers: Sequence[int], servers: Servers) -> dict[int, tuple[Neighbour, ...]]:
+        """For each of these workers that sums its pushes with others of them: those, and itself."""
+        hellos, first = {number: self[number].hello for number in numbers}, self[0].hello
         features = job_features(
-            elastic=bool(self.elasticity), asynchronous=hello.asynchronous, deterministic=hello.deterministic
+            elastic=bool(self.elasticity), asynchronous=first.asynchronous, deterministic=first.deterministic
         )
-        if conflict(Feature.RELAYS, Feature.UPDATER if has_updater else None, *features):
-            return set()
-        hosts = {host for host, count in self.on_host.items() if count > 1 and server_hosts != {host}}
-        return hosts if all(worker.hello.sums_on_host for worker in self) else set()
-
-    def admit_relay(self, number: int, peer: Peer, hello: JoinServer) -> None:
-        self._log.append(RelayRecord(number, peer, hello))
+        is_off = conflict(Feature.HOST_SUMS, Feature.UPDATER if servers.have_updater else None, *features)
+        if is_off or not all(hello.sums_on_host for hello in hellos.values()):
+            return {}
+        server_hosts, by_host = {shard.hello.host for shard in servers.shards}, defaultdict(list)
+        for number, hello in hellos.items():
+            if hello.mailbox and server_hosts != {hello.host}:
+                by_host[hello.host].append(Neighbour(number, hello.mailbox, hello.secret))
+        groups = (
+            tuple(here[start : start + NEIGHBOURS_MAX])
+            for here in by_host.values()
+            for start in range(0, len(here) - 1, NEIGHBOURS_MAX)
+        )
+        return {one.number: group for group in groups for one in group}
 
     def dismiss(self, member: AnyMember) -> None:
         if member.is_worker and self._are_numbered:
@@ -125,8 +126,6 @@ class Workers(list[WorkerMember]):
     def remove_records(self) -> None:
         for number, worker in enumerate(self):
             self._log.remove(WorkerRecord(number, worker.peer, worker.hello))
-        for relay in self.relays:
-            self._log.remove(RelayRecord(relay.number or 0, relay.peer, relay.hello))
 
     def _check_elastic(self, hello: JoinWorker, others: list[WorkerMember]) -> None:
         require_compatible(Feature.ELASTIC, Feature.ASYNC if hello.asynchronous else None)
@@ -168,7 +167,3 @@ class Workers(list[WorkerMember]):
             self.on_host[hello.host] -= 1
             if self.elasticity:
                 self.active.discard(number)
-
-    def _apply_relay(self, record: RelayRecord) -> None:
-        self.relays.append(self._members.add(record.peer, record.hello))
-        self.relays[-1].number = record.number

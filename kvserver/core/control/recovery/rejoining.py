@@ -11,7 +11,6 @@ from kvserver.wire.records import (
     JobRecord,
     Lineage,
     Record,
-    RelayRecord,
     ShardRecord,
     WorkerRecord,
     in_order,
@@ -114,7 +113,7 @@ class Rejoining:
         self.log_serial, self.log = log.serial, in_order(unpack_record(one.value) for one in log.entries)
         # The workers of a job that had yet to run have had no `Start`, so they have ended.
         if not any(job.first_workers for job in self.records(JobRecord)):
-            self.log = [one for one in self.log if not isinstance(one, WorkerRecord | RelayRecord)]
+            self.log = [one for one in self.log if not isinstance(one, WorkerRecord)]
         self._review()
 
     def _review(self) -> None:
@@ -129,8 +128,6 @@ class Rejoining:
         self._usable_shards = set(usable)
         self._patience_s = {one.peer: one.hello.heartbeat_timeout_s for one in workers}
         shortest_s = min(self._patience_s.values(), default=HEARTBEAT_TIMEOUT_S)
-        self._patience_s |= dict.fromkeys(
-            usable + [one.peer for one in self.records(RelayRecord)], shortest_s
-        )
+        self._patience_s |= dict.fromkeys(usable, shortest_s)
         hosts = {shard.hello.host for shard in shards if shard.hello.coordinates}
         self._neighbours = {one.peer for one in workers if one.hello.host in hosts}

@@ -88,8 +88,11 @@ class Rounds:
         Raises `Mismatch` if the round began with another op or rule, and then changes no value. Unless the
         payload is `owned`, the shard calls `copy_borrowed` before it acknowledges the push.
         """
-        id, _, lo, hi, round, _, priority, op, rule, weight, _, fresh, _, data = push
+        id, _, lo, hi, round, _, priority, op, rule, weight, _, fresh, summed, _, data = push
         slices = self.slices.cut(lo, hi, merges=True)
+        if id < 0 or summed:
+            # Once one worker repeats its part of a host's sum, all do. So whichever comes second is skipped.
+            slices = [one for one in slices if not (one.round == round and one.ranks & ranks)]
         if op >= _FIRST_OUTSIDE_ROUNDS:
             raise ProtocolError(f"a {op.name.lower()} in a round")
         contribution = None if data is None else self.contents.decode(push, data, owned)
@@ -143,7 +146,7 @@ class Rounds:
         answer(ranks_in(self.missing(reader.pull.lo, reader.pull.hi, reader.pull.round)))
 
     def promote(self, reader: Reader, priority: float) -> None:
-        """A waiting reader has become more urgent, which matters only to a relay."""
+        """A waiting reader has become more urgent, which matters only to a host's share."""
 
     def expect(self, everyone: int) -> None:
         """In an elastic job: set the ranks that rounds need from now on, including open rounds."""
@@ -256,7 +259,9 @@ class Rounds:
             one.op, one.round = push.op, push.round
             one.rule = push.rule if offer else one.rule
             one.weights += (push.weight,)
-            one.summands = tuple(sorted(one.summands + offer, key=lambda summand: summand.ranks)[:1])
+            one.summands = tuple(
+                sorted(one.summands + offer, key=lambda summand: summand.ranks & -summand.ranks)[:1]
+            )
             self._close_if_complete(one)
 
     def _close_if_complete(self, one: Slice) -> None:
