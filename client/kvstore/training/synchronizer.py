@@ -197,14 +197,14 @@ class Synchronizer:
     def begin_scaling(self) -> bool:
         """Note that the script clips or unscales. Return whether the workers' own gradients can decide that.
 
-        They cannot if a worker may give no data or be lost in mid-round, or if another wrapper sends some.
+        They cannot if a worker may give no data, or if another wrapper sends some.
         """
         exchange = self.exchange
         exchange.scaling.in_use = True
         if self.joining is not None and exchange.holds_gradients and not exchange.asynchronous:
             raise server_update_error("clipping, and a GradScaler, inside join()")
         return exchange.scaling.enabled and not (
-            exchange.asynchronous or self._kv.elastic or self.joining or self.hooks.taken_over
+            exchange.asynchronous or self.joining or self.hooks.taken_over
         )
 
     def begin_join(self, joining: UnevenInputs) -> None:

@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import kvstore
+from kvstore.store import factory
+from kvstore.training.exchange.pace import Pace
 from tests.jobs import Job, run_job, successes
 from tests.state.elastic.helpers import die, replaced
 
@@ -80,6 +82,42 @@ def test_training_goes_on_as_if_the_workers_had_always_been_those(mode, victim):
         scheduler.step()
     for name, expected in reference.named_parameters():
         torch.testing.assert_close(torch.tensor(results[0][0][name]), expected.detach(), atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("max_norm", "waits"), [(1e6, 1), (0.1, STEPS)], ids=["never", "always"])
+def test_clipping_waits_only_if_it_must_and_a_newcomer_joins_its_hosts_sum(max_norm, waits, monkeypatch):
+    monkeypatch.setattr(Pace, "wait_limit_s", lambda *_: 0.0)
+    monkeypatch.setattr(factory, "host_id", lambda: "not the servers' host")
+
+    def body(kv, door):
+        model = kvstore.DistributedDataParallel(network(kv))
+        optimizer = kvstore.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1e-4), model)
+        kv.enter()
+        while kv.step < STEPS:
+            if (kv.step, kv.rank) == (2, 2):
+                model.synchronize()
+            fate(kv, door, 2)
+            optimizer.zero_grad()
+            model(batch(kv.step, kv.rank)).square().mean().backward()
+            model.clip_grad_norm_(max_norm)
+            optimizer.step()
+        return plain(model.module), kv._engine.worker.host.members, kv.stats().clip_waits
+
+    first, second, newcomer = replaced(body)
+
+    assert first[:2] == second[:2] == newcomer[:2]
+    assert first[1:] == ((0, 1, 3), waits)
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(8, 2000), nn.BatchNorm1d(2000), nn.Linear(2000, 1))
+    optimizer = torch.optim.SGD(reference.parameters(), 1e-4)
+    for step in range(STEPS):
+        ranks = range(2 if step in (2, 3, 4) else 3)
+        optimizer.zero_grad()
+        (sum(reference(batch(step, rank)).square().mean() for rank in ranks) / len(ranks)).backward()
+        nn.utils.clip_grad_norm_(reference.parameters(), max_norm)
+        optimizer.step()
+    for name, expected in reference.named_parameters():
+        torch.testing.assert_close(torch.tensor(first[0][name]), expected.detach(), atol=1e-6, rtol=1e-4)
 
 
 def test_a_newcomer_enters_only_after_the_last_optimizer_of_a_step():

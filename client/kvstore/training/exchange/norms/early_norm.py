@@ -36,7 +36,7 @@ class EarlyNorm(NamedTuple):
 class NormCheck:
     def __init__(self, kv: KVStore, own: Summary | None, width: int, *, with_sketch: bool) -> None:
         """All workers construct it together. `own` is None if this worker's gradients were not measured."""
-        totals, self._sketch = _NormSums(), None
+        totals, self._sketch, self._workers = _NormSums(), None, kv.num_workers
         if own is not None:
             self._sketch = own.sketch.numpy().copy() if with_sketch and own.sketch is not None else None
             sketched = self._sketch is not None
@@ -59,7 +59,7 @@ class NormCheck:
             for handle in self._handles:
                 handle.wait()
         totals = _NormSums(*self._totals.tolist())
-        if totals.measured < totals.workers:
+        if totals.measured < self._workers:  # One that was lost may have a part in the mean, too.
             return EarlyNorm()
         if not math.isfinite(bound := totals.norm / totals.workers):
             return EarlyNorm(bool(totals.overflowed))

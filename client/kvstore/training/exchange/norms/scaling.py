@@ -1,6 +1,7 @@
 """Clips and unscales each mean gradient as it arrives, so that neither has to wait for all of them."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from kvstore.training.exchange.norms.sketch import LocalNorms, Measures, Summary
 from kvstore.training.exchange.parameters.groups import Bucket, Group
 from kvstore.training.exchange.parameters.slot import Slot
 from kvstore.training.exchange.replica_checks.per_round import ReplicaCheck
+
+logger = logging.getLogger("kvstore")
 
 # Clipping is ruled out if the norm is this far below the limit. It is 50 standard deviations of the estimate,
 # and also covers torch's own rounding, which reaches several percent for a large tensor on the CPU.
@@ -210,7 +213,16 @@ class GradientScaling:
     def raise_if_missed(self) -> None:
         """Compare the true norm of a step that went on unclipped with its limit, once that norm is known."""
         norm, self._unclipped_norm = self._unclipped_norm, None
-        if norm is not None and self._clip is not None and norm.item() + _EPSILON > self._clip.max_norm:
+        if norm is None or self._clip is None or not norm.item() + _EPSILON > self._clip.max_norm:
+            return
+        if self._kv.elastic:
+            logger.warning(
+                "a step with a norm of %g was not clipped to %g, as happens if a worker is lost between "
+                "sending its norm and its gradient",
+                norm.item(),
+                self._clip.max_norm,
+            )
+        else:
             raise RuntimeError(
                 f"a step that should have been clipped was not: its norm is {norm.item():g}, but its "
                 f"estimate was well under {self._clip.max_norm:g}. Please report this. torch's "
