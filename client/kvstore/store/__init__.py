@@ -1,6 +1,7 @@
 """`KVStore` and `create`. Front ends use only the names here and in `lowlevel`, and no private member."""
 
 from kvstore.connection.rendezvous.host_survey import survey_launched_hosts
+from kvstore.ops.cuda.queued import HostCopy, upload
 from kvstore.ops.inventory import KeyInfo
 from kvstore.ops.pushpull.handle import Handle
 from kvstore.ops.pushpull.scope_settings import read_optimizer

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from kvserver.wire.dtypes import Array
-from kvstore.store import PushedRows, RowFetch, start_fetches, to_array, to_tensor
+from kvstore.store import HostCopy, PushedRows, RowFetch, start_fetches, to_array, to_tensor, upload
 
 
 class Lookup(NamedTuple):
     ids: Tensor
-    """The ids as they were given, or the values of a nested tensor."""
+    """On the CPU: the ids as they were given, or the values of a nested tensor."""
     places: Tensor
     """The index of each id among the distinct ids."""
     counts: Array
@@ -21,18 +21,33 @@ class Lookup(NamedTuple):
     """The steps taken since it was prefetched."""
 
 
+class RowGradient(NamedTuple):
+    """The gradient of one lookup, which may still be on its way from a GPU."""
+
+    ids: Array
+    rows: HostCopy
+    counts: Array
+
+    def wait(self, padding_idx: int | None) -> PushedRows:
+        gradient = PushedRows(self.ids, to_array(*self.rows.wait()), self.counts)
+        if padding_idx is None:
+            return gradient
+        return PushedRows(*(array[self.ids != padding_idx] for array in gradient))
+
+
 class LookedUp(Protocol):
     """What a lookup needs of a table."""
 
     _placeholder: Tensor
+    _like: Tensor
 
     def _rows_of(self, fetch: RowFetch) -> Array: ...
 
-    def _add_gradient(self, gradient: PushedRows) -> None: ...
+    def _add_gradient(self, gradient: RowGradient) -> None: ...
 
 
 def fetch_rows(tables: Sequence[LookedUp], lookups: Sequence[Lookup]) -> tuple[Tensor, ...]:
-    """Each lookup's distinct rows, on the CPU. Their gradients go to the tables."""
+    """Each lookup's distinct rows, on its table's device. Their gradients go to the tables."""
     start_fetches([lookup.fetch for lookup in lookups])
     rows: tuple[Tensor, ...] = _FetchRows.apply(tables, lookups, *(table._placeholder for table in tables))  # type: ignore[no-untyped-call]
     return rows
@@ -46,7 +61,8 @@ class _FetchRows(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.tables, ctx.ids = tables, [(lookup.fetch.ids, lookup.counts) for lookup in lookups]
         rows = tuple(
-            to_tensor(table._rows_of(lookup.fetch)) for table, lookup in zip(tables, lookups, strict=True)
+            upload(to_tensor(table._rows_of(lookup.fetch)), table._like)
+            for table, lookup in zip(tables, lookups, strict=True)
         )
         ctx.mark_non_differentiable(
             *(one for one, leaf in zip(rows, placeholders, strict=True) if not leaf.requires_grad)
@@ -59,5 +75,5 @@ class _FetchRows(torch.autograd.Function):
             if gradient is not None and table._placeholder.requires_grad:
                 # Gradients in half precision add up in float32.
                 wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-                table._add_gradient(PushedRows(ids, to_array(wide), counts))
+                table._add_gradient(RowGradient(ids, HostCopy([wide]), counts))
         return (None,) * (2 + len(gradients))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvserver.errors import Mismatch
-from kvstore.store import KVStore
+from kvstore.store import KVStore, upload
 from kvstore.tables.table import Table, look_up
 
 
@@ -160,7 +160,7 @@ class EmbeddingBag(Table):
         return functional.embedding_bag(
             places,
             rows,
-            offsets,
+            upload(offsets, rows) if isinstance(offsets, Tensor) else offsets,
             scale_grad_by_freq=self.scale_grad_by_freq,
             mode=self.mode,
             per_sample_weights=per_sample_weights,

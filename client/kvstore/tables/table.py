@@ -16,6 +16,7 @@ from kvserver.errors import Mismatch
 from kvserver.wire.dtypes import Array
 from kvstore.checks import checked_count, checked_label
 from kvstore.store import (
+    HostCopy,
     KVStore,
     PushedRows,
     RowFetch,
@@ -28,8 +29,9 @@ from kvstore.store import (
     start_fetches,
     to_array,
     to_tensor,
+    upload,
 )
-from kvstore.tables.lookups import Lookup, fetch_rows
+from kvstore.tables.lookups import Lookup, RowGradient, fetch_rows
 from kvstore.tables.origin import claim
 from kvstore.torch_internals import callers, internals
 
@@ -92,7 +94,8 @@ class Table(nn.Module):
         # The servers draw the padding row like any other. It is never pushed, so we can read it as zeros.
         self._blank_row = self.padding_idx if weight is None else None
         self._placeholder = torch.empty(0, device="cpu", requires_grad=True)
-        self._gradients: list[PushedRows] = []
+        self._gradients: list[RowGradient] = []
+        self._summed: PushedRows | None = None
         self._prefetched: list[Lookup] = []
         self._has_optimizer = self._warned = False
         self._is_saved_apart = False
@@ -166,7 +169,7 @@ class Table(nn.Module):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._gradients = []
+        self._gradients, self._summed = [], None
 
     def mean_grad(self) -> Tensor | Rows | None:
         """The mean of all workers' `grad`, or None if the table is frozen. All workers call it together."""
@@ -246,19 +249,19 @@ class Table(nn.Module):
         self._like = fn(self._like)
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
-    def _lookup_of(self, ids: Tensor) -> Lookup:
+    def _flat(self, ids: Tensor) -> Tensor:
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
             kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise Mismatch(f"{self.name!r} takes a tensor of int64 or int32 ids, not {kind}")
-        flat = ids.values() if ids.is_nested else ids
+        return ids.values() if ids.is_nested else ids
+
+    def _lookup_of(self, flat: Tensor) -> Lookup:
         for place, lookup in enumerate(self._prefetched):
-            if (lookup.ids.device, lookup.ids.dtype) == (flat.device, flat.dtype) and torch.equal(
-                lookup.ids, flat
-            ):
+            if lookup.ids.dtype == flat.dtype and torch.equal(lookup.ids, flat):
                 return self._prefetched.pop(place)
         distinct, places, counts = flat.unique(return_inverse=True, return_counts=True)
         fetch = RowFetch(self._table_key, to_array(distinct.long()))
-        return Lookup(flat, places.to(ids.dtype), to_array(counts), fetch)
+        return Lookup(flat, places.to(flat.dtype), to_array(counts), fetch)
 
     def _rows_of(self, fetch: RowFetch) -> Array:
         rows = fetch.rows()
@@ -266,7 +269,7 @@ class Table(nn.Module):
             rows[place] = 0
         return rows
 
-    def _add_gradient(self, gradient: PushedRows) -> None:
+    def _add_gradient(self, gradient: RowGradient) -> None:
         if not (self._has_optimizer or self._warned):
             self._warned = True
             logger.warning(
@@ -274,17 +277,18 @@ class Table(nn.Module):
                 "model.parameters(). Give it one, or freeze it with requires_grad_(False).",
                 self.name,
             )
-        if self.padding_idx is not None:
-            gradient = PushedRows(*(array[gradient.ids != self.padding_idx] for array in gradient))
         self._gradients.append(gradient)
         if len(self._gradients) > _GRADIENTS_MAX:
             self._gradient()
 
     def _gradient(self) -> PushedRows | None:
         """Add up the gradients of all lookups since the last step."""
-        if len(self._gradients) > 1:
-            self._gradients = [PushedRows.summed(*map(np.concatenate, zip(*self._gradients, strict=True)))]
-        return self._gradients[0] if self._gradients else None
+        parts = [] if self._summed is None else [self._summed]
+        parts += [one.wait(self.padding_idx) for one in self._gradients]
+        if len(parts) > 1:
+            parts = [PushedRows.summed(*map(np.concatenate, zip(*parts, strict=True)))]
+        self._gradients, self._summed = [], parts[0] if parts else None
+        return self._summed
 
     def _as_sparse(self, rows: Rows) -> Tensor | Rows:
         """The result shares the memory of `rows`."""
@@ -302,12 +306,14 @@ def look_up(tables: Sequence[Table], ids: Sequence[Tensor]) -> list[tuple[Tensor
     if torch.is_grad_enabled():
         for table in tables:
             lowlevel.job(table._store).steps.begin()
-    lookups = [table._lookup_of(own) for table, own in zip(tables, ids, strict=True)]
+    lookups = _lookups(list(zip(tables, ids, strict=True)))
     found = []
     for table, own, lookup, rows in zip(tables, ids, lookups, fetch_rows(tables, lookups), strict=True):
-        places = lookup.places
+        places = upload(lookup.places, table._like)
         if own.is_nested:
-            places = torch.nested.nested_tensor_from_jagged(places, own.offsets(), own.lengths())  # type: ignore[attr-defined]
+            bounds = own.offsets(), own.lengths()  # type: ignore[attr-defined]
+            offsets, lengths = (one if one is None else upload(one, places) for one in bounds)
+            places = torch.nested.nested_tensor_from_jagged(places, offsets, lengths)
         found.append((places, rows.to(table._like), _place_of(table.padding_idx, lookup.fetch.ids)))
     return found
 
@@ -318,10 +324,16 @@ def prefetch(tables: Sequence[Table], ids: Sequence[Tensor]) -> None:
     asked = [
         (table, own) for table, own in zip(tables, ids, strict=True) if not lowlevel.job(table._store).is_solo
     ]
-    lookups = [table._lookup_of(own) for table, own in asked]
+    lookups = _lookups(asked)
     for (table, _), lookup in zip(asked, lookups, strict=True):
         table._prefetched = [*table._prefetched, lookup._replace(ids=lookup.ids.clone())][-_PREFETCHES_MAX:]
     start_fetches([lookup.fetch for lookup in lookups])
+
+
+def _lookups(asked: Sequence[tuple[Table, Tensor]]) -> list[Lookup]:
+    """Ids on a GPU cost one wait for it, however many tables there are."""
+    on_host = HostCopy([table._flat(ids) for table, ids in asked]).wait()
+    return [table._lookup_of(ids) for (table, _), ids in zip(asked, on_host, strict=True)]
 
 
 def push_gradients(tables: Collection[Table]) -> None:

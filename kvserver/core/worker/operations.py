@@ -19,6 +19,9 @@ from kvserver.wire.keys import Layout, Piece, Scope, Spec
 class Copies(Protocol):
     """The copies between one accelerator and the host."""
 
+    def start(self) -> None:
+        """Let the copies run while this thread goes on."""
+
     def wait(self) -> None:
         """Block until the copies that this thread has started are complete."""
 

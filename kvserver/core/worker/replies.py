@@ -39,8 +39,10 @@ def write_results(entries: list[Entry], requests: OpenRequests) -> list[Operatio
                 _write(request, entry, whole, copying)
     finally:
         for copies in copying:
-            copies.wait()
+            copies.start()
     for operation in whole:
+        if not (operation.target is None or isinstance(operation.target, np.ndarray)):
+            operation.target.copies.wait()
         if operation.fill is not None and not operation.is_torn and not operation.found_nothing:
             operation.fill()
     return whole

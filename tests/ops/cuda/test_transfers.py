@@ -1,12 +1,14 @@
 """The order of copies among a GPU's streams. `make test-gpu` runs these on a real one."""
 
+import numpy as np
 import pytest
 import torch
 
 import kvstore
 from kvserver.limits import MESSAGE_BYTES_MAX, PINNED_BYTES
-from kvstore.ops.cuda import pinned_memory
-from tests.jobs import SOCKETS_ONLY, Job, eventually, outcomes, run_job, successes
+from kvstore.ops.cuda import copies, pinned_memory
+from kvstore.ops.cuda.queued import HostCopy
+from tests.jobs import SOCKETS_ONLY, Job, Worker, eventually, outcomes, run_job, successes
 from tests.ops.cuda.devices import Cuda, StandIn
 
 DEVICES = pytest.mark.parametrize("device", [StandIn, pytest.param(Cuda, marks=pytest.mark.gpu)])
@@ -188,3 +190,40 @@ def test_an_error_of_the_device_ends_the_job():
     for error in outcomes(body):
         assert isinstance(error, kvstore.WorkerLost)
         assert "illegal memory access" in str(error)
+
+
+def test_the_next_slice_is_copied_ahead_and_only_the_last_reply_is_waited_for():
+    def body():
+        gpu, values = StandIn(), ramp(4000)
+        array = copies.GpuArray(tensor := gpu.tensor(values), np.dtype(np.float32))
+        stream = array.copies.stream
+        for lo in range(0, 4000, 1000):
+            launched, part = stream.queued, array[lo : lo + 1000]
+            array.copies.wait()
+            assert part.tolist() == values[lo : lo + 1000].tolist()
+            # It has waited only for a copy of the turn before, and the next one is under way.
+            assert (stream.finished, stream.queued) == (max(launched, 1), min(lo // 1000 + 2, 4))
+        for lo in range(0, 4000, 1000):
+            array[lo : lo + 1000] = np.ones(1000, np.float32)
+            array.copies.start()
+        assert stream.finished == 4
+        array.copies.wait()
+        assert tensor.cpu().tolist() == [1] * 4000
+        array[0:1000], array.copies.wait()
+        array[1000:2000] = np.zeros(1000, np.float32)
+        changed = array[1000:2000]
+        array.copies.wait()
+        assert not changed.any()
+
+    successes([Worker(body, {}).outcome()])
+
+
+def test_a_copy_to_the_host_waits_only_when_asked():
+    def body():
+        gpu = StandIn()
+        tensors = [late(gpu, ramp(5)) for _ in range(3)]
+        with gpu.stalled():
+            assert not HostCopy(tensors).is_completed()
+        assert [one.tolist() for one in HostCopy(tensors).wait()] == [ramp(5).tolist()] * 3
+
+    successes([Worker(body, {}).outcome()])
