@@ -37,6 +37,14 @@ class Feature(enum.Enum):
     SPARSE_GRADIENTS = "sparse gradients"
     COMM_HOOK = "ddp_comm_hook"
     GRAD_SCALER = "GradScaler"
+    SHARDED = "a sharded model"
+    FSDP1 = "FullyShardedDataParallel"
+    HSDP = "an HSDP mesh"
+    PARTLY_SHARDED = "trained parameters outside fully_shard"
+    SERVER_OPTIMIZER = "update_on_kvstore=True"
+    TENSOR_PARALLEL = "tensor parallelism"
+    FRAMEWORK_LOADER = "a framework's own split of the data"
+    CNTK_LEARNERS = "CNTK's learners"
 
 
 class Incompatibility(NamedTuple):
@@ -117,6 +125,36 @@ CONFLICTS = (
         (Feature.SPARSE_GRADIENTS,),
         "It sends only dense buckets. Use kvstore.DistributedDataParallel.",
     ),
+    Incompatibility(
+        Feature.SHARDED,
+        (Feature.ELASTIC, Feature.ASYNC, Feature.JOIN, Feature.CNTK_LEARNERS),
+        "The workers that share a replica must take every step together. Use dist_sync in a job of fixed "
+        "size, with DistributedDataParallel or diloco, and give all workers the same number of batches.",
+    ),
+    Incompatibility(
+        Feature.SHARDED,
+        (Feature.SERVER_OPTIMIZER,),
+        "Its optimizer state is already spread over the workers. Use the default mode.",
+    ),
+    Incompatibility(
+        Feature.SHARDED,
+        (Feature.HSDP,),
+        "torch would average the replicas too. Pass fully_shard only the mesh's dimension that shards.",
+    ),
+    Incompatibility(
+        Feature.SHARDED,
+        (Feature.PARTLY_SHARDED,),
+        "Nothing would average them within a machine. Call fully_shard on the whole model too.",
+    ),
+    Incompatibility(
+        Feature.FSDP1, (Feature.DDP,), "Its parameters do not tell which shard they are. Use fully_shard."
+    ),
+    Incompatibility(
+        Feature.TENSOR_PARALLEL,
+        (Feature.FRAMEWORK_LOADER,),
+        "The workers of one replica need the same batch. Use Accelerate's parallelism_config, or a loop of "
+        "your own.",
+    ),
 )
 
 
@@ -136,7 +174,7 @@ def conflict(*features: Feature | None) -> str | None:
     return None
 
 
-def require_compatible(*features: Feature | None, error: type[Exception] = Mismatch) -> None:
-    """Raise `error` with the reason, if two of these features cannot be used together."""
+def require_compatible(*features: Feature | None, error: type[Exception] = Mismatch, about: str = "") -> None:
+    """Raise `error` with the reason, if two of these cannot be used together. `about` names a parameter."""
     if reason := conflict(*features):
-        raise error(reason)
+        raise error(f"parameter {about!r}: {reason}" if about else reason)

@@ -42,6 +42,9 @@ _BACKWARD_PATHS = (
     "torch.autograd:Variable._execution_engine.queue_callback",
 )
 
+DTENSOR_SHARD = "_local_tensor"
+"""Where a DTensor keeps its shard."""
+
 COMPILED_CHILD = "_orig_mod"
 """A compiled module's name for the model in it. If torch renames that, saved names keep the new prefix."""
 
@@ -212,6 +215,64 @@ class _Internals:
         # A manager belongs to the thread that made it, which autograd's threads inherit.
         manager = getattr(trees, "get_manager", None)
         return manager is None or manager(device, create_if_none_exists=False) is not None
+
+    def shard_of(self, tensor: Any) -> Tensor:
+        """A DTensor's own shard, past any guard. `to_local()` would record a graph."""
+        kind = sys.modules["torch.distributed.tensor"].DTensor
+        if (slot := vars(kind).get(DTENSOR_SHARD)) is None:
+            raise KVStoreError(
+                "this torch keeps a DTensor's shard elsewhere. A newer kvserver may support it."
+            )
+        shard: Tensor = slot.__get__(tensor)
+        return shard
+
+    def with_layout_of(self, tensor: Any, shard: Tensor) -> Any:
+        """A DTensor of `shard` itself, laid out as `tensor` is."""
+        kind = sys.modules["torch.distributed.tensor"].DTensor
+        try:
+            return kind(shard, tensor._spec, requires_grad=False)
+        except (AttributeError, TypeError):
+            mesh, placements = tensor.device_mesh, tensor.placements
+            return kind.from_local(shard, mesh, placements, shape=tensor.shape, stride=tensor.stride())
+
+    def fsdp_groups(self, module: Any) -> list[Any]:
+        """What manages the parameters that `fully_shard` took in its call for this module."""
+        try:
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            return [
+                group
+                for group in groups
+                if group and all(one.sharded_param is not None for one in group.fsdp_params)
+            ]
+        except AttributeError:
+            raise KVStoreError("this torch's FSDP has changed. A newer kvserver may support it.") from None
+
+    def fsdp_buffer(self, record: Any) -> Tensor | None:
+        """The flat view of a parameter's shard from which FSDP gathers it."""
+        return getattr(record, "_sharded_param_data", None)
+
+    def fsdp_asks_for_shard(self, record: Any) -> bool:
+        """Whether FSDP reads the parameter's `DTENSOR_SHARD` before it gathers, which lets a guard wait."""
+        code = getattr(
+            getattr(getattr(type(record), "all_gather_inputs", None), "fget", None), "__code__", None
+        )
+        return code is not None and "_sharded_local_tensor" in code.co_names
+
+    def fsdp_is_offloading(self, record: Any) -> bool:
+        """Whether the parameter's gradient is still on its way to the CPU, until the backward pass ends."""
+        return getattr(record, "grad_offload_event", None) is not None
+
+    def later_hooks(self, parameter: Tensor) -> int:
+        """How many hooks run once this parameter has its gradient, or may."""
+        return len(getattr(parameter, "_post_accumulate_grad_hooks", range(MANY)) or ())
+
+    def changes_of(self, tensor: Tensor | None) -> int:
+        """How often it was written to, or 0 if torch does not count that."""
+        try:
+            return int(getattr(tensor, "_version", 0))
+        except RuntimeError:  # An inference tensor.
+            return 0
 
     def storage_id(self, storage: Any) -> int:
         return getattr(storage, "_cdata", 0)

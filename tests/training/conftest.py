@@ -27,14 +27,14 @@ SHARED_MEMORY, ENCRYPTED_TCP = "shared memory", "encrypted TCP"
 over_both_transports = pytest.mark.parametrize("kv", [SHARED_MEMORY, ENCRYPTED_TCP], indirect=True)
 
 
-def _serve(pipe, rendezvous, transport):
+def _serve(pipe, rendezvous, transport, workers):
     if transport == ENCRYPTED_TCP:
         factory.host_id = lambda: f"host of {os.getpid()}"
     # Layer by layer, as across a network. Otherwise each of these small models would travel in one call.
     groups.ONE_HOST_GROUP_BYTES = groups.SMALL_BYTES
     kv = kvstore.create(timeout=WAIT_S)
     timeout = datetime.timedelta(seconds=WAIT_S)
-    torch.distributed.init_process_group("gloo", rendezvous.as_uri(), timeout, WORKERS, kv.rank)
+    torch.distributed.init_process_group("gloo", rendezvous.as_uri(), timeout, workers, kv.rank)
     while True:
         test, arguments = pipe.recv()
         try:
@@ -47,9 +47,9 @@ def _serve(pipe, rendezvous, transport):
 
 
 class SharedJob(contextlib.ExitStack):
-    def __init__(self, transport):
+    def __init__(self, transport, workers=WORKERS):
         super().__init__()
-        self._transport = transport
+        self._transport, self._workers = transport, workers
         self._pipes = []
 
     def run(self, test, arguments):
@@ -73,11 +73,13 @@ class SharedJob(contextlib.ExitStack):
 
     def _start(self):
         rendezvous = Path(self.enter_context(tempfile.TemporaryDirectory())) / "gloo"
-        job = self.enter_context(Job(WORKERS, servers=2))
-        for rank in range(WORKERS):
+        job = self.enter_context(Job(self._workers, servers=2))
+        for rank in range(self._workers):
             ours, theirs = FORK.Pipe()
             job.spawn(
-                functools.partial(_serve, theirs, rendezvous, self._transport), rank, GLOO_SOCKET_IFNAME="lo"
+                functools.partial(_serve, theirs, rendezvous, self._transport, self._workers),
+                rank,
+                GLOO_SOCKET_IFNAME="lo",
             )
             theirs.close()
             self._pipes.append(self.enter_context(ours))

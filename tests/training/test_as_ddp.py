@@ -11,8 +11,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import kvstore
@@ -110,12 +108,6 @@ def test_a_function_transform_of_a_model_with_a_buffer(kv, name):
         torch.testing.assert_close(found, TRANSFORMS[name](copy.deepcopy(net), x))
         run.step(model.train(), optimizer)
     assert_same_on_all_ranks(net.parameters())
-
-
-def test_a_sharded_model_is_refused(kv):
-    fully_shard(net := mlp(), mesh=init_device_mesh("cpu", (kv.num_workers,)))
-    with pytest.raises(ValueError, match=r"'0\.weight' is a DTensor"):
-        kvstore.DistributedDataParallel(net, kv)
 
 
 @pytest.mark.parametrize("batches", [(1, 3), (3, 0), (2, 2)], ids=str)

@@ -89,7 +89,7 @@ def test_bad_arguments(kv):
         (lambda: wrap(mlp(), [0]), TypeError, r"device_ids=\[0\]"),
         (lambda: wrap(mlp(), kv, device_ids=[0, 1]), ValueError, "one device"),
         (lambda: wrap(mlp(), kv, find_unused=True), TypeError, "find_unused"),
-        (lambda: wrap(mlp(), kv, process_group=object()), ValueError, "process_group is not supported"),
+        (lambda: wrap(mlp(), kv, process_group=object()), ValueError, "process_group must be a group"),
         (lambda: wrap(nn.ReLU(), kv), ValueError, "no parameters"),
         (lambda: wrap(nn.LazyLinear(3), kv), ValueError, "'weight' has no values"),
         (lambda: kvstore.DistributedOptimizer(model, model), TypeError, "plain torch.optim.Optimizer"),

@@ -239,7 +239,13 @@ def test_no_other_module_uses_a_private_name_of_torch():
     paths = [path for one in (kvstore, kvserver) for path in Path(one.__file__).parent.rglob("*.py")]
     trees = {path: ast.parse(path.read_text()) for path in paths}
     of_python = {"_replace", "_asdict", "_fields", "_getframe", "_current_frames", "_DummyThread"}
-    of_frameworks = {"_is_accelerate_prepared", "_ddp_comm_hook", "_ddp_kwargs", "_timeout"}
+    of_frameworks = {
+        "_is_accelerate_prepared",
+        "_ddp_comm_hook",
+        "_ddp_kwargs",
+        "_sync_module_states",
+        "_timeout",
+    }
     # A guarded parameter overrides `_grad`, which does no harm in a torch without it.
     allowed = {
         "_grad",

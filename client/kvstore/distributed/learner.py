@@ -25,6 +25,9 @@ from kvstore.training import checkpoint_registration, model_structure
 from kvstore.training.averaging.models import Merge, ModuleBuffers, SharedModel, is_trainable
 from kvstore.training.optimizer import DistributedOptimizer
 from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.shards.fsdp import FullySharded
+from kvstore.training.shards.place import find_place
+from kvstore.training.shards.tensors import Shards, is_sharded, local
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
@@ -80,6 +83,7 @@ class DistributedLearner(Optimizer, abc.ABC):
     _step_supports_amp_scaling = True
     _holds_integers = True
     """Whether a quantized weight in the optimizer counts among the parameters, or else as a frozen one."""
+    _takes_shards = False
     _shared: SharedModel
     param_groups = _of_wrapped_optimizer("param_groups")
     state = _of_wrapped_optimizer("state")
@@ -91,13 +95,20 @@ class DistributedLearner(Optimizer, abc.ABC):
         _check_arguments(learner, communicator, model)
         self._distributed_after = checked_count("distributed_after", distributed_after)
         self._communicator = communicator or mpi_communicator()
-        self._kv = kv = self._communicator.kv
+        kv = self._communicator.kv
         self._job = lowlevel.job(kv)
+        self._fsdp = FullySharded(model)
         require_compatible(Feature.LEARNERS, *self._job.features)
         self.optimizer = learner
         # `Optimizer.__init__` would make groups and state of our own. This sets up only its hooks.
         super().__setstate__({})
         self._parameters, others = _named_parameters(learner, model, self._holds_integers)
+        every = {**self._parameters, **others}
+        if any(map(is_sharded, every.values())):
+            require_compatible(Feature.SHARDED, None if self._takes_shards else Feature.CNTK_LEARNERS)
+            self._kv = kv = find_place(kv, every, self._fsdp).counterparts(kv)
+        else:
+            self._kv = kv
         self._held_count = self._count_held()
         self._buffers: Mapping[str, Tensor] = {} if model is None else ModuleBuffers(model)
         self._scaling = LossScaling(next(iter(self._parameters.values())).device)
@@ -108,7 +119,7 @@ class DistributedLearner(Optimizer, abc.ABC):
         self._label = lowlevel.numbered(kv, "learner")
         self._scratch = kv.scope(f"{self._label} scratch", checkpoint=False)
         self._check_agreement({"distributed_after": self._distributed_after, **settings})
-        model_structure.check_same_model(self._scratch, {**self._parameters, **others}, self._buffers)
+        model_structure.check_same_model(self._scratch, every, self._buffers)
         self._others = OtherParameters(self._scratch, self._parameters.values(), others)
 
     def communicator(self) -> Communicator:
@@ -224,7 +235,7 @@ class DistributedLearner(Optimizer, abc.ABC):
         self.load_state_dict(state)
 
     def _parameters_in_checkpoint(self) -> list[Tensor]:
-        return [*self._parameters.values(), *self._others.frozen.values(), *self._others.trainable.values()]
+        return list(Shards({**self._parameters, **self._others.frozen, **self._others.trainable}).values())
 
     def _found_inf(self) -> bool:
         """For `scaler.step(learner)`: unscale the gradients, and return whether any overflowed."""
@@ -260,6 +271,7 @@ class DistributedLearner(Optimizer, abc.ABC):
     def _install(self, merge: Merge, sent: Mapping[str, Tensor] | None = None, own_share: float = 0) -> None:
         """Put a merge's result into the model. Other learners' pending merges then skip its buffers."""
         self._shared.install(merge, sent, own_share)
+        self._fsdp.reshard()  # Or a layer that an evaluation has left whole would keep its old weights.
         merged = {id(self._shared.averaged[name]) for name in merge.buffers}
         for other in inner_steps.learners.values() if merged else ():
             for pending in () if other is self else other._merges_in_flight():
@@ -357,10 +369,11 @@ class DistributedLearner(Optimizer, abc.ABC):
 
 
 def values(tensors: Mapping[str, Tensor]) -> list[Tensor]:
-    return [tensor.detach() for tensor in tensors.values()]
+    return [local(tensor).detach() for tensor in tensors.values()]
 
 
 def fill(tensors: Mapping[str, Tensor], sources: list[Tensor]) -> None:
+    tensors = Shards(tensors)
     if [tensor.shape for tensor in tensors.values()] != [source.shape for source in sources]:
         raise Mismatch("the saved buffers or frozen parameters are not those of this learner's model=")
     with torch.no_grad():

@@ -17,6 +17,8 @@ from kvstore.distributed.load_watch import Load, LoadWatch
 from kvstore.store import lowlevel
 from kvstore.training.averaging.models import SharedModel
 from kvstore.training.model_structure import gather_lists
+from kvstore.training.shards.states import local_optimizer_state, shard_loaded_state
+from kvstore.training.shards.tensors import Shards
 
 Loads = Mapping[str, tuple[int, bool]]
 
@@ -38,8 +40,9 @@ class LocalLearner(DistributedLearner):
         )
         self._shared.kv.set_gradient_compression(compression)
         self._shared.compress_replies()
-        self._tensors = ChainMap(self._parameters, self._shared.averaged)  # type: ignore[arg-type]
-        self._watch = LoadWatch(self._tensors, arguments.model)
+        tensors = ChainMap(self._parameters, self._buffers, others)  # type: ignore[arg-type]
+        self._tensors = Shards(tensors)
+        self._watch = LoadWatch(tensors, arguments.model)
         self._loads: dict[str, Load] = {}
         """The tensors that this worker has loaded, and has not yet announced to the others."""
         self._loaded: dict[str, Tensor] = {}
@@ -119,7 +122,7 @@ class LocalLearner(DistributedLearner):
     def _state_for_checkpoint(self, brief: bool) -> StateDict:
         own = {
             **self._whole_worker_state(with_weights=True),
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": local_optimizer_state(self.optimizer),
             "parameters": values(self._parameters) if self._shared.moved() else None,
             "buffers": values(self._buffers),
         }
@@ -143,6 +146,7 @@ class LocalLearner(DistributedLearner):
         if "workers" in state:
             fill(self._shared.start, common["start"])
             self.optimizer.load_state_dict(own["optimizer"])
+            shard_loaded_state(self.optimizer)
             fill(self._parameters, own["parameters"] or common["start"])
             fill(self._buffers, own["buffers"])
             fill(self._others.frozen, state["frozen"])

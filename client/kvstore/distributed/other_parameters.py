@@ -18,6 +18,7 @@ from kvstore.distributed.load_watch import digests_of
 from kvstore.store import KVStore, lowlevel
 from kvstore.training.load_hooks import alive
 from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.shards.tensors import local
 from kvstore.training.step_checks import parameter_ids
 
 
@@ -32,7 +33,7 @@ class OtherParameters:
         self.frozen = {name: one for name, one in others.items() if not one.requires_grad}
         """The parameters that were frozen when the learner was made."""
         self.tensors = {
-            name: one for name, one in others.items() if type(one.data) is Tensor and not one.is_sparse
+            name: one for name, one in others.items() if type(local(one).data) is Tensor and not one.is_sparse
         }
         self.exchanged: list[str] = []
         """The parameters that a plain optimizer trains, which are averaged at each exchange."""
@@ -53,10 +54,10 @@ class OtherParameters:
     def broadcast(self) -> None:
         """Give all workers rank 0's values, except those that another learner already trains."""
         taken = set().union(*map(parameter_ids, inner_steps.learners.values()))
-        own = {name: one.detach() for name, one in self._all.items() if id(one) not in taken}
+        own = {name: local(one).detach() for name, one in self._all.items() if id(one) not in taken}
         with torch.no_grad():
             for name, value in lowlevel.broadcast_state(self._kv, own).items() if self._all else ():
-                self._all[name].copy_(value)
+                local(self._all[name]).copy_(value)
 
     def note_training(self) -> None:
         """Find out, once, what trains each parameter. Raise if a wrapper averages the learner's gradients."""
@@ -104,13 +105,13 @@ class OtherParameters:
 
     def values_for_checkpoint(self) -> list[dict[str, Tensor]]:
         """The main worker's trainable values, and then those in which each worker differs."""
-        common = {name: one.detach() for name, one in self.trainable.items()}
+        common = {name: local(one).detach() for name, one in self.trainable.items()}
         # An elastic job saves only one worker's.
         if self._kv.elastic or not (names := self.differing({})):
             return [common]
         return [
             common,
-            *lowlevel.gather_states(self._kv, {name: self.tensors[name].detach() for name in names}),
+            *lowlevel.gather_states(self._kv, {name: local(self.tensors[name]).detach() for name in names}),
         ]
 
     def load_values(self, saved: list[dict[str, Tensor]]) -> None:
@@ -118,7 +119,7 @@ class OtherParameters:
         with torch.no_grad():
             for name, value in (common | (workers[self._kv.rank % len(workers)] if workers else {})).items():
                 if name in self.tensors:
-                    self.tensors[name].copy_(value)
+                    local(self.tensors[name]).copy_(value)
 
     def _names(self, ids: set[int]) -> list[str]:
         return [name for name, one in self.tensors.items() if id(one) in ids]

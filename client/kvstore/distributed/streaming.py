@@ -106,6 +106,8 @@ class _DiLoCoSettings(NamedTuple):
 class DiLoCo(LocalLearner):
     """What `diloco` returns."""
 
+    _takes_shards = True
+
     def __init__(
         self,
         arguments: LearnerArguments,

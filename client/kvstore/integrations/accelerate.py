@@ -32,7 +32,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """Use it in place of `accelerate.Accelerator`, with the same arguments.
 
     `prepare` wraps models in `kvstore.DistributedDataParallel`, and makes their optimizers step as a
-    `kvstore.DistributedOptimizer` does. In a single process it does neither.
+    `kvstore.DistributedOptimizer` does. In a single process it does neither. Under FSDP2 it returns the
+    sharded model itself, and averages between the `dp_replicate_size` replicas.
 
     Args:
         kv: the store to use; by default the process's own.
@@ -54,10 +55,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> None:
         super().__init__(*args, **kwargs)
         kind, config = self.distributed_type.value, self.parallelism_config
-        if (kind != "NO" and not kind.startswith("MULTI_")) or (config and config.non_data_parallel_size > 1):
+        replaces_ddp = (kind == "NO" or kind.startswith("MULTI_")) and not (
+            config and config.non_data_parallel_size > 1
+        )
+        if not (replaces_ddp or self.is_fsdp2):
             raise ValueError(
-                f"kvstore replaces DDP, which keeps the whole model on each worker, but this job uses "
-                f"{kind if config is None else config}. Use accelerate.Accelerator for it."
+                f"kvstore works with DDP and FSDP2, but this job uses {kind if config is None else config}. "
+                "Use accelerate.Accelerator for it."
             )
         self._settings = adapting.WrapOptions(
             kv,
@@ -70,10 +74,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "Change the model before accelerator.prepare(). Or prepare accelerator.unwrap_model(model) "
                 "again, with a new optimizer."
             ),
+            loader_knows_mesh=bool(config and config.tp_enabled),
         )
         self._wrappers: weakref.WeakValueDictionary[int, DistributedDataParallel]
         self._wrappers = weakref.WeakValueDictionary()
         """Each model's newest, by the model's `id`. The order is the same on all workers."""
+        self._followed: list[DistributedDataParallel] = []
+        """The wrappers of sharded models, which the script does not get."""
         self.register_save_state_pre_hook(_save_tables)
         self.register_load_state_pre_hook(_load_tables)
 
@@ -88,6 +95,24 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._wrappers[id(wrapper.module)] = wrapper
         self._adopt_optimizers()
         return prepared
+
+    def _prepare_fsdp2(self, *args: Any) -> Any:
+        """Shard within each replica alone. kvstore then averages along `dp_replicate`, in place of HSDP."""
+        with contextlib.ExitStack() as stack:
+            if (config := self.parallelism_config) is not None:
+                names = [name for name in config.fsdp_dim_names if name != "dp_replicate"]
+                stack.enter_context(patching.replaced(type(config), "fsdp_dim_names", names))
+            prepared = super()._prepare_fsdp2(*args)
+        for model in prepared:
+            if isinstance(model, nn.Module) and id(model) not in self._wrappers:
+                self._followed.append(self._settings.follow(model))
+                self._wrappers[id(model)] = self._followed[-1]
+        self._adopt_optimizers()
+        return prepared
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._followed = []
+        return super().free_memory(*objects)
 
     def prepare_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare_optimizer(*args, **kwargs)

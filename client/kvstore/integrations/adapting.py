@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from kvserver.features import Feature, require_compatible
 from kvstore.integrations import local_training, options, report
 from kvstore.store import KVStore, default_store, lowlevel
 from kvstore.training import clipping, lazy
@@ -18,6 +21,7 @@ from kvstore.training.clipping import ServerTable
 from kvstore.training.grad_scaler import GradScaler
 from kvstore.training.lazy_step import LazyStep
 from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.shards.fsdp import has_tensor_parallelism
 from kvstore.training.step_checks import parameter_ids
 from kvstore.training.synchronizer import Synchronizer
 
@@ -35,6 +39,8 @@ class WrapOptions:
     """None if the framework has its default, which then leaves the store's alone."""
     after_a_change: str
     """What this framework's user can do about a parameter that is newer than the wrapper."""
+    loader_knows_mesh: bool = False
+    """Whether the framework gives the same batch to the workers that tensor parallelism spans."""
 
     def __post_init__(self) -> None:
         """Add what the flags of `kvstore run`, or their variables, ask for."""
@@ -50,7 +56,20 @@ class WrapOptions:
         self.construct(wrapper := object.__new__(DistributedDataParallel), module, **ddp_options)
         return wrapper
 
+    def follow(self, module: nn.Module) -> DistributedDataParallel:
+        """Wrap a model that the framework goes on calling directly. Keep the wrapper while it trains."""
+        wrapper, hooks = self.wrap(module), contextlib.ExitStack()
+        synchronizer = wrapper._synchronizer
+        before = lazy.uncompiled(lambda *_: synchronizer.before_forward(outermost=True))
+        after = lazy.uncompiled(lambda _, __, output: synchronizer.after_forward(output))
+        hooks.enter_context(module.register_forward_pre_hook(before, prepend=True))
+        hooks.enter_context(module.register_forward_hook(after))
+        weakref.finalize(wrapper, hooks.close).atexit = False
+        return wrapper
+
     def construct(self, wrapper: DistributedDataParallel, module: nn.Module, **ddp_options: Any) -> None:
+        if has_tensor_parallelism(module) and not self.loader_knows_mesh:
+            require_compatible(Feature.TENSOR_PARALLEL, Feature.FRAMEWORK_LOADER, error=ValueError)
         kv = self.kv
         if self.timeout is not None:
             kv = default_store(self.timeout.total_seconds()) if kv is None else kv

@@ -27,6 +27,7 @@ from kvstore.store import lowlevel
 from kvstore.torch_internals import internals
 from kvstore.training import grad_scaler, lazy
 from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.shards.tensors import is_sharded
 from kvstore.training.step_checks import parameter_ids
 
 logger = logging.getLogger("kvstore.training")
@@ -136,7 +137,7 @@ class _OptimizerHooks:
         """On rank 0, all workers' states, from when they were shared until the next step."""
         self._loaded: StateDict | None = None
         """The learner's part of a loaded state. All workers give it to their learners together."""
-        self._inside_learner = self._inside_step = False
+        self._inside_learner = self._inside_step = self._has_shards = False
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
         optimizer.register_state_dict_post_hook(self._add_states)
@@ -144,6 +145,11 @@ class _OptimizerHooks:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+    @property
+    def has_state(self) -> bool:
+        """False for a sharded model, since torch's distributed checkpoints have no place for that state."""
+        return (self.learner is not None or self._loaded is not None) and not self._has_shards
 
     def is_due(self, optimizer: Optimizer, model_ids: set[int]) -> bool:
         is_ready = self.learner is not None and self._loaded is None
@@ -153,6 +159,7 @@ class _OptimizerHooks:
         if self.learner is None:
             _points.merge(all_call=True)  # An earlier training of this model may not have ended.
             self.learner = diloco(optimizer, module, **options)
+            self._has_shards = any(map(is_sharded, module.parameters()))
             grad_scaler.skip_together.add(optimizer)
             report.count_steps(optimizer)
         if self._loaded is not None:
@@ -181,7 +188,7 @@ class _OptimizerHooks:
             _points.note_step(self.learner)
 
     def _add_states(self, optimizer: Optimizer, state: StateDict) -> None:
-        if not self._inside_learner and (self.learner is not None or self._loaded is not None):
+        if self.has_state and not self._inside_learner:
             first, *others = self.shared or [self.own_state(optimizer)]
             state[_SAVED] = [{"distributed": first["distributed"]}, *others]
 
@@ -217,7 +224,9 @@ def _share_states(*, all_call: bool) -> None:
     if not (lowlevel.job(_points.kv).is_open and _points.merge(all_call=all_call)):
         return
     watched = {
-        number: (vars(one)[_KEY], one) for number, one in _optimizers.items() if vars(one)[_KEY].learner
+        number: (vars(one)[_KEY], one)
+        for number, one in _optimizers.items()
+        if vars(one)[_KEY].learner and vars(one)[_KEY].has_state
     }
     if not (watched and _points.all_are_here(f"share {_points.shares}", all_call=all_call)):
         return

@@ -18,6 +18,7 @@ from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.lazy_step import LazyStep
 from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.shards.tensors import local
 
 # Shares of the training time: a wait that is worth a change, and one that only `diloco` would end.
 _NOTABLE_WAIT, _LONG_WAIT = 0.05, 0.75
@@ -99,7 +100,7 @@ def count_steps(optimizer: Optimizer) -> None:
     if _report is not None and optimizer not in _counted:
         _counted.add(optimizer)
         held = [one for group in optimizer.param_groups for one in group["params"]]
-        size = sum(one.nbytes for one in held if one.requires_grad)
+        size = sum(local(one).nbytes for one in held if one.requires_grad)
         if (own := LazyStep.of(optimizer)) is not None and not own._independent:
             _report.full_step = optimizer.__class__.__name__
 

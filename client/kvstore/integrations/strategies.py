@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import importlib
 import pkgutil
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +17,15 @@ from torch.distributed import default_pg_timeout
 from torch.optim import Optimizer
 
 from kvstore.integrations import adapting, patching
-from kvstore.store import KVStore
+from kvstore.store import KVStore, unwrap
 from kvstore.training import clipping
 from kvstore.training.clipping import ServerTable
 from kvstore.training.exchange.replica_checks.drift import COMPARE_EVERY
 from kvstore.training.lazy_step import LazyStep
 from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.shards.fsdp import FullySharded
+from kvstore.training.shards.states import cut_optimizer_state, cut_to_shard, gathered
+from kvstore.training.shards.tensors import is_sharded
 
 NAME = "kvstore"
 _Framework: Any = object
@@ -72,6 +77,15 @@ class _Common(_Framework):  # type: ignore[misc]
         kind = self.package if type(self) is strategy_class(self.package) else type(self)
         return _new, (kind,), vars(self)
 
+    def _whole(self, state: Any) -> Any:
+        """Rank 0 alone writes a checkpoint, so it needs the other shards too."""
+        return gathered(state, keep=self.is_global_zero)
+
+    def _adopt(self, optimizer: Optimizer, wrappers: Iterable[DistributedDataParallel]) -> None:
+        self._settings.adopt(optimizer, wrappers)
+        if any(is_sharded(one) for group in optimizer.param_groups for one in group["params"]):
+            optimizer.register_load_state_dict_pre_hook(cut_optimizer_state)
+
     def _wrap(self, model: nn.Module) -> DistributedDataParallel:
         device_ids = None if self.root_device.type == "cpu" else [self.root_device.index]
         return self._settings.wrap(model, device_ids=device_ids, **self._ddp_kwargs)
@@ -90,6 +104,15 @@ class _ForFabric(_Common):
         self._optimizers[id(optimizer)] = optimizer
         self._adopt_optimizers()
         return optimizer
+
+    def get_module_state_dict(self, module: nn.Module) -> Any:
+        return self._whole(super().get_module_state_dict(module))
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> Any:
+        return self._whole(super().get_optimizer_state(optimizer))
+
+    def load_module_state_dict(self, module: nn.Module, state_dict: Any, strict: bool = True) -> None:
+        super().load_module_state_dict(module, _cut_for(unwrap(module), state_dict), strict)
 
     def clip_gradients_norm(
         self,
@@ -118,7 +141,7 @@ class _ForFabric(_Common):
         """A model and its optimizer may be set up in either order."""
         adapting.adopt_scaler(getattr(self.precision, "scaler", None))
         for optimizer in self._optimizers.values():
-            self._settings.adopt(optimizer, self._wrappers.values())
+            self._adopt(optimizer, self._wrappers.values())
 
 
 class _ForTrainer(_Common):
@@ -131,10 +154,27 @@ class _ForTrainer(_Common):
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
         return self._wrap(model)
 
+    def setup(self, trainer: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            if any(map(is_sharded, self.model.parameters())):  # It would give all workers rank 0's shard.
+                ddp = importlib.import_module(f"{self.package}.strategies.ddp")
+                stack.enter_context(patching.replaced(ddp, "_sync_module_states", lambda _: None))
+            super().setup(trainer)
+
+    def lightning_module_state_dict(self) -> Any:
+        return self._whole(super().lightning_module_state_dict())
+
+    def optimizer_state(self, optimizer: Optimizer) -> Any:
+        return self._whole(super().optimizer_state(optimizer))
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        cut = _cut_for(self.lightning_module, checkpoint["state_dict"])
+        super().load_model_state_dict({**checkpoint, "state_dict": cut}, strict)
+
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
-            self._settings.adopt(optimizer, [self.model])
+            self._adopt(optimizer, [self.model])
         adapting.adopt_scaler(getattr(self.precision_plugin, "scaler", None))
         self.precision_plugin.clip_grad_by_norm = self._clip_grad_by_norm
         self.precision_plugin.clip_grad_by_value = self._clip_grad_by_value
@@ -175,6 +215,15 @@ class _ForTrainer(_Common):
                 "by norm, or give the TableOptimizer a clip_gradient=, which the servers apply to the mean."
             )
         type(self.precision_plugin).clip_grad_by_value(self.precision_plugin, optimizer, clip_val)
+
+
+def _cut_for(module: nn.Module, state: Any) -> Any:
+    """A whole model's state, with this worker's shard of each parameter that is sharded in `module`."""
+    if not any(map(is_sharded, module.parameters())) and not FullySharded(module):
+        return state
+    own, cut = module.state_dict(), copy.copy(state)
+    cut.update({name: cut_to_shard(own.get(name), one) for name, one in state.items()})
+    return cut
 
 
 def _tables_of(optimizer: Optimizer) -> list[ServerTable]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kvserver.core.worker.operations import Call
 from kvserver.wire.data import Op
 from kvserver.wire.update_rules import Rule, unpack_rule
 from kvstore.ops import inventory
@@ -94,6 +95,17 @@ def skip_rounds(kv: KVStore, names: list[str], count: int) -> None:
 def table(kv: KVStore, key: str) -> TableKey:
     """A sparse key, for `RowFetch` and `push_means`."""
     return kv._table(key)
+
+
+def in_background(kv: KVStore, text: str, work: Callable[[], Any]) -> Handle:
+    """Run `work`, which may use the store, on a thread of its own. `text` says what a wait for it is for."""
+
+    def run() -> Any:
+        with kv._engine.core():  # From here on, the job is in no deadlock while this thread is busy.
+            pass
+        return work()
+
+    return Handle._of_work(kv._engine, Call(kv._scope, text), run)
 
 
 def wait_until(handle: Handle, deadline_s: float) -> bool:

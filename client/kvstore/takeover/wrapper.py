@@ -22,6 +22,7 @@ from kvstore.takeover import training_calls
 from kvstore.torch_internals import DDP_HOOK_METHODS, DDP_REDUCER_STATE, internals
 from kvstore.training.exchange.replica_checks.drift import COMPARE_EVERY
 from kvstore.training.parallel import DistributedDataParallel, check_arguments
+from kvstore.training.shards.tensors import is_sharded
 
 _TorchDDP = nn.parallel.DistributedDataParallel
 
@@ -175,6 +176,10 @@ def _obstacle(kind: type, module: nn.Module, ddp_options: dict[str, Any]) -> str
         check_arguments(module, None, ddp_options.get("device_ids"), ddp_options)
     except ValueError as error:
         return re.split("[:.] ", str(error))[0]
+    if ddp_options.get("process_group") not in (None, dist.group.WORLD) or ddp_options.get("device_mesh"):
+        return "it has a process_group or device_mesh of its own"
+    if any(map(is_sharded, module.parameters())):
+        return "it is sharded"
     devices = {parameter.device.type for parameter in module.parameters()}
     if devices not in ({"cpu"}, {"cuda"}) or (devices == {"cpu"} and ddp_options.get("device_ids")):
         return f"its parameters are on {' and '.join(sorted(devices))}, which kvstore cannot use in this way"

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from kvstore.store import KVStore, Rows, lowlevel
-from kvstore.training.exchange.norms.scaling import clip_by, norms_of, total_norm
+from kvstore.training.exchange.norms.arithmetic import clip_by, norms_of, total_norm
+from kvstore.training.shards.tensors import is_sharded, local_gradient, whole
 from kvstore.training.synchronizer import Synchronizer
 
 
@@ -50,6 +51,7 @@ def clip_grad_norm_(
     if synchronizer.begin_scaling() and not tables and norm_type >= 1:
         untouched = exchange.is_untouched(parameters)
         if (norm := exchange.scaling.clip(max_norm, norm_type, approximate, untouched)) is not None:
+            exchange.share_norm_on_arrival()
             return norm
     if exchange.scaling.enabled and not exchange.asynchronous and max_norm < math.inf:
         lowlevel.job(exchange.kv).note_clipping(waited=not exchange.arrived_in_time)
@@ -74,10 +76,21 @@ def wait_and_clip(
     norm_type: float,
 ) -> Tensor:
     """Clip any parameters and tables together. All workers call it. `synchronizer` gives them one norm."""
+    parameters = list(parameters)
+    if synchronizer is None and any(map(is_sharded, parameters)):  # Under diloco, each replica clips alone.
+        return whole(nn.utils.clip_grad_norm_(parameters, max_norm, norm_type))
     with torch.no_grad():
-        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-        means = gradients + _rows(table.mean_grad() for table in tables)
-        norm = total_norm(norms_of(means, norm_type), norm_type)
+        pairs = [(one, gradient) for one in parameters if (gradient := one.grad) is not None]
+        rows = _rows(table.mean_grad() for table in tables)
+        if synchronizer is None or synchronizer.place.ranks is None:
+            gradients = [gradient for _, gradient in pairs]
+            norm = total_norm(norms_of(gradients + rows, norm_type), norm_type)
+        else:
+            gradients, exchange = [local_gradient(*pair) for pair in pairs], synchronizer.exchange
+            repeated = {id(slot.parameter) for slot in exchange.slots if not exchange.scaling.counts(slot)}
+            counted = [own for own, (one, _) in zip(gradients, pairs, strict=True) if id(one) not in repeated]
+            own = total_norm(norms_of(counted + rows * (not exchange.place.number), norm_type), norm_type)
+            norm = exchange.scaling.norm_of_all_shards(own, norm_type)
         if max_norm < math.inf:
             if synchronizer and not synchronizer.exchange.asynchronous and synchronizer.joining is None:
                 norm = synchronizer.exchange.scaling.common_norm(norm)

@@ -62,7 +62,7 @@ def unscale(
     if can_check == [True] and not any(parameter.dtype is torch.float16 for parameter in parameters):
         exchange = synchronizers[0].exchange
         if (overflowed := exchange.scaling.overflowed(exchange.is_untouched(parameters))) is not None:
-            exchange.scaling.unscale(inv_scale.item())
+            exchange.scaling.unscale(inv_scale)
             return {found_inf.device: found_inf.fill_(overflowed)}
     with contextlib.ExitStack() as stack:
         for synchronizer in synchronizers:

@@ -30,6 +30,13 @@ from kvstore.training.exchange.parameters.read_guard import ReadGuard
 from kvstore.training.exchange.parameters.transfer import server_update_error
 from kvstore.training.lazy import aliases
 from kvstore.training.parallel import DistributedDataParallel
+from kvstore.training.shards.states import (
+    local_optimizer_state,
+    local_state,
+    shard_loaded_state,
+    sharded_state,
+)
+from kvstore.training.shards.tensors import local, local_gradient
 
 logger = logging.getLogger("kvstore.training")
 
@@ -50,6 +57,9 @@ _RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
 # A declaration of `per_parameter=True` is checked in a step that makes the state, and in one that uses it.
 _CHECKED_STEPS = 2
 
+# These also combine the values within a parameter, so for a sharded one they communicate.
+_NEED_WHOLE_TENSORS = tuple(one for one in _INDEPENDENT if one.__name__ in ("Adafactor", "Muon"))
+
 _ALIASED = (
     "a kept state_dict() or view aliases parameters or optimizer state, "
     "so step() waits for their gradients. Delete it, or keep a deepcopy."
@@ -64,6 +74,7 @@ class _GroupStep:
 
     def __init__(self, optimizer: Optimizer, group: dict[str, Any], step: Callable[[Any], Any]) -> None:
         self._step = step
+        self._has_shards = (own := LazyStep.of(optimizer)) is not None and own._has_shards
         self._empty = _emptied(optimizer)
         self._state = vars(optimizer)["state"]
         self._groups, self._older_states = optimizer.param_groups, len(self._state)
@@ -77,21 +88,36 @@ class _GroupStep:
     def __call__(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
         # A temporary optimizer updates temporary tensors that share the parameters' memory. The user's
         # objects stay as they are, and the parameters stay guarded until their values are final.
-        views = [parameter.data for parameter in parameters]
+        states = [self._state.get(parameter) for parameter in parameters]
+        values, given = parameters, states
+        if self._has_shards:  # Operators on DTensors would be planned anew for each set of parameters.
+            values, gradients = list(map(local, parameters)), list(map(local_gradient, parameters, gradients))
+            given = [own and local_state(own) for own in states]
+        views = [one.data for one in values]
         view_state: defaultdict[Tensor, Any] = defaultdict(dict)
-        stateless = []
-        for parameter, view, gradient in zip(parameters, views, gradients, strict=True):
+        for view, gradient, own in zip(views, gradients, given, strict=True):
             view.grad = gradient
-            if (own := self._state.get(parameter)) is None:
-                stateless.append((parameter, view))
-            else:
+            if own is not None:
                 view_state[view] = own
         temporary = object.__new__(type(self._empty))
         vars(temporary).update(
             vars(self._empty), state=view_state, param_groups=[{**self._settings, "params": views}]
         )
         self._step(temporary)
-        if view_state and (new := {one: view_state[view] for one, view in stateless if view in view_state}):
+        new = {}
+        for parameter, view, own in zip(parameters, views, states, strict=True):
+            if view in view_state and (own is None or self._has_shards):
+                found = view_state[view]
+                if self._has_shards:
+                    made = {
+                        name: one for name, one in found.items() if not own or one is not local(own.get(name))
+                    }
+                    found = sharded_state(parameter, made)
+                if own is None:
+                    new[parameter] = found
+                else:
+                    own.update(found)
+        if new:
             self._add_states(new)
 
     def _add_states(self, new: dict[Tensor, Any]) -> None:
@@ -139,6 +165,9 @@ class LazyStep:
             and "state" in vars(optimizer)  # One that wraps another has none of its own.
             and not optimizer.defaults["differentiable"]
         )
+        self._has_shards = any(model._synchronizer.place.ranks for model in models)
+        if self._has_shards:
+            self._independent &= self._is_torchs and not isinstance(optimizer, _NEED_WHOLE_TENSORS)
         self._checks_left = 0 if self._is_torchs else _CHECKED_STEPS
         self._working = False
         if self._independent:
@@ -146,7 +175,10 @@ class LazyStep:
                 model._synchronizer.overlap_next_forward()
         if owner._in_checkpoints:
             checkpoint_registration.register(
-                owner.kv, f"{owner._label} {name}", self, loads_lazily=on_servers
+                owner._synchronizer.place.counterparts(owner.kv),
+                f"{owner._label} {name}",
+                self,
+                loads_lazily=on_servers,
             )
         install_hooks()
         self._hook = optimizer.register_step_pre_hook(_last_before_step)
@@ -171,11 +203,14 @@ class LazyStep:
     def _state_for_checkpoint(self, brief: bool) -> dict[str, Any]:
         if (optimizer := self._optimizer()) is None:
             return {}
-        return self.servers.state.state_dict(optimizer, brief) if self.servers else optimizer.state_dict()
+        if self.servers:
+            return self.servers.state.state_dict(optimizer, brief)
+        return local_optimizer_state(optimizer)
 
     def _load_from_checkpoint(self, state: dict[str, Any]) -> None:
         if (optimizer := self._optimizer()) is not None:
             load_unwrapped(optimizer, state)
+            shard_loaded_state(optimizer)
 
     def _parameters_in_checkpoint(self) -> list[Tensor]:
         return []
@@ -194,10 +229,13 @@ class LazyStep:
         ):
             if self.servers is not None:
                 raise server_update_error("arguments of step(), a patched class, and differentiable=True")
-            self._warn_once(
-                f"{type(optimizer).__name__} may need all gradients at once, so each step waits for them. If "
-                "it updates each parameter by itself, pass per_parameter=True, or --per-parameter to "
+            advice = (
+                " If it updates each parameter by itself, pass per_parameter=True, or --per-parameter to "
                 "`kvstore run`."
+            )
+            self._warn_once(
+                f"{type(optimizer).__name__} may need all gradients at once, so each step waits for them."
+                + ("" if self._has_shards else advice)
             )
             return None
         closure = closures[0] if closures else None
@@ -277,8 +315,9 @@ class LazyStep:
             lazy.guard_state(optimizer, functools.partial(_finish_updates, self._exchanges))
         elif all(exchange.is_idle for exchange in self._exchanges):
             lazy.unguard_state(optimizer)
-            self._bare_step(optimizer)
-            return
+            if not self._has_shards:
+                self._bare_step(optimizer)
+                return
         for update, parameters in at_once:
             pairs = [(p, gradient) for p in parameters if (gradient := p.grad) is not None]
             if pairs:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from kvserver.errors import Mismatch
 from kvstore.store import KVStore
 from kvstore.torch_internals import internals
+from kvstore.training.shards.fsdp import FullySharded
+from kvstore.training.shards.tensors import is_sharded
 
 _ITEMS_PER_MESSAGE = 100  # Object calls carry only small data.
 
@@ -46,6 +48,8 @@ def gather_lists(kv: KVStore, items: list[Any]) -> list[list[Any]]:
 
 def _describe(kind: str, name: str, tensor: Tensor) -> str:
     text = f"{kind} {name!r} of shape {tuple(tensor.shape)} and {tensor.dtype}"
+    if is_sharded(tensor):
+        text += f", placed as {getattr(tensor, 'placements', ())}"
     if kind == "parameter" and not tensor.is_contiguous():
         text += f", stored in the order {tensor.dim_order()}"
     return text if kind == "buffer" or tensor.requires_grad else f"{text}, frozen"
@@ -54,8 +58,9 @@ def _describe(kind: str, name: str, tensor: Tensor) -> str:
 class Members:
     """A model's parameters and modules. Walking the model for them at every step would be slow."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, fsdp: FullySharded) -> None:
         self._module = module
+        self._records = fsdp.records
         self._known = set(module.parameters())
         self._walk()
 
@@ -71,16 +76,20 @@ class Members:
         return self._new
 
     def _walk(self) -> None:
-        self._parameters = list(self._module.parameters())
-        self._new = [(name, one) for name, one in self._module.named_parameters() if one not in self._known]
+        named = dict(self._module.named_parameters())
+        named |= {name: record.sharded_param for name, record in self._records.items()}
+        self._parameters = list(named.values())
+        self._new = [(name, one) for name, one in named.items() if one not in self._known]
         self._modules: dict[type, list[nn.Module]] = {}
         for module in self._module.modules():
             self._modules.setdefault(type(module), []).append(module)
-        self._tables = [table for m in self._module.modules() for table in internals.own_members(m)]
+        watched = slice(bool(self._records), None)  # FSDP swaps the modules' parameters all the time.
+        self._tables = [table for m in self._module.modules() for table in internals.own_members(m)[watched]]
         self._expected_ids = self._ids()
 
     def _ids(self) -> list[int]:
-        return [id(member) for table in self._tables for member in table.values()]
+        ids = [id(member) for table in self._tables for member in table.values()]
+        return ids + [id(record.sharded_param) for record in self._records.values()] if self._records else ids
 
 
 def with_sparse_gradients(module: nn.Module) -> set[str]:

@@ -18,19 +18,15 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from kvserver.features import Feature, require_compatible
 from kvstore.store import KVStore, default_store, load_unwrapped, lowlevel, unwrap
 from kvstore.torch_internals import ACTIVE_DDP, internals
-from kvstore.training import checkpoint_registration, clipping, lazy
+from kvstore.training import checkpoint_registration, clipping, lazy, process_groups
 from kvstore.training.comm_hook import ddp_comm_hook
 from kvstore.training.exchange.replica_checks.drift import COMPARE_EVERY
+from kvstore.training.shards.fsdp import has_fsdp1, is_fsdp_method
+from kvstore.training.shards.place import ShardPlace
+from kvstore.training.shards.states import local_state, with_layouts
+from kvstore.training.shards.tensors import is_sharded, local
 from kvstore.training.synchronizer import Synchronizer
 from kvstore.training.uneven_inputs import UnevenInputs
-
-# These would change the numbers or the set of workers. torch's other keywords only tune its own reducer.
-_UNSUPPORTED = {
-    "process_group": "pass the store of those workers as kv=",
-    "device_mesh": "pass the store of those workers as kv=",
-    "mixed_precision": "use torch.autocast",
-}
-
 
 _TorchDDP = nn.parallel.DistributedDataParallel
 # torch.compile cuts a model's graph into about this many parts, each of which waits for its own updates.
@@ -46,6 +42,9 @@ class DistributedDataParallel(_TorchDDP):
     All workers construct it together, and start from rank 0's parameters and buffers. With a plain optimizer,
     `backward()` returns when the means are in `.grad`. With a `DistributedOptimizer` it returns at once.
 
+    If `fully_shard` or tensor parallelism has sharded `module`, each shard is averaged among the workers that
+    hold it.
+
     It subclasses torch's class so that `isinstance` checks pass, but uses none of its implementation.
 
     Args:
@@ -58,6 +57,7 @@ class DistributedDataParallel(_TorchDDP):
         broadcast_buffers: False never syncs the buffers, not even at the start.
         forward_sync_buffers: False copies rank 0's buffers at the start, and never again.
         init_sync: False skips the check and the copy at the start.
+        process_group: average among its workers alone. A `device_mesh` of one dimension does the same.
         ddp_options: torch's other keywords. `bucket_cap_mb` says where `torch.compile` splits a graph. The
             others tune torch's reducer, and have no effect here.
     """
@@ -74,6 +74,8 @@ class DistributedDataParallel(_TorchDDP):
         broadcast_buffers: bool | None = None,
         forward_sync_buffers: bool | None = None,
         init_sync: bool = True,
+        process_group: Any = None,
+        device_mesh: Any = None,
         **ddp_options: Any,
     ) -> None:
         nn.Module.__init__(self)
@@ -97,15 +99,22 @@ class DistributedDataParallel(_TorchDDP):
         sync_buffers = (
             broadcast_buffers is not False if forward_sync_buffers is None else forward_sync_buffers
         )
+        self._place: ShardPlace | None = None
+        self._group = process_groups.chosen(process_group, device_mesh)
+        kv = default_store() if kv is None else kv
+        ranks = process_groups.ranks_in_store(kv, self._group, self.device)
+        if ranks is not None and not any(map(is_sharded, module.parameters())):
+            kv, ranks = kv.scope("process group", ranks=ranks, inherit_compression=True), None
         self._attach(kv, sync_buffers)
-        if init_sync:
-            try:
+        try:
+            process_groups.check_counterparts(ranks, self._synchronizer.place)
+            if init_sync:
                 self._synchronizer.start(with_buffers=sync_buffers or forward_sync_buffers is not None)
-            except BaseException:
-                self._synchronizer.close()
-                raise
+        except BaseException:
+            self._synchronizer.close()
+            raise
         self._in_checkpoints = True
-        checkpoint_registration.register(self.kv, self._label, self)
+        checkpoint_registration.register(self._synchronizer.place.counterparts(self.kv), self._label, self)
 
     def _attach(self, kv: KVStore | None, sync_buffers: bool) -> None:
         self.kv = default_store() if kv is None else kv
@@ -119,15 +128,18 @@ class DistributedDataParallel(_TorchDDP):
             prioritize=self._prioritize,
             sync_buffers=sync_buffers,
             compare_every=self._compare_every,
+            place=self._place,
         )
+        self._place = self._synchronizer.place
         weakref.finalize(self, self._synchronizer.close).atexit = False
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         outer = getattr(_TorchDDP, ACTIVE_DDP, None)
         args, kwargs = self._before_forward(outer, args, kwargs)
-        # With this set, torch.compile splits its graph, so that both passes can overlap the exchange.
-        setattr(_TorchDDP, ACTIVE_DDP, self)
+        # With this set, torch.compile splits its graph, so that both passes can overlap the exchange. FSDP
+        # splits it by itself.
+        setattr(_TorchDDP, ACTIVE_DDP, outer if self._synchronizer.fsdp else self)
         try:
             output = _call(self.module, args, kwargs)
         finally:
@@ -243,8 +255,8 @@ class DistributedDataParallel(_TorchDDP):
 
     @property
     def process_group(self) -> Any:  # type: ignore[override]
-        """The default process group, if the script has made one. This wrapper does not use it."""
-        return torch.distributed.group.WORLD
+        """The one that was passed, or else the default one, if any. No gradient travels through it."""
+        return self._group or torch.distributed.group.WORLD
 
     @property
     def broadcast_buffers(self) -> bool:
@@ -290,19 +302,24 @@ class DistributedDataParallel(_TorchDDP):
         if self._synchronizer.exchange.asynchronous:
             self._synchronizer.sync_async_weights()
         state: dict[str, Any] = unwrap(self).state_dict()
+        state.update(local_state(state))
         return state
 
     def _load_from_checkpoint(self, state: dict[str, Any]) -> None:
         self._synchronizer.guard_codec()
+        if self._synchronizer.place.ranks is not None:
+            state = with_layouts(state, unwrap(self).state_dict())
         load_unwrapped(self, state)
 
     def _parameters_in_checkpoint(self) -> Iterator[Tensor]:
-        return self.parameters()
+        return map(local, self.parameters())
 
     def __getattr__(self, name: str) -> Any:
         try:
             return nn.Module.__getattr__(self, name)
         except AttributeError as error:
+            if is_fsdp_method(module := vars(self).get("_modules", {}).get("module"), name):
+                return getattr(module, name)
             raise AttributeError(
                 f"{error}. The model's own attributes are on `.module`. Unlike torch's wrapper, kvstore's "
                 "has no reducer, with its buckets and logger: gradients go to the servers, and `.kv.stats()` "
@@ -312,12 +329,17 @@ class DistributedDataParallel(_TorchDDP):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)
         del state["kv"], state["_synchronizer"]
-        return {**state, "name": f"{self.name} copy", "sync_buffers": self._synchronizer.sync_buffers}
+        return {
+            **state,
+            "name": f"{self.name} copy",
+            "_group": None,
+            "sync_buffers": self._synchronizer.sync_buffers,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy does not communicate until it is trained, so a single rank may keep a moving average in it.
         kv, sync_buffers = state.pop("kv", None), state.pop("sync_buffers")
-        nn.Module.__setstate__(self, state)
+        nn.Module.__setstate__(self, {"_place": None, "_group": None, **state})
         self._attach(kv, sync_buffers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DistributedDataParallel:
@@ -362,16 +384,12 @@ def check_arguments(
     for option, value in ddp_options.items():
         if option not in known:
             raise TypeError(f"DistributedDataParallel got an unexpected keyword argument {option!r}")
-        is_everyone = option == "process_group" and value is torch.distributed.group.WORLD
-        if option in _UNSUPPORTED and value is not None and not is_everyone:
-            raise ValueError(f"{option} is not supported: {_UNSUPPORTED[option]}")
+        if option == "mixed_precision" and value is not None:  # The others only tune torch's reducer.
+            raise ValueError("mixed_precision is not supported: use torch.autocast")
+    if has_fsdp1(module):
+        require_compatible(Feature.FSDP1, Feature.DDP, error=ValueError)
     if next(module.parameters(), None) is None:
         raise ValueError(f"{type(module).__name__} has no parameters to train")
     for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(f"{name!r} has no values yet. Initialise the model before wrapping it.")
-        if hasattr(tensor, "device_mesh") and name not in internals.ignored_by_ddp(module):
-            raise ValueError(
-                f"{name!r} is a DTensor, but kvstore keeps the whole model on each worker. Wrap a model that "
-                "is not sharded."
-            )

@@ -17,6 +17,9 @@ from kvstore.training.codec_guard import CodecGuard
 from kvstore.training.exchange.gradients import GradientExchange
 from kvstore.training.exchange.parameters.transfer import server_update_error
 from kvstore.training.server_optimizer.updates import ServerUpdates
+from kvstore.training.shards.fsdp import FullySharded
+from kvstore.training.shards.place import ShardPlace, find_place
+from kvstore.training.shards.tensors import is_sharded
 from kvstore.training.uneven_inputs import NextCall, UnevenInputs
 
 _closed: weakref.WeakSet[GradientExchange] = weakref.WeakSet()
@@ -34,8 +37,9 @@ class Synchronizer:
         prioritize: bool,
         sync_buffers: bool,
         compare_every: int | None,
+        place: ShardPlace | None,
     ) -> None:
-        """Communicates nothing yet. `kv` is the model's own scope."""
+        """`kv` is the model's own scope. It communicates only to find a sharded model's `place`."""
         if _closed:
             # Free deleted models now, here and on the servers. Python rarely runs a full collection.
             _closed.clear()
@@ -45,26 +49,34 @@ class Synchronizer:
         """The advice in the error for a parameter that has no hook. Integrations set their own."""
         self._may_be_lazy = lazy.is_safe()
         lazy.let_compiler_accept_guards()
-        self._kv = kv
+        self.fsdp = FullySharded(module)
+        self._everyone = kv
         self._module = module
         self._steps, self._features = lowlevel.job(kv).steps, lowlevel.job(kv).features
         self._parameters = {name: p for name, p in module.named_parameters() if name not in ignored}
         self._named_buffers = {
-            name: b for name, b in module.named_buffers() if name not in ignored and b.layout is torch.strided
+            name: b
+            for name, b in module.named_buffers()
+            if name not in ignored and b.layout is torch.strided and not is_sharded(b)
         }
-        self.members = model_structure.Members(module)
-        sparse = model_structure.with_sparse_gradients(module)
+        self.place = place = place or find_place(kv, self._parameters, self.fsdp)
+        whole = place.ranks is None
+        self._features += () if whole else (Feature.SHARDED,)
+        self.members = model_structure.Members(module, self.fsdp)
         self.sync_buffers = sync_buffers
         self.exchange = GradientExchange(
             kv,
             self._parameters,
-            sparse=sparse,
-            embeddings=model_structure.embedding_weights(module),
+            sparse=model_structure.with_sparse_gradients(module) if whole else (),
+            embeddings=model_structure.embedding_weights(module) if whole else (),
             prioritize=prioritize,
             compare_every=compare_every,
+            place=place,
+            fsdp=self.fsdp.records,
         )
-        self.hooks = BackwardHooks(self.exchange, self._on_round_begin, self._on_round_end)
-        self._buffers = model_broadcast.BufferCopy(kv, module, self._named_buffers)
+        self._kv = self.exchange.kv
+        self.hooks = BackwardHooks(self.exchange, self.fsdp, self._on_round_begin, self._on_round_end)
+        self._buffers = model_broadcast.BufferCopy(self._kv, module, self._named_buffers)
         self._servers: list[ServerUpdates] = []
         self.joining: UnevenInputs | None = None
         self._forward_was_seen = self._forward_had_graph = self._had_round = self._released = False
@@ -116,7 +128,7 @@ class Synchronizer:
     def start(self, *, with_buffers: bool) -> None:
         """Check that all workers have this model, and give them rank 0's values."""
         model_structure.check_same_model(
-            self._kv, self._parameters, self._named_buffers if with_buffers else {}
+            self._everyone, self._parameters, self._named_buffers if with_buffers else {}
         )
         self.exchange.scaling.compare_norms(self._parameters.values())
         self._copy_model(0, with_buffers=with_buffers)
@@ -124,8 +136,8 @@ class Synchronizer:
 
     def assign(self, optimizer: Optimizer, name: str, *, on_servers: bool) -> ServerUpdates | None:
         """Have `optimizer` update its parameters from now on. All workers call this."""
-        if not on_servers:
-            require_compatible(Feature.WORKER_OPTIMIZER, *self._features, error=ValueError)
+        where = Feature.SERVER_OPTIMIZER if on_servers else Feature.WORKER_OPTIMIZER
+        require_compatible(where, *self._features, error=ValueError)
         held = step_checks.parameter_ids(optimizer)
         slots = [slot for slot in self.exchange.slots if id(slot.parameter) in held]
         if any(slot.transfer.awaits_step for slot in slots):
@@ -160,7 +172,7 @@ class Synchronizer:
                 self.hooks.reclaim()
             # This comes before `begin`, which in an elastic job needs all rounds to be closed.
             if self.buffers_due:
-                self._sync_buffers_from_source()
+                self._sync_buffers_from_source(trains=has_graph and self._module.training)
             # As in DDP, except in eval mode: rank 0 may evaluate alone with gradients enabled.
             self.buffers_due = has_graph and self.hooks.enabled and self._module.training
             self._forward_was_seen, self._forward_had_graph = True, has_graph
@@ -212,6 +224,7 @@ class Synchronizer:
         for servers in self._servers:
             servers.reconcile()  # A worker with no data never begins a round, which would do this.
         self.joining = joining
+        self._buffers.forget_sent()
 
     def shadow_step(self) -> bool:
         """Take part in the others' next step without data. False if they have all finished too."""
@@ -245,17 +258,17 @@ class Synchronizer:
             if parameter.requires_grad and not step_checks.is_averaged(parameter):
                 raise RuntimeError(f"parameter {name!r} is newer than the wrapper. {self.after_a_change}")
 
-    def _sync_buffers_from_source(self) -> None:
+    @property
+    def _copies_buffers(self) -> bool:
+        return bool(self._buffers) and self.sync_buffers and not self.exchange.asynchronous
+
+    def _sync_buffers_from_source(self, *, trains: bool = False) -> None:
         # Skip this if the members changed: a new worker has just got the buffers, and expects no copy.
-        if (
-            self._buffers
-            and self.sync_buffers
-            and not self.exchange.asynchronous
-            and self._members == self._steps.members
-        ):
+        if self._copies_buffers and self._members == self._steps.members:
             if self.joining is not None:
                 self.joining.announce(NextCall.BUFFERS)
-            self._follow(0 if self.joining is None else self.joining.source)
+            self._follow(0 if self.joining is None else self.joining.source, may_guess=trains)
+        self._buffers.forget_sent()
 
     def _on_round_begin(self) -> None:
         self._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
@@ -271,6 +284,8 @@ class Synchronizer:
                     require_compatible(Feature.WORKER_OPTIMIZER, *self._features, error=RuntimeError)
         elif self.joining is not None:
             self.joining.announce(NextCall.GRADIENTS)
+        elif self._copies_buffers:
+            self._buffers.send_ahead()
 
     def _on_round_end(self) -> None:
         self._members, self._had_round = self._steps.members, True
@@ -287,6 +302,6 @@ class Synchronizer:
         if with_buffers:
             self._buffers.copy(source)
 
-    def _follow(self, source: int) -> None:
+    def _follow(self, source: int, *, may_guess: bool = False) -> None:
         # In an elastic job workers have seen different numbers of rounds, but agree on the job's step.
-        self._buffers.follow(source, self._kv.step if self._kv.elastic else self._rounds)
+        self._buffers.follow(source, self._kv.step if self._kv.elastic else self._rounds, may_guess=may_guess)

@@ -20,6 +20,7 @@ from kvstore.store import Handle, KVStore, lowlevel
 from kvstore.training.averaging.buffers import moved_buffer, moved_on, narrowed, widened
 from kvstore.training.averaging.overshoot import Overshoot
 from kvstore.training.digests import differ
+from kvstore.training.shards.tensors import Shards, local
 
 # The largest change that still rounds to a finite float16 after its residual is added.
 _FLOAT16_CHANGE_MAX = 65_000
@@ -115,12 +116,13 @@ class SharedModel:
     ) -> None:
         """`op` says what the optimizer gets: the weighted "mean" of the changes, or their weighted "sum"."""
         self.kv = kv
-        self.parameters = dict(parameters)
+        self._whole = dict(parameters)
+        self.parameters = Shards(self._whole)
         self.buffers = {} if buffers is None else buffers
-        self.averaged: Mapping[str, Tensor] = ChainMap(others or {}, self.buffers)  # type: ignore[arg-type]
+        self.averaged: Mapping[str, Tensor] = Shards(ChainMap(others or {}, self.buffers))  # type: ignore[arg-type]
         self.start = {
             name: parameter.detach().clone(memory_format=torch.contiguous_format)
-            for name, parameter in parameters.items()
+            for name, parameter in self.parameters.items()
         }
         """The parameters as they were last pulled."""
         self.overshoot = Overshoot(kv)
@@ -320,9 +322,7 @@ class SharedModel:
 
     def _changes(self, merge: Merge, weight: float, replaced: Collection[str] = ()) -> list[Tensor | None]:
         changes = {
-            name: _change(self.start[name], self.parameters[name])
-            if weight and name not in replaced
-            else None
+            name: _change(self.start[name], self._whole[name]) if weight and name not in replaced else None
             for name in merge.names
         }
         self.overshoot.before_push(self.start, changes)
@@ -336,6 +336,8 @@ def is_trainable(parameter: Tensor) -> bool:
 
 def _change(start: Tensor, present: Tensor) -> Tensor | None:
     """None for a frozen parameter, which the servers' momentum and weight decay then leave alone."""
-    if isinstance(present, nn.Parameter) and not present.requires_grad and torch.equal(start, present):
+    own = local(present).detach()
+    if isinstance(present, nn.Parameter) and not present.requires_grad and torch.equal(start, own):
         return None
-    return start - present.detach()
+    change: Tensor = start - own
+    return change

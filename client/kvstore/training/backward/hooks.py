@@ -23,6 +23,8 @@ from kvstore.training.backward.tied_embeddings import last_uses
 from kvstore.training.exchange.gradients import GradientExchange
 from kvstore.training.exchange.parameters.slot import Slot
 from kvstore.training.lazy import aliases
+from kvstore.training.shards.fsdp import FullySharded
+from kvstore.training.shards.tensors import local_gradient, sharded_like
 
 logger = logging.getLogger("kvstore.training")
 
@@ -39,6 +41,7 @@ class _Pass:
     unread: set[Slot]  # Nothing was seen to read these between the last step and this pass.
     sends: bool = False
     gradients_seen: int = 0
+    shards_seen: set[Slot] = field(default_factory=set)
     awaited: list[Slot] = field(default_factory=list)  # The pass waits for these before it ends.
     nested_tasks: dict[int, bool] = field(default_factory=dict)
     outer_hooks: list[RemovableHandle] = field(default_factory=list)
@@ -53,7 +56,11 @@ class BackwardHooks:
     """
 
     def __init__(
-        self, exchange: GradientExchange, on_begin: Callable[[], None], on_end: Callable[[], None]
+        self,
+        exchange: GradientExchange,
+        fsdp: FullySharded,
+        on_begin: Callable[[], None],
+        on_end: Callable[[], None],
     ) -> None:
         """`on_begin` and `on_end` are called before and after the gradients of each round are sent."""
         self.enabled = True
@@ -62,6 +69,7 @@ class BackwardHooks:
         self.late_error: Exception | None = None
         self.taken_over: list[Slot] = []  # Another wrapper has taken these over.
         self._exchange = exchange
+        self._fsdp = fsdp
         self._on_begin, self._on_end = on_begin, on_end
         self._lock = threading.RLock()  # Each device has its own autograd thread.
         self._pass: _Pass | None = None
@@ -151,9 +159,14 @@ class BackwardHooks:
         trained = parameter.requires_grad
         with torch.enable_grad():
             accumulator = get_gradient_edge(parameter.requires_grad_()).node
+        if slot.is_sharded:  # FSDP runs these hooks itself, after its reduce-scatter.
+            handle = parameter.register_post_accumulate_grad_hook(
+                functools.partial(self._on_shard_gradient, slot)
+            )
+        else:  # These run after the user's hooks on the tensor, so those see the local gradient.
+            handle = accumulator.register_hook(functools.partial(self._on_gradient, slot))
         parameter.requires_grad_(trained)
-        # Hooks on the accumulator run after the user's hooks on the tensor, so those see the local gradient.
-        self._hooks[slot] = accumulator, accumulator.register_hook(functools.partial(self._on_gradient, slot))
+        self._hooks[slot] = accumulator, handle
 
     @lazy.uncompiled
     def _on_output_gradient(self, synchronised: bool, _: Any) -> None:
@@ -173,6 +186,7 @@ class BackwardHooks:
             if slot.guard.probing:
                 slot.guard.end_probe(False)
                 logger.warning("%r is read outside Python, so backward() waits for its gradient", slot.name)
+            may_change = nested or (slot.is_sharded and _may_change(this, slot))
             if slot in this.unread:
                 raise RuntimeError(
                     f"parameter {slot.name!r} got a gradient from values older than the last step. Either "
@@ -181,12 +195,23 @@ class BackwardHooks:
                 )
             # Reentrant checkpointing runs a backward pass for each segment, and any later one may add to the
             # gradient. Only a parameter that is known to stay out of those is sent before the end.
-            complete = slot.in_one_piece is True and not nested
-            slot.in_one_piece = slot.in_one_piece is not False and not nested
+            complete = slot.in_one_piece is True and not may_change
+            slot.in_one_piece = slot.in_one_piece is not False and not may_change
             this.gradients_seen += 1
             slot.transfer.priority = min(this.gradients_seen - 1 - len(self._hooks), -1)
             if this.sends:
                 self._offer(this, slot, incoming[0], complete)
+
+    @lazy.uncompiled
+    def _on_shard_gradient(self, slot: Slot, _: Tensor) -> None:
+        if (gradient := lazy.get_gradient(slot.parameter)) is None:
+            return
+        # Unlike FSDP's, a gradient from autograd may be a term of a sum, or in memory that is still needed.
+        if internals.backward.running_node() is self._hooks[slot][0]:
+            with lazy.in_default_modes():
+                gradient = sharded_like(slot.parameter, local_gradient(slot.parameter, gradient).clone())
+            lazy.set_gradient(slot.parameter, gradient)
+        self._on_gradient(slot, None, (gradient,))
 
     @lazy.uncompiled
     def _on_early_part(self, slot: Slot, place: int, parts: tuple[Tensor | None, ...], _: Any) -> Any:
@@ -228,7 +253,7 @@ class BackwardHooks:
                 "from the first step."
             )
         must_wait, must_copy = slot.guard.reads_are_seen is False, False
-        if not (gradient.is_sparse or incoming.is_sparse):
+        if not (slot.is_sharded or gradient.is_sparse or incoming.is_sparse):
             is_new = gradient.data_ptr() == incoming.data_ptr()
             if not is_new and aliases.gradient_has_alias(gradient):
                 must_wait = True
@@ -276,7 +301,7 @@ class BackwardHooks:
         return self._pass, nested
 
     def _open_round(self, this: _Pass) -> None:
-        if this.sends:
+        if this.sends or (self._fsdp and self._fsdp.is_accumulating):
             return
         with lazy.unguarded():
             trained = [slot for slot in self._hooks if slot.parameter.requires_grad]
@@ -296,7 +321,10 @@ class BackwardHooks:
         if internals.in_compiled_autograd():
             # Compiled autograd never runs its callbacks, but does drop them before `backward()` returns.
             weakref.finalize(callback, self._on_compiled_task_end).atexit = False
-        internals.backward.call_at_end(callback)
+        if self._fsdp:  # It reduces the last gradients in a callback of its own, which must come first.
+            internals.backward.call_at_end(lambda: internals.backward.call_at_end(callback))
+        else:
+            internals.backward.call_at_end(callback)
 
     def _on_compiled_task_end(self) -> None:
         try:
@@ -352,6 +380,13 @@ class BackwardHooks:
                 "out of step with the others. Restart the job from a checkpoint."
             )
         self._pass = None
+
+
+def _may_change(this: _Pass, slot: Slot) -> bool:
+    """Whether a shard's gradient may not be final. FSDP reduces one for each call of its module."""
+    again = slot in this.shards_seen
+    this.shards_seen.add(slot)
+    return again or internals.later_hooks(slot.parameter) > 1 or internals.fsdp_is_offloading(slot.record)
 
 
 def _inside_custom_function() -> bool:

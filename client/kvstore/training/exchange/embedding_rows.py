@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kvstore.store import Handle, KVStore, lowlevel
+from kvstore.training.exchange.background import Background
 from kvstore.training.exchange.parameters.layout import ParameterLayout
 from kvstore.training.exchange.parameters.transfer import PendingCall
 
@@ -22,10 +23,13 @@ _WHOLE_ROUNDS = 100
 
 
 class EmbeddingRows:
-    def __init__(self, kv: KVStore, layout: ParameterLayout, parameter: Tensor) -> None:
+    def __init__(
+        self, kv: KVStore, layout: ParameterLayout, parameter: Tensor, background: Background
+    ) -> None:
         self.looks_tied = False
         """Whether a gradient touched too many rows, which suggests that an output layer shares the weight."""
         self._kv = kv
+        self._background = background
         self._layout = layout
         self._parameter = parameter
         self._count = len(parameter)
@@ -51,23 +55,39 @@ class EmbeddingRows:
     def send(
         self, gradient: Tensor | None, priority: float, weight: float, measure: Callable[[Tensor], None]
     ) -> PendingCall:
-        """`measure` is called with what is sent, before the mean can overwrite it."""
+        """`measure` is called with what is sent, before the mean can overwrite it, and on another thread.
+
+        Finding the rows waits for the whole backward pass, so that is done in the background.
+        """
         early, self._early = self._early, None
-        ids = None if gradient is None else self._rows_to_send(gradient, always=early is not None)
-        rows = None
+        whole = self._whole_rounds > 0 and early is None
+        self._whole_rounds -= whole and gradient is not None
+        call = _RowsCall(self, gradient, early, self._layout.no_rows())
+        call.handles = [
+            self._background.start(
+                f"the gradient of {self._layout.key}",
+                lambda: self._send(call, whole, priority, weight, measure),
+            )
+        ]
+        return call
+
+    def _send(
+        self, call: _RowsCall, whole: bool, priority: float, weight: float, measure: Callable[[Tensor], None]
+    ) -> list[Handle]:
+        gradient, call.gradient, rows = call.gradient, None, None
+        ids = None if gradient is None or whole else self._rows_to_send(gradient, always=call.pulled)
         if gradient is not None and ids is not None:
-            values = gradient.index_select(0, ids)
+            values, call.sent_rows = gradient.index_select(0, ids), len(ids)
             measure(self._sparse(ids, values, coalesced=True))
             rows = self._sparse(ids * self._stride % self._count, values, coalesced=False)
         elif gradient is not None:
             measure(gradient)
-            early = gradient, self._send_dense(gradient, priority, weight)
+            call.dense, call.pulled = self._send_dense(gradient, priority, weight), True
         options: dict[str, Any] = {"op": "mean", "weight": weight, "async_op": True}
-        # Without an `out`, nothing comes back. If another worker does send it whole, `_RowsCall` pulls it.
-        buffer, dense = early or (gradient, self._kv.push(self._layout.key, None, priority, **options))
-        out = self._layout.no_rows()
-        handle = self._kv.pushpull([self._layout.rows_key], [rows], [out], priority, **options)
-        return _RowsCall(self, handle, out, dense, buffer, pulled=early is not None, sent=ids)
+        if not call.pulled:  # Nothing comes back. If another worker does send it whole, `_mean` pulls it.
+            call.dense = self._kv.push(self._layout.key, None, priority, **options)
+        call.handle = self._kv.pushpull([self._layout.rows_key], [rows], [call.rows], priority, **options)
+        return [call.handle, call.dense]
 
     def _send_dense(self, gradient: Tensor, priority: float, weight: float) -> Handle:
         handle: Handle = self._kv.pushpull(
@@ -76,9 +96,6 @@ class EmbeddingRows:
         return handle
 
     def _rows_to_send(self, gradient: Tensor, *, always: bool) -> Tensor | None:
-        if self._whole_rounds and not always:
-            self._whole_rounds -= 1
-            return None
         # By the bytes, which is many times faster than `any`.
         ids = gradient.contiguous().view(torch.uint8).amax(1).nonzero()[:, 0]
         if always or self._pays(2 * len(ids)):
@@ -120,21 +137,15 @@ class EmbeddingRows:
 
 
 class _RowsCall(PendingCall):
+    """Its `handle` and `dense` are there once the background has sent them."""
+
     def __init__(
-        self,
-        owner: EmbeddingRows,
-        handle: Handle,
-        rows: Tensor,
-        dense: Handle,
-        buffer: Tensor | None,
-        *,
-        pulled: bool,
-        sent: Tensor | None,
+        self, owner: EmbeddingRows, gradient: Tensor | None, early: tuple[Tensor, Handle] | None, rows: Tensor
     ) -> None:
-        super().__init__(handle, [])
-        self.handles.append(dense)
-        self.rows, self.dense, self.buffer, self.pulled = rows, dense, buffer, pulled
-        self.sent_rows = 0 if sent is None else len(sent)
+        self.gradient = self.buffer = gradient
+        self.rows, self.pulled, self.sent_rows = rows, early is not None, 0
+        if early is not None:
+            self.buffer, self.dense = early
         self._owner = owner
 
     def results(self) -> list[Tensor | None]:

@@ -1,6 +1,5 @@
 """One call of the store for some gradients: from `.grad` into the call, and from its result back."""
 
-import functools
 from collections.abc import Collection
 
 import torch
@@ -14,6 +13,7 @@ from kvstore.training.exchange.parameters.groups import Bucket, Group
 from kvstore.training.exchange.parameters.slot import Slot
 from kvstore.training.exchange.parameters.transfer import FinalGrad, PendingCall, Update
 from kvstore.training.lazy import aliases
+from kvstore.training.shards.tensors import local, local_gradient, sharded_like
 
 
 class BucketCall(PendingCall):
@@ -23,7 +23,8 @@ class BucketCall(PendingCall):
         self, kv: KVStore, bucket: Bucket, priority: float, weight: float, scaling: GradientScaling
     ) -> None:
         with lazy.in_default_modes():
-            bucket.fill([lazy.GRAD.__get__(slot.parameter) for slot in bucket.slots])
+            gradients = [lazy.GRAD.__get__(slot.parameter) for slot in bucket.slots]
+            bucket.fill(list(map(local, gradients)) if bucket.has_shards else gradients)
             scaling.measure(bucket, bucket.buffer[: bucket.values])
         buffers = [bucket.buffer]
         handle: Handle = kv.pushpull(
@@ -48,6 +49,9 @@ class BucketCall(PendingCall):
             if aliases.tensors_sharing(gradient) > 1 or aliases.is_borrowed(gradient):
                 self._gradients[place] = torch.empty_like(gradient)
 
+    def peek(self) -> list[Tensor | None]:
+        return self.bucket.means() if any(self.handle.has_data) else [None] * len(self.bucket.slots)
+
     def results(self) -> list[Tensor | None]:
         gradients, self._gradients = self._gradients, []
         return self.bucket.empty_into(gradients) if any(self.handle.has_data) else [None] * len(gradients)
@@ -57,6 +61,8 @@ def take_gradient(slot: Slot) -> Tensor | None:
     gradient: Tensor | None = lazy.GRAD.__get__(slot.parameter)
     if gradient is not None:
         lazy.GRAD.__set__(slot.parameter, None)
+        if slot.is_sharded:
+            gradient = local_gradient(slot.parameter, gradient)
         slot.transfer.sparse = gradient.is_sparse
         if gradient.requires_grad:  # `create_graph=True`: the graph still needs these values.
             gradient = gradient.detach().clone()
@@ -76,7 +82,7 @@ def send_whole(group: Group, priority: float, weight: float, scaling: GradientSc
             outs.append(tensors[-1])
             values.append(gradient)
             continue
-        tensors.append(torch.empty_like(slot.parameter) if gradient is None else gradient.to_dense())
+        tensors.append(torch.empty_like(slot.values) if gradient is None else gradient.to_dense())
         outs.append(slot.layout.on_wire(tensors[-1]))
         values.append(None if gradient is None else outs[-1])
     handle = group.kv.pushpull(group.keys, values, outs, priority, op="mean", weight=weight, async_op=True)
@@ -90,8 +96,7 @@ def send_rows(
     slot.transfer.sparse &= not rows.has_early_part
     with lazy.in_default_modes():
         dense = None if gradient is None else gradient.to_dense().contiguous()
-        measure = functools.partial(scaling.measure, slot)
-        return rows.send(dense, priority, weight, measure)
+        return rows.send(dense, priority, weight, scaling.measure_later(slot))
 
 
 def deliver(
@@ -124,6 +129,8 @@ def deliver(
                 if slot.transfer.final_grad is FinalGrad.ZEROS:
                     mean.zero_()
                 since = lazy.GRAD.__get__(slot.parameter)  # From a backward pass that has just begun.
+                if slot.is_sharded:
+                    mean = sharded_like(slot.parameter, mean)
                 lazy.GRAD.__set__(slot.parameter, mean if since is None else mean.add_(since))
             slot.transfer.call = slot.transfer.update = None
             if slot.guard.level:

@@ -24,6 +24,7 @@ from torch import Tensor
 from kvstore.store import KVStore, lowlevel
 from kvstore.training import lazy
 from kvstore.training.advice import advising
+from kvstore.training.exchange.background import Background
 from kvstore.training.exchange.embedding_rows import EmbeddingRows
 from kvstore.training.exchange.gradient_calls import BucketCall, deliver, send_rows, send_whole, take_gradient
 from kvstore.training.exchange.norms.scaling import GradientScaling
@@ -36,6 +37,7 @@ from kvstore.training.exchange.replica_checks.drift import DriftCheck
 from kvstore.training.exchange.replica_checks.per_round import ReplicaCheck
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.cuda_streams import TrainingStreams
+from kvstore.training.shards.place import ShardPlace
 
 _JOIN_ADVICE = "If workers have different numbers of batches, even them out, or train inside `model.join()`."
 
@@ -52,28 +54,34 @@ class GradientExchange:
         embeddings: Collection[str] = (),
         prioritize: bool = True,
         compare_every: int | None = None,
+        place: ShardPlace = ShardPlace(),  # noqa: B008
+        fsdp: Mapping[str, object] | None = None,
     ) -> None:
         """`sparse` names the parameters whose gradients are sparse, and `embeddings` those of dense lookups.
 
-        Only the touched rows of the former travel, and of the latter where that is smaller.
+        Only the touched rows of the former travel, and of the latter where that is smaller. `fsdp` has
+        FSDP's records of the parameters.
         """
+        everyone, kv = kv, place.counterparts(kv)
         self.kv = kv
         self.asynchronous = kv.type == "dist_async"
         self.slots = [
-            Slot(self, name, parameter, position, name in sparse)
+            Slot(self, name, parameter, position, name in sparse, (fsdp or {}).get(name))
             for position, (name, parameter) in enumerate(parameters.items())
         ]
-        for slot, places in zip(self.slots, aliases.neighbours(parameters.values()), strict=True):
-            slot.guard.neighbours = [self.slots[place].guard for place in places]
+        for slot, others in zip(self.slots, aliases.neighbours(parameters.values()), strict=True):
+            slot.guard.neighbours = [self.slots[other].guard for other in others]
         self.drift = DriftCheck(kv, compare_every)
         self.read_probe = ReadProbe([slot.guard for slot in self.slots], self, self.drift)
-        self.scaling = GradientScaling(kv, self._complete_for_norm)
+        self.streams = TrainingStreams(parameters.values())
+        self._background = Background(kv, self.streams)
+        self.place = place
+        self.scaling = GradientScaling(kv, everyone, place, self._background, self._complete_for_norm)
         self._embeddings = {
-            slot: EmbeddingRows(kv, slot.layout, slot.parameter)
+            slot: EmbeddingRows(kv, slot.layout, slot.parameter, self._background)
             for slot in self.slots
             if slot.name in embeddings and not slot.layout.by_rows and slot.layout.size_bytes >= SMALL_BYTES
         }
-        self.streams = TrainingStreams(parameters.values())
         self._names = list(parameters)
         self._prioritize = prioritize
         self._lock = threading.RLock()  # Any thread may read a parameter.
@@ -115,7 +123,9 @@ class GradientExchange:
         if not self.asynchronous:
             measures = self.scaling.will_measure and not self._wait_limit_s
             flags, digests = [slot in self._due for slot in self.slots], self.drift.next_round(trained)
-            self._replica_check = ReplicaCheck(self.kv, self._names, flags, digests, measures=measures)
+            self._replica_check = ReplicaCheck(self.kv, self._names, flags, measures=measures)
+            if digests is not None:
+                self._replica_check.send_with(digests, self._background)
         self.scaling.begin_round(trained, [] if self._wait_limit_s else self._groups, self._replica_check)
 
     def is_due(self, slot: Slot) -> bool:
@@ -231,7 +241,7 @@ class GradientExchange:
         self.complete_all()
         self.drift.next_round(())
         self.scaling.begin_round([], [], None)
-        trained = [self.slots[position] for position in ReplicaCheck(self.kv, self._names, None, {}).wait()]
+        trained = [self.slots[position] for position in ReplicaCheck(self.kv, self._names, None).wait()]
         self._regroup(trained)
         for group in self._groups:
             if not group.slots[0].layout.by_rows:
@@ -287,6 +297,27 @@ class GradientExchange:
         """Finish all transfers and updates, and remove the parameters' guards."""
         self.read_probe.finish_pending()
 
+    def share_norm_on_arrival(self) -> None:
+        """Give the other shards the norm of this one's means once they are back, from another thread."""
+        if (send := self.scaling.norm_sender()) is None:
+            return
+        calls = list(self._in_flight)
+
+        def unapplied() -> dict[Slot, Tensor | None]:
+            return {
+                s: one
+                for call, own in self._in_flight.items()
+                for s, one in zip(own, call.peek(), strict=True)
+            }
+
+        def share() -> None:
+            while calls:
+                calls.pop().wait()
+            with self._lock, lazy.in_default_modes(), self.streams.on_new_thread():
+                send(unapplied)
+
+        lowlevel.in_background(self.kv, "the gradients whose norm other shards need", share)
+
     def _needs_all(self) -> bool:
         with advising(_JOIN_ADVICE):
             return self.scaling.needs_all()
@@ -310,14 +341,16 @@ class GradientExchange:
 
     def _divide(self, slots: list[Slot], *, buckets: bool) -> list[Group]:
         """Keys are declared only now, so that frozen and server-updated parameters get no unused one."""
-        groups = divide(self.kv, slots, set(filter(self._rows_of, slots)), buckets=buckets)
+        groups = divide(
+            self.kv, slots, set(filter(self._rows_of, slots)), self.place.repeated, buckets=buckets
+        )
         tensors: dict[str, Tensor] = {}
         with lazy.in_default_modes():
             for group in groups:
                 if group.bucket:
                     tensors[group.bucket.key] = group.bucket.buffer
                 elif group.kv is self.kv and not group.slots[0].layout.by_rows:
-                    tensors |= {one.layout.key: one.layout.on_wire(one.parameter.data) for one in group.slots}
+                    tensors |= {one.layout.key: one.layout.on_wire(one.values) for one in group.slots}
             lowlevel.declare(self.kv, tensors)
         return groups
 

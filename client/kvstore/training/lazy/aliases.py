@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kvstore.torch_internals import MANY, internals
+from kvstore.training.shards.tensors import is_sharded
 
 _trusted = True
 
@@ -37,6 +38,15 @@ def parameter_has_alias(parameter: Tensor, neighbours: int = 0) -> bool:
     `neighbours` other parameters lie in the same buffer.
     """
     return tensors_sharing(parameter) > 1 + neighbours or internals.tensor_users(parameter) > 2
+
+
+def shard_has_alias(parameter: Tensor, flat: Tensor | None) -> bool:
+    """The same for a DTensor. FSDP gathers from a `flat` view of its shard."""
+    if sys.getrefcount(internals.shard_of(parameter)) > 2:  # The DTensor's, and the argument.
+        return True
+    known = [one for one in (internals.shard_of(parameter), flat) if one is not None]
+    known += [base for one in known if (base := internals.base_of(one)) is not None]
+    return tensors_sharing(known[0]) > len(set(map(id, known))) or internals.tensor_users(parameter) > 2
 
 
 def backward_still_needs(gradient: Tensor, incoming: Tensor) -> bool:
@@ -71,6 +81,12 @@ def state_has_alias(state: Mapping[Tensor, Any], parameter: Tensor) -> bool:
     for name in own:
         if type(own[name]) is Tensor and (
             sys.getrefcount(own[name]) > 2 or (not own[name].is_sparse and tensors_sharing(own[name]) > 1)
+        ):
+            return True
+        if (
+            type(own[name]) is not Tensor
+            and is_sharded(own[name])
+            and (sys.getrefcount(own[name]) > 2 or tensors_sharing(internals.shard_of(own[name])) > 1)
         ):
             return True
     return False

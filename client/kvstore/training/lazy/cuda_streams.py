@@ -12,22 +12,40 @@ class TrainingStreams:
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._gpus = {parameter.device for parameter in parameters if parameter.is_cuda}
+        self._readers: set[torch.cuda.Stream] = set()
         self.note()
 
+    def current(self) -> list[torch.cuda.Stream]:
+        return [torch.cuda.current_stream(device) for device in self._gpus]
+
     def note(self) -> None:
-        self._streams = [torch.cuda.current_stream(device) for device in self._gpus]
+        self._streams = self.current()
+
+    def add_readers(self) -> None:
+        """Have the current streams wait for every later update, as those that FSDP gathers on must."""
+        self._readers.update(set(self.current()).difference(self._streams))
 
     def are_current(self) -> bool:
         return all(torch.cuda.current_stream(stream.device) == stream for stream in self._streams)
 
     @contextlib.contextmanager
+    def on_new_thread(self, streams: list[torch.cuda.Stream] | None = None) -> Iterator[None]:
+        """Work queued inside goes to `streams`, by default the training streams."""
+        with contextlib.ExitStack() as stack:
+            for stream in self._streams if streams is None else streams:
+                torch.cuda.set_device(stream.device)  # A new thread would take memory on GPU 0.
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
+
+    @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """Work queued inside goes where `step()` would have put it, and the reader's streams wait for it."""
-        if self.are_current():
+        if not self._readers and self.are_current():
             yield
             return
         with contextlib.ExitStack() as stack:
             for stream in self._streams:
-                stack.callback(torch.cuda.current_stream(stream.device).wait_stream, stream)
+                for reader in {torch.cuda.current_stream(stream.device), *self._readers} - {stream}:
+                    stack.callback(reader.wait_stream, stream)
                 stack.enter_context(torch.cuda.stream(stream))
             yield

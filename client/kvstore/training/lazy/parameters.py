@@ -23,7 +23,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kvstore.torch_internals import internals
+from kvstore.torch_internals import DTENSOR_SHARD, internals
 from kvstore.training.lazy.modes import is_unguarded, uncompiled, unguarded
 
 WATCHER = "_kvstore_watcher"
@@ -205,6 +205,8 @@ def _methods_that_read(plain: type) -> dict[str, Any]:
     for name in ("data", "T", "mT", "H", "mH", "real", "imag"):
         member = inspect.getattr_static(plain, name)
         found[name] = property(_awaiting(member.__get__), _awaiting(member.__set__))
+    if (member := inspect.getattr_static(plain, DTENSOR_SHARD, None)) is not None:
+        found[DTENSOR_SHARD] = property(_awaiting(member.__get__), _awaiting(member.__set__))
     return found
 
 

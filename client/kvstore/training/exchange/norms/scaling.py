@@ -3,28 +3,37 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from kvserver.features import Feature
-from kvstore.store import KVStore, lowlevel
+from kvstore.store import HostCopy, KVStore, lowlevel, to_array
 from kvstore.torch_internals import internals
 from kvstore.training import lazy
-from kvstore.training.exchange.norms.early_norm import EarlyNorm, NormCheck
+from kvstore.training.exchange.background import Background
+from kvstore.training.exchange.norms.arithmetic import (
+    EPSILON,
+    clip_by,
+    multiply_by,
+    norms_of,
+    total_norm,
+    way_to_norms,
+)
+from kvstore.training.exchange.norms.early_norm import EarlyNorm, NormCheck, NormOfShards
 from kvstore.training.exchange.norms.sketch import LocalNorms, Measures, Summary, sketch_width
 from kvstore.training.exchange.parameters.groups import Bucket, Group
 from kvstore.training.exchange.parameters.slot import Slot
 from kvstore.training.exchange.replica_checks.per_round import ReplicaCheck
+from kvstore.training.shards.place import ShardPlace
 
 logger = logging.getLogger("kvstore")
 
 # Clipping is ruled out if the norm is this far below the limit. It is 50 standard deviations of the estimate,
 # and also covers torch's own rounding, which reaches several percent for a large tensor on the CPU.
 _MARGIN = 1.1
-_EPSILON = 1e-6  # torch adds this to the norm.
 
 
 @dataclass(eq=False)
@@ -36,12 +45,20 @@ class _Clip:
     result: Tensor | None  # The norm that the script was given. None once its value is written.
     factor: float | None = 1.0  # None: it depends on the true norm.
     norms: dict[Slot, Tensor] = field(default_factory=dict)
+    true_norm: HostCopy | NormOfShards | None = None  # On its way to the host, unless it was waited for.
 
 
 class GradientScaling:
     """Measures a round's gradients as they leave, and scales the means when they arrive."""
 
-    def __init__(self, kv: KVStore, finish: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        kv: KVStore,
+        everyone: KVStore,
+        place: ShardPlace,
+        background: Background,
+        finish: Callable[[bool], None],
+    ) -> None:
         """`finish` is called when a norm is read. It completes the transfers: all, or those that are back."""
         self.enabled = False
         """Whether `backward()` returns before the means are there. Otherwise there is nothing to gain."""
@@ -49,7 +66,9 @@ class GradientScaling:
         self.slots: Collection[Slot] = ()
         """The parameters of the last round."""
         self._gradient_store = kv
-        self._kv = kv.scope("norms")
+        self._kv = everyone.scope("norms")
+        self._place = place
+        self._background = background
         self._finish = finish
         self._rounds = 0
         self._replica_check: ReplicaCheck | None = None
@@ -63,11 +82,12 @@ class GradientScaling:
         self._wanted: Measures | None = None
         self._local: LocalNorms | None = None
         self._measured: LocalNorms | None = None
-        self._summary: Summary | None = None
-        self._unscale = 1.0
+        self._summary: Callable[[], Summary] | None = None
+        self._unscale: Tensor | None = None
         self._clip: _Clip | None = None
         self._to_scale: set[Slot] = set()
-        self._unclipped_norm: Tensor | None = None
+        self._unclipped: list[_Clip] = []
+        """The steps that went on without their true norm, until that is known."""
 
     @property
     def expected(self) -> bool:
@@ -85,9 +105,9 @@ class GradientScaling:
 
     def compare_norms(self, parameters: Iterable[Tensor]) -> None:
         """Learn whether all workers compute a norm alike, as unlike GPUs do not. All workers call it."""
-        if not self._norms_differ:
+        if not self._norms_differ and self._place.shards == 1:
             with lazy.in_default_modes():
-                ways = {_way_to_norms(device) for device in {one.device for one in parameters}}
+                ways = {way_to_norms(device) for device in {one.device for one in parameters}}
             found = self._kv.all_gather_object(sorted(ways))
             self._norms_differ = any(one != found[0] for one in found)
 
@@ -100,10 +120,20 @@ class GradientScaling:
         )
         return torch.as_tensor(mean[0], dtype=norm.dtype, device=norm.device)
 
+    def norm_of_all_shards(self, own: Tensor, norm_type: float) -> Tensor:
+        """`own` is the norm of this worker's shard. All workers call it, or else `clip`."""
+        if self._place.shards == 1:
+            return own
+        return own.new_full((), *NormOfShards(self._kv, self._place, self._background, own, norm_type).wait())
+
+    def counts(self, slot: Slot) -> bool:
+        """Whether this worker's copy of a gradient is the one that counts in the model's norm."""
+        return slot.name not in self._place.repeated
+
     def begin_round(self, slots: list[Slot], measured: list[Group], check: ReplicaCheck | None) -> None:
         """`measured` has the groups of `slots`, or none if this worker expects to wait for the means."""
         self.slots, self._local, self._summary, self._replica_check = slots, None, None, check
-        self._unscale, self._clip, self._to_scale = 1.0, None, set()
+        self._unscale, self._clip, self._to_scale = None, None, set()
         if measured and self.will_measure:
             sizes: dict[Hashable, int] = {}
             for group in measured:
@@ -111,15 +141,25 @@ class GradientScaling:
                 sizes |= (
                     {bucket: bucket.values} if bucket else {one: one.layout.values for one in group.slots}
                 )
-            self._local = LocalNorms(sizes, self._wanted or Measures(sketch=True, overflow=True))
+            measures, place = self._wanted or Measures(sketch=True, overflow=True), self._place
+            self._local = LocalNorms(sizes, measures, place.number * place.values_max, self._model_values())
         self._rounds += 1
 
     def measure(self, which: Slot | Bucket, gradient: Tensor | None) -> None:
-        if self._local is not None and gradient is not None:
+        if self._local is None or gradient is None:
+            return
+        if not self._place.repeated or self.counts(which if isinstance(which, Slot) else which.slots[0]):
             with lazy.in_default_modes():
                 if isinstance(which, Slot) and not gradient.is_sparse:
                     gradient = which.layout.on_wire(gradient)
                 self._local.add(which, gradient)
+
+    def measure_later(self, slot: Slot) -> Callable[[Tensor], None]:
+        """What measures the rest of an embedding's gradient in the background, even after the round's end."""
+        local = self._local
+        if local is None:
+            return lambda _: None
+        return functools.partial(local.add, slot, second=True)
 
     def end_measuring(self) -> None:
         self._measured, self._local = self._local, None
@@ -137,8 +177,8 @@ class GradientScaling:
         # A float32 norm is finite only if the values are under 10¹⁹, so their sum is finite too.
         return early.overflowed if early.overflowed or math.isfinite(early.bound) else None
 
-    def unscale(self, factor: float) -> None:
-        self._unscale *= factor
+    def unscale(self, factor: Tensor) -> None:
+        self._unscale = factor if self._unscale is None else self._unscale * factor
         self._to_scale = set(self.slots)
 
     def clip(self, max_norm: float, norm_type: float, approximate: bool, untouched: bool) -> Tensor | None:
@@ -166,8 +206,9 @@ class GradientScaling:
             parameters = [slot.parameter for slot in self.slots]
             dtype = functools.reduce(torch.promote_types, {one.dtype.to_real() for one in parameters})
             result = torch.empty((), dtype=dtype, device=parameters[0].device)
-        lazy.set_guard(result, lazy.Guard.VALUE_AND_GRADIENT, _NormGuard(self._await_norm))
         self._clip, self._to_scale = _Clip(max_norm, norm_type, approximate, check, result), set(self.slots)
+        guard = _NormGuard(functools.partial(self._await_norm, self._clip))
+        lazy.set_guard(result, lazy.Guard.VALUE_AND_GRADIENT, guard)
         # A later read may be by this worker alone, so what needs the others cannot be put off.
         if check is not None and (on_servers or self._norms_differ):
             if self._decide(self._clip, on_servers=on_servers):
@@ -195,51 +236,97 @@ class GradientScaling:
         present = {slot: one for slot in due if (one := gradients[slot]) is not None}
         self._to_scale -= due
         clip = self._clip
-        factor = self._unscale * (1.0 if clip is None or clip.factor is None else clip.factor)
-        if present and factor != 1:
-            internals.multiply_each_(list(present.values()), factor)
-        if clip is None or clip.result is None:
+        self._multiply(list(present.values()), 1.0 if clip is None or clip.factor is None else clip.factor)
+        if clip is None or (clip.result is None and self._place.shards == 1):
             return
-        clip.norms.update(zip(present, norms_of(list(present.values()), clip.norm_type), strict=True))
-        if not self._to_scale:
-            in_order = [clip.norms[slot] for slot in sorted(clip.norms, key=lambda one: one.layout.position)]
-            norm = total_norm(in_order, clip.norm_type)
-            _fill(clip, norm)
-            if clip.factor is None:
-                clip_by(list(present.values()), clip.max_norm, norm)
-            elif clip.max_norm < math.inf:
-                self._unclipped_norm = norm
+        if clip.true_norm is None:
+            self._note_norms(clip, present)
+        if self._to_scale:
+            return
+        if self._place.shards > 1:
+            true_norm = self._send_norm(clip)
+            if clip.factor is not None:
+                self._unclipped += [clip] * (clip.result is not None)
+                return
+            assert clip.result is not None
+            norm = clip.result.new_full((), *true_norm.wait())
+        else:
+            norm = _own_norm(clip)
+        _fill(clip, norm)
+        if clip.factor is None:
+            clip_by(list(present.values()), clip.max_norm, norm)
+        elif clip.max_norm < math.inf:
+            clip.true_norm = HostCopy([norm])
+            self._unclipped.append(clip)
+
+    def norm_sender(self) -> Callable[[Callable[[], Mapping[Slot, Tensor | None]]], None] | None:
+        """If other shards need this round's norm: what sends it, given the means that are not applied yet.
+
+        Another worker may read the norm while this one waits for that worker, and so applies nothing.
+        """
+        if (clip := self._clip) is None or self._place.shards == 1:
+            return None
+
+        def send(unapplied: Callable[[], Mapping[Slot, Tensor | None]]) -> None:
+            if clip.true_norm is None:
+                present = {slot: one for slot, one in unapplied().items() if one is not None}
+                self._note_norms(clip, present)
+                self._multiply([clip.norms[slot] for slot in present if slot in clip.norms], 1.0)
+                self._send_norm(clip)
+
+        return send
 
     def raise_if_missed(self) -> None:
-        """Compare the true norm of a step that went on unclipped with its limit, once that norm is known."""
-        norm, self._unclipped_norm = self._unclipped_norm, None
-        if norm is None or self._clip is None or not norm.item() + _EPSILON > self._clip.max_norm:
-            return
-        if self._kv.elastic:
+        """Compare the true norm of each step that went on unclipped with its limit, once that is known."""
+        while self._unclipped and (known := self._unclipped[0].true_norm) and known.is_completed():
+            clip, (found,) = self._unclipped.pop(0), known.wait()
+            norm = found if isinstance(found, float) else float(to_array(found))
+            _fill(clip, norm)
+            if not norm + EPSILON > clip.max_norm:
+                continue
+            if not self._kv.elastic:
+                raise RuntimeError(
+                    f"a step that should have been clipped was not: its norm is {norm:g}, but its estimate "
+                    f"was well under {clip.max_norm:g}. Please report this. torch's clip_grad_norm_ uses no "
+                    "estimate."
+                )
             logger.warning(
                 "a step with a norm of %g was not clipped to %g, as happens if a worker is lost between "
                 "sending its norm and its gradient",
-                norm.item(),
-                self._clip.max_norm,
+                norm,
+                clip.max_norm,
             )
-        else:
-            raise RuntimeError(
-                f"a step that should have been clipped was not: its norm is {norm.item():g}, but its "
-                f"estimate was well under {self._clip.max_norm:g}. Please report this. torch's "
-                "clip_grad_norm_ uses no estimate."
+
+    def _multiply(self, tensors: list[Tensor], factor: float) -> None:
+        """By `factor`, and by what unscales them."""
+        if self._unscale is not None:
+            multiply_by(tensors, self._unscale * factor)
+        elif tensors and factor != 1:
+            internals.multiply_each_(tensors, factor)
+
+    def _note_norms(self, clip: _Clip, means: Mapping[Slot, Tensor]) -> None:
+        if self._place.repeated:
+            means = {slot: mean for slot, mean in means.items() if self.counts(slot)}
+        clip.norms.update(zip(means, norms_of(list(means.values()), clip.norm_type), strict=True))
+
+    def _send_norm(self, clip: _Clip) -> NormOfShards:
+        if not isinstance(clip.true_norm, NormOfShards):
+            clip.true_norm = NormOfShards(
+                self._kv, self._place, self._background, _own_norm(clip), clip.norm_type
             )
+        return clip.true_norm
 
     def _decide(self, clip: _Clip, *, on_servers: bool) -> bool:
         """Read the check, and return whether the true norm is needed."""
         assert clip.check is not None
         early, clip.check = clip.check.wait(), None
-        bound, estimate = early.bound * self._unscale, early.estimate * self._unscale
+        bound, estimate = early.bound, early.estimate
         if clip.norm_type == 2 and not (clip.approximate or on_servers) and math.isfinite(bound):
             self._want(sketch=2 * bound > clip.max_norm)
-        ruled_out = min(bound, estimate) * _MARGIN + _EPSILON < clip.max_norm
+        ruled_out = min(bound, estimate) * _MARGIN + EPSILON < clip.max_norm
         # The servers return weights, so there the estimate is the only norm that a worker gets.
         if math.isfinite(estimate) and (clip.approximate or (on_servers and ruled_out)):
-            clip.factor = min(1.0, clip.max_norm / (estimate + _EPSILON))
+            clip.factor = min(1.0, clip.max_norm / (estimate + EPSILON))
             _fill(clip, estimate)
         elif on_servers or not ruled_out or self._gradient_store.gradient_compression:
             clip.factor = None
@@ -253,60 +340,37 @@ class GradientScaling:
     ) -> NormCheck | None:
         """None, on all workers, if none of them has measured this round."""
         local, own = self._measured, None
-        if local is None and not (self._replica_check and self._replica_check.anyone_measures()):
+        # The replica check knows only of the workers that have this shard.
+        asks = self._place.shards > 1 or local is not None
+        if not (asks or (self._replica_check and self._replica_check.anyone_measures())):
             return None
         if untouched and local is not None and local.complete and fits(local.measures):
-            with lazy.in_default_modes():
-                own = self._summary = self._summary or local.summary()
-        width = sketch_width(sum(slot.layout.values for slot in self.slots))
-        return NormCheck(self._kv, own, width, with_sketch=with_sketch)
+            own = self._summary = self._summary or functools.cache(local.summary)
+        norm_type = (self._wanted or Measures()).norm_type
+        check = NormCheck(self._kv, self._place, sketch_width(self._model_values()), norm_type, self._unscale)
+        check.start(self._background, own, with_sketch)
+        return check
 
-    def _await_norm(self) -> None:
+    def _model_values(self) -> int:
+        return self._place.shards * self._place.values_max or sum(slot.layout.values for slot in self.slots)
+
+    def _await_norm(self, clip: _Clip) -> None:
         self._finish(False)
-        if self._clip is not None and self._clip.result is not None:
+        if clip.result is not None:
             self._finish(True)
+        if clip.result is not None and isinstance(clip.true_norm, NormOfShards):
+            _fill(clip, *clip.true_norm.wait())
 
 
-def norms_of(gradients: list[Tensor], norm_type: float) -> Sequence[Tensor]:
-    values = [one.coalesce().values() if one.is_sparse else one for one in gradients]
-    values = [one if one.numel() else one.new_zeros(1) for one in values]
-    return internals.norm_of_each(values, norm_type) if values else []
-
-
-def total_norm(norms: Sequence[Tensor], norm_type: float) -> Tensor:
-    """This and `clip_by` compute as torch does, so that the numbers are the same."""
-    if not norms:
-        return torch.tensor(0.0, device="cpu")
-    if len({one.device for one in norms}) > 1:
-        norms = [one.to(norms[0].device) for one in norms]
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(list(norms)), norm_type)
-    return norm
-
-
-def _way_to_norms(device: torch.device) -> str:
-    """What the last bits of a norm depend on, and some samples, in case there is more."""
-    samples = [torch.arange(size, dtype=torch.float32, device=device).sqrt() for size in (7, 1000, 9999)]
-    norms = [*norms_of(samples, 2), total_norm(norms_of(samples, 2), 2)]
-    if device.type == "cuda":
-        kind = torch.cuda.get_device_name(device)
-    else:
-        kind = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    return f"{torch.__version__} on {kind}: {torch.stack(norms).tolist()}"
-
-
-def clip_by(gradients: list[Tensor], max_norm: float, norm: Tensor) -> None:
-    factor = (max_norm / (norm + _EPSILON)).clamp(max=1.0)
-    if norm.is_cpu and factor == 1:
-        return
-    devices = [gradient.device for gradient in gradients]
-    for device in set(devices):
-        here = [gradient for gradient, own in zip(gradients, devices, strict=True) if own == device]
-        internals.multiply_each_(here, factor.to(device))
+def _own_norm(clip: _Clip) -> Tensor:
+    in_order = [clip.norms[slot] for slot in sorted(clip.norms, key=lambda one: one.layout.position)]
+    return total_norm(in_order, clip.norm_type)
 
 
 def _fill(clip: _Clip, norm: Tensor | float) -> None:
     result, clip.result = clip.result, None
-    assert result is not None
+    if result is None:
+        return
     lazy.unguard(result)
     with lazy.in_default_modes():
         result.copy_(norm) if isinstance(norm, Tensor) else result.fill_(norm)

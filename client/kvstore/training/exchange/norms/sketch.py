@@ -9,7 +9,7 @@ its norm estimates the true one with a relative standard deviation of 1/√(2·W
 import functools
 import hashlib
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -45,67 +45,84 @@ class Summary(NamedTuple):
 class LocalNorms:
     """One round's measurements. It only queues work on the gradients' devices until `summary`."""
 
-    def __init__(self, sizes: Mapping[Hashable, int], measures: Measures) -> None:
-        """`sizes` has the number of values of each gradient, in the same order on all workers."""
+    def __init__(
+        self, sizes: Mapping[Hashable, int], measures: Measures, first: int = 0, total: int = 0
+    ) -> None:
+        """`sizes` has the number of values of each gradient, in the same order on all workers.
+
+        If those are one shard of a model, they begin at `first` among the `total` values of all shards.
+        """
         self.measures = measures
         self.complete = True
         """False once a gradient came that cannot be measured."""
         # Small tensors often hold much of the norm. Side by side, they do not fold onto each other.
         order = sorted(sizes, key=sizes.__getitem__)
-        starts = itertools.accumulate((sizes[which] for which in order), initial=0)
+        starts = itertools.accumulate((sizes[which] for which in order), initial=first)
         self._starts = dict(zip(order, starts, strict=False))
-        self._total = sum(sizes.values())
+        self._total = total or sum(sizes.values())
         self._width = sketch_width(self._total)
-        # Dense and sparse parts are measured separately, since a tied embedding has both for the same values.
+        # Second parts are measured separately, since a tied embedding has two for the same values.
         self._norms: dict[tuple[Hashable, bool], list[Tensor]] = {}
         self._sketches: dict[tuple[torch.device, bool], Tensor] = {}
         self._extremes: list[Tensor] = []
 
-    def add(self, which: Hashable, gradient: Tensor) -> None:
-        """Measure a gradient, or a part that will be added to it. Each may have a dense and a sparse part."""
+    def add(self, which: Hashable, gradient: Tensor, second: bool = False) -> None:
+        """Measure a gradient, or one of its two parts. Another thread may add `second` parts meanwhile."""
         if type(gradient) is not Tensor or not gradient.is_floating_point():
             self.complete = False
             return
         sparse = gradient.is_sparse and gradient.sparse_dim() == 1
-        gradient = gradient.coalesce() if sparse else gradient.to_dense()
-        values = (gradient.values() if sparse else gradient).reshape(-1)
+        if gradient.is_sparse:
+            gradient = gradient.coalesce() if sparse else gradient.to_dense()
+        values, start = gradient.values() if sparse else gradient, self._starts[which]
         if not values.numel():
             return
         if self.measures.overflow:
             self._extremes += torch.aminmax(values)
-        norms = self._norms.setdefault((which, sparse), [])
-        for start, block in _blocks(values, self._starts[which], self._width):
-            block = block.float()
-            norms.append(vector_norm(block, self.measures.norm_type))
-            if self.measures.sketch and not sparse:
-                self._fold(block, *divmod(start, self._width))
+        norms = self._norms.setdefault((which, second or sparse), [])
+        folds, norm_type = self.measures.sketch and not sparse, self.measures.norm_type
+        if not values.is_cpu:  # There one kernel adds up any number of values accurately.
+            norms.append(
+                vector_norm(values, norm_type, dtype=torch.promote_types(values.dtype, torch.float32))
+            )
+        for place, block in _blocks(values.reshape(-1), start, self._width) if folds or values.is_cpu else ():
+            if values.is_cpu:
+                block = block.float()
+                norms.append(vector_norm(block, norm_type))
+            if folds:
+                self._fold(block, *divmod(place, self._width), second)
         if self.measures.sketch and sparse:
-            self._fold_rows(gradient.indices()[0], gradient.values().float(), self._starts[which])
+            self._fold_rows(gradient.indices()[0], values.float(), start)
 
     def summary(self) -> Summary:
-        norm_type, parts = self.measures.norm_type, list(self._norms)
-        norms = fetch_scalars(
-            [vector_norm(torch.stack(self._norms[part]), norm_type) for part in parts]
-        ).double()
-        whole: dict[Hashable, float] = {}
-        for (which, _), norm in zip(parts, norms.tolist(), strict=True):
-            whole[which] = whole.get(which, 0.0) + norm
+        """It waits for the gradients' devices."""
+        norm_type = self.measures.norm_type
+        fetched = iter(fetch_scalars([one for own in self._norms.values() for one in own]).tolist())
+        whole: dict[Hashable, list[float]] = {}
+        for (which, _), own in self._norms.items():
+            whole.setdefault(which, []).append(_norm(itertools.islice(fetched, len(own)), norm_type))
         kinds = torch.zeros(2, self._width, dtype=torch.float32, device="cpu")
-        for (_, sparse), sketch in self._sketches.items():
-            kinds[int(sparse)] += sketch.cpu()
+        for (_, second), sketch in self._sketches.items():
+            kinds[int(second)] += sketch.cpu()
+        # In order of size, since the order of measuring depends on timing.
         return Summary(
-            norm=float(np.linalg.norm([0.0, *whole.values()], norm_type)),
+            norm=_norm(sorted(map(sum, whole.values())), norm_type),
             overflowed=not fetch_scalars(self._extremes).isfinite().all(),
             sketch=kinds.sum(0) if self.measures.sketch else None,
-            squares=float(norms.square().sum()),
+            squares=sum(sorted(norm * norm for parts in whole.values() for norm in parts)),
             sketched_squares=float(kinds.double().square().sum()),
         )
 
-    def _fold(self, block: Tensor, row: int, column: int) -> None:
-        (rows, columns), (signs, row_signs) = block.shape, self._signs(block.device)
-        signed = block * signs[row + column :].unfold(0, columns, 1)[:rows]
-        sums = self._sketch(block.device, False)[column : column + columns]
-        sums.addmv_(signed.T, row_signs[row : row + rows])
+    def _fold(self, block: Tensor, row: int, column: int, second: bool) -> None:
+        """`block` has whole rows, or is flat and lies within one row."""
+        (signs, row_signs), sums = self._signs(block.device), self._sketch(block.device, second)
+        if block.dim() == 1:
+            sign = int(self._signs(torch.device("cpu"))[1].numpy()[row])
+            stop = column + len(block)
+            sums[column:stop].addcmul_(block, signs[row + column : row + stop], value=sign)
+        else:
+            signed = block * signs.as_strided(block.shape, (1, 1), row)
+            sums.addmv_(signed.T.float(), row_signs[row : row + len(block)])
 
     def _fold_rows(self, ids: Tensor, values: Tensor, start: int) -> None:
         signs, row_signs = self._signs(values.device)
@@ -125,14 +142,17 @@ class LocalNorms:
 
     def _signs(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """The value in row r and column c has the sign `first[r + c] * second[r]`."""
-        rows = self._total // self._width + 1
-        signs = _random_signs(self._width + 2 * rows, device)
-        return signs[:-rows], signs[-rows:]
+        return _random_signs(self._width, self._total // self._width + 1, device)
 
-    def _sketch(self, device: torch.device, sparse: bool) -> Tensor:
-        if (device, sparse) not in self._sketches:
-            self._sketches[device, sparse] = torch.zeros(self._width, dtype=torch.float32, device=device)
-        return self._sketches[device, sparse]
+    def _sketch(self, device: torch.device, second: bool) -> Tensor:
+        if (device, second) not in self._sketches:
+            self._sketches[device, second] = torch.zeros(self._width, dtype=torch.float32, device=device)
+        return self._sketches[device, second]
+
+
+def _norm(values: Iterable[float], norm_type: float) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm([0.0, *values], norm_type))
 
 
 def sketch_width(values: int) -> int:
@@ -145,18 +165,20 @@ def _block_values(values: Tensor, width: int) -> int:
 
 
 def _blocks(values: Tensor, start: int, width: int) -> Iterator[tuple[int, Tensor]]:
-    """Cut flat `values`, which begin at `start`, into matrices of whole rows or of part of one row."""
+    """Cut flat `values`, which begin at `start`, into matrices of whole rows and flat parts of one row."""
     done, most = 0, _block_values(values, width)
     while left := len(values) - done:
         column = (start + done) % width
         columns = min(width - column, left)
         count = min(left // width * width, most) if columns == width else columns
-        yield start + done, values[done : done + count].view(-1, columns)
+        block = values if count == len(values) else values[done : done + count]
+        yield start + done, block.view(-1, width) if columns == width else block
         done += count
 
 
 @functools.lru_cache(maxsize=16)
-def _random_signs(count: int, device: torch.device) -> Tensor:
+def _random_signs(width: int, rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """From a hash, so that they are the same under every version of torch, and after a resume."""
-    bits = np.frombuffer(hashlib.shake_128(b"signs").digest(count), np.uint8) & 1
-    return torch.from_numpy(bits.astype(np.float32) * 2 - 1).to(device)
+    bits = np.frombuffer(hashlib.shake_128(b"signs").digest(width + 2 * rows), np.uint8) & 1
+    signs = torch.from_numpy(bits.astype(np.float32) * 2 - 1).to(device)
+    return signs[:-rows], signs[-rows:]

@@ -31,12 +31,13 @@ class Bucket:
 
     def __init__(self, slots: list[Slot]) -> None:
         self.slots = slots
+        self.has_shards = any(slot.is_sharded for slot in slots)
         self.values = sum(slot.layout.values for slot in slots)
         self.key = f"{slots[0].layout.key} and {len(slots) - 1} more, of {self.values} values"
 
     @functools.cached_property
     def buffer(self) -> Tensor:
-        return self.slots[0].parameter.new_zeros(self.values + len(self.slots))
+        return self.slots[0].values.new_zeros(self.values + len(self.slots))
 
     @functools.cached_property
     def _views(self) -> list[Tensor]:
@@ -52,10 +53,16 @@ class Bucket:
             flags.fill_(1)
         else:
             self.buffer.zero_()
-            flags.copy_(torch.tensor(had := [one is not None for one in gradients], device="cpu"))
+            flags.copy_(
+                torch.tensor(had := [one is not None for one in gradients], device="cpu"), non_blocking=True
+            )
             views = list(itertools.compress(views, had))
         if present:
             internals.copy_each_(views, present)
+
+    def means(self) -> list[Tensor | None]:
+        """Views of the buffer. A gradient that no worker had is zeros."""
+        return list(self._views[:-1])
 
     def empty_into(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
         """Copy the means into `gradients`. In place of None comes a new tensor, if any worker had one."""
@@ -86,8 +93,18 @@ class Group:
         return max([slot.transfer.priority for slot in self.slots])
 
 
-def divide(kv: KVStore, slots: Iterable[Slot], alone: Collection[Slot], *, buckets: bool) -> list[Group]:
-    """Group neighbours in the model. A codec and the servers' optimizer need a key for each parameter."""
+def divide(
+    kv: KVStore,
+    slots: Iterable[Slot],
+    alone: Collection[Slot],
+    repeated: Collection[str] = (),
+    *,
+    buckets: bool,
+) -> list[Group]:
+    """Group neighbours in the model. A codec and the servers' optimizer need a key for each parameter.
+
+    The `repeated` ones, which do not count in the norm, share no group with others.
+    """
     full_bytes = ONE_HOST_GROUP_BYTES if lowlevel.job(kv).on_one_host else SMALL_BYTES
     groups: list[tuple[list[Slot], KVStore, bool]] = []
     filling: dict[object, tuple[list[Slot], int]] = {}
@@ -97,10 +114,8 @@ def divide(kv: KVStore, slots: Iterable[Slot], alone: Collection[Slot], *, bucke
             groups.append(([slot], store, False))
             continue
         with lazy.unguarded():
-            in_bucket = (
-                buckets and store is kv and size_bytes < SMALL_BYTES and type(parameter.data) is Tensor
-            )
-            kind = store, in_bucket, parameter.dtype, parameter.device
+            in_bucket = buckets and store is kv and size_bytes < SMALL_BYTES and type(slot.values) is Tensor
+            kind = store, in_bucket, parameter.dtype, parameter.device, slot.name in repeated
         members, filled_bytes = filling.pop(kind, ([], 0))
         if not members:
             groups.append((members, store, in_bucket))

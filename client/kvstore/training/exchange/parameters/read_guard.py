@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from kvstore.torch_internals import internals
 from kvstore.training import lazy
 from kvstore.training.exchange.parameters.transfer import (
     FinalGrad,
@@ -14,6 +15,7 @@ from kvstore.training.exchange.parameters.transfer import (
 )
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.cuda_streams import TrainingStreams
+from kvstore.training.shards.tensors import is_sharded
 
 # Reading a member of an enum takes as long as a call.
 _NOTHING, _GRADIENT, _VALUE_AND_GRADIENT = lazy.Guard
@@ -29,12 +31,22 @@ class Completer(Protocol):
 
 
 class ReadGuard(lazy.Watcher):
-    def __init__(self, name: str, parameter: Tensor, transfer: GradientTransfer, exchange: Completer) -> None:
+    def __init__(
+        self,
+        name: str,
+        parameter: Tensor,
+        transfer: GradientTransfer,
+        exchange: Completer,
+        record: object = None,
+    ) -> None:
         self.parameter = parameter
         self.transfer = transfer
         self.exchange = exchange
         # Whether reads pass through the guard. None: not known yet. False: each round waits for this mean.
         self.reads_are_seen: bool | None = None if lazy.can_guard(parameter) else False
+        self._is_sharded, self._record = is_sharded(parameter), record
+        if self._is_sharded:  # Every read of a DTensor asks it for its shard.
+            self.reads_are_seen = record is None or internals.fsdp_asks_for_shard(record)
         self.probing = False
         self.level = _NOTHING
         self.neighbours: list[ReadGuard] = []  # They share its buffer, so a view of one can read the others.
@@ -42,6 +54,8 @@ class ReadGuard(lazy.Watcher):
 
     def has_alias(self) -> bool:
         """Whether an alias can read the parameter past its guard. Call it while `lazy.unguarded`."""
+        if self._is_sharded:
+            return aliases.shard_has_alias(self.parameter, internals.fsdp_buffer(self._record))
         if not self.neighbours:
             return aliases.parameter_has_alias(self.parameter)
         buffer = self.parameter.untyped_storage().data_ptr()
@@ -72,6 +86,8 @@ class ReadGuard(lazy.Watcher):
             self.adjust()
 
     def before_value_read(self) -> None:
+        if self._record is not None:
+            self.exchange.streams.add_readers()
         if self.probing:
             # If the model reads on a side stream, that stream would not wait for an update queued later.
             self.end_probe(self.exchange.streams.are_current())

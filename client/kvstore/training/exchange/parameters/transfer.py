@@ -47,6 +47,13 @@ class PendingCall:
         for handle in self.handles:
             handle.wait()
 
+    def peek(self) -> list[Tensor | None]:
+        """After `wait`: the values that `results` will give. They must not be changed."""
+        return [
+            one if has_data else None
+            for one, has_data in zip(self._tensors, self.handle.has_data, strict=True)
+        ]
+
     def results(self) -> list[Tensor | None]:
         """Call it once, after `wait`. None stands for a round in which no worker had data."""
         tensors, self._tensors = self._tensors, []

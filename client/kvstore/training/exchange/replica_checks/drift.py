@@ -1,14 +1,14 @@
 """Detects replicas that have drifted apart, by comparing digests of the parameters every few rounds."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from torch import Tensor
 
 from kvserver.errors import Mismatch
 from kvstore.store import KVStore
 from kvstore.training import lazy
-from kvstore.training.digests import digests
+from kvstore.training.digests import queue_digests
 from kvstore.training.exchange.parameters.slot import Slot
 
 logger = logging.getLogger("kvstore.training")
@@ -29,17 +29,19 @@ class DriftCheck:
         self._every = every
         self._rounds = 0
 
-    def next_round(self, trained: Collection[Slot]) -> dict[int, int]:
-        """The digests that are due, by position. All updates must be complete."""
+    def next_round(self, trained: Collection[Slot]) -> Callable[[], dict[int, int]] | None:
+        """If digests are due, a function that waits for them, by position. All updates must be complete."""
         self._rounds += 1
         # A worker that joined late has seen fewer rounds, but knows the job's step.
         number = self._kv.step + 1 if self._kv.elastic else self._rounds
         if not self._every or self._kv.num_workers == 1 or (number % self._every and number != _FIRST_ROUND):
-            return {}
+            return None
         with lazy.in_default_modes():
-            slots = [slot for slot in trained if type(slot.parameter.data) is Tensor]
-            found = digests([slot.parameter for slot in slots], DIGEST_BITS)
-        return {slot.layout.position: digest for slot, digest in zip(slots, found, strict=True)}
+            values = {slot.layout.position: slot.values for slot in trained}
+            values = {position: one for position, one in values.items() if type(one) is Tensor}
+            wait = queue_digests(list(values.values()), DIGEST_BITS)
+        positions = list(values)
+        return lambda: dict(zip(positions, wait(), strict=True))
 
     def report_drift(self, differing: list[str]) -> None:
         if not differing:

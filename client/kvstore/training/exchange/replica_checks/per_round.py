@@ -1,11 +1,12 @@
 """Checks in each round that all workers train the same parameters, and periodically compares their values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from kvserver.errors import Mismatch
 from kvstore.store import Handle, KVStore
+from kvstore.training.exchange.background import Background
 
 _KEY = "replica check"
 _FROZEN, _MEASURES = 2**16, 2**32
@@ -24,14 +25,12 @@ class ReplicaCheck:
         kv: KVStore,
         names: Sequence[str],
         trained: Sequence[bool] | None,
-        digests: Mapping[int, int],
         *,
         measures: bool = False,
     ) -> None:
         """`trained` has a flag for each name, or is None from a worker that has run out of data.
 
-        `digests` are of the values of some parameters, by position. `measures` says that this worker
-        measures its gradients for clipping.
+        `measures` says that this worker measures its gradients for clipping.
         """
         self._kv = kv
         self._names = names
@@ -39,9 +38,17 @@ class ReplicaCheck:
         self._rows = np.zeros((len(names), 4), np.int64)
         if trained is not None:
             self._rows[:, 0] = np.where(trained, 1, _FROZEN) + measures * _MEASURES
-        for position, digest in digests.items():
-            self._rows[position, 1:] = 1, digest, digest**2
         self._handle: Handle | None = None
+
+    def send_with(self, digests: Callable[[], Mapping[int, int]], background: Background) -> None:
+        """Send it once the digests of some parameters' values, by position, have been computed."""
+
+        def send() -> list[Handle]:
+            for position, digest in digests().items():
+                self._rows[position, 1:] = 1, digest, digest**2
+            return [self._kv.pushpull(_KEY, self._rows, async_op=True)]
+
+        self._handle = background.start(f"the {_KEY}", send)
 
     def send(self) -> Handle:
         """Call it before the first gradient leaves, so that the two share a message."""

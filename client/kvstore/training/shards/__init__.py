@@ -1,0 +1,1 @@
+"""Models that FSDP2 or tensor parallelism has sharded. Each shard is averaged with its counterparts."""
