@@ -36,7 +36,7 @@ from benchmarks.job import MXNET_PYTHON, ROOT, JobFailed
 from benchmarks.network import NetworkError
 from benchmarks.runner import measure
 from benchmarks.scenario import CONTENDERS, Scenario
-from kvstore.cli.model_shapes import MODELS
+from benchmarks.shapes import MODELS
 
 EFFORT = ("steps", "warmup", "buckets_mb")
 EXPERIMENTS = ("rate_mbit", "delay_ms", "congestion", "model")

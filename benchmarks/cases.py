@@ -56,6 +56,11 @@ GPU = replace(REAL, model="large-transformer", device="cuda", buckets_mb=(25,))
 SCRIPT = Scenario(
     "script", "transformer", True, accumulated=2, hosts=2, dedicated=2, rate_mbit=200, warmup=4, steps=15
 )
+SHARDED = Scenario(
+    "training", "llama", sharded=True, hosts=2, workers_per_host=2, colocated=True, rate_mbit=200
+)
+# Under autocast, the compute is the packed gradients' time on the wire.
+SHARDED_POINTS = {"float32": SHARDED, "autocast": replace(SHARDED, autocast=True, compute_s=1.15)}
 URGENT = Scenario("urgent", "1x25000000", hosts=2, dedicated=2)
 
 
@@ -299,6 +304,17 @@ CASES = (
         {f"{n} a server": replace(LARGE, hosts=4, dedicated=1, shards=n, steps=5) for n in (1, 4)},
         US,
         (t.growth("4 a server", "1 a server"),),
+    ),
+    Case(
+        "sharded",
+        "a Llama's shapes under FSDP2, 2 hosts of 2 workers at 200 Mbit, emulated compute equal to wire time",
+        SHARDED_POINTS,
+        ("kvstore", "hsdp"),
+        (
+            t.speedup("hsdp", "float32").at_least(1.3),
+            t.speedup("hsdp", "autocast").at_least(2),
+            *(t.speedup_over_ideal_hsdp(*point) for point in SHARDED_POINTS.items()),
+        ),
     ),
     Case(
         "gpu",

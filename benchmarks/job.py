@@ -46,6 +46,7 @@ class _Job:
         self.first_server = self.server_hosts[0]
         # One thread for each process's arithmetic, as under torchrun.
         self.env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        self.env["GLOO_SOCKET_IFNAME"] = INTERFACE
 
     def start(self, name: str, host: Host, command: list[str], **env: str) -> None:
         with (self.task.folder / f"{name}.log").open("w") as log:
@@ -81,10 +82,6 @@ class _Job:
                 host,
                 [sys.executable, "-m", "benchmarks.reader", *["--freeze"] * (not index)],
             )
-        self.start_workers()
-
-    def start_gloo(self) -> None:
-        self.env["GLOO_SOCKET_IFNAME"] = INTERFACE
         self.start_workers()
 
     def start_mxnet(self) -> None:
@@ -154,6 +151,8 @@ def run_job(scenario: Scenario, contender: Contender, bucket_mb: float | None) -
         )
         task.save()
         job = _Job(task, network)
-        {"kvstore": job.start_kvstore, "gloo": job.start_gloo, "mxnet": job.start_mxnet}[contender.library]()
+        {"kvstore": job.start_kvstore, "gloo": job.start_workers, "mxnet": job.start_mxnet}[
+            contender.library
+        ]()
         start_s = 600 if scenario.workload == "script" else 120  # That one compiles its model.
         return job.watch(timeout_s=start_s + 6 * sum(limits.limit_s(scenario, step) for step in task.steps))

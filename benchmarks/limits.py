@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from benchmarks.scenario import Scenario
-from kvstore.cli.model_shapes import MODELS, parameter_shapes
+from benchmarks.shapes import MODELS
+from kvstore.cli.model_shapes import parameter_shapes
 
 PAYLOAD_SHARE = 1448 / 1514  # Of an Ethernet frame that carries TCP with timestamps.
 

@@ -10,13 +10,14 @@ class Scenario:
     workload: Literal[
         "exchange", "training", "script", "urgent", "run_ahead", "table", "optimizer", "publish"
     ]
-    # Shapes: "resnet50", "vgg19", "gpt2", or "COUNTxVALUES". With real compute: a key of REAL_MODELS.
+    # Shapes: "resnet50", "vgg19", "gpt2", "llama", or "COUNTxVALUES". With real compute: one of REAL_MODELS.
     model: str = "resnet50"
     real_compute: bool = False
     compute_s: float | None = None  # Emulated, for one step. None: equal to the time on the wire.
     clip: Literal["never", "always"] | None = None  # How often clipping fires.
     autocast: bool = False  # Emulated gradients are bfloat16 values in float32, as under autocast.
     accumulated: int = 1  # Each is the sum of so many, as with gradient accumulation.
+    sharded: bool = False  # With emulated compute: FSDP2 shards the model over each host's workers.
     light: bool = False  # Workers use NumPy arrays, and never import torch.
     dtype: str = "float32"  # In an exchange.
     busy_thread: bool = False  # In an exchange, each worker has a Python thread that never rests.
@@ -82,6 +83,7 @@ CONTENDERS = {
     "kvstore-2bit": Contender("kvstore", compression="2bit"),
     "ddp": Contender("gloo", bucketed=True),
     "ddp-16-bit": Contender("gloo", bucketed=True, hook=True),
+    "hsdp": Contender("gloo"),
     "gloo": Contender("gloo", bucketed=True),
     "gloo-per-tensor": Contender("gloo"),
     "mxnet": Contender("mxnet", priority=False),

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from benchmarks import limits
 from benchmarks.results import Record
+from benchmarks.scenario import Scenario
 
 MB = 1e6
 
@@ -51,6 +53,14 @@ def speedup(peer: str, point: str = "") -> Target:
 def speedup_of(variant: str, peer: str, point: str = "") -> Target:
     figure = f"speed of {variant}, times that of {peer}"
     return Target(_title(point, figure), ((point, peer), (point, variant)), _ratio)
+
+
+def speedup_over_ideal_hsdp(point: str, scenario: Scenario) -> Target:
+    """On a CPU, HSDP's all-reduce holds up the backward pass. On a GPU it could at best hide behind it."""
+    compute_s, wire_s = limits.compute_s(scenario), limits.wire_s(scenario, scenario.rate_mbit)
+    ideal_s = compute_s / 3 + max(compute_s * 2 / 3, wire_s)
+    figure = "speed, times that of an HSDP that hides its whole backward pass"
+    return _own(figure, point, lambda ours: ideal_s / ours.median_s)
 
 
 def savings(variant: str) -> tuple[Target, Target]:

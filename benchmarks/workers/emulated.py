@@ -116,7 +116,7 @@ class _Layer(nn.Module):
         self.weights, self.work_s, self.rank, self.pacer = weights, work_s, rank, pacer
 
     def forward(self, signal: Tensor) -> Tensor:
-        parameters = [weight.parameter for weight in self.weights]
+        parameters = [getattr(self, str(place)) for place in range(len(self.weights))]
         output: Tensor = _Work.apply(signal, self, *parameters)  # type: ignore[no-untyped-call]
         return output
 
@@ -187,6 +187,12 @@ class EmulatedModel(nn.Module):
             return torch.optim.Adam(self.parameters(), LEARNING_RATE, BETAS, EPSILON, fused=True)
         # Fused, because the update too would be an accelerator's work, and should take little of the CPU.
         return torch.optim.SGD(self.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
+
+    def gather(self) -> None:
+        """Under FSDP: give `check` the whole weights. All workers call it."""
+        for layer in self.layers:
+            for place, weight in enumerate(layer.weights):  # type: ignore[arg-type]
+                weight.parameter.data.copy_(getattr(layer, str(place)).detach().full_tensor())
 
     def check(self, workers: int, scales: Sequence[float], tolerance: float = 1e-4) -> list[float]:
         """Compare every value with its steps worked out by hand, and return each step's norm before clipping.

@@ -7,7 +7,7 @@ all that `optimizer.step()` put off has been done by then, and is counted. No ba
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -16,12 +16,12 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.optim import Optimizer
 
 import kvstore
+from benchmarks.shapes import MODELS
 from benchmarks.workers.emulated import EmulatedModel, Noise
 from benchmarks.workers.gloo import process_group
 from benchmarks.workers.real_models import REAL_MODELS, RealModel
 from benchmarks.workers.task import Task
 from benchmarks.workers.values import WrongValues
-from kvstore.cli.model_shapes import MODELS
 
 # Times the norm of the mean. The higher one is below each worker's own norm, so kvstore pays for an estimate.
 MAX_NORMS = {"never": 1.4, "always": 0.5}
@@ -52,6 +52,24 @@ def with_kvstore(
         yield model, optimizer
 
 
+@contextmanager
+def with_shards(task: Task, module: EmulatedModel) -> Iterator[tuple[nn.Module, Optimizer]]:
+    """FSDP2 within each host. Between the hosts is kvstore, or else torch's HSDP."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    is_ours = task.contender.library == "kvstore"
+    with process_group(task):
+        shape = task.scenario.hosts, task.scenario.workers_per_host
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+        for unit in (*module.layers, module):
+            fully_shard(unit, mesh=mesh["shard"] if is_ours else mesh)
+        optimizer = module.optimizer()
+        with with_kvstore(task, module, optimizer) if is_ours else nullcontext((module, optimizer)) as both:
+            yield both
+            module.gather()
+
+
 WRAPPERS = {"kvstore": with_kvstore, "gloo": with_ddp}
 
 
@@ -62,7 +80,8 @@ def build(task: Task) -> EmulatedModel | RealModel:
             MODELS[task.scenario.model](),
             Noise(task.scenario.autocast, task.scenario.accumulated),
         )
-        return EmulatedModel(layers, task.compute_s, task.rank, task.contender.server_adam, noise)
+        adam = task.contender.server_adam or task.scenario.sharded  # DTensor has no fused SGD.
+        return EmulatedModel(layers, task.compute_s, task.rank, adam, noise)
     torch.manual_seed(0)
     module = REAL_MODELS[task.scenario.model]()
     if task.scenario.device == "cuda":
@@ -97,7 +116,11 @@ def run(task: Task) -> None:
         max_norm = module.unit_norm / math.sqrt(task.scenario.workers) * MAX_NORMS[task.scenario.clip]
     elif task.scenario.clip:
         max_norm = REAL_MAX_NORMS[task.scenario.clip]
-    with WRAPPERS[task.contender.library](task, module, module.optimizer()) as (model, optimizer):
+    if task.scenario.sharded and isinstance(module, EmulatedModel):
+        wrapped = with_shards(task, module)
+    else:
+        wrapped = WRAPPERS[task.contender.library](task, module, module.optimizer())
+    with wrapped as (model, optimizer):
         loss = model(module.batch())
         mark = time.perf_counter()
         for _ in task.steps:

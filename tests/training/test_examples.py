@@ -44,6 +44,21 @@ def test_the_language_model_names_a_file_that_it_cannot_read(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_sharded_language_model_learns_and_resumes(tmp_path):
+    def losses(steps, folder):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "4"]
+        flags = ["--shards", "2", "--layers", "1", "--steps", str(steps), "--checkpoint", tmp_path / folder]
+        command = [*torchrun, EXAMPLES / "sharded_language_model.py", *flags]
+        return figures(
+            subprocess.run(command, capture_output=True, text=True, timeout=75, check=False), "loss"
+        )
+
+    in_one_go = losses(20, "whole")
+    assert in_one_go[-1] < 3.5
+    assert losses(10, "in parts") + losses(20, "in parts") == pytest.approx(in_one_go, abs=0.002)
+
+
+@pytest.mark.slow
 def test_distilgpt2_is_fine_tuned(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
     command = [*torchrun, EXAMPLES / "fine_tune.py", "--steps", "10", "--output", tmp_path]
