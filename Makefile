@@ -20,10 +20,9 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
-# Needs one CUDA device, which its workers share. `make test` runs the same transfers on a stand-in.
-test-gpu: $(INSTALLED)
-	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+# With the torch that $(PYTHON) already has. One GPU is enough, and without one it runs on the CPU.
+test-gpu:
+	$(PYTHON) .ci/gpu $(ARGS)
 
 # Each in an environment of its own, which micromamba makes.
 test-oldest test-newest:
