@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kvserver.core.names import ranks_of
-from kvserver.limits import CHUNK_VALUES, MIB
+from kvserver.limits import CHUNK_VALUES, MIB, RUN_BYTES_MAX
 from kvserver.wire.keys import Piece, Scope
 
 # Each part costs a message to its owner and one back, so a smaller piece is not cut.
@@ -48,13 +48,13 @@ class Owners:
             size = piece.hi - piece.lo
             count = max(1, min(len(members), size * itemsize // SHARE_BYTES_MIN))
             edges = [size * part // count // CHUNK_VALUES * CHUNK_VALUES for part in range(count)] + [size]
+            # Segments are numbered in a row, so those that are too small to cut go to the owners in turn. So
+            # do the stretches of a page, within which small keys can share a request.
+            first = piece.segment + piece.lo * itemsize // RUN_BYTES_MAX
             for part in range(count):
                 lo, hi = edges[part : part + 2]
                 shares.pieces.append(
                     piece._replace(lo=piece.lo + lo, hi=piece.lo + hi, offset=piece.offset + lo)
                 )
-                # Segments are numbered in a row, so those that are too small to cut go to the owners in turn.
-                shares.ends.append(
-                    End(self.generation, members[(piece.segment + part) % len(members)], False)
-                )
+                shares.ends.append(End(self.generation, members[(first + part) % len(members)], False))
         return shares
