@@ -170,14 +170,18 @@ class Engine(ABC):
                 work()
             except Exception as cause:
                 error = Fail.of(cause).error()
-            with self._lock:
-                self.worker.end(call, error)
-                callbacks = self._collect()
-            run_callbacks(callbacks)
+            self.end(call, error)
 
         with self.core() as worker:
             worker.begin(call)
         threading.Thread(target=run, name=call.text, daemon=True).start()
+
+    def end(self, call: Call, error: KVStoreError | None) -> None:
+        """Complete a call that `Worker.begin` has opened."""
+        with self._lock:
+            self.worker.end(call, error)
+            callbacks = self._collect()
+        run_callbacks(callbacks)
 
     def start_after(self, ready: Callable[[], None], call: Call) -> None:
         """Start a call that `awaits_buffers` once `ready` returns: a GPU has then computed its tensors."""

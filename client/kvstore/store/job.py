@@ -1,6 +1,6 @@
 """`Job`: what a front end may know of this worker's job, and tell it. `lowlevel.job` returns it."""
 
-from kvserver.features import job_features
+from kvserver.features import Feature, job_features
 from kvserver.transport.address import Address
 from kvstore.checks import checked_seconds
 from kvstore.ops.scopes import Scopes
@@ -24,6 +24,20 @@ class Job:
         """Whether the store may have keys from earlier jobs."""
         self.on_one_host = not start.link_load_ratio and not start.elastic
         """Whether no value will ever cross a network. False if elastic: workers may join from any host."""
+
+    @property
+    def has_plain_rounds(self) -> bool:
+        """Whether every round has the same workers, whose pushes may be added in any order."""
+        return self.features == (Feature.FIXED_SIZE,)
+
+    @property
+    def summing_host(self) -> str | None:
+        """This worker's host, unless it has been told not to sum its pushes with others there."""
+        return self._engine.hello.host if self._engine.hello.sums_on_host else None
+
+    @property
+    def timeout_s(self) -> float:
+        return self._engine.waits.timeout_s
 
     @property
     def host_workers(self) -> int:

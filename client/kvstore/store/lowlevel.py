@@ -108,6 +108,18 @@ def in_background(kv: KVStore, text: str, work: Callable[[], Any]) -> Handle:
     return Handle._of_work(kv._engine, Call(kv._scope, text), run)
 
 
+def begin_call(kv: KVStore, text: str) -> tuple[Handle, Callable[[], None]]:
+    """A handle for work of the caller's own, and the function that completes it. It fails with the job."""
+    with kv._engine.core() as worker:
+        worker.begin(call := Call(kv._scope, text))
+    return Handle(kv._engine, call, None, None), functools.partial(kv._engine.end, call, None)
+
+
+def abort(kv: KVStore, cause: BaseException) -> None:
+    """Fail this worker's calls, and tell the other workers."""
+    kv._engine.abort(cause)
+
+
 def wait_until(handle: Handle, deadline_s: float) -> bool:
     """Return whether the call is completed by then, on the monotonic clock. It raises nothing."""
     return handle._call.done or handle._engine.wait_briefly(handle._call, deadline_s)

@@ -15,6 +15,7 @@ from kvstore.training import lazy, model_broadcast, model_structure, step_checks
 from kvstore.training.backward.hooks import BackwardHooks
 from kvstore.training.codec_guard import CodecGuard
 from kvstore.training.exchange.gradients import GradientExchange
+from kvstore.training.exchange.host_group import HostGroup, find_host_group
 from kvstore.training.exchange.parameters.transfer import server_update_error
 from kvstore.training.server_optimizer.updates import ServerUpdates
 from kvstore.training.shards.fsdp import FullySharded
@@ -78,6 +79,7 @@ class Synchronizer:
         self.hooks = BackwardHooks(self.exchange, self.fsdp, self._on_round_begin, self._on_round_end)
         self._buffers = model_broadcast.BufferCopy(self._kv, module, self._named_buffers)
         self._servers: list[ServerUpdates] = []
+        self._host_group: HostGroup | None = None
         self.joining: UnevenInputs | None = None
         self._forward_was_seen = self._forward_had_graph = self._had_round = self._released = False
         self._members: tuple[int, ...] | None = None
@@ -131,6 +133,8 @@ class Synchronizer:
             self._everyone, self._parameters, self._named_buffers if with_buffers else {}
         )
         self.exchange.scaling.compare_norms(self._parameters.values())
+        if self.place.ranks is None:
+            self._host_group = find_host_group(self._kv, self._parameters.values())
         self._copy_model(0, with_buffers=with_buffers)
         self._members, self.buffers_due = self._steps.members, True
 
@@ -272,6 +276,7 @@ class Synchronizer:
 
     def _on_round_begin(self) -> None:
         self._steps.begin()  # If the script calls `model.module`, we have seen no forward pass.
+        self.exchange.host_group = self._host_group if self.joining is None else None
         self._refuse_new_parameters()
         self.guard_codec()
         for servers in self._servers:

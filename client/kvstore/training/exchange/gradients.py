@@ -27,6 +27,7 @@ from kvstore.training.advice import advising
 from kvstore.training.exchange.background import Background
 from kvstore.training.exchange.embedding_rows import EmbeddingRows
 from kvstore.training.exchange.gradient_calls import BucketCall, deliver, send_rows, send_whole, take_gradient
+from kvstore.training.exchange.host_group import HostGroup
 from kvstore.training.exchange.norms.scaling import GradientScaling
 from kvstore.training.exchange.pace import Pace
 from kvstore.training.exchange.parameters.groups import SMALL_BYTES, Group, divide
@@ -35,6 +36,7 @@ from kvstore.training.exchange.parameters.transfer import FinalGrad, GradientTra
 from kvstore.training.exchange.read_probe import ReadProbe
 from kvstore.training.exchange.replica_checks.drift import DriftCheck
 from kvstore.training.exchange.replica_checks.per_round import ReplicaCheck
+from kvstore.training.exchange.scattered import ScatteredRound
 from kvstore.training.lazy import aliases
 from kvstore.training.lazy.cuda_streams import TrainingStreams
 from kvstore.training.shards.place import ShardPlace
@@ -92,6 +94,8 @@ class GradientExchange:
         self._groups: list[Group] = []
         self._group_of: dict[Slot, Group] = {}
         self._grouped_for: object = None
+        self.host_group: HostGroup | None = None
+        """While it is set, rounds go through it. They must have a weight of 1, and data from all workers."""
         # Of the open round:
         self.gradient_was_read = False
         self.arrived_in_time = False
@@ -100,6 +104,7 @@ class GradientExchange:
         self._weight: float = 1
         self._due: dict[Slot, Group] = {}  # Trained, and not yet sent.
         self._bucket_calls: list[BucketCall] = []
+        self._scattered: ScatteredRound | None = None
         self._held: dict[Slot, Tensor | None] = {}
         self._held_are_means = False
 
@@ -117,6 +122,11 @@ class GradientExchange:
         self._due = self._group_of.copy()
         for group in self._groups:
             group.missing = len(group.slots)
+        self._scattered = None
+        if self.host_group is not None and not self.kv.gradient_compression:
+            self._scattered = ScatteredRound(
+                self.kv, self.host_group, list(filter(self._is_whole, self._groups))
+            )
         self._wait_limit_s = self._pace.wait_limit_s(len(trained))
         if self.scaling.must_estimate or any(group.kv is not self.kv for group in self._groups):
             self._wait_limit_s = 0.0
@@ -361,6 +371,11 @@ class GradientExchange:
             rows if rows and slot.transfer.updated_in is None and not self.kv.gradient_compression else None
         )
 
+    def _is_whole(self, group: Group) -> bool:
+        """Whether its gradients travel dense and from their own memory, and their means come back."""
+        first = group.slots[0]
+        return group.kv is self.kv and not (group.bucket or first.layout.by_rows or self._rows_of(first))
+
     def _hold(self, slot: Slot) -> None:
         with self._lock, lazy.unguarded():
             self._held[slot] = take_gradient(slot)
@@ -394,8 +409,12 @@ class GradientExchange:
             if group.bucket:
                 self._bucket_calls.append(call := BucketCall(self.kv, group.bucket, *how))
             else:
-                rows = self._rows_of(group.slots[0])
-                call = send_whole(group, *how) if rows is None else send_rows(rows, group.slots[0], *how)
+                if self._scattered is not None and group in self._scattered.unsent:
+                    call = self._scattered.send(group, self._priority(group), self.scaling)
+                elif rows := self._rows_of(group.slots[0]):
+                    call = send_rows(rows, group.slots[0], *how)
+                else:
+                    call = send_whole(group, *how)
                 self._track(call, group.slots)
                 for slot in group.slots:
                     slot.guard.adjust()
