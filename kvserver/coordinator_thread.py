@@ -1,5 +1,6 @@
 """Runs the coordinator on its own thread, so that barriers and new keys never wait for gradient summing."""
 
+import gc
 import json
 import os
 import threading
@@ -11,7 +12,7 @@ from kvserver.core.control.coordinator import Coordinator
 from kvserver.core.control.phases import JobPhase, StorePhase
 from kvserver.errors import KVStoreError
 from kvserver.fence_file import FenceFile
-from kvserver.limits import PROBE_S, SHARDS_MAX, SHUTDOWN_GRACE_S, START_LOG_S, TICK_S
+from kvserver.limits import PAUSE_WAIT_S, PROBE_S, SHARDS_MAX, SHUTDOWN_GRACE_S, START_LOG_S, TICK_S
 from kvserver.observe.timeline import JobClock
 from kvserver.settings import Settings
 from kvserver.transport.address import Address
@@ -49,7 +50,7 @@ class CoordinatorThread:
         restart_wait_s = settings.restart_wait_s * (settings.replicas > 1)
         job_settings = JobSettings(
             settings.encrypt is not False, settings.workers or 0, False, os.urandom(8), restart_wait_s
-        )
+        )._replace(pause_wait_s=PAUSE_WAIT_S * settings.persistent)
         try:
             self._listener = Listener(
                 self._loop, address, keys, self._receive, self._may_be_alive, job_settings, peers
@@ -69,6 +70,7 @@ class CoordinatorThread:
             began_ns=time.time_ns(),
             fence=self._fence_file.fence if self._fence_file else None,
         )
+        self.disk = self._core.disk
         self.status: dict[str, Any] = self._core.status()
         """Refreshed periodically, but only if metrics are served."""
         self._loop.every(TICK_S, self._core.tick)
@@ -113,6 +115,9 @@ class CoordinatorThread:
         self._listener.count_clients(self._core.client_count)
         if self._core.is_open != self._listener.job_settings.running:
             self._listener.job_settings = self._listener.job_settings._replace(running=self._core.is_open)
+        # Loading many small keys makes millions of objects, and looking for cycles doubles the time.
+        if self.disk:
+            (gc.disable if self._core.phase is StorePhase.LOADING else gc.enable)()
         job, failure = self._core.job, self._core.failure
         while job and job.departed_ranks:
             self._record(job.departed_ranks.pop(0))

@@ -94,6 +94,8 @@ PROBE_S = 0.5
 REDIAL_S = 2 * TICK_S
 # How long the members of a job with replicas wait for its coordinator to be started again.
 RESTART_WAIT_S = 300.0
+# How long a persistent store and its members wait for a server that is paused, and has no replica.
+PAUSE_WAIT_S = 300.0
 SNAPSHOT_EVERY_S = 300.0
 # How long an elastic job that could start waits for more workers.
 START_WAIT_S = 15.0

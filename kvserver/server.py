@@ -173,16 +173,21 @@ class Server:
         return self._control.job_settings
 
     def run(
-        self, ready: Callable[[], None], startup_failure: Callable[[], str], failure: Callable[[], str]
+        self,
+        ready: Callable[[], None],
+        startup_failure: Callable[[], str],
+        restart_writer: Callable[[str, bool], str],
     ) -> None:
         """Serve until the job has ended. Raises the error that ended it, if it failed.
 
-        `failure` is polled and, until the job begins, `startup_failure`. A reason from either ends it.
+        `restart_writer` is polled and, until the job begins, `startup_failure`. A reason from either ends it.
         """
         with self._loop:
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._loop.on_signal(number, self._signalled)
-            self._loop.every(TICK_S, lambda _: self._check(startup_failure, failure))
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under `nohup`.
+                self._loop.on_signal(signal.SIGHUP, self._signalled)
+            self._loop.every(TICK_S, lambda _: self._check(startup_failure, restart_writer))
             if self._coordination:
                 self._coordination.start(self._hello.address)
             ready()
@@ -199,12 +204,12 @@ class Server:
         self._control.send(self._hello)
 
     def _signalled(self, number: signal.Signals) -> None:
-        if number is signal.SIGTERM and self._outlasts_sigterm and self._number is not None:
+        if number is not signal.SIGINT and self._outlasts_sigterm and self._number is not None:
             self._outlasts_sigterm = False
             logger.warning("got SIGTERM; still serving so that workers can save. A second SIGTERM stops it.")
-        elif number is signal.SIGTERM and self._may_hand_over():
+        elif number is not signal.SIGINT and self._may_hand_over():
             self._asked_to_stop = True
-            logger.info("got SIGTERM; handing over its keys. A second SIGTERM stops it at once.")
+            logger.info("got %s; handing over its keys. A second signal stops it at once.", number.name)
             self._shard.tell_coordinator(control.Leave())
             self._loop.wake()
         elif self._is_persistent() and not self._asked_to_stop:
@@ -365,8 +370,9 @@ class Server:
                 self._loop.events.call_later(SHUTDOWN_GRACE_S, self._shut_down, error)
         self._loop.wake()
 
-    def _check(self, startup_failure: Callable[[], str], failure: Callable[[], str]) -> None:
-        if reason := failure():
+    def _check(self, startup_failure: Callable[[], str], restart_writer: Callable[[str, bool], str]) -> None:
+        disk = self._coordination.disk if self._coordination and not self._shutting_down else None
+        if disk and (reason := restart_writer(disk.lost_writer, disk.has_opened)):
             self._give_up(reason)
         if self._number is not None:
             return  # Once the job has begun, the coordinator detects lost processes.

@@ -152,7 +152,7 @@ class PendingSave:
         """Delete this save, unless it may be committed: other saves may then have deleted the older ones."""
         if not self._may_be_committed:
             with contextlib.suppress(CheckpointError):
-                _delete(self.location)
+                delete_save(self.location)
 
     def _delete_older(self, keep_last: int) -> None:
         names = [name for name in self.directory.entries() if name < self.name or name == MANIFEST]
@@ -160,7 +160,7 @@ class PendingSave:
         spared = {*older[: keep_last - 1], *self._sources_of_frozen(older)}
         for name in filter(_SAVE.fullmatch, names):
             if name not in spared and not _is_being_read(self.directory / name):
-                _delete(self.directory / name)
+                delete_save(self.directory / name)
         if TOP_LEVEL not in spared and MANIFEST in names:
             _delete_version_1(self.directory, names)
 
@@ -178,6 +178,14 @@ class PendingSave:
             if not wanted <= lacking:
                 wanted &= lacking
                 yield name
+
+
+def delete_all_but_newest(directory: Location) -> bool:
+    """Return whether there was any other committed save."""
+    older = [name for name in _committed(directory, directory.entries())[:-1] if name != TOP_LEVEL]
+    for name in older:
+        delete_save(directory / name)
+    return bool(older)
 
 
 def _newest(directory: Location) -> tuple[Mapping[str, bool], str | None]:
@@ -233,13 +241,13 @@ def _is_being_read(checkpoint: Location) -> bool:
     return any(int(mark[1]) > time.time() - _READ_MARKER_EXPIRY_S for mark in marks)
 
 
-def _delete(checkpoint: Location) -> None:
+def delete_save(checkpoint: Location) -> None:
     """Delete only the files that a save makes. The user may have put others beside them."""
     if checkpoint.is_link():
         checkpoint.delete()  # The files belong to another directory.
         return
     # In this order, a save that is half deleted never counts as committed.
-    for name in (_COMMITTED, MANIFEST):
+    for name in (_COMMITTED, MANIFEST, f"{MANIFEST}.new"):
         (checkpoint / name).delete()
     checkpoint.delete_files(
         name for name in checkpoint.entries() if FILE_NAMES[2].fullmatch(name) or _READER.fullmatch(name)

@@ -15,9 +15,11 @@ MANIFEST = "manifest.json"
 FORMAT = "kvstore-checkpoint"
 VERSION = 2
 SAVED_AS = "saved_as"
+FIRST_CHANGE = "first_change"
+"""In a store's snapshot: the number from which on the entries in `changes/` came after it."""
 # The features that this release accepts in a manifest's "needs". A later release adds one when an older
 # reader would lose data by skipping it.
-_FEATURES = frozenset({HASHED_TABLES})
+_FEATURES = frozenset({HASHED_TABLES, FIRST_CHANGE})
 FILE_NAMES = {1: re.compile(r"kv-[0-9a-f]{16}-\d{5,}\.safetensors"), 2: re.compile(r"\d{5,}\.safetensors")}
 
 
@@ -70,10 +72,11 @@ def frozen_digests(contents: Json) -> set[str]:
     return {str(array["frozen"]) for state in states for array in state["arrays"] if "frozen" in array}
 
 
-def write_manifest(checkpoint: Location, contents: Json) -> None:
-    contents = {**contents, "needs": [feature for feature in _FEATURES if contents.get(feature)]}
+def write_manifest(checkpoint: Location, contents: Json, *, atomically: bool = False) -> None:
+    contents = {**contents, "needs": [feature for feature in sorted(_FEATURES) if contents.get(feature)]}
     manifest = {"format": FORMAT, "version": VERSION, "crc32": checksum(contents), "contents": contents}
-    (checkpoint / MANIFEST).write([json.dumps(manifest).encode(), b"\n"])
+    path = checkpoint / MANIFEST
+    (path.write_atomically if atomically else path.write)([json.dumps(manifest).encode(), b"\n"])
 
 
 def check_tensors(checkpoint: Location, contents: Json, sizes: Sizes) -> None:

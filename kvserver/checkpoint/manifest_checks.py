@@ -40,6 +40,8 @@ _FORM = {
 }
 HASHED_TABLES = "tables"
 """The section, and the entry in "needs", of a checkpoint that has hashed tables."""
+MEMBERS = "members"
+"""In a store's own files, the names and shapes of small keys that one entry holds, end to end."""
 FLAT_COLUMNS = ("id", "age", "bucket", PER_ROW)
 """A page's arrays that have one value for each row."""
 _TABLES = [
@@ -72,6 +74,12 @@ def check_form(contents: Json) -> None:
             raise ValueError(f"the published model {model['name']!r:.80} has no bytes, or no version")
     for key in contents["keys"]:
         shape = key["shape"]
+        if (members := key.get(MEMBERS)) is not None:
+            _check(members, [(_NAME, [int])], MEMBERS)
+            if [sum(max(1, math.prod(own)) for _, own in members)] != shape or len(key["parts"]) != 1:
+                raise ValueError(
+                    f"the keys that begin with {key['name']!r:.80} do not add up to their values"
+                )
         sized = len(shape) <= KEY_DIMENSIONS_MAX and all(0 <= length < 2**63 for length in shape)
         if not sized or key["dtype"] not in DTYPE_NAMES or (key["sparse"] and not all(shape or [0])):
             raise ValueError(f"key {key['name']!r:.80} has an impossible dtype or shape")

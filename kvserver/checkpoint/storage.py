@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +24,10 @@ _MANGLED_URL = re.compile(r"[A-Za-z][\w+.-]+:/(?!/)")
 
 class FileMissing(CheckpointError):
     """A file is not there, perhaps because a later save has just deleted it."""
+
+
+def is_out_of_room(error: BaseException) -> bool:
+    return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
 class Location:
@@ -75,6 +81,17 @@ class Location:
         """Create a file, and return once it would survive a power cut."""
         with self._failing(f"write {self}"):
             self._write(chunks)
+
+    def write_atomically(self, chunks: Chunks) -> None:
+        """As `write`, but a power cut leaves the whole file or none. It may leave a file named *.new."""
+        with self._failing(f"write {self}"):
+            self._write_atomically(chunks)
+
+    def free_bytes(self) -> float:
+        """The room that is left where this directory is. Infinite if that is not known."""
+        with contextlib.suppress(OSError):
+            return shutil.disk_usage(self.path).free
+        return math.inf
 
     def make_directory(self) -> None:
         with self._failing(f"use {self} as a directory"):
@@ -137,6 +154,11 @@ class Location:
             os.fsync(file.fileno())
         sync_directory(Path(self.path).parent)
 
+    def _write_atomically(self, chunks: Chunks) -> None:
+        Location(f"{self.path}.new")._write(chunks)
+        os.replace(f"{self.path}.new", self.path)
+        sync_directory(Path(self.path).parent)
+
     def _make_directory(self) -> None:
         directory = Path(self.path)
         new = [one for one in (directory, *directory.parents) if not one.exists()]
@@ -196,6 +218,12 @@ class _Remote(Location):
 
     def _write(self, chunks: Chunks) -> None:
         self._system.pipe_file(self.path, b"".join(chunks))
+
+    def _write_atomically(self, chunks: Chunks) -> None:
+        self._write(chunks)  # An object appears only once it is whole.
+
+    def free_bytes(self) -> float:
+        return math.inf
 
     def _make_directory(self) -> None:
         # In an object store, all that `makedirs` does is to create a bucket that it cannot see.

@@ -55,13 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--data-dir",
         metavar="DIR",
-        help="with --persistent: load the newest snapshot in DIR at the start, and write snapshots there",
+        help="with --persistent: load DIR at the start, and write there all that the store acknowledges",
     )
     add(
         "--snapshot-every",
         type=flags.seconds,
         metavar="S",
-        help=f"the time between snapshots; there is also one on SIGTERM (default: {SNAPSHOT_EVERY_S:g})",
+        help=f"how often a running job's keys are saved (default: {SNAPSHOT_EVERY_S:g})",
     )
     add(
         "--start-wait",
@@ -207,7 +207,7 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
     try:
         with HelperProcesses(settings) as helpers:
-            server.run(ready, helpers.startup_failure, helpers.failure)
+            server.run(ready, helpers.startup_failure, helpers.restart_writer)
     except KVStoreError:
         if args.quiet:
             return 1

@@ -1,17 +1,18 @@
-"""Starts a server's other processes: its extra shards, and the one that loads and writes its snapshots.
-
-The latter is a client, so the disk never delays a round, and only the coordinator's host needs the directory.
-"""
+"""Starts a server's other processes: its extra shards, and the writer of its data directory."""
 
 import contextlib
 import functools
 import subprocess
 import sys
+import time
 
 from kvserver.launch.processes import SERVE, Children, Process, wait_all
 from kvserver.limits import SHUTDOWN_GRACE_S
 from kvserver.settings import Settings
-from kvserver.transport.address import Address
+from kvserver.transport.address import Address, process_label
+
+# The writer is started at most this often.
+_RESTART_S = 2.0
 
 
 class HelperProcesses(contextlib.ExitStack):
@@ -21,7 +22,9 @@ class HelperProcesses(contextlib.ExitStack):
         super().__init__()
         self._settings = settings
         self._shards: list[Process] = []
-        self._snapshots: list[Process] = []
+        self._writer: list[Process] = []
+        self._writer_command: tuple[str, ...] = ()
+        self._writer_due_s = 0.0
 
     def start(self, coordinator: Address, data: Address) -> None:
         """`data` is the first shard's address. With a fixed port, the others use the ports after it."""
@@ -38,21 +41,37 @@ class HelperProcesses(contextlib.ExitStack):
             self._shards.append(self._run(*SERVE, *flags, *own))
         if settings.data_dir is not None:
             module = sys.executable, "-m", "kvstore.cli.snapshots"
-            self._snapshots.append(self._run(*module, str(coordinator), settings.data_dir))
+            self._writer_command = *module, str(coordinator), settings.data_dir
+            self._start_writer()
 
     def startup_failure(self) -> str:
         failed = [shard for shard, process in enumerate(self._shards, 1) if process.poll()]
         return f"lost its shard {failed[0]} before the job had begun" if failed else ""
 
-    def failure(self) -> str:
-        return "lost the process that writes its snapshots" * any(one.poll() for one in self._snapshots)
+    def restart_writer(self, lost: str, has_opened: bool) -> str:
+        """Start it again if it has died, or is the one that the coordinator has `lost`.
+
+        Return a reason to give up if it has failed by itself, before the directory `has_opened` once.
+        """
+        for writer in self._writer:
+            if (writer.poll() or 0) > 0 and not has_opened:
+                return "lost the process that writes its snapshots"
+            if (
+                writer.poll() or lost == process_label(writer.pid)
+            ) and time.monotonic() >= self._writer_due_s:
+                self._children.end(writer)
+                self._start_writer()
+        return ""
+
+    def _start_writer(self) -> None:
+        self._writer, self._writer_due_s = [self._run(*self._writer_command)], time.monotonic() + _RESTART_S
 
     @functools.cached_property
     def _children(self) -> Children:
         """It is made on first use, since it starts a process of its own."""
         children = Children()
         self.callback(children.close, SHUTDOWN_GRACE_S)
-        self.callback(lambda: wait_all(self._shards + self._snapshots, SHUTDOWN_GRACE_S))
+        self.callback(lambda: wait_all(self._shards + self._writer, SHUTDOWN_GRACE_S))
         return children
 
     def _run(self, *command: str) -> Process:

@@ -29,6 +29,10 @@ def headline(job: JobStatus) -> str:
         parts.append(f"{size_text(job['unprotected_bytes'])} without a copy")
     if job["moving_bytes"]:
         parts.append(f"copying or moving {size_text(job['moving_bytes'])}")
+    if job["snapshot_age_s"] is not None:
+        parts.append(f"last snapshot {job['snapshot_age_s']:,.0f} s ago")
+    if job["snapshot_error"]:
+        parts.append(job["snapshot_error"])
     if job["waiting_for"]:
         parts.append(f"waiting for {job['waiting_for']}")
     if job["straggler"] is not None:

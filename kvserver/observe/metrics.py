@@ -73,6 +73,12 @@ class Metrics(Collector):
         yield state
         for name, field, text in _OF_JOB:
             yield _kind(name)(f"kvserver_job_{name}", text, job[field])
+        if (age_s := job["snapshot_age_s"]) is not None:
+            yield GaugeMetricFamily("kvserver_snapshot_age_seconds", "Since the keys were last saved.", age_s)
+            is_failing = job["snapshot_error"] is not None
+            yield GaugeMetricFamily(
+                "kvserver_snapshot_failed", "1 if the last write to the disk failed.", is_failing
+            )
         straggler = -1 if job["straggler"] is None else job["straggler"]
         yield GaugeMetricFamily("kvserver_job_straggler", "The rank that holds others up, or -1.", straggler)
         for role, label, table in (("worker", "rank", _OF_WORKERS), ("server", "index", _OF_SERVERS)):

@@ -83,7 +83,7 @@ class Dialer:
         """The lifeline has broken since the other connection was made."""
         self._failures = 0
         self._probe: DataPortProbe | None = None
-        self._unreachable_s = 0.0
+        self._unreachable_s = self._lifeline_unreached_s = 0.0
         self._messages = _LinkState(heartbeat_timeout_s)
         # The lifeline has half of the time to notice a silence, and half to be made again.
         self._lifeline = _LinkState(heartbeat_timeout_s / 2)
@@ -212,12 +212,20 @@ class Dialer:
                 connection.down_s += _WATCH_S
                 overdue |= connection.down_s > connection.timeout_s
         self._unreachable_s += _WATCH_S * (not any(connection.reached for connection in both))
-        if overdue or (self._unreachable_s and not self._may_be_alive() and self._unreachable_s >= REDIAL_S):
+        self._lifeline_unreached_s = 0.0 if self._lifeline.reached else self._lifeline_unreached_s + _WATCH_S
+        if (overdue and not self._is_paused()) or (
+            self._unreachable_s and not self._may_be_alive() and self._unreachable_s >= REDIAL_S
+        ):
             self._await_restart(max(connection.down_s or 0 for connection in both))
         self._watching = self._lost is not None and any(one.down_s is not None for one in both)
         if self._watching:
             self._loop.events.call_later(_WATCH_S, self._watch)
         self._loop.wake()
+
+    def _is_paused(self) -> bool:
+        """Whether to wait on for a coordinator whose machine accepts connections that nobody answers."""
+        wait_s = self.job_settings.pause_wait_s if self.job_settings else 0
+        return self._lifeline_unreached_s < REDIAL_S and 0 < (self._lifeline.down_s or 0) < wait_s
 
     def _may_be_alive(self) -> bool:
         if self.job_settings is None or self._awaits_restart:

@@ -1,6 +1,6 @@
 """Messages between the coordinator and its peers: workers, clients, servers and `kvserver status`.
 
-Those about keys and published models are in `keys`, and those about replicas in `replicas`.
+Those about keys and published models are in `keys`, and others in `replicas` and `persistence`.
 
 peer                                   coordinator
 JobSettings                     ->     JobSettings, first on every connection
@@ -20,7 +20,6 @@ AskClock                        ->     Clock, for peers that write a timeline
 Leave                           ->     Stop to it, Left to the servers and its host; after the last, Stop
 Fail                            <->    Fail, with the first cause it heard of, to all
 ClosedRounds                    <-     EndJob, to persistent servers in place of Stop, and then Serve
-AwaitSnapshot                   ->     SnapshotDue
 Stop, from a persistent server  ->     Stop to all servers, after a last snapshot
 """
 
@@ -31,6 +30,7 @@ from kvserver import errors
 from kvserver.errors import KVStoreError
 from kvserver.limits import ERROR_CHARS_MAX
 from kvserver.wire.keys import KeyMessage, Layout, Scope
+from kvserver.wire.persistence import PersistenceMessage
 from kvserver.wire.replicas import ReplicaMessage, Route
 
 
@@ -41,7 +41,7 @@ class Role(IntEnum):
     READER = 2
     """A client with the read-only token."""
     SNAPSHOTS = 3
-    """The client that loads and saves a persistent store's snapshots."""
+    """The writer: the client that loads and writes a persistent store's data directory."""
 
 
 class JoinWorker(NamedTuple):
@@ -166,8 +166,8 @@ class Start(NamedTuple):
     """As in `Placement`."""
     replicated: bool = False
     """The coordinator may be started again, and will then need this worker's last answers."""
-    loads: bool = False
-    """For the process that writes snapshots: the store is empty, and waits for the newest to be loaded."""
+    durable: bool = False
+    """The store has a data directory, so the last worker to leave is answered once the keys are saved."""
 
 
 class AdmitClient(NamedTuple):
@@ -186,18 +186,8 @@ class ClosedRounds(NamedTuple):
 
     ranges: tuple[ClosedRange, ...]
     serial: int = 0
-
-
-class AwaitSnapshot(NamedTuple):
-    """The first one says that the newest snapshot has been loaded."""
-
-    id: int
-    last_failed: bool
-
-
-class SnapshotDue(NamedTuple):
-    id: int
-    final: bool
+    written: tuple[int, ...] = ()
+    """The segments that the job has changed outside its rounds."""
 
 
 class Gather(NamedTuple):
@@ -414,6 +404,8 @@ class JobSettings(NamedTuple):
     """A server that joins now is a late one."""
     data_address: str = ""
     """Server 0's, as in `JoinServer`. While that answers, the coordinator is alive."""
+    pause_wait_s: float = 0.0
+    """How long members wait for a coordinator that is paused. 0 unless the store is persistent."""
 
 
 class HangUp(NamedTuple):
@@ -444,8 +436,19 @@ class Status(NamedTuple):
 _Connection = JobSettings | Ping | Confirm | Confirmed | HangUp
 _Joining = JoinWorker | JoinServer | Pending | Serve | Start | AdmitClient
 _Leaving = Leave | Left | Stop | Fail | EndJob | ClosedRounds
-_Calls = Gather | Gathered | Refused | AskMissing | Missing | AwaitSnapshot | SnapshotDue
+_Calls = Gather | Gathered | Refused | AskMissing | Missing
 _Steps = Step | Roster | Resume | Admit | Resumed | BoundaryWanted
 _Syncs = AnnounceSync | SyncAnnounced | SyncBarrier | SyncBarrierDone
 _Status = Probe | Report | AskStatus | Status | AskClock | Clock
-Control = _Connection | _Joining | _Leaving | _Calls | _Steps | _Syncs | _Status | KeyMessage | ReplicaMessage
+Control = (
+    _Connection
+    | _Joining
+    | _Leaving
+    | _Calls
+    | _Steps
+    | _Syncs
+    | _Status
+    | KeyMessage
+    | ReplicaMessage
+    | PersistenceMessage
+)

@@ -133,6 +133,8 @@ class Inventory(NamedTuple):
     names: tuple[Name, ...] = ()
     nested: bool = False
     with_scratch: bool = True
+    changed: bool = False
+    """Only the keys that the running job uses, or that the last one has changed."""
 
 
 class Listing(NamedTuple):

@@ -8,6 +8,8 @@ a hashed table        none, in its first page                               its 
                       "id", "value", "master", optimizer state, "age"
                       "bucket", "counters"
 a table's export      "id" and "value", or "dropped"
+a table's changes     "row", "value", "master", optimizer state             "progress"
+a hashed table's      "dropped", and then pages as above                    its settings and step counts
 """
 
 import math
@@ -22,6 +24,8 @@ from kvserver.errors import ProtocolError
 from kvserver.wire.dtypes import Array, Buffer, dtype_named, from_bytes, to_bytes
 
 RESIDUAL = "residual"
+JOB_START = 2**63
+"""As a scan's `since`: only a table's rows that the job has changed, to be loaded on top of the rest."""
 _SCAN = struct.Struct("<BQBQ")
 
 

@@ -5,6 +5,7 @@ becomes exact once it has had every patch since the oldest of them.
 """
 
 import struct
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgpack
@@ -51,6 +52,16 @@ def update(old: Array, new: Array, start: int) -> ChangedWords | None:
 def pack(header: PatchHeader, changes: list[ChangedWords]) -> bytes:
     body: bytes = msgpack.packb(changes)
     return _HEADER.pack(*header) + body
+
+
+def joined(by_offset: Mapping[int, Buffer]) -> bytes:
+    """One patch for a whole model, from those for its pieces, which begin at these offsets in bytes."""
+    changes = [
+        ChangedWords(offset // WORD.itemsize + start, gaps, words)
+        for offset, patch in by_offset.items()
+        for start, gaps, words in msgpack.unpackb(memoryview(patch)[_HEADER.size :])
+    ]
+    return pack(PatchHeader(0, 0, 0), changes)
 
 
 def header_of(patch: Buffer) -> PatchHeader:

@@ -10,6 +10,7 @@ import msgpack
 
 from kvserver.wire.control import ClosedRange, JoinServer, JoinWorker
 from kvserver.wire.keys import Layout, MemoryNeeds, Scope, Version
+from kvserver.wire.persistence import DeletedModel
 from kvserver.wire.replicas import ReplicaSet
 from kvserver.wire.schema import Schema
 
@@ -114,6 +115,7 @@ Record = (
     | KeyRecord
     | NeedsRecord
     | ModelRecord
+    | DeletedModel
     | Witnesses
     | Lineage
     | Fence
@@ -124,6 +126,7 @@ _SCHEMA = Schema(Record)
 _IDENTITIES: dict[type, Callable[[Any], object]] = {
     **dict.fromkeys([CounterRecord, ShardRecord, WorkerRecord, ReplicaSet, NeedsRecord], lambda one: one[0]),
     **dict.fromkeys([KeyRecord, ModelRecord], lambda one: (one.scope, one.layout.spec.name)),
+    DeletedModel: lambda one: (one.scope, one.name),
 }
 
 

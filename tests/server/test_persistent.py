@@ -276,9 +276,16 @@ def test_sigkill_at_any_moment_of_snapshots_of_a_running_job_leaves_a_whole_one(
 def test_a_damaged_snapshot_or_a_jobs_checkpoint_is_refused_by_name(site, tmp_path):
     store = Store(site, f"--data-dir={tmp_path / 'store'}")
     store.client(lambda kv: kv.publish("policy", {"w": np.ones(100)}))
+    store.job(lambda kv: kv.init("w", np.ones(100)), workers=1)
     store.stop()
+    for copy in ("model", "no snapshot"):
+        shutil.copytree(
+            tmp_path / "store", tmp_path / copy, ignore=shutil.ignore_patterns("save-*" * ("no" in copy))
+        )
     file = max((tmp_path / "store").glob("*/00000.safetensors"))
-    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    (model,) = (tmp_path / "model").glob("models/*/00000.safetensors")
+    for one in (file, model):
+        one.write_bytes(one.read_bytes()[:-1] + b"!")
     with kvstore.create("local") as kv:
         kv.save_checkpoint(tmp_path / "job")
     (tmp_path / "file").touch()
@@ -286,6 +293,8 @@ def test_a_damaged_snapshot_or_a_jobs_checkpoint_is_refused_by_name(site, tmp_pa
 
     for name, words in (
         ("store", f"{file} is damaged"),
+        ("model", f"{model} is damaged"),
+        ("no snapshot", "has lost its snapshots"),
         ("job", "a job's checkpoint"),
         ("file", "as a directory"),
         ("renamed", "best is a save that has been moved or renamed"),
@@ -318,6 +327,8 @@ def test_a_store_refuses_a_second_job_and_a_second_user_of_its_directory(site, t
     assert (second.returncode, "another store is using" in second.stderr) == (1, True)
     # As a store would that has no lock.
     shutil.copytree(str(newest(locate(tmp_path))), foreign := tmp_path / "save-00000009-00000000")
+    (error,) = [worker.outcome() for worker in store.start(lambda kv: kv.init("w", np.ones(1)), workers=1)]
+    assert (type(error), f"{foreign} is not from this store" in str(error)) == (kvstore.CheckpointError, True)
     store.servers[0].terminate()
     ended = finish(store.servers[0])
     assert (ended.returncode, f"{foreign} is not from this store" in ended.stderr) == (1, True)

@@ -9,7 +9,7 @@ from kvstore.store import serve_snapshots
 
 if __name__ == "__main__":
     # A service manager signals every process. This one has the last snapshot to write, and then ends.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     log_to_stderr("kvserver serve")
     try:

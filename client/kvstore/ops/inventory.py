@@ -30,7 +30,12 @@ class KeyInfo(NamedTuple):
 
 
 def listed(
-    engine: Engine, scope: Scope, *names: Name, nested: bool = False, with_scratch: bool = True
+    engine: Engine,
+    scope: Scope,
+    *names: Name,
+    nested: bool = False,
+    with_scratch: bool = True,
+    changed: bool = False,
 ) -> Listed:
     """The keys and published models with these names, or else all."""
     for name in names:
@@ -40,7 +45,7 @@ def listed(
     # A client can have one list open. A worker gets its lists whole, and its threads wait in the engine.
     with engine.listing_lock if engine.worker.is_client and not names else contextlib.nullcontext():
         parts: list[Listed] = [
-            engine.request(text, lambda id: Inventory(id, scope, names, nested, with_scratch))
+            engine.request(text, lambda id: Inventory(id, scope, names, nested, with_scratch, changed))
         ]
         while parts[-1].has_more:
             parts.append(engine.request(text, ListMore))

@@ -17,7 +17,7 @@ from kvstore.checks import checked_label, checked_seconds
 from kvstore.connection.remote_engine import RemoteEngine
 from kvstore.ops import inventory
 from kvstore.ops.pushpull.arguments import key_arguments
-from kvstore.state.checkpoint.snapshots import keep_snapshots
+from kvstore.state.data_directory.writer import serve_directory
 from kvstore.store.base import BaseStore, Keys
 from kvstore.store.factory import join_message
 from kvstore.store.session import Session
@@ -80,11 +80,11 @@ def connect(
 
 
 def serve_snapshots(address: str, directory: str) -> None:
-    """Load and write a persistent store's snapshots. `kvserver serve --data-dir` runs it in a process."""
+    """Load and write a store's data directory. `kvserver serve --data-dir` runs it in a process."""
     with Client(
         _session(Role.SNAPSHOTS, address, None, TIMEOUT_S, HEARTBEAT_TIMEOUT_S), closes_session=True
     ) as kv:
-        keep_snapshots(kv._session.scopes, directory)
+        serve_directory(kv._session.scopes, directory)
 
 
 def _session(role: Role, address: str | None, token: str | None, timeout: float, heartbeat: float) -> Session:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvserver.core.control.announcer import Announcer
+from kvserver.core.control.disk.durability import Durability
 from kvserver.core.control.job.identity import JobIdentity
 from kvserver.core.control.job.job import ENDED_BEFORE_ENTERING, JobState
 from kvserver.core.control.job.workers import Elasticity
@@ -24,11 +25,10 @@ from kvserver.core.control.recovery import takeover
 from kvserver.core.control.recovery.rejoining import CONNECT_S, Rejoining
 from kvserver.core.control.recovery.succession import Succession
 from kvserver.core.control.status import StatusTracker
-from kvserver.core.control.store.snapshots import SnapshotSchedule
 from kvserver.core.control.store.store import CannotLeave, Store
 from kvserver.core.control.waiting_room import WaitingRoom
 from kvserver.errors import JobEnded, KVStoreError, Mismatch, ServerLost
-from kvserver.limits import HEARTBEAT_TIMEOUT_S, SHUTDOWN_GRACE_S, TICK_S, WORKERS_MAX
+from kvserver.limits import HEARTBEAT_TIMEOUT_S, PAUSE_WAIT_S, SHUTDOWN_GRACE_S, TICK_S, WORKERS_MAX
 from kvserver.wire import control
 from kvserver.wire.control import Control, Fail, JoinServer, JoinWorker, Role
 from kvserver.wire.records import Fence
@@ -60,7 +60,7 @@ class Coordinator:
     ) -> None:
         """Without `workers`, each job's first worker gives its size. `whole_keys` cuts no key into pieces."""
         self.phase = StorePhase.FORMING
-        self.store = store = Store(servers, replicas, persistent, whole_keys)
+        self.store = store = Store(servers, replicas, persistent, snapshot_every_s is not None, whole_keys)
         self.job = None if persistent else JobState(store, workers or 1, elasticity)
         self.succession = Succession(store, began_ns, fence)
         self._job_size = workers, elasticity
@@ -69,7 +69,7 @@ class Coordinator:
         self._waiting = WaitingRoom(store.outbox, self._admit)
         self._announcer, self._partitions = Announcer(store), Partitions(store)
         self._probes, self._tracker = Probes(store), StatusTracker(store)
-        self._snapshots = None if snapshot_every_s is None else SnapshotSchedule(store, snapshot_every_s)
+        self.disk = None if snapshot_every_s is None else Durability(store, snapshot_every_s, self.receive)
         self._watchers: deque[Peer] = deque(maxlen=_WATCHERS_MAX)
         self._now_s = self._stopped_s = 0.0
         self._state_seen: tuple[object, ...] = ()
@@ -89,6 +89,8 @@ class Coordinator:
             return "the members of the running job to come back"
         if self.phase is StorePhase.LOADING:
             return "the snapshot to be loaded"
+        if self.job and self.job.can_start and self.disk and self.disk.saves.holds_up_next_job:
+            return "the store to be saved"
         if self.job:
             return self.job.waiting_for
         return f"{absent} to join" if (absent := self.store.servers.absent_text) else ""
@@ -108,7 +110,8 @@ class Coordinator:
             state = job.phase.value
         failure = self.failure or (job.failure if job else None)
         summary = {"state": state, "error": failure and failure.text, "waiting_for": self.waiting_for or None}
-        return summary | self._tracker.describe(job)
+        disk = self.disk.status() if self.disk else {"snapshot_age_s": None, "snapshot_error": None}
+        return summary | disk | self._tracker.describe(job)
 
     def sender_number(self, peer: Peer) -> int | None:
         """What the data ports know a worker or a client by."""
@@ -162,8 +165,8 @@ class Coordinator:
             self._outbox.send(peer, control.Ping())
         if self.job:
             self.job.tick(elapsed_s)
-        if self._snapshots:
-            self._snapshots.tick(elapsed_s)
+        if self.disk:
+            self.disk.tick(elapsed_s)
         if self.phase in (StorePhase.SERVING, StorePhase.CLOSING):
             self._probes.begin_if_due(self._now_s)
 
@@ -196,7 +199,11 @@ class Coordinator:
         """End the job and the store with this error."""
         if self.phase not in (StorePhase.STOPPING, StorePhase.OVER):
             self._failure, self._rejoining = self._failure or Fail.of(error), None
-            self._close(error)
+            self._close()
+            if self.job:
+                self.job.fail(error)
+            if self.disk:
+                self.disk.abandon(self.job, Fail.of(error))
 
     def step_down(self, error: KVStoreError) -> None:
         """Exit, as its own shard has no log yet. The store ends too, unless it was taken over."""
@@ -219,7 +226,7 @@ class Coordinator:
             job = self._job_for(hello)
             return self._identity.check(hello, job.workers) or job.admit(peer, hello, waited_s)
         if isinstance(hello, JoinWorker):
-            if not (store.record and (store.record.is_loaded or role is Role.SNAPSHOTS)):
+            if not (store.is_loaded or (store.record and role is Role.SNAPSHOTS)):
                 return self.waiting_for or "the store to open"
             store.clients.admit(peer, hello)
         else:
@@ -257,11 +264,14 @@ class Coordinator:
         return {None: _ENDED_FOR_SERVERS, Role.WORKER: ENDED_BEFORE_ENTERING}.get(role, _ENDED_FOR_CLIENTS)
 
     def _check_heartbeats(self, elapsed_s: float) -> None:
-        """A server gets the shortest timeout that any worker has asked for."""
+        """A server gets the shortest timeout any worker asked for, unless a persistent store needs it."""
         workers = self.job.workers.present if self.job else []
         shortest_s = min((one.hello.heartbeat_timeout_s for one in workers), default=HEARTBEAT_TIMEOUT_S)
         for member in list(self.store.members.values()):
             patience_s = getattr(member.hello, "heartbeat_timeout_s", shortest_s)
+            is_needed = member.is_shard and self.store.persistent and member.present
+            if is_needed and member.silent_s > patience_s and not self.store.can_spare(member):
+                patience_s = max(patience_s, PAUSE_WAIT_S)
             if member.present and member.silent_s > patience_s:
                 self._expel(member, f"was silent for {patience_s:g} s: it is frozen, or cut off")
             member.silent_s += elapsed_s
@@ -287,7 +297,22 @@ class Coordinator:
             self.store.servers.remove(shard)
             return True
         is_going_on = not self.failure and self.phase not in (StorePhase.STOPPING, StorePhase.OVER)
-        return is_going_on and self.store.lose(shard, error)
+        return is_going_on and (self.store.lose(shard, error) or self._reload_without(shard, error))
+
+    def _reload_without(self, shard: ShardMember, error: KVStoreError) -> bool:
+        """Replace what was lost with a shard from the data directory. That ends the job."""
+        is_own = shard.hello.coordinates and not shard.hello.shard
+        if self.disk is None or is_own or not self.is_open or len(self.store.servers.numbered) < 2:
+            return False
+        error = ServerLost(f"{error}. The store is being loaded again from its data directory.")
+        logger.warning("%s", error)
+        if self.job and self.job.phase is not JobPhase.FORMING:
+            self.job.fail(error)
+        if self.phase is StorePhase.SERVING:
+            self._enter(StorePhase.LOADING)
+        self.disk.abandon(self.job, Fail.of(error))
+        self.store.empty_without(shard, Fail.of(error))
+        return True
 
     # Messages from members
 
@@ -307,12 +332,16 @@ class Coordinator:
                 self._outbox.after_confirmation(servers, functools.partial(self._judge, member, message))
             case _ if member.is_shard:
                 self._receive_from_shard(member, message)
-            case _ if member.is_client and self._snapshots and member.hello.role is Role.SNAPSHOTS:
-                self._snapshots.receive(member, message)
+            case _ if self.disk and self._may_ask(member) and self.disk.takes(member, message):
+                pass
             case _ if member.is_client:
                 self.store.clients.receive(member, message)
             case _ if self.job:
                 self.job.receive(member, message)
+
+    def _may_ask(self, member: AnyMember) -> bool:
+        is_running = self.job is not None and self.job.phase is JobPhase.RUNNING
+        return member.job is not None and (member.is_client or (member.is_worker and is_running))
 
     def _receive_from_shard(self, shard: ShardMember, message: Control) -> None:
         store = self.store
@@ -331,7 +360,7 @@ class Coordinator:
             case control.Leave() if self.is_open:
                 store.leave(shard)
             case control.Stop() if store.persistent:
-                self._close(_STOPPED.error())
+                self._close()
             case ReplicaComplete() | Frozen():
                 store.replica_sets.note(message)
             case NoRoom():
@@ -370,16 +399,16 @@ class Coordinator:
             self._give_way(job)
         elif job:
             self._advance_job(job)
-        if self._snapshots and store.record and not self.failure:
-            self._snapshots.advance(has_job=self.job is not None, is_closing=self.phase is StorePhase.CLOSING)
+        if self.disk and store.record and not self.failure:
+            self.disk.advance(self.job, is_closing=self.phase is StorePhase.CLOSING)
         match self.phase:
             case StorePhase.FORMING if self._can_open():
-                store.open(is_loaded=self._snapshots is None)
+                store.open()
                 store.log.append(self.succession.lineage)
                 self._enter(StorePhase.LOADING)
             case StorePhase.RECOVERING if self._rejoining and self._rejoining.is_over:
                 self._finish_recovery(self._rejoining)
-            case StorePhase.LOADING if store.record and store.record.is_loaded:
+            case StorePhase.LOADING if store.is_loaded:
                 self._enter(StorePhase.SERVING)
             case StorePhase.CLOSING if self._can_stop():
                 self._stop_servers()
@@ -394,12 +423,21 @@ class Coordinator:
         store = self.store
         job.advance(store_goes_on=store.persistent and not self.failure)
         if job.can_start and self.phase is StorePhase.SERVING and self._announcer.has_undone:
-            job.start()
+            if not (self.disk and self.disk.saves.holds_up_next_job):
+                job.start()
+        elif (
+            self.phase is StorePhase.CLOSING and job.workers.present and can_move(job.phase, JobPhase.ENDING)
+        ):
+            # A job whose workers have all left is finishing by itself.
+            if not (self.disk and job.phase is JobPhase.RUNNING) or self.disk.may_end(job):
+                job.fail(_STOPPED.error())
         elif not store.persistent and (job.failure or job.phase is JobPhase.OVER):
-            self._close(None)
+            self._close()
         elif store.persistent and (job.phase is JobPhase.OVER or self._is_abandoned(job)):
             if job.failure and self.phase is StorePhase.SERVING:
                 logger.warning("a job failed, and its closed rounds are kept: %s", job.failure.text)
+            if self.disk and job.phase is JobPhase.OVER:
+                self.disk.saves.note_job_ended(job)
             self.job = None
 
     def _enter(self, phase: StorePhase) -> None:
@@ -411,20 +449,17 @@ class Coordinator:
         # The servers of a store that has outlived its last coordinator need time to connect.
         return not self.store.servers.absent and (self.store.replicas == 1 or self._now_s >= CONNECT_S)
 
-    def _close(self, job_error: KVStoreError | None) -> None:
+    def _close(self) -> None:
         if can_move(self.phase, StorePhase.CLOSING):
             self._enter(StorePhase.CLOSING)
             for client in list(self.store.clients.values()):
                 if client.hello.role is not Role.SNAPSHOTS:
                     self.store.clients.remove(client, self._farewell(client.hello.role))
-        # A job whose workers have all left is finishing by itself.
-        if self.job and job_error and (self.failure or self.job.workers.present):
-            self.job.fail(job_error)
 
     def _can_stop(self) -> bool:
         if self.job and self.job.phase is not JobPhase.OVER:
             return False
-        return bool(self.failure) or self._snapshots is None or self._snapshots.has_written_last
+        return bool(self.failure) or self.disk is None or self.disk.is_finished
 
     def _stop_servers(self) -> None:
         self._enter(StorePhase.STOPPING)
@@ -448,7 +483,7 @@ class Coordinator:
         except KVStoreError as error:
             if isinstance(error, CannotLeave) and self.store.persistent:
                 logger.warning("%s, so the store stops", error)
-                self._close(_STOPPED.error())
+                self._close()
             else:
                 self.abort(error)
 

@@ -10,6 +10,7 @@ class StorePhase(Enum):
     RECOVERING = "recovering"
     """The members of a store that has lost its coordinator are connecting to this one."""
     LOADING = "loading"
+    """The data directory is being loaded: at the start, or after a server has been lost with its values."""
     SERVING = "serving"
     CLOSING = "closing"
     """Nobody may join. The store waits for its job to end, and for its last snapshot."""
@@ -34,7 +35,7 @@ _MOVES: dict[Enum, tuple[Enum, ...]] = {
     StorePhase.RECOVERING: (StorePhase.FORMING, StorePhase.SERVING, StorePhase.CLOSING),
     StorePhase.LOADING: (StorePhase.SERVING, StorePhase.CLOSING),
     # With replicas, a coordinator can exit and leave the store to the next one.
-    StorePhase.SERVING: (StorePhase.CLOSING, StorePhase.OVER),
+    StorePhase.SERVING: (StorePhase.LOADING, StorePhase.CLOSING, StorePhase.OVER),
     StorePhase.CLOSING: (StorePhase.STOPPING,),
     StorePhase.STOPPING: (StorePhase.OVER,),
     StorePhase.OVER: (),

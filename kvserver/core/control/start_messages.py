@@ -6,7 +6,7 @@ from kvserver.core.control.job.job import JobState
 from kvserver.core.control.members import AnyMember, ShardMember
 from kvserver.core.control.store.store import Store
 from kvserver.limits import FIRST_SHARD, MIB, RING_BYTES_MAX, RING_BYTES_MIN
-from kvserver.wire.control import Admit, Role, Serve, Start
+from kvserver.wire.control import Admit, Serve, Start
 from kvserver.wire.replicas import Route
 from kvserver.wire.tickets import sender_secret
 
@@ -57,8 +57,7 @@ class StartMessages:
         start = Start(sender, 0, 0, self.routes(member), (), store.servers.have_updater)
         start = start._replace(persistent=store.persistent, resends=True)
         if member.is_client or self._job is None:
-            must_load = member.hello.role is Role.SNAPSHOTS and store.record and not store.record.is_loaded
-            return start._replace(loads=bool(must_load))
+            return start
         # Until a worker that comes late has entered, it acts as the last rank.
         is_late = sender >= self._record.first_workers
         self._ranks_given[host] += 1
@@ -72,6 +71,7 @@ class StartMessages:
             job=self._record.number,
             resends=self._job.resends,
             replicated=store.replicas > 1,
+            durable=store.durable,
         )
 
     def routes(self, member: AnyMember) -> tuple[Route, ...]:

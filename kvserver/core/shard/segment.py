@@ -36,6 +36,8 @@ class Segment:
         """Only in a `dist_async` job."""
         self.log: ChangeLog | None = None
         """Set on the primary of a segment that has replicas."""
+        self.is_written = False
+        """Whether it may have changed outside the rounds of the present job."""
 
     def set_log(self, log: ChangeLog | None) -> None:
         self.log = log
@@ -77,6 +79,7 @@ class Segment:
     def apply(self, change: Change, total: Contribution | None) -> None:
         """Make a change that has gone through the log, if there is one."""
         lo, hi, rounds = change.lo, change.hi, self.rounds
+        self.is_written |= change.kind is not ChangeKind.CLOSE
         if change.kind is ChangeKind.WRITE:
             self.contents.write(change.op, lo, hi, change.data or b"")
             if rounds and change.round == INIT_ROUND:
@@ -133,6 +136,7 @@ class Segment:
         )
 
     def fill(self, change: Change) -> None:
+        self.is_written = True
         for page in unpack_pages(change.data or b""):
             if change.kind is ChangeKind.CONTENTS:
                 self.contents.load(page)

@@ -100,6 +100,9 @@ class Segments(dict[int, Segment]):
                 if old.undo:
                     old.undo.close(back_to.get(number))
                 segment.contents.end_job()
+                if job.workers:
+                    segment.is_written = False
+                    segment.contents.note_job_start()
                 new = self._start_rounds(segment)
                 for lo, hi, round in old.closed_rounds(0, segment.contents.stored.size):
                     if round != NO_VALUE:

@@ -141,7 +141,10 @@ class Shard:
     def drain_control(self) -> list[Control]:
         if self._ending is not None and self.roles.primary.is_drained:
             own = [number for number in self.segments if self.roles.is_primary(number)]
-            self._outbox.append(control.ClosedRounds(self.segments.closed_rounds(own), self._ending.serial))
+            written = tuple(number for number in own if self.segments[number].is_written)
+            self._outbox.append(
+                control.ClosedRounds(self.segments.closed_rounds(own), self._ending.serial, written)
+            )
             self._ending = None
         messages, self._outbox[:] = self._outbox[:], []
         return messages

@@ -201,7 +201,8 @@ class Call:
     """What a user waits for: some operations, an answer from the coordinator, or both."""
 
     __slots__ = (
-        "__weakref__", "answer", "asked", "awaits_buffers", "buffer_bytes", "dropped", "error", "missing",
+        "__weakref__", "answer", "asked", "awaits_buffers", "buffer_bytes", "dropped", "error", "is_held",
+        "missing",
         "operations", "private", "push_only", "rejection", "request_id", "scope", "text", "undelivered",
         "unfinished",
     )  # fmt: skip
@@ -215,6 +216,8 @@ class Call:
         self.operations: list[Operation] = []
         self.awaits_buffers = False
         """The buffers are not ready yet. The operations stay queued in order until `Transfers.release`."""
+        self.is_held = False
+        """They stay queued likewise while a persistent store freezes its keys, until `Transfers.resume`."""
         self.buffer_bytes = 0
         self.undelivered = 0
         self.unfinished = 0

@@ -198,7 +198,7 @@ class Transfers:
             else:
                 key.round += pushes and advance_round
                 operation.call, operation.round = call, key.round
-            if key.queue or call.awaits_buffers:
+            if key.queue or call.awaits_buffers or call.is_held:
                 self.promote(key, operation.priority)
                 key.queue.append(operation)
                 self._advance(key)
@@ -211,6 +211,13 @@ class Transfers:
 
     def release(self, call: Call) -> None:
         call.awaits_buffers = False
+        self._advance_all(call)
+
+    def resume(self, call: Call) -> None:
+        call.is_held = False
+        self._advance_all(call)
+
+    def _advance_all(self, call: Call) -> None:
         for operation in call.operations:
             self._advance(operation.key)
 
@@ -373,7 +380,11 @@ class Transfers:
         for place, operation in enumerate(key.queue):
             if operation.started:
                 continue
-            if operation.call.awaits_buffers or (place and (operation.op is not None or key.asynchronous)):
+            if (
+                operation.call.awaits_buffers
+                or operation.call.is_held
+                or (place and (operation.op is not None or key.asynchronous))
+            ):
                 return
             operation.started = True
             self._startable.append(operation)

@@ -21,6 +21,7 @@ from kvserver.core.worker.owners import End
 from kvserver.core.worker.recent_answers import RecentAnswers
 from kvserver.core.worker.replies import Reply
 from kvserver.core.worker.solo_mode import InitialValues, SoloMode
+from kvserver.core.worker.step_hold import StepHold
 from kvserver.core.worker.transfers import Transfers
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError, WorkerLost
 from kvserver.limits import CALLS_MAX
@@ -44,9 +45,10 @@ from kvserver.wire.keys import (
     Scope,
     Spec,
 )
+from kvserver.wire.persistence import HoldStep, WriterRequest, WriterTask
 from kvserver.wire.replicas import CanResend, Placement, ShardsGone, Unreachable
 
-Request = KeyRequest | Gather | control.Step | control.Resume | control.AwaitSnapshot | control.SyncBarrier
+Request = KeyRequest | Gather | control.Step | control.Resume | control.SyncBarrier | WriterRequest
 
 _BOUNDARY = "the next step boundary"
 
@@ -81,6 +83,8 @@ class Worker:
         """Set if this worker's pushes are safe only once it has been let go."""
         self._owes_leave = False
         self._recent_answers: RecentAnswers | None = None
+        self._step_hold: StepHold | None = None
+        """Set in a job whose store has a data directory."""
         self._gone_shards: set[int] = set()
         self._entered = False
         self.stopping = False
@@ -165,6 +169,8 @@ class Worker:
         """Drop the records of keys that are being deleted, and have no transfers under way."""
         if self.solo:
             self.solo.discard(keys)
+        if self._step_hold:
+            self._step_hold.forget(keys)
         for key in keys:
             self.keys.get(key.scope, {}).pop(key.spec.name, None)
             self.transfers.forget(piece.segment for piece in key.pieces)
@@ -251,6 +257,8 @@ class Worker:
         call.private |= self.is_client
         self._open(call)
         self.buffer_bytes += call.buffer_bytes
+        if self._step_hold:
+            self._step_hold.note_call(call, operations)
         self.transfers.submit(call, operations, advance_round)
         self._changed.append(call)
 
@@ -290,12 +298,13 @@ class Worker:
 
     def leave(self) -> Call:
         """When the call is done, the job no longer needs this process."""
-        call = self._leaving or Call((), "its last rounds to close")
+        call = self._leaving or Call((), "its last rounds to close" + " and be saved" * bool(self._step_hold))
         if self._left:
             return call
         self._left = self._owes_leave = True
         self.host.close()
-        if (self.transfers.resends or self.host.members) and not (self.is_client or self.disconnected):
+        may_be_needed = self.transfers.resends or self.host.members or self._step_hold
+        if may_be_needed and not (self.is_client or self.disconnected):
             self._open(call)
             self._leaving, call.unfinished = call, 1
         return call
@@ -306,6 +315,8 @@ class Worker:
     def rejoin(self) -> list[Control]:
         """What to send first to a coordinator that has been started again."""
         assert self._recent_answers is not None
+        if self._step_hold:
+            self._step_hold.request(0)
         self.drain_control()
         requests = (request for *_, request in self._asked.values())
         return self._recent_answers.rejoin(
@@ -331,7 +342,8 @@ class Worker:
                 self._changed.append(call)
 
     def disconnect(self, error: KVStoreError | None) -> None:
-        if error is not None and not self.disconnected and (self._owes_leave or not self._left):
+        is_affected = self._owes_leave or not self._left or self._step_hold
+        if error is not None and not self.disconnected and is_affected:
             self.fail(error)
         if self._leaving:
             self.end(self._leaving, None)
@@ -354,6 +366,7 @@ class Worker:
             case control.Start():
                 self.start, self._entered = message, not message.late
                 self._recent_answers = RecentAnswers() if message.replicated else None
+                self._step_hold = StepHold(self.transfers.resume) if message.durable else None
                 rank = message.workers - 1 if message.late else message.rank
                 self.roster = control.Roster(0, rank, message.local_rank, 0, tuple(range(message.workers)))
                 self.set_solo(message.late)
@@ -368,7 +381,7 @@ class Worker:
                 by_sender = dict(zip(senders, payloads, strict=True))
                 call = self._answered(id)
                 call.answer = tuple(map(by_sender.get, self.members(call.scope)))
-            case Listed() | Done() | Model() | control.SnapshotDue() | control.SyncBarrierDone():
+            case Listed() | Done() | Model() | control.SyncBarrierDone():
                 self._answered(message.id).answer = (message,)
             case control.Roster():
                 self.roster, self.boundary_wanted = message, False
@@ -407,6 +420,10 @@ class Worker:
                 self._outbox.append(control.Confirmed(serial))
             case ShardsGone(numbers):
                 self._gone_shards.update(numbers)
+            case HoldStep(serial) if self._step_hold:
+                self._step_hold.request(serial)
+            case _ if isinstance(message, WriterTask):
+                self._answered(message.id).answer = (message,)
             case control.Stop():
                 self.disconnect(None)
             case Fail():
@@ -427,7 +444,9 @@ class Worker:
         waits = list(waits)
         if self._recent_answers:
             self._recent_answers.note_probe()
-        busy = self.transfers.has_work or any(call.awaits_buffers for call in self.calls)
+        if self._step_hold:
+            self._step_hold.note_probe()
+        busy = self.transfers.has_work or any(call.awaits_buffers or call.is_held for call in self.calls)
         within_host = report([*self.transfers.to_owners.values(), *self.host.links()], not self.host.has_work)
         blocked = all_threads_wait and within_host.idle and not busy
         waiting = " and ".join(map(str, waits))
@@ -480,6 +499,8 @@ class Worker:
     def drain_control(self) -> list[Control]:
         if self._releasing and not self._left:
             self._finish_releases()
+        if self._step_hold and (held := self._step_hold.take_report()):
+            self._outbox.append(held)
         if self.transfers.has_begun_buffering() and (self._leaving or not self._left):
             self._outbox.append(CanResend())
         if self._owes_leave and not (self._leaving and self._is_needed()):

@@ -53,7 +53,7 @@ class _SegmentLoad:
 
     def add(self, key: Key, piece: Piece, page: Page) -> None:
         last = self._runs[-1][1][-1] if self._runs and self._pieces[-1].hi == piece.lo else None
-        if last and page_form(last) == page_form(page):
+        if last and "start" in page.facts and page_form(last) == page_form(page):
             self._runs[-1][1].append(page)
         else:
             self._runs.append((piece.lo, [page]))
@@ -90,8 +90,13 @@ def _split(key: Key, page: Page) -> Iterator[tuple[Piece, Page]]:
     parts: Iterable[tuple[Piece, Any]]
     if "start" in facts:
         parts = _ranges(key, facts["start"], facts["start"] + page.size)
-    elif "id" in arrays:
-        parts = ((piece, part) for piece, _, part in split_by_piece(key, arrays["id"]))
+    elif "row" in arrays:
+        for piece, first, part in split_by_piece(key, arrays["row"]):
+            rows = {name: array[part] for name, array in arrays.items()}
+            yield piece, Page(rows | {"row": rows["row"] - first}, facts)
+        return
+    elif (ids := arrays.get("id", arrays.get("dropped"))) is not None:
+        parts = ((piece, part) for piece, _, part in split_by_piece(key, ids))
     else:
         buckets = arrays.get("bucket", np.empty(0))
         parts = ((one, (buckets >= one.offset) & (buckets < one.offset + one.hi)) for one in key.pieces)

@@ -21,8 +21,12 @@ _ATTEMPTS_MAX = 20
 T = TypeVar("T")
 
 
-class _Interrupted(KVStoreError):
-    pass
+class ScanRefused(KVStoreError):
+    """A server does not know the changes that were asked for."""
+
+
+class ScanInterrupted(KVStoreError):
+    """A segment has moved to another server, which has no view of it."""
 
 
 def scan(engine: Engine, keys: list[Key], columns: Columns, read: Callable[["Scan"], T], **options: Any) -> T:
@@ -34,7 +38,7 @@ def scan(engine: Engine, keys: list[Key], columns: Columns, read: Callable[["Sca
             return read(opened)
 
     for _ in range(_ATTEMPTS_MAX - 1):
-        with contextlib.suppress(_Interrupted):
+        with contextlib.suppress(ScanInterrupted):
             return attempt()
     return attempt()
 
@@ -148,7 +152,7 @@ class Scan:
             pages = [page for piece in pieces for page in unpack_pages(payloads.answers.pop(piece))]
             for _, facts in pages:
                 if "problem" in facts:
-                    kind = _Interrupted if "interrupted" in facts else KVStoreError
+                    kind = ScanInterrupted if "interrupted" in facts else ScanRefused
                     raise kind(f"cannot read {key}: {facts['problem']}")
             return pages
 

@@ -2,17 +2,18 @@
 
 import functools
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from kvserver.checkpoint.manifest_checks import FLAT_COLUMNS, HASHED_TABLES, Json
+from kvserver.checkpoint.manifest_checks import FLAT_COLUMNS, HASHED_TABLES, MEMBERS, Json
 from kvserver.checkpoint.tensor_files import Progress, TensorReader, TensorWriter
 from kvserver.core.worker.operations import Key
 from kvserver.limits import PAGE_VALUES
 from kvserver.wire.dtypes import Array, dtype_name, dtype_named
-from kvserver.wire.keys import ANY_ROWS, Listing, Scope, Spec
+from kvserver.wire.keys import ANY_ROWS, Listing, Name, Scope, Spec
 from kvserver.wire.pages import Columns, Page
 from kvserver.wire.tables import Hashing
 from kvserver.wire.update_rules import state_needs
@@ -31,7 +32,7 @@ _TABLE_FACTS = ("step", "optimizer", "steps")
 def save_keys(engine: Engine, keys: list[Key], root: Scope, writer: TensorWriter, progress: Progress) -> Json:
     """Return their sections of the manifest, without keys that have been deleted or have no value."""
     tables, others = [key for key in keys if key.spec.hashed], [key for key in keys if not key.spec.hashed]
-    saver = _KeySaver(others + tables, root, writer, progress)
+    saver = KeySaver(others + tables, root, writer, progress)
     groups = batches(others, lambda key: key.size, _FROZEN_VALUES)
     return {
         "keys": [entry for group in groups for entry in scan(engine, group, Columns.SAVED, saver.ranges)],
@@ -39,7 +40,7 @@ def save_keys(engine: Engine, keys: list[Key], root: Scope, writer: TensorWriter
     }
 
 
-class _KeySaver:
+class KeySaver:
     def __init__(self, keys: list[Key], root: Scope, writer: TensorWriter, progress: Progress) -> None:
         self._root, self._writer, self._progress = root, writer, progress
         self._done, self._total = 0, sum(key.size for key in keys)
@@ -63,6 +64,22 @@ class _KeySaver:
             if sizes[key] == key.size
         ]
 
+    def bundles(self, opened: Scan) -> list[Json]:
+        """For small keys of a store's own files. Neighbours share one entry, which lists them as members."""
+        entries: list[Json] = []
+        for _, group in itertools.groupby(
+            opened.pages(), lambda one: (one[0].pieces[0].segment, *page_form(one[1]))
+        ):
+            keys, pages = zip(*group, strict=True)
+            arrays, facts = joined(list(pages))
+            tensors = self._write(f"keys.{self._numbers[keys[0]]}", "0", arrays)
+            form = {"shape": [arrays["value"].size], "sparse": False, "numpy": False}
+            members = [(key.spec.name, key.spec.shape) for key in keys]
+            entries.append(
+                {**self._entry(keys[0]), **form, "parts": [{**facts, "tensors": tensors}], MEMBERS: members}
+            )
+        return entries
+
     def table(self, opened: Scan) -> list[Json]:
         (key,), suffix, of_servers = opened.keys, self._suffix(opened), []
         pages: list[Json] = []
@@ -78,6 +95,20 @@ class _KeySaver:
         hashing = Hashing(*facts["hashing"] or (0, 0.0))._asdict()
         entry = {**self._entry(key), "row": key.spec.shape[1:], "hashing": hashing, "pages": pages}
         return [entry | {name: facts[name] for name in _TABLE_FACTS}]
+
+    def row_changes(self, opened: Scan) -> list[Json]:
+        """For a scan of a table since `JOB_START`."""
+        (key,), pages = opened.keys, list[Json]()
+        for _, (arrays, facts) in opened.pages():
+            tensors = self._write(f"rows.{self._numbers[key]}", str(len(pages)), arrays)
+            pages.append(
+                {"facts": facts, "tensors": tensors, "shapes": [one.shape for one in arrays.values()]}
+            )
+        counted = [page["facts"] for page in pages if "step" in page["facts"]]
+        step = max((facts["step"] for facts in counted), default=0)
+        for facts in counted:
+            facts["step"] = step
+        return [] if opened.missing else [{**self._entry(key), "pages": pages}]
 
     def _entry(self, key: Key) -> Json:
         return {"scope": key.scope[len(self._root) :], "name": key.spec.name, "dtype": key.spec.dtype}
@@ -98,14 +129,23 @@ class _KeySaver:
         return tensors
 
 
+def _members(entry: Json) -> list[tuple[Name | None, list[int]]]:
+    """The name and shape of each key in an entry. One whose name is None is to be skipped."""
+    members: list[tuple[Name | None, list[int]]] = entry.get(MEMBERS) or [(entry["name"], entry["shape"])]
+    return members
+
+
 def saved_listings(contents: Json, root: Scope) -> list[Listing]:
     """The keys of a manifest, followed by its hashed tables."""
-    specs = [Spec(one["name"], one["dtype"], tuple(one["shape"]), one["sparse"]) for one in contents["keys"]]
-    specs += [
-        Spec(one["name"], one["dtype"], (ANY_ROWS, *one["row"]), True) for one in contents[HASHED_TABLES]
+    listings = []
+    for entry in contents["keys"]:
+        scope, dtype, sparse = (*root, *entry["scope"]), entry["dtype"], entry["sparse"]
+        members = ((name, shape) for name, shape in _members(entry) if name is not None)
+        listings += [Listing(scope, Spec(name, dtype, tuple(shape), sparse)) for name, shape in members]
+    return listings + [
+        Listing((*root, *one["scope"]), Spec(one["name"], one["dtype"], (ANY_ROWS, *one["row"]), True))
+        for one in contents[HASHED_TABLES]
     ]
-    entries = contents["keys"] + contents[HASHED_TABLES]
-    return [Listing((*root, *entry["scope"]), spec) for entry, spec in zip(entries, specs, strict=True)]
 
 
 def by_scope(listings: Iterable[Listing]) -> dict[Scope, list[Spec]]:
@@ -126,7 +166,7 @@ def reserve_state(scopes: Scopes, contents: Json, root: Scope) -> None:
 
 def create_keys(scopes: Scopes, contents: Json, root: Scope) -> list[Key]:
     """Create those that do not exist, in the scopes that this process takes part in, and return those."""
-    listings, count = saved_listings(contents, root), len(contents["keys"])
+    count = len(listings := saved_listings(contents, root)) - len(contents[HASHED_TABLES])
     worker = scopes.engine.worker
     own = {scope for scope, _ in listings if worker.rank_in(scope) >= 0}
     for (scope, spec), entry in zip(listings[count:], contents[HASHED_TABLES], strict=True):
@@ -135,8 +175,9 @@ def create_keys(scopes: Scopes, contents: Json, root: Scope) -> list[Key]:
     for scope, specs in by_scope(listings[:count]).items():
         if scope in own:
             scopes[scope].create(specs, dict.fromkeys(spec.name for spec in specs))
-    for (scope, spec), entry in zip(listings, contents["keys"], strict=False):
-        if scope in own and (key := worker.keys[scope][spec.name]).place is None and entry["numpy"]:
+    for entry in contents["keys"]:
+        is_numpy = entry["numpy"] and (scope := (*root, *entry["scope"])) in own
+        if is_numpy and (key := worker.keys[scope][entry["name"]]).place is None:
             key.place = NUMPY
     return [worker.keys[scope][spec.name] for scope, spec in listings if scope in own]
 
@@ -154,12 +195,15 @@ def load_keys(
         }
 
     def pages() -> Iterator[tuple[Key, Page]]:
-        parts = [
-            (key, part) for key, entry in zip(keys, contents["keys"], strict=False) for part in entry["parts"]
-        ]
-        for key, part in sorted(parts, key=lambda one: one[1]["tensors"]["value"][1]):  # File by file.
-            yield key, Page(arrays(part), {name: part[name] for name in ("start", "optimizer", "steps")})
-        for key, entry in zip(keys[len(contents["keys"]) :], contents[HASHED_TABLES], strict=True):
+        unused = iter(keys)
+        parts = []
+        for entry in contents["keys"]:
+            members = [(None if name is None else next(unused), shape) for name, shape in _members(entry)]
+            parts += [(members, part) for part in entry["parts"]]
+        for members, part in sorted(parts, key=lambda one: one[1]["tensors"]["value"][1]):  # File by file.
+            page = Page(arrays(part), {name: part[name] for name in ("start", "optimizer", "steps")})
+            yield from _by_member(members, page)
+        for key, entry in zip(unused, contents[HASHED_TABLES], strict=True):
             facts = {name: entry[name] for name in _TABLE_FACTS}
             yield key, Page(facts={**facts, "hashing": Hashing(**entry["hashing"])})
             for page in entry["pages"]:
@@ -171,3 +215,34 @@ def load_keys(
 
     total = sum(key.size for key in keys)
     load_pages(engine, pages(), lambda done: progress(min(done, total), total))
+
+
+def _by_member(members: list[tuple[Key | None, list[int]]], page: Page) -> Iterator[tuple[Key, Page]]:
+    end = 0
+    for key, shape in members:
+        start, end = end, end + max(1, math.prod(shape))
+        if key is not None:
+            yield (
+                key,
+                page
+                if len(members) == 1
+                else Page({n: a[start:end] for n, a in page.arrays.items()}, page.facts),
+            )
+
+
+def load_row_changes(engine: Engine, entries: list[Json], reader: TensorReader) -> None:
+    """Load what `KeySaver.row_changes` has written, on top of tables that this process has created."""
+
+    def pages() -> Iterator[tuple[Key, Page]]:
+        for entry in entries:
+            key = engine.worker.keys[tuple(entry["scope"])][entry["name"]]
+            for page in entry["pages"]:
+                arrays = {
+                    name: reader.tensors(file)[tensor].view(dtype_named(dtype)).reshape(shape)
+                    for (name, (dtype, file, tensor)), shape in zip(
+                        page["tensors"].items(), page["shapes"], strict=True
+                    )
+                }
+                yield key, Page(arrays, page["facts"])
+
+    load_pages(engine, pages())

@@ -10,6 +10,7 @@ import logging
 from typing import Any
 
 from kvserver.checkpoint.directory import TOP_LEVEL, newest, reading
+from kvserver.checkpoint.key_history import has_later_changes
 from kvserver.checkpoint.manifest import MANIFEST, check_tensors, read_manifest
 from kvserver.checkpoint.manifest_checks import HASHED_TABLES, Json
 from kvserver.checkpoint.storage import Location, locate
@@ -88,6 +89,11 @@ class _Loading:
             raise
         self._cleanup.enter_context(reading(checkpoint))
         contents = read_manifest(checkpoint)
+        if has_later_changes(self._directory, contents):
+            raise CheckpointError(
+                f"{self._directory} belongs to a store that has changed since its last snapshot. "
+                f"Stop that store with SIGTERM first, or load the older state from {checkpoint}."
+            )
         self._reader = TensorReader(checkpoint, [File(**file) for file in contents.pop("files")])
         self._cleanup.callback(self._reader.close)
         saved = saved_listings(contents, self._group.scope)

@@ -127,7 +127,9 @@ class PublishedCopy:
             assert draft is not None
             key, patch_bytes = _key(draft.layout), 0
             if len(draft.versions) == 1:
-                self._transfer([Operation(key, _PRIORITY, Op.WRITE, source=self._data)], push_only=True)
+                _transfer(
+                    self._engine, [Operation(key, _PRIORITY, Op.WRITE, source=self._data)], push_only=True
+                )
             else:
                 header = PatchHeader(draft.versions[-1].serial, parent, draft.versions[0].serial)
                 pushes: dict[Piece, Any] = {
@@ -135,7 +137,7 @@ class PublishedCopy:
                 }
                 patch_bytes = sum(map(len, pushes.values()))
                 operation = Operation(key, _PRIORITY, Op.PATCH, payloads=Payloads(pushes=pushes))
-                self._transfer([operation], push_only=True)
+                _transfer(self._engine, [operation], push_only=True)
             with contextlib.suppress(UnknownKey):
                 stored: Model = self._engine.request(
                     self.text, lambda id: Commit(id, draft.id, patch_bytes, number, draft.versions[-1].serial)
@@ -156,7 +158,7 @@ class PublishedCopy:
             if data.shape != model.layout.spec.shape:
                 data = np.empty(model.layout.spec.shape, np.uint8)
             since = model.versions[-2:][0]
-            self._transfer([Operation(_key(model.layout), _PRIORITY, target=data)])
+            _transfer(self._engine, [Operation(_key(model.layout), _PRIORITY, target=data)])
             # Versions published meanwhile may be mixed into these bytes. Applying their patches fixes that.
             model = self._engine.request(self.text, functools.partial(Renew, loan=model.id))
             if since not in model.versions:
@@ -168,7 +170,7 @@ class PublishedCopy:
         for serial, payloads in wanted.items():
             operations.append(Operation(_key(model.layout), _PRIORITY, payloads=payloads))
             operations[-1].clock = serial
-        self._transfer(operations)
+        _transfer(self._engine, operations)
         self._held = None
         for payloads in wanted.values():
             for piece, patch in payloads.answers.items():
@@ -195,19 +197,34 @@ class PublishedCopy:
             with contextlib.suppress(KVStoreError), self._engine.core() as worker:
                 worker.give_back(loan)
 
-    def _transfer(self, operations: list[Operation], push_only: bool = False) -> None:
-        call = Call((), push_only=push_only, private=True)
-        with self._engine.core() as worker:
-            worker.submit(call, operations, advance_round=False)
-        try:
-            self._engine.wait(call)
-        finally:
-            with contextlib.suppress(KVStoreError), self._engine.core() as worker:
-                worker.forget([operation.key for operation in operations[:1]])
-
     def _check_entered(self) -> None:
         if self._engine.worker.solo:
             raise KVStoreError(f"{self.text} cannot be reached yet. {ENTER_FIRST}")
+
+
+def read_draft(engine: Engine, layout: Layout, draft: Version, *, is_patch: bool) -> Array:
+    """The bytes of a version that is about to be committed, or those of its patch for the whole model."""
+    if not is_patch:
+        _transfer(
+            engine,
+            [Operation(_key(layout), _PRIORITY, target=(data := np.empty(layout.spec.shape, np.uint8)))],
+        )
+        return data
+    operation = Operation(_key(layout), _PRIORITY, payloads=(payloads := Payloads(Want.PATCH)))
+    operation.clock = draft.serial
+    _transfer(engine, [operation])
+    return np.frombuffer(patches.joined({one.offset: own for one, own in payloads.answers.items()}), np.uint8)
+
+
+def _transfer(engine: Engine, operations: list[Operation], push_only: bool = False) -> None:
+    call = Call((), push_only=push_only, private=True)
+    with engine.core() as worker:
+        worker.submit(call, operations, advance_round=False)
+    try:
+        engine.wait(call)
+    finally:
+        with contextlib.suppress(KVStoreError), engine.core() as worker:
+            worker.forget([operation.key for operation in operations[:1]])
 
 
 def _borrow(place: tuple[Scope, Name], newer_than: int | None, held: int, id: int) -> Borrow:

@@ -6,7 +6,6 @@ report is sent to everyone, so that all workers raise the same error.
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -20,7 +19,7 @@ from kvserver.core.names import gather_text
 from kvserver.errors import Deadlock, JobEnded, KVStoreError, ServerLost, WorkerLost
 from kvserver.limits import REDIAL_S, SHUTDOWN_GRACE_S, TICK_S
 from kvserver.wire import control
-from kvserver.wire.control import ClosedRange, ClosedRounds, Control, Fail, JoinWorker, Left
+from kvserver.wire.control import ClosedRounds, Control, Fail, JoinWorker, Left
 from kvserver.wire.records import JobRecord
 from kvserver.wire.replicas import CanResend, Placement
 
@@ -43,6 +42,8 @@ class JobState:
         """Whether workers hold each push until it is answered, since its segment may move."""
         self.departed_ranks: list[int] = []
         """The rank that each worker which has left cleanly had asked for. Whoever reads it empties it."""
+        self.last_to_leave: Peer | None = None
+        """In a store with a data directory, its `close()` returns only once the job's keys are saved."""
         self._store = store
         self._outbox = store.outbox
         self._now_s = 0.0
@@ -53,7 +54,7 @@ class JobState:
         """The senders that may have a push under way from before `resends` was set."""
         self._clean_up_began: tuple[int, int] | None = None
         """The counts of changes among the servers, and of promotions, when the shards were sent `EndJob`."""
-        self._closed_rounds: dict[Peer, tuple[ClosedRange, ...]] = {}
+        self._closed_rounds: dict[Peer, ClosedRounds] = {}
 
     @property
     def waiting_for(self) -> str:
@@ -170,7 +171,7 @@ class JobState:
 
     def note_closed_rounds(self, shard: Peer, report: ClosedRounds) -> None:
         if report.serial == self._store.log.counters["clean-ups"]:
-            self._closed_rounds[shard] = report.ranges
+            self._closed_rounds[shard] = report
 
     def note_reports(self) -> None:
         """Call it when all members have answered a probe."""
@@ -252,10 +253,13 @@ class JobState:
     def _let_go(self, worker: WorkerMember) -> None:
         if not worker.present or self.phase is not JobPhase.RUNNING:
             return
-        self._outbox.send(worker.peer, control.Stop())
         if worker.hello.rank is not None:
             self.departed_ranks.append(worker.hello.rank)
         self.remove(worker)
+        if self._store.durable and not self.workers.present:
+            self.last_to_leave = worker.peer
+        else:
+            self._outbox.send(worker.peer, control.Stop())
 
     def _announce_departure(self, worker: AnyMember, number: int) -> None:
         self._store.to_shards.append(Left(number))
@@ -306,7 +310,7 @@ class JobState:
             store.to_shards.append(control.EndJob(store.log.next_number("clean-ups")))
         if not all(shard.peer in self._closed_rounds for shard in store.servers.numbered):
             return False
-        undo = store.catalog.end_job(itertools.chain(*self._closed_rounds.values()))
+        undo = store.catalog.end_job(self._closed_rounds.values())
         self.workers.remove_records()
         store.log.append(JobRecord(store.job_record.number + 1, undo=undo))
         store.fit_to_workers([], 0, False)

@@ -42,7 +42,8 @@ class Succession:
         return True
 
     def dismiss(self, peer: Peer, messages: list[Control], how: str) -> None:
-        has_left = any(isinstance(message, Leave) for message in messages)
+        # A worker that has left may be waiting to hear that its job is on the disk, which nobody knows now.
+        has_left = not self._store.durable and any(isinstance(message, Leave) for message in messages)
         self._store.outbox.send(peer, Stop() if has_left else Fail.of(ServerLost(f"this process {how}")))
 
     def update_fence(self, *, has_told_of_gone: bool, has_ended: bool) -> None:

@@ -42,7 +42,6 @@ def apply_log(store: Store, succession: Succession, rejoining: Rejoining) -> Job
         store.log.append(succession.lineage._replace(machine_ns=began_ns))
     succession.update_fence(has_told_of_gone=False, has_ended=False)
     store.requests.models.drop_drafts()
-    store.requests.has_changes = True
     for member in store.members.values():
         returned = rejoining.returned.get(member.peer)
         member.job = returned.hello.job if returned and member.is_shard else record.number

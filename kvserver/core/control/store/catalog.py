@@ -21,8 +21,8 @@ from kvserver.core.placement import Placer, row_values, slots
 from kvserver.core.ranges import RangeMap
 from kvserver.errors import KVStoreError, Mismatch, ProtocolError
 from kvserver.limits import FIRST_CLIENT, KEY_DIMENSIONS_MAX, KEY_VALUES_MAX, KEYS_MAX
-from kvserver.wire.control import ClosedRange
-from kvserver.wire.data import NO_VALUE
+from kvserver.wire.control import ClosedRange, ClosedRounds
+from kvserver.wire.data import INIT_ROUND, NO_VALUE
 from kvserver.wire.dtypes import DTYPE_NAMES
 from kvserver.wire.keys import (
     Declare,
@@ -59,6 +59,10 @@ class Catalog:
         self.models: set[tuple[Scope, Name]] = set()
         """The names that published models have taken."""
         self.records: dict[Scope, dict[Name, KeyRecord]] = {}
+        self.changed: set[tuple[Scope, Name]] = set()
+        """The keys that the last job has changed. Whoever saves them empties it."""
+        self.needs_whole_save = False
+        """The data directory differs in more than those and the keys in use."""
         self._log = log
         self._count = 0
         log.on(KeyRecord, self._apply, self._apply_removal)
@@ -66,6 +70,11 @@ class Catalog:
 
     def __len__(self) -> int:
         return self._count
+
+    @property
+    def has_lasting_keys_in_use(self) -> bool:
+        records = (record for own in self.records.values() for record in own.values())
+        return any(record.in_use and not record.layout.scratch for record in records)
 
     def has(self, scope: Scope, name: Name) -> bool:
         return name in self.records.get(scope, ())
@@ -81,6 +90,7 @@ class Catalog:
             if (own := self.records.get(scope)) and scope[-1:] != (COLLECTIVES,)
             for name in request.names or own
             if name in own and (request.with_scratch or not own[name].layout.scratch)
+            if not request.changed or own[name].in_use or (scope, name) in self.changed
         )
 
     def declare(self, rank: int, request: Declare, first: int = 0) -> tuple[Layout, ...] | None:
@@ -160,6 +170,7 @@ class Catalog:
         """Delete the keys of a scope and of those within it."""
         self._remove_needs(lambda scope: scope[: len(outer)] == outer)
         for scope in self._scopes_within(outer):
+            self.needs_whole_save |= not all(one.layout.scratch for one in self.records[scope].values())
             self.delete(scope, list(self.records[scope]))
 
     def delete(self, scope: Scope, names: Iterable[Name]) -> None:
@@ -174,13 +185,15 @@ class Catalog:
         if pieces and scope in self.needs and scope not in self.records:
             self._log.remove(NeedsRecord(scope, self.needs[scope]))
 
-    def end_job(self, closed: Iterable[ClosedRange]) -> tuple[ClosedRange, ...]:
+    def end_job(self, reports: Collection[ClosedRounds]) -> tuple[ClosedRange, ...]:
         """Delete the job's scratch keys, and those without a value. The others stay, as if from `init`.
 
         Return the pieces of the keys whose last round has closed only in part.
         """
         rounds: defaultdict[int, RangeMap[int]] = defaultdict(lambda: RangeMap(KEY_VALUES_MAX, NO_VALUE))
-        for segment, lo, hi, round in closed:
+        written = {segment for report in reports for segment in report.written}
+        self.changed = set()
+        for segment, lo, hi, round in itertools.chain.from_iterable(report.ranges for report in reports):
             rounds[segment].assign(lo, hi, round)
         undo: list[ClosedRange] = []
         for scope, layout, rank, _ in [
@@ -192,6 +205,8 @@ class Catalog:
                 self.delete(scope, [layout.spec.name])
                 continue
             self._log.append(KeyRecord(scope, layout._replace(initialised=True, inherited=True), rank, False))
+            if not layout.inherited or found != {INIT_ROUND} or any(one.segment in written for one in pieces):
+                self.changed.add((scope, layout.spec.name))
             if len(found) > 1:
                 undo += [ClosedRange(one.segment, one.lo, one.hi, min(found)) for one in pieces]
         self._remove_needs(lambda scope: scope not in self.records)

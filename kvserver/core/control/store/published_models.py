@@ -6,7 +6,7 @@ and the servers free nothing that such a loan still needs.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ from kvserver.wire.keys import (
     Spec,
     Version,
 )
+from kvserver.wire.persistence import DeletedModel, PublishDue
 from kvserver.wire.records import ModelRecord
 
 # A model has up to this many patches, if they are at most this share of its size. More for a fetch under way.
@@ -64,7 +65,9 @@ class _Loan(NamedTuple):
 
 
 class PublishedModels:
-    def __init__(self, catalog: Catalog, log: RecordLog, send: Callable[[Peer, Control], None]) -> None:
+    def __init__(
+        self, catalog: Catalog, log: RecordLog, send: Callable[[Peer, Control], None], persistent: bool
+    ) -> None:
         self._catalog = catalog
         self._log = log
         self._send = send
@@ -75,6 +78,10 @@ class PublishedModels:
         self._waiting: dict[tuple[Peer, int], Borrow] = {}
         self._cached = defaultdict[Peer, set[Place]](set)
         """The models that each peer has published or fetched, and so has a copy of."""
+        self._persistent = persistent
+        self._last_versions: dict[Place, int] = {}
+        """Of deleted models. A persistent store never gives a name's version numbers out twice."""
+        log.on(DeletedModel, self._apply_deleted, self._apply_removal_of_deleted)
         log.on(ModelRecord, self._apply, self._apply_removal)
 
     def drop_drafts(self) -> None:
@@ -82,6 +89,26 @@ class PublishedModels:
         needed = set(map(model_scope, self._copies))
         for scope in [one for one in self._catalog.records if is_model_scope(one) and one not in needed]:
             self._catalog.remove(scope)
+
+    def restore_deleted(self, models: Iterable[DeletedModel]) -> None:
+        for model in models:
+            self._log.append(model)
+
+    def clear(self) -> None:
+        self._loans.clear()
+        for place in list(self._newest):
+            self.delete(place)
+        for copy in list(self._copies.values()):
+            self._drop(copy)
+        for place, version in list(self._last_versions.items()):
+            self._log.remove(DeletedModel(*place, version))
+
+    def newest_version(self, place: Place) -> int:
+        return (
+            self._newest[place].versions[-1].number
+            if place in self._newest
+            else self._last_versions.get(place, 0)
+        )
 
     def listing(self, request: Inventory) -> tuple[ModelListing, ...]:
         named = [(request.scope, name) for name in request.names]
@@ -106,17 +133,29 @@ class PublishedModels:
         self._cached[peer].add(place)
         self._send(peer, Model(request.id, copy.layout, (*copy.versions, Version(serial, 0, 0))))
 
+    def check_commit(self, peer: Peer, request: Commit) -> PublishDue | None:
+        """What it would store, or None if the peer has no such draft. It changes nothing."""
+        if (loan := self._loans.get((peer, request.draft))) is None or not loan.draft:
+            return None
+        copy = loan.copy
+        self._check(copy.place)
+        if copy.versions and (
+            copy is not self._newest.get(copy.place) or copy.versions[-1].serial != loan.since
+        ):
+            raise UnknownKey("another version was published meanwhile")
+        version = Version(
+            loan.draft, request.number or self.newest_version(copy.place) + 1, request.patch_bytes
+        )
+        return PublishDue(0, copy.place[0], copy.layout, version, is_patch=bool(copy.versions))
+
     def commit(self, peer: Peer, request: Commit) -> None:
-        loan = self._loans.get((peer, request.draft))
-        if loan is None or not loan.draft:
+        if (change := self.check_commit(peer, request)) is None:
             self._commit_again(peer, request)
             return
-        copy, old = loan.copy, self._newest.get(loan.copy.place)
-        self._check(copy.place)
-        if copy.versions and (copy is not old or copy.versions[-1].serial != loan.since):
-            raise UnknownKey("another version was published meanwhile")
-        number = request.number or (old.versions[-1].number + 1 if old else 1)
-        versions = self._trimmed(copy, [*copy.versions, Version(loan.draft, number, request.patch_bytes)])
+        copy = self._loans[peer, request.draft].copy
+        if (old := self._newest.get(copy.place)) is None and copy.place in self._last_versions:
+            self._log.remove(DeletedModel(*copy.place, 0))
+        versions = self._trimmed(copy, [*copy.versions, change.version])
         self._log.append(ModelRecord(copy.place[0], copy.layout, copy.serial, versions))
         del self._loans[peer, request.draft]
         self._send(peer, Model(request.id, copy.layout, versions[-1:]))
@@ -157,7 +196,15 @@ class PublishedModels:
     def delete(self, place: Place) -> None:
         copy = self._newest[place]
         self._log.remove(ModelRecord(place[0], copy.layout, copy.serial, copy.versions))
+        if self._persistent:
+            self._log.append(DeletedModel(*place, copy.versions[-1].number))
         self._retire(copy)
+
+    def _apply_deleted(self, record: DeletedModel) -> None:
+        self._last_versions[record.scope, record.name] = record.version
+
+    def _apply_removal_of_deleted(self, record: DeletedModel) -> None:
+        del self._last_versions[record.scope, record.name]
 
     def _apply(self, record: ModelRecord) -> None:
         place = record.scope, record.layout.spec.name

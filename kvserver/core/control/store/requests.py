@@ -21,18 +21,20 @@ from kvserver.wire.keys import (
     Inventory,
     KeyRequest,
     Listed,
+    Name,
     Placed,
     Renew,
     Reserve,
 )
+from kvserver.wire.persistence import DeletedModel, DeleteDue, PublishDue
 
 
 class StoreRequests:
-    def __init__(self, catalog: Catalog, log: RecordLog, send: Callable[[Peer, Control], None]) -> None:
+    def __init__(
+        self, catalog: Catalog, log: RecordLog, send: Callable[[Peer, Control], None], persistent: bool
+    ) -> None:
         self.catalog = catalog
-        self.models = PublishedModels(catalog, log, send)
-        self.has_changes = False
-        """Set when something is published or deleted."""
+        self.models = PublishedModels(catalog, log, send, persistent)
         self._send = send
 
     def serve(self, peer: Peer, number: int, role: Role, request: KeyRequest | GiveBack) -> None:
@@ -44,6 +46,21 @@ class StoreRequests:
             self._serve(peer, number, role, request)
         except KVStoreError as error:
             self._send(peer, Refused(request.id, *Fail.of(error)))
+
+    def change_for(self, peer: Peer, role: Role, request: Commit | Delete) -> PublishDue | DeleteDue | None:
+        """What a data directory must record first. None if the request changes nothing that lasts."""
+        try:
+            if role is Role.READER or isinstance(request, Commit):
+                return None if isinstance(request, Delete) else self.models.check_commit(peer, request)
+            keys, models = self._check_delete(role, request)
+        except KVStoreError:
+            return None
+        scope = request.scope
+        lasting = tuple(name for name in keys if not self.catalog.records[scope][name].layout.scratch)
+        deleted = tuple(
+            DeletedModel(scope, name, self.models.newest_version((scope, name))) for name in models
+        )
+        return DeleteDue(0, scope, lasting, deleted) if lasting or deleted else None
 
     def without_deleted(self, request: Delete) -> Delete:
         """For a request that an earlier coordinator may have carried out."""
@@ -71,9 +88,11 @@ class StoreRequests:
                 self.models.draft(peer, request)
             case Commit():
                 self.models.commit(peer, request)
-                self.has_changes = True
             case Delete():
-                self._delete(role, request)
+                keys, models = self._check_delete(role, request)
+                for name in models:
+                    self.models.delete((request.scope, name))
+                self.catalog.delete(request.scope, keys)
                 self._send(peer, Done(request.id))
             case Reserve() if role is not Role.CLIENT:
                 self.catalog.reserve(request.scope, request.needs)
@@ -81,8 +100,9 @@ class StoreRequests:
             case _:
                 raise ProtocolError(f"a client may not send this {type(request).__name__}")
 
-    def _delete(self, role: Role, request: Delete) -> None:
-        scope, catalog, names = request.scope, self.catalog, set(request.names)
+    def _check_delete(self, role: Role, request: Delete) -> tuple[list[Name], list[Name]]:
+        """Return the keys and the published models that it names."""
+        scope, catalog, names = request.scope, self.catalog, dict.fromkeys(request.names)
         for name in request.names:
             if not (catalog.has(scope, name) or (scope, name) in catalog.models):
                 raise UnknownKey(f"{absent_text(scope, name)}. Nothing was deleted.")
@@ -90,8 +110,5 @@ class StoreRequests:
                 raise KVStoreError(
                     f"{key_text(scope, name)} is in use by the running job, so only its workers can delete it"
                 )
-        models = {name for name in names if (scope, name) in catalog.models}
-        for name in models:
-            self.models.delete((scope, name))
-        catalog.delete(scope, names - models)
-        self.has_changes = True
+        keys = [name for name in names if catalog.has(scope, name)]
+        return keys, [name for name in names if (scope, name) in catalog.models]

@@ -27,9 +27,13 @@ class CannotLeave(ServerLost):
 
 
 class Store:
-    def __init__(self, servers: int, replicas: int, persistent: bool, whole_keys: bool) -> None:
+    def __init__(
+        self, servers: int, replicas: int, persistent: bool, durable: bool, whole_keys: bool
+    ) -> None:
         self.replicas = replicas
         self.persistent = persistent
+        self.durable = durable
+        """It has a data directory."""
         self.members = PresentMembers()
         self.outbox = Outbox()
         self.log = RecordLog(is_replicated=replicas > 1)
@@ -37,7 +41,7 @@ class Store:
         self.balancer = Balancer(replicas)
         self.catalog = Catalog(Placer(self.balancer, whole_keys), self.log)
         self.replica_sets = self.catalog.replica_sets
-        self.requests = StoreRequests(self.catalog, self.log, self.outbox.send)
+        self.requests = StoreRequests(self.catalog, self.log, self.outbox.send, persistent)
         self.to_shards: list[Control] = []
         """Messages for all shards. They are sent before those queued for workers and clients."""
         self.clients = ClientRegistry(self.members, self.log, self.outbox, self.requests, self.to_shards)
@@ -61,6 +65,10 @@ class Store:
         return not (self.log.has_changes or self.outbox.is_holding)
 
     @property
+    def is_loaded(self) -> bool:
+        return self.record is not None and self.record.is_loaded
+
+    @property
     def is_limited(self) -> bool:
         return self.catalog.memory is not None
 
@@ -76,12 +84,22 @@ class Store:
             "unprotected_bytes": sum(sizes[one.segment] for one in lone),
         }
 
-    def open(self, *, is_loaded: bool) -> None:
+    def open(self) -> None:
         """Call it once the first servers have joined."""
         self.servers.number_first()
         is_limited = any(shard.hello.memory_bytes_max for shard in self.servers.shards)
-        self.log.append(StoreRecord(self.persistent, is_limited, is_loaded))
+        self.log.append(StoreRecord(self.persistent, is_limited, not self.durable))
         self.log.append(self.job_record)
+
+    def set_loaded(self, is_loaded: bool) -> None:
+        assert self.record is not None
+        self.log.append(self.record._replace(is_loaded=is_loaded))
+
+    def empty(self) -> None:
+        self.requests.models.clear()
+        self.catalog.remove(())
+        self.catalog.changed.clear()
+        self.catalog.needs_whole_save = False
 
     def fit_to_workers(self, hosts: list[str], workers_max: int, deterministic: bool) -> None:
         """Place and count new keys for a job whose workers are on these hosts."""
@@ -142,6 +160,15 @@ class Store:
             return False
         self._fail_over(self.servers.siblings(shard), str(error), Fail.of(error))
         return True
+
+    def empty_without(self, shard: ShardMember, failure: Fail) -> None:
+        """Go on without a shard that cannot be spared, by forgetting everything until it is loaded again."""
+        for client in list(self.clients.values()):
+            self.clients.remove(client, failure)
+        self.empty()
+        self.set_loaded(False)
+        self._remove([shard], failure)
+        self._rearrange()
 
     def explain(self, shard: ShardMember, error: KVStoreError) -> KVStoreError:
         """The error of a store that cannot spare this shard."""

@@ -157,6 +157,9 @@ class Contents:
     def drop_open_round(self) -> None:
         """Only a table has anything to drop."""
 
+    def note_job_start(self) -> None:
+        """A table can later tell which of its rows have changed since."""
+
     def end_job(self) -> None:
         self.drop_open_round()
         self._compressed = CodecCache(self.stored)

@@ -1,12 +1,13 @@
 """A table with a fixed number of rows, of which a segment holds a range."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 from kvserver.core.placement import block_values
 from kvserver.core.shard.contents.contents import RangeView
-from kvserver.core.shard.contents.tables.table import TableContents, page_rows
+from kvserver.core.shard.contents.tables.table import NO_IDS, TableContents, page_rows
 from kvserver.core.shard.contents.updates import Updates
 from kvserver.core.shard.contents.view import Cursor, View
 from kvserver.core.shard.contents.weights import OptimizerProgress
@@ -26,7 +27,7 @@ class FixedTable(TableContents):
         self._rows = self.stored.reshape(-1, self.width)
         self._height = len(self._rows)
         self._trained: Array | None = None
-        """From the first export on: the step that last changed each row."""
+        """From the first export on, or from a later job on: the step that last changed each row."""
 
     def _seed(self, data: Buffer) -> None:
         """Fill the table with random values. Each block has its own RNG, so placement does not matter."""
@@ -42,6 +43,7 @@ class FixedTable(TableContents):
     def _update(self, ids: Array, rows: Array, counts: Array, rule: Rule, *, adds: bool) -> None:
         if self.weights.progress.states[0].optimizer not in ("", rule.optimizer) and rule.optimizer:
             super()._will_change(0, self.stored.size)  # Another optimizer resets the state of all rows.
+            self._state_at_job_start = None
         for view in self.views:
             view.save(ids)
         if self._trained is not None:
@@ -73,11 +75,30 @@ class FixedTable(TableContents):
                 columns[name][rows] = values
         self.weights.progress.assign(0, self.stored.size, OptimizerProgress(optimizer, steps, tuple(slots)))
 
+    def note_job_start(self) -> None:
+        self._note_trained_rows()
+        super().note_job_start()
+
     def _export(self, after_step: int | None) -> Cursor:
+        self._note_trained_rows()
+        view = _FixedTableView(self, Columns.VALUES)
+        rows = view.rows_after(-1 if after_step is None else after_step, "value")
+        return Cursor(view, (Page({"id": ids, **arrays}) for ids, arrays in rows))
+
+    def _changes(self, after_step: int) -> Cursor:
+        view, facts = _FixedTableView(self, Columns.SAVED), {"progress": self.weights.progress.states[0]}
+        names = [name for name in view.forms if name != "trained"]
+        # The first page has no rows, and gives the optimizer's step count even if none has changed.
+        rows = itertools.chain([(NO_IDS, view.read(NO_IDS, *names))], view.rows_after(after_step, *names))
+        return Cursor(view, (Page({"row": ids, **arrays}, facts) for ids, arrays in rows))
+
+    def _state_names(self) -> object:
+        optimizer, _, slots = self.weights.progress.states[0]
+        return optimizer, slots, tuple(self.columns())
+
+    def _note_trained_rows(self) -> None:
         if self._trained is None:
             self._trained = np.zeros(len(self._rows), np.uint32)
-        view = _FixedTableView(self, Columns.VALUES)
-        return Cursor(view, view.rows_after(-1 if after_step is None else after_step))
 
     def _will_change(self, lo: int, hi: int) -> None:
         super()._will_change(lo, hi)
@@ -85,12 +106,12 @@ class FixedTable(TableContents):
 
 
 class _FixedTableView(RangeView):
-    def rows_after(self, step: int) -> Iterator[Page]:
+    def rows_after(self, step: int, *names: str) -> Iterator[tuple[Array, dict[str, Array]]]:
         first, length = self._offset // self._width, page_rows(self._width)
         for lo in range(0, self.height, length):
             trained = self.read(range(lo, min(lo + length, self.height)), "trained")["trained"]
             if (rows := lo + np.flatnonzero(trained.astype(np.int64) > step)).size:
-                yield Page({"id": first + rows, **self.read(rows, "value")})
+                yield first + rows, self.read(rows, *names)
 
     def undo_pages(self) -> list[Page]:
         rows = self.changed_rows()

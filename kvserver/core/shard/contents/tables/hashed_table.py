@@ -115,7 +115,7 @@ class HashedTable(TableContents):
         if optimizer != rule.optimizer:
             for name in store.arrays.keys() & STATE_NAMES.get(optimizer, ()):
                 store.remove_column(name)
-            steps = 0
+            steps, self._state_at_job_start = 0, None
         number = step_number(rule, steps, not store.arrays.keys().isdisjoint(STATE_NAMES[rule.optimizer]))
         for name in state.keys() - store.arrays.keys():
             self._add_column(name)
@@ -175,6 +175,13 @@ class HashedTable(TableContents):
         rows = view.rows_after(after_step or 0, PAGE_VALUES, "id", "value")
         return Cursor(view, itertools.chain(map(Page, rows), gone))
 
+    def _changes(self, after_step: int) -> Cursor:
+        view = self.freeze(Columns.SAVED)
+        return Cursor(view, view.changes(after_step, self._exports.dropped_after(after_step)))
+
+    def _state_names(self) -> object:
+        return tuple(self._store.arrays)
+
     def _load(self, page: Page) -> None:
         arrays, facts = page
         with self._explained():
@@ -188,7 +195,7 @@ class HashedTable(TableContents):
                 self._load_rows(dict(arrays))
 
     def _begin_load(self, facts: Mapping[str, Any], dropped: Array | None) -> None:
-        """Remove all rows or, for an undo, the `dropped` ones. The limits that this job has set stay."""
+        """Remove all rows, or only the `dropped` ones. The limits that this job has set stay."""
         if facts["hashing"] is not None:
             saved = Hashing(*facts["hashing"])
             self._hashing = (self._hashing or saved)._replace(seed=saved.seed, std=saved.std)
@@ -196,7 +203,8 @@ class HashedTable(TableContents):
         if dropped is None:
             self._empty()
         else:
-            self._store.remove(self._store.find(dropped))
+            slots = self._store.find(dropped)
+            self._store.remove(slots[slots != ABSENT])
             for name in self._store.arrays.keys() - set(facts["columns"]):
                 self._store.remove_column(name)
             self._eviction = Eviction(self._store)
@@ -232,6 +240,18 @@ class _HashedView(View):
     def pages(self, lo: int, hi: int, page_values: int = PAGE_VALUES) -> Iterator[Page]:
         yield Page(facts=self._facts)
         yield from map(self._with_ages, self.rows_after(0, page_values))
+        yield from self._counter_pages()
+
+    def changes(self, after_step: int, dropped: Array) -> Iterator[Page]:
+        """A row that has changed is dropped, and then loaded anew."""
+        for lo in range(0, max(dropped.size, 1), PAGE_VALUES):
+            yield Page({"dropped": dropped[lo : lo + PAGE_VALUES]}, self._facts)
+        for arrays in self.rows_after(after_step, PAGE_VALUES):
+            yield Page({"dropped": arrays["id"]}, self._facts)
+            yield self._with_ages(arrays)
+        yield from self._counter_pages()
+
+    def _counter_pages(self) -> Iterator[Page]:
         for first in range(0, len(self._counters), _PAGE_BUCKETS):
             counters = self._counters[first : first + _PAGE_BUCKETS]
             if (used := np.flatnonzero(counters.any(axis=1))).size:

@@ -15,11 +15,11 @@ from kvserver.core.shard.contents.tables.exports import ExportLog
 from kvserver.core.shard.contents.tables.row_sums import are_among, union
 from kvserver.core.shard.contents.updates import Updates
 from kvserver.core.shard.contents.view import Cursor
-from kvserver.errors import ProtocolError
+from kvserver.errors import KVStoreError, ProtocolError
 from kvserver.limits import MIB, PAGE_VALUES
 from kvserver.wire.data import Change, Op, Open, Pull, Push, Want
 from kvserver.wire.dtypes import Array, Buffer, dtype_named, to_bytes
-from kvserver.wire.pages import Columns, Page, ScanRequest
+from kvserver.wire.pages import JOB_START, Columns, Page, ScanRequest
 from kvserver.wire.tables import ID, MIN_COUNT_MAX, pack_rows, unpack_ids, unpack_rows
 from kvserver.wire.update_rules import Rule
 
@@ -43,6 +43,7 @@ class TableContents(Contents, ABC):
         self._touched = self._dropped = NO_IDS
         """The rows that the last step has trained, and removed."""
         self._exports = ExportLog()
+        self._state_at_job_start: object = None
 
     @abstractmethod
     def _seed(self, data: Buffer) -> None:
@@ -61,6 +62,18 @@ class TableContents(Contents, ABC):
     @abstractmethod
     def _export(self, after_step: int | None) -> Cursor:
         """The ids and values of all rows, or of those that have changed after a step."""
+
+    @abstractmethod
+    def _changes(self, after_step: int) -> Cursor:
+        """Pages that bring a copy of the table from that step to the present."""
+
+    @abstractmethod
+    def _state_names(self) -> object:
+        """Equal for as long as all rows have the same kinds of optimizer state."""
+
+    def note_job_start(self) -> None:
+        self._exports.begin(JOB_START, self._step, 0)
+        self._state_at_job_start = self._state_names()
 
     def _end_step(self) -> None:
         """Call it after each step, whether or not that has trained any row."""
@@ -182,6 +195,10 @@ class TableContents(Contents, ABC):
         super().load(page)
 
     def _open_cursor(self, request: ScanRequest, ranges: Iterable[tuple[int, int]]) -> Cursor:
+        if request.since == JOB_START:
+            if JOB_START not in self._exports.steps or self._state_names() != self._state_at_job_start:
+                raise KVStoreError("more has changed since the job began than some of its rows")
+            return self._changes(self._exports.steps[JOB_START])
         if request.columns is not Columns.VALUES:
             return super()._open_cursor(request, ranges)
         return self._export(self._exports.begin(request.number, self._step, request.since))
