@@ -100,11 +100,11 @@ class ModelHistory:
                 if entry.version > version:
                     self.remove(entry)
 
-    def remove_outdated(self, digest: str, version: int) -> None:
-        """Remove what the model no longer needs, now that this version has taken effect."""
+    def remove_outdated(self, current: ModelEntry) -> None:
+        """Remove what the model no longer needs, now that this entry has taken effect."""
         with self._lock:
-            entries = sorted(self._entries[digest])
-            bases = [one for one in entries if one.kind is not EntryKind.PATCH and one.version <= version]
+            entries = sorted(self._entries[current.digest])
+            bases = [one for one in entries if one.kind is not EntryKind.PATCH and one <= current]
             for entry in entries[: entries.index(bases[-1])] if bases else ():
                 self.remove(entry)
 
@@ -125,7 +125,7 @@ class ModelHistory:
 
     def read(self, newest: ModelEntry) -> Array:
         """The bytes of a model's newest version."""
-        self.remove_outdated(newest.digest, newest.version)
+        self.remove_outdated(newest)
         parts = self._read_chain(sorted(self._entries[newest.digest]))
         data = next(parts)
         for patch in parts:

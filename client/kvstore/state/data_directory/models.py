@@ -61,6 +61,7 @@ class ModelWriter:
         for model in present:
             if entry := self._write_newest(model):
                 self.history.remove_after(model, entry.version)
+                self.history.remove(entry._replace(kind=EntryKind.DELETED))  # If any, it never took effect.
         for model, newest in self.history.names():
             if model not in present:
                 self.finish(self.history.write(model, newest.version, EntryKind.DELETED))
@@ -77,7 +78,7 @@ class ModelWriter:
 
     def finish(self, entry: ModelEntry) -> None:
         """Call it once an entry has taken effect."""
-        self.history.remove_outdated(entry.digest, entry.version)
+        self.history.remove_outdated(entry)
 
     def replace_patches_if_due(self, entry: ModelEntry, due: PublishDue) -> None:
         """That happens in the background, so no publish waits for it."""

@@ -1,6 +1,6 @@
 """The writer's two loops: one writes each publish and delete before it takes effect, and one saves the keys.
 
-It is a client of the store, so the disk never delays a round, and only server 0's host needs the directory.
+It is a client of the store, so no round waits for a write, and only server 0's host needs the directory.
 """
 
 import contextlib

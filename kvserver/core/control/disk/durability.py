@@ -71,7 +71,11 @@ class Durability:
             self._note_writer_lost(self._writer)
         if is_closing and self._closing_s is None:
             self._closing_s = 0.0
-        if not self.changes.is_deleting_keys:
+        if not is_closing:
+            self.saves.end_long_hold()
+        # The writer exits after the last save, so that save waits for every change.
+        awaits_changes = is_closing and job is None and self.changes.is_busy
+        if not (self.changes.is_deleting_keys or awaits_changes):
             self.saves.advance(job, is_closing=is_closing)
         self.changes.advance(may_delete_keys=not self.saves.is_freezing)
         if job and self.changes.is_busy:

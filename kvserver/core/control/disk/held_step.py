@@ -1,6 +1,7 @@
 """Stops a synchronous job between two steps, so that all its keys can be frozen as they are after one step.
 
-No round can close without each worker, so it is enough that one of them holds back its pushes.
+A round of the whole job cannot close without each worker, so it is enough that one of them holds back its
+pushes. A scope of some ranks that leaves that worker out goes on.
 """
 
 import itertools

@@ -71,13 +71,15 @@ class Saves:
         self._wait_s -= elapsed_s
         self.step.tick(elapsed_s)
 
-    def advance(self, job: JobState | None, *, is_closing: bool) -> None:
-        if self.step.has_lasted_too_long and not is_closing:
+    def end_long_hold(self) -> None:
+        if self.step.has_lasted_too_long:
             logger.warning(
                 "the job could not be held between two steps for under %g s, so it is saved later", HOLD_S_MAX
             )
             self.step.release()
             self._wait_s = self._every_s
+
+    def advance(self, job: JobState | None, *, is_closing: bool) -> None:
         if self._save or self.writer is None or self.has_written_last:
             return
         is_due = self._wait_s <= 0

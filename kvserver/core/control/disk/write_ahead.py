@@ -50,7 +50,10 @@ class WriteAhead:
 
     def advance(self, may_delete_keys: bool) -> None:
         while self._queue and self.writer and not self._is_sent:
-            if (change := self._writing or self._plan(*self._queue[0])) is None:
+            member, request = self._queue[0]
+            if self._writing is None and isinstance(request, Delete) and not member.present:
+                self._queue.popleft()  # Nobody waits for it, and the next job may be using its keys.
+            elif (change := self._writing or self._plan(member, request)) is None:
                 self._serve(*self._queue.popleft())
             elif isinstance(change, DeleteDue) and change.keys and not may_delete_keys:
                 return

@@ -51,7 +51,9 @@ class HashedTable(TableContents):
         self._exports.forget()
 
     def _seed(self, data: Buffer) -> None:
-        self._hashing = Hashing.unpack(data)
+        previous, self._hashing = self._hashing, Hashing.unpack(data)
+        if previous not in (None, self._hashing):
+            self._exports.forget()  # Changed rows alone would not carry the new limits.
 
     @property
     def _settings(self) -> Hashing:
