@@ -1,11 +1,13 @@
 """Only a signal stops a store: not the loss or the pause of one of its processes."""
 
+import os
 import signal
 import time
 
 import psutil
 import pytest
 import torch
+from kvserver.checkpoint.storage import Location
 
 import kvstore
 from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, eventually, successes
@@ -63,3 +65,30 @@ def test_a_paused_server_is_waited_for(tmp_path, which):
         assert successes([worker.outcome() for worker in team]) == [after(2)] * 2
         eventually(lambda: store.status()["state"] == "idle", "the job has ended")
         assert [one["present"] for one in store.status()["servers"]] == [True] * 2
+
+
+class SlowForModels(Disk):
+    def install(self, server_pid):
+        def write(location, chunks, real=Location._write):
+            if "/models/" in str(location.path):
+                self.has_struck.value = True
+                time.sleep(0.5)
+            real(location, chunks)
+
+        Location._write = write
+
+
+def test_a_signal_during_a_publish_stops_the_store(tmp_path):
+    def publish():
+        with kvstore.connect() as kv:
+            kv.publish("policy", {"a": torch.ones(100)})
+
+    disk = SlowForModels(tmp_path)
+    with ForkedStore(disk) as store:
+        store.spawn(publish)
+        eventually(lambda: disk.has_struck.value, "a write")
+        server = psutil.Process(store.servers[0].pid)
+        os.kill(server.pid, signal.SIGTERM)
+        eventually(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE, "the exit")
+    with ForkedStore(Disk(tmp_path)) as again:
+        assert again.client(lambda kv: kv.publish("policy", {"a": 2})) in (1, 2)

@@ -87,7 +87,7 @@ class FixedTable(TableContents):
 
     def _changes(self, after_step: int) -> Cursor:
         view, facts = _FixedTableView(self, Columns.SAVED), {"progress": self.weights.progress.states[0]}
-        names = [name for name in view.forms if name != "trained"]
+        names = view.row_columns
         # The first page has no rows, and gives the optimizer's step count even if none has changed.
         rows = itertools.chain([(NO_IDS, view.read(NO_IDS, *names))], view.rows_after(after_step, *names))
         return Cursor(view, (Page({"row": ids, **arrays}, facts) for ids, arrays in rows))
@@ -106,6 +106,11 @@ class FixedTable(TableContents):
 
 
 class _FixedTableView(RangeView):
+    @property
+    def row_columns(self) -> list[str]:
+        """What travels with a row. When it was trained is each server's own record."""
+        return [name for name in self.forms if name != "trained"]
+
     def rows_after(self, step: int, *names: str) -> Iterator[tuple[Array, dict[str, Array]]]:
         first, length = self._offset // self._width, page_rows(self._width)
         for lo in range(0, self.height, length):
@@ -115,5 +120,7 @@ class _FixedTableView(RangeView):
 
     def undo_pages(self) -> list[Page]:
         rows = self.changed_rows()
-        old = Page({"row": rows, **self.read(rows)}, {"progress": self._progress.states[0]})
+        old = Page(
+            {"row": rows, **self.read(rows, *self.row_columns)}, {"progress": self._progress.states[0]}
+        )
         return [old, *super().undo_pages()]
