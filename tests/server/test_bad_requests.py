@@ -28,12 +28,14 @@ def test_what_the_machine_cannot_hold_is_refused(site, flags):
         for shape in [(10**11, 64), (2 * height, 64), (None, 2**28)]:
             with pytest.raises(kvstore.KVStoreError, match=r"'t'.* does not fit"):
                 kv.init_table("t", shape, std=0)
+        kv.barrier()  # Otherwise a rank that is ahead has created the key, and the error is another.
         kv.init_table("t", (height, 64), std=0)
         with pytest.raises(kvstore.KVStoreError, match=r"'u'.* does not fit. The machine of server"):
             kv.init_table("u", (height, 64), std=0)
         kv.set_optimizer("adam")
         with pytest.raises(kvstore.KVStoreError, match="the optimizer or compression does not fit"):
             kv.push("t", rows(64))
+        kv.barrier()
         kv.set_optimizer(None)
         kv.delete("t")
         kv.init_table("u", (height, 64), std=0)
