@@ -163,7 +163,12 @@ def test_zero_halves_stay_on_the_gpu(device, setting, flags):
         from kvstore.ops.cuda.copies import Copier
 
         gpu, downloads, real = device(), [], Copier.download
-        Copier.download = lambda own, data, *more: downloads.append(data.nbytes) or real(own, data, *more)
+
+        def download(*args):
+            downloads.append((array := real(*args)).nbytes)
+            return array
+
+        Copier.download = download
         stray = gradient(2)
         stray[-1] = 1 / 3
         for values, value_bytes in ((gradient(0), 4 if setting == "0" else 2), (stray, 4)):

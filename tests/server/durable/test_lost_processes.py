@@ -7,9 +7,9 @@ import time
 import psutil
 import pytest
 import torch
-from kvserver.checkpoint.storage import Location
 
 import kvstore
+from kvserver.checkpoint.storage import Location
 from tests.jobs import FORK, HEARTBEAT_S, PATIENCE_S, eventually, successes
 from tests.server.durable.stores import Disk, ForkedStore
 from tests.server.test_persistent import Store, after, steps, values
