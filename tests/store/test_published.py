@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import kvstore
-from kvstore.state.published.versions import PublishedCopy
+from kvstore.state.published import versions as copies
 from tests.jobs import FORK, PATIENCE_S, Job, run_job, successes
 from tests.ops.test_sparse import moved_bytes
 
@@ -254,14 +254,14 @@ def test_new_readers_never_get_a_mix_while_versions_keep_coming(share):
 
 def test_versions_that_come_during_a_first_fetch_are_patched_in(monkeypatch):
     def body(kv, connect):
-        def transfer_late(self, operations, **options):
+        def transfer_late(engine, operations, **options):
             if operations and operations[0].target is not None:
                 for version in range(3, 70):
                     kv.publish("m", weights(version))
-            transfer(self, operations, **options)
+            transfer(engine, operations, **options)
 
-        transfer = PublishedCopy._transfer
-        monkeypatch.setattr(PublishedCopy, "_transfer", transfer_late)
+        transfer = copies._transfer
+        monkeypatch.setattr(copies, "_transfer", transfer_late)
         for version in (1, 2):
             kv.publish("m", weights(version))
         with connect() as reader:
@@ -278,8 +278,8 @@ def test_a_publisher_that_dies_before_its_commit_leaves_no_trace(share):
         with kvstore.connect() as kv:
             for version in (1, 2):
                 kv.publish("m", weights(version))
-            transfer = PublishedCopy._transfer
-            PublishedCopy._transfer = lambda *args, **options: (
+            transfer = copies._transfer
+            copies._transfer = lambda *args, **options: (
                 transfer(*args, **options),
                 os.kill(os.getpid(), signal.SIGKILL),
             )
