@@ -51,9 +51,7 @@ class HashedTable(TableContents):
         self._exports.forget()
 
     def _seed(self, data: Buffer) -> None:
-        previous, self._hashing = self._hashing, Hashing.unpack(data)
-        if previous not in (None, self._hashing):
-            self._exports.forget()  # Changed rows alone would not carry the new limits.
+        self._hashing = Hashing.unpack(data)
 
     @property
     def _settings(self) -> Hashing:
@@ -197,10 +195,11 @@ class HashedTable(TableContents):
                 self._load_rows(dict(arrays))
 
     def _begin_load(self, facts: Mapping[str, Any], dropped: Array | None) -> None:
-        """Remove all rows, or only the `dropped` ones. The limits that this job has set stay."""
+        """Remove only the `dropped` rows, or else all. In that case the limits that this job has set stay."""
         if facts["hashing"] is not None:
             saved = Hashing(*facts["hashing"])
-            self._hashing = (self._hashing or saved)._replace(seed=saved.seed, std=saved.std)
+            limits = self._hashing if self._hashing and dropped is None else saved
+            self._hashing = limits._replace(seed=saved.seed, std=saved.std)
         self._step, self._progress = int(facts["step"]), (str(facts["optimizer"]), int(facts["steps"]))
         if dropped is None:
             self._empty()
