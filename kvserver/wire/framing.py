@@ -15,7 +15,7 @@ from kvserver.wire.dtypes import Buffer, Sealed
 from kvserver.wire.packing import Packed
 from kvserver.wire.schema import Schema, problem_text
 
-PROTOCOL = 10
+PROTOCOL = 11
 # Every control message starts with this line. Its form must never change, so that any two versions can
 # tell each other that they differ.
 BANNER = f"kvserver {__version__} (protocol {PROTOCOL})".encode()

@@ -98,10 +98,21 @@ class HoldStep(NamedTuple):
     serial: int
 
 
+class PushCount(NamedTuple):
+    ranks: tuple[int, ...]
+    """Those of the keys' scope. Empty for the whole job."""
+    pushes: int
+
+
 class StepHeld(NamedTuple):
+    """A worker sends one whenever this changes, until it is released."""
+
     serial: int
+    is_held: bool
     has_closed: bool
-    """The rounds of all earlier steps have closed, so no key changes until the release."""
+    """It is held, and the rounds of all its earlier steps have closed."""
+    pushes: tuple[PushCount, ...]
+    """What it has pushed in this job, without what it holds back."""
 
 
 WriterRequest = (

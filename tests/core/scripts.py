@@ -119,3 +119,12 @@ class Workload:
             if len(phase) % 2:
                 yield from barrier(worker)
         return checked
+
+
+def each_seed(run, seeds):
+    """Yield what `run` returns for each seed. A failure names the call that replays it."""
+    for seed in seeds:
+        try:
+            yield run(seed)
+        except Exception as error:
+            raise AssertionError(f"{run.__name__}({seed}) has failed") from error

@@ -28,7 +28,7 @@ from kvserver.wire.tables import SEED, Hashing, buckets_of, pack_rows, unpack_ro
 from kvserver.wire.update_rules import Quorum, Rule
 from tests.core.churn import Churn
 from tests.core.failing_servers import FAULTS, FailingServers, FailingServersAndConnections
-from tests.core.scripts import Workload, barrier, init, submit
+from tests.core.scripts import Workload, barrier, each_seed, init, submit
 from tests.core.simulator import Simulator
 from tests.core.test_simulated_clients import add_client, read, train
 
@@ -209,13 +209,7 @@ JOBS = [sums, deterministic, asynchronous, elastic, quorum, with_clients]
 
 @pytest.mark.parametrize("job", JOBS)
 def test_the_job_goes_on_with_the_right_numbers(job):
-    strikes = set()
-    for seed in SEEDS:
-        try:
-            strikes.update(job(seed).strikes)
-        except Exception as error:
-            raise AssertionError(f"{job.__name__}({seed}) has failed") from error
-    assert strikes == set(FAULTS)
+    assert {strike for one in each_seed(job, SEEDS) for strike in one.strikes} == set(FAULTS)
 
 
 def test_a_server_that_has_only_just_joined_takes_no_key_down_with_the_coordinator():

@@ -12,7 +12,7 @@ from kvserver.errors import KVStoreError, ServerLost
 from kvserver.wire.data import Op
 from kvserver.wire.keys import Intent, Spec
 from tests.core.failing_hosts import FAULTS, FailingHosts
-from tests.core.scripts import submit
+from tests.core.scripts import each_seed, submit
 
 SEEDS = range(int(os.environ.get("SIMULATOR_SEEDS", "150")) // 3)
 STEPS = 5
@@ -56,12 +56,7 @@ def returning(seed):
 
 
 def test_no_step_is_taken_twice_when_dropped_hosts_come_back():
-    errors = []
-    for seed in SEEDS:
-        try:
-            errors += returning(seed)
-        except Exception as error:
-            raise AssertionError(f"returning({seed}) has failed") from error
+    errors = [error for own in each_seed(returning, SEEDS) for error in own]
     assert any("it went on without the servers" in error for error in errors)
     assert any("it may have gone on without the servers" in error for error in errors)
 

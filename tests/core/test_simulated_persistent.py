@@ -16,7 +16,7 @@ from kvserver.wire.data import Op
 from kvserver.wire.keys import Intent, Spec
 from kvserver.wire.update_rules import Rule
 from tests.core.failing_servers import FAULTS, FailingServers, FailingServersAndConnections
-from tests.core.scripts import init, submit
+from tests.core.scripts import each_seed, init, submit
 from tests.core.simulator import Simulator
 
 SEEDS = range(int(os.environ.get("SIMULATOR_SEEDS", "150")) // 2)
@@ -133,13 +133,7 @@ def persistent(seed):
 
 
 def test_a_store_keeps_its_closed_rounds_whatever_becomes_of_one_server():
-    strikes = set()
-    for seed in SEEDS:
-        try:
-            strikes.update(persistent(seed).strikes)
-        except Exception as error:
-            raise AssertionError(f"persistent({seed}) has failed") from error
-    assert strikes == set(FAULTS)
+    assert {strike for one in each_seed(persistent, SEEDS) for strike in one.strikes} == set(FAULTS)
 
 
 @pytest.mark.parametrize("failing", ["server 0", "server 1"])

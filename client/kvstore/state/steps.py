@@ -85,6 +85,8 @@ class Steps:
         # An optimizer may just have ended this step, not knowing that the script would.
         already = self._between and not self._explicit and self._engine.worker.solo is None
         self._explicit = True
+        with self._engine.core() as worker:
+            worker.note_step_end()
         if not already:
             self._end()
         self.begin()

@@ -1,14 +1,13 @@
-"""Holds back a worker's pushes between two steps, so that a save finds all keys as they were after one step.
+"""Holds back a worker's pushes between two steps, so that a save finds all keys as they were after one."""
 
-A script need not say where its steps end. A new one begins when it pushes a key for the second time.
-"""
+from collections import Counter, deque
+from collections.abc import Callable
 
-from collections import deque
-from collections.abc import Callable, Iterable
-
-from kvserver.core.worker.operations import Call, Key, Operation
+from kvserver.core.names import ranks_of
+from kvserver.core.worker.operations import Call, Operation
+from kvserver.core.worker.step_order import StepOrder
 from kvserver.wire.data import Op
-from kvserver.wire.persistence import StepHeld
+from kvserver.wire.persistence import PushCount, StepHeld
 
 # A step also ends when nothing is pushed for this many probes: a few if it has all keys of the last, and
 # otherwise only if it is the first.
@@ -17,23 +16,36 @@ _QUIET_PROBES, _QUIET_PROBES_IN_FIRST_STEP = 2, 10
 
 class StepHold:
     def __init__(self, resume: Callable[[Call], None]) -> None:
+        self.order = StepOrder()
         self._resume = resume
-        self._pushed: set[Key] = set()
-        self._pushed_before: set[Key] = set()
         self._open_calls: deque[Call] = deque()
+        self._pushes = Counter[tuple[int, ...]]()
+        """How many have been let through, by the ranks of their scope."""
         self._is_loading = False
+        self._has_ended_step = False
         self._quiet_probes = 0
         self._serial = 0
         """Of the coordinator's request, or 0."""
-        self._held: list[Call] | None = None
+        self._held: list[tuple[Call, int]] | None = None
+        """The calls, each with the number of its pushes."""
         self._reported: StepHeld | None = None
 
     def request(self, serial: int) -> None:
-        """A serial of 0 only releases what is held."""
+        """Release what is held and, unless `serial` is 0, hold again at the next chance."""
+        is_sent_on = bool(self._serial and serial)
         held, self._held, self._serial = self._held or [], None, serial
-        for call in held:
-            self._open_calls.append(call)
+        for call, pushes in held:
+            self._let_through(call, pushes)
             self._resume(call)
+        if held or is_sent_on:
+            self._quiet_probes = 0
+        if held or not is_sent_on:
+            self._hold_if_between_steps()
+
+    def note_step_end(self) -> None:
+        self.order.note_end()
+        self._has_ended_step = True
+        self._begin_holding()
 
     def note_call(self, call: Call, operations: list[Operation]) -> None:
         """Call it before the operations are queued. It may set `call.is_held`."""
@@ -41,33 +53,44 @@ class StepHold:
             return
         if not (keys := [operation.key for operation in operations if operation.op is not None]):
             return
-        self._quiet_probes, self._is_loading = 0, operations[0].op is Op.LOAD
-        if not (self._is_loading or self._pushed.isdisjoint(keys)):
-            self._pushed_before, self._pushed = self._pushed, set()
+        self._quiet_probes, self._has_ended_step = 0, False
+        self._is_loading = operations[0].op is Op.LOAD
+        if not self._is_loading and self.order.note_pushes(keys):
             self._begin_holding()
-        self._pushed.update(() if self._is_loading else keys)
         self._drop_finished()
-        call.is_held = self._held is not None
-        (self._open_calls if self._held is None else self._held).append(call)
+        pushes = 0 if self._is_loading else len(keys)  # Each worker loads a part of its own.
+        if self._held is None:
+            self._let_through(call, pushes)
+        else:
+            call.is_held = True
+            self._held.append((call, pushes))
 
     def note_probe(self) -> None:
         self._quiet_probes += 1
-        is_first = bool(self._pushed) and not self._pushed_before
-        is_due = self._quiet_probes >= (_QUIET_PROBES_IN_FIRST_STEP if is_first else _QUIET_PROBES)
-        if self._serial and is_due and not self._is_loading and self._pushed >= self._pushed_before:
-            self._begin_holding()
-
-    def forget(self, keys: Iterable[Key]) -> None:
-        for key in keys:
-            self._pushed.discard(key)
-            self._pushed_before.discard(key)
+        self._hold_if_between_steps()
 
     def take_report(self) -> StepHeld | None:
         self._drop_finished()
-        if self._held is None or (report := StepHeld(self._serial, not self._open_calls)) == self._reported:
+        if not self._serial:
+            return None
+        pushes, is_held = tuple(map(PushCount._make, self._pushes.items())), self._held is not None
+        report = StepHeld(self._serial, is_held, is_held and not self._open_calls, pushes)
+        if report == self._reported:
             return None
         self._reported = report
         return report
+
+    def _let_through(self, call: Call, pushes: int) -> None:
+        self._open_calls.append(call)
+        self._pushes[ranks_of(call.scope)] += pushes
+
+    def _hold_if_between_steps(self) -> None:
+        if self._serial and (self._has_ended_step or self._seems_to_have_ended_step()):
+            self._begin_holding()
+
+    def _seems_to_have_ended_step(self) -> bool:
+        probes_min = _QUIET_PROBES_IN_FIRST_STEP if self.order.is_in_first_step else _QUIET_PROBES
+        return self._quiet_probes >= probes_min and not self._is_loading and self.order.may_be_complete
 
     def _begin_holding(self) -> None:
         if self._serial and self._held is None:

@@ -163,6 +163,8 @@ class Worker:
             self.solo.discard(keys)
         elif keys and not self._left and self.error is None:
             self._releasing[outer] = keys
+            if self._step_hold:
+                self._step_hold.order.forget(keys)
             self._finish_releases()
 
     def forget(self, keys: list[Key]) -> None:
@@ -170,7 +172,7 @@ class Worker:
         if self.solo:
             self.solo.discard(keys)
         if self._step_hold:
-            self._step_hold.forget(keys)
+            self._step_hold.order.forget(keys)
         for key in keys:
             self.keys.get(key.scope, {}).pop(key.spec.name, None)
             self.transfers.forget(piece.segment for piece in key.pieces)
@@ -214,6 +216,11 @@ class Worker:
 
     def announce_sync(self, scope: Scope, number: int) -> None:
         self._outbox.append(control.AnnounceSync(scope, number))
+
+    def note_step_end(self) -> None:
+        """The script has said so itself."""
+        if self._step_hold:
+            self._step_hold.note_step_end()
 
     def step(self) -> Call:
         """Reach a step boundary of an elastic job. When the call is done, `roster` is the new one."""

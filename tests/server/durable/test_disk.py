@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import kvstore
+from kvserver.core.control.disk import held_step
 from kvserver.observe.display import headline
 from kvserver.observe.metrics import Metrics
 from kvserver.transport.address import LOOPBACK, Address
@@ -131,6 +132,93 @@ def test_all_keys_of_a_running_job_are_saved_from_one_step(disk, number):
     with ForkedStore(disk) as store:
         (value,) = store.client(lambda kv: {one for name in names for one in kv.pull(name).unique().tolist()})
     assert (step.value if number == signal.SIGTERM else 1) <= value <= step.value + 1
+
+
+def skipping_its_first_key(kv, step):
+    return [(kv, "a", 2.0)] * (step % 2 == 0) + [(kv, "b", 1.0), (kv, "c", 1.0)]
+
+
+def pushing_a_key_twice(kv, step):
+    kv.next_step()
+    return [(kv, "a", 0.5), (kv, "b", 1.0), (kv, "a", 0.5), (kv, "c", 1.0)]
+
+
+def with_a_scope_that_leaves_out_rank_0(kv, step):
+    some = kv.scope("some", ranks=[1, 2])
+    return [(some, "a", 1.0), (some, "b", 1.0)] * (kv.rank > 0) + [(kv, "c", 1.0)]
+
+
+@pytest.mark.parametrize(
+    "loop", [skipping_its_first_key, pushing_a_key_twice, with_a_scope_that_leaves_out_rank_0]
+)
+def test_each_save_of_an_irregular_loop_is_from_one_step(disk, tmp_path_factory, loop):
+    """Each key counts the steps, except that a skipped key counts a step ahead."""
+
+    def train(kv):
+        for scope, name, _ in dict.fromkeys(loop(kv, 0)):
+            scope.init(name, torch.zeros(1))
+            scope.set_optimizer("sgd", lr=1.0)
+        for number in range(10**6):
+            step.value = number
+            for scope, name, amount in loop(kv, number):
+                scope.pushpull(name, torch.tensor([-amount]), op="mean")
+                time.sleep(0.002 * kv.rank)
+
+    def read(kv):
+        return [scope.pull(name).item() for scope, name in zip(scopes_of(kv), "abc", strict=True)]
+
+    def scopes_of(kv):
+        return [kv.scope("some (ranks 1,2)") if "scope" in loop.__name__ else kv] * 2 + [kv]
+
+    def copy_saves():
+        for folder in (marker.parent for marker in disk.path.glob("save-*/complete")):
+            if folder.name not in copies and step.value > 1:
+                with contextlib.suppress(OSError):  # A newer one has replaced it.
+                    shutil.copytree(folder, (copy := tmp_path_factory.mktemp("copy")) / folder.name)
+                    copies[folder.name] = copy
+        return len(copies)
+
+    copies, step = {}, FORK.Value("i", 0, lock=False)
+    with ForkedStore(disk, "--snapshot-every=0.01") as store:
+        store.start(train, workers=3)
+        eventually(lambda: copy_saves() >= 8, "some snapshots")
+    for name in sorted(copies)[3:]:  # The first may be from before the keys.
+        with ForkedStore(Disk(copies[name])) as store:
+            a, b, c = store.client(read)
+        assert (a, b) == (c + (c % 2 if loop is skipping_its_first_key else 0), c)
+
+
+def test_a_save_that_is_put_off_shows_until_the_next_is_written(disk, monkeypatch):
+    def train(kv):
+        kv.pushpull("w", torch.ones(1))
+        assert kv.rank == 0 or may_go_on.wait(PATIENCE_S)
+        for _ in range(10**6):
+            for handle in [kv.pushpull("w", torch.ones(1), async_op=True) for _ in range(2)]:
+                handle.wait()
+
+    monkeypatch.setattr(held_step, "HOLD_S_MAX", 0.3)
+    may_go_on = FORK.Event()
+    with ForkedStore(disk, "--snapshot-every=0.01") as store:
+        store.start(train, workers=2)
+        eventually(lambda: "put off a save" in str(store.status()["snapshot_error"]), "the error")
+        may_go_on.set()
+        eventually(lambda: store.status()["snapshot_error"] is None, "a save")
+
+
+def test_a_later_jobs_limits_on_a_table_outlive_a_restart(disk):
+    def fill(kv):
+        kv.init_table("t", (None, 2))
+        kv.push("t", kvstore.Rows(np.arange(50), np.ones((50, 2), np.float32)))
+
+    def limit(kv):
+        kv.init_table("t", (None, 2), max_rows=10)
+
+    with ForkedStore(disk) as store:
+        store.job(lambda kv: (kv.init("large", torch.zeros(SIZE)), fill(kv)))
+        store.job(limit)
+    with ForkedStore(disk) as store:
+        store.job(lambda kv: kv.push("t", kvstore.Rows(np.arange(5), np.ones((5, 2), np.float32))))
+        assert store.client(lambda kv: kv.num_rows("t")) == 10
 
 
 def test_a_job_that_has_gone_quiet_is_saved_too(disk):

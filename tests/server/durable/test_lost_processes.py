@@ -68,21 +68,52 @@ def test_a_paused_server_is_waited_for(tmp_path, which):
 
 
 class SlowForModels(Disk):
+    """Each write of a model takes a while, and does not end while `is_stuck` is set."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.is_stuck = FORK.Value("i", False, lock=False)
+
     def install(self, server_pid):
         def write(location, chunks, real=Location._write):
             if "/models/" in str(location.path):
                 self.has_struck.value = True
                 time.sleep(0.5)
+                eventually(lambda: not self.is_stuck.value, "the disk works again")
             real(location, chunks)
 
         Location._write = write
 
 
-def test_a_signal_during_a_publish_stops_the_store(tmp_path):
-    def publish():
-        with kvstore.connect() as kv:
-            kv.publish("policy", {"a": torch.ones(100)})
+def publish():
+    with kvstore.connect() as kv:
+        return kv.publish("policy", {"a": torch.ones(100)})
 
+
+def test_a_delete_that_a_dead_job_has_left_waiting_spares_the_next_jobs_key(tmp_path):
+    def delete(kv):
+        kv.init("w", torch.ones(1))
+        is_deleting.set()
+        kv.delete("w")
+
+    def go_on(kv):
+        kv.pushpull("w", torch.full((1,), 2.0))
+        disk.is_stuck.value = False
+        return kv.publish("later", {}), kv.pull("w").item()
+
+    disk, is_deleting = SlowForModels(tmp_path), FORK.Event()
+    disk.is_stuck.value = True
+    with ForkedStore(disk) as store:
+        publisher = store.spawn(publish)
+        eventually(lambda: disk.has_struck.value, "a write")
+        (doomed,) = store.start(delete)
+        assert is_deleting.wait(PATIENCE_S)
+        time.sleep(0.5)  # Nothing shows that its request has arrived.
+        doomed.kill()
+        assert (store.job(go_on), publisher.outcome()) == ((1, 2), 1)
+
+
+def test_a_signal_during_a_publish_stops_the_store(tmp_path):
     disk = SlowForModels(tmp_path)
     with ForkedStore(disk) as store:
         store.spawn(publish)

@@ -54,7 +54,7 @@ class Durability:
         if isinstance(message, Commit | Delete):
             self.changes.add(member, message)
         elif isinstance(message, persistence.StepHeld):
-            self.saves.step.note(message)
+            self.saves.step.note(member, message)
         else:
             return (
                 isinstance(message, Declare) and member.is_worker and self.changes.postpones(member, message)
@@ -71,8 +71,8 @@ class Durability:
             self._note_writer_lost(self._writer)
         if is_closing and self._closing_s is None:
             self._closing_s = 0.0
-        if not is_closing:
-            self.saves.end_long_hold()
+        if not is_closing and (problem := self.saves.end_long_hold()):
+            self._note_problem(persistence.SaveWritten, problem)
         # The writer exits after the last save, so that save waits for every change.
         awaits_changes = is_closing and job is None and self.changes.is_busy
         if not (self.changes.is_deleting_keys or awaits_changes):

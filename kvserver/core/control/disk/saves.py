@@ -4,7 +4,6 @@ A save first freezes the keys, which takes a moment. Meanwhile no job starts or 
 deleted. The writer then reads and writes them while training goes on.
 """
 
-import logging
 from dataclasses import dataclass
 
 from kvserver.core.control.disk.held_step import HOLD_S_MAX, HeldStep
@@ -15,8 +14,6 @@ from kvserver.core.control.store.store import Store
 from kvserver.errors import CheckpointError
 from kvserver.wire.control import Fail, Stop
 from kvserver.wire.persistence import SaveDue, SaveWritten
-
-logger = logging.getLogger("kvserver")
 
 # After a failure, the next attempt comes no later than this.
 _RETRY_S = 30.0
@@ -38,7 +35,7 @@ class Saves:
     def __init__(self, store: Store, every_s: float) -> None:
         self.writer: tuple[Peer, int] | None = None
         """The writer, and the id of its request, while it waits for a save."""
-        self.step = HeldStep(store.outbox)
+        self.step = HeldStep(store)
         self.age_s = 0.0
         self.has_written_last = False
         self._store = store
@@ -71,13 +68,13 @@ class Saves:
         self._wait_s -= elapsed_s
         self.step.tick(elapsed_s)
 
-    def end_long_hold(self) -> None:
-        if self.step.has_lasted_too_long:
-            logger.warning(
-                "the job could not be held between two steps for under %g s, so it is saved later", HOLD_S_MAX
-            )
-            self.step.release()
-            self._wait_s = self._every_s
+    def end_long_hold(self) -> str:
+        """Return the problem, if there was one to end."""
+        if not self.step.has_lasted_too_long:
+            return ""
+        self.step.release()
+        self._wait_s = self._every_s
+        return f"has put off a save, since the job did not stop between two steps within {HOLD_S_MAX:g} s"
 
     def advance(self, job: JobState | None, *, is_closing: bool) -> None:
         if self._save or self.writer is None or self.has_written_last:

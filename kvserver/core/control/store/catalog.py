@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from kvserver.core.balancer import Capacity
 from kvserver.core.control.log import RecordLog
@@ -73,8 +73,12 @@ class Catalog:
 
     @property
     def has_lasting_keys_in_use(self) -> bool:
-        records = (record for own in self.records.values() for record in own.values())
-        return any(record.in_use and not record.layout.scratch for record in records)
+        return any(True for _ in self.lasting_scopes_in_use())
+
+    def lasting_scopes_in_use(self) -> Iterator[Scope]:
+        for scope, own in self.records.items():
+            if any(record.in_use and not record.layout.scratch for record in own.values()):
+                yield scope
 
     def has(self, scope: Scope, name: Name) -> bool:
         return name in self.records.get(scope, ())
