@@ -273,7 +273,9 @@ class CatchUp(Stream):
         return None if self.request.pending() else self.request
 
 
-def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[DeferredPayload]) -> list[Request]:
+def plan(
+    operations: list[Operation], ids: Iterator[int], unloaded: list[DeferredPayload], uses_network: bool
+) -> list[Request]:
     """Turn operations that may start into requests, most urgent first."""
     requests: list[Request] = []
     runs: dict[int, Request] = {}
@@ -281,8 +283,10 @@ def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[Deferre
         key = operation.key
         pieces = _pieces_of(operation) if operation.shares else key.pieces
         if key.size > CHUNK_VALUES or operation.payloads or len(pieces) > 1:
-            # End the runs, so that a less urgent small key cannot overtake this key by joining one.
-            runs.clear()
+            # End the runs, so that a less urgent small key cannot overtake this key by joining one. Within
+            # a host, copying a whole run holds this key up less than one more request would.
+            if uses_network:
+                runs.clear()
             kind = PayloadRequest if operation.payloads else Request
             own = [kind(next(ids), operation, piece, unloaded, place) for place, piece in enumerate(pieces)]
             operation.request_ids = tuple(request.id for request in own)
