@@ -244,13 +244,11 @@ class Server:
 
     def _act(self) -> None:
         try:
-            for rank, batch in self._shard.drain(time.monotonic()):
-                self._port.send(rank, batch)
+            self._port.send(self._shard.drain(time.monotonic()))
         except MemoryError as error:
             self._give_up(f"ran out of memory: {error}")
         if self._upstream:
-            for server, batch in self._shard.drain_to_primaries(time.monotonic()):
-                self._upstream.send(server, batch)
+            self._upstream.send(self._shard.drain_to_primaries(time.monotonic()))
         if not self._loop.has_timer and self._shard.waits_on_time:
             self._loop.wake_after(TIMER_S)
         for message in self._shard.drain_control():

@@ -7,7 +7,7 @@ broken connection again, with a new ticket and new keys, and both ends then repe
 import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import msgpack
@@ -24,6 +24,7 @@ from kvserver.transport.address import Address, process_label
 from kvserver.transport.cipher import Cipher
 from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.packer import Packer
+from kvserver.transport.rings import Copies
 from kvserver.transport.shared_memory import SharedMemoryPeer
 from kvserver.transport.tcp import Congestion
 from kvserver.wire.data import Batch, Packing
@@ -87,13 +88,15 @@ class DataPort(ABC):
         loop.callback(self._close)
         self._channel = loop.watch(self._socket, self._read, DATA_FRAME_BYTES_MAX)
 
-    def send(self, number: int, batch: Batch) -> None:
-        """Send a batch. Large payloads may not be copied, so they must not change until they have arrived."""
-        peer = self._peers[number]
-        if peer.shared:
-            peer.shared.send(batch)
-        elif peer.connected:  # Otherwise `_resume` gets it from the link.
-            self._transmit(peer, batch)
+    def send(self, batches: Iterable[tuple[int, Batch]]) -> None:
+        """Send each batch to its peer. Large payloads must not change until they have arrived."""
+        copies: Copies = {}
+        for number, batch in batches:
+            peer = self._peers[number]
+            if peer.shared:
+                peer.shared.send(batch, copies)
+            elif peer.connected:  # Otherwise `_resume` gets it from the link.
+                self._transmit(peer, batch)
 
     def ignore(self, number: int) -> None:
         """Free the memory of a peer that was dropped, and ignore what it still sends."""

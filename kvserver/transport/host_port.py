@@ -10,6 +10,7 @@ from kvserver.errors import ProtocolError
 from kvserver.transport import shared_memory
 from kvserver.transport.auth import Tickets
 from kvserver.transport.event_loop import EventLoop
+from kvserver.transport.rings import Copies
 from kvserver.transport.shared_memory import SharedMemoryListener, SharedMemoryPeer
 from kvserver.wire.control import Neighbour
 from kvserver.wire.data import Batch
@@ -51,17 +52,18 @@ class HostPort:
             logger.warning("cannot share memory with this host's other workers: %s", error)
 
     def send(self, outgoing: list[Outgoing]) -> None:
+        copies: Copies = {}
         for end, item in outgoing:
-            self._send(end, item)
+            self._send(end, item, copies)
 
-    def _send(self, end: End, item: Batch | Dial | None) -> None:
+    def _send(self, end: End, item: Batch | Dial | None, copies: Copies) -> None:
         if isinstance(item, Dial):
             if end.neighbour != self.own:
                 self._dial(end, *item)
         elif item is None:
             self._hang_up(end)
         elif peer := self._peers.get(end):
-            peer.send(item)
+            peer.send(item, copies)
         elif end.neighbour == self.own:
             self._receive(end._replace(serves=not end.serves), item)
             self._loop.act_soon()
@@ -108,7 +110,7 @@ class HostPort:
             self._peers[end] = peer
             peer.watch(read)
             for batch in unsent:
-                peer.send(batch)
+                peer.send(batch, {})
 
     def _hang_up(self, end: End) -> None:
         if end in self._ended:

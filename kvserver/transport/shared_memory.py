@@ -1,43 +1,37 @@
 """Sends batches between processes of one host: payloads through shared memory, headers by Unix socket.
 
 The worker creates an anonymous file (memfd) and a socket pair, and passes them to the server over an abstract
-Unix socket. So nothing is left in any file system, even after SIGKILL; the size of /dev/shm does not matter;
-and no other user can open the memory. If any step fails, the two use ZeroMQ, as between hosts.
+Unix socket. The server answers with the file of its common ring (see `rings`). So nothing is left in any file
+system, even after SIGKILL; the size of /dev/shm does not matter; and no other user can open the memory. If
+any step fails, the two use ZeroMQ, as between hosts.
 """
 
 import contextlib
-import ctypes
 import logging
 import mmap
 import os
 import socket
 import struct
 import sys
-from collections import deque
+import weakref
 from collections.abc import Callable, Iterator
 
 import msgpack
-import numpy as np
 
 from kvserver.environment import switch
 from kvserver.errors import ProtocolError
 from kvserver.limits import FIRST_CLIENT, KIB, WINDOW_BYTES_MAX
 from kvserver.transport.auth import Tickets
 from kvserver.transport.event_loop import EventLoop
+from kvserver.transport.rings import Copies, Ring, Rings, map_file, new_file
 from kvserver.wire.data import Batch
-from kvserver.wire.dtypes import Buffer
 from kvserver.wire.framing import encode_batch, load_batch
 from kvserver.wire.tickets import Connection
 
 logger = logging.getLogger("kvserver")
 
-# The rings begin in the middle of a page. Large arrays begin just after the start of one, and on some
-# processors a copy is four times slower when its target's page offset is a few bytes above its source's.
-_LEAD_BYTES = 2112
-_ALIGNMENT = 64
 _CREDENTIALS = struct.Struct("iII")
 _DESCRIPTORS = struct.Struct("ii")
-_CLOSE_ON_EXEC = 1
 _OFFER_S = 5.0
 _READ_BYTES = 64 * KIB
 
@@ -48,62 +42,6 @@ def enabled() -> bool:
 
 def new_mailbox() -> str:
     return f"kvserver-{os.urandom(16).hex()}"
-
-
-def new_file(ring_bytes: int) -> int:
-    """Create the shared memory for the worker's ring and then the server's, and return its descriptor."""
-    # Conda's Python has no `os.memfd_create`.
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvserver", _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    try:
-        os.fchmod(descriptor, 0o600)
-        # Reserve it now, so that a lack of memory is an error here and not a SIGBUS later.
-        os.posix_fallocate(descriptor, 0, _LEAD_BYTES + 2 * ring_bytes)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
-class Rings:
-    """One end's view: a ring that it writes, and one that it reads."""
-
-    def __init__(self, descriptor: int, is_server: bool) -> None:
-        rings = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)[_LEAD_BYTES:].reshape(2, -1)
-        self._ring_bytes = rings.shape[1]
-        self._outgoing = rings[int(is_server)]
-        self._incoming: memoryview = rings[int(not is_server)].data
-        # Positions keep growing, and are taken modulo the ring's size on use.
-        self._written = 0
-        self._freed = 0
-        self._leases: deque[tuple[int, int]] = deque()
-
-    def write(self, payload: Buffer, batch: int) -> int | None:
-        """Copy in a payload of batch number `batch`, and return its offset, or None if the ring is full."""
-        size, start = len(payload), self._written
-        if start % self._ring_bytes + size > self._ring_bytes:
-            start += -start % self._ring_bytes
-        if start + size - self._freed > self._ring_bytes:
-            return None
-        place = start % self._ring_bytes
-        # NumPy, unlike a memoryview, lets go of the GIL while it copies.
-        self._outgoing[place : place + size] = np.frombuffer(payload, np.uint8)
-        self._written = start + size + -size % _ALIGNMENT
-        self._leases.append((batch, self._written))
-        return place
-
-    def free(self, acknowledged: int) -> None:
-        while self._leases and self._leases[0][0] <= acknowledged:
-            self._freed = self._leases.popleft()[1]
-        if not self._leases:
-            # Starting again from the front keeps light traffic in the cache.
-            self._written = self._freed = 0
-
-    def read(self, place: int, size: int) -> Buffer:
-        if not 0 <= place <= place + size <= self._ring_bytes:
-            raise ProtocolError(f"a payload of {size} bytes at {place} of shared memory")
-        return self._incoming[place : place + size]
 
 
 class SharedMemoryPeer:
@@ -126,10 +64,10 @@ class SharedMemoryPeer:
     def watch(self, read: Callable[[], None]) -> None:
         self._loop.on_readable(self._connection.fileno(), read)
 
-    def send(self, batch: Batch) -> None:
-        """Send a batch. A payload that does not fit in the ring is sent in the header."""
-        waiting = bool(self._unsent)
-        self._unsent += encode_batch(batch, lambda data: self._rings.write(data, batch.number), self._pack)
+    def send(self, batch: Batch, copies: Copies) -> None:
+        """Send a batch. A payload that fits in no ring is sent in the header."""
+        waiting, write = bool(self._unsent), self._rings.write
+        self._unsent += encode_batch(batch, lambda data: write(data, batch.number, copies), self._pack)
         if not waiting and not self._flush():
             self._loop.events.add_writer(self._connection.fileno(), self._resume)
 
@@ -190,21 +128,33 @@ def offer(
                 ours, theirs = socket.socketpair()
                 failure.enter_context(ours)
                 handed_over.enter_context(theirs)
-                descriptor = new_file(ring_bytes)
+                descriptor = new_file(2 * ring_bytes)
                 handed_over.callback(os.close, descriptor)
-                rings = Rings(descriptor, is_server=False)
+                memory = map_file(descriptor)
                 channel = handed_over.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
                 channel.settimeout(timeout_s)
                 channel.connect("\0" + mailbox)
                 socket.send_fds(channel, [name + b" " + ticket], [descriptor, theirs.fileno()])
             ours.settimeout(timeout_s)
-            if not ours.recv(1):
+            _, answer, _, _ = socket.recv_fds(ours, 1, 1)
+            if not answer:
                 raise OSError("it declined")
+            with open(answer[0], "rb", buffering=0):
+                common = map_file(answer[0], mmap.ACCESS_READ)
             failure.pop_all()
-            return SharedMemoryPeer(loop, ours, rings)
+            return SharedMemoryPeer(loop, ours, Rings(memory, is_server=False, common=common))
     except (OSError, AttributeError) as error:
         logger.info("no shared memory with a process on this host (%s): using sockets", error)
         return None
+
+
+class _CommonRing(Ring):
+    """It keeps its file open, for the workers that connect later."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self.descriptor = new_file(size_bytes)
+        weakref.finalize(self, os.close, self.descriptor)
+        super().__init__(map_file(self.descriptor))
 
 
 class SharedMemoryListener:
@@ -220,6 +170,8 @@ class SharedMemoryListener:
         self._loop = loop
         self._tickets = tickets
         self._accept = accept
+        self._common = weakref.WeakValueDictionary[tuple[int, int], _CommonRing]()
+        """One for each job or generation of a host's sum, for as long as that has connections."""
         self._socket = loop.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.setblocking(False)
@@ -236,9 +188,13 @@ class SharedMemoryListener:
             user = _CREDENTIALS.unpack(attached[socket.SCM_CREDENTIALS])[1]
             offered = self._tickets.genuine(name, ticket)
             if len(descriptors) == 2 and user == os.getuid() and offered and offered.sender < FIRST_CLIENT:
-                rings = Rings(descriptors[0], is_server=True)
+                memory, group = map_file(descriptors[0]), (offered.job, offered.attempt)
+                common = self._common[group] = self._common.get(group) or _CommonRing(len(memory) // 2)
+                rings = Rings(memory, is_server=True, common=common)
                 with socket.socket(fileno=descriptors.pop()) as connection:
-                    connection.send(b"!", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+                    # `socket.send_fds` ignores its flags.
+                    file = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", common.descriptor)
+                    connection.sendmsg([b"!"], [file], socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
                     self._accept(offered, SharedMemoryPeer(self._loop, connection.dup(), rings))
         except (OSError, ValueError) as error:
             logger.info("no shared memory with a worker on this host (%s): using sockets", error)

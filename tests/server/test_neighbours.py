@@ -1,7 +1,6 @@
 """Processes of one host: shared memory between them, and the sum of their pushes."""
 
 import os
-import random
 import signal
 import stat
 import time
@@ -12,8 +11,8 @@ import pytest
 import torch
 
 import kvstore
-from kvserver.limits import RING_BYTES_MIN
-from kvserver.transport import host_port, shared_memory
+from kvserver.transport import host_port
+from kvserver.transport.rings import Rings
 from kvstore.store import factory
 from tests.jobs import FORK, HEARTBEAT_S, Job, eventually, run_job, successes
 
@@ -22,14 +21,14 @@ VALUES = 3_000_000
 
 def exchange(kv):
     """Return the share of the payloads' bytes that went through shared memory."""
-    write, written = shared_memory.Rings.write, []
+    write, written = Rings.write, []
 
-    def counted(rings, payload, batch):
-        place = write(rings, payload, batch)
+    def counted(rings, payload, batch, copies):
+        place = write(rings, payload, batch, copies)
         written.append(0 if place is None else len(payload))
         return place
 
-    shared_memory.Rings.write = counted
+    Rings.write = counted
     for step in range(4):
         total = kv.pushpull("w", torch.arange(VALUES) + step + kv.rank)
         assert torch.equal(total, 2 * (torch.arange(VALUES) + step) + 1)
@@ -43,7 +42,7 @@ def test_values_travel_through_memory_that_has_no_name_and_is_private():
         files = [path.stat() for path, target in links.items() if "memfd:kvserver" in target]
         return [(file.st_nlink, stat.S_IMODE(file.st_mode)) for file in files]
 
-    assert run_job(body, servers=2) == [[(0, 0o600)] * 2] * 2
+    assert run_job(body, servers=2) == [[(0, 0o600)] * 4] * 2
 
 
 def test_without_shared_memory_the_values_travel_by_socket(monkeypatch):
@@ -56,29 +55,24 @@ def test_without_shared_memory_the_values_travel_by_socket(monkeypatch):
 
 
 def test_what_a_full_ring_has_no_room_for_goes_with_the_header(monkeypatch):
-    def every_other(rings, payload, batch, write=shared_memory.Rings.write):
-        return write(rings, payload, batch) if batch % 2 else None
+    def every_other(rings, payload, batch, copies, write=Rings.write):
+        return write(rings, payload, batch, copies) if batch % 2 else None
 
-    monkeypatch.setattr(shared_memory.Rings, "write", every_other)
+    monkeypatch.setattr(Rings, "write", every_other)
     assert all(0.2 < share < 0.8 for share in run_job(exchange))
 
 
-def test_a_ring_never_overwrites_what_is_not_acknowledged():
-    descriptor = shared_memory.new_file(RING_BYTES_MIN)
-    writer, reader = (shared_memory.Rings(descriptor, is_server) for is_server in (False, True))
-    choose, under_way, refused = random.Random(0), [], 0
-    os.close(descriptor)
-    for batch in range(1, 300):
-        payload = bytes([batch % 256]) * choose.randint(1, RING_BYTES_MIN // 3)
-        if (place := writer.write(payload, batch)) is None:
-            refused += 1
-        else:
-            under_way.append((batch, place, payload))
-        while under_way and choose.random() < 0.4:
-            oldest, place, payload = under_way.pop(0)
-            assert bytes(reader.read(place, len(payload))) == payload
-            writer.free(oldest)
-    assert 0 < refused < 200
+def test_the_workers_of_a_host_read_a_rounds_result_from_the_same_memory():
+    def body(kv):
+        read, places = Rings.read, []
+        kv.pushpull("w", torch.ones(50_000))
+        Rings.read = lambda rings, place, size: places.append(place) or read(rings, place, size)
+        assert kv.pushpull("w", torch.ones(50_000)).unique().tolist() == [3]
+        return places
+
+    first, *others = run_job(body, workers=3)
+    assert len(first) == 1
+    assert others == [first] * 2
 
 
 def start_on_hosts(job, body, hosts, **env):

@@ -159,7 +159,7 @@ def test_a_failed_job_leaves_closed_rounds_with_their_optimizer_state(site):
             kv.pushpull("large", torch.ones(SIZE), op="mean")
         # Only the first server gets this push, and closes its part of the round.
         send = kv._engine._port.send
-        kv._engine._port.send = lambda server, batch: server or send(server, batch)
+        kv._engine._port.send = lambda batches: send([one for one in batches if one[0] == 0])
         kv.push("large", torch.ones(SIZE), op="mean", async_op=True)
         pieces = kv._keys.keys["large"].pieces
         half = next(piece.hi for piece in pieces if not piece.server)

@@ -136,9 +136,8 @@ class RemoteEngine(Engine):
     def _act(self) -> None:
         replies, self._replies, disconnected = self._replies, [], self.worker.disconnected
         batches, messages, callbacks = self._process(replies)
-        for peer, batch in batches:
-            if not isinstance(peer, End):
-                self._port.send(peer, batch)
+        if batches:
+            self._port.send([(peer, batch) for peer, batch in batches if not isinstance(peer, End)])
         if self.worker.host.is_active or self.worker.host.has_work:
             self._act_on_host([(peer, batch) for peer, batch in batches if isinstance(peer, End)])
         for message in messages:
