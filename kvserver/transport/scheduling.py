@@ -1,4 +1,4 @@
-"""How the threads that move data over a network share the cores with those that compute."""
+"""How the threads that move data share the cores with those that compute."""
 
 import contextlib
 import os
@@ -14,8 +14,8 @@ def wait_for_a_free_core(waits: bool = True) -> None:
     """Choose whether this thread, and those that it starts, wake without preempting another thread.
 
     They still get their fair share, and on a host with a core to spare nothing changes. On a busy one the
-    training thread is held up less, and each wake-up handles more messages. Network queues cover the pauses,
-    while an exchange through shared memory would only be slower.
+    training thread is held up less, and each wake-up handles more messages. Network queues cover the pauses.
+    Within a host every worker waits for the server, so that one should preempt, and they should not.
     """
     if sys.platform == "linux":
         with contextlib.suppress(OSError):

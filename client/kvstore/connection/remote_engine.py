@@ -216,7 +216,6 @@ class RemoteEngine(Engine):
                 "rank %d waits, for up to %g s, for %s", self.worker.rank, self.waits.timeout_s, message.text
             )
         if isinstance(message, Start):
-            wait_for_a_free_core(not all(route.near for route in message.routes))
             self._host_port.own = message.rank
             self._port.open(message.rank, message.job, rank_text(message.rank), self._control)
         if isinstance(message, Start | Placement) and message.routes:
