@@ -50,7 +50,7 @@ DATA_FRAME_BYTES_MAX = MESSAGE_BYTES_MAX + 128 * KIB
 UNAUTHENTICATED_MAX = 16
 # Shared memory for each direction between two processes of one host. Fewer local peers get more each.
 RING_BYTES_MIN = 4 * MIB
-RING_BYTES_MAX = 16 * MIB
+RING_BYTES_MAX = 20 * MIB
 
 # Host memory through which slices pass to and from GPUs.
 PINNED_BYTES = 64 * MIB
