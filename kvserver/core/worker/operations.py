@@ -201,10 +201,9 @@ class Call:
     """What a user waits for: some operations, an answer from the coordinator, or both."""
 
     __slots__ = (
-        "__weakref__", "answer", "asked", "awaits_buffers", "buffer_bytes", "dropped", "error", "is_held",
-        "missing",
-        "operations", "private", "push_only", "rejection", "request_id", "scope", "text", "undelivered",
-        "unfinished",
+        "__weakref__", "answer", "asked", "awaits_buffers", "buffer_bytes", "dropped", "error", "is_blocking",
+        "is_held", "missing", "operations", "private", "push_only", "rejection", "request_id", "scope",
+        "text", "undelivered", "unfinished",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, text: str = "", push_only: bool = False, private: bool = False) -> None:
@@ -213,6 +212,8 @@ class Call:
         self.scope = scope
         self.text = text
         self.push_only = push_only
+        self.is_blocking = False
+        """The caller does nothing until all its operations have finished."""
         self.operations: list[Operation] = []
         self.awaits_buffers = False
         """The buffers are not ready yet. The operations stay queued in order until `Transfers.release`."""

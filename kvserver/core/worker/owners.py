@@ -7,7 +7,7 @@ from kvserver.limits import CHUNK_VALUES, MIB, RUN_BYTES_MAX
 from kvserver.wire.keys import Piece, Scope
 
 # Each part costs a message to its owner and one back, so a smaller piece is not cut.
-SHARE_BYTES_MIN = MIB
+SHARE_BYTES_MIN = 2 * MIB
 
 
 class End(NamedTuple):

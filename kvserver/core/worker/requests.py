@@ -273,20 +273,19 @@ class CatchUp(Stream):
         return None if self.request.pending() else self.request
 
 
-def plan(
-    operations: list[Operation], ids: Iterator[int], unloaded: list[DeferredPayload], uses_network: bool
-) -> list[Request]:
+def plan(operations: list[Operation], ids: Iterator[int], unloaded: list[DeferredPayload]) -> list[Request]:
     """Turn operations that may start into requests, most urgent first."""
     requests: list[Request] = []
     runs: dict[int, Request] = {}
+    # A caller that waits for all of its keys gains nothing from their order, and more from fewer requests.
+    call = operations[0].call
+    keeps_order = not call.is_blocking or any(operation.call is not call for operation in operations)
     for operation in sorted(operations, key=lambda operation: -operation.priority):
         key = operation.key
         pieces = _pieces_of(operation) if operation.shares else key.pieces
         if key.size > CHUNK_VALUES or operation.payloads or len(pieces) > 1:
-            # End the runs, so that a less urgent small key cannot overtake this key by joining one. Within
-            # a host, copying a whole run holds this key up less than one more request would.
-            if uses_network:
-                runs.clear()
+            if keeps_order:
+                runs.clear()  # Or a less urgent small key could overtake this key by joining one.
             kind = PayloadRequest if operation.payloads else Request
             own = [kind(next(ids), operation, piece, unloaded, place) for place, piece in enumerate(pieces)]
             operation.request_ids = tuple(request.id for request in own)

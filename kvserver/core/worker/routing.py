@@ -25,10 +25,6 @@ class Routing:
             self._network.target_s = BACKGROUND_QUEUE_S
         self._add(start.routes)
 
-    @property
-    def uses_network(self) -> bool:
-        return bool(self._network.links)
-
     def all_links(self) -> list[Link]:
         return [*self.links.values(), *self.to_owners.values()]
 

@@ -245,8 +245,7 @@ class Transfers:
     def schedule(self, now_s: float) -> list[tuple[int | End, Batch]]:
         """What to send now, and to whom. Call `load` to fill in the payloads before sending."""
         startable, self._startable = self._startable, []
-        uses_network = self._routing.uses_network
-        for request in plan(startable, self._ids, self._unloaded, uses_network) if startable else ():
+        for request in plan(startable, self._ids, self._unloaded) if startable else ():
             if self.resends or request.owner:
                 request.enable_resending()
             self._send(request)

@@ -46,6 +46,7 @@ class Calls:
                 rows = rows._replace(outs=self._keys.new_outs(rows))
                 result = _shaped(rows.outs, rows)
         call = Call(self._keys.scope)
+        call.is_blocking = not async_op
         with _collector_paused(rows):
             self._keys.submit(call, rows, op, weight, root=root)
         self._note_priority(rows, async_op)
