@@ -137,7 +137,7 @@ class _OptimizerHooks:
         """On rank 0, all workers' states, from when they were shared until the next step."""
         self._loaded: StateDict | None = None
         """The learner's part of a loaded state. All workers give it to their learners together."""
-        self._inside_learner = self._inside_step = self._has_shards = False
+        self._inside_learner = self._inside_step = self._has_shards = self._was_loaded = False
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
         optimizer.register_state_dict_post_hook(self._add_states)
@@ -186,6 +186,12 @@ class _OptimizerHooks:
         self.shared, self._inside_step = None, False
         if self.learner is not None:
             _points.note_step(self.learner)
+        if self._was_loaded and self._has_shards and _points.kv.rank == 0:
+            logger.warning(
+                "this checkpoint of a sharded model has no place for diloco's state, so the outer momentum "
+                "begins anew, and all replicas go on with the optimizer state of one"
+            )
+        self._was_loaded = False
 
     def _add_states(self, optimizer: Optimizer, state: StateDict) -> None:
         if self.has_state and not self._inside_learner:
@@ -193,7 +199,7 @@ class _OptimizerHooks:
             state[_SAVED] = [{"distributed": first["distributed"]}, *others]
 
     def _take_own_state(self, _: Optimizer, state: StateDict) -> StateDict | None:
-        self.shared = None
+        self.shared, self._was_loaded = None, bool(state["state"])
         if not (workers := state.get(_SAVED)):
             return None
         own = workers[

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 from kvstore.training.lazy_step import LazyStep
-from tests.training.harness import adamw
+from tests.training.harness import adamw, logged
 from tests.training.shards.llama import (
     ALONE,
     BATCH,
@@ -141,6 +141,18 @@ def test_accelerate_with_diloco_saves_the_merged_model(kv):
         assert not replicas_agree()
         accelerator.save_state(folder)
         assert replicas_agree()
+
+
+def test_a_resume_that_loses_dilocos_momentum_says_so_once(kv):
+    with under_torchrun(kv) as folder, accelerate_with_fsdp2() as config, logged() as lines:
+        accelerator, _, _, train = accelerated(kv, config, diloco={"sync_every": 8})
+        train(range(SAVED))
+        accelerator.save_state(folder)
+        train([0])
+        assert not [line for line in lines if "outer momentum" in line]
+        accelerator.load_state(folder)
+        train(range(SAVED, STEPS))
+    assert sum("outer momentum" in line for line in lines) == (kv.rank == 0)
 
 
 def test_trainer_and_a_resume(kv):
