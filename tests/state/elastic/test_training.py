@@ -1,6 +1,7 @@
 """Our wrappers, tables and sampler in an elastic job."""
 
 import collections
+import math
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import kvstore
+from kvserver.core.worker.transfers import Transfers
 from kvstore.store import factory
 from kvstore.training.exchange.pace import Pace
-from tests.jobs import Job, run_job, successes
+from tests.jobs import Job, logged, run_job, successes
 from tests.state.elastic.helpers import die, replaced
 
 STEPS = 8
@@ -118,6 +120,35 @@ def test_clipping_waits_only_if_it_must_and_a_newcomer_joins_its_hosts_sum(max_n
         optimizer.step()
     for name, expected in reference.named_parameters():
         torch.testing.assert_close(torch.tensor(first[0][name]), expected.detach(), atol=1e-6, rtol=1e-4)
+
+
+def test_a_clip_that_is_missed_since_a_worker_was_lost_after_sending_its_norm_is_reported(monkeypatch):
+    monkeypatch.setattr(Pace, "wait_limit_s", lambda *_: 0.0)
+
+    def hold_gradients(transfers, call, operations, *args, submit=Transfers.submit):
+        call.is_held = operations[0].priority < math.inf
+        submit(transfers, call, operations, *args)
+
+    def body(kv):
+        model = kvstore.DistributedDataParallel(nn.Linear(40_000, 1, bias=False))
+        optimizer = kvstore.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1e-4), model)
+        lines = logged()
+        for step in range(6):
+            if is_lost := (step, kv.rank) == (2, 1):
+                Transfers.submit = hold_gradients
+            optimizer.zero_grad()
+            # Rank 0's gradient has a norm of 200, and the mean of both one of 100.
+            model(torch.full((40_000,), 1.0 - kv.rank)).backward()
+            model.clip_grad_norm_(150)
+            if is_lost:
+                die()
+            optimizer.step()
+        return [line for line in lines if "not clipped" in line]
+
+    with Job(workers=2, workers_min=1) as job:
+        survivor, _ = job.start(body)
+        ((warning,),) = successes([survivor.outcome()])
+    assert "a norm of 200 was not clipped to 150" in warning
 
 
 def test_a_newcomer_enters_only_after_the_last_optimizer_of_a_step():
