@@ -55,7 +55,8 @@ class StepHold:
             return
         self._quiet_probes, self._has_ended_step = 0, False
         self._is_loading = operations[0].op is Op.LOAD
-        if not self._is_loading and self.order.note_pushes(keys):
+        sets_values = operations[0].op in (Op.BROADCAST, Op.SEED)
+        if not self._is_loading and self.order.note_pushes(keys, sets_values=sets_values):
             self._begin_holding()
         self._drop_finished()
         pushes = 0 if self._is_loading else len(keys)  # Each worker loads a part of its own.
@@ -73,7 +74,7 @@ class StepHold:
         self._drop_finished()
         if not self._serial:
             return None
-        pushes, is_held = tuple(map(PushCount._make, self._pushes.items())), self._held is not None
+        pushes, is_held = tuple(PushCount(*one) for one in self._pushes.items()), self._held is not None
         report = StepHeld(self._serial, is_held, is_held and not self._open_calls, pushes)
         if report == self._reported:
             return None
