@@ -199,7 +199,7 @@ class _OptimizerHooks:
             state[_SAVED] = [{"distributed": first["distributed"]}, *others]
 
     def _take_own_state(self, _: Optimizer, state: StateDict) -> StateDict | None:
-        self.shared, self._was_loaded = None, bool(state["state"])
+        self.shared, self._was_loaded = None, True
         if not (workers := state.get(_SAVED)):
             return None
         own = workers[
