@@ -111,8 +111,7 @@ class Rings:
         self._leases.append((batch, lease))
         return base + lease.place
 
-    def free(self, acknowledged: int) -> None:
-        """Nothing else frees a payload: a worker that was dropped while frozen may still wake and read it."""
+    def free(self, acknowledged: float) -> None:
         while self._leases and self._leases[0][0] <= acknowledged:
             self._leases.popleft()[1].readers -= 1
 

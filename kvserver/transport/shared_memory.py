@@ -8,6 +8,7 @@ any step fails, the two use ZeroMQ, as between hosts.
 
 import contextlib
 import logging
+import math
 import mmap
 import os
 import socket
@@ -80,6 +81,8 @@ class SharedMemoryPeer:
         except OSError:
             data = b""
         if not data:
+            # Closing alone frees nothing: a worker that was dropped while frozen may still wake and read.
+            self._rings.free(math.inf)
             self.close()
         try:
             self._headers.feed(data)

@@ -1,12 +1,15 @@
 """The rings in shared memory, with a server's and its workers' ends in one process."""
 
 import random
+import socket
 
 import numpy as np
 import pytest
 
 from kvserver.errors import ProtocolError
+from kvserver.transport.event_loop import EventLoop
 from kvserver.transport.rings import Ring, Rings
+from kvserver.transport.shared_memory import SharedMemoryPeer
 
 RING_BYTES = 3000
 
@@ -58,3 +61,18 @@ def test_a_payload_outside_a_ring_is_refused(place):
     ((_, worker),), _ = connections(1)
     with pytest.raises(ProtocolError, match="shared memory"):
         worker.read(place, 10)
+
+
+@pytest.mark.parametrize("who_closes", ["worker", "server"])
+def test_a_workers_part_of_the_common_ring_is_freed_only_if_it_has_hung_up(who_closes):
+    common = Ring(np.zeros(RING_BYTES, np.uint8))
+    ours, theirs = socket.socketpair()
+    with EventLoop(lambda: None) as loop, theirs:
+        rings = Rings(np.zeros(2 * RING_BYTES, np.uint8), True, common)
+        peer = SharedMemoryPeer(loop, ours, rings)
+        rings.write(bytes(RING_BYTES), 1, {})
+        if who_closes == "worker":
+            theirs.close()
+            assert not list(peer.receive())
+        peer.close()
+    assert (common.write(np.zeros(1, np.uint8)) is not None) == (who_closes == "worker")

@@ -36,7 +36,7 @@ def steady_counts(monkeypatch, make_model):
         def count(frame, event, _):
             if event == "call" and frame.f_code.co_filename.startswith(OURS):
                 counts[process, thread] += 1
-                counts[process, MESSAGES] += frame.f_code is DataPort.send.__code__
+                counts[process, MESSAGES] += frame.f_code is DataPort._transmit.__code__
 
         return count
 

@@ -26,6 +26,7 @@ from kvserver.wire.data import Batch
 from kvserver.wire.keys import Free
 
 # A worker's rings take about this much shared memory each way, and at most a quarter of it each.
+# Its common ring is one more.
 _RINGS_BYTES = 64 * MIB
 _PAGE_BYTES = 4096
 
