@@ -3,6 +3,7 @@
 Server 0's shard joins the coordinator over a control connection, like every other shard.
 """
 
+import gc
 import logging
 import os
 import signal
@@ -182,6 +183,7 @@ class Server:
 
         `restart_writer` is polled and, until the job begins, `startup_failure`. A reason from either ends it.
         """
+        gc.freeze()  # Or a full collection would stall a round, to look through all imported modules.
         with self._loop:
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._loop.on_signal(number, self._signalled)
