@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from tests.jobs import Site
 torch.set_num_threads(1)
 # Tests start hundreds of processes, and in each NumPy's idle threads would spin for a while.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# Under `nohup`, the servers that tests start would inherit that SIGHUP is ignored. A handler does as well.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 _JOB_VARIABLES = (
     "KV_",
