@@ -85,8 +85,10 @@ class Steps:
         # An optimizer may just have ended this step, not knowing that the script would.
         already = self._between and not self._explicit and self._engine.worker.solo is None
         self._explicit = True
-        with self._engine.core() as worker:
-            worker.note_step_end()
+        # Only a save needs to know, and using the core wakes the background thread.
+        if (start := self._engine.worker.start) and start.durable:
+            with self._engine.core() as worker:
+                worker.note_step_end()
         if not already:
             self._end()
         self.begin()
