@@ -89,9 +89,9 @@ Copies = dict[tuple[Ring, int, int], tuple[Lease, Array]]
 class Rings:
     """One end of a connection. Places beyond the end of its own ring are in the common one."""
 
-    def __init__(self, memory: Array, is_server: bool, common: Ring | Array | None = None) -> None:
+    def __init__(self, memory: Array, common: Ring | Array) -> None:
         """`common` is a `Ring` for the server, which writes it, and that ring's memory for the worker."""
-        rings = memory.reshape(2, -1)
+        rings, is_server = memory.reshape(2, -1), isinstance(common, Ring)
         self._ring_bytes = rings.shape[1]
         self._outgoing = Ring(rings[int(is_server)])
         self._incoming: memoryview = rings[int(not is_server)].data

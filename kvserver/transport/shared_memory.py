@@ -145,7 +145,7 @@ def offer(
             with open(answer[0], "rb", buffering=0):
                 common = map_file(answer[0], mmap.ACCESS_READ)
             failure.pop_all()
-            return SharedMemoryPeer(loop, ours, Rings(memory, is_server=False, common=common))
+            return SharedMemoryPeer(loop, ours, Rings(memory, common))
     except (OSError, AttributeError) as error:
         logger.info("no shared memory with a process on this host (%s): using sockets", error)
         return None
@@ -193,7 +193,7 @@ class SharedMemoryListener:
             if len(descriptors) == 2 and user == os.getuid() and offered and offered.sender < FIRST_CLIENT:
                 memory, group = map_file(descriptors[0]), (offered.job, offered.attempt)
                 common = self._common[group] = self._common.get(group) or _CommonRing(len(memory) // 2)
-                rings = Rings(memory, is_server=True, common=common)
+                rings = Rings(memory, common)
                 with socket.socket(fileno=descriptors.pop()) as connection:
                     # `socket.send_fds` ignores its flags.
                     file = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", common.descriptor)

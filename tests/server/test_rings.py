@@ -18,7 +18,7 @@ def connections(workers):
     """The server's end and the worker's, for each worker, and the memory of their common ring."""
     common = np.zeros(RING_BYTES, np.uint8)
     ring, files = Ring(common), np.zeros((workers, 2 * RING_BYTES), np.uint8)
-    return [(Rings(file, True, ring), Rings(file, False, common)) for file in files], common
+    return [(Rings(file, ring), Rings(file, common)) for file in files], common
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -68,7 +68,7 @@ def test_a_workers_part_of_the_common_ring_is_freed_only_if_it_has_hung_up(who_c
     common = Ring(np.zeros(RING_BYTES, np.uint8))
     ours, theirs = socket.socketpair()
     with EventLoop(lambda: None) as loop, theirs:
-        rings = Rings(np.zeros(2 * RING_BYTES, np.uint8), True, common)
+        rings = Rings(np.zeros(2 * RING_BYTES, np.uint8), common)
         peer = SharedMemoryPeer(loop, ours, rings)
         rings.write(bytes(RING_BYTES), 1, {})
         if who_closes == "worker":
